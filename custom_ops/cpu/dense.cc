@@ -1,0 +1,70 @@
+// The kernels that treat every token alike: embedding, linear layers and norms.
+#include "gemm.h"
+#include "parallel.h"
+#include "vector_math.h"
+
+using namespace fdvl;
+
+size_t fdvl_cpu_embed_workspace(const FdvlEmbed*, int32_t) { return 0; }
+
+FdvlStatus fdvl_cpu_embed(const FdvlEmbed* args, const FdvlContext* context) {
+  if (args->dtype != FDVL_FLOAT32) return FDVL_UNSUPPORTED;
+  const int64_t width = args->width;
+  with_type(args->table_dtype, [&](auto type) {
+    const auto* table = static_cast<const decltype(type)*>(args->table);
+    parallel_rows(context->threads, args->rows, args->width, [&](int row, int) {
+      convert(table + args->ids[row] * width, static_cast<float*>(args->out) + row * width, args->width);
+    });
+  });
+  return FDVL_OK;
+}
+
+size_t fdvl_cpu_linear_workspace(const FdvlLinear* args, int32_t threads) {
+  return workspace_bytes<GemmBuffers>(args->weight.groups, threads);
+}
+
+FdvlStatus fdvl_cpu_linear(const FdvlLinear* args, const FdvlContext* context) {
+  const FdvlMatrix& weight = args->weight;
+  if (args->dtype != FDVL_FLOAT32 || weight.layout != FDVL_PANELS) return FDVL_UNSUPPORTED;
+  Workspace workspace(context->workspace);
+  const GemmBuffers buffers(workspace, weight.groups, context->threads);
+  const auto* residual = static_cast<const float*>(args->residual);
+  for (int g = 0; g < weight.groups; ++g) {
+    buffers.groups[g] = {static_cast<const float*>(args->x) + g * args->x_width, nullptr,
+                         residual ? residual + g * weight.out : nullptr,
+                         static_cast<float*>(args->out) + g * weight.out, args->rows};
+  }
+  gemm({weight, buffers.groups, weight.groups * args->x_width, weight.groups * weight.out, args->bias,
+        args->activation},
+       buffers, context->threads);
+  return FDVL_OK;
+}
+
+size_t fdvl_cpu_norm_workspace(const FdvlNorm*, int32_t) { return 0; }
+
+FdvlStatus fdvl_cpu_norm(const FdvlNorm* args, const FdvlContext* context) {
+  if (args->dtype != FDVL_FLOAT32) return FDVL_UNSUPPORTED;
+  const int width = args->width;
+  const float *weight = args->weight, *bias = args->bias;
+  parallel_rows(context->threads, args->rows, width, [&](int64_t row, int) {
+    const float* x = static_cast<const float*>(args->x) + row * width;
+    float* out = static_cast<float*>(args->out) + row * width;
+    if (args->residual) {
+      const float* residual = static_cast<const float*>(args->residual) + row * width;
+      float* sum = static_cast<float*>(args->sum) + row * width;
+      for_vectors(width, [&](int i, int n) FDVL_INLINE_LAMBDA {
+        store(sum + i, load(x + i, n) + load(residual + i, n), n);
+      });
+      x = sum;
+    }
+    Vec total = {};
+    if (bias) for_vectors(width, [&](int i, int n) FDVL_INLINE_LAMBDA { total += load(x + i, n); });
+    const float mean = sum_lanes(total) / float(width);
+    const float scale = inverse_deviation(x, width, mean, args->epsilon);
+    for_vectors(width, [&](int i, int n) FDVL_INLINE_LAMBDA {
+      const Vec unit = (load(x + i, n) - mean) * scale;
+      store(out + i, fma(unit, load(weight + i, n), bias ? load(bias + i, n) : Vec{}), n);
+    });
+  });
+  return FDVL_OK;
+}

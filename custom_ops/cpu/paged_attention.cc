@@ -1,0 +1,242 @@
+// Causal attention over the paged cache. MLA is the case of one key head that is also the value.
+//
+// A prefilling slot is shared out by queries. A decoding slot has too few, so it is shared out by
+// spans of keys, whose results are then merged. Spans depend on the slot's own length alone.
+#include "flash.h"
+#include "parallel.h"
+#include "single_query.h"
+
+using namespace fdvl;
+
+namespace {
+
+constexpr int kMaxSpans = 16, kMinSpan = 2 * kBlock;
+constexpr int kMaxSingleQueries = 6;  // beyond this many heads per key, Flash is the faster
+
+struct Problem {
+  const float* query;
+  const void* keys;
+  const void* values;  // null: each key's first value_dim entries
+  float* out;
+  FdvlStep step;
+  FdvlDType cache_dtype;
+  int heads, kv_heads, key_dim, value_dim;
+  float scale;
+
+  int heads_per_key() const { return heads / kv_heads; }
+  int capacity() const { return Flash::capacity(key_dim, value_dim); }
+};
+
+struct Slot {
+  Slot(const Problem& problem, int slot)
+      : index(slot),
+        first_token(problem.step.cu_seqlens_q[slot]),
+        tokens(problem.step.seq_lens_this_time[slot]),
+        cached(problem.step.seq_lens_decoder[slot]),
+        decoding(tokens == 1 && problem.step.seq_lens_encoder[slot] == 0),
+        span(std::max(kMinSpan, round_up(divide_up(cached + tokens, kMaxSpans), kBlock))),
+        spans(decoding ? divide_up(cached + 1, span) : 1),
+        query_groups(divide_up(tokens * problem.heads_per_key(), problem.capacity())) {}
+
+  int index, first_token, tokens, cached;
+  bool decoding;
+  int span, spans, query_groups;
+};
+
+struct Buffers {
+  Buffers(Workspace& workspace, const Problem& problem, int threads)
+      : flash_bytes(workspace_bytes<Flash>(problem.key_dim, problem.value_dim)),
+        flash(workspace.take<char>(flash_bytes * threads)),
+        task_ends(workspace.take<int>(problem.step.slots)),
+        log_totals(workspace.take<float>(size_t{kMaxSpans} * problem.step.slots * problem.heads)),
+        partials(workspace.take<float>(size_t{kMaxSpans} * problem.step.slots * problem.heads *
+                                       problem.value_dim)) {}
+
+  size_t flash_bytes;
+  char* flash;
+  int* task_ends;
+  float* log_totals;  // [slots, spans, heads]
+  float* partials;    // [slots, spans, heads, value_dim]
+};
+
+int64_t partial_index(const Problem& problem, int slot, int span, int head) {
+  return (int64_t{slot} * kMaxSpans + span) * problem.heads + head;
+}
+
+// Some queries of one key head against one span of keys. Queries count (token, head of this key).
+template <class T>
+class Task {
+ public:
+  Task(const Problem& problem, const Buffers& buffers, const Slot& slot, int index)
+      : problem_(problem), buffers_(buffers), slot_(slot) {
+    kv_head_ = index % problem.kv_heads;
+    index /= problem.kv_heads;
+    span_ = index % slot.spans;
+    first_query_ = (slot.query_groups - 1 - index / slot.spans) * problem.capacity();  // longest first
+    queries_ = std::min(problem.capacity(), slot.tokens * problem.heads_per_key() - first_query_);
+    first_key_ = span_ * slot.span;
+    end_key_ = slot.decoding ? std::min(first_key_ + slot.span, slot.cached + 1) : horizon(queries_ - 1);
+  }
+
+  void run(int thread) const {
+    const bool narrow = problem_.heads_per_key() <= kMaxSingleQueries && problem_.key_dim % kLanes == 0;
+    slot_.decoding && narrow && problem_.values ? run_singly() : run_flash(thread);
+  }
+
+ private:
+  int token(int query) const { return (first_query_ + query) / problem_.heads_per_key(); }
+  int horizon(int query) const { return slot_.cached + token(query) + 1; }
+
+  int head(int query) const {
+    return kv_head_ * problem_.heads_per_key() + (first_query_ + query) % problem_.heads_per_key();
+  }
+
+  int64_t row(int query) const {
+    return int64_t{slot_.first_token + token(query)} * problem_.heads + head(query);
+  }
+  int64_t partial(int query) const { return partial_index(problem_, slot_.index, span_, head(query)); }
+
+  float* destination(int query) const {
+    return slot_.spans > 1 ? buffers_.partials + partial(query) * problem_.value_dim
+                           : problem_.out + row(query) * problem_.value_dim;
+  }
+
+  const T* block(const void* cache, int position) const {
+    if (!cache) return nullptr;
+    return static_cast<const T*>(cache) +
+           cache_row(problem_.step, slot_.index, position, problem_.kv_heads, kv_head_) * problem_.key_dim;
+  }
+
+  void run_flash(int thread) const {
+    Workspace workspace(buffers_.flash + thread * buffers_.flash_bytes);
+    Flash flash(workspace, problem_.key_dim, problem_.value_dim);
+    flash.begin(queries_);
+    for (int q = 0; q < queries_; ++q) {
+      flash.set_query(q, problem_.query + row(q) * problem_.key_dim, problem_.scale, horizon(q));
+    }
+    for (int key = first_key_; key < end_key_; key += kBlock) {
+      flash.attend(block(problem_.keys, key), block(problem_.values, key), problem_.key_dim,
+                   std::min(kBlock, end_key_ - key), key);
+    }
+    for (int q = 0; q < queries_; ++q) {
+      const float log_total = flash.finish(q, destination(q));
+      if (slot_.spans > 1) buffers_.log_totals[partial(q)] = log_total;
+    }
+  }
+
+  void run_singly() const {
+    SingleQuery singles[kMaxSingleQueries];
+    for (int q = 0; q < queries_; ++q) {
+      singles[q] = {problem_.query + row(q) * problem_.key_dim, problem_.scale, problem_.key_dim,
+                    destination(q)};
+    }
+    for (int key = first_key_; key < end_key_; key += kBlock) {
+      const T *keys = block(problem_.keys, key), *values = block(problem_.values, key);
+      const T* next = key + kBlock < end_key_ ? block(problem_.keys, key + kBlock) : keys;
+      for (int q = 0; q < queries_; ++q)
+        singles[q].attend(keys, values, std::min(kBlock, end_key_ - key), next);
+    }
+    for (int q = 0; q < queries_; ++q) buffers_.log_totals[partial(q)] = singles[q].finish();
+  }
+
+  const Problem& problem_;
+  const Buffers& buffers_;
+  const Slot& slot_;
+  int kv_head_, span_, first_query_, queries_, first_key_, end_key_;
+};
+
+void merge_spans(const Problem& problem, const Buffers& buffers, const Slot& slot, int head) {
+  const int dim = problem.value_dim;
+  float shares[kMaxSpans] = {}, total = 0;
+  for (int s = 0; s < slot.spans; ++s)
+    shares[s] = buffers.log_totals[partial_index(problem, slot.index, s, head)];
+  const float peak = *std::max_element(shares, shares + slot.spans);
+  for (int s = 0; s < slot.spans; ++s) total += shares[s] = std::exp2(shares[s] - peak);
+  float* out = problem.out + (int64_t{slot.first_token} * problem.heads + head) * dim;
+  for_vectors(dim, [&](int d, int n) FDVL_INLINE_LAMBDA {
+    Vec sum = {};
+    for (int s = 0; s < slot.spans; ++s) {
+      const float* partial = buffers.partials + partial_index(problem, slot.index, s, head) * dim;
+      sum = fma(splat(shares[s]), load(partial + d, n), sum);
+    }
+    store(out + d, sum / total, n);
+  });
+}
+
+void attend(const Problem& problem, const FdvlContext& context) {
+  const FdvlStep& step = problem.step;
+  Workspace workspace(context.workspace);
+  const Buffers buffers(workspace, problem, context.threads);
+  int tasks = 0;
+  for (int s = 0; s < step.slots; ++s) {
+    const Slot slot(problem, s);
+    buffers.task_ends[s] = tasks += problem.kv_heads * slot.spans * slot.query_groups;
+  }
+  parallel_for(context.threads, tasks, [&](int task, int thread) {
+    const int* ends = buffers.task_ends;
+    const int s = int(std::upper_bound(ends, ends + step.slots, task) - ends);
+    const Slot slot(problem, s);
+    with_type(problem.cache_dtype, [&](auto type) {
+      Task<decltype(type)>(problem, buffers, slot, task - (s ? ends[s - 1] : 0)).run(thread);
+    });
+  });
+
+  const int width = problem.heads * problem.value_dim;
+  parallel_rows(context.threads, step.tokens, width, [&](int token, int) {
+    const int s = place_of(step, token).slot;
+    if (s < 0) return void(std::fill_n(problem.out + int64_t{token} * width, width, 0.f));
+    const Slot slot(problem, s);
+    for (int head = 0; slot.spans > 1 && head < problem.heads; ++head)
+      merge_spans(problem, buffers, slot, head);
+  });
+}
+
+Problem describe(const FdvlPagedAttention& args) {
+  return {static_cast<const float*>(args.query),
+          args.key_cache,
+          args.value_cache,
+          static_cast<float*>(args.out),
+          args.step,
+          args.cache_dtype,
+          args.heads,
+          args.kv_heads,
+          args.head_dim,
+          args.head_dim,
+          args.scale};
+}
+
+Problem describe(const FdvlMlaAttention& args) {
+  return {static_cast<const float*>(args.query),
+          args.cache,
+          nullptr,
+          static_cast<float*>(args.out),
+          args.step,
+          args.cache_dtype,
+          args.heads,
+          1,
+          args.rank + args.rope_dim,
+          args.rank,
+          args.scale};
+}
+
+}  // namespace
+
+size_t fdvl_cpu_paged_attention_workspace(const FdvlPagedAttention* args, int32_t threads) {
+  return workspace_bytes<Buffers>(describe(*args), threads);
+}
+
+FdvlStatus fdvl_cpu_paged_attention(const FdvlPagedAttention* args, const FdvlContext* context) {
+  if (args->dtype != FDVL_FLOAT32) return FDVL_UNSUPPORTED;
+  attend(describe(*args), *context);
+  return FDVL_OK;
+}
+
+size_t fdvl_cpu_mla_attention_workspace(const FdvlMlaAttention* args, int32_t threads) {
+  return workspace_bytes<Buffers>(describe(*args), threads);
+}
+
+FdvlStatus fdvl_cpu_mla_attention(const FdvlMlaAttention* args, const FdvlContext* context) {
+  if (args->dtype != FDVL_FLOAT32) return FDVL_UNSUPPORTED;
+  attend(describe(*args), *context);
+  return FDVL_OK;
+}

@@ -1,0 +1,118 @@
+// A decode step is hundreds of loops of some 20 microseconds each. OpenMP's barriers would cost a
+// system call per loop and wait for every thread; here a loop waits only for tasks that were begun.
+#include "parallel.h"
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "simd.h"
+
+namespace fdvl {
+namespace {
+
+// Longer than the Python work between two steps.
+constexpr auto kStayAwake = std::chrono::milliseconds(2);
+
+// Spins for some tens of microseconds, then offers the core to whatever else wants it.
+template <class Condition>
+bool spin_briefly(Condition done) {
+  for (int spin = 0; spin < 1024; ++spin) {
+    if (done()) return true;
+    spin_pause();
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+class Pool {
+ public:
+  explicit Pool(int threads) : threads_(threads) {
+    try {
+      for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&Pool::work, this, thread);
+    } catch (const std::system_error&) {
+      // The system allows no more threads; those that started share all the tasks.
+    }
+  }
+
+  ~Pool() {
+    stopping_ = true;
+    wake();
+    for (std::thread& worker : workers_) worker.join();
+  }
+
+  int threads() const { return threads_; }
+
+  void run(int tasks, TaskFunction function, const void* closure) {
+    tasks_ = tasks;
+    function_ = function;
+    closure_ = closure;
+    unfinished_.store(tasks, std::memory_order_relaxed);
+    unclaimed_ = tasks;
+    if (sleepers_ > 0) wake();
+    drain(0);
+    while (!spin_briefly([&] { return unfinished_ == 0; })) continue;
+  }
+
+ private:
+  // A claimed task keeps `run` from returning, so the loop's fields are stable once one is claimed.
+  void drain(int thread) {
+    int finished = 0;
+    for (int left; (left = unclaimed_.fetch_sub(1)) > 0; ++finished) {
+      function_(closure_, tasks_ - left, thread);
+    }
+    if (finished) unfinished_ -= finished;
+  }
+
+  void work(int thread) {
+    const auto wanted = [&] { return unclaimed_ > 0 || stopping_; };
+    while (!stopping_) {
+      drain(thread);
+      const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+      while (!spin_briefly(wanted)) {
+        if (std::chrono::steady_clock::now() < bedtime) continue;
+        std::unique_lock lock(mutex_);
+        ++sleepers_;
+        if (!wanted()) alarm_.wait(lock);
+        --sleepers_;
+        break;
+      }
+    }
+  }
+
+  void wake() {
+    const std::lock_guard lock(mutex_);
+    alarm_.notify_all();
+  }
+
+  alignas(kCacheLine) std::atomic<int> unclaimed_{0};
+  int tasks_ = 0;
+  TaskFunction function_ = nullptr;
+  const void* closure_ = nullptr;
+  alignas(kCacheLine) std::atomic<int> unfinished_{0};
+  alignas(kCacheLine) std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+  const int threads_;
+  std::mutex mutex_;
+  std::condition_variable alarm_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace
+
+void run_tasks(int threads, int tasks, TaskFunction function, const void* closure) {
+  if (threads <= 1 || tasks <= 1) {
+    for (int task = 0; task < tasks; ++task) function(closure, task, 0);
+    return;
+  }
+  thread_local std::unique_ptr<Pool> pool;  // one per caller, so that callers need no lock
+  if (!pool || pool->threads() != threads) pool = std::make_unique<Pool>(threads);
+  pool->run(tasks, function, closure);
+}
+
+}  // namespace fdvl

@@ -1,0 +1,97 @@
+// Rotary positions, fused with the write to the cache.
+#include "parallel.h"
+#include "step.h"
+#include "vector_math.h"
+
+using namespace fdvl;
+
+namespace {
+
+template <class T>
+void rotate_halves(const float* x, const float* cos_sin, int width, T* out) {
+  const int half = width / 2;
+  for_vectors(half, [&](int i, int n) FDVL_INLINE_LAMBDA {
+    const Vec cos = load(cos_sin + i, n), sin = load(cos_sin + half + i, n);
+    const Vec low = load(x + i, n), high = load(x + half + i, n);
+    store(out + i, low * cos - high * sin, n);
+    store(out + half + i, high * cos + low * sin, n);
+  });
+}
+
+void rotate_pairs(const float* x, const float* cos_sin, int width, float* out) {
+  for (int i = 0; i < width / 2; ++i) {
+    const float cos = cos_sin[i], sin = cos_sin[width / 2 + i], even = x[2 * i], odd = x[2 * i + 1];
+    out[2 * i] = even * cos - odd * sin;
+    out[2 * i + 1] = odd * cos + even * sin;
+  }
+}
+
+// Calls body(token, place, query row, thread) for each real token, and zeroes the query of padding.
+template <class Body>
+void for_tokens(const FdvlStep& step, void* query, int query_width, int threads, Body body) {
+  parallel_rows(threads, step.tokens, query_width, [&](int token, int thread) {
+    float* row = static_cast<float*>(query) + int64_t{token} * query_width;
+    const TokenPlace place = place_of(step, token);
+    if (place.slot < 0) return void(std::fill_n(row, query_width, 0.f));
+    body(token, place, row, thread);
+  });
+}
+
+int mla_scratch(const FdvlMlaRopeCache& args) { return round_up(args.rope_dim, 16); }
+
+}  // namespace
+
+size_t fdvl_cpu_rope_cache_workspace(const FdvlRopeCache*, int32_t) { return 0; }
+
+FdvlStatus fdvl_cpu_rope_cache(const FdvlRopeCache* args, const FdvlContext* context) {
+  if (args->dtype != FDVL_FLOAT32) return FDVL_UNSUPPORTED;
+  const int heads = args->heads, kv_heads = args->kv_heads, width = args->head_dim;
+  with_type(args->cache_dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto append = [&](int64_t token, TokenPlace place, float* query, int) {
+      const float* q = static_cast<const float*>(args->qkv) + token * (heads + 2 * kv_heads) * width;
+      const float *k = q + heads * width, *v = k + kv_heads * width;
+      const float* cos_sin = args->cos_sin + token * width;
+      for (int h = 0; h < heads; ++h) rotate_halves(q + h * width, cos_sin, width, query + h * width);
+      for (int h = 0; h < kv_heads; ++h) {
+        const int64_t offset = cache_row(args->step, place.slot, place.position, kv_heads, h) * width;
+        rotate_halves(k + h * width, cos_sin, width, static_cast<T*>(args->key_cache) + offset);
+        convert(v + h * width, static_cast<T*>(args->value_cache) + offset, width);
+      }
+    };
+    for_tokens(args->step, args->query, heads * width, context->threads, append);
+  });
+  return FDVL_OK;
+}
+
+size_t fdvl_cpu_mla_rope_cache_workspace(const FdvlMlaRopeCache* args, int32_t threads) {
+  return sizeof(float) * mla_scratch(*args) * threads;
+}
+
+FdvlStatus fdvl_cpu_mla_rope_cache(const FdvlMlaRopeCache* args, const FdvlContext* context) {
+  if (args->dtype != FDVL_FLOAT32) return FDVL_UNSUPPORTED;
+  const int heads = args->heads, rank = args->rank, nope = args->nope_dim, rope = args->rope_dim;
+  const int width = rank + rope;
+  with_type(args->cache_dtype, [&](auto type) {
+    const auto append = [&](int64_t token, TokenPlace place, float* query, int thread) {
+      const float* cos_sin = args->cos_sin + token * rope;
+      for (int64_t head = token * heads; head < (token + 1) * heads; ++head, query += width) {
+        convert(static_cast<const float*>(args->absorbed) + head * rank, query, rank);
+        const float* projected = static_cast<const float*>(args->projected) + head * (nope + rope);
+        rotate_pairs(projected + nope, cos_sin, rope, query + rank);
+      }
+      const float* latent = static_cast<const float*>(args->latent) + token * width;
+      auto* row = static_cast<decltype(type)*>(args->cache) +
+                  cache_row(args->step, place.slot, place.position, 1, 0) * width;
+      const float scale = inverse_deviation(latent, rank, 0, args->epsilon);
+      for_vectors(rank, [&](int i, int n) FDVL_INLINE_LAMBDA {
+        store(row + i, load(latent + i, n) * scale * load(args->norm_weight + i, n), n);
+      });
+      float* rotated = static_cast<float*>(context->workspace) + thread * mla_scratch(*args);
+      rotate_pairs(latent + rank, cos_sin, rope, rotated);
+      convert(rotated, row + rank, rope);
+    };
+    for_tokens(args->step, args->query, heads * width, context->threads, append);
+  });
+  return FDVL_OK;
+}

@@ -1,0 +1,206 @@
+// The only file that knows instruction sets. Everything else is written over `Vec`.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "fdvl_ops.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define FDVL_INLINE inline __attribute__((always_inline))
+#define FDVL_INLINE_LAMBDA __attribute__((always_inline))
+#define FDVL_UNROLL _Pragma("GCC unroll 32")
+
+namespace fdvl {
+
+// FDVL_PORTABLE_WIDE gives the portable form AVX-512's geometry, to test that on any machine.
+#if defined(__AVX512F__) || defined(FDVL_PORTABLE_WIDE)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+// Calls `body` with a value of the type that `dtype` names.
+template <class Body>
+FDVL_INLINE void with_type(FdvlDType dtype, Body body) {
+  if (dtype == FDVL_BFLOAT16) return body(BFloat16{});
+  if (dtype == FDVL_FLOAT16) return body(Float16{});
+  return body(float{});
+}
+
+template <class To>
+FDVL_INLINE To read_as(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+FDVL_INLINE Vec splat(float x) { return x - Vec{}; }
+
+FDVL_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__) && !defined(FDVL_PORTABLE_WIDE)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Both give `x` where it is NaN.
+FDVL_INLINE Vec at_least(Vec x, Vec bound) { return bound > x ? bound : x; }
+FDVL_INLINE Vec at_most(Vec x, Vec bound) { return bound < x ? bound : x; }
+
+FDVL_INLINE Vec load(const float* from) { return read_as<Vec>(from); }
+
+FDVL_INLINE Vec load(const BFloat16* from) {
+  return Vec(__builtin_convertvector(read_as<Halves>(from), Bits) << 16);
+}
+
+FDVL_INLINE Vec load(const Float16* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, read_as<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read_as<__m128i>(from));
+#else
+  const Bits half = __builtin_convertvector(read_as<Halves>(from), Bits);
+  const Bits magnitude = half & 0x7fff;
+  const Bits normal = (magnitude << 13) + (112u << 23);  // moves the exponent's bias from 15 to 127
+  const Bits subnormal = Bits(__builtin_convertvector(Ints(magnitude), Vec) * 0x1p-24f);
+  const Bits finite = magnitude < 0x400 ? subnormal : normal;
+  return Vec((magnitude >= 0x7c00 ? normal | 0x7f800000 : finite) | (half & 0x8000) << 16);
+#endif
+}
+
+FDVL_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+
+FDVL_INLINE void store(BFloat16* to, Vec x) {
+  const Bits nearest_even = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
+  const Halves halves = __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7fc0, Halves);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// Saturates: an infinite key would turn a whole sequence into NaN.
+FDVL_INLINE void store(Float16* to, Vec x) {
+  x = at_most(at_least(x, splat(-65504.f)), splat(65504.f));
+#if defined(__AVX512F__)
+  const __m256i halves = _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  const __m128i halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  const Bits magnitude = Bits(x) & 0x7fffffff;
+  const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const Bits subnormal = Bits(Vec(magnitude) + 0.5f) & 0x7ff;  // 0.5's last place is 2^-24
+  const Bits half = (Vec(magnitude) < 0x1p-14f ? subnormal : normal) | (Bits(x) >> 16 & 0x8000);
+  const Halves halves = __builtin_convertvector(x == x ? half : Bits{} + 0x7e00, Halves);
+#endif
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// The first `count` lanes alone; the others load as zero.
+template <class T>
+FDVL_INLINE Vec load(const T* from, int count) {
+  if (count >= kLanes) return load(from);
+  T padded[kLanes] = {};
+  for (int i = 0; i < count; ++i) padded[i] = from[i];
+  return load(padded);
+}
+
+template <class T>
+FDVL_INLINE void store(T* to, Vec x, int count) {
+  if (count >= kLanes) return store(to, x);
+  T padded[kLanes];
+  store(padded, x);
+  for (int i = 0; i < count; ++i) to[i] = padded[i];
+}
+
+// Calls body(offset, lanes) to cover `count` entries; `lanes` is a constant for whole vectors.
+template <class Body>
+FDVL_INLINE void for_vectors(int count, Body body) {
+  int offset = 0;
+  for (; offset + kLanes <= count; offset += kLanes) body(offset, kLanes);
+  if (offset < count) body(offset, count - offset);
+}
+
+template <class From, class To>
+FDVL_INLINE void convert(const From* from, To* to, int count) {
+  for_vectors(count, [&](int i, int n) FDVL_INLINE_LAMBDA { store(to + i, load(from + i, n), n); });
+}
+
+FDVL_INLINE Ints lane_numbers() {
+  Ints numbers = {};
+  FDVL_UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// [a0 + a1, a2 + a3, ..., b0 + b1, ...]
+template <int... I>
+FDVL_INLINE Vec add_pairs(Vec a, Vec b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (2 * I)...) + __builtin_shufflevector(a, b, (2 * I + 1)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(2 * I)...}) + __builtin_shuffle(a, b, Ints{(2 * I + 1)...});
+#endif
+}
+
+// Lane i of the result is the sum of all lanes of rows[i]. Overwrites `rows`.
+FDVL_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto add = [](Vec a, Vec b) { return _mm256_hadd_ps(a, b); };
+  const Vec low = add(add(rows[0], rows[1]), add(rows[2], rows[3]));
+  const Vec high = add(add(rows[4], rows[5]), add(rows[6], rows[7]));
+  return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+#else
+  FDVL_UNROLL for (int i = 0; i < kLanes - 1; ++i) {
+    rows[i] = add_pairs(rows[2 * i % kLanes], rows[(2 * i + 1) % kLanes],
+                        std::make_integer_sequence<int, kLanes>{});
+  }
+  return rows[kLanes - 2];
+#endif
+}
+
+FDVL_INLINE float sum_lanes(Vec x) {
+  float sum = 0;
+  FDVL_UNROLL for (int i = 0; i < kLanes; ++i) sum += x[i];
+  return sum;
+}
+
+FDVL_INLINE float max_lane(Vec x) {
+  float best = x[0];
+  FDVL_UNROLL for (int i = 1; i < kLanes; ++i) best = x[i] > best ? x[i] : best;
+  return best;
+}
+
+FDVL_INLINE void spin_pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace fdvl

@@ -1,0 +1,208 @@
+// The kernels' C interface. It knows no framework, and every device implements the same signatures.
+//
+// A kernel allocates nothing and keeps no state: the caller passes outputs and a workspace of the
+// size that `<kernel>_workspace` gives. Pointers in the argument structs are device pointers to
+// dense row-major arrays; all other fields are known on the host. Indices in device arrays (token
+// ids, blocks, experts, lengths) are trusted. Sums are always accumulated in float32.
+#ifndef FDVL_OPS_H_
+#define FDVL_OPS_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { FDVL_BLOCK_SIZE = 64 };  // tokens in a block of the cache
+
+typedef enum {
+  FDVL_OK,
+  FDVL_UNSUPPORTED,  // this device's kernel does not take these types or shapes; nothing ran
+} FdvlStatus;
+
+typedef enum { FDVL_FLOAT32, FDVL_BFLOAT16, FDVL_FLOAT16 } FdvlDType;
+
+typedef enum { FDVL_IDENTITY, FDVL_SILU, FDVL_GELU, FDVL_GELU_TANH } FdvlActivation;
+
+typedef enum {
+  // [groups, in, out]; gated: [groups, in, 2 * out], the gate's columns first.
+  FDVL_IN_OUT,
+  // [groups, panels, in / run, width, run], zero-padded: strips of `fdvl_cpu_panel_width()` columns.
+  // `run` is 2 for bfloat16 and otherwise 1. Gated: all the gate's panels, then the others.
+  FDVL_PANELS,
+} FdvlLayout;
+
+typedef struct {
+  void* stream;     // unused on the CPU
+  void* workspace;  // aligned to 64 bytes; holds nothing between calls
+  int32_t threads;  // CPU only
+} FdvlContext;
+
+// `groups` matrices of one shape: experts, heads, or just one.
+typedef struct {
+  const void* data;
+  FdvlDType dtype;
+  FdvlLayout layout;
+  int32_t groups, in, out;
+  int32_t gated;  // the product is activation(x @ gate) * (x @ up)
+} FdvlMatrix;
+
+// The sequences of one step, as FastDeploy's ForwardMeta has them. Slot s owns the packed tokens
+// from cu_seqlens_q[s] on, and is idle if it has none. Tokens of no slot are padding: they never
+// reach the cache, and their outputs are zero.
+typedef struct {
+  const int32_t* cu_seqlens_q;        // [slots + 1]
+  const int32_t* seq_lens_this_time;  // [slots] new tokens
+  const int32_t* seq_lens_encoder;    // [slots] positive while prefilling, 0 while decoding
+  const int32_t* seq_lens_decoder;    // [slots] tokens that the cache held before this step
+  const int32_t* block_tables;        // [slots, max_blocks]
+  int32_t slots;
+  int32_t tokens;      // packed rows, padding included; bounds every seq_lens_this_time
+  int32_t max_blocks;  // bounds every sequence's length
+} FdvlStep;
+
+// out = table[ids]
+typedef struct {
+  const int32_t* ids;  // [rows]
+  const void* table;   // [vocabulary, width]
+  void* out;           // [rows, width]
+  FdvlDType dtype, table_dtype;
+  int32_t rows, width;
+} FdvlEmbed;
+
+// out = activation(x @ weight + bias) + residual, for each group.
+typedef struct {
+  const void* x;  // [rows, groups, x_width], of which the first weight.in columns count
+  FdvlMatrix weight;
+  const float* bias;     // [out], gated [2 * out], or null; the groups share it
+  const void* residual;  // like out, or null
+  void* out;             // [rows, groups, out]
+  FdvlDType dtype;
+  FdvlActivation activation;
+  int32_t rows, x_width;
+} FdvlLinear;
+
+// sum = x + residual; out = norm(sum) * weight + bias
+typedef struct {
+  const void* x;         // [rows, width]
+  const void* residual;  // like x, or null, and then sum is not written
+  const float* weight;   // [width]
+  const float* bias;     // [width] for LayerNorm, null for RMSNorm
+  void* out;
+  void* sum;
+  FdvlDType dtype;
+  int32_t rows, width;
+  float epsilon;
+} FdvlNorm;
+
+// Every token attends to all tokens of its own sequence.
+typedef struct {
+  const void* qkv;            // [tokens, 3, heads, head_dim]
+  const int32_t* cu_seqlens;  // [sequences + 1], from 0 to tokens
+  void* out;                  // [tokens, heads, head_dim]
+  FdvlDType dtype;
+  int32_t tokens, sequences, heads, head_dim;
+  float scale;
+} FdvlVarlenAttention;
+
+// Rotates the halves of each query and key head, and appends keys and values to the cache.
+typedef struct {
+  const void* qkv;       // [tokens, heads + 2 * kv_heads, head_dim]
+  const float* cos_sin;  // [tokens, 2, head_dim / 2]
+  void* query;           // [tokens, heads, head_dim]
+  void* key_cache;       // [blocks, kv_heads, FDVL_BLOCK_SIZE, head_dim]
+  void* value_cache;
+  FdvlStep step;
+  FdvlDType dtype, cache_dtype;
+  int32_t heads, kv_heads, head_dim;
+} FdvlRopeCache;
+
+// Causal attention over the cache, which already holds this step's tokens.
+// Cache slots past a sequence's end may hold anything, NaN included.
+typedef struct {
+  const void* query;  // [tokens, heads, head_dim]
+  const void* key_cache;
+  const void* value_cache;
+  void* out;  // like query
+  FdvlStep step;
+  FdvlDType dtype, cache_dtype;
+  int32_t heads, kv_heads, head_dim;
+  float scale;
+} FdvlPagedAttention;
+
+// MLA's counterpart of FdvlRopeCache. It rotates neighbouring pairs, and normalises the latent.
+typedef struct {
+  const void* projected;     // [tokens, heads, nope_dim + rope_dim]: the rotary part is read
+  const void* absorbed;      // [tokens, heads, rank]: the other part, times the key up-projection
+  const void* latent;        // [tokens, rank + rope_dim]
+  const float* norm_weight;  // [rank]
+  const float* cos_sin;      // [tokens, 2, rope_dim / 2]
+  void* query;               // [tokens, heads, rank + rope_dim]
+  void* cache;               // [blocks, 1, FDVL_BLOCK_SIZE, rank + rope_dim]
+  FdvlStep step;
+  FdvlDType dtype, cache_dtype;
+  int32_t heads, rank, nope_dim, rope_dim;
+  float epsilon;
+} FdvlMlaRopeCache;
+
+// Causal attention in which a cached row is every head's key, and its first `rank` entries the value.
+typedef struct {
+  const void* query;  // [tokens, heads, rank + rope_dim]
+  const void* cache;
+  void* out;  // [tokens, heads, rank]
+  FdvlStep step;
+  FdvlDType dtype, cache_dtype;
+  int32_t heads, rank, rope_dim;
+  float scale;
+} FdvlMlaAttention;
+
+// Picks each token's experts, best first; of equals the lower index wins. Only the best `top_groups`
+// groups compete. A group counts as its best expert or, with a bias (noaux_tc), as its best two.
+typedef struct {
+  const float* logits;  // [tokens, experts]
+  const float* bias;    // [experts] or null; it sways the choice but not the weights
+  int32_t* ids;         // [tokens, top_k]
+  float* weights;       // [tokens, top_k]
+  int32_t tokens, experts, top_k, groups, top_groups;
+  int32_t sigmoid;    // otherwise softmax
+  int32_t normalize;  // the weights sum to 1 before scaling
+  float scale;
+} FdvlMoeRoute;
+
+// out = shared + sum over k of weights[k] * SwiGLU expert ids[k] (x), added in the order of k.
+typedef struct {
+  const void* x;         // [tokens, hidden]
+  const int32_t* ids;    // [tokens, top_k]
+  const float* weights;  // [tokens, top_k]
+  FdvlMatrix gate_up, down;
+  const void* shared;  // like x, or null
+  void* out;           // like x
+  FdvlDType dtype;
+  int32_t tokens, top_k;
+} FdvlMoeExperts;
+
+#define FDVL_DECLARE_KERNEL(device, name, Args)                                    \
+  FdvlStatus fdvl_##device##_##name(const Args* args, const FdvlContext* context); \
+  size_t fdvl_##device##_##name##_workspace(const Args* args, int32_t threads);
+
+// The CPU kernels take float32 activations, FDVL_PANELS, any weight or cache type and any size.
+// A token's result is the same, bit for bit, whatever else is in the batch and for any thread count.
+FDVL_DECLARE_KERNEL(cpu, embed, FdvlEmbed)
+FDVL_DECLARE_KERNEL(cpu, linear, FdvlLinear)
+FDVL_DECLARE_KERNEL(cpu, norm, FdvlNorm)
+FDVL_DECLARE_KERNEL(cpu, varlen_attention, FdvlVarlenAttention)
+FDVL_DECLARE_KERNEL(cpu, rope_cache, FdvlRopeCache)
+FDVL_DECLARE_KERNEL(cpu, paged_attention, FdvlPagedAttention)
+FDVL_DECLARE_KERNEL(cpu, mla_rope_cache, FdvlMlaRopeCache)
+FDVL_DECLARE_KERNEL(cpu, mla_attention, FdvlMlaAttention)
+FDVL_DECLARE_KERNEL(cpu, moe_route, FdvlMoeRoute)
+FDVL_DECLARE_KERNEL(cpu, moe_experts, FdvlMoeExperts)
+
+int32_t fdvl_cpu_panel_width(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // FDVL_OPS_H_

@@ -1,0 +1,118 @@
+// From Paddle tensors to a kernel call: checks, outputs, workspace and launch.
+#pragma once
+
+#include <memory>
+#include <new>
+
+#include "fdvl_ops.h"
+#include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle/phi/api/ext/tensor_compat.h"
+#include "paddle/phi/api/include/api.h"
+#include "recording.h"
+
+namespace fdvl {
+
+using paddle::DataType;
+using paddle::Tensor;
+using OptionalTensor = paddle::optional<Tensor>;
+using Shape = std::vector<int64_t>;
+
+inline FdvlDType float_type(const Tensor& tensor) {
+  if (tensor.dtype() == DataType::BFLOAT16) return FDVL_BFLOAT16;
+  if (tensor.dtype() == DataType::FLOAT16) return FDVL_FLOAT16;
+  PD_CHECK(tensor.dtype() == DataType::FLOAT32, "expected float32, bfloat16 or float16");
+  return FDVL_FLOAT32;
+}
+
+// The length of an axis of a tensor that must have `rank` axes.
+inline int32_t extent(const Tensor& tensor, int rank, int axis, const char* name) {
+  PD_CHECK(tensor.dims().size() == rank, name, " must have ", rank, " axes");
+  return static_cast<int32_t>(tensor.dims()[axis]);
+}
+
+template <class Args>
+struct Kernel {
+  FdvlStatus (*run)(const Args*, const FdvlContext*);
+  size_t (*workspace)(const Args*, int32_t);
+};
+
+#define FDVL_KERNEL(name) {fdvl_cpu_##name, fdvl_cpu_##name##_workspace}
+
+// One buffer serves all of a thread's kernels. A recording keeps an outgrown one alive.
+inline std::shared_ptr<void> cpu_workspace(size_t bytes) {
+  constexpr std::align_val_t kAlignment{64};
+  thread_local std::shared_ptr<void> buffer;
+  thread_local size_t size = 0;
+  if (bytes > size) {
+    buffer.reset(::operator new(bytes, kAlignment),
+                 [=](void* memory) { ::operator delete(memory, kAlignment); });
+    size = bytes;
+  }
+  return buffer;
+}
+
+// Every pointer that a kernel gets comes from here, so that each is checked and can be kept alive.
+class Call {
+ public:
+  // `first` sets the device and the type of the activations.
+  explicit Call(const Tensor& first) : first_(first) {
+    PD_CHECK(first.is_cpu(), "no kernel for this device");
+  }
+
+  void* pointer(const Tensor& tensor, DataType dtype, const Shape& shape, const char* name) {
+    PD_CHECK(tensor.place() == first_.place(), name, " is on another device");
+    PD_CHECK(tensor.dtype() == dtype, name, " has type ", tensor.dtype(), ", not ", dtype);
+    PD_CHECK(tensor.shape() == shape, name, " has shape [", tensor.dims(), "], not [",
+             common::make_ddim(shape), "]");
+    tensors_.push_back(tensor);
+    return tensor.numel() ? const_cast<void*>(tensor.data()) : nullptr;
+  }
+
+  const void* activations(const OptionalTensor& tensor, const Shape& shape, const char* name) {
+    return tensor ? pointer(*tensor, first_.dtype(), shape, name) : nullptr;
+  }
+
+  const float* floats(const OptionalTensor& tensor, const Shape& shape, const char* name) {
+    return tensor ? static_cast<const float*>(pointer(*tensor, DataType::FLOAT32, shape, name)) : nullptr;
+  }
+
+  const int32_t* ints(const Tensor& tensor, const Shape& shape, const char* name) {
+    return static_cast<const int32_t*>(pointer(tensor, DataType::INT32, shape, name));
+  }
+
+  FdvlMatrix matrix(const Tensor& tensor, int32_t in, int32_t out, bool gated, const char* name) {
+    PD_CHECK(in > 0 && out > 0, name, " is empty");
+    const FdvlDType dtype = float_type(tensor);
+    const int64_t width = fdvl_cpu_panel_width(), run = dtype == FDVL_BFLOAT16 ? 2 : 1;
+    const int32_t groups = extent(tensor, 5, 0, name);
+    const Shape shape = {groups, (out + width - 1) / width * (1 + gated), (in + run - 1) / run, width, run};
+    return {pointer(tensor, tensor.dtype(), shape, name), dtype, FDVL_PANELS, groups, in, out, gated};
+  }
+
+  void* output(const Shape& shape) { return output(shape, first_.dtype()); }
+
+  void* output(const Shape& shape, DataType dtype) {
+    outputs_.push_back(paddle::empty(shape, dtype, first_.place()));
+    return pointer(outputs_.back(), dtype, shape, "an output");
+  }
+
+  // Returns the outputs, in the order in which they were made.
+  template <class Args>
+  std::vector<Tensor> launch(const Args& args, Kernel<Args> kernel) {
+    const int32_t threads = thread_count();
+    const std::shared_ptr<void> workspace = cpu_workspace(kernel.workspace(&args, threads));
+    const FdvlContext context{nullptr, workspace.get(), threads};
+    PD_CHECK(kernel.run(&args, &context) == FDVL_OK, "the kernel does not take these types or shapes");
+    if (Recording* recording = active_recording()) {
+      recording->push_back(
+          [args, kernel, context, workspace, tensors = tensors_] { kernel.run(&args, &context); });
+    }
+    return outputs_;
+  }
+
+ private:
+  const Tensor& first_;
+  std::vector<Tensor> tensors_, outputs_;
+};
+
+}  // namespace fdvl

@@ -1,0 +1,279 @@
+// The kernels as Paddle custom ops. Shapes are those of fdvl_ops.h, with all but the first axis of
+// the activations flattened. One file, since each costs seconds of Paddle headers on first use.
+#include "call.h"
+
+namespace fdvl {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+
+// `step` holds FdvlStep's five arrays, in its order.
+FdvlStep describe_step(Call& call, const Tensors& step, int32_t tokens) {
+  PD_CHECK(step.size() == 5, "a step is five tensors");
+  const int32_t slots = extent(step[4], 2, 0, "block_tables"), blocks = extent(step[4], 2, 1, "block_tables");
+  return {call.ints(step[0], {slots + 1}, "cu_seqlens_q"),
+          call.ints(step[1], {slots}, "seq_lens_this_time"),
+          call.ints(step[2], {slots}, "seq_lens_encoder"),
+          call.ints(step[3], {slots}, "seq_lens_decoder"),
+          call.ints(step[4], {slots, blocks}, "block_tables"),
+          slots,
+          tokens,
+          blocks};
+}
+
+void* cache_pointer(Call& call, const Tensor& cache, const Tensor& like, int32_t kv_heads) {
+  const Shape shape = {extent(like, 4, 0, "cache"), kv_heads, FDVL_BLOCK_SIZE, extent(like, 4, 3, "cache")};
+  return call.pointer(cache, like.dtype(), shape, "cache");
+}
+
+Tensors embed(const Tensor& ids, const Tensor& table) {
+  Call call(table);
+  FdvlEmbed args{};
+  args.rows = extent(ids, 1, 0, "ids");
+  args.width = extent(table, 2, 1, "table");
+  args.dtype = FDVL_FLOAT32;
+  args.table_dtype = float_type(table);
+  args.ids = call.ints(ids, {args.rows}, "ids");
+  args.table = call.activations(table, table.shape(), "table");
+  args.out = call.output({args.rows, args.width}, DataType::FLOAT32);
+  return call.launch(args, FDVL_KERNEL(embed));
+}
+
+Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+               const OptionalTensor& residual, int in, int out, bool gated, int activation) {
+  Call call(x);
+  FdvlLinear args{};
+  args.weight = call.matrix(weight, in, out, gated, "weight");
+  const int64_t groups = args.weight.groups;
+  args.rows = extent(x, 2, 0, "x");
+  args.x_width = groups > 1 ? std::max<int32_t>(in, extent(x, 2, 1, "x") / args.weight.groups) : in;
+  args.dtype = float_type(x);
+  args.activation = static_cast<FdvlActivation>(activation);
+  args.x = call.activations(x, {args.rows, groups * args.x_width}, "x");
+  args.bias = call.floats(bias, {out * (1 + gated)}, "bias");
+  args.residual = call.activations(residual, {args.rows, groups * out}, "residual");
+  args.out = call.output({args.rows, groups * out});
+  return call.launch(args, FDVL_KERNEL(linear));
+}
+
+Tensors add_norm(const Tensor& x, const OptionalTensor& residual, const Tensor& weight,
+                 const OptionalTensor& bias, float epsilon) {
+  Call call(x);
+  FdvlNorm args{};
+  args.rows = extent(x, 2, 0, "x");
+  args.width = extent(x, 2, 1, "x");
+  args.dtype = float_type(x);
+  args.epsilon = epsilon;
+  args.x = call.activations(x, x.shape(), "x");
+  args.residual = call.activations(residual, x.shape(), "residual");
+  args.weight = call.floats(weight, {args.width}, "weight");
+  args.bias = call.floats(bias, {args.width}, "bias");
+  args.out = call.output(x.shape());
+  args.sum = call.output(residual ? x.shape() : Shape{1});  // an op always has all its outputs
+  return call.launch(args, FDVL_KERNEL(norm));
+}
+
+Tensors varlen_attention(const Tensor& qkv, const Tensor& cu_seqlens, int heads, float scale) {
+  PD_CHECK(heads > 0, "heads must be positive");
+  Call call(qkv);
+  FdvlVarlenAttention args{};
+  args.tokens = extent(qkv, 2, 0, "qkv");
+  args.sequences = extent(cu_seqlens, 1, 0, "cu_seqlens") - 1;
+  args.heads = heads;
+  args.head_dim = extent(qkv, 2, 1, "qkv") / (3 * heads);
+  args.dtype = float_type(qkv);
+  args.scale = scale;
+  args.qkv = call.activations(qkv, {args.tokens, 3 * heads * args.head_dim}, "qkv");
+  args.cu_seqlens = call.ints(cu_seqlens, cu_seqlens.shape(), "cu_seqlens");
+  args.out = call.output({args.tokens, heads * args.head_dim});
+  return call.launch(args, FDVL_KERNEL(varlen_attention));
+}
+
+// The fields that FdvlRopeCache and FdvlPagedAttention share; `x` has `extra` heads per key head.
+template <class Args>
+Args describe_heads(Call& call, const Tensor& x, int extra, const Tensor& keys, const Tensor& values,
+                    const Tensors& step) {
+  Args args{};
+  args.kv_heads = extent(keys, 4, 1, "cache");
+  args.head_dim = extent(keys, 4, 3, "cache");
+  PD_CHECK(keys.numel() > 0 && args.head_dim % 2 == 0, "the cache is empty or its head size is odd");
+  args.heads = extent(x, 2, 1, "the input") / args.head_dim - extra * args.kv_heads;
+  PD_CHECK(args.heads > 0 && args.heads % args.kv_heads == 0, "query heads must be a multiple of key heads");
+  args.dtype = float_type(x);
+  args.cache_dtype = float_type(keys);
+  args.key_cache = cache_pointer(call, keys, keys, args.kv_heads);
+  args.value_cache = cache_pointer(call, values, keys, args.kv_heads);
+  args.step = describe_step(call, step, extent(x, 2, 0, "the input"));
+  return args;
+}
+
+Tensors rope_cache(const Tensor& qkv, const Tensor& cos_sin, Tensor& keys, Tensor& values,
+                   const Tensors& step) {
+  Call call(qkv);
+  auto args = describe_heads<FdvlRopeCache>(call, qkv, 2, keys, values, step);
+  const int64_t tokens = args.step.tokens;
+  args.qkv = call.activations(qkv, {tokens, (args.heads + 2 * args.kv_heads) * args.head_dim}, "qkv");
+  args.cos_sin = call.floats(cos_sin, {tokens, args.head_dim}, "cos_sin");
+  args.query = call.output({tokens, args.heads * args.head_dim});
+  return call.launch(args, FDVL_KERNEL(rope_cache));
+}
+
+Tensors paged_attention(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensors& step,
+                        float scale) {
+  Call call(query);
+  auto args = describe_heads<FdvlPagedAttention>(call, query, 0, keys, values, step);
+  args.scale = scale;
+  args.query = call.activations(query, {args.step.tokens, args.heads * args.head_dim}, "query");
+  args.out = call.output(query.shape());
+  return call.launch(args, FDVL_KERNEL(paged_attention));
+}
+
+// The fields that FdvlMlaRopeCache and FdvlMlaAttention share.
+template <class Args>
+Args describe_latent(Call& call, const Tensor& x, int rank, const Tensor& cache, const Tensors& step) {
+  Args args{};
+  args.rank = rank;
+  args.rope_dim = extent(cache, 4, 3, "cache") - rank;
+  PD_CHECK(rank > 0 && args.rope_dim >= 0 && args.rope_dim % 2 == 0,
+           "the cache's width does not fit the rank");
+  args.dtype = float_type(x);
+  args.cache_dtype = float_type(cache);
+  args.cache = cache_pointer(call, cache, cache, 1);
+  args.step = describe_step(call, step, extent(x, 2, 0, "the input"));
+  return args;
+}
+
+Tensors mla_rope_cache(const Tensor& projected, const Tensor& absorbed, const Tensor& latent,
+                       const Tensor& norm_weight, const Tensor& cos_sin, Tensor& cache, const Tensors& step,
+                       float epsilon) {
+  Call call(projected);
+  auto args = describe_latent<FdvlMlaRopeCache>(call, projected, extent(norm_weight, 1, 0, "norm_weight"),
+                                                cache, step);
+  const int64_t tokens = args.step.tokens, width = args.rank + args.rope_dim;
+  args.heads = std::max(1, extent(absorbed, 2, 1, "absorbed") / args.rank);
+  args.nope_dim = std::max(0, extent(projected, 2, 1, "projected") / args.heads - args.rope_dim);
+  args.epsilon = epsilon;
+  args.projected =
+      call.activations(projected, {tokens, args.heads * (args.nope_dim + args.rope_dim)}, "projected");
+  args.absorbed = call.activations(absorbed, {tokens, args.heads * args.rank}, "absorbed");
+  args.latent = call.activations(latent, {tokens, width}, "latent");
+  args.norm_weight = call.floats(norm_weight, {args.rank}, "norm_weight");
+  args.cos_sin = call.floats(cos_sin, {tokens, args.rope_dim}, "cos_sin");
+  args.query = call.output({tokens, args.heads * width});
+  return call.launch(args, FDVL_KERNEL(mla_rope_cache));
+}
+
+Tensors mla_attention(const Tensor& query, const Tensor& cache, const Tensors& step, int rank, float scale) {
+  Call call(query);
+  auto args = describe_latent<FdvlMlaAttention>(call, query, rank, cache, step);
+  args.heads = std::max(1, extent(query, 2, 1, "query") / (rank + args.rope_dim));
+  args.scale = scale;
+  args.query = call.activations(query, {args.step.tokens, args.heads * (rank + args.rope_dim)}, "query");
+  args.out = call.output({args.step.tokens, args.heads * rank});
+  return call.launch(args, FDVL_KERNEL(mla_attention));
+}
+
+Tensors moe_route(const Tensor& logits, const OptionalTensor& bias, int top_k, int groups, int top_groups,
+                  bool sigmoid, bool normalize, float scale) {
+  Call call(logits);
+  const int32_t tokens = extent(logits, 2, 0, "logits"), experts = extent(logits, 2, 1, "logits");
+  PD_CHECK(0 < top_k && top_k <= experts, "top_k must be between 1 and the number of experts");
+  PD_CHECK(0 < top_groups && top_groups <= groups && experts % groups == 0,
+           "the groups do not fit the experts");
+  const FdvlMoeRoute args{call.floats(logits, logits.shape(), "logits"),
+                          call.floats(bias, {experts}, "bias"),
+                          static_cast<int32_t*>(call.output({tokens, top_k}, DataType::INT32)),
+                          static_cast<float*>(call.output({tokens, top_k})),
+                          tokens,
+                          experts,
+                          top_k,
+                          groups,
+                          top_groups,
+                          sigmoid,
+                          normalize,
+                          scale};
+  return call.launch(args, FDVL_KERNEL(moe_route));
+}
+
+Tensors moe_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& gate_up,
+                    const Tensor& down, const OptionalTensor& shared, int inner) {
+  Call call(x);
+  FdvlMoeExperts args{};
+  const int32_t hidden = extent(x, 2, 1, "x");
+  args.tokens = extent(x, 2, 0, "x");
+  args.top_k = extent(ids, 2, 1, "ids");
+  args.dtype = float_type(x);
+  args.gate_up = call.matrix(gate_up, hidden, inner, true, "gate_up");
+  args.down = call.matrix(down, inner, hidden, false, "down");
+  PD_CHECK(args.gate_up.groups == args.down.groups, "gate_up and down differ in their number of experts");
+  args.x = call.activations(x, x.shape(), "x");
+  args.ids = call.ints(ids, {args.tokens, args.top_k}, "ids");
+  args.weights = call.floats(weights, ids.shape(), "weights");
+  args.shared = call.activations(shared, x.shape(), "shared");
+  args.out = call.output(x.shape());
+  return call.launch(args, FDVL_KERNEL(moe_experts));
+}
+
+}  // namespace
+}  // namespace fdvl
+
+using paddle::Optional;
+using paddle::Vec;
+
+PD_BUILD_OP(fdvl_embed).Inputs({"ids", "table"}).Outputs({"out"}).SetKernelFn(PD_KERNEL(fdvl::embed));
+
+PD_BUILD_OP(fdvl_linear)
+    .Inputs({"x", "weight", Optional("bias"), Optional("residual")})
+    .Attrs({"in_features: int", "out_features: int", "gated: bool", "activation: int"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::linear));
+
+PD_BUILD_OP(fdvl_add_norm)
+    .Inputs({"x", Optional("residual"), "weight", Optional("bias")})
+    .Attrs({"epsilon: float"})
+    .Outputs({"out", "sum"})
+    .SetKernelFn(PD_KERNEL(fdvl::add_norm));
+
+PD_BUILD_OP(fdvl_varlen_attention)
+    .Inputs({"qkv", "cu_seqlens"})
+    .Attrs({"heads: int", "scale: float"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::varlen_attention));
+
+PD_BUILD_OP(fdvl_rope_cache)
+    .Inputs({"qkv", "cos_sin", "keys", "values", Vec("step")})
+    .Outputs({"query", "keys_out", "values_out"})
+    .SetInplaceMap({{"keys", "keys_out"}, {"values", "values_out"}})
+    .SetKernelFn(PD_KERNEL(fdvl::rope_cache));
+
+PD_BUILD_OP(fdvl_paged_attention)
+    .Inputs({"query", "keys", "values", Vec("step")})
+    .Attrs({"scale: float"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::paged_attention));
+
+PD_BUILD_OP(fdvl_mla_rope_cache)
+    .Inputs({"projected", "absorbed", "latent", "norm_weight", "cos_sin", "cache", Vec("step")})
+    .Attrs({"epsilon: float"})
+    .Outputs({"query", "cache_out"})
+    .SetInplaceMap({{"cache", "cache_out"}})
+    .SetKernelFn(PD_KERNEL(fdvl::mla_rope_cache));
+
+PD_BUILD_OP(fdvl_mla_attention)
+    .Inputs({"query", "cache", Vec("step")})
+    .Attrs({"rank: int", "scale: float"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::mla_attention));
+
+PD_BUILD_OP(fdvl_moe_route)
+    .Inputs({"logits", Optional("bias")})
+    .Attrs({"top_k: int", "groups: int", "top_groups: int", "sigmoid: bool", "normalize: bool",
+            "scale: float"})
+    .Outputs({"ids", "weights"})
+    .SetKernelFn(PD_KERNEL(fdvl::moe_route));
+
+PD_BUILD_OP(fdvl_moe_experts)
+    .Inputs({"x", "ids", "weights", "gate_up", "down", Optional("shared")})
+    .Attrs({"inner: int"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::moe_experts));
