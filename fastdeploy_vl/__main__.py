@@ -1,0 +1,3 @@
+from fastdeploy_vl.cli.main import main
+
+main()

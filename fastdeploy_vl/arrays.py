@@ -1,0 +1,21 @@
+"""NumPy arrays as Paddle tensors and back, bfloat16 included."""
+
+import numpy as np
+import paddle
+
+from fastdeploy_vl.dtypes import BFLOAT16, Array
+
+
+def to_tensor(array: Array, device: str = "cpu") -> paddle.Tensor:
+    """On the CPU the tensor shares the memory of a contiguous, writable array."""
+    array = np.require(array, requirements=["C", "W"])
+    if array.dtype == BFLOAT16:
+        array = array.view(np.uint16)  # which Paddle takes as bfloat16
+    if device == "cpu":
+        return paddle.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+    return paddle.to_tensor(array, place=device)
+
+
+def to_array(tensor: paddle.Tensor) -> Array:
+    array: Array = tensor.numpy()
+    return array.view(BFLOAT16) if tensor.dtype == paddle.bfloat16 else array

@@ -1,0 +1,70 @@
+"""From a folder or a hub id to a checkpoint on this machine."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_vl.checkpoint.files import read_json
+from fastdeploy_vl.checkpoint.tensors import StoredTensor, list_tensors
+from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.validation import Model, brief, parse
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: Mapping[str, Any]
+    tensors: Mapping[str, StoredTensor]
+
+    def settings(self, schema: type[Model]) -> Model:
+        """config.json, validated."""
+        return parse(schema, self.config, str(self.folder / "config.json"), CheckpointError)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """An optional file of settings."""
+        return read_json(self.folder / name, optional=True)
+
+
+def open_checkpoint(model: str | os.PathLike[str], model_types: Collection[str]) -> Checkpoint:
+    """A model of another type is refused before its weights are downloaded."""
+    if not isinstance(model, str | os.PathLike) or not str(model):
+        raise CheckpointError(f"the model must be a folder or a hub id, not {brief(model)}")
+    folder = Path(os.path.expanduser(model))  # Path.expanduser raises for unknown users
+    remote = isinstance(model, str) and _HUB_ID.fullmatch(model) and not os.path.exists(folder)
+    if remote:
+        folder = _download(str(model), ["config.json"])
+    elif not os.path.isdir(folder):  # Path.is_dir raises for over-long names
+        raise CheckpointError(
+            f"{model} is neither a folder nor a hub id such as deepseek-ai/deepseek-vl2-tiny"
+        )
+    config = read_json(folder / "config.json")
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in model_types:
+        raise CheckpointError(
+            f"{model} has the unsupported model_type {brief(model_type)}; supported are {', '.join(model_types)}"
+        )
+    if config.get("quantization_config"):
+        raise CheckpointError(
+            f"{model} was quantized by another tool, which is unsupported: use the original"
+        )
+    if remote:
+        folder = _download(str(model), ["*.json", "*.jinja", "*.safetensors"])
+    return Checkpoint(folder, config, list_tensors(folder))
+
+
+def _download(repository: str, patterns: list[str]) -> Path:
+    """Fetches what the cache lacks; offline, the cache alone serves."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub's errors and those of its HTTP client share no base
+        cause = " ".join(str(error).split())[:300]
+        raise CheckpointError(
+            f"{repository} is not a folder here, and cannot be downloaded: {cause}"
+        ) from error

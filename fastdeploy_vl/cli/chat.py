@@ -1,0 +1,152 @@
+"""`fastdeploy-vl chat`."""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import fastdeploy_vl
+from fastdeploy_vl import InputError, SamplingParams
+from fastdeploy_vl.cli import options
+from fastdeploy_vl.cli.terminal import printable
+
+if TYPE_CHECKING:
+    from fastdeploy_vl import Predictor
+
+Message = dict[str, Any]
+
+
+def _sampling(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Sampling")
+
+
+def chat(
+    model: options.Model,
+    prompt: Annotated[
+        str | None, typer.Argument(help="Leave it out for a conversation.", show_default=False)
+    ] = None,
+    image: Annotated[
+        list[str] | None, typer.Option("--image", "-i", help="A path or URL; may be repeated.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    temperature: Annotated[
+        float | None,
+        _sampling("0 is greedy, and the default unless --top-p, --top-k, --min-p or --seed is given."),
+    ] = None,
+    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens that add up to this.")] = None,
+    top_k: Annotated[int | None, _sampling("Keep this many tokens.")] = None,
+    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest.")] = None,
+    seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
+    max_tokens: Annotated[int | None, _sampling("By default, until the context is full.")] = None,
+    stop: Annotated[list[str] | None, _sampling("End before this text; may be repeated.")] = None,
+    stop_token_ids: Annotated[list[int] | None, _sampling("End at this token; may be repeated.")] = None,
+    ignore_eos: Annotated[bool, _sampling("Go on past the model's own end.")] = False,
+    repetition_penalty: Annotated[float, _sampling("Above 1, discourages tokens seen so far.")] = 1.0,
+    frequency_penalty: Annotated[float, _sampling("Subtracted for each use of a token in the reply.")] = 0.0,
+    presence_penalty: Annotated[float, _sampling("Subtracted for any use of a token in the reply.")] = 0.0,
+    skip_special_tokens: Annotated[
+        bool | None, _sampling("By default only grounding markers are shown.")
+    ] = None,
+    device: options.Device = "auto",
+    dtype: options.DType = "auto",
+    max_model_len: options.MaxModelLen = None,
+    max_num_batched_tokens: options.MaxNumBatchedTokens = 2048,
+    kv_cache_bytes: options.KvCacheBytes = None,
+    num_threads: options.NumThreads = None,
+    mm_processor_kwargs: options.MmProcessorKwargs = None,
+) -> None:
+    """Ask a model about images, and stream its answer."""
+    filters: dict[str, Any] = {"top_p": top_p, "top_k": top_k, "min_p": min_p, "seed": seed}
+    filters = {name: value for name, value in filters.items() if value is not None}
+    params = SamplingParams(
+        temperature=float(bool(filters)) if temperature is None else temperature,
+        max_tokens=max_tokens,
+        stop=stop,
+        stop_token_ids=stop_token_ids,
+        ignore_eos=ignore_eos,
+        repetition_penalty=repetition_penalty,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+        skip_special_tokens=skip_special_tokens,
+        **filters,
+    )
+    overrides = options.processor_kwargs(mm_processor_kwargs)
+    attachments = [
+        _attachment(location) for location in image or ()
+    ]  # a bad one fails before the model loads
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    with fastdeploy_vl.Predictor(
+        model,
+        device=device,
+        dtype=dtype,
+        max_model_len=max_model_len,
+        max_num_seqs=1,
+        max_num_batched_tokens=max_num_batched_tokens,
+        kv_cache_bytes=kv_cache_bytes,
+        num_threads=num_threads,
+        mm_processor_kwargs=overrides,
+    ) as predictor:
+        if prompt is None:
+            _converse(predictor, params, opening, attachments)
+        else:
+            _answer(predictor, params, [*opening, _question(prompt, attachments)])
+
+
+def _attachment(location: str) -> Message:
+    from fastdeploy_vl.inputs.images import load_image
+
+    return {"type": "image", "image": load_image(location)}
+
+
+def _question(text: str, attachments: list[Message]) -> Message:
+    return {"role": "user", "content": [*attachments, {"type": "text", "text": text}]}
+
+
+def _answer(predictor: "Predictor", params: SamplingParams, messages: list[Message]) -> str:
+    """Prints the reply as it comes, without the space that models put first."""
+    shown = ""
+    with contextlib.closing(predictor.stream(messages, params)) as stream:
+        for piece in stream:
+            text = piece.text if shown else piece.text.lstrip(" ")
+            print(printable(text, sys.stdout), end="", flush=True)
+            shown += text
+    print()
+    if piece.reply and piece.reply.finish_reason == "length":
+        print(f"(cut off after {len(piece.reply.token_ids)} tokens)", file=sys.stderr)
+    return shown
+
+
+def _converse(
+    predictor: "Predictor", params: SamplingParams, opening: list[Message], attachments: list[Message]
+) -> None:
+    """A line that fails, or whose answer is interrupted, leaves the conversation as it was."""
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` line editing)
+        print("/image PATH attaches an image, /clear starts over, /exit or Ctrl-D ends.", file=sys.stderr)
+    history = list(opening)
+    while True:
+        try:
+            line = input(">>> " if interactive else "").strip()
+        except EOFError:
+            return
+        command, _, argument = line.partition(" ")
+        try:
+            if command in ("/exit", "/quit"):
+                return
+            if command == "/clear":
+                history, attachments = list(opening), []
+            elif command == "/image":
+                attachments.append(_attachment(argument.strip().strip("'\"")))
+            elif line:
+                asked = [*history, _question(line, attachments)]
+                history, attachments = (
+                    [*asked, {"role": "assistant", "content": _answer(predictor, params, asked)}],
+                    [],
+                )
+        except InputError as error:
+            print("error:", printable(str(error), sys.stderr), file=sys.stderr)
+        except KeyboardInterrupt:
+            print()

@@ -1,0 +1,59 @@
+"""`fastdeploy-vl doctor`."""
+
+import platform
+from typing import Annotated
+
+import typer
+
+import fastdeploy_vl
+
+
+def doctor(
+    model: Annotated[
+        str | None, typer.Argument(help="Also load this model and run it.", show_default=False)
+    ] = None,
+) -> None:
+    """Build the kernels, and check each against its reference. Exits with 1 if any is missing or wrong."""
+    from fastdeploy_vl import host
+    from fastdeploy_vl.runtime import import_paddle
+
+    import_paddle()
+    import paddle
+
+    print(
+        f"fastdeploy-vl {fastdeploy_vl.__version__}, Python {platform.python_version()}, Paddle {paddle.__version__}"
+    )
+    print(f"{host.usable_cores()} cores, {host.available_memory() / 1e9:.1f} GB of memory available")
+    healthy = _check_kernels()
+    if model is not None:
+        _check_model(model)
+    raise typer.Exit(0 if healthy else 1)
+
+
+def _check_kernels() -> bool:
+    from fastdeploy_vl.ops import native
+    from fastdeploy_vl.ops.selfcheck import TOLERANCE, SelfCheck
+
+    if (kernels := native.library()) is None:
+        print("kernels: none, so Paddle's built-in operators run")
+        return False
+    print(f"kernels: {kernels.instruction_set}, in {kernels.path}")
+    deviations = {name: check() for name, check in SelfCheck().all_ops().items()}
+    for name, deviation in deviations.items():
+        print(f"  {name:<18}{'ok' if deviation <= TOLERANCE else 'WRONG':<7}differs by {deviation:.0e}")
+    return max(deviations.values()) <= TOLERANCE
+
+
+def _check_model(model: str) -> None:
+    from PIL import Image
+
+    content = [
+        {"type": "image", "image": Image.new("RGB", (512, 64), "red")},
+        {"type": "text", "text": "Describe it."},
+    ]
+    params = fastdeploy_vl.SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+    with fastdeploy_vl.Predictor(model, max_num_seqs=1) as predictor:
+        reply = predictor.chat([{"role": "user", "content": content}], params)
+    print(
+        f"model: ok; it has a context of {predictor.max_model_len} tokens, and answered in {reply.timings.total:.1f} s"
+    )

@@ -1,0 +1,15 @@
+"""The floating-point types of weights, activations and caches."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+BY_NAME = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16)}

@@ -1,0 +1,105 @@
+"""The thread that schedules and runs all requests."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import paddle
+
+from fastdeploy_vl.engine.memory import CachePlan
+from fastdeploy_vl.engine.request import Request
+from fastdeploy_vl.engine.runner import Runner
+from fastdeploy_vl.engine.scheduler import Scheduler
+from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.ops import native
+
+
+class Engine:
+    """`submit` and `close` may be called from any thread."""
+
+    def __init__(self, model: EmbeddedModel, plan: CachePlan, scheduler: Scheduler, threads: int) -> None:
+        self.scheduler = scheduler
+        self._inbox: queue.SimpleQueue[Request[Any] | None] = (
+            queue.SimpleQueue()
+        )  # None only wakes the thread
+        self._stopped: str | None = None  # why
+        self._thread = threading.Thread(
+            target=self._serve, args=(model, plan, threads), name="engine", daemon=True
+        )
+        self._thread.start()
+
+    def submit(self, request: Request[Any]) -> None:
+        self._inbox.put(request)
+        # Checked afterwards: the thread empties the inbox for the last time after `_stopped` is set.
+        if self._stopped or not self._thread.is_alive():
+            raise FastDeployVLError(
+                self._stopped or "a predictor does not survive a fork: make one in each process"
+            )
+
+    def close(self) -> None:
+        """Fails the requests that are still open, and frees the model."""
+        self._stopped = self._stopped or "the predictor is closed"
+        for request in list(self.scheduler.running):
+            request.fail(FastDeployVLError(self._stopped))  # now, to cut short an image's encoding
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self, model: EmbeddedModel, plan: CachePlan, threads: int) -> None:
+        scheduler = self.scheduler
+        try:
+            paddle.set_device(model.placement.device)
+            native.set_threads(threads)
+            runner = Runner(model, plan)
+            with paddle.no_grad():
+                while not self._stopped:
+                    self._collect(wait=not (scheduler.running or scheduler.waiting))
+                    self._step(runner)
+                    scheduler.retire()
+        except Exception as error:
+            self._stopped = f"the engine stopped: {error!r}"
+            raise
+        finally:
+            self._collect(wait=False)
+            for request in (*scheduler.running, *scheduler.waiting):
+                request.fail(FastDeployVLError(self._stopped))
+            scheduler.retire()
+
+    def _collect(self, *, wait: bool) -> None:
+        while wait or not self._inbox.empty():
+            if request := self._inbox.get():
+                self.scheduler.waiting.append(request)
+            wait = False
+
+    def _step(self, runner: Runner) -> None:
+        chunks = self.scheduler.schedule()
+        for chunk in chunks:
+            with _failing([chunk.request]):
+                runner.encode_images(chunk)
+        if not (chunks := [chunk for chunk in chunks if not chunk.request.finished]):
+            return
+        with _failing(chunk.request for chunk in chunks):
+            rows = iter(runner.run(chunks))
+            for chunk in chunks:
+                request, own_rows = chunk.request, [next(rows) for _ in range(chunk.logit_count)]
+                self.scheduler.blocks.mark_computed(request, chunk.end)
+                with _failing([request]):
+                    for logits in own_rows:
+                        request.accept(logits)
+                        request.next_logits += 1
+
+
+@contextlib.contextmanager
+def _failing(requests: Iterable[Request[Any]]) -> Iterator[None]:
+    """An error ends these requests, and no others."""
+    try:
+        yield
+    except Exception as error:
+        known = isinstance(error, FastDeployVLError)
+        for request in requests:
+            failure = FastDeployVLError(str(error) if known else f"the model failed: {error!r}")
+            failure.__cause__ = error
+            request.fail(failure)

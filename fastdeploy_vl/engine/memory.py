@@ -1,0 +1,102 @@
+"""Divides the device's memory among weights, working space and the KV cache, before anything is loaded."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+import paddle
+
+from fastdeploy_vl import host
+from fastdeploy_vl.errors import FastDeployVLError, InputError
+from fastdeploy_vl.layers.attention import cache_block_shapes
+from fastdeploy_vl.layers.kit import LatentHeads
+from fastdeploy_vl.layers.loading import weight_bytes
+from fastdeploy_vl.models.decoder_config import DecoderConfig
+from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.ops.step import BLOCK_SIZE
+
+logger = logging.getLogger(__name__)
+
+_IMAGE_BYTES = 256 << 20  # the tower's activations, and pixels
+_CPU_CACHE_BYTES = 2 << 30  # the default's ceiling, as a CPU's memory is shared with other programs
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The predictor's options of the same names."""
+
+    max_model_len: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_bytes: int | None
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    context: int
+    blocks: int  # at least one context's worth
+
+
+def plan_cache(model: EmbeddedModel, limits: Limits) -> CachePlan:
+    config, placement = model.config, model.placement
+    block_bytes = (
+        config.layers * sum(map(math.prod, cache_block_shapes(config.attention))) * placement.cache.itemsize
+    )
+    context = _context(config, limits, block_bytes)
+    one_context = math.ceil(context / BLOCK_SIZE) * block_bytes
+
+    weights, available = weight_bytes(model), _available(placement.device)
+    tokens = min(limits.max_num_batched_tokens, context * limits.max_num_seqs)
+    working = _IMAGE_BYTES + tokens * _values_per_token(config) * placement.activations.itemsize
+    spare = available - weights - working
+    share = min(spare // 2, _CPU_CACHE_BYTES) if placement.device == "cpu" else spare * 4 // 5
+    cache = limits.kv_cache_bytes or max(one_context, min(share, one_context * limits.max_num_seqs))
+    if cache > spare:
+        hint = (
+            "lower kv_cache_bytes, max_model_len or max_num_batched_tokens"
+            if weights < available
+            else "use a smaller model"
+        )
+        raise FastDeployVLError(
+            f"not enough memory on the {placement.device.upper()}: {_size(cache - spare)} short. The weights need "
+            f"{_size(weights)}, the KV cache {_size(cache)} and working space {_size(working)}, "
+            f"but {_size(available)} is available; free some, or {hint}"
+        )
+    return CachePlan(context, cache // block_bytes)
+
+
+def _context(config: DecoderConfig, limits: Limits, block_bytes: int) -> int:
+    """The model's own unless told otherwise, or unless the given cache is smaller than that."""
+    context = limits.max_model_len or config.context
+    if context > config.context:
+        logger.warning(
+            "max_model_len is beyond the %d tokens that this model was trained for", config.context
+        )
+    if limits.kv_cache_bytes is None:
+        return context
+    capacity = limits.kv_cache_bytes // block_bytes * BLOCK_SIZE
+    if capacity < (wanted := limits.max_model_len or 1):
+        raise InputError(
+            f"kv_cache_bytes={limits.kv_cache_bytes} is too small: the KV cache needs "
+            f"{math.ceil(wanted / BLOCK_SIZE) * block_bytes} bytes of memory for a context of {wanted} tokens"
+        )
+    return min(context, capacity)
+
+
+def _values_per_token(config: DecoderConfig) -> int:
+    """An upper estimate of the activations alive at once."""
+    shape, mixture = config.attention, config.mixture
+    width = shape.rank + shape.rope_dim if isinstance(shape, LatentHeads) else shape.head_dim
+    experts = mixture.experts.routing.top_k * (mixture.experts.inner + config.hidden) if mixture else 0
+    return 6 * config.hidden + 4 * shape.heads * width + 2 * config.inner + experts
+
+
+def _available(device: str) -> int:
+    if device == "cpu":
+        return host.available_memory()
+    cuda = paddle.device.cuda
+    return int(cuda.get_device_properties(device).total_memory - cuda.memory_allocated(device))
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{math.ceil(count / 1e6)} MB"

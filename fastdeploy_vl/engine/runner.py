@@ -1,0 +1,101 @@
+"""Runs the model on the chunks of a step."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from fastdeploy_vl.arrays import to_array, to_tensor
+from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.engine.batch import Batch
+from fastdeploy_vl.engine.memory import CachePlan
+from fastdeploy_vl.engine.request import Chunk
+from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.layers.attention import cache_block_shapes
+from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.step import BLOCK_SIZE
+
+_KEPT_RECORDINGS = 3  # each holds a step's buffers, and making one costs no more than a plain step
+
+
+class Runner:
+    """Lives on the engine's thread."""
+
+    def __init__(self, model: EmbeddedModel, plan: CachePlan) -> None:
+        self._model, self._device = model, model.placement.device
+        self._max_blocks = math.ceil(plan.context / BLOCK_SIZE)
+        shapes, dtype = cache_block_shapes(model.config.attention), model.placement.cache.name
+        self._caches = [
+            [paddle.empty([plan.blocks, *s], dtype) for s in shapes] for _ in range(model.config.layers)
+        ]
+        self._kernels = native.library() if model.placement.panel_width else None
+        self._recordings: OrderedDict[int, tuple[Batch, native.Recording]] = OrderedDict()
+
+    def encode_images(self, chunk: Chunk) -> None:
+        """Makes sure that the request has the features of the images that the chunk touches."""
+        request = chunk.request
+
+        def proceed() -> None:
+            if request.finished:
+                raise FastDeployVLError("the request was cancelled")
+
+        for image in request.prompt.images_in(chunk.start, chunk.end):
+            if image.key not in request.features:
+                inputs = {name: to_tensor(array, self._device) for name, array in image.inputs.items()}
+                request.features[image.key] = self._model.image_encoder.encode(inputs, proceed)
+
+    def run(self, chunks: Sequence[Chunk]) -> Array:
+        """Float32 logits: `logit_count` rows for each chunk, in order."""
+        if self._kernels and all(chunk.decoding and chunk.logit_count for chunk in chunks):
+            return to_array(self._replay(self._kernels, chunks))
+        ends = np.cumsum([chunk.end - chunk.start for chunk in chunks])
+        ids, context = self._batch(chunks, int(ends[-1])).tensors(self._caches, self._device)
+        embeddings = self._model.embed(ids)
+        for chunk, end in zip(chunks, ends, strict=True):
+            self._place_images(embeddings, chunk, int(end) - chunk.end)
+        hidden = self._model.decoder(embeddings, context)
+        rows = np.concatenate(
+            [np.arange(end - chunk.logit_count, end) for chunk, end in zip(chunks, ends, strict=True)]
+        )
+        if not len(rows):
+            return np.empty((0, 0), FLOAT32)
+        return to_array(
+            self._model.head(paddle.gather(hidden, to_tensor(rows, self._device))).astype("float32")
+        )
+
+    def _batch(self, chunks: Sequence[Chunk], tokens: int) -> Batch:
+        batch = Batch(len(chunks), tokens, self._max_blocks, self._model.config.rope)
+        batch.fill(chunks)
+        return batch
+
+    def _place_images(self, embeddings: Tensor, chunk: Chunk, shift: int) -> None:
+        """Overwrites placeholder rows; the request's position p is row p + shift."""
+        request = chunk.request
+        for image in request.prompt.images_in(chunk.start, chunk.end):
+            first, last = np.searchsorted(image.rows, [chunk.start, chunk.end]).tolist()
+            if first < last:
+                rows = to_tensor(image.rows[first:last] + shift, self._device)
+                paddle.scatter_(embeddings, rows, request.features[image.key][first:last])
+        ahead = {image.key for image in request.prompt.images if image.end > chunk.end}
+        request.features = {key: features for key, features in request.features.items() if key in ahead}
+
+    def _replay(self, kernels: native.Library, chunks: Sequence[Chunk]) -> Tensor:
+        """A decode step in one native call, recorded the first time that its batch size occurs."""
+        size, model = len(chunks), self._model
+        if size in self._recordings:
+            self._recordings.move_to_end(size)
+            batch, recording = self._recordings[size]
+            batch.fill(chunks)
+            recording.replay()
+            return recording.output
+        if len(self._recordings) == _KEPT_RECORDINGS:
+            self._recordings.popitem(last=False)
+        batch = self._batch(chunks, size)
+        ids, context = batch.tensors(self._caches, self._device)
+        recording = native.Recording(kernels, lambda: model.head(model.decoder(model.embed(ids), context)))
+        self._recordings[size] = batch, recording
+        return recording.output

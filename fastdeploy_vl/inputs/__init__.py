@@ -1,0 +1,1 @@
+"""From what callers send to token ids and pixels. Nothing here imports Paddle."""

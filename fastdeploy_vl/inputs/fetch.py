@@ -1,0 +1,82 @@
+"""The bytes behind an image's path or URL."""
+
+import base64
+import binascii
+import http.client
+import os
+import time
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+from fastdeploy_vl.errors import InputError
+
+MAX_IMAGE_BYTES = 512 << 20
+DOWNLOAD_SECONDS = 60
+
+
+def fetch(location: str | os.PathLike[str]) -> bytes:
+    """Reads a path, or a `file:`, `data:`, `http:` or `https:` URL."""
+    scheme = location.partition(":")[0].lower() if isinstance(location, str) and ":" in location else ""
+    try:
+        if scheme == "data":
+            return _decode_data_url(str(location))
+        if scheme in ("http", "https"):
+            return _download(str(location))
+        if scheme == "file":
+            location = _file_url_path(str(location))
+        elif scheme and "://" in str(location):
+            raise InputError("only file:, data:, http: and https: URLs are supported")
+        return _read_file(Path(location).expanduser())
+    except (OSError, ValueError, RuntimeError, http.client.HTTPException) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def check_size(size: int) -> None:
+    if size > MAX_IMAGE_BYTES:
+        raise InputError(f"the file is too large: the limit is {MAX_IMAGE_BYTES >> 20} MiB")
+
+
+def _file_url_path(url: str) -> str:
+    parts = urllib.parse.urlsplit(url)
+    if parts.netloc not in ("", "localhost"):
+        raise InputError("a file: URL must have the form file:///absolute/path")
+    return urllib.request.url2pathname(parts.path)
+
+
+def _read_file(path: Path) -> bytes:
+    check_size(path.stat().st_size)
+    with path.open("rb") as file:
+        return file.read(MAX_IMAGE_BYTES + 1)  # pipes and devices have no size
+
+
+def _decode_data_url(url: str) -> bytes:
+    header, comma, payload = url.partition(",")
+    if not comma:
+        raise InputError("a data: URL must have the form data:image/png;base64,...")
+    check_size(len(payload) * 3 // 4)
+    data = urllib.parse.unquote_to_bytes(payload)
+    if not header.lower().endswith(";base64"):
+        return data
+    data = b"".join(data.split()).rstrip(b"=")  # line breaks, lost padding and the URL alphabet are common
+    try:
+        return base64.b64decode(data + b"=" * (-len(data) % 4), altchars=b"-_", validate=True)
+    except binascii.Error:
+        raise InputError("the data: URL is not valid base64") from None
+
+
+def _download(url: str) -> bytes:
+    quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+    request = urllib.request.Request(quoted, headers={"User-Agent": "fastdeploy-vl"})
+    deadline = time.monotonic() + DOWNLOAD_SECONDS
+    data = bytearray()
+    with urllib.request.urlopen(request, timeout=DOWNLOAD_SECONDS) as response:
+        check_size(int(response.headers.get("Content-Length", 0)))
+        while chunk := response.read1(1 << 20):
+            data += chunk
+            check_size(len(data))
+            if time.monotonic() > deadline:
+                raise InputError(f"the download took more than {DOWNLOAD_SECONDS} seconds")
+    return bytes(data)

@@ -1,0 +1,107 @@
+"""Any ordinary picture as upright, opaque, 8-bit RGB."""
+
+import contextlib
+import io
+import os
+from typing import TypeAlias
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.inputs.fetch import check_size, fetch
+from fastdeploy_vl.validation import brief
+
+ImageSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image
+
+MAX_IMAGE_PIXELS = 128_000_000
+# Not everything that Pillow knows: some of its formats start other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def load_image(source: ImageSource, label: str = "the image") -> Image.Image:
+    """A new image; of an animation or a multi-page file, the first frame. Errors begin with `label`."""
+    if isinstance(source, str | os.PathLike) and str(source)[:5].lower() != "data:":
+        label += f" ({brief(os.fspath(source))})"
+    try:
+        image = _open(source)
+        _check_pixels(image)
+        image.load()
+        turn = _UPRIGHT.get(_orientation(image))
+        rgb = _to_rgb(image)
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"{label}: too large: the limit is {MAX_IMAGE_PIXELS:,} pixels") from None
+    except Exception as error:  # decoders raise almost anything on damaged files
+        raise InputError(f"{label}: the file is truncated or damaged ({error})") from error
+    rgb.info = {}
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+def _open(source: ImageSource) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        raise InputError(f"must be a path, a URL, bytes or a PIL image, not {type(source).__name__}")
+    data = fetch(source) if isinstance(source, str | os.PathLike) else bytes(source)
+    check_size(len(data))
+    if not data:
+        raise InputError("the file is empty")
+    Image.init()
+    try:
+        return Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
+    except UnidentifiedImageError:
+        raise InputError(f"not an image, or a truncated one; the formats are {', '.join(FORMATS)}") from None
+
+
+def _check_pixels(image: Image.Image) -> None:
+    width, height = image.size
+    if width * height > MAX_IMAGE_PIXELS:
+        raise InputError(f"too large: {width}x{height} is over the limit of {MAX_IMAGE_PIXELS:,} pixels")
+    if not width * height:
+        raise InputError(f"empty: it has {width}x{height} pixels")
+
+
+def _orientation(image: Image.Image) -> int:
+    """Damaged EXIF data does not spoil the picture."""
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return 1
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode[0] in "IF":
+        image = _to_eight_bits(image)
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        # Ink amounts mean little without their profile. RGB profiles are ignored, as the makers do.
+        with contextlib.suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    rgba = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), rgba).convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip these. Modes I and F state no range, so the least usual one that fits is taken."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    ranges = {"F": (1.5, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    peak = float(values.max())
+    white = next((bound for bound in ranges if peak <= bound), peak)
+    grey = np.rint(values * (255 / int(white))).clip(0, 255).astype(np.uint8)
+    if isinstance(transparent := image.info.get("transparency"), int):
+        grey[values == transparent] = 255
+    return Image.fromarray(grey)

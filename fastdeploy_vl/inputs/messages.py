@@ -1,0 +1,103 @@
+"""Conversations in OpenAI's chat format, checked and reduced to text and image places."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, TypeAlias
+
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.validation import brief
+
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+
+class ImagePlace(Enum):
+    ATTACHED = "an image part"
+    TYPED = "the family's marker in a text"
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    parts: tuple[str | ImagePlace, ...]
+
+    def text(self, marker: str, after_attached: str = "") -> str:
+        """The parts joined, with `marker` for each image."""
+        written = {ImagePlace.TYPED: marker, ImagePlace.ATTACHED: marker + after_attached}
+        return "".join(part if isinstance(part, str) else written[part] for part in self.parts)
+
+
+def parse_messages(messages: Messages, marker: str) -> tuple[list[Turn], list[Any]]:
+    """The turns, with one place per image, and the images in order.
+
+    Where `marker` is typed once for each attached image, it says where that image goes.
+    """
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError(
+            f"messages must be a non-empty list of {{'role': ..., 'content': ...}}, not {brief(messages)}"
+        )
+    images: list[Any] = []
+    turns = [
+        _parse_turn(message, f"messages[{index}]", marker, images) for index, message in enumerate(messages)
+    ]
+    typed = [turn.parts.count(ImagePlace.TYPED) for turn in turns]
+    if sum(typed) == len(images):
+        return [_without_attached(turn) for turn in turns], images
+    for index, (turn, count) in enumerate(zip(turns, typed, strict=True)):
+        if count not in (0, attached := turn.parts.count(ImagePlace.ATTACHED)):
+            raise InputError(f"messages[{index}] has {count} {marker} placeholder(s) but {attached} image(s)")
+    return [
+        _without_attached(turn) if count else turn for turn, count in zip(turns, typed, strict=True)
+    ], images
+
+
+def _without_attached(turn: Turn) -> Turn:
+    return replace(turn, parts=tuple(part for part in turn.parts if part is not ImagePlace.ATTACHED))
+
+
+def _parse_turn(message: object, where: str, marker: str, images: list[Any]) -> Turn:
+    if not isinstance(message, Mapping):
+        raise InputError(f"{where} must be a dict with a role and content, not {brief(message)}")
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise InputError(f"{where}: the role must be system, user or assistant, not {brief(role)}")
+    for key in ("images", "tool_calls"):
+        if message.get(key):
+            raise InputError(f"{where}: '{key}' is unsupported; put text and image parts in 'content'")
+    if isinstance(content, str):
+        content = [{"type": "text", "text": content}]
+    if not isinstance(content, list | tuple) or not content:
+        raise InputError(
+            f"{where}: content must be a string or a non-empty list of parts, not {brief(content)}"
+        )
+    parts: list[str | ImagePlace] = []
+    for index, part in enumerate(content):
+        kind, value = _parse_part(part, f"{where}.content[{index}]")
+        if kind == "text":
+            for piece in value.split(marker):
+                parts += [piece, ImagePlace.TYPED] if piece else [ImagePlace.TYPED]
+            parts.pop()
+        elif role != "user":
+            raise InputError(f"{where}: only user messages can hold images")
+        else:
+            parts.append(ImagePlace.ATTACHED)
+            images.append(value)
+    return Turn(_ROLES[role], tuple(parts))
+
+
+def _parse_part(part: object, where: str) -> tuple[str, Any]:
+    if not isinstance(part, Mapping):
+        raise InputError(f"{where} must be a dict with a type, not {brief(part)}")
+    kind = part.get("type")
+    if kind not in ("text", "image", "image_url"):
+        raise InputError(f"{where}: the type must be text, image_url or image, not {brief(kind)}")
+    value = part.get(kind)
+    if kind == "image_url" and isinstance(value, Mapping):
+        value = value.get("url")
+    if value is None:
+        raise InputError(f"{where} has no '{'url' if kind == 'image_url' else kind}'")
+    if kind == "text" and not isinstance(value, str):
+        raise InputError(f"{where}: text must be a string, not {brief(value)}")
+    return kind, value

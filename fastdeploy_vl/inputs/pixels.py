@@ -1,0 +1,49 @@
+"""Image processing that several families share. Pixels stay 8-bit until the encoder scales them."""
+
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+from einops import rearrange
+from PIL import Image
+from pydantic import BeforeValidator, Field
+
+from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.inputs.processor import Options
+
+
+def _per_channel(value: Any) -> Any:
+    return (value,) * 3 if isinstance(value, int | float) else value
+
+
+_Mean: TypeAlias = Annotated[float, Field(ge=0, le=255)]
+_Deviation: TypeAlias = Annotated[float, Field(ge=1e-3, le=255)]
+Means: TypeAlias = Annotated[tuple[_Mean, _Mean, _Mean], BeforeValidator(_per_channel)]
+Deviations: TypeAlias = Annotated[tuple[_Deviation, _Deviation, _Deviation], BeforeValidator(_per_channel)]
+
+
+def scaling(mean: Means | float, deviation: Deviations | float, factor: float = 1 / 255) -> Array:
+    """[2, 3]: what each channel is multiplied by, and what is then added."""
+    means, deviations = np.broadcast_to(mean, 3), np.broadcast_to(deviation, 3)
+    return np.stack([factor / deviations, -means / deviations]).astype(FLOAT32)
+
+
+class ScalingOptions(Options):
+    """The options that transformers' image processors have in common."""
+
+    resample: Image.Resampling = Image.Resampling.BICUBIC
+    do_rescale: bool = True
+    rescale_factor: float = Field(default=1 / 255, gt=0, le=1)
+    do_normalize: bool = True
+    image_mean: Means = (0.5, 0.5, 0.5)
+    image_std: Deviations = (0.5, 0.5, 0.5)
+
+    def scaling(self) -> Array:
+        factor = self.rescale_factor if self.do_rescale else 1
+        return (
+            scaling(self.image_mean, self.image_std, factor) if self.do_normalize else scaling(0, 1, factor)
+        )
+
+
+def tiles_of(image: Image.Image, size: int) -> Array:
+    """uint8 [tiles, size, size, 3], row by row."""
+    return rearrange(np.asarray(image), "(rows h) (columns w) c -> (rows columns) h w c", h=size, w=size)

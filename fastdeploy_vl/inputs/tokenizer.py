@@ -1,0 +1,78 @@
+"""A checkpoint's tokenizer.json, with the special tokens that its other files declare."""
+
+from collections.abc import Mapping, Sequence
+
+import tokenizers
+from pydantic import BaseModel
+
+from fastdeploy_vl.checkpoint.files import read_text
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.validation import parse
+
+
+class _Token(BaseModel):
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    single_word: bool = False
+
+
+class _Settings(BaseModel):
+    added_tokens_decoder: dict[int, _Token] = {}
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    pad_token: str | _Token | None = None
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint, required: Sequence[str] = ()) -> None:
+        """Special tokens of `required` that the files lack are appended, in order."""
+        self._path = checkpoint.folder / "tokenizer.json"
+        text = read_text(self._path)
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises plain exceptions
+            raise CheckpointError(f"{self._path} is not a valid tokenizer: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        values = checkpoint.json("special_tokens_map.json") | checkpoint.json("tokenizer_config.json")
+        settings = parse(_Settings, values, str(checkpoint.folder / "tokenizer_config.json"), CheckpointError)
+        declared = [token for _, token in sorted(settings.added_tokens_decoder.items())]
+        for token in [*declared, *(_Token(content=content, special=True) for content in required)]:
+            if self._backend.token_to_id(token.content) is None:
+                self._backend.add_tokens([tokenizers.AddedToken(**token.model_dump())])
+
+        roles = {name: getattr(settings, name) for name in ("bos_token", "eos_token", "pad_token")}
+        self.roles: Mapping[str, str] = {
+            name: getattr(token, "content", token) for name, token in roles.items() if token
+        }
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+
+    def id_of(self, token: str) -> int:
+        index: int | None = self._backend.token_to_id(token)
+        if index is None:
+            raise CheckpointError(f"{self._path} lacks the token {token}")
+        return index
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no BOS. Special tokens that are spelt out in the text become their ids."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"the text is not valid Unicode: it has a lone surrogate at {error.start}"
+            ) from None
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[
+            0
+        ].ids  # frees the GIL
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Ids past the tokenizer's vocabulary, which models have as padding, give no text."""
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        return text

@@ -1,0 +1,46 @@
+"""The kit of the embedded engine: one device, our own ops."""
+
+from dataclasses import dataclass
+
+from paddle import nn
+
+from fastdeploy_vl.layers.attention import LatentAttention, PagedAttention
+from fastdeploy_vl.layers.dense import Linear, Norm
+from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
+from fastdeploy_vl.layers.moe import RoutedExperts, Router
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.ops.dense import Activation
+
+
+@dataclass(frozen=True)
+class EmbeddedKit:
+    placement: Placement
+
+    def qkv(self, prefix: str, hidden: int, shape: Heads, bias: bool) -> nn.Layer:
+        heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
+        widths = {f"{prefix}.{name}_proj": count * shape.head_dim for name, count in heads.items()}
+        return Linear(self.placement, hidden, widths, bias=bias)
+
+    def gate_up(self, prefix: str, hidden: int, inner: int, bias: bool) -> nn.Layer:
+        widths = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
+        return Linear(self.placement, hidden, widths, bias=bias, activation=Activation.SILU, gated=True)
+
+    def row_linear(self, prefix: str, inner: int, hidden: int, bias: bool) -> nn.Layer:
+        return Linear(self.placement, inner, {prefix: hidden}, bias=bias)
+
+    def norm(self, prefix: str, hidden: int, epsilon: float) -> nn.Layer:
+        return Norm(self.placement, prefix, hidden, epsilon)
+
+    def attention(self, index: int, shape: Heads) -> nn.Layer:
+        return PagedAttention(index, shape)
+
+    def latent_attention(
+        self, prefix: str, index: int, hidden: int, shape: LatentHeads, bias: bool
+    ) -> nn.Layer:
+        return LatentAttention(self.placement, prefix, index, hidden, shape, bias)
+
+    def router(self, prefix: str, hidden: int, experts: Experts) -> nn.Layer:
+        return Router(self.placement, prefix, hidden, experts)
+
+    def experts(self, prefix: str, hidden: int, experts: Experts) -> nn.Layer:
+        return RoutedExperts(self.placement, prefix, hidden, experts)

@@ -1,0 +1,69 @@
+"""The layers that a runtime supplies to the decoder.
+
+Tokens are packed as [tokens, hidden]. `step` is the runtime's own, and the decoder only passes it on.
+Each factory gets the prefix of its tensors in the checkpoint.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from paddle import nn
+
+from fastdeploy_vl.ops.moe import Routing
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Multi-head or grouped-query attention."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class LatentHeads:
+    """Multi-head latent attention."""
+
+    heads: int
+    query_rank: int | None
+    rank: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    inner: int
+    routing: Routing
+    corrected: bool  # the router has noaux_tc's bias
+
+
+class Kit(Protocol):
+    def qkv(self, prefix: str, hidden: int, shape: Heads, bias: bool) -> nn.Layer:
+        """x -> q_proj, k_proj and v_proj side by side."""
+
+    def gate_up(self, prefix: str, hidden: int, inner: int, bias: bool) -> nn.Layer:
+        """x -> silu(gate_proj) * up_proj"""
+
+    def row_linear(self, prefix: str, inner: int, hidden: int, bias: bool) -> nn.Layer:
+        """The projection back to the hidden size."""
+
+    def norm(self, prefix: str, hidden: int, epsilon: float) -> nn.Layer:
+        """(x, residual or None) -> (RMSNorm of their sum, their sum)"""
+
+    def attention(self, index: int, shape: Heads) -> nn.Layer:
+        """(qkv, step) -> [tokens, heads * head_dim], with RoPE and the write to layer `index`'s cache."""
+
+    def latent_attention(
+        self, prefix: str, index: int, hidden: int, shape: LatentHeads, bias: bool
+    ) -> nn.Layer:
+        """(x, step) -> [tokens, hidden]: all of MLA, whose kernels decide its inner structure."""
+
+    def router(self, prefix: str, hidden: int, experts: Experts) -> nn.Layer:
+        """Whatever this kit's experts need to route."""
+
+    def experts(self, prefix: str, hidden: int, experts: Experts) -> nn.Layer:
+        """(x, router, the shared experts' output or None) -> [tokens, hidden], all summed."""

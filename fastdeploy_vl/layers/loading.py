@@ -1,0 +1,82 @@
+"""Streams a checkpoint into a model's parameters."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from paddle import Tensor, nn
+
+from fastdeploy_vl import host
+from fastdeploy_vl.checkpoint.tensors import StoredTensor
+from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.progress import progress_bar
+
+_CHUNK_BYTES = 64 << 20
+_MAX_THREADS = 4  # each maps one tensor at a time
+
+
+def expected_shapes(model: nn.Layer) -> dict[str, tuple[int, ...]]:
+    """The checkpoint tensors that a model needs."""
+    return {
+        part.name: part.shape for parameter in model.parameters() for part in parameter.weight_loader.parts
+    }
+
+
+def weight_bytes(model: nn.Layer) -> int:
+    return sum(parameter.weight_loader.nbytes for parameter in model.parameters())
+
+
+def check_tensors(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
+    """Raises unless the checkpoint holds exactly what the model needs."""
+    expected = expected_shapes(model)
+    if missing := [name for name in expected if name not in tensors]:
+        raise CheckpointError(f"the checkpoint lacks {_some(missing)}")
+    if surplus := [name for name in tensors if name not in expected]:
+        raise CheckpointError(f"config.json has no place for the checkpoint's {_some(surplus)}")
+    for name, shape in expected.items():
+        if tensors[name].shape != shape:
+            raise CheckpointError(
+                f"{name} has shape {list(tensors[name].shape)}, but config.json implies {list(shape)}"
+            )
+
+
+def load_weights(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
+    check_tensors(model, tensors)
+    # The largest first: mapping them then adds nothing to the peak of memory.
+    parameters = sorted(model.parameters(), key=lambda parameter: -parameter.weight_loader.nbytes)
+    pool = ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS))
+    try:
+        with progress_bar("Loading the weights", weight_bytes(model)) as advance:
+
+            def load(parameter: Tensor, storage: Array | None) -> None:
+                loader = parameter.weight_loader
+                storage = np.zeros(loader.nbytes, np.uint8) if storage is None else storage
+                loader(parameter, lambda name: tensors[name].read(), storage)
+                advance(loader.nbytes)
+
+            list(pool.map(load, parameters, _shared_storage(parameters)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _shared_storage(parameters: Iterable[Tensor]) -> Iterable[Array | None]:
+    """Aligned, zeroed memory for each CPU parameter; None for those that are only passing through.
+
+    Small ones share chunks, since NumPy asks for huge pages only for large arrays.
+    """
+    free = np.zeros(0, np.uint8)
+    for parameter in parameters:
+        size = parameter.weight_loader.nbytes
+        if parameter.weight_loader.device != "cpu":
+            yield None
+            continue
+        if len(free) < size + 64:
+            free = np.zeros(max(size + 64, _CHUNK_BYTES), np.uint8)
+        start = -free.ctypes.data % 64
+        yield free[start : start + size]
+        free = free[start + size :]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

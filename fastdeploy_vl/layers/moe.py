@@ -1,0 +1,44 @@
+"""The embedded kit's router and routed experts."""
+
+from paddle import Tensor, nn
+
+from fastdeploy_vl.layers.dense import Linear
+from fastdeploy_vl.layers.kit import Experts
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.layers.weights import MatrixWeight, Part, side_by_side, table_parameter
+from fastdeploy_vl.ops import moe
+
+
+class Router(nn.Layer):
+    def __init__(self, placement: Placement, prefix: str, hidden: int, experts: Experts) -> None:
+        super().__init__()
+        self.gate = Linear(placement, hidden, {prefix: experts.count}, bias=False)
+        correction = f"{prefix}.e_score_correction_bias"
+        self.correction = (
+            table_parameter(placement, correction, [experts.count]) if experts.corrected else None
+        )
+        self.routing = experts.routing
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Always in float32: two experts' scores can be closer than 16 bits tell apart."""
+        return moe.route(self.gate(x.astype("float32")), self.correction, self.routing)
+
+
+class RoutedExperts(nn.Layer):
+    def __init__(self, placement: Placement, prefix: str, hidden: int, experts: Experts) -> None:
+        super().__init__()
+        count, inner = experts.count, experts.inner
+        gate_up = [
+            part
+            for index in range(count)
+            for part in side_by_side(
+                {f"{prefix}.{index}.{half}_proj.weight": (inner, hidden) for half in ("gate", "up")}, index
+            )
+        ]
+        down = [Part(f"{prefix}.{index}.down_proj.weight", (hidden, inner), index) for index in range(count)]
+        self.gate_up = MatrixWeight(placement, gate_up, hidden, inner, groups=count, gated=True)
+        self.down = MatrixWeight(placement, down, inner, hidden, groups=count)
+
+    def forward(self, x: Tensor, router: Router, shared: Tensor | None) -> Tensor:
+        ids, weights = router(x)
+        return moe.experts(x, ids, weights, self.gate_up.matrix, self.down.matrix, shared)

@@ -1,0 +1,56 @@
+"""Where a model runs and in which types."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import paddle
+
+from fastdeploy_vl.checkpoint.tensors import StoredTensor
+from fastdeploy_vl.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.ops import native
+from fastdeploy_vl.validation import brief
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The default is float32 on the CPU with [in, out] weights."""
+
+    device: str = "cpu"
+    activations: DType = FLOAT32
+    cache: DType = FLOAT32
+    panel_width: int | None = None
+    stored: Mapping[str, StoredTensor] = field(default_factory=dict)
+
+    def weight_dtype(self, names: Iterable[str]) -> DType:
+        """For a matrix made of these tensors. On the CPU it keeps their stored type."""
+        if self.device != "cpu":
+            return self.activations
+        types = {self.stored[name].dtype for name in names if name in self.stored}
+        return types.pop() if len(types) == 1 else FLOAT32
+
+
+def choose_placement(device: str, dtype: str, stored: Mapping[str, StoredTensor]) -> Placement:
+    """Resolves the predictor's `device` and `dtype` options."""
+    if dtype not in ("auto", *BY_NAME):
+        raise InputError(f"dtype must be auto, {', '.join(BY_NAME)}, not {brief(dtype)}")
+    gpus = [f"gpu:{index}" for index in range(_gpu_count())]
+    if device == "cpu" or (device == "auto" and not gpus):
+        kernels = native.library()
+        # float16 rounds 8 times finer than bfloat16, and keys and values do not need the range.
+        return Placement(
+            "cpu", FLOAT32, BY_NAME.get(dtype, FLOAT16), kernels.panel_width if kernels else None, stored
+        )
+    if device not in (["auto", "gpu", *gpus] if gpus else []):
+        found = ", ".join(gpus) if gpus else "no GPU (that needs paddlepaddle-gpu)"
+        raise InputError(
+            f"device must be auto, cpu, gpu or gpu:N, and Paddle finds {found}; got {brief(device)}"
+        )
+    device = device if device in gpus else gpus[0]
+    has_bfloat16 = paddle.device.cuda.get_device_capability(device)[0] >= 8
+    activations = BY_NAME.get(dtype, BFLOAT16 if has_bfloat16 else FLOAT16)
+    return Placement(device, activations, activations, None, stored)
+
+
+def _gpu_count() -> int:
+    return paddle.device.cuda.device_count() if paddle.device.is_compiled_with_cuda() else 0

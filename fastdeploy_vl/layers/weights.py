@@ -1,0 +1,110 @@
+"""Parameters that know which checkpoint tensors fill them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from fastdeploy_vl.arrays import to_tensor
+from fastdeploy_vl.dtypes import FLOAT32, Array, DType
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
+
+
+@dataclass(frozen=True)
+class Part:
+    """A checkpoint tensor, and where in a parameter it goes."""
+
+    name: str
+    shape: tuple[int, ...]  # as Hugging Face stores it: [out, in] for a linear layer
+    group: int = 0
+    column: int = 0
+    # For matrices: gives [in, columns], or a stack of them that fills several groups.
+    view: Callable[[Array], Array] = np.transpose
+
+
+class WeightLoader:
+    """Fills a parameter's storage from its parts. Each parameter has one, as `weight_loader`."""
+
+    def __init__(self, parts: Sequence[Part], shape: Sequence[int], dtype: DType, device: str) -> None:
+        self.parts, self.shape, self.dtype, self.device = parts, tuple(shape), dtype, device
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __call__(self, parameter: Tensor, read: Callable[[str], Array], storage: Array) -> None:
+        """Reads the parts one at a time into `storage`, which is `nbytes` zeroed bytes, and binds it."""
+        storage = storage.view(self.dtype).reshape(self.shape)
+        for part in self.parts:
+            self._write(storage, part, read(part.name))
+        to_tensor(storage, self.device)._share_buffer_to(parameter)
+
+    def _write(self, storage: Array, part: Part, values: Array) -> None:
+        storage.reshape(-1)[part.column : part.column + values.size] = values.reshape(-1)
+
+
+class MatrixLoader(WeightLoader):
+    """Also transposes to [in, out] and, for the CPU kernels, repacks in the same pass."""
+
+    def __init__(self, parts: Sequence[Part], layout: MatrixLayout, device: str) -> None:
+        super().__init__(parts, layout.shape, layout.dtype, device)
+        self.layout = layout
+
+    def _write(self, storage: Array, part: Part, values: Array) -> None:
+        matrices = part.view(values)
+        for group, matrix in enumerate(matrices if matrices.ndim == 3 else [matrices], part.group):
+            self.layout.write(storage, matrix, group, part.column)
+
+
+def _parameter(loader: WeightLoader) -> Tensor:
+    with paddle.LazyGuard():
+        parameter = nn.Layer().create_parameter(list(loader.shape), dtype=loader.dtype.name, is_bias=True)
+    parameter.stop_gradient = True
+    parameter.weight_loader = loader
+    return parameter
+
+
+def table_parameter(placement: Placement, name: str, shape: Sequence[int], dtype: DType = FLOAT32) -> Tensor:
+    """A tensor that is kept as stored, such as a norm's weight or an embedding table."""
+    return _parameter(WeightLoader([Part(name, tuple(shape))], shape, dtype, placement.device))
+
+
+def bias_parameter(placement: Placement, widths: dict[str, int]) -> Tensor:
+    """The biases of fused linear layers, end to end."""
+    parts = side_by_side({f"{prefix}.bias": (width,) for prefix, width in widths.items()})
+    return _parameter(WeightLoader(parts, [sum(widths.values())], FLOAT32, placement.device))
+
+
+def side_by_side(shapes: dict[str, tuple[int, ...]], group: int = 0) -> list[Part]:
+    """Tensors whose first axes follow one another along a parameter's columns."""
+    starts = np.cumsum([0, *(shape[0] for shape in shapes.values())]).tolist()
+    return [
+        Part(name, shape, group, start) for (name, shape), start in zip(shapes.items(), starts, strict=False)
+    ]
+
+
+class MatrixWeight(nn.Layer):
+    """A matrix parameter with its layout."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        parts: Sequence[Part],
+        in_features: int,
+        out_features: int,
+        *,
+        groups: int = 1,
+        gated: bool = False,
+    ) -> None:
+        super().__init__()
+        dtype = placement.weight_dtype(part.name for part in parts)
+        self.layout = MatrixLayout(in_features, out_features, dtype, groups, gated, placement.panel_width)
+        self.values = _parameter(MatrixLoader(parts, self.layout, placement.device))
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.values, self.layout)

@@ -1,0 +1,1 @@
+"""The shared towers and decoder, and one folder per family."""

@@ -1,0 +1,115 @@
+"""DeepSeek-VL2's config.json. The published ones omit whatever equals these defaults of the authors'."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
+from fastdeploy_vl.models.decoder_config import MAX_LAYERS, LlamaSettings, Mixture
+from fastdeploy_vl.models.projector import ProjectorSettings
+from fastdeploy_vl.models.siglip import TIMM_NAMES, SiglipConfig
+from fastdeploy_vl.ops.dense import Activation
+from fastdeploy_vl.ops.moe import Routing
+
+
+class LanguageSettings(LlamaSettings):
+    vocab_size: PositiveInt = 102400
+    num_hidden_layers: int = Field(default=30, gt=0, le=MAX_LAYERS)
+    num_key_value_heads: PositiveInt | None = 32
+
+    use_mla: bool = True
+    q_lora_rank: PositiveInt | None = 1536
+    kv_lora_rank: NonNegativeInt | None = 512
+    qk_nope_head_dim: NonNegativeInt = 128
+    qk_rope_head_dim: NonNegativeInt = 64
+    v_head_dim: NonNegativeInt = 128
+
+    n_routed_experts: int | None = Field(default=None, gt=0, le=4096)
+    n_shared_experts: NonNegativeInt | None = None
+    num_experts_per_tok: PositiveInt | None = None
+    moe_intermediate_size: PositiveInt = 1407
+    moe_layer_freq: PositiveInt = 1
+    first_k_dense_replace: NonNegativeInt = 0
+    topk_method: Literal["greedy", "gready", "group_limited_greedy", "noaux_tc"] = "greedy"  # sic
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    n_group: PositiveInt | None = None
+    topk_group: PositiveInt | None = None
+    norm_topk_prob: bool = False
+    routed_scaling_factor: PositiveFloat = 1.0
+
+    def attention(self) -> Heads | LatentHeads:
+        if not self.use_mla:
+            return super().attention()
+        nope, rope, value = self.qk_nope_head_dim, self.qk_rope_head_dim, self.v_head_dim
+        if not (self.kv_lora_rank and nope and rope and value) or rope % 2:
+            raise ValueError(
+                "use_mla needs a positive kv_lora_rank and head sizes, and an even qk_rope_head_dim"
+            )
+        return LatentHeads(self.num_attention_heads, self.q_lora_rank, self.kv_lora_rank, nope, rope, value)
+
+    def mixture(self) -> Mixture | None:
+        count, top_k, inner = self.n_routed_experts, self.num_experts_per_tok, self.moe_intermediate_size
+        if count is None:
+            return None
+        if top_k is None or top_k > count:
+            raise ValueError("num_experts_per_tok must be between 1 and n_routed_experts")
+        groups = self.n_group or 1 if self.topk_method in ("group_limited_greedy", "noaux_tc") else 1
+        if count % groups:
+            raise ValueError("n_routed_experts must be a multiple of n_group")
+        routing = Routing(
+            top_k=top_k,
+            groups=groups,
+            top_groups=min(self.topk_group or groups, groups),
+            sigmoid=self.scoring_func == "sigmoid",
+            normalize=self.norm_topk_prob and top_k > 1,
+            scale=self.routed_scaling_factor,
+        )
+        layers = range(self.first_k_dense_replace, self.num_hidden_layers)
+        return Mixture(
+            Experts(count, inner, routing, corrected=self.topk_method == "noaux_tc"),
+            shared_inner=inner * (self.n_shared_experts or 0),
+            layers=frozenset(index for index in layers if index % self.moe_layer_freq == 0),
+        )
+
+    @model_validator(mode="after")
+    def _experts_fit(self) -> "LanguageSettings":
+        self.mixture()
+        return self
+
+
+class VisionSettings(BaseModel):
+    image_size: PositiveInt = 384
+    patch_size: PositiveInt = 16
+    width: PositiveInt = 1024
+    layers: int = Field(default=24, gt=0, le=MAX_LAYERS)
+    heads: PositiveInt = 16
+    mlp_ratio: PositiveFloat = 4
+    class_token: Literal[False] = False
+    ignore_head: Literal[True] = True
+
+    def tower(self) -> SiglipConfig:
+        sizes = (
+            self.image_size,
+            self.patch_size,
+            self.width,
+            int(self.width * self.mlp_ratio),
+            self.layers,
+            self.heads,
+        )
+        return SiglipConfig("vision", TIMM_NAMES, *sizes, Activation.GELU_TANH)
+
+
+class Settings(BaseModel):
+    language_config: LanguageSettings = LanguageSettings()
+    vision_config: VisionSettings = VisionSettings()
+    projector_config: ProjectorSettings = ProjectorSettings()
+    tile_tag: Literal["2D"] = "2D"
+    global_view_pos: Literal["head", "tail"] = "head"
+    candidate_resolutions: list[tuple[int, int]] = [(384, 384)]
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> "Settings":
+        widths = self.projector_config.input_dim, self.projector_config.widths()[-1]
+        if widths != (self.vision_config.width, self.language_config.hidden_size):
+            raise ValueError("projector_config must lead from the tower's width to the decoder's hidden_size")
+        return self

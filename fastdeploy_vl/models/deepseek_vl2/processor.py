@@ -1,0 +1,128 @@
+"""DeepSeek-VL2's chat format and dynamic tiling."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from einops import rearrange
+from PIL import Image
+from pydantic import Field, PositiveInt
+
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.inputs.messages import Turn
+from fastdeploy_vl.inputs.pixels import Deviations, Means, scaling, tiles_of
+from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, stored_options
+from fastdeploy_vl.inputs.tokenizer import Tokenizer
+from fastdeploy_vl.models.deepseek_vl2.config import Settings
+
+_BOS, _EOS, _PAD = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"
+_GROUNDING = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
+_MAX_TILED_IMAGES = 2
+_MAX_TILES = 1024
+
+# The encoder's table of rows starts with these two; the tiles' features follow.
+NEWLINE_ROW, SEPARATOR_ROW, FIRST_FEATURE_ROW = 0, 1, 2
+
+
+class TilingOptions(Options):
+    candidate_resolutions: list[tuple[PositiveInt, PositiveInt]] = Field(min_length=1, max_length=1024)
+    image_mean: Means = (0.5, 0.5, 0.5)
+    image_std: Deviations = (0.5, 0.5, 0.5)
+    normalize: bool = True
+
+
+class DeepseekVl2Processor(Processor[TilingOptions]):
+    placeholder = marker = "<image>"
+    markers_kept = _GROUNDING
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        # The authors' processor appends whichever of these a tokenizer lacks, in this order.
+        tokenizer = Tokenizer(checkpoint, [_PAD, self.placeholder, *_GROUNDING, "<|User|>", "<|Assistant|>"])
+        options = stored_options(
+            checkpoint, TilingOptions, candidate_resolutions=settings.candidate_resolutions
+        )
+        self._eos = tokenizer.roles.get("eos_token", _EOS)
+        bos = tokenizer.roles.get("bos_token", _BOS)
+        super().__init__(checkpoint, tokenizer, options, stop_tokens=[self._eos], bos_token=bos)
+        tower = settings.vision_config.tower()
+        self._tile, self._grid = tower.image_size, settings.projector_config.output_grid(tower.grid)
+        self._global_first = settings.global_view_pos == "head"
+
+    def render(self, turns: Sequence[Turn]) -> list[str]:
+        """A last turn of the assistant's is continued, as in the authors' code."""
+        pieces = []
+        for index, turn in enumerate(turns):
+            text = turn.text(self.marker, after_attached="\n").strip()
+            if turn.role == "user":
+                text = f"<|User|>: {text}\n\n<|Assistant|>:"
+            elif turn.role == "assistant" and index < len(turns) - 1:
+                text += self._eos
+            elif turn.role == "system" and index:
+                raise InputError(f"messages[{index}]: this model takes a system message only at the start")
+            pieces.append(text)
+        return pieces
+
+    def plan(self, size: tuple[int, int], options: TilingOptions, image_count: int) -> ImagePlan:
+        tile = self._tile
+        canvas = (
+            _best_canvas(size, options.candidate_resolutions)
+            if image_count <= _MAX_TILED_IMAGES
+            else (tile, tile)
+        )
+        columns, rows = canvas[0] // tile, canvas[1] // tile
+        if canvas != (columns * tile, rows * tile) or columns * rows > _MAX_TILES:
+            raise InputError(
+                f"candidate_resolutions: {canvas} is not at most {_MAX_TILES} whole tiles of {tile} pixels"
+            )
+        order = self._row_order(columns, rows)
+
+        def inputs(image: Image.Image) -> dict[str, Array]:
+            red, green, blue = (int(255 * mean) for mean in options.image_mean)
+            canvases = dict.fromkeys([(tile, tile), canvas])  # a single tile is the global view again
+            views = [tiles_of(_letterbox(image, view, (red, green, blue)), tile) for view in canvases]
+            factors = scaling(options.image_mean, options.image_std) if options.normalize else scaling(0, 1)
+            return {"pixels": np.concatenate(views), "scaling": factors, "order": order}
+
+        return ImagePlan([self.placeholder_id] * len(order), inputs)
+
+    def _row_order(self, columns: int, rows: int) -> Array:
+        """For each of the image's tokens, its row in the encoder's table."""
+        grid = self._grid
+        overview = FIRST_FEATURE_ROW + np.arange(grid * grid).reshape(grid, grid)
+        stitched = overview
+        if columns * rows > 1:
+            features = overview.max() + 1 + np.arange(rows * columns * grid * grid)
+            stitched = rearrange(
+                features, "(rows columns h w) -> (rows h) (columns w)", rows=rows, h=grid, w=grid
+            )
+        views = [
+            np.pad(view, ((0, 0), (0, 1)), constant_values=NEWLINE_ROW).ravel()
+            for view in (overview, stitched)
+        ]
+        first, second = views if self._global_first else reversed(views)
+        return np.concatenate([first, [SEPARATOR_ROW], second]).astype(np.int32)
+
+
+def _best_canvas(size: tuple[int, int], candidates: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    """The first candidate that keeps the most of the image's pixels and, among those, is smallest."""
+    width, height = size
+
+    def merit(canvas: tuple[int, int]) -> tuple[int, int]:
+        scale = min(canvas[0] / width, canvas[1] / height)
+        return min(int(width * scale) * int(height * scale), width * height), -canvas[0] * canvas[1]
+
+    return max(candidates, key=merit)
+
+
+def _letterbox(image: Image.Image, size: tuple[int, int], colour: tuple[int, int, int]) -> Image.Image:
+    """`ImageOps.pad`, which the authors use, except that a sliver keeps one pixel instead of failing."""
+    width, height = size
+    if image.width / image.height > width / height:
+        height = max(round(image.height / image.width * width), 1)
+    else:
+        width = max(round(image.width / image.height * height), 1)
+    canvas = Image.new("RGB", size, colour)
+    corner = round((size[0] - width) / 2), round((size[1] - height) / 2)
+    canvas.paste(image.resize((width, height), Image.Resampling.BICUBIC), corner)
+    return canvas

@@ -1,0 +1,155 @@
+"""The SigLIP vision tower, under timm's or transformers' tensor names."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import paddle
+from einops import rearrange
+from paddle import Tensor, nn
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
+
+from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.layers.weights import table_parameter
+from fastdeploy_vl.models.decoder_config import MAX_LAYERS
+from fastdeploy_vl.ops.attention import varlen_attention
+from fastdeploy_vl.ops.dense import Activation
+
+
+@dataclass(frozen=True)
+class SiglipNames:
+    patches: str
+    positions: str
+    blocks: str
+    norms: tuple[str, str]
+    qkv: tuple[str, ...]  # stored fused, or as three
+    out: str
+    final_norm: str
+    batched_positions: bool  # the table is stored with a leading axis of 1
+
+
+TIMM_NAMES = SiglipNames(
+    patches="patch_embed.proj",
+    positions="pos_embed",
+    blocks="blocks",
+    norms=("norm1", "norm2"),
+    qkv=("attn.qkv",),
+    out="attn.proj",
+    final_norm="norm",
+    batched_positions=True,
+)
+TRANSFORMERS_NAMES = SiglipNames(
+    patches="embeddings.patch_embedding",
+    positions="embeddings.position_embedding.weight",
+    blocks="encoder.layers",
+    norms=("layer_norm1", "layer_norm2"),
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    out="self_attn.out_proj",
+    final_norm="post_layernorm",
+    batched_positions=False,
+)
+
+
+@dataclass(frozen=True)
+class SiglipConfig:
+    prefix: str
+    names: SiglipNames
+    image_size: int
+    patch_size: int
+    width: int
+    inner: int
+    layers: int
+    heads: int
+    activation: Activation
+    epsilon: float = 1e-6
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads or self.image_size < self.patch_size:
+            raise CheckpointError(
+                "the tower's width must be a multiple of its heads, and its patch fit its image"
+            )
+
+    @property
+    def grid(self) -> int:
+        """Patches along a side. Pixels left over are dropped."""
+        return self.image_size // self.patch_size
+
+
+class SiglipSettings(BaseModel):
+    """A `vision_config` of transformers, with SigLIP's defaults."""
+
+    hidden_size: PositiveInt = 768
+    intermediate_size: PositiveInt = 3072
+    num_hidden_layers: int = Field(default=12, gt=0, le=MAX_LAYERS)
+    num_attention_heads: PositiveInt = 12
+    num_channels: Literal[3] = 3
+    image_size: PositiveInt = 224
+    patch_size: PositiveInt = 16
+    hidden_act: Literal["gelu", "gelu_pytorch_tanh", "gelu_new"] = "gelu_pytorch_tanh"
+    layer_norm_eps: PositiveFloat = 1e-6
+
+    def tower(self, prefix: str) -> SiglipConfig:
+        return SiglipConfig(
+            prefix=prefix,
+            names=TRANSFORMERS_NAMES,
+            image_size=self.image_size,
+            patch_size=self.patch_size,
+            width=self.hidden_size,
+            inner=self.intermediate_size,
+            layers=self.num_hidden_layers,
+            heads=self.num_attention_heads,
+            activation=Activation.GELU if self.hidden_act == "gelu" else Activation.GELU_TANH,
+            epsilon=self.layer_norm_eps,
+        )
+
+
+class SiglipBlock(nn.Layer):
+    def __init__(self, placement: Placement, config: SiglipConfig, index: int) -> None:
+        super().__init__()
+        names, width = config.names, config.width
+        prefix = f"{config.prefix}.{names.blocks}.{index}"
+        self.heads, self.scale = config.heads, (width // config.heads) ** -0.5
+        self.attention_norm, self.mlp_norm = (
+            Norm(placement, f"{prefix}.{name}", width, config.epsilon, centred=True) for name in names.norms
+        )
+        self.qkv = Linear(
+            placement, width, {f"{prefix}.{n}": 3 * width // len(names.qkv) for n in names.qkv}, bias=True
+        )
+        self.out = Linear(placement, width, {f"{prefix}.{names.out}": width}, bias=True)
+        self.up = Linear(
+            placement, width, {f"{prefix}.mlp.fc1": config.inner}, bias=True, activation=config.activation
+        )
+        self.down = Linear(placement, config.inner, {f"{prefix}.mlp.fc2": width}, bias=True)
+
+    def forward(self, x: Tensor, cu_seqlens: Tensor) -> Tensor:
+        x = self.out(
+            varlen_attention(self.qkv(self.attention_norm(x)[0]), cu_seqlens, self.heads, self.scale), x
+        )
+        return self.down(self.up(self.mlp_norm(x)[0]), x)
+
+
+class SiglipTower(nn.Layer):
+    """Scaled pixels [tiles, size, size, 3] -> [tiles * grid * grid, width]."""
+
+    def __init__(self, placement: Placement, config: SiglipConfig) -> None:
+        super().__init__()
+        prefix, names, width = config.prefix, config.names, config.width
+        self.config = config
+        self.patches = PatchProjection(placement, f"{prefix}.{names.patches}", 3, config.patch_size, width)
+        shape = [*[1] * names.batched_positions, config.grid**2, width]
+        self.positions = table_parameter(
+            placement, f"{prefix}.{names.positions}", shape, placement.activations
+        )
+        self.blocks = nn.LayerList([SiglipBlock(placement, config, index) for index in range(config.layers)])
+        self.norm = Norm(placement, f"{prefix}.{names.final_norm}", width, config.epsilon, centred=True)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        grid, size, tiles = self.config.grid, self.config.patch_size, pixels.shape[0]
+        used = pixels[:, : grid * size, : grid * size].astype(self.positions.dtype)
+        patches = rearrange(used, "n (gh ph) (gw pw) c -> (n gh gw) (ph pw c)", ph=size, pw=size)
+        x = self.patches(patches, self.positions.reshape([grid * grid, -1]).tile([tiles, 1]))
+        cu_seqlens = paddle.arange(tiles + 1, dtype="int32") * grid**2
+        for block in self.blocks:
+            x = block(x, cu_seqlens)
+        return self.norm(x)[0]

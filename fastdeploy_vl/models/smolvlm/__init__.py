@@ -1,0 +1,1 @@
+"""SmolVLM, whose architecture is Idefics3."""

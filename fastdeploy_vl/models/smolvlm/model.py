@@ -1,0 +1,42 @@
+"""SmolVLM's image encoder and its place among the families."""
+
+from einops import rearrange
+from paddle import Tensor
+
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.layers.dense import Linear
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.models.encoder import TiledEncoder
+from fastdeploy_vl.models.family import Family
+from fastdeploy_vl.models.siglip import SiglipTower
+from fastdeploy_vl.models.smolvlm.config import Settings
+from fastdeploy_vl.models.smolvlm.processor import SmolVlmProcessor
+
+
+class SmolVlmEncoder(TiledEncoder):
+    def __init__(self, placement: Placement, settings: Settings) -> None:
+        super().__init__()
+        tower = settings.vision_config.tower("model.vision_model")
+        self.merge, self.merged_grid = settings.scale_factor, tower.grid // settings.scale_factor
+        self.tower = SiglipTower(placement, tower)
+        widths = {"model.connector.modality_projection.proj": settings.text_config.hidden_size}
+        self.projector = Linear(placement, tower.width * self.merge**2, widths, bias=False)
+
+    def embed_tiles(self, pixels: Tensor) -> Tensor:
+        sizes = {"h": self.merged_grid, "w": self.merged_grid, "dy": self.merge, "dx": self.merge}
+        return self.projector(rearrange(self.tower(pixels), "(n h dy w dx) c -> (n h w) (dy dx c)", **sizes))
+
+
+class SmolVlm(Family):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.settings = settings = checkpoint.settings(Settings)
+        self.decoder = settings.text_config.decoder(
+            "model.text_model", "lm_head", checkpoint.tensors, tied=settings.tie_word_embeddings
+        )
+
+    def processor(self) -> SmolVlmProcessor:
+        return SmolVlmProcessor(self.checkpoint, self.settings)
+
+    def image_encoder(self, placement: Placement) -> SmolVlmEncoder:
+        return SmolVlmEncoder(placement, self.settings)

@@ -1,0 +1,105 @@
+"""SmolVLM's prompt and its splitting of images into tiles."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.inputs.messages import Turn
+from fastdeploy_vl.inputs.pixels import ScalingOptions, tiles_of
+from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, stored_options
+from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
+from fastdeploy_vl.inputs.tokenizer import Tokenizer
+from fastdeploy_vl.models.smolvlm.config import Settings
+
+_FENCE = "<fake_token_around_image>"
+_MAX_EDGE = 4096
+_MAX_TILES = 1024
+
+
+class Edge(Options):
+    longest_edge: int = Field(gt=0, le=1 << 20)
+
+
+class SplittingOptions(ScalingOptions):
+    resample: Image.Resampling = Image.Resampling.LANCZOS
+    do_resize: bool = True
+    size: Edge = Edge(longest_edge=4 * 364)
+    do_image_splitting: bool = True
+    max_image_size: Edge
+
+
+class SmolVlmProcessor(Processor[SplittingOptions]):
+    placeholder = marker = "<image>"
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        tokenizer = Tokenizer(checkpoint)
+        self._tile, self._tokens_per_tile = settings.vision_config.image_size, settings.tokens_per_tile
+        options = stored_options(checkpoint, SplittingOptions, max_image_size={"longest_edge": self._tile})
+        super().__init__(checkpoint, tokenizer, options, stop_tokens=["<end_of_utterance>"])
+        self._template = ChatTemplate(checkpoint, tokenizer.roles)
+
+    def render(self, turns: Sequence[Turn]) -> list[str]:
+        return [self._template.render([with_parts(turn) for turn in turns])]
+
+    def plan(self, size: tuple[int, int], options: SplittingOptions, image_count: int) -> ImagePlan:
+        tile = self._tile
+        if options.max_image_size.longest_edge != tile:
+            raise InputError(
+                f"max_image_size must be the tower's tile, {{'longest_edge': {tile}}}; change `size` instead"
+            )
+        resized = _fit_longest_edge(size, options.size.longest_edge) if options.do_resize else size
+        columns, rows = _tile_grid(resized, tile) if options.do_image_splitting else (1, 1)
+        if columns * rows > _MAX_TILES:
+            raise InputError(
+                f"the image is too large: it makes {columns * rows} tiles, and the limit is {_MAX_TILES}"
+            )
+        split = columns * rows > 1
+
+        def inputs(image: Image.Image) -> dict[str, Array]:
+            views = [
+                image.resize(resized, options.resample).resize(
+                    (columns * tile, rows * tile), options.resample
+                )
+            ]
+            if split:
+                views.append(views[0].resize((tile, tile), options.resample))
+            return {
+                "pixels": np.concatenate([tiles_of(view, tile) for view in views]),
+                "scaling": options.scaling(),
+            }
+
+        features = self.placeholder * self._tokens_per_tile
+        lines = [
+            "".join(f"{_FENCE}<row_{r + 1}_col_{c + 1}>{features}" for c in range(columns))
+            for r in range(rows)
+        ]
+        text = ("\n".join(lines) + "\n\n" if split else "") + f"{_FENCE}<global-img>{features}{_FENCE}"
+        ids = self.tokenizer.encode(text)
+        return ImagePlan(ids, inputs, np.flatnonzero(np.equal(ids, self.placeholder_id)))
+
+
+def _other_side(size: tuple[int, int], longest: int) -> int:
+    """The short side for a new longest one. The order of operations is transformers', whose rounding counts."""
+    ratio = size[0] / size[1]
+    return int(longest / ratio if ratio >= 1 else longest * ratio)
+
+
+def _oriented(like: tuple[int, int], longest: int, other: int) -> tuple[int, int]:
+    return (longest, max(other, 1)) if like[0] >= like[1] else (max(other, 1), longest)
+
+
+def _fit_longest_edge(size: tuple[int, int], longest: int) -> tuple[int, int]:
+    other = _other_side(size, longest)
+    size = _oriented(size, longest, other + other % 2)
+    return _oriented(size, _MAX_EDGE, _other_side(size, _MAX_EDGE)) if max(size) > _MAX_EDGE else size
+
+
+def _tile_grid(size: tuple[int, int], tile: int) -> tuple[int, int]:
+    tiles = math.ceil(max(size) / tile)
+    return _oriented(size, tiles, math.ceil(_other_side(size, tiles * tile) / tile))

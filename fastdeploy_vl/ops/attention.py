@@ -1,0 +1,83 @@
+"""Attention: over whole images for the towers, and causally over the paged cache for the decoder."""
+
+from itertools import pairwise
+
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.step import BLOCK_SIZE, Sequence, Step
+
+_REFERENCE_QUERIES = 256  # at a time, so that the references' memory is linear in the keys too
+
+
+def varlen_attention(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) -> Tensor:
+    """[tokens, 3 * heads * head_dim] -> [tokens, heads * head_dim]; a token sees its whole sequence."""
+    if not native.runs_on(qkv):
+        return varlen_attention_reference(qkv, cu_seqlens, heads, scale)
+    return native.call("varlen_attention", qkv, cu_seqlens, heads, scale)[0]
+
+
+def varlen_attention_reference(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) -> Tensor:
+    query, key, value = qkv.reshape([qkv.shape[0], 3, heads, -1]).unbind(1)
+    spans = [slice(start, end) for start, end in pairwise(cu_seqlens.tolist()) if end > start]
+    return paddle.concat(
+        [_attend(query[span], key[span], value[span], scale, causal=False) for span in spans]
+    )
+
+
+def paged_attention(query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float) -> Tensor:
+    """[tokens, heads * head_dim] -> the same, over caches that already hold this step's tokens."""
+    if not native.runs_on(query):
+        return paged_attention_reference(query, keys, values, step, scale)
+    return native.call("paged_attention", query, keys, values, list(step), scale)[0]
+
+
+def paged_attention_reference(
+    query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float
+) -> Tensor:
+    out = paddle.zeros_like(query)
+    query = query.reshape([query.shape[0], -1, keys.shape[-1]])
+    for sequence in step.sequences():
+        key, value = _cached_rows(keys, sequence), _cached_rows(values, sequence)
+        out[sequence.tokens] = _attend(query[sequence.tokens], key, value, scale, causal=True)
+    return out
+
+
+def mla_attention(query: Tensor, cache: Tensor, step: Step, rank: int, scale: float) -> Tensor:
+    """[tokens, heads * (rank + rope)] -> [tokens, heads * rank]; a cached row is both key and value."""
+    if not native.runs_on(query):
+        return mla_attention_reference(query, cache, step, rank, scale)
+    return native.call("mla_attention", query, cache, list(step), rank, scale)[0]
+
+
+def mla_attention_reference(query: Tensor, cache: Tensor, step: Step, rank: int, scale: float) -> Tensor:
+    out = paged_attention_reference(query, cache, cache, step, scale)
+    return out.reshape([query.shape[0], -1, cache.shape[-1]])[:, :, :rank].flatten(1)
+
+
+def _cached_rows(cache: Tensor, sequence: Sequence) -> Tensor:
+    """[positions, kv_heads, width], by way of `embedding`: `gather` has no float16 on the CPU."""
+    _, kv_heads, _, width = cache.shape
+    heads = paddle.arange(kv_heads) * BLOCK_SIZE
+    starts = paddle.to_tensor(sequence.blocks * kv_heads * BLOCK_SIZE + sequence.offsets, place=cache.place)
+    return F.embedding(starts.unsqueeze(1) + heads, cache.reshape([-1, width]))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: bool) -> Tensor:
+    """[n, heads, d] against [m, kv_heads, d] -> [n, heads * d]. Causal queries are the last n of m."""
+    (count, heads, width), (length, kv_heads, _) = query.shape, key.shape
+    key = key.astype("float32").transpose([1, 2, 0]).contiguous()
+    value = value.astype("float32").transpose([1, 0, 2]).contiguous()
+    outputs = []
+    for start in range(0, count, _REFERENCE_QUERIES):
+        rows = query[start : start + _REFERENCE_QUERIES].astype("float32").transpose([1, 0, 2])
+        scores = paddle.matmul(rows.reshape([kv_heads, -1, width]) * scale, key).reshape([heads, -1, length])
+        if causal:
+            scores += paddle.full(scores.shape[1:], -float("inf")).triu(length - count + start + 1)
+        weights = F.softmax(scores).reshape([kv_heads, -1, length])
+        outputs.append(
+            paddle.matmul(weights, value).reshape([heads, -1, width]).transpose([1, 0, 2]).flatten(1)
+        )
+    return paddle.concat(outputs).astype(query.dtype)

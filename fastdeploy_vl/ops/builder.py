@@ -1,0 +1,135 @@
+"""Compiles the custom ops for the installed Paddle and this processor, once. Does not import Paddle."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from filelock import FileLock
+
+from fastdeploy_vl import host
+from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.progress import progress_bar
+from fastdeploy_vl.runtime import paddle_folder
+
+# Best first: the processor flags that each needs, and its compiler options.
+INSTRUCTION_SETS: dict[str, tuple[set[str], list[str]]] = {
+    "avx512": (
+        {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+        ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
+    ),
+    "avx2": ({"avx2", "fma", "f16c"}, ["-mavx2", "-mfma", "-mf16c"]),
+    "portable": (set(), []),
+}
+# No contraction: the sources say where to fuse, which keeps results independent of tile shapes.
+_OPTIONS = [
+    "-std=c++17",
+    "-O2",
+    "-fPIC",
+    "-pthread",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-Wall",
+    "-Wextra",
+]
+_MAX_JOBS = 8
+
+
+class BuildError(FastDeployVLError):
+    """The ops could not be compiled."""
+
+
+def source_folder() -> Path:
+    """Inside the package once installed; beside it in a checkout."""
+    packaged = Path(__file__).parent / "sources"
+    return packaged if packaged.is_dir() else Path(__file__).parents[2] / "custom_ops"
+
+
+def supported_instruction_sets() -> list[str]:
+    flags = host.cpu_flags()
+    return [name for name, (needed, _) in INSTRUCTION_SETS.items() if needed <= flags]
+
+
+def build(instruction_set: str) -> Path:
+    """The path of the library, compiled first unless the cache has it."""
+    extra = shlex.split(os.environ.get("FASTDEPLOY_VL_CXXFLAGS", ""))
+    options = [*_OPTIONS, *INSTRUCTION_SETS[instruction_set][1], *extra]
+    folder = host.cache_folder() / "ops"
+    library = folder / f"{instruction_set}-{_fingerprint(options)}.so"
+    if library.exists():
+        return library
+    compiler = _find_compiler()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):
+            if not library.exists():
+                with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                    _compile([*compiler, *options], Path(scratch)).replace(library)
+    except OSError as error:
+        raise BuildError(
+            f"cannot build in {folder} ({error}); set FASTDEPLOY_VL_CACHE to another folder"
+        ) from error
+    return library
+
+
+def _fingerprint(options: Sequence[str]) -> str:
+    digest = hashlib.sha256(repr((options, platform.machine(), platform.libc_ver())).encode())
+    sources = sorted(path for path in source_folder().rglob("*") if path.suffix in (".h", ".cc"))
+    for path in [paddle_folder() / "version" / "__init__.py", *sources]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _find_compiler() -> list[str]:
+    candidates = (
+        [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["g++"], ["clang++"], ["c++"]]
+    )
+    for command in candidates:
+        if shutil.which(command[0]):
+            return command
+    raise BuildError(
+        "no C++ compiler was found: install g++ (on Debian or Ubuntu, `apt install g++`) or set CXX"
+    )
+
+
+def _compile(compiler: Sequence[str], scratch: Path) -> Path:
+    paddle, root = paddle_folder(), source_folder()
+    includes = ["-I", str(root / "include"), "-isystem", str(paddle / "include")]
+    sources = [*sorted(root.glob("paddle/*.cc")), *sorted(root.glob("cpu/*.cc"))]  # the slowest first
+    library = scratch / "ops.so"
+    with progress_bar("Compiling the kernels (first use only)", len(sources) + 1) as advance:
+
+        def compile_one(source: Path) -> str:
+            target = str(scratch / f"{source.parent.name}_{source.stem}.o")
+            _run([*compiler, *includes, "-c", str(source), "-o", target])
+            advance(1)
+            return target
+
+        with ThreadPoolExecutor(min(host.usable_cores(), _MAX_JOBS)) as pool:
+            objects = list(pool.map(compile_one, sources))
+        if sys.platform == "darwin":
+            linking = ["-undefined", "dynamic_lookup"]
+        else:
+            linking = [
+                f"-L{paddle / 'base'}",
+                f"-L{paddle / 'libs'}",
+                "-Wl,--no-as-needed",
+                "-l:libpaddle.so",
+            ]
+        _run([*compiler, "-shared", *objects, *linking, "-o", str(library)])
+    return library
+
+
+def _run(command: Sequence[str]) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode:
+        lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise BuildError(f"{command[0]} failed: {cause}")

@@ -1,0 +1,101 @@
+"""The ops that treat every token alike: embedding, linear layers and norms."""
+
+from enum import IntEnum
+
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.matrix import Matrix
+
+
+class Activation(IntEnum):
+    """`FdvlActivation` of fdvl_ops.h."""
+
+    IDENTITY = 0
+    SILU = 1
+    GELU = 2
+    GELU_TANH = 3
+
+    def reference(self, x: Tensor) -> Tensor:
+        if self is Activation.IDENTITY:
+            return x
+        return F.silu(x) if self is Activation.SILU else F.gelu(x, approximate=self is Activation.GELU_TANH)
+
+
+def embed(ids: Tensor, table: Tensor) -> Tensor:
+    """[rows] int32 ids -> [rows, width]: float32 on the CPU, elsewhere of the table's type."""
+    if table.place.is_cpu_place() and native.library():
+        return native.call("embed", ids, table)[0]
+    return embed_reference(ids, table)
+
+
+def embed_reference(ids: Tensor, table: Tensor) -> Tensor:
+    rows = F.embedding(ids, table)
+    return rows.astype("float32") if table.place.is_cpu_place() else rows
+
+
+def linear(
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None = None,
+    activation: Activation = Activation.IDENTITY,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """activation(x @ weight + bias) + residual; with a gate, activation(gate half) * other half.
+
+    [rows, in] -> [rows, out]. With several groups, x is [rows, groups * n] for any n >= in, each
+    group reads the first `in` of its n columns, and the result is [rows, groups * out].
+    """
+    if not weight.packed:
+        return linear_reference(x, weight, bias, activation, residual)
+    layout = weight.layout
+    attributes = layout.in_features, layout.out_features, layout.gated, int(activation)
+    return native.call("linear", x, weight.tensor, bias, residual, *attributes)[0]
+
+
+def linear_reference(
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None = None,
+    activation: Activation = Activation.IDENTITY,
+    residual: Tensor | None = None,
+) -> Tensor:
+    layout = weight.layout
+    matrices = weight.tensor.astype(x.dtype)
+    if layout.groups == 1:
+        out = paddle.matmul(x, matrices[0])
+    else:
+        inputs = x.reshape([x.shape[0], layout.groups, -1])[:, :, : layout.in_features]
+        out = paddle.matmul(inputs.transpose([1, 0, 2]), matrices).transpose([1, 0, 2])
+    if bias is not None:
+        out = out + bias.astype(x.dtype)
+    if layout.gated:
+        gate, up = paddle.chunk(out, 2, axis=-1)
+        out = activation.reference(gate) * up
+    else:
+        out = activation.reference(out)
+    out = out.flatten(1)
+    return out if residual is None else out + residual
+
+
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """(norm(x + residual), x + residual) for [rows, width]: LayerNorm with a bias, else RMSNorm."""
+    if not native.runs_on(x):
+        return add_norm_reference(x, residual, weight, bias, epsilon)
+    out, total = native.call("add_norm", x, residual, weight, bias, epsilon)
+    return out, x if residual is None else total
+
+
+def add_norm_reference(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    total = x if residual is None else x + residual
+    wide = total.astype("float32")
+    if bias is not None:
+        wide = wide - wide.mean(-1, keepdim=True)
+    out = wide * paddle.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon) * weight
+    return (out if bias is None else out + bias).astype(x.dtype), total

@@ -1,0 +1,68 @@
+"""Weight matrices, in Paddle's [in, out] layout or in the CPU kernels' panels."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+
+from fastdeploy_vl.dtypes import BFLOAT16, Array, DType
+
+
+@dataclass(frozen=True)
+class MatrixLayout:
+    """`FdvlMatrix` of fdvl_ops.h, which describes both layouts."""
+
+    in_features: int
+    out_features: int
+    dtype: DType
+    groups: int = 1
+    gated: bool = False
+    panel_width: int | None = None  # None for [in, out]
+
+    @property
+    def _run(self) -> int:
+        return 2 if self.dtype == BFLOAT16 else 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        halves = 1 + self.gated
+        if self.panel_width is None:
+            return self.groups, self.in_features, halves * self.out_features
+        panels = halves * math.ceil(self.out_features / self.panel_width)
+        return self.groups, panels, math.ceil(self.in_features / self._run), self.panel_width, self._run
+
+    def write(self, storage: Array, values: Array, group: int = 0, column: int = 0) -> None:
+        """Puts [in, n] `values` into zeroed `storage`, from `column` on and within one half."""
+        if self.panel_width is None:
+            storage[group, :, column : column + values.shape[1]] = values
+            return
+        width = self.panel_width
+        if column >= self.out_features:
+            column += -self.out_features % width
+        columns = values.T.astype(self.dtype, copy=False)
+        if self.in_features % self._run:
+            columns = np.pad(columns, ((0, 0), (0, 1)))
+        # A run moves as one integer, which NumPy copies fastest.
+        unit = f"u{self._run * self.dtype.itemsize}"
+        columns = np.ascontiguousarray(columns).view(unit)
+        panels = storage[group].view(unit)[..., 0]  # [panels, depth, width]
+        while len(columns):
+            panel, lane = divmod(column, width)
+            lanes = min(width - lane, len(columns))
+            count = len(columns) // width if lanes == width else 1
+            strips = columns[: count * lanes].reshape(count, lanes, -1)
+            panels[panel : panel + count, :, lane : lane + lanes] = strips.transpose(0, 2, 1)
+            columns, column = columns[count * lanes :], column + count * lanes
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Panels are for the kernels, and [in, out] is for the references."""
+
+    tensor: paddle.Tensor
+    layout: MatrixLayout
+
+    @property
+    def packed(self) -> bool:
+        return self.layout.panel_width is not None

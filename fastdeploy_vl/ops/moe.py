@@ -1,0 +1,78 @@
+"""Mixture of experts: routing, and the routed experts as one op."""
+
+from dataclasses import astuple, dataclass
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The settings of `FdvlMoeRoute` in fdvl_ops.h, in its order."""
+
+    top_k: int
+    groups: int = 1
+    top_groups: int = 1
+    sigmoid: bool = False
+    normalize: bool = False
+    scale: float = 1.0
+
+
+def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Float32 [tokens, experts] -> int32 ids and float32 weights, [tokens, top_k], best first.
+
+    `bias` is noaux_tc's correction: it sways the choice, but not the weights.
+    """
+    if not native.runs_on(logits):
+        return route_reference(logits, bias, routing)
+    ids, weights = native.call("moe_route", logits, bias, *astuple(routing))
+    return ids, weights
+
+
+def route_reference(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    scores = F.sigmoid(logits) if routing.sigmoid else F.softmax(logits)
+    choice = scores if bias is None else scores + bias
+    if routing.top_groups < routing.groups:
+        grouped = choice.reshape([logits.shape[0], routing.groups, -1])
+        group_scores = grouped.topk(min(1 if bias is None else 2, grouped.shape[-1]))[0].sum(-1)
+        kept = F.one_hot(_best(group_scores, routing.top_groups), routing.groups).sum(1)
+        choice = (grouped * kept.unsqueeze(-1)).flatten(1)
+    ids = _best(choice, routing.top_k)
+    weights = paddle.take_along_axis(scores, ids, axis=1)
+    if routing.normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return ids.astype("int32"), weights * routing.scale
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return paddle.argsort(scores, descending=True, stable=True)[:, :count].contiguous()
+
+
+def experts(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, shared: Tensor | None
+) -> Tensor:
+    """[tokens, hidden] -> `shared` plus the weighted sum of each token's SwiGLU experts."""
+    if not gate_up.packed:
+        return experts_reference(x, ids, weights, gate_up, down, shared)
+    return native.call(
+        "moe_experts", x, ids, weights, gate_up.tensor, down.tensor, shared, down.layout.in_features
+    )[0]
+
+
+def experts_reference(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, shared: Tensor | None
+) -> Tensor:
+    out = (paddle.zeros_like(x) if shared is None else shared).astype("float32")
+    chosen = ids.numpy()
+    for expert in np.unique(chosen).tolist():
+        picks = paddle.to_tensor(np.flatnonzero(chosen == expert), place=x.place)
+        tokens = picks // ids.shape[1]
+        gate, up = paddle.chunk(paddle.matmul(x[tokens], gate_up.tensor[expert].astype(x.dtype)), 2, axis=-1)
+        result = paddle.matmul(F.silu(gate) * up, down.tensor[expert].astype(x.dtype)).astype("float32")
+        out = paddle.index_add(out, tokens, 0, result * weights.flatten()[picks].unsqueeze(1))
+    return out.astype(x.dtype)

@@ -1,0 +1,107 @@
+"""Rotary positions, fused with the write to the paged cache.
+
+`cos_sin` is float32 [tokens, width]: each token's cosines, then its sines.
+"""
+
+import paddle
+from paddle import Tensor
+
+from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.dense import add_norm_reference
+from fastdeploy_vl.ops.step import Step
+
+_FLOAT16_MAX = 65504.0
+
+
+def rope_cache(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+    """Rotates queries and keys, appends keys and values to their caches, and returns the queries.
+
+    qkv: [tokens, (heads + 2 * kv_heads) * head_dim]. Caches: [blocks, kv_heads, 64, head_dim].
+    """
+    if not native.runs_on(qkv):
+        return rope_cache_reference(qkv, cos_sin, keys, values, step)
+    return native.call("rope_cache", qkv, cos_sin, keys, values, list(step))[0]
+
+
+def rope_cache_reference(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+    _, kv_heads, _, head_dim = keys.shape
+    query, key, value = paddle.split(
+        qkv.reshape([qkv.shape[0], -1, head_dim]), [-1, kv_heads, kv_heads], axis=1
+    )
+    _append(keys, _rotate_halves(key, cos_sin), step)
+    _append(values, value, step)
+    return _without_padding(_rotate_halves(query, cos_sin).flatten(1), step)
+
+
+def mla_rope_cache(
+    projected: Tensor,
+    absorbed: Tensor,
+    latent: Tensor,
+    norm_weight: Tensor,
+    cos_sin: Tensor,
+    cache: Tensor,
+    step: Step,
+    epsilon: float,
+) -> Tensor:
+    """Appends the normalised latent and its rotated key, and returns queries that match such rows.
+
+    projected: [tokens, heads * (nope + rope)]. absorbed: [tokens, heads * rank].
+    latent: [tokens, rank + rope]. cache: [blocks, 1, 64, rank + rope].
+    """
+    arguments = projected, absorbed, latent, norm_weight, cos_sin, cache
+    if not native.runs_on(projected):
+        return mla_rope_cache_reference(*arguments, step, epsilon)
+    return native.call("mla_rope_cache", *arguments, list(step), epsilon)[0]
+
+
+def mla_rope_cache_reference(
+    projected: Tensor,
+    absorbed: Tensor,
+    latent: Tensor,
+    norm_weight: Tensor,
+    cos_sin: Tensor,
+    cache: Tensor,
+    step: Step,
+    epsilon: float,
+) -> Tensor:
+    (tokens, rope), (rank,) = cos_sin.shape, norm_weight.shape
+    compressed, _ = add_norm_reference(latent[:, :rank], None, norm_weight, None, epsilon)
+    key = _rotate_pairs(latent[:, None, rank:], cos_sin)
+    _append(cache, paddle.concat([compressed[:, None], key], axis=-1), step)
+    absorbed = absorbed.reshape([tokens, -1, rank])
+    rotary = _rotate_pairs(projected.reshape([tokens, absorbed.shape[1], -1])[:, :, -rope:], cos_sin)
+    return _without_padding(paddle.concat([absorbed, rotary], axis=-1).flatten(1), step)
+
+
+def _rotate(first: Tensor, second: Tensor, cos_sin: Tensor) -> list[Tensor]:
+    cos, sin = paddle.chunk(cos_sin.unsqueeze(1), 2, axis=-1)
+    first, second = first.astype("float32"), second.astype("float32")
+    return [first * cos - second * sin, second * cos + first * sin]
+
+
+def _rotate_halves(x: Tensor, cos_sin: Tensor) -> Tensor:
+    low, high = paddle.chunk(x, 2, axis=-1)
+    return paddle.concat(_rotate(low, high, cos_sin), axis=-1).astype(x.dtype)
+
+
+def _rotate_pairs(x: Tensor, cos_sin: Tensor) -> Tensor:
+    return paddle.stack(_rotate(x[..., 0::2], x[..., 1::2], cos_sin), axis=-1).flatten(2).astype(x.dtype)
+
+
+def _append(cache: Tensor, rows: Tensor, step: Step) -> None:
+    """Writes [tokens, kv_heads, width] rows to their places."""
+    if cache.dtype == paddle.float16:
+        rows = rows.astype("float32").clip(-_FLOAT16_MAX, _FLOAT16_MAX)
+    heads = paddle.arange(cache.shape[1]).unsqueeze(0)
+    for tokens, cached, blocks, offsets in step.sequences():
+        block, offset = (
+            paddle.to_tensor(index[cached:, None], place=cache.place) for index in (blocks, offsets)
+        )
+        paddle.index_put_(cache, (block, heads, offset), rows[tokens].astype(cache.dtype).contiguous())
+
+
+def _without_padding(rows: Tensor, step: Step) -> Tensor:
+    out = paddle.zeros_like(rows)
+    for sequence in step.sequences():
+        out[sequence.tokens] = rows[sequence.tokens]
+    return out

@@ -1,0 +1,229 @@
+"""Runs each op beside its reference on random inputs. `doctor` uses the defaults, the tests many sizes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from paddle import Tensor
+
+from fastdeploy_vl.arrays import to_array, to_tensor
+from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from fastdeploy_vl.ops import attention, dense, moe, native, rope
+from fastdeploy_vl.ops.dense import Activation
+from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
+from fastdeploy_vl.ops.moe import Routing
+from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
+
+TOLERANCE = 2e-5
+
+Lengths = Sequence[tuple[int, int]]  # per slot: cached tokens, new tokens
+_MIXED: Lengths = ((0, 17), (300, 1), (5, 0), (70, 97), (63, 1))
+_NOAUX = Routing(top_k=6, groups=4, top_groups=2, sigmoid=True, normalize=True, scale=2.0)
+
+
+def deviation(result: Tensor, expected: Tensor) -> float:
+    """The largest difference relative to the largest value; infinite if NaN differ in place.
+
+    A 16-bit value may be off by one step, which a tiny difference before rounding can cause.
+    """
+    found, wanted = to_array(result), to_array(expected)
+    step = {BFLOAT16: 2**-7, FLOAT16: 2**-10}.get(wanted.dtype, 0.0)
+    found, wanted = found.astype(np.float64), wanted.astype(np.float64)
+    if found.shape != wanted.shape or (np.isnan(found) != np.isnan(wanted)).any():
+        return math.inf
+    excess = np.nan_to_num(np.abs(found - wanted) - step * np.abs(wanted))
+    return max(float(excess.max()), 0.0) / (float(np.nanmax(np.abs(wanted))) or 1.0)
+
+
+class SelfCheck:
+    """Each public method returns the `deviation` of one op from its reference."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self._random = np.random.default_rng(seed)
+
+    def all_ops(self) -> dict[str, Callable[[], float]]:
+        checks = (self.embed, self.linear, self.add_norm, self.varlen_attention, self.rope_cache)
+        more = (
+            self.paged_attention,
+            self.mla_rope_cache,
+            self.mla_attention,
+            self.moe_route,
+            self.moe_experts,
+        )
+        return {check.__name__: check for check in (*checks, *more)}
+
+    def embed(self, rows: int = 17, width: int = 97, dtype: DType = BFLOAT16) -> float:
+        table = to_tensor(self._noise(50, width).astype(dtype))
+        ids = to_tensor(self._random.integers(50, size=rows, dtype=np.int32))
+        return deviation(dense.embed(ids, table), dense.embed_reference(ids, table))
+
+    def linear(
+        self,
+        rows: int = 97,
+        layout: MatrixLayout | None = None,
+        activation: Activation = Activation.GELU_TANH,
+        *,
+        extras: bool = True,
+    ) -> float:
+        """`extras` adds a bias and a residual."""
+        layout = layout or MatrixLayout(301, 97, BFLOAT16, gated=True)
+        packed, plain = self._matrices(layout)
+        x = self._tensor(rows, layout.groups * (layout.in_features + 3 * (layout.groups > 1)))
+        bias = self._tensor(layout.out_features * (1 + layout.gated)) if extras else None
+        residual = self._tensor(rows, layout.groups * layout.out_features) if extras else None
+        result = dense.linear(x, packed, bias, activation, residual)
+        return deviation(result, dense.linear_reference(x, plain, bias, activation, residual))
+
+    def add_norm(self, rows: int = 17, width: int = 97, *, centred: bool = True, added: bool = True) -> float:
+        residual, bias = (
+            self._tensor(rows, width) if added else None,
+            self._tensor(width) if centred else None,
+        )
+        arguments = to_tensor(self._noise(rows, width) + 1), residual, self._tensor(width), bias, 1e-2
+        return max(map(deviation, dense.add_norm(*arguments), dense.add_norm_reference(*arguments)))
+
+    def varlen_attention(
+        self, lengths: Sequence[int] = (1, 17, 197), heads: int = 2, head_dim: int = 72
+    ) -> float:
+        starts = to_tensor(np.cumsum([0, *lengths], dtype=np.int32))
+        arguments = self._tensor(sum(lengths), 3 * heads * head_dim), starts, heads, 2 / math.sqrt(head_dim)
+        return deviation(
+            attention.varlen_attention(*arguments), attention.varlen_attention_reference(*arguments)
+        )
+
+    def rope_cache(
+        self,
+        lengths: Lengths = _MIXED,
+        heads: int = 6,
+        kv_heads: int = 2,
+        head_dim: int = 64,
+        dtype: DType = FLOAT16,
+    ) -> float:
+        step, tokens = self._step(lengths)
+        qkv, cos_sin = (
+            self._tensor(tokens, (heads + 2 * kv_heads) * head_dim),
+            self._cos_sin(tokens, head_dim),
+        )
+        cache = self._cache(step, kv_heads, head_dim, dtype, filled=False)
+        outcomes = []
+        for op in (rope.rope_cache, rope.rope_cache_reference):
+            keys, values = to_tensor(cache.copy()), to_tensor(cache.copy())
+            outcomes.append((op(qkv, cos_sin, keys, values, step), keys, values))
+        return max(map(deviation, *outcomes))
+
+    def paged_attention(
+        self,
+        lengths: Lengths = _MIXED,
+        heads: int = 6,
+        kv_heads: int = 2,
+        head_dim: int = 64,
+        dtype: DType = FLOAT16,
+    ) -> float:
+        step, tokens = self._step(lengths)
+        keys, values = (
+            to_tensor(self._cache(step, kv_heads, head_dim, dtype, filled=True)) for _ in range(2)
+        )
+        arguments = self._tensor(tokens, heads * head_dim), keys, values, step, 2 / math.sqrt(head_dim)
+        return deviation(
+            attention.paged_attention(*arguments), attention.paged_attention_reference(*arguments)
+        )
+
+    def mla_rope_cache(
+        self,
+        lengths: Lengths = _MIXED,
+        heads: int = 16,
+        rank: int = 512,
+        rope_dim: int = 64,
+        dtype: DType = FLOAT16,
+    ) -> float:
+        step, tokens = self._step(lengths)
+        projected, absorbed = (
+            self._tensor(tokens, heads * (40 + rope_dim)),
+            self._tensor(tokens, heads * rank),
+        )
+        latent, weight, cos_sin = (
+            self._tensor(tokens, rank + rope_dim),
+            self._tensor(rank),
+            self._cos_sin(tokens, rope_dim),
+        )
+        before = self._cache(step, 1, rank + rope_dim, dtype, filled=False)
+        outcomes = []
+        for op in (rope.mla_rope_cache, rope.mla_rope_cache_reference):
+            cache = to_tensor(before.copy())
+            outcomes.append((op(projected, absorbed, latent, weight, cos_sin, cache, step, 1e-2), cache))
+        return max(map(deviation, *outcomes))
+
+    def mla_attention(
+        self,
+        lengths: Lengths = _MIXED,
+        heads: int = 16,
+        rank: int = 512,
+        rope_dim: int = 64,
+        dtype: DType = FLOAT16,
+    ) -> float:
+        step, tokens = self._step(lengths)
+        cache = to_tensor(self._cache(step, 1, rank + rope_dim, dtype, filled=True))
+        arguments = self._tensor(tokens, heads * (rank + rope_dim)), cache, step, rank, 2 / math.sqrt(rank)
+        return deviation(attention.mla_attention(*arguments), attention.mla_attention_reference(*arguments))
+
+    def moe_route(
+        self, tokens: int = 17, experts: int = 72, routing: Routing = _NOAUX, *, biased: bool = True
+    ) -> float:
+        arguments = self._tensor(tokens, experts), self._tensor(experts) if biased else None, routing
+        return max(map(deviation, moe.route(*arguments), moe.route_reference(*arguments)))
+
+    def moe_experts(
+        self,
+        tokens: int = 97,
+        experts: int = 9,
+        top_k: int = 3,
+        hidden: int = 80,
+        inner: int = 45,
+        dtype: DType = BFLOAT16,
+    ) -> float:
+        gate_up = self._matrices(MatrixLayout(hidden, inner, dtype, experts, gated=True))
+        down = self._matrices(MatrixLayout(inner, hidden, dtype, experts))
+        uneven = self._noise(tokens, experts) + 2 * self._noise(experts)
+        ids, weights = moe.route_reference(to_tensor(uneven), None, Routing(top_k))
+        x, shared = self._tensor(tokens, hidden), self._tensor(tokens, hidden) if tokens % 2 else None
+        result = moe.experts(x, ids, weights, gate_up[0], down[0], shared)
+        return deviation(result, moe.experts_reference(x, ids, weights, gate_up[1], down[1], shared))
+
+    def _noise(self, *shape: int) -> Array:
+        return self._random.standard_normal(shape, dtype=FLOAT32)
+
+    def _tensor(self, *shape: int) -> Tensor:
+        return to_tensor(self._noise(*shape))
+
+    def _cos_sin(self, tokens: int, width: int) -> Tensor:
+        angles = 3 * self._noise(tokens, width // 2)
+        return to_tensor(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
+
+    def _matrices(self, layout: MatrixLayout) -> tuple[Matrix, Matrix]:
+        """The same random weights in panels and as [in, out]."""
+        values = (self._noise(*layout.shape) / math.sqrt(layout.in_features)).astype(layout.dtype)
+        kernels = native.library()
+        panels = replace(layout, panel_width=kernels.panel_width if kernels else None)
+        storage = np.zeros(panels.shape, layout.dtype)
+        for group in range(layout.groups):
+            for column in range(0, values.shape[2], layout.out_features):
+                panels.write(storage, values[group, :, column : column + layout.out_features], group, column)
+        return Matrix(to_tensor(storage), panels), Matrix(to_tensor(values), layout)
+
+    def _step(self, lengths: Lengths) -> tuple[Step, int]:
+        """A step over shuffled blocks, and its number of rows, the last two being padding."""
+        cached, new = np.array(lengths).T
+        width = math.ceil((cached + new).max() / BLOCK_SIZE)
+        tables = self._random.permutation(len(lengths) * width).reshape(-1, width)
+        tables[np.arange(width) * BLOCK_SIZE >= (cached + new)[:, None]] = -1
+        arrays = np.cumsum([0, *new]), new, np.where((new == 1) & (cached > 0), 0, new), cached, tables
+        return Step(*(to_tensor(array.astype(np.int32)) for array in arrays)), int(new.sum()) + 2
+
+    def _cache(self, step: Step, kv_heads: int, width: int, dtype: DType, *, filled: bool) -> Array:
+        """NaN but for the cached tokens and, if `filled`, the new ones."""
+        cache = np.full((math.prod(step.block_tables.shape), kv_heads, BLOCK_SIZE, width), np.nan, dtype)
+        for _, cached, blocks, offsets in step.sequences():
+            count = len(blocks) if filled else cached
+            cache[blocks[:count], :, offsets[:count]] = self._noise(count, kv_heads, width)
+        return cache

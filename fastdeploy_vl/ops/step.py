@@ -1,0 +1,37 @@
+"""The description of a step's sequences, as FastDeploy's ForwardMeta has it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from paddle import Tensor
+
+from fastdeploy_vl.dtypes import Array
+
+BLOCK_SIZE = 64
+
+
+class Sequence(NamedTuple):
+    """One busy slot, read back to the host for the references."""
+
+    tokens: slice  # of the packed rows
+    cached: int
+    blocks: Array  # for each position, cached or new
+    offsets: Array
+
+
+class Step(NamedTuple):
+    """The int32 arrays of `FdvlStep` in fdvl_ops.h."""
+
+    cu_seqlens_q: Tensor
+    seq_lens_this_time: Tensor
+    seq_lens_encoder: Tensor
+    seq_lens_decoder: Tensor
+    block_tables: Tensor
+
+    def sequences(self) -> Iterator[Sequence]:
+        starts, counts, _, cached, tables = (tensor.numpy() for tensor in self)
+        for slot in np.flatnonzero(counts):
+            indices, offsets = np.divmod(np.arange(cached[slot] + counts[slot]), BLOCK_SIZE)
+            tokens = slice(int(starts[slot]), int(starts[slot] + counts[slot]))
+            yield Sequence(tokens, int(cached[slot]), tables[slot, indices].astype(np.int64), offsets)

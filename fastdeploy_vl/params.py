@@ -1,0 +1,75 @@
+"""How a reply is generated."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.validation import brief, whole_number
+
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 4096
+
+_RANGES = {
+    "temperature": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+}
+_LEAST = {"seed": -(2**63), "max_tokens": 1, "logprobs": 0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Penalties apply first, then the temperature, `top_k`, `top_p` and `min_p`."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 and -1 keep all
+    min_p: float = 0.0
+    seed: int | None = None
+    max_tokens: int | None = None  # None: until the context is full
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    repetition_penalty: float = 1.0  # counts the prompt and the reply
+    frequency_penalty: float = 0.0  # these two count the reply alone
+    presence_penalty: float = 0.0
+    skip_special_tokens: bool | None = None  # None: skip them, but for markers such as grounding's
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
+                raise InputError(f"{name} must be a number from {least} to {most}, not {brief(value)}")
+        if math.isinf(self.temperature):
+            raise InputError("temperature must be finite")
+        for name, lowest in _LEAST.items():
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), lowest))
+        whole_number("top_k", self.top_k, -1)
+        for name in ("ignore_eos", "skip_special_tokens"):
+            if getattr(self, name) not in (True, False, None):
+                raise InputError(f"{name} must be True or False, not {brief(getattr(self, name))}")
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
+        if not isinstance(self.stop_token_ids, list | tuple | set | frozenset | None):
+            raise InputError(f"stop_token_ids must be a list of ids, not {brief(self.stop_token_ids)}")
+        ids = tuple(whole_number("a stop token id", token, 0) for token in self.stop_token_ids or ())
+        object.__setattr__(self, "stop_token_ids", ids)
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5 or self.top_p == 0 or self.top_k == 1
+
+
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(strings, list | tuple) or not all(isinstance(text, str) and text for text in strings):
+        raise InputError(f"stop must be a non-empty string or a list of them, not {brief(stop)}")
+    if len(strings) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in strings):
+        raise InputError(f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters")
+    return tuple(strings)

@@ -1,0 +1,261 @@
+"""The Python interface to the embedded engine."""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastdeploy_vl import host
+from fastdeploy_vl.engine.blocks import BlockManager
+from fastdeploy_vl.engine.engine import Engine
+from fastdeploy_vl.engine.memory import Limits, plan_cache
+from fastdeploy_vl.engine.scheduler import Scheduler
+from fastdeploy_vl.engine.tasks import Generation, Scoring
+from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.inputs.images import ImageSource
+from fastdeploy_vl.inputs.messages import Messages
+from fastdeploy_vl.inputs.prompt import Prompt
+from fastdeploy_vl.layers.loading import check_tensors, load_weights
+from fastdeploy_vl.layers.placement import choose_placement
+from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.params import SamplingParams
+from fastdeploy_vl.reply import Piece, Reply
+from fastdeploy_vl.validation import brief, whole_number
+
+ProcessorKwargs = Mapping[str, Any] | None
+
+_GREEDY = SamplingParams(temperature=0)
+_MAX_THREADS = 1024
+
+
+class Predictor:
+    """A loaded model. Threads may share it, and their requests then batch together.
+
+    docs/api.md describes the options. Without `params`, decoding is greedy.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        dtype: str = "auto",
+        quantization: str | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = 32,
+        max_num_batched_tokens: int = 2048,
+        enable_prefix_caching: bool = True,
+        kv_cache_bytes: int | None = None,
+        mm_processor_kwargs: ProcessorKwargs = None,
+        num_threads: int | None = None,
+    ) -> None:
+        if quantization is not None:
+            raise InputError(f"quantization must be None: this version has no {brief(quantization)}")
+        limits = Limits(
+            None if max_model_len is None else whole_number("max_model_len", max_model_len, 2),
+            whole_number("max_num_seqs", max_num_seqs, 1),
+            whole_number("max_num_batched_tokens", max_num_batched_tokens, 1),
+            None if kv_cache_bytes is None else whole_number("kv_cache_bytes", kv_cache_bytes, 1),
+        )
+        threads = (
+            host.usable_cores()
+            if num_threads is None
+            else whole_number("num_threads", num_threads, 1, _MAX_THREADS)
+        )
+
+        family = open_family(model)
+        self._processor = family.processor()
+        self._processor.options = self._processor.with_overrides(mm_processor_kwargs)
+        tensors = family.tensors()
+        network = EmbeddedModel(family, choose_placement(device, dtype, tensors))
+        check_tensors(network, tensors)
+        plan = plan_cache(network, limits)
+        load_weights(network, tensors)
+
+        self._vocab_size, self._context, self._max_num_seqs = (
+            family.decoder.vocab_size,
+            plan.context,
+            limits.max_num_seqs,
+        )
+        blocks = BlockManager(plan.blocks, prefix_caching=enable_prefix_caching)
+        self._engine = Engine(
+            network, plan, Scheduler(blocks, limits.max_num_seqs, limits.max_num_batched_tokens), threads
+        )
+        self._close = weakref.finalize(self, self._engine.close)
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self._context
+
+    def chat(
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        *,
+        mm_processor_kwargs: ProcessorKwargs = None,
+    ) -> Reply:
+        return self._start(self._chat_prompt(messages, mm_processor_kwargs), params).wait()
+
+    def stream(
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        *,
+        mm_processor_kwargs: ProcessorKwargs = None,
+    ) -> "Stream":
+        """One piece per token. Closing or dropping the iterator cancels the request."""
+        return self._start(self._chat_prompt(messages, mm_processor_kwargs), params)
+
+    def chat_batch(
+        self,
+        conversations: Sequence[Messages],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        mm_processor_kwargs: ProcessorKwargs = None,
+    ) -> list[Reply]:
+        """Replies in order. All conversations are checked before any runs. `params` may be one each."""
+        if not isinstance(conversations, list | tuple):
+            raise InputError(f"conversations must be a list of lists of messages, not {brief(conversations)}")
+        each = list(
+            map(_checked, params if isinstance(params, list | tuple) else [params] * len(conversations))
+        )
+        if len(each) != len(conversations):
+            raise InputError(f"there are {len(conversations)} conversations but {len(each)} params")
+
+        def prepare(index: int) -> Prompt:
+            try:
+                return self._chat_prompt(conversations[index], mm_processor_kwargs)
+            except InputError as error:
+                raise InputError(f"conversations[{index}]: {error}") from None
+
+        # Only a window of prompts holds its pixels; later ones are prepared again in their turn.
+        window = 2 * self._max_num_seqs
+        prompts = map(prepare, range(len(each)))
+        ready = {index: prompt for index, prompt in enumerate(prompts) if index < window or not prompt.images}
+        replies: list[Reply] = []
+        streams: deque[Stream] = deque()
+        try:
+            for index, own_params in enumerate(each):
+                if len(streams) == window:
+                    replies.append(streams.popleft().wait())
+                streams.append(self._start(ready.pop(index, None) or prepare(index), own_params))
+            return replies + [stream.wait() for stream in streams]
+        finally:
+            for stream in streams:
+                stream.close()
+
+    def generate(
+        self,
+        prompt: str | Sequence[int],
+        images: Sequence[ImageSource] | None = None,
+        params: SamplingParams | None = None,
+        *,
+        mm_processor_kwargs: ProcessorKwargs = None,
+    ) -> Reply:
+        """Continues text that is already in the model's format, or token ids, with a placeholder per image."""
+        if not isinstance(images, list | tuple | None):
+            raise InputError(f"images must be a list, not {brief(images)}")
+        arguments = images or (), mm_processor_kwargs, self._context
+        if isinstance(prompt, str):
+            return self._start(self._processor.from_text([prompt], *arguments), params).wait()
+        return self._start(
+            self._processor.from_ids(self._token_ids("prompt", prompt), *arguments), params
+        ).wait()
+
+    def score(
+        self, messages: Messages, token_ids: Sequence[int], *, mm_processor_kwargs: ProcessorKwargs = None
+    ) -> list[float]:
+        """The log-probability of each of `token_ids`, taken as the reply to `messages`."""
+        targets = self._token_ids("token_ids", token_ids)
+        prompt = self._chat_prompt(messages, mm_processor_kwargs)
+        if (length := len(prompt.token_ids) + len(targets)) > self._context:
+            raise InputError(
+                f"the prompt and token_ids are too long: {length} tokens, in a context of {self._context}"
+            )
+        if not targets:
+            return []
+        request = Scoring(self._within_vocabulary(prompt), targets)
+        try:
+            self._engine.submit(request)
+            return request.receive()
+        finally:
+            request.cancel()
+
+    def close(self) -> None:
+        """Frees the model. Requests that are still open fail."""
+        self._close()
+
+    def __enter__(self) -> "Predictor":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _chat_prompt(self, messages: Messages, overrides: ProcessorKwargs) -> Prompt:
+        return self._processor.from_messages(messages, overrides, self._context)
+
+    def _token_ids(self, name: str, ids: object) -> list[int]:
+        ids = ids.tolist() if isinstance(ids, np.ndarray) else ids
+        if not isinstance(ids, list | tuple | range):
+            raise InputError(f"{name} must be a list of token ids, not {brief(ids)}")
+        if len(ids) > self._context:
+            raise InputError(f"{name} is too long: {len(ids)} tokens, in a context of {self._context}")
+        return [whole_number(f"each token id of {name}", token, 0, self._vocab_size - 1) for token in ids]
+
+    def _within_vocabulary(self, prompt: Prompt) -> Prompt:
+        """The kernels trust token ids."""
+        if (largest := max(prompt.token_ids)) >= self._vocab_size:
+            raise CheckpointError(
+                f"the tokenizer gave id {largest}, but the model has {self._vocab_size} embeddings"
+            )
+        return prompt
+
+    def _start(self, prompt: Prompt, params: SamplingParams | None) -> "Stream":
+        request = Generation(
+            self._within_vocabulary(prompt), _checked(params), self._processor, self._context
+        )
+        self._engine.submit(request)
+        return Stream(request, self)
+
+
+class Stream(Iterator[Piece]):
+    """The pieces of one reply. `close` may be called from any thread."""
+
+    def __init__(self, request: Generation, owner: Predictor) -> None:
+        self._request: Generation | None = request
+        self._owner = owner  # keeps the predictor alive
+
+    def __next__(self) -> Piece:
+        if (request := self._request) is None:
+            raise StopIteration
+        try:
+            piece = request.receive()
+        except BaseException:
+            self.close()
+            raise
+        if piece.reply:
+            self._request = None
+        return piece
+
+    def wait(self) -> Reply:
+        while (reply := next(self).reply) is None:
+            pass
+        return reply
+
+    def close(self) -> None:
+        request, self._request = self._request, None
+        if request:
+            request.cancel()
+
+    __del__ = close
+
+
+def _checked(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise InputError(f"params must be a SamplingParams, not {brief(params)}")
+    return params or _GREEDY

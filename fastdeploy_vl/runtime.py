@@ -1,0 +1,48 @@
+"""Finds Paddle, and imports it only when asked: that takes seconds."""
+
+import importlib.metadata
+import importlib.util
+import logging
+import os
+import warnings
+from pathlib import Path
+
+from fastdeploy_vl.errors import FastDeployVLError
+
+_HOW_TO_INSTALL = (
+    "install the `cpu` extra (pip install 'paddlepaddle>=3.3'), or paddlepaddle-gpu 3.3 or later from "
+    "Paddle's own index (https://www.paddlepaddle.org.cn/install/quick)"
+)
+
+
+def paddle_folder() -> Path:
+    spec = importlib.util.find_spec("paddle")
+    if spec is None or spec.origin is None:
+        raise FastDeployVLError(f"PaddlePaddle is not installed: {_HOW_TO_INSTALL}")
+    return Path(spec.origin).parent
+
+
+def _check_versions() -> None:
+    for name in ("paddlepaddle", "paddlepaddle-gpu"):
+        for distribution in importlib.metadata.distributions(name=name):
+            release = tuple(int(part) for part in distribution.version.split(".")[:2])
+            if (0, 0) < release < (3, 3):  # builds from source call themselves 0.0.0
+                raise FastDeployVLError(f"{name} {distribution.version} is too old: {_HOW_TO_INSTALL}")
+
+
+def import_paddle() -> None:
+    """Imports Paddle without its noise and its changes to global settings, or says what to install."""
+    paddle_folder()
+    _check_versions()
+    threads = os.environ.pop("OMP_NUM_THREADS", None)  # Paddle warns about it, or sets it to 1
+    level, handlers = logging.root.level, logging.root.handlers[:]
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "No ccache found")
+            importlib.import_module("paddle")
+    finally:
+        logging.root.setLevel(level)
+        logging.root.handlers[:] = handlers
+        os.environ.pop("OMP_NUM_THREADS", None)
+        if threads is not None:
+            os.environ["OMP_NUM_THREADS"] = threads

@@ -1,0 +1,47 @@
+"""Checks of options and settings, with errors of one line."""
+
+import reprlib
+from collections.abc import Mapping
+from numbers import Integral
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from fastdeploy_vl.errors import FastDeployVLError, InputError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+
+
+def brief(value: object) -> str:
+    """A value as an error message quotes it: escaped, and short whatever its size."""
+    return _BRIEF.repr(value)
+
+
+def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
+    """`value` as an int, or an InputError. NumPy's integers count; booleans do not."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= least and (most is None or number <= most):
+            return number
+    bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+    raise InputError(f"{name} must be a whole number {bounds}, not {brief(value)}")
+
+
+def parse(
+    schema: type[Model], values: Mapping[str, object], source: str, error: type[FastDeployVLError]
+) -> Model:
+    """Validates `values`; a failure becomes an `error` that names `source` and the first bad field."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as failure:
+        first = failure.errors()[0]
+        problem = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "extra_forbidden":
+            problem = f"unknown option; the options are {', '.join(schema.model_fields)}"
+        elif first["loc"] and not isinstance(first["input"], Mapping):
+            problem += f" (got {brief(first['input'])})"
+        field = ".".join(map(str, first["loc"]))
+        raise error(": ".join(filter(None, (source, field, problem)))) from None

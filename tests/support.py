@@ -1,0 +1,65 @@
+"""Access to the recorded fixtures, and ways to vary them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fastdeploy_vl import SamplingParams
+
+GOLDEN = Path(__file__).parent / "golden"
+IMAGES = GOLDEN / "images"
+REAL_SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TOLERANCE = 5e-4
+
+
+def checkpoint_of(fixture):
+    return REAL_SMOLVLM if fixture == "smolvlm-256m" else GOLDEN / fixture / "checkpoint"
+
+
+def cases_of(fixture, file="cases.json"):
+    """The cases by name, with absolute image paths."""
+    cases = json.loads((GOLDEN / fixture / file).read_text(encoding="utf-8"))
+    for case in cases:
+        for part in _image_parts(case):
+            part["image_url"]["url"] = str(GOLDEN / part["image_url"]["url"])
+    return {case["name"]: case for case in cases}
+
+
+def images_of(case):
+    return [part["image_url"]["url"] for part in _image_parts(case)]
+
+
+def _image_parts(case):
+    lists = [message["content"] for message in case["messages"] if not isinstance(message["content"], str)]
+    return [part for parts in lists for part in parts if part["type"] == "image_url"]
+
+
+def greedy(case):
+    """Asks for more logprobs than were recorded, since the lower ranks can be nearly tied."""
+    return SamplingParams(temperature=0, max_tokens=len(case["token_ids"]), logprobs=20)
+
+
+def assert_recorded(reply, case):
+    assert reply.prompt_token_ids == case["prompt_token_ids"]
+    assert reply.token_ids == case["token_ids"]
+    for found, recorded in zip(reply.logprobs, case["logprobs"], strict=True):
+        assert {token: found[token] for token, _ in recorded} == pytest.approx(dict(recorded), abs=TOLERANCE)
+
+
+def ask(text, *images):
+    """One user message: the images, then the text."""
+    parts = [{"type": "image", "image": image} for image in images]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+
+
+def copy_checkpoint(fixture, folder):
+    return Path(shutil.copytree(checkpoint_of(fixture), folder / fixture))
+
+
+def edit_json(path, change):
+    """`change` alters the parsed file in place."""
+    value = json.loads(path.read_text(encoding="utf-8"))
+    change(value)
+    path.write_text(json.dumps(value), encoding="utf-8")
