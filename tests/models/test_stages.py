@@ -1,0 +1,31 @@
+"""The image encoders' recorded outputs, which show where a mismatch begins."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from fastdeploy_vl.arrays import to_tensor
+from fastdeploy_vl.layers.loading import expected_shapes, load_weights
+from fastdeploy_vl.layers.placement import choose_placement
+from fastdeploy_vl.models.registry import open_family
+from tests.support import GOLDEN, cases_of, checkpoint_of
+
+FIXTURES = ["deepseek-vl2-mha", "deepseek-vl2-mla", "deepseek-vl2-noaux", "smolvlm"]
+
+
+@pytest.mark.parametrize("fixture", FIXTURES)
+@pytest.mark.parametrize("case", ["landscape", "two_images"])
+def test_image_embeddings(fixture, case):
+    family = open_family(checkpoint_of(fixture))
+    tensors = family.tensors()
+    encoder = family.image_encoder(choose_placement("cpu", "float32", tensors))
+    load_weights(encoder, {name: tensors[name] for name in expected_shapes(encoder)})
+    prompt = family.processor().from_messages(cases_of(fixture)[case]["messages"], None, 4096)
+
+    outputs = [
+        encoder(**{name: to_tensor(array) for name, array in image.inputs.items()}) for image in prompt.images
+    ]
+    rows = np.concatenate([output.numpy() for output in outputs])
+    stages = load_file(GOLDEN / fixture / "stages.safetensors")
+    assert rows.size == stages[f"{case}.image_embeds.shape"].prod()
+    np.testing.assert_allclose(rows.ravel()[::101], stages[f"{case}.image_embeds"], atol=1e-5, rtol=0)

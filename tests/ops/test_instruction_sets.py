@@ -1,0 +1,36 @@
+"""A process holds one build of the kernels, so the other builds are tested in processes of their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fastdeploy_vl.ops.builder import supported_instruction_sets
+
+TESTS = Path(__file__).parents[1]
+GOLDEN_CASES = [f"{TESTS}/models/test_golden.py::test_batched", "-m", "not download"]
+OP_TESTS = [f"{TESTS}/ops/test_kernels.py", f"{TESTS}/ops/test_contracts.py"]
+
+
+def run_tests(selection, kernels, options=""):
+    flags = f"{os.environ.get('FASTDEPLOY_VL_CXXFLAGS', '')} {options}"
+    environment = os.environ | {"FASTDEPLOY_VL_KERNELS": kernels, "FASTDEPLOY_VL_CXXFLAGS": flags}
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *selection]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
+
+
+@pytest.mark.parametrize("instruction_set", supported_instruction_sets()[1:])
+def test_lesser_instruction_sets(instruction_set):
+    run_tests(OP_TESTS + GOLDEN_CASES, instruction_set)
+
+
+@pytest.mark.skipif("avx512" in supported_instruction_sets(), reason="the real one is tested")
+def test_the_geometry_of_avx512():
+    run_tests(OP_TESTS, "portable", "-DFDVL_PORTABLE_WIDE -Wno-psabi")
+
+
+def test_the_references_alone():
+    run_tests(GOLDEN_CASES, "reference")

@@ -1,0 +1,16 @@
+"""Compiles the ops for every instruction set of this architecture, with warnings as errors."""
+
+import os
+import platform
+
+from fastdeploy_vl.ops import builder
+
+
+def main() -> None:
+    os.environ["FASTDEPLOY_VL_CXXFLAGS"] = "-Werror"
+    for name in builder.INSTRUCTION_SETS if platform.machine() == "x86_64" else ["portable"]:
+        print(builder.build(name))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Writes a checkpoint of a published model's size with random weights, to measure speed and memory."""
+
+import argparse
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.checkpoint.tensors import INDEX
+from fastdeploy_vl.dtypes import BFLOAT16, Array
+from fastdeploy_vl.runtime import import_paddle
+from tools.shapes import SHAPES, Shape
+
+_SHARD_BYTES = 1 << 30
+_NOISE_VALUES = 4_000_037  # a prime, so that the rows of a tensor that repeats them still differ
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def write_checkpoint(shape: Shape, folder: Path, seed: int = 0) -> int:
+    """Returns the number of parameters."""
+    tensors = _tensor_shapes(shape, folder)
+    parameters = sum(map(math.prod, tensors.values()))
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        raise SystemExit(f"{folder} is not empty")
+    if shutil.disk_usage(folder).free < 2 * parameters:
+        raise SystemExit(f"{folder} needs {2 * parameters / 1e9:.1f} GB of free disk")
+
+    random = np.random.default_rng(seed)
+    noise = random.standard_normal(_NOISE_VALUES, np.float32)
+    weight_map = {}
+    for number, shard in enumerate(_shards(tensors), 1):
+        file = f"model-{number:05}.safetensors"
+        save_file({name: _values(name, size, noise, random) for name, size in shard.items()}, folder / file)
+        weight_map |= dict.fromkeys(shard, file)
+    _byte_tokenizer(shape.special_tokens).save(str(folder / "tokenizer.json"))
+    files = {
+        INDEX: {"weight_map": weight_map},
+        "tokenizer_config.json": dict(zip(("bos_token", "eos_token"), shape.special_tokens, strict=False)),
+        **shape.files,
+        "config.json": shape.config,
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=1))
+    return parameters
+
+
+def _tensor_shapes(shape: Shape, folder: Path) -> Shapes:
+    import_paddle()
+    from fastdeploy_vl.layers.loading import expected_shapes
+    from fastdeploy_vl.layers.placement import Placement
+    from fastdeploy_vl.models.embedded import EmbeddedModel
+    from fastdeploy_vl.models.registry import FAMILIES
+
+    family = FAMILIES[shape.config["model_type"]](Checkpoint(folder, shape.config, {}))
+    return expected_shapes(EmbeddedModel(family, Placement()))
+
+
+def _shards(tensors: Shapes) -> Iterator[Shapes]:
+    shard: Shapes = {}
+    for name, size in tensors.items():
+        shard[name] = size
+        if 2 * sum(map(math.prod, shard.values())) >= _SHARD_BYTES:
+            yield shard
+            shard = {}
+    if shard:
+        yield shard
+
+
+def _values(name: str, size: tuple[int, ...], noise: Array, random: np.random.Generator) -> Array:
+    """Scaled so that activations keep their size from layer to layer."""
+    count = math.prod(size)
+    drawn = noise.take(np.arange(min(count, len(noise))) + random.integers(len(noise)), mode="wrap")
+    if len(size) == 1:
+        drawn = 0.02 * drawn + name.endswith(".weight")  # a norm's gain is near 1
+    elif "embed_tokens" not in name:
+        drawn /= math.sqrt(count / size[0])
+    return np.resize(drawn.astype(BFLOAT16), size)
+
+
+def _byte_tokenizer(special_tokens: list[str]) -> Tokenizer:
+    vocabulary = {
+        character: index for index, character in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))
+    }
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(special_tokens)
+    return tokenizer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    parameters = write_checkpoint(SHAPES[arguments.shape], arguments.folder, arguments.seed)
+    print(f"wrote {parameters:,} parameters to {arguments.folder}")
+
+
+if __name__ == "__main__":
+    main()
