@@ -4,10 +4,10 @@ import base64
 import binascii
 import http.client
 import os
-import time
 import urllib.parse
 import urllib.request
 from pathlib import Path
+from time import monotonic
 
 from fastdeploy_vl.errors import InputError
 
@@ -27,11 +27,14 @@ def fetch(location: str | os.PathLike[str]) -> bytes:
             location = _file_url_path(str(location))
         elif scheme and "://" in str(location):
             raise InputError("only file:, data:, http: and https: URLs are supported")
-        return _read_file(Path(location).expanduser())
-    except (OSError, ValueError, RuntimeError, http.client.HTTPException) as error:
-        if isinstance(error, InputError):
-            raise
-        raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        if not location:
+            raise InputError("the path is empty")
+        return _read_file(Path(os.path.expanduser(location)))  # Path.expanduser refuses "~draft.png"
+    except InputError:
+        raise
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        cause = " ".join(str(getattr(error, "strerror", None) or error).split())
+        raise InputError(f"cannot be read: {cause}") from None
 
 
 def check_size(size: int) -> None:
@@ -43,7 +46,7 @@ def _file_url_path(url: str) -> str:
     parts = urllib.parse.urlsplit(url)
     if parts.netloc not in ("", "localhost"):
         raise InputError("a file: URL must have the form file:///absolute/path")
-    return urllib.request.url2pathname(parts.path)
+    return urllib.parse.unquote(parts.path, errors="surrogateescape")  # file names need not be UTF-8
 
 
 def _read_file(path: Path) -> bytes:
@@ -70,13 +73,16 @@ def _decode_data_url(url: str) -> bytes:
 def _download(url: str) -> bytes:
     quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
     request = urllib.request.Request(quoted, headers={"User-Agent": "fastdeploy-vl"})
-    deadline = time.monotonic() + DOWNLOAD_SECONDS
+    deadline = monotonic() + DOWNLOAD_SECONDS
     data = bytearray()
     with urllib.request.urlopen(request, timeout=DOWNLOAD_SECONDS) as response:
-        check_size(int(response.headers.get("Content-Length", 0)))
+        promised = int(response.headers.get("Content-Length", 0))
+        check_size(promised)
         while chunk := response.read1(1 << 20):
             data += chunk
             check_size(len(data))
-            if time.monotonic() > deadline:
+            if monotonic() > deadline:
                 raise InputError(f"the download took more than {DOWNLOAD_SECONDS} seconds")
+    if len(data) < promised:
+        raise InputError(f"the download broke off after {len(data)} of {promised} bytes")
     return bytes(data)

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
@@ -15,9 +15,12 @@ from fastdeploy_vl.validation import brief
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image
 
 MAX_IMAGE_PIXELS = 128_000_000
-# Not everything that Pillow knows: some of its formats start other programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
+MAX_IMAGE_SIDE = 1_000_000  # resizing takes tens of bytes per pixel of a side, however thin the image
+# Not everything that Pillow knows: some formats start other programs, and ICO decodes while it opens.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "JPEG2000", "PPM")
 
+_JPEG2000_END = b"\xff\xd9"
+_WHITE_IS_ZERO = 0  # in a TIFF; Pillow inverts such greys only up to 8 bits
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -41,7 +44,7 @@ def load_image(source: ImageSource, label: str = "the image") -> Image.Image:
         rgb = _to_rgb(image)
     except InputError as error:
         raise InputError(f"{label}: {error}") from None
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InputError(f"{label}: too large: the limit is {MAX_IMAGE_PIXELS:,} pixels") from None
     except Exception as error:  # decoders raise almost anything on damaged files
         raise InputError(f"{label}: the file is truncated or damaged ({error})") from error
@@ -60,15 +63,30 @@ def _open(source: ImageSource) -> Image.Image:
         raise InputError("the file is empty")
     Image.init()
     try:
-        return Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
+        image = Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
     except UnidentifiedImageError:
         raise InputError(f"not an image, or a truncated one; the formats are {', '.join(FORMATS)}") from None
+    if image.format == "JPEG2000" and _JPEG2000_END not in data:  # missing tiles would decode as black
+        raise InputError("the file is truncated")
+    if image.format == "PNG" and image.tile and "transparency" in image.info:
+        image.info["transparency"] = _eight_bit_key(image.info["transparency"], str(image.tile[0][3]))
+    return image
+
+
+def _eight_bit_key(key: Any, raw_mode: str) -> Any:
+    """Pillow scales a PNG's pixels to 8 bits, but not its transparent colour."""
+    if raw_mode == "RGB;16B":
+        return tuple(channel >> 8 for channel in key)
+    white = {"L;2": 3, "L;4": 15}.get(raw_mode)
+    return key * 255 // white if white and key <= white else key
 
 
 def _check_pixels(image: Image.Image) -> None:
     width, height = image.size
     if width * height > MAX_IMAGE_PIXELS:
         raise InputError(f"too large: {width}x{height} is over the limit of {MAX_IMAGE_PIXELS:,} pixels")
+    if max(width, height) > MAX_IMAGE_SIDE:
+        raise InputError(f"too large: {width}x{height} is over the limit of {MAX_IMAGE_SIDE:,} pixels a side")
     if not width * height:
         raise InputError(f"empty: it has {width}x{height} pixels")
 
@@ -96,12 +114,22 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip these. Modes I and F state no range, so the least usual one that fits is taken."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    ranges = {"F": (1.5, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    peak = float(values.max())
-    white = next((bound for bound in ranges if peak <= bound), peak)
-    grey = np.rint(values * (255 / int(white))).clip(0, 255).astype(np.uint8)
+    """Pillow would clip deep greys instead of scaling them."""
+    values = np.asarray(image, dtype=np.float32)
+    white = _white_level(image, float(values.max(initial=0, where=np.isfinite(values))))
+    grey = np.rint(np.nan_to_num(values).clip(0, white) * (255 / white)).astype(np.uint8)
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        grey = 255 - grey
     if isinstance(transparent := image.info.get("transparency"), int):
         grey[values == transparent] = 255
     return Image.fromarray(grey)
+
+
+def _white_level(image: Image.Image, peak: float) -> float:
+    """Where neither the mode nor the file states a range, the least of the usual ones that fits."""
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        bits: int = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+        return (1 << bits) - 1
+    if image.mode == "F" and peak <= 1.5:  # filters overshoot a little
+        return 1
+    return 255 if peak <= 255 else max(peak, 65535)

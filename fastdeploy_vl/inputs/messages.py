@@ -75,12 +75,12 @@ def _parse_turn(message: object, where: str, marker: str, images: list[Any]) -> 
     parts: list[str | ImagePlace] = []
     for index, part in enumerate(content):
         kind, value = _parse_part(part, f"{where}.content[{index}]")
+        if role != "user" and (kind != "text" or marker in value):
+            raise InputError(f"{where}: only user messages can hold images or the {marker} placeholder")
         if kind == "text":
             for piece in value.split(marker):
                 parts += [piece, ImagePlace.TYPED] if piece else [ImagePlace.TYPED]
             parts.pop()
-        elif role != "user":
-            raise InputError(f"{where}: only user messages can hold images")
         else:
             parts.append(ImagePlace.ATTACHED)
             images.append(value)

@@ -105,7 +105,7 @@ class Processor(ABC, Generic[OptionsT]):
     def from_ids(
         self, ids: list[int], images: Sequence[Any], overrides: Mapping[str, Any] | None, context: int
     ) -> Prompt:
-        """`ids` have one placeholder per image, or are already expanded. Without images they are taken as is."""
+        """`ids` have one placeholder per image, or are expanded. Without images they are taken as is."""
         options = self.with_overrides(overrides)
         count = ids.count(self.placeholder_id)
         if count < len(images):
@@ -126,7 +126,8 @@ class Processor(ABC, Generic[OptionsT]):
                 else -1
             )
             if start < 0 or rest[start : start + len(old)] != old:
-                raise self._mismatch(count, len(images))
+                hint = f"; image {number} takes 1, or {len(rows)} when expanded"
+                raise self._mismatch(count, len(images), hint)
             token_ids += rest[:start] + plan.token_ids
             cursor += start + len(old)
             if (length := len(token_ids) + len(ids) - cursor) >= context:
@@ -142,9 +143,9 @@ class Processor(ABC, Generic[OptionsT]):
             raise InputError("the prompt is empty")
         return Prompt(token_ids, tuple(placed))
 
-    def _mismatch(self, placeholders: int, images: int) -> InputError:
+    def _mismatch(self, placeholders: int, images: int, hint: str = "") -> InputError:
         return InputError(
-            f"the prompt has {placeholders} {self.placeholder} placeholder(s) but {images} image(s)"
+            f"the prompt has {placeholders} {self.placeholder} placeholder(s) but {images} image(s){hint}"
         )
 
 

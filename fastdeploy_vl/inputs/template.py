@@ -1,5 +1,6 @@
 """A checkpoint's Jinja chat template, run in a sandbox with transformers' conventions."""
 
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,6 +13,9 @@ from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.errors import CheckpointError, InputError
 from fastdeploy_vl.inputs.messages import Turn
 
+# Templates made for training mark the answers with a block that changes no text.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
+
 
 class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, special_tokens: Mapping[str, str]) -> None:
@@ -22,8 +26,9 @@ class ChatTemplate:
             "raise_exception": _refuse,
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
+        source = _GENERATION_TAG.sub(r"\1with", _source(checkpoint))
         try:
-            self._template = environment.from_string(_source(checkpoint), {**special_tokens, **helpers})
+            self._template = environment.from_string(source, {**special_tokens, **helpers})
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(f"the chat template of {checkpoint.folder} is invalid: {error}") from None
 

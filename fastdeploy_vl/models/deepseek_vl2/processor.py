@@ -15,6 +15,7 @@ from fastdeploy_vl.inputs.pixels import Deviations, Means, scaling, tiles_of
 from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, stored_options
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.deepseek_vl2.config import Settings
+from fastdeploy_vl.validation import brief
 
 _BOS, _EOS, _PAD = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"
 _GROUNDING = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
@@ -65,16 +66,15 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
 
     def plan(self, size: tuple[int, int], options: TilingOptions, image_count: int) -> ImagePlan:
         tile = self._tile
-        canvas = (
-            _best_canvas(size, options.candidate_resolutions)
-            if image_count <= _MAX_TILED_IMAGES
-            else (tile, tile)
-        )
+        for width, height in options.candidate_resolutions:
+            if width % tile or height % tile or width * height > _MAX_TILES * tile * tile:
+                raise InputError(
+                    f"candidate_resolutions: {brief((width, height))} must be "
+                    f"at most {_MAX_TILES} whole tiles of {tile} pixels"
+                )
+        tiled = image_count <= _MAX_TILED_IMAGES
+        canvas = _best_canvas(size, options.candidate_resolutions) if tiled else (tile, tile)
         columns, rows = canvas[0] // tile, canvas[1] // tile
-        if canvas != (columns * tile, rows * tile) or columns * rows > _MAX_TILES:
-            raise InputError(
-                f"candidate_resolutions: {canvas} is not at most {_MAX_TILES} whole tiles of {tile} pixels"
-            )
         order = self._row_order(columns, rows)
 
         def inputs(image: Image.Image) -> dict[str, Array]:

@@ -85,7 +85,7 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
 
 
 def _other_side(size: tuple[int, int], longest: int) -> int:
-    """The short side for a new longest one. The order of operations is transformers', whose rounding counts."""
+    """The short side for a new longest one. The operations are in transformers' order, for its rounding."""
     ratio = size[0] / size[1]
     return int(longest / ratio if ratio >= 1 else longest * ratio)
 
