@@ -37,7 +37,9 @@ def open_checkpoint(model: str | os.PathLike[str], model_types: Collection[str])
     folder = Path(os.path.expanduser(model))  # Path.expanduser raises for unknown users
     remote = isinstance(model, str) and _HUB_ID.fullmatch(model) and not os.path.exists(folder)
     if remote:
-        folder = _download(str(model), ["config.json"])
+        from fastdeploy_vl.checkpoint import hub  # slow to import
+
+        folder = hub.fetch_config(str(model))
     elif not os.path.isdir(folder):  # Path.is_dir raises for over-long names
         raise CheckpointError(
             f"{model} is neither a folder nor a hub id such as deepseek-ai/deepseek-vl2-tiny"
@@ -46,25 +48,13 @@ def open_checkpoint(model: str | os.PathLike[str], model_types: Collection[str])
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in model_types:
         raise CheckpointError(
-            f"{model} has the unsupported model_type {brief(model_type)}; supported are {', '.join(model_types)}"
+            f"{model} has the unsupported model_type {brief(model_type)}; "
+            f"supported are {', '.join(model_types)}"
         )
     if config.get("quantization_config"):
         raise CheckpointError(
             f"{model} was quantized by another tool, which is unsupported: use the original"
         )
     if remote:
-        folder = _download(str(model), ["*.json", "*.jinja", "*.safetensors"])
+        folder = hub.fetch_checkpoint(str(model))
     return Checkpoint(folder, config, list_tensors(folder))
-
-
-def _download(repository: str, patterns: list[str]) -> Path:
-    """Fetches what the cache lacks; offline, the cache alone serves."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub's errors and those of its HTTP client share no base
-        cause = " ".join(str(error).split())[:300]
-        raise CheckpointError(
-            f"{repository} is not a folder here, and cannot be downloaded: {cause}"
-        ) from error

@@ -1,6 +1,7 @@
 """`fastdeploy-vl chat`."""
 
 import contextlib
+import io
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +10,7 @@ import typer
 import fastdeploy_vl
 from fastdeploy_vl import InputError, SamplingParams
 from fastdeploy_vl.cli import options
-from fastdeploy_vl.cli.terminal import printable
+from fastdeploy_vl.cli.terminal import print_error, printable
 
 if TYPE_CHECKING:
     from fastdeploy_vl import Predictor
@@ -72,9 +73,8 @@ def chat(
         **filters,
     )
     overrides = options.processor_kwargs(mm_processor_kwargs)
-    attachments = [
-        _attachment(location) for location in image or ()
-    ]  # a bad one fails before the model loads
+    # A bad image fails here, before the model loads.
+    attachments = [_attachment(location) for location in image or ()]
     opening = [] if system is None else [{"role": "system", "content": system}]
     with fastdeploy_vl.Predictor(
         model,
@@ -120,7 +120,9 @@ def _answer(predictor: "Predictor", params: SamplingParams, messages: list[Messa
 def _converse(
     predictor: "Predictor", params: SamplingParams, opening: list[Message], attachments: list[Message]
 ) -> None:
-    """A line that fails, or whose answer is interrupted, leaves the conversation as it was."""
+    """At a terminal, a failed or interrupted turn is forgotten. In a script it ends the run."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so undecodable bytes give an InputError
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -142,11 +144,12 @@ def _converse(
                 attachments.append(_attachment(argument.strip().strip("'\"")))
             elif line:
                 asked = [*history, _question(line, attachments)]
-                history, attachments = (
-                    [*asked, {"role": "assistant", "content": _answer(predictor, params, asked)}],
-                    [],
-                )
-        except InputError as error:
-            print("error:", printable(str(error), sys.stderr), file=sys.stderr)
-        except KeyboardInterrupt:
-            print()
+                answer = _answer(predictor, params, asked)
+                history, attachments = [*asked, {"role": "assistant", "content": answer}], []
+        except (InputError, KeyboardInterrupt) as error:
+            if not interactive:
+                raise
+            if isinstance(error, InputError):
+                print_error(error)
+            else:
+                print()

@@ -21,7 +21,8 @@ def doctor(
     import paddle
 
     print(
-        f"fastdeploy-vl {fastdeploy_vl.__version__}, Python {platform.python_version()}, Paddle {paddle.__version__}"
+        f"fastdeploy-vl {fastdeploy_vl.__version__}, Python {platform.python_version()}, "
+        f"Paddle {paddle.__version__}"
     )
     print(f"{host.usable_cores()} cores, {host.available_memory() / 1e9:.1f} GB of memory available")
     healthy = _check_kernels()
@@ -41,7 +42,7 @@ def _check_kernels() -> bool:
     deviations = {name: check() for name, check in SelfCheck().all_ops().items()}
     for name, deviation in deviations.items():
         print(f"  {name:<18}{'ok' if deviation <= TOLERANCE else 'WRONG':<7}differs by {deviation:.0e}")
-    return max(deviations.values()) <= TOLERANCE
+    return all(deviation <= TOLERANCE for deviation in deviations.values())
 
 
 def _check_model(model: str) -> None:
@@ -55,5 +56,6 @@ def _check_model(model: str) -> None:
     with fastdeploy_vl.Predictor(model, max_num_seqs=1) as predictor:
         reply = predictor.chat([{"role": "user", "content": content}], params)
     print(
-        f"model: ok; it has a context of {predictor.max_model_len} tokens, and answered in {reply.timings.total:.1f} s"
+        f"model: ok; it has a context of {predictor.max_model_len} tokens, "
+        f"and answered in {reply.timings.total:.1f} s"
     )

@@ -10,7 +10,7 @@ import typer
 from fastdeploy_vl import FastDeployVLError, __version__
 from fastdeploy_vl.cli.chat import chat
 from fastdeploy_vl.cli.doctor import doctor
-from fastdeploy_vl.cli.terminal import printable
+from fastdeploy_vl.cli.terminal import print_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(chat)
@@ -40,5 +40,5 @@ def main() -> None:
     try:
         app(prog_name="fastdeploy-vl")
     except FastDeployVLError as error:
-        print("error:", printable(" ".join(str(error).splitlines()), sys.stderr), file=sys.stderr)
+        print_error(error)
         sys.exit(2)

@@ -1,6 +1,7 @@
 """Writing text that a model or a file supplied."""
 
 import re
+import sys
 from typing import TextIO
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -12,3 +13,7 @@ def printable(text: str, stream: TextIO) -> str:
         text = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
     encoding = stream.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def print_error(error: Exception) -> None:
+    print("error:", printable(" ".join(str(error).splitlines()), sys.stderr), file=sys.stderr)

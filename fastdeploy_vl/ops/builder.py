@@ -59,8 +59,7 @@ def supported_instruction_sets() -> list[str]:
 
 def build(instruction_set: str) -> Path:
     """The path of the library, compiled first unless the cache has it."""
-    extra = shlex.split(os.environ.get("FASTDEPLOY_VL_CXXFLAGS", ""))
-    options = [*_OPTIONS, *INSTRUCTION_SETS[instruction_set][1], *extra]
+    options = [*_OPTIONS, *INSTRUCTION_SETS[instruction_set][1], *_arguments_in("FASTDEPLOY_VL_CXXFLAGS")]
     folder = host.cache_folder() / "ops"
     library = folder / f"{instruction_set}-{_fingerprint(options)}.so"
     if library.exists():
@@ -87,13 +86,21 @@ def _fingerprint(options: Sequence[str]) -> str:
     return digest.hexdigest()[:16]
 
 
+def _arguments_in(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise BuildError(f"{variable} cannot be split into arguments: {error}") from None
+
+
 def _find_compiler() -> list[str]:
-    candidates = (
-        [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["g++"], ["clang++"], ["c++"]]
-    )
-    for command in candidates:
-        if shutil.which(command[0]):
-            return command
+    if chosen := _arguments_in("CXX"):
+        if not shutil.which(chosen[0]):
+            raise BuildError(f"CXX names {chosen[0]}, which was not found")
+        return chosen
+    for name in ("g++", "clang++", "c++"):
+        if shutil.which(name):
+            return [name]
     raise BuildError(
         "no C++ compiler was found: install g++ (on Debian or Ubuntu, `apt install g++`) or set CXX"
     )
@@ -128,7 +135,10 @@ def _compile(compiler: Sequence[str], scratch: Path) -> Path:
 
 
 def _run(command: Sequence[str]) -> None:
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        raise BuildError(f"cannot run {command[0]}: {error.strerror}") from error
     if result.returncode:
         lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])

@@ -1,0 +1,73 @@
+"""Fetching from the Hugging Face hub into its usual cache.
+
+The weights come last, so a snapshot that has them is complete and opens without the hub.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.utils.tqdm import tqdm
+
+from fastdeploy_vl.checkpoint.tensors import list_tensors
+from fastdeploy_vl.errors import CheckpointError
+
+
+class _NoBar(tqdm):
+    """The hub draws bars for a snapshot even when all of it is cached."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+def fetch_config(repository: str) -> Path:
+    """A folder with at least config.json."""
+    return _fetch_small_files(repository, ["config.json"])
+
+
+def fetch_checkpoint(repository: str) -> Path:
+    """Each shard that is not cached gets a progress bar, if stderr is a terminal."""
+    folder = _fetch_small_files(repository, ["*.json", "*.jinja"])
+    if not _has_weights(folder):
+        commit = folder.name
+        with _explained(repository):
+            for name in huggingface_hub.list_repo_files(repository, revision=commit):
+                if name.endswith(".safetensors") and "/" not in name:
+                    huggingface_hub.hf_hub_download(repository, name, revision=commit)
+    return folder
+
+
+def _fetch_small_files(repository: str, patterns: list[str]) -> Path:
+    with _explained(repository):
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    repository, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_NoBar
+                )
+            )
+        except Exception:
+            # Offline, the hub refuses a snapshot that lacks any match, and transformers fetches fewer.
+            config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
+            if isinstance(config, str) and _has_weights(Path(config).parent):
+                return Path(config).parent
+            raise
+
+
+def _has_weights(folder: Path) -> bool:
+    try:
+        return bool(list_tensors(folder))
+    except CheckpointError:
+        return False
+
+
+@contextlib.contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's errors and those of its HTTP client share no base
+        cause = " ".join(str(error).split())[:300]
+        raise CheckpointError(
+            f"{repository} is not a folder here, and cannot be downloaded: {cause}"
+        ) from error
