@@ -1,5 +1,6 @@
 """From a folder or a hub id to a checkpoint on this machine."""
 
+import math
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -23,11 +24,25 @@ class Checkpoint:
 
     def settings(self, schema: type[Model]) -> Model:
         """config.json, validated."""
-        return parse(schema, self.config, str(self.folder / "config.json"), CheckpointError)
+        source = str(self.folder / "config.json")
+        settings = parse(schema, self.config, source, CheckpointError)
+        _check_range(settings.model_dump(), f"{source}: ")
+        return settings
 
     def json(self, name: str) -> dict[str, Any]:
         """An optional file of settings."""
         return read_json(self.folder / name, optional=True)
+
+
+def _check_range(values: Mapping[str, Any], prefix: str) -> None:
+    """Python's JSON has Infinity and integers of any size; the kernels have 32 bits."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            _check_range(value, f"{prefix}{key}.")
+        elif (isinstance(value, float) and not math.isfinite(value)) or (
+            isinstance(value, int) and abs(value) >= 2**31
+        ):
+            raise CheckpointError(f"{prefix}{key}: {brief(value)} is out of range")
 
 
 def open_checkpoint(model: str | os.PathLike[str], model_types: Collection[str]) -> Checkpoint:

@@ -75,6 +75,8 @@ def test_wrong_content(folder, name, content, cause):
         ("vocab_size", 641, r"has shape \[640, \d+\], but config.json implies \[641, \d+\]"),
         ("hidden_size", -1, r"config.json: language_config.hidden_size: .* \(got -1\)"),
         ("hidden_size", "wide", r"hidden_size: .* \(got 'wide'\)"),
+        ("rope_theta", float("inf"), "language_config.rope_theta: inf is out of range"),
+        ("vocab_size", 10**30, "vocab_size: 10+ is out of range"),
         ("topk_method", "best", "topk_method: .*noaux_tc"),
         ("num_experts_per_tok", 999, "num_experts_per_tok must be"),
     ],
