@@ -1,5 +1,6 @@
 """How a reply is generated."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,27 +44,32 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
-                raise InputError(f"{name} must be a number from {least} to {most}, not {brief(value)}")
-        if math.isinf(self.temperature):
-            raise InputError("temperature must be finite")
+            object.__setattr__(self, name, _number(name, getattr(self, name), least, most))
         for name, lowest in _LEAST.items():
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), lowest))
-        whole_number("top_k", self.top_k, -1)
+        object.__setattr__(self, "top_k", whole_number("top_k", self.top_k, -1))
         for name in ("ignore_eos", "skip_special_tokens"):
-            if getattr(self, name) not in (True, False, None):
+            if not isinstance(getattr(self, name), bool | None):
                 raise InputError(f"{name} must be True or False, not {brief(getattr(self, name))}")
         object.__setattr__(self, "stop", _stop_strings(self.stop))
         if not isinstance(self.stop_token_ids, list | tuple | set | frozenset | None):
             raise InputError(f"stop_token_ids must be a list of ids, not {brief(self.stop_token_ids)}")
-        ids = tuple(whole_number("a stop token id", token, 0) for token in self.stop_token_ids or ())
+        ids = tuple(whole_number("each of stop_token_ids", token, 0) for token in self.stop_token_ids or ())
         object.__setattr__(self, "stop_token_ids", ids)
 
     @property
     def greedy(self) -> bool:
         return self.temperature < 1e-5 or self.top_p == 0 or self.top_k == 1
+
+
+def _number(name: str, value: object, least: float, most: float) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            if least <= (number := float(value)) <= most and math.isfinite(number):
+                return number
+    bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+    raise InputError(f"{name} must be a finite number {bounds}, not {brief(value)}")
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

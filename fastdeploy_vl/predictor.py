@@ -1,5 +1,6 @@
 """The Python interface to the embedded engine."""
 
+import gc
 import os
 import weakref
 from collections import deque
@@ -14,7 +15,7 @@ from fastdeploy_vl.engine.engine import Engine
 from fastdeploy_vl.engine.memory import Limits, plan_cache
 from fastdeploy_vl.engine.scheduler import Scheduler
 from fastdeploy_vl.engine.tasks import Generation, Scoring
-from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.errors import CheckpointError, FastDeployVLError, InputError
 from fastdeploy_vl.inputs.images import ImageSource
 from fastdeploy_vl.inputs.messages import Messages
 from fastdeploy_vl.inputs.prompt import Prompt
@@ -55,6 +56,10 @@ class Predictor:
     ) -> None:
         if quantization is not None:
             raise InputError(f"quantization must be None: this version has no {brief(quantization)}")
+        if not isinstance(enable_prefix_caching, bool):
+            raise InputError(
+                f"enable_prefix_caching must be True or False, not {brief(enable_prefix_caching)}"
+            )
         limits = Limits(
             None if max_model_len is None else whole_number("max_model_len", max_model_len, 2),
             whole_number("max_num_seqs", max_num_seqs, 1),
@@ -75,6 +80,7 @@ class Predictor:
         check_tensors(network, tensors)
         plan = plan_cache(network, limits)
         load_weights(network, tensors)
+        gc.collect()  # errors that the hub's client caught leave cycles, which hold this frame and the model
 
         self._vocab_size, self._context, self._max_num_seqs = (
             family.decoder.vocab_size,
@@ -143,7 +149,9 @@ class Predictor:
             for index, own_params in enumerate(each):
                 if len(streams) == window:
                     replies.append(streams.popleft().wait())
-                streams.append(self._start(ready.pop(index, None) or prepare(index), own_params))
+                streams.append(
+                    self._start(ready.pop(index) if index in ready else prepare(index), own_params)
+                )
             return replies + [stream.wait() for stream in streams]
         finally:
             for stream in streams:
@@ -157,7 +165,7 @@ class Predictor:
         *,
         mm_processor_kwargs: ProcessorKwargs = None,
     ) -> Reply:
-        """Continues text that is already in the model's format, or token ids, with a placeholder per image."""
+        """Continues text already in the model's format, or token ids, with a placeholder per image."""
         if not isinstance(images, list | tuple | None):
             raise InputError(f"images must be a list, not {brief(images)}")
         arguments = images or (), mm_processor_kwargs, self._context
@@ -224,33 +232,37 @@ class Predictor:
 
 
 class Stream(Iterator[Piece]):
-    """The pieces of one reply. `close` may be called from any thread."""
+    """The pieces of one reply. `close` may be called from any thread, and ends the iteration."""
 
     def __init__(self, request: Generation, owner: Predictor) -> None:
         self._request: Generation | None = request
-        self._owner = owner  # keeps the predictor alive
+        self._owner: Predictor | None = owner  # kept alive while the stream is open
 
     def __next__(self) -> Piece:
         if (request := self._request) is None:
             raise StopIteration
         try:
             piece = request.receive()
-        except BaseException:
+        except BaseException as error:
+            if self._request is None and isinstance(error, FastDeployVLError):
+                raise StopIteration from None  # closed during the wait
             self.close()
             raise
         if piece.reply:
-            self._request = None
+            self.close()
         return piece
 
     def wait(self) -> Reply:
-        while (reply := next(self).reply) is None:
-            pass
-        return reply
+        for piece in self:
+            if piece.reply:
+                return piece.reply
+        raise FastDeployVLError("the stream is closed")
 
     def close(self) -> None:
         request, self._request = self._request, None
         if request:
             request.cancel()
+        self._owner = None
 
     __del__ = close
 

@@ -1,6 +1,7 @@
 """The thread that schedules and runs all requests."""
 
 import contextlib
+import logging
 import queue
 import threading
 from collections.abc import Iterable, Iterator
@@ -16,37 +17,40 @@ from fastdeploy_vl.errors import FastDeployVLError
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.ops import native
 
+logger = logging.getLogger(__name__)
+
 
 class Engine:
     """`submit` and `close` may be called from any thread."""
 
     def __init__(self, model: EmbeddedModel, plan: CachePlan, scheduler: Scheduler, threads: int) -> None:
         self.scheduler = scheduler
-        self._inbox: queue.SimpleQueue[Request[Any] | None] = (
-            queue.SimpleQueue()
-        )  # None only wakes the thread
-        self._stopped: str | None = None  # why
+        self._inbox: queue.SimpleQueue[Request[Any] | None] = queue.SimpleQueue()  # None only wakes
+        self._stopped = ""  # why, once it has
         self._thread = threading.Thread(
             target=self._serve, args=(model, plan, threads), name="engine", daemon=True
         )
         self._thread.start()
 
     def submit(self, request: Request[Any]) -> None:
+        self._check_running()
         self._inbox.put(request)
-        # Checked afterwards: the thread empties the inbox for the last time after `_stopped` is set.
-        if self._stopped or not self._thread.is_alive():
-            raise FastDeployVLError(
-                self._stopped or "a predictor does not survive a fork: make one in each process"
-            )
+        self._check_running()  # the thread may just have emptied the inbox for the last time
 
     def close(self) -> None:
         """Fails the requests that are still open, and frees the model."""
         self._stopped = self._stopped or "the predictor is closed"
         for request in list(self.scheduler.running):
-            request.fail(FastDeployVLError(self._stopped))  # now, to cut short an image's encoding
+            request.fail(self._stopped)  # now, to cut short an image's encoding
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _check_running(self) -> None:
+        if not self._thread.is_alive() or self._stopped:
+            raise FastDeployVLError(
+                self._stopped or "a predictor does not survive a fork: make one in each process"
+            )
 
     def _serve(self, model: EmbeddedModel, plan: CachePlan, threads: int) -> None:
         scheduler = self.scheduler
@@ -59,13 +63,13 @@ class Engine:
                     self._collect(wait=not (scheduler.running or scheduler.waiting))
                     self._step(runner)
                     scheduler.retire()
-        except Exception as error:
+        except BaseException as error:
             self._stopped = f"the engine stopped: {error!r}"
             raise
         finally:
             self._collect(wait=False)
             for request in (*scheduler.running, *scheduler.waiting):
-                request.fail(FastDeployVLError(self._stopped))
+                request.fail(self._stopped)
             scheduler.retire()
 
     def _collect(self, *, wait: bool) -> None:
@@ -98,8 +102,8 @@ def _failing(requests: Iterable[Request[Any]]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        known = isinstance(error, FastDeployVLError)
+        # Callers get only the message, since the traceback would keep the weights alive.
+        logger.debug("A request failed", exc_info=True)
+        reason = str(error) if isinstance(error, FastDeployVLError) else f"the model failed: {error!r}"
         for request in requests:
-            failure = FastDeployVLError(str(error) if known else f"the model failed: {error!r}")
-            failure.__cause__ = error
-            request.fail(failure)
+            request.fail(reason)

@@ -54,13 +54,13 @@ def plan_cache(model: EmbeddedModel, limits: Limits) -> CachePlan:
     if cache > spare:
         hint = (
             "lower kv_cache_bytes, max_model_len or max_num_batched_tokens"
-            if weights < available
+            if weights + _IMAGE_BYTES < available
             else "use a smaller model"
         )
         raise FastDeployVLError(
-            f"not enough memory on the {placement.device.upper()}: {_size(cache - spare)} short. The weights need "
-            f"{_size(weights)}, the KV cache {_size(cache)} and working space {_size(working)}, "
-            f"but {_size(available)} is available; free some, or {hint}"
+            f"not enough memory on the {placement.device.upper()}: {_size(cache - spare)} short. "
+            f"The weights need {_size(weights)}, the KV cache {_size(cache)} and working space "
+            f"{_size(working)}, but {_size(available)} is available; free some, or {hint}"
         )
     return CachePlan(context, cache // block_bytes)
 

@@ -27,7 +27,7 @@ class Request(ABC, Generic[Output]):
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
         self.features: dict[bytes, Any] = {}  # by image key, until the image's last row has been read
-        self._outputs: queue.SimpleQueue[Output | Exception] = queue.SimpleQueue()
+        self._outputs: queue.SimpleQueue[Output | str] = queue.SimpleQueue()  # a str is why it failed
 
     @abstractmethod
     def accept(self, logits: Array) -> None:
@@ -36,18 +36,18 @@ class Request(ABC, Generic[Output]):
     def emit(self, output: Output) -> None:
         self._outputs.put(output)
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, reason: str) -> None:
         self.finished = True
-        self._outputs.put(error)
+        self._outputs.put(reason)
 
     def cancel(self) -> None:
-        self.fail(FastDeployVLError("the request was cancelled"))
+        self.fail("the request was cancelled")
 
     def receive(self) -> Output:
         """Waits for the next output."""
         output = self._outputs.get()
-        if isinstance(output, Exception):
-            raise output
+        if isinstance(output, str):
+            raise FastDeployVLError(output)
         return output
 
 

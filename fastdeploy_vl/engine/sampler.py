@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.errors import FastDeployVLError
 from fastdeploy_vl.params import SamplingParams
 
@@ -76,6 +76,7 @@ class Sampler:
             totals = kept.cumsum(dtype=np.float64)
             floor = kept[np.searchsorted(totals, params.top_p * totals[-1])]
         # A race of exponential clocks. Unlike a draw along the cumulative sum, its winner seldom
-        # changes when the logits do in their last bits.
-        clocks = self._random.standard_exponential(len(weights), dtype=FLOAT32) + np.float32(1e-30)
+        # changes when the logits do in their last bits. The clocks are float64: one float32 clock in
+        # 2**23 is zero, and would win whatever its weight.
+        clocks = self._random.standard_exponential(len(weights))
         return int(np.where(weights >= max(floor, params.min_p), weights / clocks, -1).argmax())
