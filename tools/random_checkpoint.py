@@ -35,7 +35,7 @@ def write_checkpoint(shape: Shape, folder: Path, seed: int = 0) -> int:
 
     random = np.random.default_rng(seed)
     noise = random.standard_normal(_NOISE_VALUES, np.float32)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(_shards(tensors), 1):
         file = f"model-{number:05}.safetensors"
         save_file({name: _values(name, size, noise, random) for name, size in shard.items()}, folder / file)
