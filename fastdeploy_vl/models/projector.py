@@ -1,9 +1,11 @@
 """DeepSeek's projectors from tower features to decoder embeddings."""
 
 import math
-from itertools import pairwise
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Literal
 
+import paddle
 import paddle.nn.functional as F
 from einops import rearrange
 from paddle import Tensor, nn
@@ -46,6 +48,23 @@ class ProjectorSettings(BaseModel):
         return [self.input_dim, *[self.n_embed] * depth]
 
 
+def layer_names(prefix: str, projector_type: str, count: int, first: int = 0) -> list[str]:
+    """The authors number the activations too."""
+    if projector_type == "linear":
+        return [f"{prefix}.layers"]
+    return [f"{prefix}.layers.{first + 2 * index}" for index in range(count)]
+
+
+def mlp_layers(placement: Placement, width: int, outputs: Mapping[str, int]) -> list[Linear]:
+    """Linear layers by name and output width, with GELU between them."""
+    layers = []
+    for number, (name, output) in enumerate(outputs.items(), 1):
+        activation = Activation.GELU if number < len(outputs) else Activation.IDENTITY
+        layers.append(Linear(placement, width, {name: output}, bias=True, activation=activation))
+        width = output
+    return layers
+
+
 class Projector(nn.Layer):
     """[tiles * grid * grid, input_dim] -> [tiles * output_grid * output_grid, n_embed]."""
 
@@ -59,13 +78,9 @@ class Projector(nn.Layer):
             self.layers.append(
                 Linear(placement, 4 * self.width, {f"{prefix}.token_pooling_layer": self.width}, bias=True)
             )
-        steps = list(pairwise(settings.widths()))
-        for index, (inputs, outputs) in enumerate(steps):
-            name = (
-                f"{prefix}.layers" if settings.projector_type == "linear" else f"{prefix}.layers.{2 * index}"
-            )
-            activation = Activation.GELU if index < len(steps) - 1 else Activation.IDENTITY
-            self.layers.append(Linear(placement, inputs, {name: outputs}, bias=True, activation=activation))
+        width, *outputs = settings.widths()
+        names = layer_names(prefix, settings.projector_type, len(outputs))
+        self.layers.extend(mlp_layers(placement, width, dict(zip(names, outputs, strict=True))))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.merge > 1:
@@ -73,6 +88,37 @@ class Projector(nn.Layer):
             x = F.pad(x.reshape([-1, self.grid, self.grid, self.width]), [0, 0, 0, extra, 0, extra, 0, 0])
             pattern = "n (h dy) (w dx) c -> (n h w) (c dy dx)"
             x = rearrange(x[:, :span, :span], pattern, dy=self.merge, dx=self.merge)
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+@dataclass(frozen=True)
+class AlignerConfig:
+    hidden: int
+    layers: tuple[str, ...]  # the names of linear layers that each give `hidden` outputs
+    halves: tuple[str, ...] = ()  # with two towers, those that first take each to half of `hidden`
+
+
+class Aligner(nn.Layer):
+    """DeepSeek-VL's projector: [rows, width] from each tower, in the order of `widths` -> [rows, hidden]."""
+
+    def __init__(self, placement: Placement, config: AlignerConfig, widths: list[int]) -> None:
+        super().__init__()
+        activation = Activation.GELU if config.layers else Activation.IDENTITY
+        self.halves = nn.LayerList(
+            [
+                Linear(placement, width, {name: config.hidden // 2}, bias=True, activation=activation)
+                for name, width in zip(config.halves, widths, strict=False)
+            ]
+        )
+        width = config.hidden if config.halves else widths[0]
+        self.layers = nn.LayerList(mlp_layers(placement, width, dict.fromkeys(config.layers, config.hidden)))
+
+    def forward(self, *features: Tensor) -> Tensor:
+        x = features[0]
+        if len(self.halves):
+            x = paddle.concat([half(features[index]) for index, half in enumerate(self.halves)], axis=1)
         for layer in self.layers:
             x = layer(x)
         return x

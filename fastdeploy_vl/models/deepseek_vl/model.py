@@ -1,0 +1,99 @@
+"""DeepSeek-VL's image encoder and its place among the families."""
+
+from paddle import Tensor
+
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.checkpoint.tensors import StoredTensor
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.models.decoder_config import MAX_LAYERS
+from fastdeploy_vl.models.deepseek_vl.config import Settings
+from fastdeploy_vl.models.deepseek_vl.processor import DeepseekVlProcessor, TransformersProcessor
+from fastdeploy_vl.models.deepseek_vl.sam import SamTower
+from fastdeploy_vl.models.deepseek_vl.towers import Towers
+from fastdeploy_vl.models.deepseek_vl.transformers_config import SIGLIP_PREFIX, TransformersSettings
+from fastdeploy_vl.models.encoder import ImageEncoder, scale_pixels
+from fastdeploy_vl.models.family import Family
+from fastdeploy_vl.models.projector import Aligner
+from fastdeploy_vl.models.siglip import SiglipTower
+
+_SAM_PEAK_MAPS = 40  # memory peaks in a global block, whose widened heads take this many feature maps
+
+
+class DeepseekVlEncoder(ImageEncoder):
+    """Each tower takes unscaled pixels [1, size, size, 3]; the `high_res` ones are SAM's."""
+
+    def __init__(self, placement: Placement, towers: Towers) -> None:
+        super().__init__()
+        self.siglip = SiglipTower(placement, towers.siglip)
+        self.sam = SamTower(placement, towers.sam) if towers.sam else None
+        self.aligner = Aligner(placement, towers.aligner, towers.widths)
+        if towers.sam:
+            feature_map = towers.sam.grid**2 * towers.sam.width * placement.activations.itemsize
+            self.working_bytes = max(self.working_bytes, _SAM_PEAK_MAPS * feature_map)
+
+    def forward(
+        self,
+        pixels: Tensor,
+        scaling: Tensor,
+        high_res_pixels: Tensor | None = None,
+        high_res_scaling: Tensor | None = None,
+    ) -> Tensor:
+        features = self.siglip(scale_pixels(pixels, scaling))
+        if self.sam is None or high_res_pixels is None or high_res_scaling is None:
+            return self.aligner(features)
+        return self.aligner(self.sam(scale_pixels(high_res_pixels, high_res_scaling)), features)
+
+
+class DeepseekVl(Family):
+    unused = (
+        "vision_model.vision_tower.attn_pool.",
+        "vision_model.vision_tower_low.vision_tower.attn_pool.",
+        "vision_model.high_layer_norm.",
+        "vision_model.low_layer_norm.",
+    )
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.settings = checkpoint.settings(Settings)
+        self.towers = self.settings.towers(checkpoint.tensors)
+        self.decoder = self.settings.language_config.decoder(
+            "language_model.model", "language_model.lm_head", checkpoint.tensors
+        )
+
+    def processor(self) -> DeepseekVlProcessor:
+        return DeepseekVlProcessor(self.checkpoint, self.settings)
+
+    def image_encoder(self, placement: Placement) -> DeepseekVlEncoder:
+        return DeepseekVlEncoder(placement, self.towers)
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Without the blocks that come after `select_layer`."""
+        tower = self.towers.siglip
+        skipped = tuple(f"{tower.prefix}.blocks.{index}." for index in range(tower.layers, MAX_LAYERS))
+        return {name: tensor for name, tensor in super().tensors().items() if not name.startswith(skipped)}
+
+
+class TransformersDeepseekVl(Family):
+    unused = ("model.vision_model.head.", f"{SIGLIP_PREFIX}.head.")
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        settings = checkpoint.settings(TransformersSettings)
+        self.towers = settings.towers()
+        self.decoder = settings.text_config.decoder(
+            "model.language_model", "lm_head", checkpoint.tensors, tied=settings.tie_word_embeddings
+        )
+
+    def processor(self) -> TransformersProcessor:
+        return TransformersProcessor(self.checkpoint, self.towers)
+
+    def image_encoder(self, placement: Placement) -> DeepseekVlEncoder:
+        return DeepseekVlEncoder(placement, self.towers)
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Some versions of transformers save SigLIP without its inner `vision_model` level."""
+        tensors = super().tensors()
+        if any(name.startswith(SIGLIP_PREFIX) for name in tensors):
+            return tensors
+        outer, inner = "model.vision_model.", f"{SIGLIP_PREFIX}."
+        return {name.replace(outer, inner, 1): tensor for name, tensor in tensors.items()}

@@ -1,0 +1,162 @@
+"""DeepSeek-VL's chat format and its padded squares, as the authors make them and as transformers does."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel, Field
+
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.inputs.messages import Turn
+from fastdeploy_vl.inputs.pixels import Deviations, Means, ScalingOptions
+from fastdeploy_vl.inputs.processor import ImagePlan, Processor, stored_options
+from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
+from fastdeploy_vl.inputs.tokenizer import Tokenizer
+from fastdeploy_vl.models.deepseek_vl.config import Settings, TowerSettings
+from fastdeploy_vl.models.deepseek_vl.towers import Towers
+from fastdeploy_vl.validation import parse
+
+SYSTEM_PROMPT = (
+    "You are a helpful language and vision assistant. You are able to understand the visual content "
+    "that the user provides, and assist the user with a variety of tasks using natural language."
+)
+_BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+class SquareOptions(ScalingOptions):
+    image_mean: Means = _CLIP_MEAN  # also the colour of the padding
+    image_std: Deviations = _CLIP_STD
+    min_size: int = Field(default=14, gt=0, le=4096)  # a thinner image is stretched to it
+
+
+class HighResOptions(SquareOptions):
+    """transformers' options for two towers. Those without `high_res` are for SigLIP's copy."""
+
+    high_res_resample: Image.Resampling = Image.Resampling.BICUBIC
+    high_res_image_mean: Means = _CLIP_MEAN
+    high_res_image_std: Deviations = _CLIP_STD
+
+    def high_res(self) -> SquareOptions:
+        names = ("resample", "image_mean", "image_std")
+        return self.model_copy(update={name: getattr(self, f"high_res_{name}") for name in names})
+
+
+class _PromptSettings(BaseModel):
+    image_tag: Literal["<image_placeholder>"] = "<image_placeholder>"
+    sft_format: Literal["deepseek"] = "deepseek"
+    add_special_token: Literal[False] = False
+
+
+class _SquareProcessor(Processor[SquareOptions]):
+    """Every image becomes one square, and takes the same number of tokens."""
+
+    placeholder = marker = "<image_placeholder>"
+
+    def __init__(self, checkpoint: Checkpoint, schema: type[SquareOptions], grid: int) -> None:
+        tokenizer = Tokenizer(checkpoint, [self.placeholder])
+        # The config implies Llama's end token, which is an ordinary one in this vocabulary.
+        self.eos, bos = tokenizer.roles.get("eos_token", _EOS), tokenizer.roles.get("bos_token", _BOS)
+        options = stored_options(checkpoint, schema)
+        super().__init__(checkpoint, tokenizer, options, stop_tokens=[self.eos], bos_token=bos)
+        self.tokens_per_image = grid * grid
+
+
+class DeepseekVlProcessor(_SquareProcessor):
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        name = "processor_config.json"
+        parse(_PromptSettings, checkpoint.json(name), str(checkpoint.folder / name), CheckpointError)
+        self._siglip, self._sam = settings.siglip, settings.sam
+        self.image_size = (self._sam or self._siglip).image_size
+        super().__init__(checkpoint, SquareOptions, self._siglip.grid)
+
+    def transcript(self, system: str, turns: Iterable[tuple[str, str]]) -> str:
+        """The authors' format for turns of ("User" or "Assistant", text). An empty turn is left open."""
+        pieces = [f"{system}\n\n"] if system else []
+        for role, text in turns:
+            end = "\n\n" if role == "User" else self.eos
+            pieces.append(f"{role}: {text.strip()}{end}" if text.strip() else f"{role}:")
+        return "".join(pieces).strip()
+
+    def render(self, turns: Sequence[Turn]) -> list[str]:
+        """A system message replaces the default one. A last turn of the assistant's is continued."""
+        for index, turn in enumerate(turns):
+            if turn.role == "system" and index:
+                raise InputError(f"messages[{index}]: this model takes a system message only at the start")
+        texts = [(turn.role.capitalize(), turn.text(self.marker)) for turn in turns]
+        system = texts.pop(0)[1].strip() if turns[0].role == "system" else SYSTEM_PROMPT
+        if turns[-1].role != "assistant":
+            texts.append(("Assistant", ""))
+        return [self.transcript(system, texts).removesuffix(self.eos)]
+
+    def plan(self, size: tuple[int, int], options: SquareOptions, image_count: int) -> ImagePlan:
+        side = self.image_size
+        width, height = (int(edge / max(size) * side) for edge in size)
+
+        def inputs(image: Image.Image) -> dict[str, Array]:
+            square, scaling = _square(image, (width, height), side, options), _scaling(options, self._siglip)
+            if self._sam is None:
+                return {"pixels": np.asarray(square)[None], "scaling": scaling}
+            return {
+                "pixels": _unrounded_copy(square, self._siglip.image_size)[None],
+                "scaling": scaling,
+                "high_res_pixels": np.asarray(square)[None],
+                "high_res_scaling": _scaling(options, self._sam),
+            }
+
+        return ImagePlan([self.placeholder_id] * self.tokens_per_image, inputs)
+
+
+class TransformersProcessor(_SquareProcessor):
+    def __init__(self, checkpoint: Checkpoint, towers: Towers) -> None:
+        super().__init__(checkpoint, HighResOptions if towers.sam else SquareOptions, towers.siglip.grid)
+        self._siglip, self._sam = towers.siglip, towers.sam
+        self._template = ChatTemplate(checkpoint, self.tokenizer.roles)
+
+    def render(self, turns: Sequence[Turn]) -> list[str]:
+        return [self._template.render([with_parts(turn) for turn in turns])]
+
+    def plan(self, size: tuple[int, int], options: SquareOptions, image_count: int) -> ImagePlan:
+        def inputs(image: Image.Image) -> dict[str, Array]:
+            high_res = {}
+            if self._sam and isinstance(options, HighResOptions):
+                image = _rounded_square(image, self._sam.image_size, options.high_res())
+                high_res["high_res_pixels"] = np.asarray(image)[None]
+                high_res["high_res_scaling"] = options.high_res().scaling()
+            square = _rounded_square(image, self._siglip.image_size, options)
+            return {"pixels": np.asarray(square)[None], "scaling": options.scaling(), **high_res}
+
+        return ImagePlan([self.placeholder_id] * self.tokens_per_image, inputs)
+
+
+def _square(image: Image.Image, size: tuple[int, int], side: int, options: SquareOptions) -> Image.Image:
+    """The image at `size`, in the middle of a square of the mean colour."""
+    width, height = (min(max(edge, options.min_size), side) for edge in size)
+    red, green, blue = (min(int(255 * mean), 255) for mean in options.image_mean)
+    square = Image.new("RGB", (side, side), (red, green, blue))
+    square.paste(image.resize((width, height), options.resample), ((side - width) // 2, (side - height) // 2))
+    return square
+
+
+def _rounded_square(image: Image.Image, side: int, options: SquareOptions) -> Image.Image:
+    """transformers rounds the short side, which the authors floor."""
+    scale = side / max(image.size)
+    return _square(image, (round(image.width * scale), round(image.height * scale)), side, options)
+
+
+def _unrounded_copy(square: Image.Image, side: int) -> Array:
+    """float32 [side, side, 3]: an antialiased bilinear resize that is not rounded to 8 bits."""
+    bands = [band.convert("F").resize((side, side), Image.Resampling.BILINEAR) for band in square.split()]
+    return np.stack([np.asarray(band) for band in bands], axis=-1)
+
+
+def _scaling(options: SquareOptions, tower: TowerSettings) -> Array:
+    """The processor's scaling followed by the tower's own."""
+    if tower.pixel_mean is None or tower.pixel_std is None:
+        return options.scaling()
+    factor, offset = options.scaling()
+    combined: Array = np.stack([factor, offset - tower.pixel_mean]) / tower.pixel_std
+    return combined.astype(FLOAT32)
