@@ -1,5 +1,6 @@
 """Vision-language models on PaddlePaddle. The names exported here are the whole Python interface."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from fastdeploy_vl.errors import CheckpointError, FastDeployVLError, InputError
@@ -7,28 +8,38 @@ from fastdeploy_vl.params import SamplingParams
 from fastdeploy_vl.reply import Piece, Reply, Timings
 
 if TYPE_CHECKING:
+    from fastdeploy_vl.inputs.embedding import ImageEmbedding
+    from fastdeploy_vl.models.deepseek_vl.chat_processor import VLChatProcessor, load_pil_images
     from fastdeploy_vl.predictor import Predictor
 
 __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "FastDeployVLError",
+    "ImageEmbedding",
     "InputError",
     "Piece",
     "Predictor",
     "Reply",
     "SamplingParams",
     "Timings",
+    "VLChatProcessor",
+    "load_pil_images",
 ]
+
+_LATE = {
+    "ImageEmbedding": "inputs.embedding",
+    "Predictor": "predictor",
+    "VLChatProcessor": "models.deepseek_vl.chat_processor",
+    "load_pil_images": "models.deepseek_vl.chat_processor",
+}
 
 
 def __getattr__(name: str) -> object:
-    """Puts off importing Paddle until the predictor is asked for."""
-    if name != "Predictor":
+    """Puts off importing Paddle until something that needs it is asked for."""
+    if name not in _LATE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from fastdeploy_vl.runtime import import_paddle
 
     import_paddle()
-    from fastdeploy_vl.predictor import Predictor
-
-    return Predictor
+    return getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)

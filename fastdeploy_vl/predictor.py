@@ -1,6 +1,7 @@
 """The Python interface to the embedded engine."""
 
 import gc
+import itertools
 import os
 import weakref
 from collections import deque
@@ -13,9 +14,11 @@ from fastdeploy_vl import host
 from fastdeploy_vl.engine.blocks import BlockManager
 from fastdeploy_vl.engine.engine import Engine
 from fastdeploy_vl.engine.memory import Limits, plan_cache
+from fastdeploy_vl.engine.request import Output, Request
 from fastdeploy_vl.engine.scheduler import Scheduler
-from fastdeploy_vl.engine.tasks import Generation, Scoring
+from fastdeploy_vl.engine.tasks import Encoding, Generation, Scoring
 from fastdeploy_vl.errors import CheckpointError, FastDeployVLError, InputError
+from fastdeploy_vl.inputs.embedding import ImageEmbedding
 from fastdeploy_vl.inputs.images import ImageSource
 from fastdeploy_vl.inputs.messages import Messages
 from fastdeploy_vl.inputs.prompt import Prompt
@@ -31,6 +34,7 @@ ProcessorKwargs = Mapping[str, Any] | None
 
 _GREEDY = SamplingParams(temperature=0)
 _MAX_THREADS = 1024
+_IMAGES_AT_ONCE = 8  # in `encode_images`: bounds the pixels held, and the pause for other requests
 
 
 class Predictor:
@@ -80,6 +84,7 @@ class Predictor:
         check_tensors(network, tensors)
         plan = plan_cache(network, limits)
         load_weights(network, tensors)
+        self._processor.encoder_fingerprint = network.image_encoder.fingerprint()
         gc.collect()  # errors that the hub's client caught leave cycles, which hold this frame and the model
 
         self._vocab_size, self._context, self._max_num_seqs = (
@@ -160,7 +165,7 @@ class Predictor:
     def generate(
         self,
         prompt: str | Sequence[int],
-        images: Sequence[ImageSource] | None = None,
+        images: Sequence[ImageSource | ImageEmbedding] | None = None,
         params: SamplingParams | None = None,
         *,
         mm_processor_kwargs: ProcessorKwargs = None,
@@ -187,12 +192,27 @@ class Predictor:
             )
         if not targets:
             return []
-        request = Scoring(self._within_vocabulary(prompt), targets)
-        try:
-            self._engine.submit(request)
-            return request.receive()
-        finally:
-            request.cancel()
+        return self._result(Scoring(self._within_vocabulary(prompt), targets))
+
+    def encode_images(
+        self, images: Sequence[ImageSource], *, mm_processor_kwargs: ProcessorKwargs = None
+    ) -> list[ImageEmbedding]:
+        """One embedding per image. A later request that passes it instead gets the same answer."""
+        if not isinstance(images, list | tuple):
+            raise InputError(f"images must be a list, not {brief(images)}")
+        processor, embeddings = self._processor, []
+        options = processor.with_overrides(mm_processor_kwargs)
+        for first in range(0, len(images), _IMAGES_AT_ONCE):
+            numbered = enumerate(images[first : first + _IMAGES_AT_ONCE], first + 1)
+            forms = [processor.alone(image, f"image {n}", options, self._context) for n, image in numbered]
+            features = iter(self._result(Encoding(Prompt([], tuple(itertools.chain(*forms))))))
+            for own in forms:
+                embeddings.append(
+                    ImageEmbedding.of(
+                        [(next(features), f.expansion) for f in own], processor.encoder_fingerprint
+                    )
+                )
+        return embeddings
 
     def close(self) -> None:
         """Frees the model. Requests that are still open fail."""
@@ -203,6 +223,13 @@ class Predictor:
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
+
+    def _result(self, request: Request[Output]) -> Output:
+        try:
+            self._engine.submit(request)
+            return request.receive()
+        finally:
+            request.cancel()
 
     def _chat_prompt(self, messages: Messages, overrides: ProcessorKwargs) -> Prompt:
         return self._processor.from_messages(messages, overrides, self._context)

@@ -12,6 +12,7 @@ GOLDEN = Path(__file__).parent / "golden"
 IMAGES = GOLDEN / "images"
 REAL_SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TOLERANCE = 5e-4
+SMALL = sorted(path.parent.name for path in GOLDEN.glob("*/checkpoint"))
 
 
 def checkpoint_of(fixture):
@@ -22,16 +23,21 @@ def cases_of(fixture, file="cases.json"):
     """The cases by name, with absolute image paths."""
     cases = json.loads((GOLDEN / fixture / file).read_text(encoding="utf-8"))
     for case in cases:
-        for part in _image_parts(case):
+        for part in image_parts(case):
             part["image_url"]["url"] = str(GOLDEN / part["image_url"]["url"])
     return {case["name"]: case for case in cases}
 
 
+def chat_cases(fixture):
+    """Those that `chat` reproduces: for dots.ocr, the prompt's string form."""
+    return cases_of(fixture, "cases-string.json" if fixture.startswith("dots-ocr") else "cases.json")
+
+
 def images_of(case):
-    return [part["image_url"]["url"] for part in _image_parts(case)]
+    return [part["image_url"]["url"] for part in image_parts(case)]
 
 
-def _image_parts(case):
+def image_parts(case):
     lists = [message["content"] for message in case["messages"] if not isinstance(message["content"], str)]
     return [part for parts in lists for part in parts if part["type"] == "image_url"]
 

@@ -38,7 +38,66 @@ def _deepseek_vl2(hidden: int, heads: int, **language: Any) -> Shape:
     return Shape(config, _DEEPSEEK_TOKENS)
 
 
+def _deepseek_vl(hidden: int, vision: dict[str, Any], aligner: str, **language: Any) -> dict[str, Any]:
+    return {
+        "model_type": "multi_modality",
+        "vision_config": vision,
+        "aligner_config": {
+            "cls": "MlpProjector",
+            "params": {"projector_type": aligner, "depth": 2, "input_dim": 1024, "n_embed": hidden},
+        },
+        "language_config": {
+            "hidden_size": hidden,
+            "vocab_size": 102400,
+            "max_position_embeddings": 16384,
+            **language,
+        },
+    }
+
+
+def _template(marker: str) -> dict[str, Any]:
+    """Enough of a chat template for a model that talks noise."""
+    parts = "{% for p in m.content %}{{ p.text if p.type == 'text' else '" + marker + "' }}{% endfor %}"
+    turn = "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    return {"chat_template.json": {"chat_template": "{% for m in messages %}" + turn + "{% endfor %}"}}
+
+
+_SIGLIP_LARGE = {"model_name": "siglip_large_patch16_384", "image_size": 384, "select_layer": -1}
+_DOTS_MARKER = ["<|img|>", "<|imgpad|>", "<|endofimg|>"]
+_PADDLEOCR_MARKER = ["<|IMAGE_START|>", "<|IMAGE_PLACEHOLDER|>", "<|IMAGE_END|>"]
+
 SHAPES = {
+    "deepseek-vl-1.3b-chat": Shape(
+        _deepseek_vl(
+            2048,
+            {"cls": "CLIPVisionTower", "params": _SIGLIP_LARGE},
+            "mlp_gelu",
+            intermediate_size=5632,
+            num_attention_heads=16,
+            num_hidden_layers=24,
+        ),
+        _DEEPSEEK_TOKENS,
+        {"preprocessor_config.json": {"image_size": 384, "image_mean": 0.5, "image_std": 0.5}},
+    ),
+    "dots-ocr": Shape(
+        {
+            "model_type": "dots_ocr",
+            "hidden_size": 1536,
+            "intermediate_size": 8960,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 12,
+            "num_key_value_heads": 2,
+            "max_position_embeddings": 131072,
+            "rope_theta": 1000000,
+        },
+        ["<|endoftext|>", "<|endofassistant|>", *_DOTS_MARKER],
+        _template("".join(_DOTS_MARKER)),
+    ),
+    "paddleocr-vl": Shape(
+        {"model_type": "paddleocr_vl", "tie_word_embeddings": False},
+        ["<s>", "</s>", *_PADDLEOCR_MARKER],
+        _template("".join(_PADDLEOCR_MARKER)),
+    ),
     "deepseek-vl2-tiny": _deepseek_vl2(
         1280, 10, num_hidden_layers=12, intermediate_size=6848, moe_intermediate_size=896, use_mla=False
     ),

@@ -41,6 +41,20 @@ int mla_scratch(const FdvlMlaRopeCache& args) { return round_up(args.rope_dim, 1
 
 }  // namespace
 
+size_t fdvl_cpu_rotate_qk_workspace(const FdvlRotateQk*, int32_t) { return 0; }
+
+FdvlStatus fdvl_cpu_rotate_qk(const FdvlRotateQk* args, const FdvlContext* context) {
+  if (args->dtype != FDVL_FLOAT32) return FDVL_UNSUPPORTED;
+  const int heads = args->heads, width = args->head_dim;
+  parallel_rows(context->threads, args->tokens, 2 * heads * width, [&](int64_t token, int) {
+    float* head = static_cast<float*>(args->qkv) + token * 3 * heads * width;
+    for (int h = 0; h < 2 * heads; ++h, head += width) {
+      rotate_halves(head, args->cos_sin + token * width, width, head);
+    }
+  });
+  return FDVL_OK;
+}
+
 size_t fdvl_cpu_rope_cache_workspace(const FdvlRopeCache*, int32_t) { return 0; }
 
 FdvlStatus fdvl_cpu_rope_cache(const FdvlRopeCache* args, const FdvlContext* context) {

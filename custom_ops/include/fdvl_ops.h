@@ -106,6 +106,14 @@ typedef struct {
   float scale;
 } FdvlVarlenAttention;
 
+// Rotates the halves of each query and key head in place, for the towers.
+typedef struct {
+  void* qkv;             // [tokens, 3, heads, head_dim]
+  const float* cos_sin;  // [tokens, 2, head_dim / 2]
+  FdvlDType dtype;
+  int32_t tokens, heads, head_dim;
+} FdvlRotateQk;
+
 // Rotates the halves of each query and key head, and appends keys and values to the cache.
 typedef struct {
   const void* qkv;       // [tokens, heads + 2 * kv_heads, head_dim]
@@ -192,6 +200,7 @@ FDVL_DECLARE_KERNEL(cpu, embed, FdvlEmbed)
 FDVL_DECLARE_KERNEL(cpu, linear, FdvlLinear)
 FDVL_DECLARE_KERNEL(cpu, norm, FdvlNorm)
 FDVL_DECLARE_KERNEL(cpu, varlen_attention, FdvlVarlenAttention)
+FDVL_DECLARE_KERNEL(cpu, rotate_qk, FdvlRotateQk)
 FDVL_DECLARE_KERNEL(cpu, rope_cache, FdvlRopeCache)
 FDVL_DECLARE_KERNEL(cpu, paged_attention, FdvlPagedAttention)
 FDVL_DECLARE_KERNEL(cpu, mla_rope_cache, FdvlMlaRopeCache)

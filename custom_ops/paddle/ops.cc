@@ -89,6 +89,19 @@ Tensors varlen_attention(const Tensor& qkv, const Tensor& cu_seqlens, int heads,
   return call.launch(args, FDVL_KERNEL(varlen_attention));
 }
 
+void rotate_qk(Tensor& qkv, const Tensor& cos_sin) {
+  Call call(qkv);
+  FdvlRotateQk args{};
+  args.tokens = extent(qkv, 2, 0, "qkv");
+  args.head_dim = extent(cos_sin, 2, 1, "cos_sin");
+  PD_CHECK(args.head_dim > 0 && args.head_dim % 2 == 0, "the head size must be even");
+  args.heads = extent(qkv, 2, 1, "qkv") / (3 * args.head_dim);
+  args.dtype = float_type(qkv);
+  args.qkv = call.pointer(qkv, qkv.dtype(), {args.tokens, 3 * args.heads * args.head_dim}, "qkv");
+  args.cos_sin = call.floats(cos_sin, {args.tokens, args.head_dim}, "cos_sin");
+  call.launch(args, FDVL_KERNEL(rotate_qk));
+}
+
 // The fields that FdvlRopeCache and FdvlPagedAttention share; `x` has `extra` heads per key head.
 template <class Args>
 Args describe_heads(Call& call, const Tensor& x, int extra, const Tensor& keys, const Tensor& values,
@@ -239,6 +252,12 @@ PD_BUILD_OP(fdvl_varlen_attention)
     .Attrs({"heads: int", "scale: float"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fdvl::varlen_attention));
+
+PD_BUILD_OP(fdvl_rotate_qk)
+    .Inputs({"qkv", "cos_sin"})
+    .Outputs({"out"})
+    .SetInplaceMap({{"qkv", "out"}})
+    .SetKernelFn(PD_KERNEL(fdvl::rotate_qk));
 
 PD_BUILD_OP(fdvl_rope_cache)
     .Inputs({"qkv", "cos_sin", "keys", "values", Vec("step")})

@@ -27,10 +27,10 @@ def fetch_config(repository: str) -> Path:
     return _fetch_small_files(repository, ["config.json"])
 
 
-def fetch_checkpoint(repository: str) -> Path:
+def fetch_checkpoint(repository: str, *, weights: bool = True) -> Path:
     """Each shard that is not cached gets a progress bar, if stderr is a terminal."""
     folder = _fetch_small_files(repository, ["*.json", "*.jinja"])
-    if not _has_weights(folder):
+    if weights and not _has_weights(folder):
         commit = folder.name
         with _explained(repository):
             for name in huggingface_hub.list_repo_files(repository, revision=commit):

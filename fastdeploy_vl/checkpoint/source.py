@@ -45,7 +45,9 @@ def _check_range(values: Mapping[str, Any], prefix: str) -> None:
             raise CheckpointError(f"{prefix}{key}: {brief(value)} is out of range")
 
 
-def open_checkpoint(model: str | os.PathLike[str], model_types: Collection[str]) -> Checkpoint:
+def open_checkpoint(
+    model: str | os.PathLike[str], model_types: Collection[str], *, weights: bool = True
+) -> Checkpoint:
     """A model of another type is refused before its weights are downloaded."""
     if not isinstance(model, str | os.PathLike) or not str(model):
         raise CheckpointError(f"the model must be a folder or a hub id, not {brief(model)}")
@@ -71,5 +73,5 @@ def open_checkpoint(model: str | os.PathLike[str], model_types: Collection[str])
             f"{model} was quantized by another tool, which is unsupported: use the original"
         )
     if remote:
-        folder = hub.fetch_checkpoint(str(model))
-    return Checkpoint(folder, config, list_tensors(folder))
+        folder = hub.fetch_checkpoint(str(model), weights=weights)
+    return Checkpoint(folder, config, list_tensors(folder) if weights else {})

@@ -18,7 +18,7 @@ class Batch:
 
     def __init__(self, slots: int, tokens: int, max_blocks: int, rope: Rope) -> None:
         self._rope = rope
-        self._ids, self._positions = np.zeros((2, tokens), np.int32)
+        self._ids, self._positions = np.zeros(tokens, np.int32), np.zeros((3, tokens), np.int32)
         self._cos_sin = np.zeros((tokens, rope.width), FLOAT32)
         self._starts = np.zeros(slots + 1, np.int32)
         self._lengths = np.zeros((3, slots), np.int32)  # this time, encoder, decoder
@@ -30,7 +30,7 @@ class Batch:
             request, start, end = chunk
             count = end - start
             self._ids[row : row + count] = request.token_ids[start:end]
-            self._positions[row : row + count] = range(start, end)
+            self._positions[:, row : row + count] = request.prompt.positions(start, end)
             self._lengths[:, slot] = count, 0 if chunk.decoding else count, start
             self._tables[slot, : len(request.blocks)] = request.blocks
             self._starts[slot + 1] = row = row + count

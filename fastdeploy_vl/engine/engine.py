@@ -13,6 +13,7 @@ from fastdeploy_vl.engine.memory import CachePlan
 from fastdeploy_vl.engine.request import Request
 from fastdeploy_vl.engine.runner import Runner
 from fastdeploy_vl.engine.scheduler import Scheduler
+from fastdeploy_vl.engine.tasks import Encoding
 from fastdeploy_vl.errors import FastDeployVLError
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.ops import native
@@ -26,6 +27,7 @@ class Engine:
     def __init__(self, model: EmbeddedModel, plan: CachePlan, scheduler: Scheduler, threads: int) -> None:
         self.scheduler = scheduler
         self._inbox: queue.SimpleQueue[Request[Any] | None] = queue.SimpleQueue()  # None only wakes
+        self._encodings: list[Encoding] = []  # they need no cache, so they bypass the scheduler
         self._stopped = ""  # why, once it has
         self._thread = threading.Thread(
             target=self._serve, args=(model, plan, threads), name="engine", daemon=True
@@ -40,7 +42,7 @@ class Engine:
     def close(self) -> None:
         """Fails the requests that are still open, and frees the model."""
         self._stopped = self._stopped or "the predictor is closed"
-        for request in list(self.scheduler.running):
+        for request in [*self.scheduler.running, *self._encodings]:
             request.fail(self._stopped)  # now, to cut short an image's encoding
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
@@ -60,7 +62,8 @@ class Engine:
             runner = Runner(model, plan)
             with paddle.no_grad():
                 while not self._stopped:
-                    self._collect(wait=not (scheduler.running or scheduler.waiting))
+                    self._collect(wait=not (scheduler.running or scheduler.waiting or self._encodings))
+                    self._encode(runner)
                     self._step(runner)
                     scheduler.retire()
         except BaseException as error:
@@ -68,21 +71,32 @@ class Engine:
             raise
         finally:
             self._collect(wait=False)
-            for request in (*scheduler.running, *scheduler.waiting):
+            for request in (*scheduler.running, *scheduler.waiting, *self._encodings):
                 request.fail(self._stopped)
             scheduler.retire()
 
     def _collect(self, *, wait: bool) -> None:
         while wait or not self._inbox.empty():
-            if request := self._inbox.get():
+            request, wait = self._inbox.get(), False
+            if isinstance(request, Encoding):
+                self._encodings.append(request)
+            elif request:
                 self.scheduler.waiting.append(request)
-            wait = False
+
+    def _encode(self, runner: Runner) -> None:
+        """One between two steps, so that replies keep coming."""
+        for request in self._encodings[:1]:
+            with _failing([request]):
+                runner.images.provide(request, request.prompt.images)
+                request.deliver()
+            self._encodings.remove(request)
 
     def _step(self, runner: Runner) -> None:
         chunks = self.scheduler.schedule()
-        for chunk in chunks:
-            with _failing([chunk.request]):
-                runner.encode_images(chunk)
+        for request, start, end in chunks:
+            if images := request.prompt.images_in(start, end):
+                with _failing([request]):
+                    runner.images.provide(request, images)
         if not (chunks := [chunk for chunk in chunks if not chunk.request.finished]):
             return
         with _failing(chunk.request for chunk in chunks):

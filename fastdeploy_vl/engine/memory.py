@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import paddle
 
 from fastdeploy_vl import host
+from fastdeploy_vl.engine.images import FEATURE_CACHE_BYTES
 from fastdeploy_vl.errors import FastDeployVLError, InputError
 from fastdeploy_vl.layers.attention import cache_block_shapes
 from fastdeploy_vl.layers.kit import LatentHeads
@@ -17,7 +18,7 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
 
-_IMAGE_BYTES = 256 << 20  # the tower's activations, and pixels
+_LEAST_CONTEXT = 8192  # a longer default shrinks to fit the memory, but not below this
 _CPU_CACHE_BYTES = 2 << 30  # the default's ceiling, as a CPU's memory is shared with other programs
 
 
@@ -43,18 +44,23 @@ def plan_cache(model: EmbeddedModel, limits: Limits) -> CachePlan:
         config.layers * sum(map(math.prod, cache_block_shapes(config.attention))) * placement.cache.itemsize
     )
     context = _context(config, limits, block_bytes)
-    one_context = math.ceil(context / BLOCK_SIZE) * block_bytes
-
     weights, available = weight_bytes(model), _available(placement.device)
+    images = model.image_encoder.working_bytes + FEATURE_CACHE_BYTES
     tokens = min(limits.max_num_batched_tokens, context * limits.max_num_seqs)
-    working = _IMAGE_BYTES + tokens * _values_per_token(config) * placement.activations.itemsize
+    working = images + tokens * _values_per_token(config) * placement.activations.itemsize
     spare = available - weights - working
+
+    affordable = max(spare * 4 // 5 // block_bytes * BLOCK_SIZE, _LEAST_CONTEXT)
+    if affordable < context and not (limits.max_model_len or limits.kv_cache_bytes):
+        logger.warning("Memory is short, so the context is %d tokens instead of %d", affordable, context)
+        context = affordable
+    one_context = math.ceil(context / BLOCK_SIZE) * block_bytes
     share = min(spare // 2, _CPU_CACHE_BYTES) if placement.device == "cpu" else spare * 4 // 5
     cache = limits.kv_cache_bytes or max(one_context, min(share, one_context * limits.max_num_seqs))
     if cache > spare:
         hint = (
             "lower kv_cache_bytes, max_model_len or max_num_batched_tokens"
-            if weights + _IMAGE_BYTES < available
+            if weights + images < available
             else "use a smaller model"
         )
         raise FastDeployVLError(

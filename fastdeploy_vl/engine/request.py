@@ -2,7 +2,6 @@
 
 import queue
 import time
-from abc import ABC, abstractmethod
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastdeploy_vl.dtypes import Array
@@ -12,7 +11,7 @@ from fastdeploy_vl.inputs.prompt import Prompt
 Output = TypeVar("Output")
 
 
-class Request(ABC, Generic[Output]):
+class Request(Generic[Output]):
     """Only `fail`, `cancel` and `receive` may be called from outside the engine's thread."""
 
     def __init__(self, prompt: Prompt) -> None:
@@ -29,9 +28,9 @@ class Request(ABC, Generic[Output]):
         self.features: dict[bytes, Any] = {}  # by image key, until the image's last row has been read
         self._outputs: queue.SimpleQueue[Output | str] = queue.SimpleQueue()  # a str is why it failed
 
-    @abstractmethod
     def accept(self, logits: Array) -> None:
         """Takes the logits at `next_logits`; may extend `token_ids`, emit output, and finish."""
+        raise NotImplementedError
 
     def emit(self, output: Output) -> None:
         self._outputs.put(output)

@@ -11,9 +11,9 @@ from paddle import Tensor
 from fastdeploy_vl.arrays import to_array, to_tensor
 from fastdeploy_vl.dtypes import FLOAT32, Array
 from fastdeploy_vl.engine.batch import Batch
+from fastdeploy_vl.engine.images import ImageFeatures
 from fastdeploy_vl.engine.memory import CachePlan
 from fastdeploy_vl.engine.request import Chunk
-from fastdeploy_vl.errors import FastDeployVLError
 from fastdeploy_vl.layers.attention import cache_block_shapes
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.ops import native
@@ -27,6 +27,7 @@ class Runner:
 
     def __init__(self, model: EmbeddedModel, plan: CachePlan) -> None:
         self._model, self._device = model, model.placement.device
+        self.images = ImageFeatures(model.image_encoder, model.placement)
         self._max_blocks = math.ceil(plan.context / BLOCK_SIZE)
         shapes, dtype = cache_block_shapes(model.config.attention), model.placement.cache.name
         self._caches = [
@@ -35,21 +36,8 @@ class Runner:
         self._kernels = native.library() if model.placement.panel_width else None
         self._recordings: OrderedDict[int, tuple[Batch, native.Recording]] = OrderedDict()
 
-    def encode_images(self, chunk: Chunk) -> None:
-        """Makes sure that the request has the features of the images that the chunk touches."""
-        request = chunk.request
-
-        def proceed() -> None:
-            if request.finished:
-                raise FastDeployVLError("the request was cancelled")
-
-        for image in request.prompt.images_in(chunk.start, chunk.end):
-            if image.key not in request.features:
-                inputs = {name: to_tensor(array, self._device) for name, array in image.inputs.items()}
-                request.features[image.key] = self._model.image_encoder.encode(inputs, proceed)
-
     def run(self, chunks: Sequence[Chunk]) -> Array:
-        """Float32 logits: `logit_count` rows for each chunk, in order."""
+        """Float32 logits: `logit_count` rows for each chunk, in order. Their images must be provided."""
         if self._kernels and all(chunk.decoding and chunk.logit_count for chunk in chunks):
             return to_array(self._replay(self._kernels, chunks))
         ends = np.cumsum([chunk.end - chunk.start for chunk in chunks])

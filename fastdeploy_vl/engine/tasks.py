@@ -1,9 +1,10 @@
-"""The two things a request can ask for: a reply, or the likelihood of a given one."""
+"""What a request can ask for: a reply, the likelihood of a given one, or images' features."""
 
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from fastdeploy_vl.arrays import to_array
 from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.engine.request import Request
 from fastdeploy_vl.engine.sampler import Sampler, best_entries, log_softmax
@@ -80,3 +81,11 @@ class Scoring(Request[list[float]]):
         if len(self._scores) == len(self._targets):
             self.finished = True
             self.emit(self._scores)
+
+
+class Encoding(Request[list[Array]]):
+    """Emits, once, the float32 features of each of its prompt's images. The decoder never sees it."""
+
+    def deliver(self) -> None:
+        self.finished = True
+        self.emit([to_array(self.features[image.key].astype("float32")) for image in self.prompt.images])

@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Any, TypeAlias
 
 from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.inputs.embedding import ImageEmbedding
 from fastdeploy_vl.validation import brief
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -91,8 +92,10 @@ def _parse_part(part: object, where: str) -> tuple[str, Any]:
     if not isinstance(part, Mapping):
         raise InputError(f"{where} must be a dict with a type, not {brief(part)}")
     kind = part.get("type")
-    if kind not in ("text", "image", "image_url"):
-        raise InputError(f"{where}: the type must be text, image_url or image, not {brief(kind)}")
+    if kind not in ("text", "image", "image_url", "image_embeds"):
+        raise InputError(
+            f"{where}: the type must be text, image_url, image or image_embeds, not {brief(kind)}"
+        )
     value = part.get(kind)
     if kind == "image_url" and isinstance(value, Mapping):
         value = value.get("url")
@@ -100,4 +103,6 @@ def _parse_part(part: object, where: str) -> tuple[str, Any]:
         raise InputError(f"{where} has no '{'url' if kind == 'image_url' else kind}'")
     if kind == "text" and not isinstance(value, str):
         raise InputError(f"{where}: text must be a string, not {brief(value)}")
+    if kind == "image_embeds" and not isinstance(value, ImageEmbedding):
+        raise InputError(f"{where}: image_embeds must come from encode_images, not be {brief(value)}")
     return kind, value

@@ -1,5 +1,6 @@
 """The part of prompt building that all families share."""
 
+import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.inputs.embedding import Expansion, ImageEmbedding
 from fastdeploy_vl.inputs.images import load_image
 from fastdeploy_vl.inputs.messages import Messages, Turn, parse_messages
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
@@ -27,6 +29,14 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    @classmethod
+    def respelled(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Translates other names for the options."""
+        return dict(given)
+
+    def merged_with(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self.model_dump(), **overrides}
+
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -38,6 +48,15 @@ class ImagePlan:
     token_ids: list[int]  # what its placeholder expands to
     inputs: Callable[[Image.Image], dict[str, Array]]
     rows: Array | None = None  # which of the tokens take features; None for all
+    positions: Array | None = None  # as in `Expansion`
+
+    def expansion(self) -> Expansion:
+        rows = np.arange(len(self.token_ids)) if self.rows is None else self.rows
+        return Expansion(self.token_ids, rows, self.positions)
+
+    def place(self, image: Image.Image, offset: int = 0) -> PromptImage:
+        inputs = self.inputs(image)
+        return PromptImage(offset, self.expansion(), _digest(inputs), inputs)
 
 
 class _GenerationSettings(BaseModel):
@@ -50,6 +69,9 @@ class Processor(ABC, Generic[OptionsT]):
     placeholder: ClassVar[str]  # the token that stands for an image until it is expanded
     marker: ClassVar[str]  # what people type for an image; it contains the placeholder
     markers_kept: ClassVar[Sequence[str]] = ()  # special tokens that are part of an answer
+    crowd: ClassVar[int | None] = (
+        None  # if `plan` heeds the number of images: the count from which it differs
+    )
 
     def __init__(
         self,
@@ -61,6 +83,7 @@ class Processor(ABC, Generic[OptionsT]):
         bos_token: str | None = None,
     ) -> None:
         self.tokenizer, self.options = tokenizer, options
+        self.encoder_fingerprint = b""  # of the encoder whose embeddings are accepted
         self.placeholder_id = tokenizer.id_of(self.placeholder)
         self.bos_ids = [tokenizer.id_of(bos_token)] if bos_token else []
         self.kept_ids = frozenset(map(tokenizer.id_of, self.markers_kept))
@@ -82,9 +105,8 @@ class Processor(ABC, Generic[OptionsT]):
             return self.options
         if not isinstance(overrides, Mapping):
             raise InputError(f"mm_processor_kwargs must be a dict, not {brief(overrides)}")
-        return parse(
-            type(self.options), {**self.options.model_dump(), **overrides}, "mm_processor_kwargs", InputError
-        )
+        merged = self.options.merged_with(self.options.respelled(overrides))
+        return parse(type(self.options), merged, "mm_processor_kwargs", InputError)
 
     def from_messages(self, messages: Messages, overrides: Mapping[str, Any] | None, context: int) -> Prompt:
         turns, images = parse_messages(messages, self.marker)
@@ -115,10 +137,8 @@ class Processor(ABC, Generic[OptionsT]):
         placed = []
         cursor = 0
         for number, source in enumerate(images, 1):  # one at a time, so that only one is ever decoded
-            image = load_image(source, f"image {number}")
-            plan = self.plan(image.size, options, len(images))
-            rows = np.arange(len(plan.token_ids)) if plan.rows is None else plan.rows
-            old = plan.token_ids if expanded else [self.placeholder_id]
+            expansion, place = self._prepare(source, f"image {number}", options, len(images))
+            old = expansion.token_ids if expanded else [self.placeholder_id]
             rest = ids[cursor:]
             start = (
                 rest.index(self.placeholder_id) - old.index(self.placeholder_id)
@@ -126,14 +146,13 @@ class Processor(ABC, Generic[OptionsT]):
                 else -1
             )
             if start < 0 or rest[start : start + len(old)] != old:
-                hint = f"; image {number} takes 1, or {len(rows)} when expanded"
+                hint = f"; image {number} takes 1, or {len(expansion.rows)} when expanded"
                 raise self._mismatch(count, len(images), hint)
-            token_ids += rest[:start] + plan.token_ids
+            token_ids += rest[:start] + expansion.token_ids
             cursor += start + len(old)
             if (length := len(token_ids) + len(ids) - cursor) >= context:
                 raise _too_long(f"{'' if number == len(images) else 'at least '}{length} tokens", context)
-            inputs = plan.inputs(image)
-            placed.append(PromptImage(rows + len(token_ids) - len(plan.token_ids), inputs, _digest(inputs)))
+            placed.append(place(len(token_ids) - len(expansion.token_ids)))
         if images and self.placeholder_id in ids[cursor:]:
             raise self._mismatch(count, len(images))
         token_ids += ids[cursor:]
@@ -142,6 +161,31 @@ class Processor(ABC, Generic[OptionsT]):
         if not token_ids:
             raise InputError("the prompt is empty")
         return Prompt(token_ids, tuple(placed))
+
+    def alone(self, source: Any, label: str, options: OptionsT, context: int) -> list[PromptImage]:
+        """An image outside any prompt: as it is alone and, if that differs, as it is in a crowd."""
+        image = load_image(source, label)
+        plans = [self.plan(image.size, options, count) for count in (1, self.crowd) if count]
+        if (length := len(plans[0].token_ids)) >= context:
+            raise _too_long(f"{length} tokens for {label} alone", context)
+        return [plan.place(image) for plan in plans]
+
+    def _prepare(
+        self, source: Any, label: str, options: OptionsT, count: int
+    ) -> tuple[Expansion, Callable[[int], PromptImage]]:
+        """An image's tokens, and the costly rest as a function of their offset."""
+        if not isinstance(source, ImageEmbedding):
+            image = load_image(source, label)
+            plan = self.plan(image.size, options, count)
+            return plan.expansion(), functools.partial(plan.place, image)
+        embedding = source._crowded if source._crowded and self.crowd and count >= self.crowd else source
+        features, expansion = (
+            embedding.checked_features(label, self.encoder_fingerprint),
+            embedding._expansion,
+        )
+        grid = {} if expansion.positions is None else {"positions": expansion.positions}
+        key = _digest({"features": features, **grid})
+        return expansion, lambda offset: PromptImage(offset, expansion, key, {}, features)
 
     def _mismatch(self, placeholders: int, images: int, hint: str = "") -> InputError:
         return InputError(
@@ -156,6 +200,7 @@ def stored_options(checkpoint: Checkpoint, schema: type[OptionsT], **defaults: A
     stored = (
         processor | checkpoint.json("preprocessor_config.json") | (nested if isinstance(nested, dict) else {})
     )
+    stored = schema.respelled(stored)
     known = {
         name: value for name, value in stored.items() if name in schema.model_fields and value is not None
     }

@@ -2,15 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.inputs.embedding import Expansion
 
 
 @dataclass(frozen=True)
 class PromptImage:
-    rows: Array  # the ascending places in the prompt that take this image's features, one each
-    inputs: Mapping[str, Array]  # the image encoder's arguments
+    offset: int  # where its expansion begins in the prompt
+    expansion: Expansion
     key: bytes  # a hash of the inputs, so of the pixels and of every option that matters
+    inputs: Mapping[str, Array]  # the image encoder's arguments; none if `features` are given
+    features: Array | None = None
+
+    @cached_property
+    def rows(self) -> Array:
+        """The ascending places in the prompt that take this image's features, one each."""
+        return self.offset + self.expansion.rows
 
     @property
     def start(self) -> int:
@@ -28,3 +39,19 @@ class Prompt:
 
     def images_in(self, start: int, end: int) -> list[PromptImage]:
         return [image for image in self.images if image.start < end and start < image.end]
+
+    def positions(self, start: int, end: int) -> Array:
+        """[3, end - start] rotary positions, also past the prompt's end.
+
+        They count the tokens, except that an image may bring its own; counting resumes above its largest.
+        """
+        positions, shift = np.arange(start, end)[None].repeat(3, axis=0), 0
+        for image in self.images:
+            if (own := image.expansion.positions) is not None:
+                first, last = image.offset, image.offset + own.shape[1]
+                low, high = (min(max(edge, start), end) for edge in (first, last))
+                positions[:, low - start : high - start] = first + shift + own[:, low - first : high - first]
+                saved = own.shape[1] - int(own.max()) - 1
+                positions[:, high - start :] -= saved
+                shift -= saved
+        return positions

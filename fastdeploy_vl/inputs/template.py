@@ -34,9 +34,17 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            prompt = self._template.render(messages=messages, add_generation_prompt=True)
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"the model's chat template refuses these messages: {error}") from None
+        for index, message in enumerate(messages):
+            content = message["content"]
+            texts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
+            if not all(text.strip() in prompt for text in texts):
+                raise InputError(
+                    f"messages[{index}]: the model's chat template would drop this {message['role']} text"
+                )
+        return prompt
 
 
 def with_parts(turn: Turn) -> dict[str, Any]:

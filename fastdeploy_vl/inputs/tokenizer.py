@@ -25,6 +25,8 @@ class _Settings(BaseModel):
     bos_token: str | _Token | None = None
     eos_token: str | _Token | None = None
     pad_token: str | _Token | None = None
+    cls_token: str | _Token | None = None
+    sep_token: str | _Token | None = None
 
 
 class Tokenizer:
@@ -46,7 +48,7 @@ class Tokenizer:
             if self._backend.token_to_id(token.content) is None:
                 self._backend.add_tokens([tokenizers.AddedToken(**token.model_dump())])
 
-        roles = {name: getattr(settings, name) for name in ("bos_token", "eos_token", "pad_token")}
+        roles = {name: token for name, token in settings if name.endswith("_token")}
         self.roles: Mapping[str, str] = {
             name: getattr(token, "content", token) for name, token in roles.items() if token
         }

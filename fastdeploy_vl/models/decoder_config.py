@@ -2,12 +2,13 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.inputs.positions import cos_sin, frequencies
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 
 MAX_LAYERS = 1024
@@ -18,13 +19,16 @@ class Rope:
     width: int
     base: float
     stretch: float = 1.0
+    sections: tuple[int, ...] = ()  # 3D RoPE: how many frequencies follow time, rows and columns
+
+    @cached_property
+    def _frequencies(self) -> Array:
+        return frequencies(self.width, self.base) / self.stretch
 
     def cos_sin(self, positions: Array) -> Array:
-        """[tokens] -> [tokens, width]. Angles are rounded to float32 step by step, as the makers' are."""
-        exponents = np.arange(0, self.width, 2, dtype=FLOAT32) / self.width
-        frequencies = 1 / (self.base ** exponents.astype(np.float64)).astype(FLOAT32) / self.stretch
-        angles = positions.astype(FLOAT32)[:, None] * frequencies
-        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        """[3, tokens] -> [tokens, width]. Without sections the first axis alone counts."""
+        each = positions.T.repeat(self.sections, axis=1) if self.sections else positions[0, :, None]
+        return cos_sin(each.astype(FLOAT32) * self._frequencies)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,8 @@ class DecoderConfig:
 
 
 class RopeSettings(BaseModel):
-    rope_type: Literal["default", "linear"] = "default"
+    rope_type: Literal["default", "linear", "mrope"] = "default"
+    mrope_section: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     rope_theta: PositiveFloat | None = None
     factor: PositiveFloat = 1.0
 
@@ -96,7 +101,19 @@ class LlamaSettings(BaseModel):
             raise ValueError(
                 "num_attention_heads must be a multiple of num_key_value_heads, and the head size even"
             )
+        if (
+            (sections := self.rope_sections())
+            and isinstance(shape, Heads)
+            and 2 * sum(sections) != shape.head_dim
+        ):
+            raise ValueError("mrope_section must add up to half of the head size")
         return self
+
+    def rope_settings(self) -> RopeSettings:
+        return self.rope_parameters or self.rope_scaling or RopeSettings()
+
+    def rope_sections(self) -> tuple[int, ...]:
+        return ()
 
     def attention(self) -> Heads | LatentHeads:
         heads = self.num_attention_heads
@@ -109,7 +126,7 @@ class LlamaSettings(BaseModel):
         """A stored head is used even where a config, often by default, calls it tied."""
         attention = self.attention()
         tied = (tied or self.tie_word_embeddings) and f"{head}.weight" not in stored
-        rope = self.rope_parameters or self.rope_scaling or RopeSettings()
+        rope = self.rope_settings()
         return DecoderConfig(
             prefix=prefix,
             head=f"{prefix}.embed_tokens" if tied else head,
@@ -122,6 +139,7 @@ class LlamaSettings(BaseModel):
                 attention.rope_dim if isinstance(attention, LatentHeads) else attention.head_dim,
                 rope.rope_theta or self.rope_theta,
                 rope.factor if rope.rope_type == "linear" else 1.0,
+                self.rope_sections(),
             ),
             epsilon=self.rms_norm_eps,
             context=self.max_position_embeddings,

@@ -1,17 +1,29 @@
 """Image encoders: from a processor's inputs to the rows that replace an image's placeholders."""
 
-from collections.abc import Callable, Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
 
 import paddle
 from paddle import Tensor, nn
+
+from fastdeploy_vl.arrays import to_array
+
+Inputs = Mapping[str, Tensor]
 
 
 class ImageEncoder(nn.Layer):
     """`forward` takes one image's inputs by name, and returns [rows, hidden]."""
 
-    def encode(self, inputs: Mapping[str, Tensor], proceed: Callable[[], None]) -> Tensor:
-        """`forward` in bounded memory. `proceed` is called between pieces of work, and may raise."""
-        return self(**inputs)
+    working_bytes = 256 << 20  # roughly what encoding an ordinary image needs besides the weights
+
+    def encode(self, images: Sequence[Inputs]) -> list[Tensor]:
+        """`forward` for each image, with the work divided as suits speed and memory."""
+        return [self(**inputs) for inputs in images]
+
+    def fingerprint(self) -> bytes:
+        """Tells loaded encoders apart by their biases and norms, which are small and never repacked."""
+        vectors = (to_array(p.astype("float32")) for p in self.parameters() if p.ndim == 1)
+        return hashlib.sha256(b"".join(vector.tobytes() for vector in vectors)).digest()
 
 
 class TiledEncoder(ImageEncoder):
@@ -28,13 +40,13 @@ class TiledEncoder(ImageEncoder):
     def forward(self, pixels: Tensor, scaling: Tensor, **others: Tensor) -> Tensor:
         return self.arrange(self.embed_tiles(scale_pixels(pixels, scaling)), **others)
 
-    def encode(self, inputs: Mapping[str, Tensor], proceed: Callable[[], None]) -> Tensor:
-        others = dict(inputs)
-        pixels, scaling = others.pop("pixels"), others.pop("scaling")
+    def encode(self, images: Sequence[Inputs]) -> list[Tensor]:
+        return [self._encode_in_parts(**inputs) for inputs in images]
+
+    def _encode_in_parts(self, pixels: Tensor, scaling: Tensor, **others: Tensor) -> Tensor:
         together = 1 if pixels.place.is_cpu_place() else 16  # one tile keeps a CPU busy, and in its cache
         features = []
         for start in range(0, pixels.shape[0], together):
-            proceed()
             features.append(self.embed_tiles(scale_pixels(pixels[start : start + together], scaling)))
         return self.arrange(paddle.concat(features), **others)
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
+from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.decoder_config import DecoderConfig
@@ -26,11 +27,17 @@ class Family(ABC):
     @abstractmethod
     def image_encoder(self, placement: Placement) -> ImageEncoder: ...
 
+    def canonical_name(self, name: str) -> str:
+        """What the layers call a stored tensor, for families whose checkpoints vary."""
+        return name
+
     def tensors(self) -> dict[str, StoredTensor]:
         """The tensors to load, under the names that the layers ask for."""
-        return {
-            name: tensor
-            for name, tensor in self.checkpoint.tensors.items()
-            if not name.startswith(self.unused)
-            and not name.endswith((".inv_freq", ".position_ids"))  # old buffers
-        }
+        tensors: dict[str, StoredTensor] = {}
+        for stored_name, tensor in self.checkpoint.tensors.items():
+            name = self.canonical_name(stored_name)
+            if name.startswith(self.unused) or name.endswith((".inv_freq", ".position_ids")):  # old buffers
+                continue
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise CheckpointError(f"the checkpoint has both {tensors[name].name} and {stored_name}")
+        return tensors

@@ -13,7 +13,7 @@ from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import table_parameter
 from fastdeploy_vl.models.decoder_config import MAX_LAYERS
-from fastdeploy_vl.ops.attention import varlen_attention
+from fastdeploy_vl.models.vit import VitBlock
 from fastdeploy_vl.ops.dense import Activation
 
 
@@ -104,12 +104,11 @@ class SiglipSettings(BaseModel):
         )
 
 
-class SiglipBlock(nn.Layer):
+class SiglipBlock(VitBlock):
     def __init__(self, placement: Placement, config: SiglipConfig, index: int) -> None:
-        super().__init__()
+        super().__init__(config.width, config.heads)
         names, width = config.names, config.width
         prefix = f"{config.prefix}.{names.blocks}.{index}"
-        self.heads, self.scale = config.heads, (width // config.heads) ** -0.5
         self.attention_norm, self.mlp_norm = (
             Norm(placement, f"{prefix}.{name}", width, config.epsilon, centred=True) for name in names.norms
         )
@@ -121,12 +120,6 @@ class SiglipBlock(nn.Layer):
             placement, width, {f"{prefix}.mlp.fc1": config.inner}, bias=True, activation=config.activation
         )
         self.down = Linear(placement, config.inner, {f"{prefix}.mlp.fc2": width}, bias=True)
-
-    def forward(self, x: Tensor, cu_seqlens: Tensor) -> Tensor:
-        x = self.out(
-            varlen_attention(self.qkv(self.attention_norm(x)[0]), cu_seqlens, self.heads, self.scale), x
-        )
-        return self.down(self.up(self.mlp_norm(x)[0]), x)
 
 
 class SiglipTower(nn.Layer):
@@ -146,10 +139,17 @@ class SiglipTower(nn.Layer):
 
     def forward(self, pixels: Tensor) -> Tensor:
         grid, size, tiles = self.config.grid, self.config.patch_size, pixels.shape[0]
-        used = pixels[:, : grid * size, : grid * size].astype(self.positions.dtype)
+        used = pixels[:, : grid * size, : grid * size]
         patches = rearrange(used, "n (gh ph) (gw pw) c -> (n gh gw) (ph pw c)", ph=size, pw=size)
-        x = self.patches(patches, self.positions.reshape([grid * grid, -1]).tile([tiles, 1]))
-        cu_seqlens = paddle.arange(tiles + 1, dtype="int32") * grid**2
+        positions = self.positions.reshape([grid * grid, -1]).tile([tiles, 1])
+        return self.encode_patches(patches, positions, paddle.arange(tiles + 1, dtype="int32") * grid**2)
+
+    def encode_patches(
+        self, patches: Tensor, positions: Tensor, cu_seqlens: Tensor, cos_sin: Tensor | None = None
+    ) -> Tensor:
+        """For any grids: [patches, pixels * 3] and their position embeddings -> [patches, width]."""
+        dtype = self.positions.dtype
+        x = self.patches(patches.astype(dtype), positions.astype(dtype))
         for block in self.blocks:
-            x = block(x, cu_seqlens)
+            x = block(x, cu_seqlens, cos_sin)
         return self.norm(x)[0]

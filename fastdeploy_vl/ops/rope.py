@@ -1,4 +1,4 @@
-"""Rotary positions, fused with the write to the paged cache.
+"""Rotary positions; the decoder's are fused with the write to the paged cache.
 
 `cos_sin` is float32 [tokens, width]: each token's cosines, then its sines.
 """
@@ -11,6 +11,21 @@ from fastdeploy_vl.ops.dense import add_norm_reference
 from fastdeploy_vl.ops.step import Step
 
 _FLOAT16_MAX = 65504.0
+
+
+def rotate_qk(qkv: Tensor, cos_sin: Tensor) -> Tensor:
+    """[tokens, 3 * heads * head_dim] with queries and keys rotated. It may overwrite `qkv`."""
+    if not native.runs_on(qkv):
+        return rotate_qk_reference(qkv, cos_sin)
+    return native.call("rotate_qk", qkv, cos_sin)[0]
+
+
+def rotate_qk_reference(qkv: Tensor, cos_sin: Tensor) -> Tensor:
+    head_dim = cos_sin.shape[1]
+    query, key, value = paddle.chunk(qkv.reshape([-1, qkv.shape[1] // head_dim, head_dim]), 3, axis=1)
+    return paddle.concat(
+        [_rotate_halves(query, cos_sin), _rotate_halves(key, cos_sin), value], axis=1
+    ).flatten(1)
 
 
 def rope_cache(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:

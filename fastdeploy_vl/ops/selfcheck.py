@@ -43,15 +43,8 @@ class SelfCheck:
         self._random = np.random.default_rng(seed)
 
     def all_ops(self) -> dict[str, Callable[[], float]]:
-        checks = (self.embed, self.linear, self.add_norm, self.varlen_attention, self.rope_cache)
-        more = (
-            self.paged_attention,
-            self.mla_rope_cache,
-            self.mla_attention,
-            self.moe_route,
-            self.moe_experts,
-        )
-        return {check.__name__: check for check in (*checks, *more)}
+        names = [name for name in vars(SelfCheck) if not name.startswith(("_", "all_"))]
+        return {name: getattr(self, name) for name in names}
 
     def embed(self, rows: int = 17, width: int = 97, dtype: DType = BFLOAT16) -> float:
         table = to_tensor(self._noise(50, width).astype(dtype))
@@ -91,6 +84,11 @@ class SelfCheck:
         return deviation(
             attention.varlen_attention(*arguments), attention.varlen_attention_reference(*arguments)
         )
+
+    def rotate_qk(self, tokens: int = 17, heads: int = 2, head_dim: int = 72) -> float:
+        qkv, cos_sin = self._tensor(tokens, 3 * heads * head_dim), self._cos_sin(tokens, head_dim)
+        expected = rope.rotate_qk_reference(qkv, cos_sin)
+        return deviation(rope.rotate_qk(qkv, cos_sin), expected)
 
     def rope_cache(
         self,

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from fastdeploy_vl.engine.blocks import BlockManager
 from fastdeploy_vl.engine.request import Request
 from fastdeploy_vl.engine.scheduler import MAX_LOGIT_ROWS, Scheduler
+from fastdeploy_vl.inputs.embedding import Expansion
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 
@@ -15,7 +16,8 @@ class Fake(Request):
     def __init__(self, length, count=1, kind=0, fork=1000, image=None, scoring=False):
         ids = [kind + (place >= fork) for place in range(length)]
         rows = np.arange(length)[image[1] : image[1] + 80] if image else []
-        super().__init__(Prompt(ids, (PromptImage(rows, {}, image[0]),) if len(rows) else ()))
+        images = (PromptImage(0, Expansion(ids, rows, None), image[0], {}),) if len(rows) else ()
+        super().__init__(Prompt(ids, images))
         self.left, self.scoring = count, scoring
         self.token_ids += [0] * (count - 1) * scoring
 

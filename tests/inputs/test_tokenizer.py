@@ -69,7 +69,8 @@ def test_template_files_in_rising_precedence(tmp_path):
     ],
 )
 def test_template_conventions(source, text, tmp_path):
-    assert template_of(tmp_path, source).render([{"role": "user", "content": "<{{ 1 }}>"}]) == text
+    content = "<{{ 1 }}>" if ".content" in source else ""
+    assert template_of(tmp_path, source).render([{"role": "user", "content": content}]) == text
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_rope_in_each_spelling(settings, rope):
 
 def test_linear_scaling_divides_positions():
     np.testing.assert_array_equal(
-        Rope(8, 1e4, 4).cos_sin(np.array([12])), Rope(8, 1e4).cos_sin(np.array([3]))
+        Rope(8, 1e4, 4).cos_sin(np.array([[12]])), Rope(8, 1e4).cos_sin(np.array([[3]]))
     )
 
 

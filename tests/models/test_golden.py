@@ -1,5 +1,8 @@
 """The makers' recorded answers, however the engine divides the work."""
 
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -7,9 +10,18 @@ from safetensors.numpy import load_file, save_file
 from fastdeploy_vl import Predictor
 from fastdeploy_vl.dtypes import FLOAT16, FLOAT32
 from fastdeploy_vl.engine.blocks import BlockManager
-from tests.support import assert_recorded, cases_of, checkpoint_of, copy_checkpoint, greedy, images_of
+from tests.support import (
+    SMALL,
+    assert_recorded,
+    cases_of,
+    chat_cases,
+    checkpoint_of,
+    copy_checkpoint,
+    greedy,
+    image_parts,
+    images_of,
+)
 
-SMALL = ["deepseek-vl2-mha", "deepseek-vl2-mla", "deepseek-vl2-noaux", "smolvlm"]
 REAL = pytest.param("smolvlm-256m", marks=pytest.mark.download)
 
 
@@ -19,7 +31,7 @@ def load(fixture, **options):
 
 def cheap_cases(fixture):
     """The real model's 13 tiles take 20 seconds, so that case runs once."""
-    return [case for name, case in cases_of(fixture).items() if name != "page_default"]
+    return [case for name, case in chat_cases(fixture).items() if name != "page_default"]
 
 
 def start(predictor, case):
@@ -39,7 +51,7 @@ def check_together(predictor, cases):
 @pytest.mark.parametrize("fixture", [*SMALL, REAL])
 def test_alone_and_then_from_the_prefix_cache(fixture):
     with load(fixture) as predictor:
-        for case in cases_of(fixture).values():
+        for case in chat_cases(fixture).values():
             first, second = (reply_of(start(predictor, case)) for _ in range(2))
             assert_recorded(first, case)
             assert_recorded(second, case)
@@ -86,10 +98,27 @@ def test_preempted_by_a_cache_that_really_runs_out():
 
 
 @pytest.mark.parametrize("fixture", SMALL)
-def test_formatted_prompts(fixture):
+@pytest.mark.parametrize("budget", [2048, 37])
+def test_formatted_prompts_from_threads(fixture, budget):
+    cases = [*cases_of(fixture).values()] * 2  # the second round finds the first in the caches
+    with load(fixture, max_num_batched_tokens=budget) as predictor, ThreadPoolExecutor(4) as pool:
+        replies = pool.map(
+            lambda case: predictor.generate(case["prompt"], images_of(case), greedy(case)), cases
+        )
+        for reply, case in zip(replies, cases, strict=True):
+            assert_recorded(reply, case)
+
+
+@pytest.mark.parametrize("fixture", SMALL)
+def test_embeddings_in_place_of_images(fixture):
+    cases = chat_cases(fixture).values()
+    paths = sorted({path for case in cases for path in images_of(case)})
     with load(fixture) as predictor:
-        for case in cases_of(fixture).values():
-            assert_recorded(predictor.generate(case["prompt"], images_of(case), greedy(case)), case)
+        embeddings = dict(zip(paths, pickle.loads(pickle.dumps(predictor.encode_images(paths))), strict=True))
+    for part in (part for case in cases for part in image_parts(case)):
+        part.update(type="image_embeds", image_embeds=embeddings[part.pop("image_url")["url"]])
+    with load(fixture, max_num_batched_tokens=50) as predictor:
+        check_together(predictor, cases)
 
 
 @pytest.mark.parametrize("fixture", [*SMALL, REAL])
@@ -102,7 +131,7 @@ def test_the_default_16_bit_cache_stays_close(fixture):
             assert scores == pytest.approx([step[0][1] for step in case["logprobs"]], abs=0.02)
 
 
-@pytest.mark.parametrize("fixture", ["deepseek-vl2-mla", "smolvlm"])
+@pytest.mark.parametrize("fixture", ["deepseek-vl2-mla", "deepseek-vl", "dots-ocr"])
 @pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
 def test_weights_stored_in_other_types(fixture, dtype, tmp_path):
     """float16 holds these bfloat16 weights exactly, but for a few below 1e-5."""

@@ -8,12 +8,10 @@ from fastdeploy_vl.arrays import to_tensor
 from fastdeploy_vl.layers.loading import expected_shapes, load_weights
 from fastdeploy_vl.layers.placement import choose_placement
 from fastdeploy_vl.models.registry import open_family
-from tests.support import GOLDEN, cases_of, checkpoint_of
-
-FIXTURES = ["deepseek-vl2-mha", "deepseek-vl2-mla", "deepseek-vl2-noaux", "smolvlm"]
+from tests.support import GOLDEN, SMALL, cases_of, checkpoint_of
 
 
-@pytest.mark.parametrize("fixture", FIXTURES)
+@pytest.mark.parametrize("fixture", SMALL)
 @pytest.mark.parametrize("case", ["landscape", "two_images"])
 def test_image_embeddings(fixture, case):
     family = open_family(checkpoint_of(fixture))

@@ -66,6 +66,12 @@ def test_varlen_attention(check, lengths, head_dim):
     assert check.varlen_attention(lengths, 3, head_dim) < TOLERANCE
 
 
+@pytest.mark.parametrize("tokens", [1, 17, 97])
+@pytest.mark.parametrize("head_dim", [4, 72, 128])
+def test_rotate_qk(check, tokens, head_dim):
+    assert check.rotate_qk(tokens, 3, head_dim) < TOLERANCE
+
+
 @every_step
 @every_dtype
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
 """The DeepSeek-VL authors' `VLChatProcessor` workflow, on Paddle tensors."""
 
 import os
-from collections.abc import KeysView, Mapping, Sequence
+from collections.abc import Iterable, KeysView, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,10 +11,9 @@ from paddle import Tensor
 from PIL import Image
 
 from fastdeploy_vl.arrays import to_tensor
-from fastdeploy_vl.checkpoint.files import read_json
-from fastdeploy_vl.checkpoint.source import _HUB_ID, Checkpoint
+from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.dtypes import FLOAT32
-from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.inputs.images import ImageSource, load_image
 from fastdeploy_vl.models.deepseek_vl.config import Settings
 from fastdeploy_vl.models.deepseek_vl.processor import SYSTEM_PROMPT, DeepseekVlProcessor
@@ -69,6 +67,21 @@ class BatchedVLChatProcessorOutput(_Output):
     images_emb_mask: Tensor  # bool [batch, images, tokens per image]: the features that are not padding
 
 
+class ChatTokenizer:
+    """The part of transformers' tokenizer that the authors' examples use."""
+
+    def __init__(self, processor: DeepseekVlProcessor) -> None:
+        self._tokenizer = processor.tokenizer
+        (self.bos_token_id,), self.eos_token_id = processor.bos_ids, processor.tokenizer.id_of(processor.eos)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return [self.bos_token_id] * add_special_tokens + self._tokenizer.encode(text)
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        hidden = self._tokenizer.special_ids if skip_special_tokens else frozenset()
+        return self._tokenizer.decode([token for token in map(int, token_ids) if token not in hidden])
+
+
 class VLChatProcessor:
     """Turns conversations of `User` and `Assistant` messages into token ids, pixels and masks."""
 
@@ -78,9 +91,9 @@ class VLChatProcessor:
 
     def __init__(self, processor: DeepseekVlProcessor, context: int) -> None:
         self._processor, self._context = processor, context
-        self.tokenizer = processor.tokenizer
+        self.tokenizer = ChatTokenizer(processor)
         self.image_id = processor.placeholder_id
-        self.pad_id = self.tokenizer.id_of(self.tokenizer.roles.get("pad_token", processor.eos))
+        self.pad_id = processor.tokenizer.id_of(processor.tokenizer.roles.get("pad_token", processor.eos))
         self.num_image_tokens = processor.tokens_per_image
 
     @classmethod
@@ -88,7 +101,7 @@ class VLChatProcessor:
         cls, model: str | os.PathLike[str], mm_processor_kwargs: Mapping[str, Any] | None = None
     ) -> "VLChatProcessor":
         """From a folder or a hub id in the authors' layout. No weights are read or downloaded."""
-        checkpoint = _open_without_weights(model)
+        checkpoint = open_checkpoint(model, ["multi_modality"], weights=False)
         settings = checkpoint.settings(Settings)
         processor = DeepseekVlProcessor(checkpoint, settings)
         processor.options = processor.with_overrides(mm_processor_kwargs)
@@ -184,23 +197,6 @@ def load_pil_images(conversations: Conversation) -> list[Image.Image]:
     return [
         load_image(source, f"image {number}") for number, source in enumerate(_named_images(conversations), 1)
     ]
-
-
-def _open_without_weights(model: str | os.PathLike[str]) -> Checkpoint:
-    if isinstance(model, str | os.PathLike) and os.path.isdir(path := os.path.expanduser(model)):
-        folder = Path(path)
-    elif isinstance(model, str) and _HUB_ID.fullmatch(model):
-        from fastdeploy_vl.checkpoint import hub  # slow to import
-
-        folder = hub._fetch_small_files(model, ["*.json"])
-    else:
-        raise CheckpointError(f"the model must be a folder or a hub id, not {brief(model)}")
-    config = read_json(folder / "config.json")
-    if (model_type := config.get("model_type")) != "multi_modality":
-        raise CheckpointError(
-            f"{model} has the unsupported model_type {brief(model_type)}; supported are multi_modality"
-        )
-    return Checkpoint(folder, config, {})
 
 
 def _named_images(conversations: Conversation) -> list[ImageSource]:

@@ -36,6 +36,7 @@ class TilingOptions(Options):
 class DeepseekVl2Processor(Processor[TilingOptions]):
     placeholder = marker = "<image>"
     markers_kept = _GROUNDING
+    crowd = _MAX_TILED_IMAGES + 1
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         # The authors' processor appends whichever of these a tokenizer lacks, in this order.

@@ -56,7 +56,10 @@ def test_batches_are_padded_on_the_left(processor):
     cases = [CASES[name] for name in ("text", "two_images", "landscape")]
     outputs = [processor.process_one(conversations=conversation_of(case)) for case in cases]
     batch = processor.batchify(outputs)
-    assert processor.pad_id == processor.tokenizer.id_of("<｜end▁of▁sentence｜>")
+    tokenizer = processor.tokenizer
+    ids = tokenizer.encode("Hi<｜end▁of▁sentence｜>")
+    assert (tokenizer.bos_token_id, tokenizer.eos_token_id, processor.pad_id) == (ids[0], ids[-1], ids[-1])
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "Hi"
     assert batch.sft_format == [case["prompt"] for case in cases]
     for row, case in enumerate(cases):
         ids, count = case["prompt_token_ids"], len(images_of(case))

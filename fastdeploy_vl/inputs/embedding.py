@@ -1,0 +1,52 @@
+"""An image that has been encoded ahead of time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """The tokens that an image's placeholder becomes."""
+
+    token_ids: list[int]
+    rows: Array  # which of them take features
+    positions: Array | None  # with 3D RoPE: [3, tokens], counted from the first token's position
+
+
+@dataclass(frozen=True, eq=False)
+class ImageEmbedding:
+    """From `Predictor.encode_images`. It stands in for its image with any predictor of the same model."""
+
+    features: Array = field(repr=False)  # float32 [rows, hidden]
+    _expansion: Expansion = field(repr=False)
+    _shape: tuple[int, ...]  # that `features` had when they were made
+    _encoder: bytes = field(repr=False)  # a fingerprint of the weights that made it
+    _crowded: "ImageEmbedding | None" = field(default=None, repr=False)  # see `Processor.crowd`
+
+    @classmethod
+    def of(cls, forms: Sequence[tuple[Array, Expansion]], encoder: bytes) -> "ImageEmbedding":
+        """From an image's features and expansion alone, followed by those in a crowd if they differ."""
+        (features, expansion), *crowded = forms
+        return cls(
+            features, expansion, features.shape, encoder, cls.of(crowded, encoder) if crowded else None
+        )
+
+    def checked_features(self, label: str, encoder: bytes) -> Array:
+        """A copy, which the caller can no longer change."""
+        if self._encoder != encoder:
+            raise InputError(f"{label}: this embedding was made by another model")
+        features = self.features
+        if (
+            not isinstance(features, np.ndarray)
+            or features.shape != self._shape
+            or features.dtype.kind != "f"
+        ):
+            raise InputError(f"{label}: the embedding's features must be floats of shape {list(self._shape)}")
+        if not np.isfinite(features).all():
+            raise InputError(f"{label}: the embedding's features hold NaN or infinity")
+        return features.astype(FLOAT32)

@@ -1,0 +1,17 @@
+"""Rotary angles, computed on the host."""
+
+import numpy as np
+
+from fastdeploy_vl.dtypes import FLOAT32, Array
+
+
+def frequencies(width: int, base: float) -> Array:
+    """[width / 2]. Rounded step by step, as the makers' are: far positions magnify the last bit."""
+    exponents = np.arange(0, width, 2, dtype=FLOAT32) / width
+    result: Array = 1 / (base ** exponents.astype(np.float64)).astype(FLOAT32)
+    return result
+
+
+def cos_sin(angles: Array) -> Array:
+    """[tokens, n] -> [tokens, 2 * n], as the ops take them."""
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)

@@ -1,0 +1,1 @@
+"""dots.ocr: a native-resolution tower on Qwen2."""

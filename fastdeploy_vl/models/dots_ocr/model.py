@@ -1,0 +1,81 @@
+"""dots.ocr's image encoder and its place among the families."""
+
+import re
+from dataclasses import replace
+
+from paddle import Tensor, nn
+
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.models.dots_ocr.config import Settings, VisionSettings
+from fastdeploy_vl.models.dots_ocr.processor import DotsOcrProcessor
+from fastdeploy_vl.models.encoder import scale_pixels
+from fastdeploy_vl.models.family import Family
+from fastdeploy_vl.models.native_resolution import PackingEncoder, PatchMerger
+from fastdeploy_vl.models.vit import VitBlock
+from fastdeploy_vl.ops.dense import Activation
+
+_OTHER_SPELLINGS = re.compile(r"^(vision_tower\.blocks\.\d+\.attn\.)(?:(qkv)_proj|out_(proj))\.")
+
+
+class DotsBlock(VitBlock):
+    def __init__(self, placement: Placement, prefix: str, vision: VisionSettings) -> None:
+        width, inner, bias = vision.embed_dim, vision.intermediate_size, vision.use_bias
+        super().__init__(width, vision.num_attention_heads)
+        self.attention_norm = Norm(placement, f"{prefix}.norm1", width, vision.rms_norm_eps)
+        self.qkv = Linear(placement, width, {f"{prefix}.attn.qkv": 3 * width}, bias=bias)
+        self.out = Linear(placement, width, {f"{prefix}.attn.proj": width}, bias=bias)
+        self.mlp_norm = Norm(placement, f"{prefix}.norm2", width, vision.rms_norm_eps)
+        halves = {f"{prefix}.mlp.fc1": inner, f"{prefix}.mlp.fc3": inner}
+        self.up = Linear(placement, width, halves, bias=bias, activation=Activation.SILU, gated=True)
+        self.down = Linear(placement, inner, {f"{prefix}.mlp.fc2": width}, bias=bias)
+
+
+class DotsOcrEncoder(PackingEncoder):
+    def __init__(self, placement: Placement, vision: VisionSettings, hidden: int) -> None:
+        width, epsilon = vision.embed_dim, vision.rms_norm_eps
+        super().__init__(placement, width, vision.intermediate_size, vision.spatial_merge_size**2)
+        patchifier = "vision_tower.patch_embed.patchifier"
+        self.patches = PatchProjection(placement, f"{patchifier}.proj", 3, vision.patch_size, width)
+        self.first_norm = Norm(placement, f"{patchifier}.norm", width, epsilon)
+        self.blocks = nn.LayerList(
+            [
+                DotsBlock(placement, f"vision_tower.blocks.{i}", vision)
+                for i in range(vision.num_hidden_layers)
+            ]
+        )
+        self.last_norm = (
+            Norm(placement, "vision_tower.post_trunk_norm", width, epsilon) if vision.post_norm else None
+        )
+        names = [f"vision_tower.merger.{name}" for name in ("ln_q", "mlp.0", "mlp.2")]
+        self.merger = PatchMerger(placement, names, width, self.merged, hidden, 1e-6)
+
+    def forward(self, patches: Tensor, scaling: Tensor, cos_sin: Tensor, cu_seqlens: Tensor) -> Tensor:
+        x = self.first_norm(self.patches(scale_pixels(patches, scaling).flatten(1).astype(self.activations)))[
+            0
+        ]
+        for block in self.blocks:
+            x = block(x, cu_seqlens, cos_sin)
+        return self.merger(x if self.last_norm is None else self.last_norm(x)[0])
+
+
+class DotsOcr(Family):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        settings = checkpoint.settings(Settings)
+        self.vision = settings.vision_config
+        # Qwen2 has biases on q, k and v alone, and the makers use stored ones whatever the config says.
+        qkv_bias = settings.attention_bias or "model.layers.0.self_attn.q_proj.bias" in checkpoint.tensors
+        self.decoder = replace(
+            settings.decoder("model", "lm_head", checkpoint.tensors), qkv_bias=qkv_bias, out_bias=False
+        )
+
+    def processor(self) -> DotsOcrProcessor:
+        return DotsOcrProcessor(self.checkpoint, self.vision.patching())
+
+    def image_encoder(self, placement: Placement) -> DotsOcrEncoder:
+        return DotsOcrEncoder(placement, self.vision, self.decoder.hidden)
+
+    def canonical_name(self, name: str) -> str:
+        return _OTHER_SPELLINGS.sub(r"\1\2\3.", name)

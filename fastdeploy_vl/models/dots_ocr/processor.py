@@ -1,0 +1,40 @@
+"""dots.ocr's prompt and image sizes."""
+
+import math
+from collections.abc import Sequence
+
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.inputs.messages import Turn
+from fastdeploy_vl.inputs.patches import AreaOptions, Patching
+from fastdeploy_vl.inputs.processor import ImagePlan, Processor, stored_options
+from fastdeploy_vl.inputs.template import ChatTemplate
+from fastdeploy_vl.inputs.tokenizer import Tokenizer
+
+_DEFAULTS = {
+    "min_pixels": 3136,
+    "max_pixels": 11289600,
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
+
+
+class DotsOcrProcessor(Processor[AreaOptions]):
+    placeholder = "<|imgpad|>"
+    marker = "<|img|><|imgpad|><|endofimg|>"
+
+    def __init__(self, checkpoint: Checkpoint, patching: Patching) -> None:
+        tokenizer, options = Tokenizer(checkpoint), stored_options(checkpoint, AreaOptions, **_DEFAULTS)
+        super().__init__(checkpoint, tokenizer, options, stop_tokens=["<|endoftext|>", "<|endofassistant|>"])
+        self._patching, self._template = patching, ChatTemplate(checkpoint, tokenizer.roles)
+
+    def render(self, turns: Sequence[Turn]) -> list[str]:
+        """As strings, which is how the makers serve it: given parts, the template leaves out `<|user|>`."""
+        return [
+            self._template.render([{"role": turn.role, "content": turn.text(self.marker)} for turn in turns])
+        ]
+
+    def plan(self, size: tuple[int, int], options: AreaOptions, image_count: int) -> ImagePlan:
+        grid = self._patching.token_grid(size, options)
+        return ImagePlan(
+            [self.placeholder_id] * math.prod(grid), lambda image: self._patching.inputs(image, grid, options)
+        )

@@ -1,0 +1,63 @@
+"""What the encoders of whole, untiled images share. `inputs.patches` makes their inputs."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from fastdeploy_vl.arrays import to_tensor
+from fastdeploy_vl.layers.dense import Linear, Norm
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.models.encoder import ImageEncoder, Inputs
+from fastdeploy_vl.ops.dense import Activation
+
+_PAGE_PATCHES = 20_000  # an A4 page at 200 dpi; smaller images share a pass up to this size
+
+
+class PatchMerger(nn.Layer):
+    """A LayerNorm, then an MLP over each run of `merged` patches: [patches, width] -> [runs, hidden]."""
+
+    def __init__(
+        self, placement: Placement, names: Sequence[str], width: int, merged: int, hidden: int, epsilon: float
+    ) -> None:
+        super().__init__()
+        norm, up, down = names
+        self.inner = width * merged
+        self.norm = Norm(placement, norm, width, epsilon, centred=True)
+        self.up = Linear(placement, self.inner, {up: self.inner}, bias=True, activation=Activation.GELU)
+        self.down = Linear(placement, self.inner, {down: hidden}, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.up(self.norm(x)[0].reshape([-1, self.inner])))
+
+
+class PackingEncoder(ImageEncoder):
+    """Takes several images in one pass: `cu_seqlens` parts them, and other inputs have a row per patch."""
+
+    def __init__(self, placement: Placement, width: int, inner: int, merged: int) -> None:
+        super().__init__()
+        self.device, self.activations, self.merged = placement.device, placement.activations.name, merged
+        self.working_bytes = _PAGE_PATCHES * (8 * width + inner) * placement.activations.itemsize
+
+    def encode(self, images: Sequence[Inputs]) -> list[Tensor]:
+        return [rows for pack in _packs(images) for rows in self._encode_pack(pack)]
+
+    def _encode_pack(self, pack: list[Inputs]) -> list[Tensor]:
+        counts = [image["patches"].shape[0] for image in pack]
+        inputs = dict(pack[0], cu_seqlens=to_tensor(np.cumsum([0, *counts], dtype=np.int32), self.device))
+        for name in inputs.keys() - {"scaling", "cu_seqlens"}:
+            inputs[name] = paddle.concat([image[name] for image in pack])
+        return list(self(**inputs).split([count // self.merged for count in counts]))
+
+
+def _packs(images: Sequence[Inputs]) -> Iterator[list[Inputs]]:
+    """The images come from one request, so their `scaling` is the same."""
+    pack: list[Inputs] = []
+    for image in images:
+        if pack and sum(inputs["patches"].shape[0] for inputs in (*pack, image)) > _PAGE_PATCHES:
+            yield pack
+            pack = []
+        pack.append(image)
+    if pack:
+        yield pack

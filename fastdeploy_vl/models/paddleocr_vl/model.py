@@ -1,0 +1,56 @@
+"""PaddleOCR-VL's image encoder and its place among the families."""
+
+from dataclasses import replace
+
+import paddle
+from paddle import Tensor
+
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.models.encoder import scale_pixels
+from fastdeploy_vl.models.family import Family
+from fastdeploy_vl.models.native_resolution import PackingEncoder, PatchMerger
+from fastdeploy_vl.models.paddleocr_vl.config import Settings, VisionSettings
+from fastdeploy_vl.models.paddleocr_vl.processor import PaddleOcrVlProcessor
+from fastdeploy_vl.models.siglip import SiglipTower
+
+
+class PaddleOcrVlEncoder(PackingEncoder):
+    def __init__(self, placement: Placement, vision: VisionSettings, hidden: int) -> None:
+        super().__init__(
+            placement, vision.hidden_size, vision.intermediate_size, vision.spatial_merge_size**2
+        )
+        self.tower = SiglipTower(placement, vision.tower("visual.vision_model"))
+        names = [f"mlp_AR.{name}" for name in ("pre_norm", "linear_1", "linear_2")]
+        self.projector = PatchMerger(placement, names, vision.hidden_size, self.merged, hidden, 1e-5)
+
+    def forward(
+        self,
+        patches: Tensor,
+        scaling: Tensor,
+        cos_sin: Tensor,
+        cu_seqlens: Tensor,
+        corners: Tensor,
+        corner_weights: Tensor,
+    ) -> Tensor:
+        table = self.tower.positions.astype("float32")
+        positions = sum(paddle.gather(table, corners[:, i]) * corner_weights[:, i : i + 1] for i in range(4))
+        pixels = scale_pixels(patches, scaling).flatten(1)
+        return self.projector(self.tower.encode_patches(pixels, positions, cu_seqlens, cos_sin))
+
+
+class PaddleOcrVl(Family):
+    unused = ("visual.vision_model.head.", "visual.vision_model.embeddings.packing_position_embedding.")
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        settings = checkpoint.settings(Settings)
+        self.vision, bias = settings.vision_config, bool(settings.use_bias)
+        decoder = settings.decoder("model", "lm_head", checkpoint.tensors)
+        self.decoder = replace(decoder, qkv_bias=bias, out_bias=bias, mlp_bias=bias)
+
+    def processor(self) -> PaddleOcrVlProcessor:
+        return PaddleOcrVlProcessor(self.checkpoint, self.vision)
+
+    def image_encoder(self, placement: Placement) -> PaddleOcrVlEncoder:
+        return PaddleOcrVlEncoder(placement, self.vision, self.decoder.hidden)

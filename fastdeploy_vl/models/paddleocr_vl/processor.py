@@ -1,0 +1,57 @@
+"""PaddleOCR-VL's prompt, image sizes and positions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.inputs.messages import Turn
+from fastdeploy_vl.inputs.patches import AreaOptions
+from fastdeploy_vl.inputs.processor import ImagePlan, Processor, stored_options
+from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
+from fastdeploy_vl.inputs.tokenizer import Tokenizer
+from fastdeploy_vl.models.paddleocr_vl.config import VisionSettings
+
+
+class PaddleOcrVlProcessor(Processor[AreaOptions]):
+    placeholder = "<|IMAGE_PLACEHOLDER|>"
+    marker = "<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>"
+
+    def __init__(self, checkpoint: Checkpoint, vision: VisionSettings) -> None:
+        tokenizer = Tokenizer(checkpoint)
+        options = stored_options(checkpoint, AreaOptions, min_pixels=147384, max_pixels=2822400)
+        super().__init__(
+            checkpoint, tokenizer, options, stop_tokens=[tokenizer.roles.get("eos_token", "</s>")]
+        )
+        self._patching, self._table_side = vision.patching(), vision.image_size // vision.patch_size
+        self._template = ChatTemplate(checkpoint, tokenizer.roles)
+
+    def render(self, turns: Sequence[Turn]) -> list[str]:
+        """Always as parts: the template renders a plain string as nothing."""
+        return [self._template.render([with_parts(turn) for turn in turns])]
+
+    def plan(self, size: tuple[int, int], options: AreaOptions, image_count: int) -> ImagePlan:
+        patching = self._patching
+        columns, rows = grid = patching.token_grid(size, options)
+
+        def inputs(image: Image.Image) -> dict[str, Array]:
+            corners, weights = _bilinear(patching.places(grid), self._table_side)
+            return patching.inputs(image, grid, options) | {"corners": corners, "corner_weights": weights}
+
+        positions = np.indices((1, rows, columns)).reshape(3, -1)
+        return ImagePlan([self.placeholder_id] * (rows * columns), inputs, positions=positions)
+
+
+def _bilinear(places: Array, side: int) -> tuple[Array, Array]:
+    """How to stretch a side x side table over a grid: for each place, four rows of it and their weights."""
+    scale = (side / (places.max(axis=0) + 1)).astype(FLOAT32)
+    source = np.maximum(scale * (places.astype(FLOAT32) + 0.5) - 0.5, 0)
+    below = np.floor(source)
+    indices = np.stack([below, np.minimum(below + 1, side - 1)], axis=-1).astype(
+        np.int32
+    )  # [places, axis, 2]
+    weights = np.stack([1 - (source - below), source - below], axis=-1)
+    corners = indices[:, 0, :, None] * side + indices[:, 1, None, :]
+    return corners.reshape(-1, 4), (weights[:, 0, :, None] * weights[:, 1, None, :]).reshape(-1, 4)

@@ -1,0 +1,30 @@
+"""The transformer block that the towers share."""
+
+from paddle import Tensor, nn
+
+from fastdeploy_vl.layers.dense import Linear, Norm
+from fastdeploy_vl.ops.attention import varlen_attention
+from fastdeploy_vl.ops.rope import rotate_qk
+
+
+class VitBlock(nn.Layer):
+    """Pre-norm attention and MLP over packed patches. A subclass makes the layers."""
+
+    attention_norm: Norm
+    qkv: Linear
+    out: Linear
+    mlp_norm: Norm
+    up: Linear
+    down: Linear
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.scale = heads, (width // heads) ** -0.5
+
+    def forward(self, x: Tensor, cu_seqlens: Tensor, cos_sin: Tensor | None = None) -> Tensor:
+        x = self.out(self._attend(self.qkv(self.attention_norm(x)[0]), cu_seqlens, cos_sin), x)
+        return self.down(self.up(self.mlp_norm(x)[0]), x)
+
+    def _attend(self, qkv: Tensor, cu_seqlens: Tensor, cos_sin: Tensor | None) -> Tensor:
+        rotated = qkv if cos_sin is None else rotate_qk(qkv, cos_sin)
+        return varlen_attention(rotated, cu_seqlens, self.heads, self.scale)
