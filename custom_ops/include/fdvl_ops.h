@@ -18,7 +18,8 @@ enum { FDVL_BLOCK_SIZE = 64 };  // tokens in a block of the cache
 
 typedef enum {
   FDVL_OK,
-  FDVL_UNSUPPORTED,  // this device's kernel does not take these types or shapes; nothing ran
+  FDVL_UNSUPPORTED,    // this device's kernel does not take these types or shapes; nothing ran
+  FDVL_LAUNCH_FAILED,  // see fdvl_cuda_last_error
 } FdvlStatus;
 
 typedef enum { FDVL_FLOAT32, FDVL_BFLOAT16, FDVL_FLOAT16 } FdvlDType;
@@ -209,6 +210,22 @@ FDVL_DECLARE_KERNEL(cpu, moe_route, FdvlMoeRoute)
 FDVL_DECLARE_KERNEL(cpu, moe_experts, FdvlMoeExperts)
 
 int32_t fdvl_cpu_panel_width(void);
+
+// The CUDA kernels need sm_80 or newer. They take bfloat16 or float16 (one type for activations,
+// cache and FDVL_IN_OUT weights), pointers aligned to 16 bytes, and the sizes noted here. None waits
+// for the device or sizes a launch from device data, so all can be captured in a CUDA graph.
+FDVL_DECLARE_KERNEL(cuda, norm, FdvlNorm)                         // width: a multiple of 8, up to 8192
+FDVL_DECLARE_KERNEL(cuda, varlen_attention, FdvlVarlenAttention)  // head_dim: a multiple of 8, up to 128
+FDVL_DECLARE_KERNEL(cuda, rotate_qk, FdvlRotateQk)                // head_dim: a multiple of 4
+FDVL_DECLARE_KERNEL(cuda, rope_cache, FdvlRopeCache)              // head_dim: a multiple of 4
+FDVL_DECLARE_KERNEL(cuda, paged_attention, FdvlPagedAttention)    // head_dim: a multiple of 8, up to 128
+FDVL_DECLARE_KERNEL(cuda, mla_rope_cache, FdvlMlaRopeCache)       // even sizes
+FDVL_DECLARE_KERNEL(cuda, mla_attention, FdvlMlaAttention)        // rank 512, rope_dim 64
+FDVL_DECLARE_KERNEL(cuda, moe_route, FdvlMoeRoute)                // up to 256 experts
+FDVL_DECLARE_KERNEL(cuda, moe_experts, FdvlMoeExperts)            // up to 256 experts; widths: multiples of 8
+
+// Why the calling thread's last launch failed.
+const char* fdvl_cuda_last_error(void);
 
 #ifdef __cplusplus
 }

@@ -10,6 +10,10 @@
 #include "paddle/phi/api/include/api.h"
 #include "recording.h"
 
+#ifdef FDVL_WITH_CUDA
+#include "gpu_tensors.h"
+#endif
+
 namespace fdvl {
 
 using paddle::DataType;
@@ -36,7 +40,26 @@ struct Kernel {
   size_t (*workspace)(const Args*, int32_t);
 };
 
-#define FDVL_KERNEL(name) {fdvl_cpu_##name, fdvl_cpu_##name##_workspace}
+template <class Args>
+struct Kernels {
+  Kernel<Args> cpu, gpu;
+};
+
+#define FDVL_CPU_KERNEL(name)                          \
+  {                                                    \
+    {fdvl_cpu_##name, fdvl_cpu_##name##_workspace}, {} \
+  }
+#ifdef FDVL_WITH_CUDA
+#define FDVL_KERNEL(name)                                                                              \
+  {                                                                                                    \
+    {fdvl_cpu_##name, fdvl_cpu_##name##_workspace}, { fdvl_cuda_##name, fdvl_cuda_##name##_workspace } \
+  }
+#else
+#define FDVL_KERNEL FDVL_CPU_KERNEL
+#endif
+
+// The Python side looks for these words, and then runs the reference.
+constexpr const char* kUnsupported = "the kernel does not take these types or shapes";
 
 // One buffer serves all of a thread's kernels. A recording keeps an outgrown one alive.
 inline std::shared_ptr<void> cpu_workspace(size_t bytes) {
@@ -55,9 +78,7 @@ inline std::shared_ptr<void> cpu_workspace(size_t bytes) {
 class Call {
  public:
   // `first` sets the device and the type of the activations.
-  explicit Call(const Tensor& first) : first_(first) {
-    PD_CHECK(first.is_cpu(), "no kernel for this device");
-  }
+  explicit Call(const Tensor& first) : first_(first) {}
 
   void* pointer(const Tensor& tensor, DataType dtype, const Shape& shape, const char* name) {
     PD_CHECK(tensor.place() == first_.place(), name, " is on another device");
@@ -83,6 +104,11 @@ class Call {
   FdvlMatrix matrix(const Tensor& tensor, int32_t in, int32_t out, bool gated, const char* name) {
     PD_CHECK(in > 0 && out > 0, name, " is empty");
     const FdvlDType dtype = float_type(tensor);
+    if (tensor.dims().size() == 3) {
+      const int32_t count = extent(tensor, 3, 0, name);
+      const void* data = pointer(tensor, tensor.dtype(), {count, in, out * (1 + gated)}, name);
+      return {data, dtype, FDVL_IN_OUT, count, in, out, gated};
+    }
     const int64_t width = fdvl_cpu_panel_width(), run = dtype == FDVL_BFLOAT16 ? 2 : 1;
     const int32_t groups = extent(tensor, 5, 0, name);
     const Shape shape = {groups, (out + width - 1) / width * (1 + gated), (in + run - 1) / run, width, run};
@@ -92,17 +118,22 @@ class Call {
   void* output(const Shape& shape) { return output(shape, first_.dtype()); }
 
   void* output(const Shape& shape, DataType dtype) {
-    outputs_.push_back(paddle::empty(shape, dtype, first_.place()));
+    outputs_.push_back(allocate(shape, dtype));
     return pointer(outputs_.back(), dtype, shape, "an output");
   }
 
   // Returns the outputs, in the order in which they were made.
   template <class Args>
-  std::vector<Tensor> launch(const Args& args, Kernel<Args> kernel) {
+  std::vector<Tensor> launch(const Args& args, Kernels<Args> kernels) {
+#ifdef FDVL_WITH_CUDA
+    if (on_gpu(first_)) return launch_on_gpu(args, kernels.gpu);
+#endif
+    PD_CHECK(first_.is_cpu(), kUnsupported);
+    const Kernel<Args> kernel = kernels.cpu;
     const int32_t threads = thread_count();
     const std::shared_ptr<void> workspace = cpu_workspace(kernel.workspace(&args, threads));
     const FdvlContext context{nullptr, workspace.get(), threads};
-    PD_CHECK(kernel.run(&args, &context) == FDVL_OK, "the kernel does not take these types or shapes");
+    PD_CHECK(kernel.run(&args, &context) == FDVL_OK, kUnsupported);
     if (Recording* recording = active_recording()) {
       recording->push_back(
           [args, kernel, context, workspace, tensors = tensors_] { kernel.run(&args, &context); });
@@ -111,6 +142,27 @@ class Call {
   }
 
  private:
+  Tensor allocate(const Shape& shape, DataType dtype) const {
+#ifdef FDVL_WITH_CUDA
+    if (on_gpu(first_)) return gpu_empty(shape, dtype, first_);
+#endif
+    return paddle::empty(shape, dtype, first_.place());
+  }
+
+#ifdef FDVL_WITH_CUDA
+  template <class Args>
+  std::vector<Tensor> launch_on_gpu(const Args& args, Kernel<Args> kernel) {
+    PD_CHECK(kernel.run != nullptr, kUnsupported);
+    const int64_t bytes = static_cast<int64_t>(kernel.workspace(&args, 0));
+    Tensor workspace = bytes ? allocate({bytes}, DataType::UINT8) : Tensor();
+    const FdvlContext context{stream_of(first_), bytes ? workspace.data() : nullptr, 0};
+    const FdvlStatus status = kernel.run(&args, &context);
+    PD_CHECK(status != FDVL_UNSUPPORTED, kUnsupported);
+    PD_CHECK(status == FDVL_OK, "a CUDA launch failed: ", fdvl_cuda_last_error());
+    return outputs_;
+  }
+#endif
+
   const Tensor& first_;
   std::vector<Tensor> tensors_, outputs_;
 };

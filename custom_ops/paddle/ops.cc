@@ -36,7 +36,7 @@ Tensors embed(const Tensor& ids, const Tensor& table) {
   args.ids = call.ints(ids, {args.rows}, "ids");
   args.table = call.activations(table, table.shape(), "table");
   args.out = call.output({args.rows, args.width}, DataType::FLOAT32);
-  return call.launch(args, FDVL_KERNEL(embed));
+  return call.launch(args, FDVL_CPU_KERNEL(embed));
 }
 
 Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
@@ -53,7 +53,7 @@ Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
   args.bias = call.floats(bias, {out * (1 + gated)}, "bias");
   args.residual = call.activations(residual, {args.rows, groups * out}, "residual");
   args.out = call.output({args.rows, groups * out});
-  return call.launch(args, FDVL_KERNEL(linear));
+  return call.launch(args, FDVL_CPU_KERNEL(linear));
 }
 
 Tensors add_norm(const Tensor& x, const OptionalTensor& residual, const Tensor& weight,

@@ -42,7 +42,18 @@ def _check_kernels() -> bool:
     deviations = {name: check() for name, check in SelfCheck().all_ops().items()}
     for name, deviation in deviations.items():
         print(f"  {name:<18}{'ok' if deviation <= TOLERANCE else 'WRONG':<7}differs by {deviation:.0e}")
-    return all(deviation <= TOLERANCE for deviation in deviations.values())
+    on_gpus = [_check_gpu(gpu) for gpu in native.gpus()]
+    return all(deviation <= TOLERANCE for deviation in deviations.values()) and all(on_gpus)
+
+
+def _check_gpu(gpu: str) -> bool:
+    from fastdeploy_vl.ops import trust
+
+    verdicts = trust.vet(gpu, again=True)
+    print(f"{gpu}: {'CUDA kernels' if verdicts else 'no kernels; they need nvcc, and sm_80 or newer'}")
+    for name, agreed in verdicts.items():
+        print(f"  {name:<18}{'ok' if agreed else 'WRONG'}")
+    return bool(verdicts) and all(verdicts.values())
 
 
 def _check_model(model: str) -> None:

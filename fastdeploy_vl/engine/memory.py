@@ -100,8 +100,9 @@ def _values_per_token(config: DecoderConfig) -> int:
 def _available(device: str) -> int:
     if device == "cpu":
         return host.available_memory()
-    cuda = paddle.device.cuda
-    return int(cuda.get_device_properties(device).total_memory - cuda.memory_allocated(device))
+    cuda, index = paddle.device.cuda, int(device.removeprefix("gpu:"))
+    free, _ = paddle.cuda.mem_get_info(index)
+    return int(free + cuda.memory_reserved(index) - cuda.memory_allocated(index))
 
 
 def _size(count: int) -> str:

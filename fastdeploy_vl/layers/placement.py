@@ -8,7 +8,7 @@ import paddle
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
 from fastdeploy_vl.errors import InputError
-from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops import native, trust
 from fastdeploy_vl.validation import brief
 
 
@@ -34,7 +34,7 @@ def choose_placement(device: str, dtype: str, stored: Mapping[str, StoredTensor]
     """Resolves the predictor's `device` and `dtype` options."""
     if dtype not in ("auto", *BY_NAME):
         raise InputError(f"dtype must be auto, {', '.join(BY_NAME)}, not {brief(dtype)}")
-    gpus = [f"gpu:{index}" for index in range(_gpu_count())]
+    gpus = native.gpus()
     if device == "cpu" or (device == "auto" and not gpus):
         kernels = native.library()
         # float16 rounds 8 times finer than bfloat16, and keys and values do not need the range.
@@ -47,10 +47,7 @@ def choose_placement(device: str, dtype: str, stored: Mapping[str, StoredTensor]
             f"device must be auto, cpu, gpu or gpu:N, and Paddle finds {found}; got {brief(device)}"
         )
     device = device if device in gpus else gpus[0]
-    has_bfloat16 = paddle.device.cuda.get_device_capability(device)[0] >= 8
+    trust.vet(device)
+    has_bfloat16 = paddle.device.cuda.get_device_properties(device).major >= 8
     activations = BY_NAME.get(dtype, BFLOAT16 if has_bfloat16 else FLOAT16)
     return Placement(device, activations, activations, None, stored)
-
-
-def _gpu_count() -> int:
-    return paddle.device.cuda.device_count() if paddle.device.is_compiled_with_cuda() else 0

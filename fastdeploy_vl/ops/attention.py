@@ -14,9 +14,8 @@ _REFERENCE_QUERIES = 256  # at a time, so that the references' memory is linear 
 
 def varlen_attention(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) -> Tensor:
     """[tokens, 3 * heads * head_dim] -> [tokens, heads * head_dim]; a token sees its whole sequence."""
-    if not native.runs_on(qkv):
-        return varlen_attention_reference(qkv, cu_seqlens, heads, scale)
-    return native.call("varlen_attention", qkv, cu_seqlens, heads, scale)[0]
+    outputs = native.attempt("varlen_attention", qkv, cu_seqlens, heads, scale)
+    return outputs[0] if outputs else varlen_attention_reference(qkv, cu_seqlens, heads, scale)
 
 
 def varlen_attention_reference(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) -> Tensor:
@@ -29,9 +28,8 @@ def varlen_attention_reference(qkv: Tensor, cu_seqlens: Tensor, heads: int, scal
 
 def paged_attention(query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float) -> Tensor:
     """[tokens, heads * head_dim] -> the same, over caches that already hold this step's tokens."""
-    if not native.runs_on(query):
-        return paged_attention_reference(query, keys, values, step, scale)
-    return native.call("paged_attention", query, keys, values, list(step), scale)[0]
+    outputs = native.attempt("paged_attention", query, keys, values, list(step), scale)
+    return outputs[0] if outputs else paged_attention_reference(query, keys, values, step, scale)
 
 
 def paged_attention_reference(
@@ -47,9 +45,8 @@ def paged_attention_reference(
 
 def mla_attention(query: Tensor, cache: Tensor, step: Step, rank: int, scale: float) -> Tensor:
     """[tokens, heads * (rank + rope)] -> [tokens, heads * rank]; a cached row is both key and value."""
-    if not native.runs_on(query):
-        return mla_attention_reference(query, cache, step, rank, scale)
-    return native.call("mla_attention", query, cache, list(step), rank, scale)[0]
+    outputs = native.attempt("mla_attention", query, cache, list(step), rank, scale)
+    return outputs[0] if outputs else mla_attention_reference(query, cache, step, rank, scale)
 
 
 def mla_attention_reference(query: Tensor, cache: Tensor, step: Step, rank: int, scale: float) -> Tensor:

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -40,6 +41,7 @@ _OPTIONS = [
     "-Wextra",
 ]
 _MAX_JOBS = 8
+_SUFFIXES = (".h", ".cc", ".cuh", ".cu")
 
 
 class BuildError(FastDeployVLError):
@@ -57,11 +59,49 @@ def supported_instruction_sets() -> list[str]:
     return [name for name, (needed, _) in INSTRUCTION_SETS.items() if needed <= flags]
 
 
-def build(instruction_set: str) -> Path:
+@dataclass(frozen=True)
+class Cuda:
+    """How the CUDA kernels join a build."""
+
+    compiler: Sequence[str]  # the command that compiles a .cu file
+    platform: Path  # the folder with primitives.cuh and gpu_tensors.h
+    binding_options: Sequence[str]
+    link_options: Sequence[str]
+
+
+def find_nvcc() -> Path:
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    folders = [*(f"{home}/bin" for home in homes if home), os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
+    if not (found := shutil.which("nvcc", path=os.pathsep.join(folders))):
+        raise BuildError("nvcc was not found: install the CUDA toolkit of Paddle's version, or set CUDA_HOME")
+    return Path(found).resolve()
+
+
+def cuda_for(architectures: Sequence[int]) -> Cuda:
+    """For compute capabilities such as 80 and 90."""
+    nvcc = find_nvcc()
+    home = nvcc.parents[1]
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in sorted(set(architectures))]
+    return Cuda(
+        [
+            str(nvcc),
+            "-std=c++17",
+            "-O3",
+            "-Xcompiler=-fPIC",
+            *targets,
+            *_arguments_in("FASTDEPLOY_VL_NVCCFLAGS"),
+        ],
+        source_folder() / "cuda" / "platform",
+        ["-DPADDLE_WITH_CUDA", *(["-isystem", str(home / "include")] if home != Path("/usr") else [])],
+        [f"-L{home / 'lib64'}", f"-L{home / 'lib'}", "-lcudart_static", "-ldl", "-lrt"],
+    )
+
+
+def build(instruction_set: str, cuda: Cuda | None = None) -> Path:
     """The path of the library, compiled first unless the cache has it."""
     options = [*_OPTIONS, *INSTRUCTION_SETS[instruction_set][1], *_arguments_in("FASTDEPLOY_VL_CXXFLAGS")]
     folder = host.cache_folder() / "ops"
-    library = folder / f"{instruction_set}-{_fingerprint(options)}.so"
+    library = folder / f"{instruction_set}{'-cuda' if cuda else ''}-{_fingerprint(options, cuda)}.so"
     if library.exists():
         return library
     compiler = _find_compiler()
@@ -70,7 +110,7 @@ def build(instruction_set: str) -> Path:
         with FileLock(library.with_suffix(".lock")):
             if not library.exists():
                 with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                    _compile([*compiler, *options], Path(scratch)).replace(library)
+                    _compile([*compiler, *options], cuda, Path(scratch)).replace(library)
     except OSError as error:
         raise BuildError(
             f"cannot build in {folder} ({error}); set FASTDEPLOY_VL_CACHE to another folder"
@@ -78,9 +118,11 @@ def build(instruction_set: str) -> Path:
     return library
 
 
-def _fingerprint(options: Sequence[str]) -> str:
-    digest = hashlib.sha256(repr((options, platform.machine(), platform.libc_ver())).encode())
-    sources = sorted(path for path in source_folder().rglob("*") if path.suffix in (".h", ".cc"))
+def _fingerprint(options: Sequence[str], cuda: Cuda | None) -> str:
+    digest = hashlib.sha256(repr((options, cuda, platform.machine(), platform.libc_ver())).encode())
+    folders = [source_folder() / name for name in ("include", "cpu", "paddle")]
+    folders += [source_folder() / "cuda", cuda.platform] if cuda else []
+    sources = [path for folder in folders for path in sorted(folder.glob("*")) if path.suffix in _SUFFIXES]
     for path in [paddle_folder() / "version" / "__init__.py", *sources]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
@@ -106,30 +148,32 @@ def _find_compiler() -> list[str]:
     )
 
 
-def _compile(compiler: Sequence[str], scratch: Path) -> Path:
+def _compile(compiler: Sequence[str], cuda: Cuda | None, scratch: Path) -> Path:
     paddle, root = paddle_folder(), source_folder()
-    includes = ["-I", str(root / "include"), "-isystem", str(paddle / "include")]
-    sources = [*sorted(root.glob("paddle/*.cc")), *sorted(root.glob("cpu/*.cc"))]  # the slowest first
+    binding = [*compiler, "-isystem", str(paddle / "include")]
+    if sys.platform == "darwin":
+        linking = ["-undefined", "dynamic_lookup"]
+    else:
+        linking = [f"-L{paddle / 'base'}", f"-L{paddle / 'libs'}", "-Wl,--no-as-needed", "-l:libpaddle.so"]
+    commands: dict[Path, Sequence[str]] = {}  # the slowest first
+    if cuda:
+        commands |= dict.fromkeys(sorted(root.glob("cuda/*.cu")), (*cuda.compiler, f"-I{cuda.platform}"))
+        binding += ["-DFDVL_WITH_CUDA", f"-I{cuda.platform}", *cuda.binding_options]
+        linking += cuda.link_options
+    commands |= dict.fromkeys(sorted(root.glob("paddle/*.cc")), binding)
+    commands |= dict.fromkeys(sorted(root.glob("cpu/*.cc")), compiler)
+
     library = scratch / "ops.so"
-    with progress_bar("Compiling the kernels (first use only)", len(sources) + 1) as advance:
+    with progress_bar("Compiling the kernels (first use only)", len(commands) + 1) as advance:
 
         def compile_one(source: Path) -> str:
             target = str(scratch / f"{source.parent.name}_{source.stem}.o")
-            _run([*compiler, *includes, "-c", str(source), "-o", target])
+            _run([*commands[source], f"-I{root / 'include'}", "-c", str(source), "-o", target])
             advance(1)
             return target
 
         with ThreadPoolExecutor(min(host.usable_cores(), _MAX_JOBS)) as pool:
-            objects = list(pool.map(compile_one, sources))
-        if sys.platform == "darwin":
-            linking = ["-undefined", "dynamic_lookup"]
-        else:
-            linking = [
-                f"-L{paddle / 'base'}",
-                f"-L{paddle / 'libs'}",
-                "-Wl,--no-as-needed",
-                "-l:libpaddle.so",
-            ]
+            objects = list(pool.map(compile_one, commands))
         _run([*compiler, "-shared", *objects, *linking, "-o", str(library)])
     return library
 

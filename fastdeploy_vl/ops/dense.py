@@ -26,14 +26,14 @@ class Activation(IntEnum):
 
 def embed(ids: Tensor, table: Tensor) -> Tensor:
     """[rows] int32 ids -> [rows, width]: float32 on the CPU, elsewhere of the table's type."""
-    if table.place.is_cpu_place() and native.library():
+    if not native.gpu_of(table) and native.library():
         return native.call("embed", ids, table)[0]
     return embed_reference(ids, table)
 
 
 def embed_reference(ids: Tensor, table: Tensor) -> Tensor:
     rows = F.embedding(ids, table)
-    return rows.astype("float32") if table.place.is_cpu_place() else rows
+    return rows if native.gpu_of(table) else rows.astype("float32")
 
 
 def linear(
@@ -84,16 +84,15 @@ def add_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     """(norm(x + residual), x + residual) for [rows, width]: LayerNorm with a bias, else RMSNorm."""
-    if not native.runs_on(x):
-        return add_norm_reference(x, residual, weight, bias, epsilon)
-    out, total = native.call("add_norm", x, residual, weight, bias, epsilon)
-    return out, x if residual is None else total
+    if outputs := native.attempt("add_norm", x, residual, weight, bias, epsilon):
+        return outputs[0], x if residual is None else outputs[1]
+    return add_norm_reference(x, residual, weight, bias, epsilon)
 
 
 def add_norm_reference(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    total = x if residual is None else x + residual
+    total = x if residual is None else (x.astype("float32") + residual.astype("float32")).astype(x.dtype)
     wide = total.astype("float32")
     if bias is not None:
         wide = wide - wide.mean(-1, keepdim=True)

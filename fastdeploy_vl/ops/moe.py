@@ -28,10 +28,8 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
 
     `bias` is noaux_tc's correction: it sways the choice, but not the weights.
     """
-    if not native.runs_on(logits):
-        return route_reference(logits, bias, routing)
-    ids, weights = native.call("moe_route", logits, bias, *astuple(routing))
-    return ids, weights
+    outputs = native.attempt("moe_route", logits, bias, *astuple(routing))
+    return (outputs[0], outputs[1]) if outputs else route_reference(logits, bias, routing)
 
 
 def route_reference(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -57,11 +55,9 @@ def experts(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, shared: Tensor | None
 ) -> Tensor:
     """[tokens, hidden] -> `shared` plus the weighted sum of each token's SwiGLU experts."""
-    if not gate_up.packed:
-        return experts_reference(x, ids, weights, gate_up, down, shared)
-    return native.call(
-        "moe_experts", x, ids, weights, gate_up.tensor, down.tensor, shared, down.layout.in_features
-    )[0]
+    arguments = x, ids, weights, gate_up.tensor, down.tensor, shared, down.layout.in_features
+    outputs = native.attempt("moe_experts", *arguments) if gate_up.packed or native.gpu_of(x) else None
+    return outputs[0] if outputs else experts_reference(x, ids, weights, gate_up, down, shared)
 
 
 def experts_reference(

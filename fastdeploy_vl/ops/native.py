@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -19,13 +19,18 @@ from fastdeploy_vl.ops import builder
 logger = logging.getLogger(__name__)
 _loading = threading.Lock()
 
+OLDEST_GPU = 80  # compute capability
+_UNSUPPORTED = "the kernel does not take"  # kUnsupported of call.h
+
 
 class Library:
     """The compiled ops. Paddle registers an op's name once, so a process has one library."""
 
-    def __init__(self, instruction_set: str) -> None:
-        self.instruction_set = instruction_set
-        self.path = builder.build(instruction_set)
+    def __init__(self, instruction_set: str, cuda: builder.Cuda | None = None) -> None:
+        self.instruction_set, self.has_cuda = instruction_set, cuda is not None
+        self.trusted: dict[str, set[str]] = {}  # by GPU, the ops that `trust.vet` has cleared
+        self.declined: set[tuple[Any, ...]] = set()  # calls that a CUDA kernel does not take
+        self.path = builder.build(instruction_set, cuda)
         try:
             self.functions = ctypes.CDLL(str(self.path))
         except OSError as error:
@@ -34,6 +39,16 @@ class Library:
         self.functions.fdvl_begin_recording.restype = ctypes.c_void_p
         self.functions.fdvl_set_default_threads(host.usable_cores())
         self.panel_width: int = self.functions.fdvl_cpu_panel_width()
+
+
+def gpus() -> list[str]:
+    count = paddle.device.cuda.device_count() if paddle.device.is_compiled_with_cuda() else 0
+    return [f"gpu:{index}" for index in range(count)]
+
+
+def _gpu_architectures() -> list[int]:
+    capabilities = map(paddle.device.cuda.get_device_capability, range(len(gpus())))
+    return [number for major, minor in capabilities if (number := 10 * major + minor) >= OLDEST_GPU]
 
 
 @functools.cache
@@ -46,6 +61,11 @@ def _load() -> Library | None:
         raise FastDeployVLError(
             f"FASTDEPLOY_VL_KERNELS={choice}: this machine has {', '.join(supported)}, reference"
         )
+    if architectures := _gpu_architectures():
+        try:
+            return Library(choice, builder.cuda_for(architectures))
+        except builder.BuildError as error:
+            logger.warning("The CUDA kernels were not built, because %s", error)
     try:
         return Library(choice)
     except builder.BuildError as error:
@@ -61,9 +81,40 @@ def library() -> Library | None:
         return _load()
 
 
-def runs_on(tensor: paddle.Tensor) -> bool:
-    """Whether the kernels take activations like this."""
-    return tensor.dtype == paddle.float32 and tensor.place.is_cpu_place() and library() is not None
+def gpu_of(tensor: paddle.Tensor) -> str | None:
+    place = tensor.place
+    return f"gpu:{place.gpu_device_id()}" if place.is_gpu_place() else None
+
+
+def attempt(name: str, *arguments: Any) -> list[paddle.Tensor] | None:
+    """The op's outputs, or None if its reference must run. The first argument decides the device."""
+    first, kernels = arguments[0], library()
+    if (gpu := gpu_of(first)) is None:
+        return call(name, *arguments) if kernels and first.dtype == paddle.float32 else None
+    if kernels is None or name not in kernels.trusted.get(gpu, ()):
+        _announce_reference(name, f"{gpu} has no working kernel for it (they need nvcc, and sm_80 or newer)")
+        return None
+    if kernels.declined and _signature(name, arguments) in kernels.declined:
+        return None
+    try:
+        return call(name, *arguments)
+    except OSError as error:
+        if _UNSUPPORTED not in str(error):
+            raise
+    kernels.declined.add(_signature(name, arguments))
+    _announce_reference(name, f"its kernel does not take {first.dtype} with these sizes")
+    return None
+
+
+def _signature(name: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """All of a call that does not vary with the batch."""
+    tensors = [(value.dtype, *value.shape[1:]) for value in arguments if isinstance(value, paddle.Tensor)]
+    return name, *tensors, *(value for value in arguments if isinstance(value, int))
+
+
+@functools.cache
+def _announce_reference(name: str, reason: str) -> None:
+    logger.warning("%s runs on Paddle's built-in operators, which are slower: %s", name, reason)
 
 
 def call(name: str, *arguments: Any) -> list[paddle.Tensor]:

@@ -15,9 +15,8 @@ _FLOAT16_MAX = 65504.0
 
 def rotate_qk(qkv: Tensor, cos_sin: Tensor) -> Tensor:
     """[tokens, 3 * heads * head_dim] with queries and keys rotated. It may overwrite `qkv`."""
-    if not native.runs_on(qkv):
-        return rotate_qk_reference(qkv, cos_sin)
-    return native.call("rotate_qk", qkv, cos_sin)[0]
+    outputs = native.attempt("rotate_qk", qkv, cos_sin)
+    return outputs[0] if outputs else rotate_qk_reference(qkv, cos_sin)
 
 
 def rotate_qk_reference(qkv: Tensor, cos_sin: Tensor) -> Tensor:
@@ -33,9 +32,8 @@ def rope_cache(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step:
 
     qkv: [tokens, (heads + 2 * kv_heads) * head_dim]. Caches: [blocks, kv_heads, 64, head_dim].
     """
-    if not native.runs_on(qkv):
-        return rope_cache_reference(qkv, cos_sin, keys, values, step)
-    return native.call("rope_cache", qkv, cos_sin, keys, values, list(step))[0]
+    outputs = native.attempt("rope_cache", qkv, cos_sin, keys, values, list(step))
+    return outputs[0] if outputs else rope_cache_reference(qkv, cos_sin, keys, values, step)
 
 
 def rope_cache_reference(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
@@ -64,9 +62,8 @@ def mla_rope_cache(
     latent: [tokens, rank + rope]. cache: [blocks, 1, 64, rank + rope].
     """
     arguments = projected, absorbed, latent, norm_weight, cos_sin, cache
-    if not native.runs_on(projected):
-        return mla_rope_cache_reference(*arguments, step, epsilon)
-    return native.call("mla_rope_cache", *arguments, list(step), epsilon)[0]
+    outputs = native.attempt("mla_rope_cache", *arguments, list(step), epsilon)
+    return outputs[0] if outputs else mla_rope_cache_reference(*arguments, step, epsilon)
 
 
 def mla_rope_cache_reference(

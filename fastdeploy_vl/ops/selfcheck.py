@@ -16,6 +16,8 @@ from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 
 TOLERANCE = 2e-5
+# With 16-bit activations, attention weights and the experts' inner values are rounded too.
+_TOLERANCES = {FLOAT32: TOLERANCE, BFLOAT16: 6e-3, FLOAT16: 8e-4}
 
 Lengths = Sequence[tuple[int, int]]  # per slot: cached tokens, new tokens
 _MIXED: Lengths = ((0, 17), (300, 1), (5, 0), (70, 97), (63, 1))
@@ -39,16 +41,19 @@ def deviation(result: Tensor, expected: Tensor) -> float:
 class SelfCheck:
     """Each public method returns the `deviation` of one op from its reference."""
 
-    def __init__(self, seed: int = 0) -> None:
-        self._random = np.random.default_rng(seed)
+    def __init__(self, seed: int = 0, device: str = "cpu", dtype: DType = FLOAT32) -> None:
+        """`dtype` is that of the activations. A 16-bit one is also the default for caches and weights."""
+        self._random, self._device, self._dtype = np.random.default_rng(seed), device, dtype
+        self._stored = FLOAT16 if dtype == FLOAT32 else dtype
+        self.tolerance = _TOLERANCES[dtype]
 
     def all_ops(self) -> dict[str, Callable[[], float]]:
         names = [name for name in vars(SelfCheck) if not name.startswith(("_", "all_"))]
         return {name: getattr(self, name) for name in names}
 
     def embed(self, rows: int = 17, width: int = 97, dtype: DType = BFLOAT16) -> float:
-        table = to_tensor(self._noise(50, width).astype(dtype))
-        ids = to_tensor(self._random.integers(50, size=rows, dtype=np.int32))
+        table = self._put(self._noise(50, width).astype(dtype))
+        ids = self._put(self._random.integers(50, size=rows, dtype=np.int32))
         return deviation(dense.embed(ids, table), dense.embed_reference(ids, table))
 
     def linear(
@@ -68,18 +73,18 @@ class SelfCheck:
         result = dense.linear(x, packed, bias, activation, residual)
         return deviation(result, dense.linear_reference(x, plain, bias, activation, residual))
 
-    def add_norm(self, rows: int = 17, width: int = 97, *, centred: bool = True, added: bool = True) -> float:
-        residual, bias = (
-            self._tensor(rows, width) if added else None,
-            self._tensor(width) if centred else None,
-        )
-        arguments = to_tensor(self._noise(rows, width) + 1), residual, self._tensor(width), bias, 1e-2
+    def add_norm(
+        self, rows: int = 17, width: int = 104, *, centred: bool = True, added: bool = True
+    ) -> float:
+        x = self._put((self._noise(rows, width) + 1).astype(self._dtype))
+        residual = self._tensor(rows, width) if added else None
+        arguments = x, residual, self._floats(width), self._floats(width) if centred else None, 1e-2
         return max(map(deviation, dense.add_norm(*arguments), dense.add_norm_reference(*arguments)))
 
     def varlen_attention(
         self, lengths: Sequence[int] = (1, 17, 197), heads: int = 2, head_dim: int = 72
     ) -> float:
-        starts = to_tensor(np.cumsum([0, *lengths], dtype=np.int32))
+        starts = self._put(np.cumsum([0, *lengths], dtype=np.int32))
         arguments = self._tensor(sum(lengths), 3 * heads * head_dim), starts, heads, 2 / math.sqrt(head_dim)
         return deviation(
             attention.varlen_attention(*arguments), attention.varlen_attention_reference(*arguments)
@@ -96,7 +101,7 @@ class SelfCheck:
         heads: int = 6,
         kv_heads: int = 2,
         head_dim: int = 64,
-        dtype: DType = FLOAT16,
+        dtype: DType | None = None,
     ) -> float:
         step, tokens = self._step(lengths)
         qkv, cos_sin = (
@@ -106,7 +111,7 @@ class SelfCheck:
         cache = self._cache(step, kv_heads, head_dim, dtype, filled=False)
         outcomes = []
         for op in (rope.rope_cache, rope.rope_cache_reference):
-            keys, values = to_tensor(cache.copy()), to_tensor(cache.copy())
+            keys, values = self._put(cache.copy()), self._put(cache.copy())
             outcomes.append((op(qkv, cos_sin, keys, values, step), keys, values))
         return max(map(deviation, *outcomes))
 
@@ -116,11 +121,11 @@ class SelfCheck:
         heads: int = 6,
         kv_heads: int = 2,
         head_dim: int = 64,
-        dtype: DType = FLOAT16,
+        dtype: DType | None = None,
     ) -> float:
         step, tokens = self._step(lengths)
         keys, values = (
-            to_tensor(self._cache(step, kv_heads, head_dim, dtype, filled=True)) for _ in range(2)
+            self._put(self._cache(step, kv_heads, head_dim, dtype, filled=True)) for _ in range(2)
         )
         arguments = self._tensor(tokens, heads * head_dim), keys, values, step, 2 / math.sqrt(head_dim)
         return deviation(
@@ -133,7 +138,7 @@ class SelfCheck:
         heads: int = 16,
         rank: int = 512,
         rope_dim: int = 64,
-        dtype: DType = FLOAT16,
+        dtype: DType | None = None,
     ) -> float:
         step, tokens = self._step(lengths)
         projected, absorbed = (
@@ -142,13 +147,13 @@ class SelfCheck:
         )
         latent, weight, cos_sin = (
             self._tensor(tokens, rank + rope_dim),
-            self._tensor(rank),
+            self._floats(rank),
             self._cos_sin(tokens, rope_dim),
         )
         before = self._cache(step, 1, rank + rope_dim, dtype, filled=False)
         outcomes = []
         for op in (rope.mla_rope_cache, rope.mla_rope_cache_reference):
-            cache = to_tensor(before.copy())
+            cache = self._put(before.copy())
             outcomes.append((op(projected, absorbed, latent, weight, cos_sin, cache, step, 1e-2), cache))
         return max(map(deviation, *outcomes))
 
@@ -158,17 +163,17 @@ class SelfCheck:
         heads: int = 16,
         rank: int = 512,
         rope_dim: int = 64,
-        dtype: DType = FLOAT16,
+        dtype: DType | None = None,
     ) -> float:
         step, tokens = self._step(lengths)
-        cache = to_tensor(self._cache(step, 1, rank + rope_dim, dtype, filled=True))
+        cache = self._put(self._cache(step, 1, rank + rope_dim, dtype, filled=True))
         arguments = self._tensor(tokens, heads * (rank + rope_dim)), cache, step, rank, 2 / math.sqrt(rank)
         return deviation(attention.mla_attention(*arguments), attention.mla_attention_reference(*arguments))
 
     def moe_route(
         self, tokens: int = 17, experts: int = 72, routing: Routing = _NOAUX, *, biased: bool = True
     ) -> float:
-        arguments = self._tensor(tokens, experts), self._tensor(experts) if biased else None, routing
+        arguments = self._floats(tokens, experts), self._floats(experts) if biased else None, routing
         return max(map(deviation, moe.route(*arguments), moe.route_reference(*arguments)))
 
     def moe_experts(
@@ -177,37 +182,47 @@ class SelfCheck:
         experts: int = 9,
         top_k: int = 3,
         hidden: int = 80,
-        inner: int = 45,
-        dtype: DType = BFLOAT16,
+        inner: int = 48,
+        dtype: DType | None = None,
     ) -> float:
+        dtype = dtype or self._stored
         gate_up = self._matrices(MatrixLayout(hidden, inner, dtype, experts, gated=True))
         down = self._matrices(MatrixLayout(inner, hidden, dtype, experts))
         uneven = self._noise(tokens, experts) + 2 * self._noise(experts)
-        ids, weights = moe.route_reference(to_tensor(uneven), None, Routing(top_k))
+        ids, weights = moe.route_reference(self._put(uneven), None, Routing(top_k))
         x, shared = self._tensor(tokens, hidden), self._tensor(tokens, hidden) if tokens % 2 else None
         result = moe.experts(x, ids, weights, gate_up[0], down[0], shared)
-        return deviation(result, moe.experts_reference(x, ids, weights, gate_up[1], down[1], shared))
+        expected = moe.experts_reference(x.astype("float32"), ids, weights, gate_up[1], down[1], shared)
+        return deviation(result, expected.astype(x.dtype))
 
     def _noise(self, *shape: int) -> Array:
         return self._random.standard_normal(shape, dtype=FLOAT32)
 
+    def _put(self, array: Array) -> Tensor:
+        return to_tensor(array, self._device)
+
+    def _floats(self, *shape: int) -> Tensor:
+        return self._put(self._noise(*shape))
+
     def _tensor(self, *shape: int) -> Tensor:
-        return to_tensor(self._noise(*shape))
+        return self._put(self._noise(*shape).astype(self._dtype))
 
     def _cos_sin(self, tokens: int, width: int) -> Tensor:
         angles = 3 * self._noise(tokens, width // 2)
-        return to_tensor(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
+        return self._put(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
 
     def _matrices(self, layout: MatrixLayout) -> tuple[Matrix, Matrix]:
-        """The same random weights in panels and as [in, out]."""
+        """The same random weights as the kernel takes them, and as [in, out]."""
         values = (self._noise(*layout.shape) / math.sqrt(layout.in_features)).astype(layout.dtype)
         kernels = native.library()
-        panels = replace(layout, panel_width=kernels.panel_width if kernels else None)
+        panels = replace(
+            layout, panel_width=kernels.panel_width if kernels and self._dtype == FLOAT32 else None
+        )
         storage = np.zeros(panels.shape, layout.dtype)
         for group in range(layout.groups):
             for column in range(0, values.shape[2], layout.out_features):
                 panels.write(storage, values[group, :, column : column + layout.out_features], group, column)
-        return Matrix(to_tensor(storage), panels), Matrix(to_tensor(values), layout)
+        return Matrix(self._put(storage), panels), Matrix(self._put(values), layout)
 
     def _step(self, lengths: Lengths) -> tuple[Step, int]:
         """A step over shuffled blocks, and its number of rows, the last two being padding."""
@@ -216,11 +231,13 @@ class SelfCheck:
         tables = self._random.permutation(len(lengths) * width).reshape(-1, width)
         tables[np.arange(width) * BLOCK_SIZE >= (cached + new)[:, None]] = -1
         arrays = np.cumsum([0, *new]), new, np.where((new == 1) & (cached > 0), 0, new), cached, tables
-        return Step(*(to_tensor(array.astype(np.int32)) for array in arrays)), int(new.sum()) + 2
+        return Step(*(self._put(array.astype(np.int32)) for array in arrays)), int(new.sum()) + 2
 
-    def _cache(self, step: Step, kv_heads: int, width: int, dtype: DType, *, filled: bool) -> Array:
+    def _cache(self, step: Step, kv_heads: int, width: int, dtype: DType | None, *, filled: bool) -> Array:
         """NaN but for the cached tokens and, if `filled`, the new ones."""
-        cache = np.full((math.prod(step.block_tables.shape), kv_heads, BLOCK_SIZE, width), np.nan, dtype)
+        cache = np.full(
+            (math.prod(step.block_tables.shape), kv_heads, BLOCK_SIZE, width), np.nan, dtype or self._stored
+        )
         for _, cached, blocks, offsets in step.sequences():
             count = len(blocks) if filled else cached
             cache[blocks[:count], :, offsets[:count]] = self._noise(count, kv_heads, width)

@@ -4,17 +4,23 @@
 #include <cstddef>
 #include <cstdint>
 
+#ifdef __CUDACC__
+#define FDVL_ANYWHERE __host__ __device__
+#else
+#define FDVL_ANYWHERE
+#endif
+
 namespace fdvl {
 
 constexpr int kCacheLine = 64;
 
 template <class T>
-constexpr T divide_up(T value, int by) {
+FDVL_ANYWHERE constexpr T divide_up(T value, int by) {
   return (value + by - 1) / by;
 }
 
 template <class T>
-constexpr T round_up(T value, int to) {
+FDVL_ANYWHERE constexpr T round_up(T value, int to) {
   return divide_up(value, to) * to;
 }
 

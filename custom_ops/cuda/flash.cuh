@@ -1,0 +1,94 @@
+// Flash attention for a tile of 128 queries: the towers', and prefill's.
+#pragma once
+
+#include "softmax.cuh"
+
+namespace fdvl::cuda {
+
+constexpr int kFlashThreads = 128, kFlashStrips = 2;
+constexpr int kFlashRows = kFlashThreads / kWarp * 16 * kFlashStrips;
+
+// Sequences are cut into tiles without the host knowing their lengths: sequence s owns the tiles
+// from first_tile(s) on, which leaves room for all of its rows and at most one tile idle.
+struct Tiling {
+  const int32_t* starts;  // of the sequences, in tokens
+  int rows_per_token, rows_per_tile;
+
+  FDVL_DEVICE int first_tile(int sequence) const {
+    return static_cast<int>(int64_t{starts[sequence]} * rows_per_token / rows_per_tile) + sequence;
+  }
+
+  FDVL_DEVICE int sequence_of(int tile, int sequences) const {
+    return last_at_most(sequences, tile, [&](int s) { return first_tile(s); });
+  }
+
+  unsigned tiles(int tokens, int sequences) const {
+    return sequences ? static_cast<unsigned>(int64_t{tokens} * rows_per_token / rows_per_tile + sequences)
+                     : 0;
+  }
+};
+
+// Keys at a time. The widest heads take half a block, or their scores would not fit the registers.
+template <int Dim>
+constexpr int kFlashKeys = Dim > 80 ? kBlock / 2 : kBlock;
+
+template <class T, int Dim>
+constexpr int kFlashBytes = SharedTile<T, Dim>::bytes(kFlashRows + 2 * kFlashKeys<Dim>);
+
+// `Work` describes the block's tile:
+//   rows, dim                   its queries, and their unpadded size
+//   query(r), out(r)            pointers to a row
+//   horizon(r)                  how many keys a row sees; it never falls as r grows
+//   keys(first), values(first)  pointers to the keys that start there, with rows `stride` apart
+template <class T, int Dim, class Work>
+FDVL_DEVICE void flash_attention(const Work& work, float scale) {
+  constexpr int kKeys = kFlashKeys<Dim>;
+  const SharedTile<T, Dim> queries{reinterpret_cast<T*>(shared_memory())};
+  const auto keys = queries.from(kFlashRows), values = keys.from(kKeys);
+  const int first_row = warp_index() * 16 * kFlashStrips;
+  const int nearest = work.horizon(0), end = work.horizon(work.rows - 1);
+  const auto fetch = [&](SharedTile<T, Dim> tile, const T* source, int first) {
+    tile.template fill<kKeys, kFlashThreads>(end - first, work.dim,
+                                             [&](int r) { return source + r * work.stride; });
+    commit_copies();
+  };
+
+  queries.template fill<kFlashRows, kFlashThreads>(work.rows, work.dim, [&](int r) { return work.query(r); });
+  fetch(keys, work.keys(0), 0);
+  RunningSoftmax<kFlashStrips, Dim> softmax;
+  // Values arrive while the scores are computed, and the next keys while the values are added.
+  for (int first = 0; first < end; first += kKeys) {
+    wait_for_copies<0>();
+    sync_block();
+    fetch(values, work.values(first), first);
+    Sums<kFlashStrips, kKeys> scores = {};
+    FDVL_UNROLL for (int depth = 0; depth < Dim; depth += 16) {
+      uint32_t left[kFlashStrips][4];
+      FDVL_UNROLL for (int s = 0; s < kFlashStrips; ++s)
+          queries.load_left(left[s], first_row + 16 * s, depth);
+      scores.template add_product<T>(
+          left, [&](uint32_t (&to)[4], int key) { keys.load_right_transposed(to, depth, key); });
+    }
+    if (first + kKeys > nearest) {
+      mask(scores, first, [&](int r) { return work.horizon(min(first_row + r, work.rows - 1)); });
+    }
+    wait_for_copies<0>();
+    sync_block();
+    if (first + kKeys < end) fetch(keys, work.keys(first + kKeys), first + kKeys);
+    softmax.add(scores, scale, values);
+  }
+
+  // Through the warp's own rows of `queries`, so that it writes whole chunks.
+  softmax.finish();
+  softmax.out.for_pairs([&](int, int row, int column, float left, float right) {
+    store_pair(queries.at(first_row + row, column), left, right);
+  });
+  sync_warp();
+  for (int i = lane_index(); i < 16 * kFlashStrips * Dim / kChunk; i += kWarp) {
+    const int row = first_row + i / (Dim / kChunk), column = i % (Dim / kChunk) * kChunk;
+    if (row < work.rows && column < work.dim)
+      store_chunk(work.out(row) + column, load_chunk(queries.at(row, column)));
+  }
+}
+
+}  // namespace fdvl::cuda

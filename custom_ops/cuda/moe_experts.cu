@@ -1,0 +1,132 @@
+// The routed experts: sort the picks, two grouped GEMMs, and a weighted sum in a fixed order.
+#include <algorithm>
+
+#include "grouped_gemm.cuh"
+
+namespace fdvl::cuda {
+namespace {
+
+constexpr int kMaxExperts = 256, kSortThreads = 512, kCombineThreads = 128;
+
+// With few rows per expert the weights' bandwidth is the limit. For a few tokens, narrow tiles with
+// deep pipelines spread the reads over the whole GPU, and sorting would cost more than it saves.
+using FewTokens = GemmShape<1, 2, 1, 32, 64, 6>;
+using FewRows = GemmShape<1, 4, 1, 32, 64, 3>;
+using SomeRows = GemmShape<2, 2, 2, 64, 32, 4>;
+using ManyRows = GemmShape<2, 2, 4, 64, 32, 4>;
+
+struct Plan {
+  Plan(Workspace& workspace, const FdvlMoeExperts& given)
+      : args(given),
+        picks(args.tokens * args.top_k),
+        experts(args.down.groups),
+        sorting(args.tokens > 2),
+        tile_rows(picks <= 16 * experts   ? FewRows::kRows
+                  : picks <= 96 * experts ? SomeRows::kRows
+                                          : ManyRows::kRows),
+        row_tiles(sorting ? picks / tile_rows + std::min(experts, picks) : picks),
+        sorted(workspace.take<int32_t>(picks)),
+        tiles(workspace.take<RowTile>(row_tiles)),
+        inner(workspace.take<uint16_t>(size_t{1} * picks * args.down.in)),
+        results(workspace.take<uint16_t>(size_t{1} * picks * args.down.out)) {}
+
+  FdvlMoeExperts args;
+  int picks, experts;
+  bool sorting;
+  int tile_rows, row_tiles;  // enough tiles for any routing
+  int32_t* sorted;
+  RowTile* tiles;
+  uint16_t *inner, *results;  // by pick
+};
+
+// One block. The order within an expert varies from run to run, which no result depends on.
+__global__ void __launch_bounds__(kSortThreads) sort_picks(Plan plan) {
+  int* counts = reinterpret_cast<int*>(shared_memory());
+  int* cursors = counts + kMaxExperts;
+  const int self = thread_index();
+  if (self < plan.experts) counts[self] = 0;
+  for (int tile = self; tile < plan.row_tiles; tile += kSortThreads) plan.tiles[tile] = {0, 0, 0};
+  sync_block();
+  for (int pick = self; pick < plan.picks; pick += kSortThreads) atomic_add(counts + plan.args.ids[pick], 1);
+  sync_block();
+  if (self < plan.experts) {
+    int first = 0, tile = 0;
+    for (int e = 0; e < self; ++e) first += counts[e], tile += divide_up(counts[e], plan.tile_rows);
+    cursors[self] = first;
+    for (int row = 0; row < counts[self]; row += plan.tile_rows) {
+      plan.tiles[tile++] = {self, first + row, min(plan.tile_rows, counts[self] - row)};
+    }
+  }
+  sync_block();
+  for (int pick = self; pick < plan.picks; pick += kSortThreads) {
+    plan.sorted[atomic_add(cursors + plan.args.ids[pick], 1)] = pick;
+  }
+}
+
+// A thread per chunk of the output.
+template <class T>
+__global__ void __launch_bounds__(kCombineThreads) combine(Plan plan) {
+  const FdvlMoeExperts& args = plan.args;
+  const int hidden = args.down.out;
+  const int64_t token = blockIdx.x;
+  const int column = (static_cast<int>(blockIdx.y) * kCombineThreads + thread_index()) * kChunk;
+  if (column >= hidden) return;
+  float sums[kChunk] = {};
+  if (args.shared) widen<T>(load_chunk(static_cast<const T*>(args.shared) + token * hidden + column), sums);
+  for (int64_t pick = token * args.top_k; pick < (token + 1) * args.top_k; ++pick) {
+    float result[kChunk];
+    widen<T>(load_chunk(plan.results + pick * hidden + column), result);
+    FDVL_UNROLL for (int i = 0; i < kChunk; ++i) sums[i] += args.weights[pick] * result[i];
+  }
+  store_chunk(static_cast<T*>(args.out) + token * hidden + column, narrow<T>(sums));
+}
+
+template <class T, class Shape>
+FdvlStatus multiply(const Plan& plan, void* stream) {
+  const FdvlMoeExperts& args = plan.args;
+  const int32_t* sorted = plan.sorting ? plan.sorted : nullptr;
+  const int hidden = args.down.out, inner = args.down.in;
+  const GroupedGemm up{args.x, args.gate_up.data, plan.inner, args.ids, sorted, plan.tiles, hidden,
+                       inner,  args.top_k};
+  const GroupedGemm down{plan.inner, args.down.data, plan.results, args.ids, sorted,
+                         plan.tiles, inner,          hidden,       1};
+  const FdvlStatus status = launch_gemm<T, Shape, true>(up, plan.row_tiles, stream);
+  return status == FDVL_OK ? launch_gemm<T, Shape, false>(down, plan.row_tiles, stream) : status;
+}
+
+template <class T>
+FdvlStatus run(const Plan& plan, void* stream) {
+  FdvlStatus status =
+      launch(sort_picks, dim3(plan.sorting), kSortThreads, 2 * kMaxExperts * int{sizeof(int)}, stream, plan);
+  if (status != FDVL_OK) return status;
+  status = !plan.sorting                       ? multiply<T, FewTokens>(plan, stream)
+           : plan.tile_rows == FewRows::kRows  ? multiply<T, FewRows>(plan, stream)
+           : plan.tile_rows == SomeRows::kRows ? multiply<T, SomeRows>(plan, stream)
+                                               : multiply<T, ManyRows>(plan, stream);
+  if (status != FDVL_OK) return status;
+  const dim3 grid(plan.args.tokens, divide_up(plan.args.down.out, kCombineThreads * kChunk));
+  return launch(combine<T>, grid, kCombineThreads, 0, stream, plan);
+}
+
+}  // namespace
+}  // namespace fdvl::cuda
+
+using namespace fdvl::cuda;
+
+size_t fdvl_cuda_moe_experts_workspace(const FdvlMoeExperts* args, int32_t) {
+  return fdvl::workspace_bytes<Plan>(*args);
+}
+
+FdvlStatus fdvl_cuda_moe_experts(const FdvlMoeExperts* args, const FdvlContext* context) {
+  const auto takes = [&](const FdvlMatrix& matrix) {
+    return matrix.layout == FDVL_IN_OUT && matrix.dtype == args->dtype && matrix.groups <= kMaxExperts &&
+           matrix.in % kChunk == 0 && aligned(matrix.data);
+  };
+  fdvl::Workspace workspace(context->workspace);
+  const Plan plan(workspace, *args);
+  if (!takes(args->gate_up) || !takes(args->down) || !aligned(args->x, args->shared, args->out) ||
+      plan.row_tiles > 65535) {
+    return FDVL_UNSUPPORTED;
+  }
+  return with_type(args->dtype, [&](auto type) { return run<decltype(type)>(plan, context->stream); });
+}

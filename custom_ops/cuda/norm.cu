@@ -1,0 +1,84 @@
+// Residual and norm in one pass: a block per row, which stays in registers.
+#include "common.cuh"
+
+namespace fdvl::cuda {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / kWarp, kChunksPerThread = 4;
+
+// `scratch` has a place per warp, and serves one call only.
+FDVL_DEVICE float block_sum(float value, float* scratch) {
+  value = warp_sum(value);
+  if (lane_index() == 0) scratch[warp_index()] = value;
+  sync_block();
+  return warp_sum<kWarps>(scratch[lane_index() % kWarps]);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) norm(FdvlNorm args) {
+  const int64_t row = int64_t{blockIdx.x} * args.width;
+  float values[kChunksPerThread][kChunk];
+  const auto for_chunks = [&](auto body) {
+    FDVL_UNROLL for (int c = 0; c < kChunksPerThread; ++c) {
+      if (const int column = (c * kThreads + thread_index()) * kChunk; column < args.width)
+        body(values[c], column);
+    }
+  };
+
+  float total = 0, squares = 0;
+  for_chunks([&](float (&x)[kChunk], int column) {
+    widen<T>(load_chunk(static_cast<const T*>(args.x) + row + column), x);
+    if (args.residual) {
+      float residual[kChunk];
+      widen<T>(load_chunk(static_cast<const T*>(args.residual) + row + column), residual);
+      FDVL_UNROLL for (int i = 0; i < kChunk; ++i) x[i] += residual[i];
+      const uint4 rounded = narrow<T>(x);
+      store_chunk(static_cast<T*>(args.sum) + row + column, rounded);
+      widen<T>(rounded, x);
+    }
+    FDVL_UNROLL for (int i = 0; i < kChunk; ++i) total += x[i];
+  });
+  float* scratch = reinterpret_cast<float*>(shared_memory());
+  const float width = static_cast<float>(args.width),
+              mean = args.bias ? block_sum(total, scratch) / width : 0;
+  for_chunks([&](float (&x)[kChunk], int) {
+    FDVL_UNROLL for (int i = 0; i < kChunk; ++i) {
+      x[i] -= mean;
+      squares += x[i] * x[i];
+    }
+  });
+  const float scale = 1 / sqrtf(block_sum(squares, scratch + kWarps) / width + args.epsilon);
+  for_chunks([&](float (&x)[kChunk], int column) {
+    FDVL_UNROLL for (int i = 0; i < kChunk; i += 4) {
+      const float4 w = *reinterpret_cast<const float4*>(args.weight + column + i);
+      const float4 b =
+          args.bias ? *reinterpret_cast<const float4*>(args.bias + column + i) : float4{0, 0, 0, 0};
+      x[i] = x[i] * scale * w.x + b.x;
+      x[i + 1] = x[i + 1] * scale * w.y + b.y;
+      x[i + 2] = x[i + 2] * scale * w.z + b.z;
+      x[i + 3] = x[i + 3] * scale * w.w + b.w;
+    }
+    store_chunk(static_cast<T*>(args.out) + row + column, narrow<T>(x));
+  });
+}
+
+}  // namespace
+}  // namespace fdvl::cuda
+
+using namespace fdvl::cuda;
+
+size_t fdvl_cuda_norm_workspace(const FdvlNorm*, int32_t) { return 0; }
+
+FdvlStatus fdvl_cuda_norm(const FdvlNorm* args, const FdvlContext* context) {
+  if (args->width % kChunk || args->width > kThreads * kChunksPerThread * kChunk ||
+      !aligned(args->x, args->residual, args->weight, args->bias, args->out,
+               args->residual ? args->sum : nullptr)) {
+    return FDVL_UNSUPPORTED;
+  }
+  return with_type(args->dtype, [&](auto type) {
+    return launch(norm<decltype(type)>, dim3(args->rows), kThreads, 2 * kWarps * int{sizeof(float)},
+                  context->stream, *args);
+  });
+}
+
+const char* fdvl_cuda_last_error(void) { return last_error_text(); }

@@ -1,0 +1,17 @@
+// How the binding meets Paddle's GPU tensors.
+#pragma once
+
+#include "paddle/phi/api/include/api.h"
+
+namespace fdvl {
+
+inline bool on_gpu(const paddle::Tensor& tensor) { return tensor.is_gpu(); }
+inline void* stream_of(const paddle::Tensor& tensor) { return tensor.stream(); }
+
+// Paddle's allocator follows stream order, so a workspace may be dropped right after its launch.
+inline paddle::Tensor gpu_empty(const std::vector<int64_t>& shape, paddle::DataType dtype,
+                                const paddle::Tensor& near) {
+  return paddle::empty(shape, dtype, near.place());
+}
+
+}  // namespace fdvl

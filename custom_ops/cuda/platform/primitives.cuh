@@ -1,0 +1,130 @@
+// All that the kernels need of CUDA beyond the language. The tests replace this folder with an
+// emulator, so nothing else may use PTX, intrinsics, the runtime or static shared memory.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "fdvl_ops.h"
+
+#define FDVL_DEVICE __device__ __forceinline__
+#define FDVL_UNROLL _Pragma("unroll")
+#define FDVL_NO_UNROLL _Pragma("unroll 1")
+
+namespace fdvl::cuda {
+
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+// Two 16-bit values in a register, the first in the low half. Packing rounds to nearest even.
+FDVL_DEVICE uint32_t pack(BFloat16, float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+FDVL_DEVICE uint32_t pack(Float16, float low, float high) {
+  const __half2 pair = __floats2half2_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+FDVL_DEVICE float2 unpack(BFloat16, uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+FDVL_DEVICE float2 unpack(Float16, uint32_t pair) { return __half22float2(reinterpret_cast<__half2&>(pair)); }
+
+FDVL_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// The block's dynamic shared memory, aligned to 16 bytes.
+FDVL_DEVICE char* shared_memory() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+FDVL_DEVICE void sync_block() { __syncthreads(); }
+FDVL_DEVICE int atomic_add(int* counter, int amount) { return atomicAdd(counter, amount); }
+
+// From here on, all 32 lanes of a warp must make each call together.
+FDVL_DEVICE void sync_warp() { __syncwarp(); }
+FDVL_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
+FDVL_DEVICE int shuffle_xor(int value, int mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
+
+FDVL_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// `row` is 16 bytes of shared memory: row lane % 8 of matrix lane / 8.
+FDVL_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+FDVL_DEVICE void load_matrices_transposed(uint32_t (&to)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+#define FDVL_DEFINE_MMA(Type, name)                                                                \
+  FDVL_DEVICE void mma(Type, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name                                     \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                     \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                           \
+  }
+FDVL_DEFINE_MMA(BFloat16, "bf16")
+FDVL_DEFINE_MMA(Float16, "f16")
+#undef FDVL_DEFINE_MMA
+
+// These three are per thread again. A copy of 16 aligned bytes from global to shared memory writes
+// zeros instead, and reads nothing, if not `valid`. It may land at any time until it is waited for.
+FDVL_DEVICE void copy_async(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+FDVL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until at most the latest `Pending` committed groups of this thread are unfinished.
+template <int Pending>
+FDVL_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+inline thread_local cudaError_t last_error = cudaSuccess;
+
+inline const char* last_error_text() { return cudaGetErrorString(last_error); }
+
+// Blocks are one-dimensional, of whole warps. An empty grid launches nothing.
+template <class Parameters>
+FdvlStatus launch(void (*kernel)(Parameters), dim3 grid, int threads, int shared_bytes, void* stream,
+                  Parameters parameters) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return FDVL_OK;
+  const void* function = reinterpret_cast<const void*>(kernel);
+  last_error = shared_bytes > 48 * 1024
+                   ? cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes)
+                   : cudaSuccess;
+  if (last_error == cudaSuccess) {
+    void* arguments[] = {&parameters};
+    last_error =
+        cudaLaunchKernel(function, grid, threads, arguments, shared_bytes, static_cast<cudaStream_t>(stream));
+  }
+  return last_error == cudaSuccess ? FDVL_OK : FDVL_LAUNCH_FAILED;
+}
+
+}  // namespace fdvl::cuda

@@ -1,0 +1,154 @@
+// Rotary positions, and the write to the cache. A block per token.
+#include "common.cuh"
+
+namespace fdvl::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+// Float16 saturates: an infinite key would turn a whole sequence into NaN.
+FDVL_DEVICE float finite(BFloat16, float x) { return x; }
+FDVL_DEVICE float finite(Float16, float x) { return x > 65504.f ? 65504.f : x < -65504.f ? -65504.f : x; }
+
+template <class T>
+FDVL_DEVICE void store_finite(T* to, float low, float high) {
+  store_pair(to, finite(T{}, low), finite(T{}, high));
+}
+
+// Entries `column` and the next of both halves of a head.
+template <class T>
+FDVL_DEVICE void rotate_halves(const T* head, const float* cos_sin, int half, int column, T* out) {
+  const float2 low = load_pair(head + column), high = load_pair(head + half + column);
+  const float *cos = cos_sin + column, *sin = cos + half;
+  store_finite(out + column, low.x * cos[0] - high.x * sin[0], low.y * cos[1] - high.y * sin[1]);
+  store_finite(out + half + column, high.x * cos[0] + low.x * sin[0], high.y * cos[1] + low.y * sin[1]);
+}
+
+template <class T>
+FDVL_DEVICE void rotate_pair(const T* x, const float* cos_sin, int width, int column, T* out) {
+  const float2 pair = load_pair(x + column);
+  const float cos = cos_sin[column / 2], sin = cos_sin[(width + column) / 2];
+  store_finite(out + column, pair.x * cos - pair.y * sin, pair.y * cos + pair.x * sin);
+}
+
+// Shares out body(head, column) for every even column below `width`.
+template <class Body>
+FDVL_DEVICE void for_pairs(int heads, int width, Body body) {
+  for (int i = 2 * thread_index(); i < heads * width; i += 2 * kThreads) body(i / width, i % width);
+}
+
+template <class T>
+FDVL_DEVICE void copy_pair(const T* from, T* to) {
+  *reinterpret_cast<uint32_t*>(to) = *reinterpret_cast<const uint32_t*>(from);
+}
+
+FDVL_DEVICE int position_of(const FdvlStep& step, int slot, int token) {
+  return step.seq_lens_decoder[slot] + token - step.cu_seqlens_q[slot];
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) rotate_qk(FdvlRotateQk args) {
+  const int dim = args.head_dim;
+  T* qkv = static_cast<T*>(args.qkv) + int64_t{blockIdx.x} * 3 * args.heads * dim;
+  for_pairs(2 * args.heads, dim / 2, [&](int head, int column) {
+    rotate_halves(qkv + head * dim, args.cos_sin + int64_t{blockIdx.x} * dim, dim / 2, column,
+                  qkv + head * dim);
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) rope_cache(FdvlRopeCache args) {
+  const int token = static_cast<int>(blockIdx.x), slot = slot_of(args.step, token);
+  const int heads = args.heads, kv_heads = args.kv_heads, dim = args.head_dim;
+  T* query = static_cast<T*>(args.query) + int64_t{token} * heads * dim;
+  if (slot < 0) return for_pairs(1, heads * dim, [&](int, int column) { store_pair(query + column, 0, 0); });
+
+  const T* qkv = static_cast<const T*>(args.qkv) + int64_t{token} * (heads + 2 * kv_heads) * dim;
+  const int64_t first_row = cache_row(args.step, slot, position_of(args.step, slot, token), kv_heads, 0);
+  const auto row = [&](void* cache, int head) {
+    return static_cast<T*>(cache) + (first_row + head * kBlock) * dim;
+  };
+  for_pairs(heads + kv_heads, dim / 2, [&](int head, int column) {
+    T* out = head < heads ? query + head * dim : row(args.key_cache, head - heads);
+    rotate_halves(qkv + head * dim, args.cos_sin + int64_t{token} * dim, dim / 2, column, out);
+  });
+  for_pairs(kv_heads, dim, [&](int head, int column) {
+    const float2 pair = load_pair(qkv + (heads + kv_heads + head) * dim + column);
+    store_finite(row(args.value_cache, head) + column, pair.x, pair.y);
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) mla_rope_cache(FdvlMlaRopeCache args) {
+  const int token = static_cast<int>(blockIdx.x), slot = slot_of(args.step, token);
+  const int heads = args.heads, rank = args.rank, rope = args.rope_dim, width = rank + rope;
+  T* query = static_cast<T*>(args.query) + int64_t{token} * heads * width;
+  if (slot < 0)
+    return for_pairs(1, heads * width, [&](int, int column) { store_pair(query + column, 0, 0); });
+
+  const float* cos_sin = args.cos_sin + int64_t{token} * rope;
+  const T* absorbed = static_cast<const T*>(args.absorbed) + int64_t{token} * heads * rank;
+  const T* projected =
+      static_cast<const T*>(args.projected) + int64_t{token} * heads * (args.nope_dim + rope);
+  for_pairs(heads, rank, [&](int head, int column) {
+    copy_pair(absorbed + head * rank + column, query + head * width + column);
+  });
+  for_pairs(heads, rope, [&](int head, int column) {
+    rotate_pair(projected + head * (args.nope_dim + rope) + args.nope_dim, cos_sin, rope, column,
+                query + head * width + rank);
+  });
+
+  // Every warp sums the whole latent, which is cheaper than a barrier.
+  const T* latent = static_cast<const T*>(args.latent) + int64_t{token} * width;
+  float squares = 0;
+  for (int column = 2 * lane_index(); column < rank; column += 2 * kWarp) {
+    const float2 pair = load_pair(latent + column);
+    squares += pair.x * pair.x + pair.y * pair.y;
+  }
+  const float scale = 1 / sqrtf(warp_sum(squares) / static_cast<float>(rank) + args.epsilon);
+  T* row = static_cast<T*>(args.cache) +
+           cache_row(args.step, slot, position_of(args.step, slot, token), 1, 0) * width;
+  for_pairs(1, rank, [&](int, int column) {
+    const float2 pair = load_pair(latent + column);
+    store_finite(row + column, pair.x * scale * args.norm_weight[column],
+                 pair.y * scale * args.norm_weight[column + 1]);
+  });
+  for_pairs(1, rope, [&](int, int column) { rotate_pair(latent + rank, cos_sin, rope, column, row + rank); });
+}
+
+}  // namespace
+}  // namespace fdvl::cuda
+
+using namespace fdvl::cuda;
+
+size_t fdvl_cuda_rotate_qk_workspace(const FdvlRotateQk*, int32_t) { return 0; }
+size_t fdvl_cuda_rope_cache_workspace(const FdvlRopeCache*, int32_t) { return 0; }
+size_t fdvl_cuda_mla_rope_cache_workspace(const FdvlMlaRopeCache*, int32_t) { return 0; }
+
+FdvlStatus fdvl_cuda_rotate_qk(const FdvlRotateQk* args, const FdvlContext* context) {
+  if (args->head_dim % 4 || !aligned(args->qkv)) return FDVL_UNSUPPORTED;
+  return with_type(args->dtype, [&](auto type) {
+    return launch(rotate_qk<decltype(type)>, dim3(args->tokens), kThreads, 0, context->stream, *args);
+  });
+}
+
+FdvlStatus fdvl_cuda_rope_cache(const FdvlRopeCache* args, const FdvlContext* context) {
+  if (args->cache_dtype != args->dtype || args->head_dim % 4 ||
+      !aligned(args->qkv, args->query, args->key_cache, args->value_cache)) {
+    return FDVL_UNSUPPORTED;
+  }
+  return with_type(args->dtype, [&](auto type) {
+    return launch(rope_cache<decltype(type)>, dim3(args->step.tokens), kThreads, 0, context->stream, *args);
+  });
+}
+
+FdvlStatus fdvl_cuda_mla_rope_cache(const FdvlMlaRopeCache* args, const FdvlContext* context) {
+  if (args->cache_dtype != args->dtype || (args->rank | args->nope_dim | args->rope_dim) % 2 ||
+      !aligned(args->projected, args->absorbed, args->latent, args->query, args->cache)) {
+    return FDVL_UNSUPPORTED;
+  }
+  return with_type(args->dtype, [&](auto type) {
+    return launch(mla_rope_cache<decltype(type)>, dim3(args->step.tokens), kThreads, 0, context->stream,
+                  *args);
+  });
+}
