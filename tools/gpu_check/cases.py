@@ -1,0 +1,105 @@
+"""The sizes at which the kernels are compared with their references."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+from tools.gpu_check.inputs import Batch, Routing
+
+# heads, head_dim
+TOWERS = {"DeepSeek-VL": (16, 64), "VL2, PaddleOCR-VL": (16, 72), "dots.ocr": (12, 128)}
+# heads, kv_heads, head_dim
+DECODERS = {
+    "VL2-tiny": (10, 10, 128),
+    "DeepSeek-VL 1.3B": (16, 16, 128),
+    "SmolVLM": (9, 3, 64),
+    "dots.ocr": (12, 2, 128),
+    "PaddleOCR-VL": (16, 2, 128),
+}
+LATENT_HEADS = {"VL2-small": 16, "VL2": 32}
+# experts, hidden, inner
+MIXTURES = {"VL2-tiny": (64, 1280, 896), "VL2-small": (64, 2048, 1408), "VL2": (72, 2560, 1536)}
+_ROUTINGS = {
+    "greedy": Routing(),
+    "greedy, normalised": Routing(normalize=True),
+    "group_limited_greedy": Routing(8, 3, scale=16.0),
+    "noaux_tc": Routing(noaux=True, normalize=True, scale=2.0),
+    "noaux_tc in groups": Routing(4, 2, noaux=True, normalize=True, scale=2.0),
+}
+
+
+class Case(NamedTuple):
+    op: str
+    label: str
+    sizes: tuple[Any, ...]  # for the op's method of `Inputs`
+
+
+def published() -> Iterator[Case]:
+    for width, rows in product((576, 1024, 1152, 1280, 1536, 2048, 2560, 4096), (1, 1031)):
+        yield from _norms(rows, width)
+    for name, tower in TOWERS.items():
+        yield Case("rotate_qk", name, (4099, *tower))
+        for label, lengths in {"tiles": [729] * 5, "ragged": [1, 17, 0, 576, 4099, 128, 1024]}.items():
+            yield Case("varlen_attention", f"{name}, {label}", (lengths, *tower))
+    mixed = [(0, 729), (4000, 1), (5, 0), (1500, 1031), (63, 1), (0, 1), (64, 64), (0, 0), (127, 2)]
+    batches = {
+        "decode 1": Batch([(4000, 1)]),
+        "decode 64 x 4k": Batch([(4095, 1)] * 64),
+        "decode ragged": Batch([(1 + 131 * slot, int(slot % 5 > 0)) for slot in range(32)], padding=7),
+        "prefill": Batch([(0, 2048)]),
+        "mixed": Batch(mixed, padding=3),
+        "all idle": Batch([(70, 0), (0, 0)], padding=2),
+    }
+    for label, batch in batches.items():
+        for name, decoder in DECODERS.items():
+            yield from _paged(f"{name}, {label}", batch, decoder)
+        for name, heads in LATENT_HEADS.items():
+            yield from _latent(f"{name}, {label}", batch, heads)
+    yield from _paged("64-bit offsets", Batch(mixed, far=True), DECODERS["dots.ocr"])
+    yield from _latent("64-bit offsets", Batch(mixed, far=True), 16)
+    for tokens in (1, 4096):
+        yield from _routes(tokens)
+    for (name, mixture), tokens in product(MIXTURES.items(), (1, 2, 7, 17, 64, 401, 4096)):
+        yield Case("moe_experts", f"{name}, {tokens} tokens", (tokens, *mixture))
+    for tokens in (2, 8, 64, 2048):  # the last experts lie beyond 2**31 values
+        yield Case("moe_experts", f"64-bit offsets, {tokens} tokens", (tokens, 256, 2560, 1792, 0.0))
+
+
+def small() -> Iterator[Case]:
+    """Quick enough for the sanitizer and the emulator."""
+    for width in (104, 2560):
+        yield from _norms(5, width)
+    batches = {
+        "decode": Batch([(600, 1), (5, 0), (63, 1)], padding=1),
+        "mixed": Batch([(0, 17), (200, 1), (5, 0), (70, 35)], padding=2),
+    }
+    for head_dim, ratio in ((64, 3), (72, 1), (128, 8)):
+        name = f"head size {head_dim}"
+        yield Case("rotate_qk", name, (17, 2, head_dim))
+        yield Case("varlen_attention", name, ([1, 17, 0, 197], 2, head_dim))
+        for label, batch in batches.items():
+            yield from _paged(f"{name}, ratio {ratio}, {label}", batch, (2 * ratio, 2, head_dim))
+    for heads, (label, batch) in product(LATENT_HEADS.values(), batches.items()):
+        yield from _latent(f"{heads} heads, {label}", batch, heads)
+    yield from _routes(17)
+    for tokens in (1, 2, 17, 97, 401):
+        yield Case("moe_experts", f"{tokens} tokens", (tokens, 9, 328, 200, 2.0, 3))
+
+
+def _norms(rows: int, width: int) -> Iterator[Case]:
+    for centred, added in product((False, True), repeat=2):
+        label = f"{'LayerNorm' if centred else 'RMSNorm'} {rows} x {width}{', residual' * added}"
+        yield Case("norm", label, (rows, width, centred, added))
+
+
+def _paged(label: str, batch: Batch, decoder: tuple[int, int, int]) -> list[Case]:
+    return [Case(op, label, (batch, *decoder)) for op in ("rope_cache", "paged_attention")]
+
+
+def _latent(label: str, batch: Batch, heads: int) -> list[Case]:
+    return [Case(op, label, (batch, heads)) for op in ("mla_rope_cache", "mla_attention")]
+
+
+def _routes(tokens: int) -> Iterator[Case]:
+    for (name, routing), experts in product(_ROUTINGS.items(), (64, 72)):
+        yield Case("moe_route", f"{name}, {tokens} x {experts}", (tokens, experts, routing))

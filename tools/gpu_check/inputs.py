@@ -1,0 +1,241 @@
+"""Random arguments for each op, under the names of its struct. Outputs and unused memory hold NaN."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from types import SimpleNamespace as Fields
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tools.gpu_check.header import BLOCK_SIZE, CONSTANTS
+from tools.gpu_check.references import routing_scores, sequences
+
+RANK, NOPE_DIM, ROPE_DIM = 512, 128, 64  # of every published model with MLA
+_EPSILON = 1e-2  # large enough that leaving it out shows
+
+
+class Batch(NamedTuple):
+    lengths: Sequence[tuple[int, int]]  # per slot: cached tokens, new tokens
+    padding: int = 0  # rows after the last slot's
+    far: bool = False  # the blocks lie beyond the cache's first 2**31 values
+
+
+class Routing(NamedTuple):
+    groups: int = 1
+    top_groups: int = 1
+    noaux: bool = False  # sigmoid scores with a bias
+    normalize: bool = False
+    scale: float = 1.0
+
+
+class Inputs:
+    """Has a method for each op."""
+
+    def __init__(self, device: str, dtype: torch.dtype, seed: int) -> None:
+        self._device, self._dtype = device, dtype
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def norm(self, rows: int, width: int, centred: bool, added: bool) -> Fields:
+        return Fields(
+            x=self._noise(rows, width) + 1,
+            residual=self._noise(rows, width) if added else None,
+            weight=self._floats(width),
+            bias=self._floats(width) if centred else None,
+            out=self._nan(rows, width),
+            sum=self._nan(rows, width) if added else None,
+            dtype=self._dtype,
+            rows=rows,
+            width=width,
+            epsilon=_EPSILON,
+        )
+
+    def varlen_attention(self, lengths: Sequence[int], heads: int, head_dim: int) -> Fields:
+        tokens = sum(lengths)
+        return Fields(
+            qkv=self._noise(tokens, 3, heads, head_dim),
+            cu_seqlens=self._integers([0, *accumulate(lengths)]),
+            out=self._nan(tokens, heads, head_dim),
+            dtype=self._dtype,
+            tokens=tokens,
+            sequences=len(lengths),
+            heads=heads,
+            head_dim=head_dim,
+            scale=2 / math.sqrt(head_dim),
+        )
+
+    def rotate_qk(self, tokens: int, heads: int, head_dim: int) -> Fields:
+        return Fields(
+            qkv=self._noise(tokens, 3, heads, head_dim),
+            cos_sin=self._cos_sin(tokens, head_dim),
+            dtype=self._dtype,
+            tokens=tokens,
+            heads=heads,
+            head_dim=head_dim,
+        )
+
+    def rope_cache(self, batch: Batch, heads: int, kv_heads: int, head_dim: int) -> Fields:
+        step = self._step(batch, kv_heads * head_dim)
+        return self._paged(
+            qkv=self._rows(batch, heads + 2 * kv_heads, head_dim),
+            cos_sin=self._cos_sin(step.tokens, head_dim),
+            query=self._nan(step.tokens, heads, head_dim),
+            key_cache=self._cache(batch, step, kv_heads, head_dim, filled=False),
+            value_cache=self._cache(batch, step, kv_heads, head_dim, filled=False),
+            step=step,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+        )
+
+    def paged_attention(self, batch: Batch, heads: int, kv_heads: int, head_dim: int) -> Fields:
+        step = self._step(batch, kv_heads * head_dim)
+        return self._paged(
+            query=self._rows(batch, heads, head_dim),
+            key_cache=self._cache(batch, step, kv_heads, head_dim, filled=True),
+            value_cache=self._cache(batch, step, kv_heads, head_dim, filled=True),
+            out=self._nan(step.tokens, heads, head_dim),
+            step=step,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            scale=2 / math.sqrt(head_dim),
+        )
+
+    def mla_rope_cache(self, batch: Batch, heads: int) -> Fields:
+        step = self._step(batch, RANK + ROPE_DIM)
+        return self._paged(
+            projected=self._rows(batch, heads, NOPE_DIM + ROPE_DIM),
+            absorbed=self._rows(batch, heads, RANK),
+            latent=self._rows(batch, RANK + ROPE_DIM),
+            norm_weight=self._floats(RANK),
+            cos_sin=self._cos_sin(step.tokens, ROPE_DIM),
+            query=self._nan(step.tokens, heads, RANK + ROPE_DIM),
+            cache=self._cache(batch, step, 1, RANK + ROPE_DIM, filled=False),
+            step=step,
+            heads=heads,
+            rank=RANK,
+            nope_dim=NOPE_DIM,
+            rope_dim=ROPE_DIM,
+            epsilon=_EPSILON,
+        )
+
+    def mla_attention(self, batch: Batch, heads: int) -> Fields:
+        step = self._step(batch, RANK + ROPE_DIM)
+        return self._paged(
+            query=self._rows(batch, heads, RANK + ROPE_DIM),
+            cache=self._cache(batch, step, 1, RANK + ROPE_DIM, filled=True),
+            out=self._nan(step.tokens, heads, RANK),
+            step=step,
+            heads=heads,
+            rank=RANK,
+            rope_dim=ROPE_DIM,
+            scale=2 / math.sqrt(RANK),
+        )
+
+    def moe_route(self, tokens: int, experts: int, routing: Routing, top_k: int = 6) -> Fields:
+        op = Fields(
+            logits=self._floats(tokens, experts),
+            bias=0.2 * self._floats(experts) if routing.noaux else None,
+            ids=torch.full((tokens, top_k), -1, dtype=torch.int32, device=self._device),
+            weights=self._nan(tokens, top_k).float(),
+            tokens=tokens,
+            experts=experts,
+            top_k=top_k,
+            groups=routing.groups,
+            top_groups=routing.top_groups,
+            sigmoid=routing.noaux,
+            normalize=routing.normalize,
+            scale=routing.scale,
+        )
+        op.logits[1:2] = 0  # exact ties, which the lower index must win
+        _, group_scores, choice = routing_scores(op)
+        # Float32 may settle a near tie either way, so such tokens are drawn again.
+        while (close := _nearly_tied(group_scores, routing.top_groups) | _nearly_tied(choice, top_k)).any():
+            op.logits[close] = self._floats(int(close.sum()), experts)
+            _, group_scores, choice = routing_scores(op)
+        return op
+
+    def moe_experts(
+        self, tokens: int, experts: int, hidden: int, inner: int, skew: float = 2.0, top_k: int = 6
+    ) -> Fields:
+        """`skew` makes some experts crowded and others idle. An odd number of tokens gets `shared`."""
+        best = (self._floats(tokens, experts) + skew * self._floats(experts)).topk(top_k)
+        return Fields(
+            x=self._noise(tokens, hidden),
+            ids=best.indices.int(),
+            weights=best.values.softmax(-1),
+            gate_up=self._matrix(experts, hidden, inner, gated=True),
+            down=self._matrix(experts, inner, hidden, gated=False),
+            shared=self._noise(tokens, hidden) if tokens % 2 else None,
+            out=self._nan(tokens, hidden),
+            dtype=self._dtype,
+            tokens=tokens,
+            top_k=top_k,
+        )
+
+    def _noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self._dtype, device=self._device, generator=self._generator)
+
+    def _floats(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self._device, generator=self._generator)
+
+    def _nan(self, *shape: int) -> Tensor:
+        return torch.full(shape, math.nan, dtype=self._dtype, device=self._device)
+
+    def _integers(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._device)
+
+    def _cos_sin(self, tokens: int, width: int) -> Tensor:
+        angles = 3 * self._floats(tokens, width // 2)
+        return torch.stack([angles.cos(), angles.sin()], 1)
+
+    def _matrix(self, groups: int, inputs: int, outputs: int, *, gated: bool) -> Fields:
+        data = self._noise(groups, inputs, outputs * (1 + gated)).div_(math.sqrt(inputs))
+        sizes = {"groups": groups, "in": inputs, "out": outputs}
+        return Fields(data=data, dtype=self._dtype, layout=CONSTANTS["FDVL_IN_OUT"], gated=gated, **sizes)
+
+    def _paged(self, **fields: object) -> Fields:
+        return Fields(dtype=self._dtype, cache_dtype=self._dtype, **fields)
+
+    def _rows(self, batch: Batch, *shape: int) -> Tensor:
+        tokens = sum(new for _, new in batch.lengths)
+        return torch.cat([self._noise(tokens, *shape), self._nan(batch.padding, *shape)])
+
+    def _step(self, batch: Batch, token_width: int) -> Fields:
+        """Over shuffled blocks; a table's unused entries are -1."""
+        cached, new = zip(*batch.lengths, strict=True)
+        needed = [math.ceil(sum(pair) / BLOCK_SIZE) for pair in batch.lengths]
+        slots, max_blocks = len(needed), max(needed)
+        shuffled = torch.randperm(slots * max_blocks, device=self._device, generator=self._generator)
+        tables = shuffled.view(slots, max_blocks).int() + _skipped_blocks(batch, token_width)
+        tables[self._integers(range(max_blocks)) >= self._integers(needed)[:, None]] = -1
+        return Fields(
+            cu_seqlens_q=self._integers([0, *accumulate(new)]),
+            seq_lens_this_time=self._integers(new),
+            seq_lens_encoder=self._integers([0 if held and n == 1 else n for held, n in batch.lengths]),
+            seq_lens_decoder=self._integers(cached),
+            block_tables=tables,
+            slots=slots,
+            tokens=sum(new) + batch.padding,
+            max_blocks=max_blocks,
+        )
+
+    def _cache(self, batch: Batch, step: Fields, kv_heads: int, width: int, *, filled: bool) -> Tensor:
+        """NaN but for the cached tokens and, if `filled`, the new ones."""
+        size = _skipped_blocks(batch, kv_heads * width) + step.block_tables.numel()
+        cache = self._nan(size, kv_heads, BLOCK_SIZE, width)
+        for _, cached, blocks, offsets in sequences(step):
+            count = len(blocks) if filled else cached
+            cache[blocks[:count], :, offsets[:count]] = self._noise(count, kv_heads, width)
+        return cache
+
+
+def _skipped_blocks(batch: Batch, token_width: int) -> int:
+    return math.ceil(2**31 / (BLOCK_SIZE * token_width)) if batch.far else 0
+
+
+def _nearly_tied(scores: Tensor, count: int) -> Tensor:
+    gaps = -scores.sort(descending=True).values[:, : count + 1].diff()
+    return ((gaps > 0) & (gaps < 1e-5)).any(-1)

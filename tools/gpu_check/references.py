@@ -1,0 +1,165 @@
+"""What each op must write, in float64, by the name of its output. Each takes the fields of its struct."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from types import SimpleNamespace as Fields
+
+import torch
+from torch import Tensor
+
+from tools.gpu_check.header import BLOCK_SIZE
+
+Outputs = dict[str, Tensor]
+_QUERIES = 512  # at a time, which bounds the scores' memory
+
+
+def norm(op: Fields) -> Outputs:
+    total = (op.x if op.residual is None else op.x + op.residual).double()  # the rounded sum is normalised
+    if op.bias is None:
+        out = _unit_rms(total, op.epsilon) * op.weight
+    else:
+        out = _unit_rms(total - total.mean(-1, keepdim=True), op.epsilon) * op.weight + op.bias
+    return {"out": out} if op.residual is None else {"out": out, "sum": total}
+
+
+def varlen_attention(op: Fields) -> Outputs:
+    spans = [op.qkv[start:end].unbind(1) for start, end in pairwise(op.cu_seqlens.tolist()) if end > start]
+    return {"out": torch.cat([_attend(q, k, v, op.scale, causal=False) for q, k, v in spans])}
+
+
+def rotate_qk(op: Fields) -> Outputs:
+    query, key, value = op.qkv.double().unbind(1)
+    rotated = [_rotate_halves(part, op.cos_sin) for part in (query, key)]
+    return {"qkv": torch.stack([*rotated, value], 1)}
+
+
+def rope_cache(op: Fields) -> Outputs:
+    query, key, value = op.qkv.double().split([op.heads, op.kv_heads, op.kv_heads], 1)
+    return {
+        "query": _without_padding(_rotate_halves(query, op.cos_sin), op.step),
+        "key_cache": _appended(op.key_cache, _rotate_halves(key, op.cos_sin), op.step),
+        "value_cache": _appended(op.value_cache, value, op.step),
+    }
+
+
+def paged_attention(op: Fields) -> Outputs:
+    return {"out": _attend_to_cache(op, op.key_cache, op.value_cache)}
+
+
+def mla_rope_cache(op: Fields) -> Outputs:
+    compressed, key = op.latent.double()[:, None].split([op.rank, op.rope_dim], -1)
+    rows = torch.cat([_unit_rms(compressed, op.epsilon) * op.norm_weight, _rotate_pairs(key, op.cos_sin)], -1)
+    rotary = _rotate_pairs(op.projected[..., op.nope_dim :].double(), op.cos_sin)
+    query = torch.cat([op.absorbed.double(), rotary], -1)
+    return {"query": _without_padding(query, op.step), "cache": _appended(op.cache, rows, op.step)}
+
+
+def mla_attention(op: Fields) -> Outputs:
+    return {"out": _attend_to_cache(op, op.cache, op.cache[..., : op.rank])}
+
+
+def moe_route(op: Fields) -> Outputs:
+    scores, _, choice = routing_scores(op)
+    ids = _best(choice, op.top_k)
+    weights = scores.gather(1, ids)
+    if op.normalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return {"ids": ids.double(), "weights": weights * op.scale}
+
+
+def moe_experts(op: Fields) -> Outputs:
+    out = torch.zeros_like(op.x, dtype=torch.float64) if op.shared is None else op.shared.double()
+    for expert in op.ids.unique().tolist():
+        tokens, places = torch.where(op.ids == expert)
+        gate, up = (op.x[tokens].double() @ op.gate_up.data[expert].double()).chunk(2, -1)
+        result = (gate * gate.sigmoid() * up) @ op.down.data[expert].double()
+        out.index_add_(0, tokens, result * op.weights[tokens, places, None])
+    return {"out": out}
+
+
+BY_OP: dict[str, Callable[[Fields], Outputs]] = {
+    reference.__name__: reference
+    for reference in (
+        *(norm, varlen_attention, rotate_qk, rope_cache, paged_attention),
+        *(mla_rope_cache, mla_attention, moe_route, moe_experts),
+    )
+}
+
+
+def routing_scores(op: Fields) -> tuple[Tensor, Tensor, Tensor]:
+    """The experts' scores, the groups', and the values by which experts are chosen."""
+    scores = op.logits.double().sigmoid() if op.sigmoid else op.logits.double().softmax(-1)
+    grouped = (scores if op.bias is None else scores + op.bias).unflatten(1, (op.groups, -1))
+    group_scores = grouped.topk(1 if op.bias is None else 2).values.sum(-1)
+    kept = torch.zeros_like(group_scores).scatter_(1, _best(group_scores, op.top_groups), 1.0)
+    return scores, group_scores, (grouped * kept[..., None]).flatten(1)
+
+
+def sequences(step: Fields) -> Iterator[tuple[slice, int, Tensor, Tensor]]:
+    """For each busy slot: its packed rows, its cached tokens, and every position's block and offset."""
+    arrays = step.cu_seqlens_q[:-1], step.seq_lens_this_time, step.seq_lens_decoder
+    for slot, (start, new, cached) in enumerate(torch.stack(arrays, 1).tolist()):
+        if new:
+            positions = torch.arange(cached + new, device=step.block_tables.device)
+            blocks = step.block_tables[slot].long()[positions // BLOCK_SIZE]
+            yield slice(start, start + new), cached, blocks, positions % BLOCK_SIZE
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.sort(dim=-1, descending=True, stable=True).indices[:, :count]
+
+
+def _unit_rms(x: Tensor, epsilon: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+
+
+def _rotate(first: Tensor, second: Tensor, cos_sin: Tensor) -> list[Tensor]:
+    cos, sin = cos_sin.double().chunk(2, 1)
+    return [first * cos - second * sin, second * cos + first * sin]
+
+
+def _rotate_halves(x: Tensor, cos_sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, -1)
+    return torch.cat(_rotate(low, high, cos_sin), -1)
+
+
+def _rotate_pairs(x: Tensor, cos_sin: Tensor) -> Tensor:
+    return torch.stack(_rotate(x[..., 0::2], x[..., 1::2], cos_sin), -1).flatten(2)
+
+
+def _without_padding(rows: Tensor, step: Fields) -> Tensor:
+    out = torch.zeros_like(rows)
+    for tokens, _, _, _ in sequences(step):
+        out[tokens] = rows[tokens]
+    return out
+
+
+def _appended(cache: Tensor, rows: Tensor, step: Fields) -> Tensor:
+    """Only as many of the cache's last blocks as the table has entries: no others are handed out."""
+    first = len(cache) - step.block_tables.numel()
+    out = cache[first:].double()
+    for tokens, cached, blocks, offsets in sequences(step):
+        out[blocks[cached:] - first, :, offsets[cached:]] = rows[tokens]
+    return out
+
+
+def _attend_to_cache(op: Fields, keys: Tensor, values: Tensor) -> Tensor:
+    out = op.query.new_zeros((*op.query.shape[:2], values.shape[-1]), dtype=torch.float64)
+    for tokens, _, blocks, offsets in sequences(op.step):
+        key, value = keys[blocks, :, offsets], values[blocks, :, offsets]
+        out[tokens] = _attend(op.query[tokens], key, value, op.scale, causal=True)
+    return out
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: bool) -> Tensor:
+    """[n, heads, d] against [m, kv_heads, d]. Causal queries are the last n of m."""
+    query, key, value = query.double().unflatten(1, (key.shape[1], -1)), key.double(), value.double()
+    positions = torch.arange(len(key), device=key.device)
+    outputs = []
+    for start in range(0, len(query), _QUERIES):
+        scores = torch.einsum("nkrd,mkd->krnm", query[start : start + _QUERIES], key) * scale
+        if causal:
+            own = positions[-len(query) :][start : start + _QUERIES]
+            scores = scores.masked_fill(positions > own[:, None], -torch.inf)
+        outputs.append(torch.einsum("krnm,mkd->nkrd", scores.softmax(-1), value).flatten(1, 2))
+    return torch.cat(outputs)
