@@ -1,15 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE_SOURCES := $(wildcard custom_ops/*/*)
+NATIVE_SOURCES := $(shell find custom_ops tests/cuda/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format
+.PHONY: demo test test-cuda lint format
 
 demo: $(VENV)/installed  ## Read an invoice with the real SmolVLM
 	$(BIN)/fastdeploy-vl chat HuggingFaceTB/SmolVLM-256M-Instruct "Read the text." -i tests/golden/images/page.png
 
 test: $(VENV)/installed  ## Offline: make test TESTS='-m "not download"'
 	$(BIN)/python -m pytest $(TESTS)
+
+test-cuda: $(VENV)/installed  ## Compile and emulate the CUDA kernels: needs nvcc and g++ 12, but no GPU
+	$(BIN)/python -m pytest tests/cuda $(TESTS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -81,6 +81,7 @@ def cuda_for(architectures: Sequence[int]) -> Cuda:
     """For compute capabilities such as 80 and 90."""
     nvcc = find_nvcc()
     home = nvcc.parents[1]
+    headers = home / "include", home / "include" / "cccl"  # Paddle needs Thrust, which CUDA 13 moved
     targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in sorted(set(architectures))]
     return Cuda(
         [
@@ -92,7 +93,10 @@ def cuda_for(architectures: Sequence[int]) -> Cuda:
             *_arguments_in("FASTDEPLOY_VL_NVCCFLAGS"),
         ],
         source_folder() / "cuda" / "platform",
-        ["-DPADDLE_WITH_CUDA", *(["-isystem", str(home / "include")] if home != Path("/usr") else [])],
+        [
+            "-DPADDLE_WITH_CUDA",
+            *(f"-isystem{folder}" for folder in headers if folder != Path("/usr/include")),
+        ],
         [f"-L{home / 'lib64'}", f"-L{home / 'lib'}", "-lcudart_static", "-ldl", "-lrt"],
     )
 

@@ -44,7 +44,7 @@ def cases(check: SelfCheck) -> dict[str, list[Callable[[], float]]]:
 
 
 def vet(gpu: str, *, again: bool = False) -> Verdicts:
-    """Decides which kernels `gpu` may run. The verdicts are kept beside the build, unless asked for `again`."""
+    """Decides which kernels `gpu` may run. Verdicts are kept beside the build; `again` renews them."""
     kernels = native.library()
     with _checking, paddle.device.device_guard(gpu):
         properties = paddle.device.cuda.get_device_properties(gpu)

@@ -1,0 +1,55 @@
+// A GPU made of fibers. One launch runs at a time, block after block, on the caller's thread.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+struct dim3 {
+  unsigned x, y, z;
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+// `Controls` of emulation.py.
+struct EmulatorControls {
+  int64_t enabled;     // the binding takes CPU tensors for GPU ones
+  int64_t descending;  // the order of blocks, warps and lanes
+  int64_t launches;
+  int64_t refused_launch;  // fails when `launches` reaches it
+};
+
+extern "C" {
+extern EmulatorControls emulator_controls;
+
+// Poisoned memory, aligned to 16 bytes, that ends at inaccessible pages. What is left of its own
+// pages is a guard zone, which is checked after every launch.
+void* emulator_allocate(size_t bytes);
+void emulator_release(void* buffer);
+}
+
+namespace emulator {
+
+constexpr int kLanes = 32;
+constexpr int kPoison = 0xff;  // NaN in every float type, and -1 as an index
+
+// Gets each lane's operands, once all have arrived.
+using WarpOperation = void (*)(void* const (&operands)[kLanes]);
+
+// `line` is the caller's: threads that wait at different lines have diverged.
+void join_warp(WarpOperation operation, void* operands, int line);
+void join_block(int line);
+
+char* shared_memory();
+void check_shared_row(const void* row);  // 16 aligned bytes
+
+void start_copy(void* to, const void* from_or_null);
+void commit_copies();
+void land_copies(size_t pending_groups);
+
+bool launch(const std::function<void()>& kernel, dim3 grid, int threads, int shared_bytes);
+const char* last_error();
+bool guard_zones_intact();
+
+}  // namespace emulator

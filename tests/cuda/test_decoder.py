@@ -1,0 +1,77 @@
+"""Whole models with the GPU's types and layouts, against the float32 CPU path.
+
+Paddle's matmul, tile and scatter take bfloat16 only on a GPU, so they have stand-ins.
+"""
+
+import dataclasses
+
+import numpy as np
+import paddle
+import pytest
+
+from fastdeploy_vl import Predictor
+from fastdeploy_vl.dtypes import BFLOAT16
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.ops import dense
+from tests.support import cases_of, checkpoint_of, greedy
+
+SHARED_OPS = {"add_norm", "varlen_attention", "moe_route", "moe_experts"}
+
+
+class GpuPlacement(Placement):
+    def weight_dtype(self, names):
+        return self.activations
+
+
+def like_cublas(linear):
+    """Sums in float32, then rounds."""
+
+    def widened(x, weight, bias, activation, residual):
+        assert residual is None or residual.dtype == x.dtype
+        residual = None if residual is None else residual.astype("float32")
+        return linear(x.astype("float32"), weight, bias, activation, residual).astype(x.dtype)
+
+    return widened
+
+
+def tile_any_type(x, counts):
+    return paddle.tile(x.astype("float32"), counts).astype(x.dtype)
+
+
+def scatter_any_type(x, rows, updates):
+    assert updates.dtype == x.dtype
+    paddle.index_put_(x, (rows,), updates)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "attention_ops"),
+    [
+        ("deepseek-vl2-mha", {"rope_cache", "paged_attention"}),
+        ("deepseek-vl2-mla", {"mla_rope_cache", "mla_attention"}),
+    ],
+)
+def test_bfloat16_agrees_with_float32(emulator, caplog, fixture, attention_ops):
+    """Text and an image share steps: chunked prefill, prefill beside decode, then decode alone."""
+    cases = [cases_of(fixture)[name] for name in ("text", "tiny")]
+    conversations, options = [case["messages"] for case in cases], {"max_model_len": 512, "max_num_seqs": 2}
+    with emulator.as_gpu(), pytest.MonkeyPatch.context() as patch:
+        placement = GpuPlacement("cpu", BFLOAT16, BFLOAT16)
+        patch.setattr(
+            "fastdeploy_vl.predictor.choose_placement",
+            lambda device, dtype, stored: dataclasses.replace(placement, stored=stored),
+        )
+        patch.setattr(dense, "linear_reference", like_cublas(dense.linear_reference))
+        patch.setattr(paddle.Tensor, "tile", tile_any_type)
+        patch.setattr(paddle, "scatter_", scatter_any_type)
+        with Predictor(checkpoint_of(fixture), max_num_batched_tokens=150, **options) as predictor:
+            replies = predictor.chat_batch(conversations, list(map(greedy, cases)))
+    assert set(+emulator.ran) == SHARED_OPS | attention_ops
+    assert not caplog.messages
+
+    with Predictor(checkpoint_of(fixture), device="cpu", dtype="float32", **options) as predictor:
+        for messages, reply in zip(conversations, replies, strict=True):
+            found = [step[token] for step, token in zip(reply.logprobs, reply.token_ids, strict=True)]
+            errors = np.abs(np.subtract(found, predictor.score(messages, reply.token_ids)))
+            assert len(errors) == 16
+            assert errors.max() < 0.1  # bfloat16 logits from 8 to 16 lie 0.06 apart
+            assert errors.mean() < 0.03

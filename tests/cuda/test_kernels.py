@@ -1,0 +1,141 @@
+"""Every CUDA kernel against its reference, with NaN in unused cache slots and two rows of padding."""
+
+import numpy as np
+import pytest
+
+from fastdeploy_vl.arrays import to_array, to_tensor
+from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16
+from fastdeploy_vl.ops import moe, native, rope
+from fastdeploy_vl.ops.moe import Routing
+from fastdeploy_vl.ops.selfcheck import TOLERANCE, SelfCheck
+from fastdeploy_vl.ops.step import Step
+
+STEPS = {
+    "first token": [(0, 1)],
+    "prefill": [(0, 17), (0, 97), (0, 64)],
+    "prefill over a cache": [(1, 17), (64, 33), (190, 2), (127, 131)],
+    "decode": [(1, 1), (63, 1), (64, 1), (127, 1), (128, 1), (700, 1)],
+    "long decode": [(4095, 1)],
+    "idle slots": [(9, 0), (30, 1), (0, 0), (0, 0), (5, 20), (70, 0)],
+    "many slots": [(index, index % 3) for index in range(70)],
+}
+LATENT_STEPS = STEPS | {
+    "prefill": [(0, 17), (0, 66)],
+    "prefill over a cache": [(1, 17), (190, 2), (120, 11)],
+    "many slots": [(index, index % 3) for index in range(35)],
+}
+
+
+@pytest.fixture(params=[BFLOAT16, FLOAT16], ids=str)
+def agrees(request, gpu, monkeypatch):
+    """Asserts that a kernel runs, agrees with its reference, and gives the same bits in both orders."""
+    outputs, call = [], native.call
+
+    def recording_call(name, *arguments):
+        results = call(name, *arguments)
+        outputs.append(to_array(results[0]).tobytes())
+        return results
+
+    monkeypatch.setattr(native, "call", recording_call)
+
+    def agrees(op, *arguments, **options):
+        for gpu.controls.descending in (False, True):
+            check = SelfCheck(dtype=request.param)
+            deviation = getattr(check, op)(*arguments, **options)
+            assert deviation <= (TOLERANCE if op == "moe_route" else check.tolerance)
+        assert gpu.ran == {op: 2}
+        assert len(set(outputs)) == 1
+
+    yield agrees
+    monkeypatch.undo()
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 8), (17, 104), (5, 1152), (3, 2560), (1, 4304), (2, 8192)])
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("added", [False, True])
+def test_add_norm(agrees, rows, width, centred, added):
+    agrees("add_norm", rows, width, centred=centred, added=added)
+
+
+@pytest.mark.parametrize("lengths", [[1], [17, 0, 97, 1], [64, 128], [329], [3] * 40 + [130]], ids=len)
+@pytest.mark.parametrize("head_dim", [8, 64, 72, 96, 128])
+def test_varlen_attention(agrees, lengths, head_dim):
+    agrees("varlen_attention", lengths, 2, head_dim)
+
+
+@pytest.mark.parametrize("tokens", [1, 97])
+@pytest.mark.parametrize("head_dim", [4, 72, 128])
+def test_rotate_qk(agrees, tokens, head_dim):
+    agrees("rotate_qk", tokens, 3, head_dim)
+
+
+@pytest.mark.parametrize("lengths", STEPS.values(), ids=STEPS)
+@pytest.mark.parametrize("heads", [(2, 2, 128), (9, 3, 64), (6, 1, 72), (20, 1, 32)], ids=str)
+@pytest.mark.parametrize("op", ["rope_cache", "paged_attention"])
+def test_paged_ops(agrees, op, lengths, heads):
+    agrees(op, lengths, *heads)
+
+
+@pytest.mark.parametrize("lengths", LATENT_STEPS.values(), ids=LATENT_STEPS)
+@pytest.mark.parametrize("heads", [2, 16, 32])
+@pytest.mark.parametrize("op", ["mla_rope_cache", "mla_attention"])
+def test_latent_ops(agrees, op, lengths, heads):
+    agrees(op, lengths, heads)
+
+
+@pytest.mark.parametrize("tokens", [1, 97])
+@pytest.mark.parametrize(
+    ("experts", "routing", "biased"),
+    [
+        (64, Routing(6), False),
+        (72, Routing(6), False),
+        (1, Routing(1), False),
+        (64, Routing(6, normalize=True, scale=2.5), False),
+        (64, Routing(6, groups=8, top_groups=3, scale=16), False),
+        (72, Routing(6, groups=8, top_groups=3), False),
+        (64, Routing(6, groups=4, top_groups=2, sigmoid=True, normalize=True), True),
+        (72, Routing(6, sigmoid=True, normalize=True, scale=2), True),
+        (72, Routing(6, groups=9, top_groups=2, sigmoid=True), True),
+        (8, Routing(3, groups=8, top_groups=4, sigmoid=True), True),
+        (256, Routing(8, groups=8, top_groups=4, sigmoid=True, normalize=True), True),
+        (256, Routing(40, groups=64, top_groups=33, normalize=True), False),
+    ],
+)
+def test_moe_route(agrees, tokens, experts, routing, biased):
+    agrees("moe_route", tokens, experts, routing, biased=biased)
+
+
+@pytest.mark.parametrize("logit", [0, np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("routing", [Routing(6), Routing(6, groups=8, top_groups=2, sigmoid=True)], ids=str)
+def test_equal_or_broken_logits_pick_distinct_experts(gpu, logit, routing):
+    """The experts' kernel trusts the ids."""
+    ids, _ = moe.route(to_tensor(np.full((1, 72), logit, np.float32)), None, routing)
+    (chosen,) = ids.tolist()
+    assert len(set(chosen) & set(range(72))) == 6
+    assert logit != 0 or chosen == list(range(6))
+    assert gpu.ran == {"moe_route": 1}
+
+
+def test_float16_keys_saturate(gpu):
+    step = Step(*(to_tensor(np.array(part, np.int32)) for part in ([0, 1], [1], [1], [0], [[0]])))
+    keys, values = (to_tensor(np.zeros((1, 1, 64, 4), FLOAT16)) for _ in range(2))
+    qkv, cos_sin = np.full((1, 12), 60000, FLOAT16), np.full((1, 4), 0.5**0.5, np.float32)
+    rope.rope_cache(to_tensor(qkv), to_tensor(cos_sin), keys, values, step)
+    assert to_array(keys)[0, 0, 0].tolist() == pytest.approx([0, 0, 65504, 65504], abs=0.01)
+    assert gpu.ran == {"rope_cache": 1}
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 17, 97, 400])
+@pytest.mark.parametrize("shape", [(72, 6, 40, 24), (64, 6, 24, 40), (4, 2, 272, 136), (1, 1, 8, 8)], ids=str)
+def test_moe_experts(agrees, tokens, shape):
+    agrees("moe_experts", tokens, *shape)
+
+
+def test_moe_experts_with_the_most_experts(agrees):
+    agrees("moe_experts", 70, 256, 8, 8, 8)
+
+
+@pytest.mark.parametrize("tokens", [1, 17, 150])
+@pytest.mark.parametrize("inner", [896, 1408, 1536])
+def test_moe_experts_at_published_widths(agrees, tokens, inner):
+    agrees("moe_experts", tokens, 3, 2, 40, inner)

@@ -1,0 +1,38 @@
+"""The build that a GPU gets."""
+
+import subprocess
+import sys
+
+from fastdeploy_vl.ops import builder
+
+STRICT = "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror -Werror=all-warnings"
+LOAD = """
+from fastdeploy_vl.runtime import import_paddle
+import_paddle()
+from fastdeploy_vl.ops import builder, native, selfcheck
+library = native.Library(builder.supported_instruction_sets()[0], builder.cuda_for([80, 90]))
+native._load = lambda: library
+assert library.functions.fdvl_cuda_moe_experts
+assert selfcheck.SelfCheck().linear() < selfcheck.TOLERANCE
+"""
+
+
+def test_it_compiles_without_spills_and_registers(monkeypatch):
+    monkeypatch.setenv("FASTDEPLOY_VL_NVCCFLAGS", STRICT)
+    cuda = builder.cuda_for([80, 90])
+    assert "-DPADDLE_WITH_CUDA" in cuda.binding_options
+    builder.build(builder.supported_instruction_sets()[0], cuda)
+    loading = subprocess.run([sys.executable, "-c", LOAD], capture_output=True, text=True, check=False)
+    assert loading.returncode == 0, loading.stderr
+
+
+def test_local_memory_would_be_noticed(tmp_path):
+    source = tmp_path / "local.cu"
+    source.write_text(
+        "__global__ void kernel(int* p) {\n"
+        "int a[999]; for (int i = 0; i < *p; ++i) a[p[i]] = i; *p = a[p[1]]; }"
+    )
+    command = [*builder.cuda_for([80]).compiler, *STRICT.split(), "-cubin", source, "-o", tmp_path / "out"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode
+    assert "local memory" in result.stderr.lower()
