@@ -30,11 +30,11 @@ FdvlStatus fdvl_cpu_linear(const FdvlLinear* args, const FdvlContext* context) {
   const GemmBuffers buffers(workspace, weight.groups, context->threads);
   const auto* residual = static_cast<const float*>(args->residual);
   for (int g = 0; g < weight.groups; ++g) {
-    buffers.groups[g] = {static_cast<const float*>(args->x) + g * args->x_width, nullptr,
+    buffers.groups[g] = {static_cast<const float*>(args->x) + g * weight.in, nullptr,
                          residual ? residual + g * weight.out : nullptr,
                          static_cast<float*>(args->out) + g * weight.out, args->rows};
   }
-  gemm({weight, buffers.groups, weight.groups * args->x_width, weight.groups * weight.out, args->bias,
+  gemm({weight, buffers.groups, weight.groups * weight.in, weight.groups * weight.out, args->bias,
         args->activation},
        buffers, context->threads);
   return FDVL_OK;

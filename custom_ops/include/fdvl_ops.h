@@ -74,14 +74,14 @@ typedef struct {
 
 // out = activation(x @ weight + bias) + residual, for each group.
 typedef struct {
-  const void* x;  // [rows, groups, x_width], of which the first weight.in columns count
+  const void* x;  // [rows, groups, in]
   FdvlMatrix weight;
   const float* bias;     // [out], gated [2 * out], or null; the groups share it
   const void* residual;  // like out, or null
   void* out;             // [rows, groups, out]
   FdvlDType dtype;
   FdvlActivation activation;
-  int32_t rows, x_width;
+  int32_t rows;
 } FdvlLinear;
 
 // sum = x + residual; out = norm(sum) * weight + bias

@@ -46,10 +46,9 @@ Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
   args.weight = call.matrix(weight, in, out, gated, "weight");
   const int64_t groups = args.weight.groups;
   args.rows = extent(x, 2, 0, "x");
-  args.x_width = groups > 1 ? std::max<int32_t>(in, extent(x, 2, 1, "x") / args.weight.groups) : in;
   args.dtype = float_type(x);
   args.activation = static_cast<FdvlActivation>(activation);
-  args.x = call.activations(x, {args.rows, groups * args.x_width}, "x");
+  args.x = call.activations(x, {args.rows, groups * in}, "x");
   args.bias = call.floats(bias, {out * (1 + gated)}, "bias");
   args.residual = call.activations(residual, {args.rows, groups * out}, "residual");
   args.out = call.output({args.rows, groups * out});

@@ -15,6 +15,10 @@ from fastdeploy_vl.validation import Model, brief, parse
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
+# Our flat configs, made for FastDeploy, keep the original under this key.
+WRAPPED_KEY = "fastdeploy_vl"
+FORMAT_VERSION = 1
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -45,6 +49,21 @@ def _check_range(values: Mapping[str, Any], prefix: str) -> None:
             raise CheckpointError(f"{prefix}{key}: {brief(value)} is out of range")
 
 
+def wrap_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "config": config}
+
+
+def _unwrapped(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if (wrapped := config.get(WRAPPED_KEY)) is None:
+        return config
+    version = wrapped.get("format_version") if isinstance(wrapped, dict) else None
+    if version != FORMAT_VERSION or not isinstance(original := wrapped.get("config"), dict):
+        raise CheckpointError(
+            f"{folder} has format version {brief(version)}, and this release reads {FORMAT_VERSION}"
+        )
+    return original
+
+
 def open_checkpoint(
     model: str | os.PathLike[str], model_types: Collection[str], *, weights: bool = True
 ) -> Checkpoint:
@@ -61,7 +80,7 @@ def open_checkpoint(
         raise CheckpointError(
             f"{model} is neither a folder nor a hub id such as deepseek-ai/deepseek-vl2-tiny"
         )
-    config = read_json(folder / "config.json")
+    config = _unwrapped(read_json(folder / "config.json"), folder)
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in model_types:
         raise CheckpointError(

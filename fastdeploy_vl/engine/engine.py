@@ -87,7 +87,7 @@ class Engine:
         """One between two steps, so that replies keep coming."""
         for request in self._encodings[:1]:
             with _failing([request]):
-                runner.images.provide(request, request.prompt.images)
+                runner.images.provide(request.features, request.prompt.images, request.is_finished)
                 request.deliver()
             self._encodings.remove(request)
 
@@ -96,7 +96,7 @@ class Engine:
         for request, start, end in chunks:
             if images := request.prompt.images_in(start, end):
                 with _failing([request]):
-                    runner.images.provide(request, images)
+                    runner.images.provide(request.features, images, request.is_finished)
         if not (chunks := [chunk for chunk in chunks if not chunk.request.finished]):
             return
         with _failing(chunk.request for chunk in chunks):

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import paddle
 
 from fastdeploy_vl import host
-from fastdeploy_vl.engine.images import FEATURE_CACHE_BYTES
 from fastdeploy_vl.errors import FastDeployVLError, InputError
 from fastdeploy_vl.layers.attention import cache_block_shapes
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.layers.loading import weight_bytes
 from fastdeploy_vl.models.decoder_config import DecoderConfig
 from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.models.features import FEATURE_CACHE_BYTES
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)

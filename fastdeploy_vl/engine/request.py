@@ -32,6 +32,9 @@ class Request(Generic[Output]):
         """Takes the logits at `next_logits`; may extend `token_ids`, emit output, and finish."""
         raise NotImplementedError
 
+    def is_finished(self) -> bool:
+        return self.finished
+
     def emit(self, output: Output) -> None:
         self._outputs.put(output)
 

@@ -11,11 +11,11 @@ from paddle import Tensor
 from fastdeploy_vl.arrays import to_array, to_tensor
 from fastdeploy_vl.dtypes import FLOAT32, Array
 from fastdeploy_vl.engine.batch import Batch
-from fastdeploy_vl.engine.images import ImageFeatures
 from fastdeploy_vl.engine.memory import CachePlan
 from fastdeploy_vl.engine.request import Chunk
 from fastdeploy_vl.layers.attention import cache_block_shapes
 from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.models.features import ImageFeatures
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 
@@ -62,14 +62,9 @@ class Runner:
 
     def _place_images(self, embeddings: Tensor, chunk: Chunk, shift: int) -> None:
         """Overwrites placeholder rows; the request's position p is row p + shift."""
-        request = chunk.request
-        for image in request.prompt.images_in(chunk.start, chunk.end):
-            first, last = np.searchsorted(image.rows, [chunk.start, chunk.end]).tolist()
-            if first < last:
-                rows = to_tensor(image.rows[first:last] + shift, self._device)
-                paddle.scatter_(embeddings, rows, request.features[image.key][first:last])
-        ahead = {image.key for image in request.prompt.images if image.end > chunk.end}
-        request.features = {key: features for key, features in request.features.items() if key in ahead}
+        request, start, end = chunk
+        for rows, features in request.prompt.take_features(request.features, start, end):
+            paddle.scatter_(embeddings, to_tensor(rows + shift, self._device), features)
 
     def _replay(self, kernels: native.Library, chunks: Sequence[Chunk]) -> Tensor:
         """A decode step in one native call, recorded the first time that its batch size occurs."""

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.fetch import check_size, fetch
 from fastdeploy_vl.validation import brief
 
@@ -32,12 +33,14 @@ _UPRIGHT = {
 }
 
 
-def load_image(source: ImageSource, label: str = "the image") -> Image.Image:
+def load_image(
+    source: ImageSource, label: str = "the image", access: ImageAccess | None = None
+) -> Image.Image:
     """A new image; of an animation or a multi-page file, the first frame. Errors begin with `label`."""
     if isinstance(source, str | os.PathLike) and str(source)[:5].lower() != "data:":
         label += f" ({brief(os.fspath(source))})"
     try:
-        image = _open(source)
+        image = _open(source, access)
         _check_pixels(image)
         image.load()
         turn = _UPRIGHT.get(_orientation(image))
@@ -52,12 +55,13 @@ def load_image(source: ImageSource, label: str = "the image") -> Image.Image:
     return rgb if turn is None else rgb.transpose(turn)
 
 
-def _open(source: ImageSource) -> Image.Image:
+def _open(source: ImageSource, access: ImageAccess | None) -> Image.Image:
     if isinstance(source, Image.Image):
         return source
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise InputError(f"must be a path, a URL, bytes or a PIL image, not {type(source).__name__}")
-    data = fetch(source) if isinstance(source, str | os.PathLike) else bytes(source)
+    read = access.fetch if access else fetch
+    data = read(source) if isinstance(source, str | os.PathLike) else bytes(source)
     check_size(len(data))
     if not data:
         raise InputError("the file is empty")

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.embedding import Expansion, ImageEmbedding
 from fastdeploy_vl.inputs.images import load_image
 from fastdeploy_vl.inputs.messages import Messages, Turn, parse_messages
@@ -83,6 +84,7 @@ class Processor(ABC, Generic[OptionsT]):
         bos_token: str | None = None,
     ) -> None:
         self.tokenizer, self.options = tokenizer, options
+        self.access: ImageAccess | None = None  # a server's limits; without them anything is opened
         self.encoder_fingerprint = b""  # of the encoder whose embeddings are accepted
         self.placeholder_id = tokenizer.id_of(self.placeholder)
         self.bos_ids = [tokenizer.id_of(bos_token)] if bos_token else []
@@ -164,18 +166,26 @@ class Processor(ABC, Generic[OptionsT]):
 
     def alone(self, source: Any, label: str, options: OptionsT, context: int) -> list[PromptImage]:
         """An image outside any prompt: as it is alone and, if that differs, as it is in a crowd."""
-        image = load_image(source, label)
+        image = load_image(source, label, self.access)
         plans = [self.plan(image.size, options, count) for count in (1, self.crowd) if count]
         if (length := len(plans[0].token_ids)) >= context:
             raise _too_long(f"{length} tokens for {label} alone", context)
         return [plan.place(image) for plan in plans]
+
+    def largest_image(self, context: int) -> dict[str, Array]:
+        """The encoder's inputs for about the largest image that the context can hold."""
+        sides = [round(64 * 1.05**step) for step in range(92)]  # up to 5,400
+        sizes = [(side, side // ratio) for side in sides for ratio in (1, 9)]
+        lengths = {size: len(self.plan(size, self.options, 1).token_ids) for size in sizes}
+        size = max(sizes, key=lambda size: lengths[size] if lengths[size] < context else 0)
+        return self.plan(size, self.options, 1).inputs(Image.new("RGB", size))
 
     def _prepare(
         self, source: Any, label: str, options: OptionsT, count: int
     ) -> tuple[Expansion, Callable[[int], PromptImage]]:
         """An image's tokens, and the costly rest as a function of their offset."""
         if not isinstance(source, ImageEmbedding):
-            image = load_image(source, label)
+            image = load_image(source, label, self.access)
             plan = self.plan(image.size, options, count)
             return plan.expansion(), functools.partial(plan.place, image)
         embedding = source._crowded if source._crowded and self.crowd and count >= self.crowd else source

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,17 @@ class Prompt:
 
     def images_in(self, start: int, end: int) -> list[PromptImage]:
         return [image for image in self.images if image.start < end and start < image.end]
+
+    def take_features(self, held: dict[bytes, Any], start: int, end: int) -> list[tuple[Array, Any]]:
+        """The image rows among these tokens, each run with its features. Lets go of images that are past."""
+        taken = []
+        for image in self.images_in(start, end):
+            first, last = np.searchsorted(image.rows, [start, end]).tolist()
+            if first < last:
+                taken.append((image.rows[first:last], held[image.key][first:last]))
+        for key in held.keys() - {image.key for image in self.images if image.end > end}:
+            del held[key]
+        return taken
 
     def positions(self, start: int, end: int) -> Array:
         """[3, end - start] rotary positions, also past the prompt's end.

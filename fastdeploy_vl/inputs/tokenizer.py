@@ -35,28 +35,28 @@ class Tokenizer:
         self._path = checkpoint.folder / "tokenizer.json"
         text = read_text(self._path)
         try:
-            self._backend = tokenizers.Tokenizer.from_str(text)
+            self.backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises plain exceptions
             raise CheckpointError(f"{self._path} is not a valid tokenizer: {error}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self.backend.no_truncation()
+        self.backend.no_padding()
 
         values = checkpoint.json("special_tokens_map.json") | checkpoint.json("tokenizer_config.json")
         settings = parse(_Settings, values, str(checkpoint.folder / "tokenizer_config.json"), CheckpointError)
         declared = [token for _, token in sorted(settings.added_tokens_decoder.items())]
         for token in [*declared, *(_Token(content=content, special=True) for content in required)]:
-            if self._backend.token_to_id(token.content) is None:
-                self._backend.add_tokens([tokenizers.AddedToken(**token.model_dump())])
+            if self.backend.token_to_id(token.content) is None:
+                self.backend.add_tokens([tokenizers.AddedToken(**token.model_dump())])
 
         roles = {name: token for name, token in settings if name.endswith("_token")}
         self.roles: Mapping[str, str] = {
             name: getattr(token, "content", token) for name, token in roles.items() if token
         }
-        added = self._backend.get_added_tokens_decoder()
+        added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
 
     def id_of(self, token: str) -> int:
-        index: int | None = self._backend.token_to_id(token)
+        index: int | None = self.backend.token_to_id(token)
         if index is None:
             raise CheckpointError(f"{self._path} lacks the token {token}")
         return index
@@ -69,12 +69,12 @@ class Tokenizer:
             raise InputError(
                 f"the text is not valid Unicode: it has a lone surrogate at {error.start}"
             ) from None
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=False)[
             0
         ].ids  # frees the GIL
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """Ids past the tokenizer's vocabulary, which models have as padding, give no text."""
-        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        text: str = self.backend.decode(ids, skip_special_tokens=False)
         return text

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from paddle import Tensor, nn
 
-from fastdeploy_vl.layers.dense import Linear, Norm
-from fastdeploy_vl.layers.kit import Heads, LatentHeads
+from fastdeploy_vl.layers.dense import Norm
+from fastdeploy_vl.layers.kit import Heads, LatentHeads, Projections
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import MatrixWeight, Part, table_parameter
 from fastdeploy_vl.ops import attention, dense, rope
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 
-_LATENT_EPSILON = 1e-6  # the authors' two inner norms ignore rms_norm_eps
+LATENT_EPSILON = 1e-6  # the authors' two inner norms ignore rms_norm_eps
 
 
 @dataclass(frozen=True)
@@ -44,30 +45,40 @@ class LatentAttention(nn.Layer):
     """MLA without ever expanding the latent: `kv_b_proj` is applied to queries and outputs instead."""
 
     def __init__(
-        self, placement: Placement, prefix: str, index: int, hidden: int, shape: LatentHeads, bias: bool
+        self,
+        linears: Projections,
+        placement: Placement,
+        prefix: str,
+        index: int,
+        hidden: int,
+        shape: LatentHeads,
+        bias: bool,
     ) -> None:
         super().__init__()
         heads, rank, nope, value = shape.heads, shape.rank, shape.nope_dim, shape.value_dim
         self.index, self.rank, self.scale = index, rank, (nope + shape.rope_dim) ** -0.5
         self.query_down = None
         if shape.query_rank is not None:
-            self.query_down = Linear(placement, hidden, {f"{prefix}.q_a_proj": shape.query_rank}, bias=bias)
-            self.query_norm = Norm(placement, f"{prefix}.q_a_layernorm", shape.query_rank, _LATENT_EPSILON)
+            self.query_down = linears.replicated_linear(f"{prefix}.q_a_proj", hidden, shape.query_rank, bias)
+            self.query_norm = Norm(placement, f"{prefix}.q_a_layernorm", shape.query_rank, LATENT_EPSILON)
         query = f"{prefix}.q_b_proj" if shape.query_rank else f"{prefix}.q_proj"
-        self.query = Linear(
-            placement, shape.query_rank or hidden, {query: heads * (nope + shape.rope_dim)}, bias=False
-        )
-        self.latent = Linear(
-            placement, hidden, {f"{prefix}.kv_a_proj_with_mqa": rank + shape.rope_dim}, bias=bias
+        self.query = linears.column_linear(query, shape.query_rank or hidden, heads * (nope + shape.rope_dim))
+        self.latent = linears.replicated_linear(
+            f"{prefix}.kv_a_proj_with_mqa", hidden, rank + shape.rope_dim, bias
         )
         self.latent_norm = table_parameter(placement, f"{prefix}.kv_a_layernorm.weight", [rank])
 
-        up = f"{prefix}.kv_b_proj.weight", (heads * (nope + value), rank)
-        keys = Part(*up, view=lambda weight: weight.reshape(heads, -1, rank)[:, :nope])
-        values = Part(*up, view=lambda weight: weight.reshape(heads, -1, rank)[:, nope:].transpose(0, 2, 1))
-        self.key_up = MatrixWeight(placement, [keys], nope, rank, groups=heads)
-        self.value_up = MatrixWeight(placement, [values], rank, value, groups=heads)
-        self.out = Linear(placement, heads * value, {f"{prefix}.o_proj": hidden}, bias=bias)
+        up, own = (f"{prefix}.kv_b_proj.weight", (heads * (nope + value), rank)), linears.own_heads(heads)
+        spare = (
+            (0, 0),
+            (0, shape.rope_dim),
+            (0, 0),
+        )  # zeros for a query's rotary part, so that it needs no cut
+        keys = Part(*up, view=lambda weight: np.pad(weight.reshape(heads, -1, rank)[own, :nope], spare))
+        values = Part(*up, view=lambda weight: weight.reshape(heads, -1, rank)[own, nope:].transpose(0, 2, 1))
+        self.key_up = MatrixWeight(placement, [keys], nope + shape.rope_dim, rank, groups=len(own))
+        self.value_up = MatrixWeight(placement, [values], rank, value, groups=len(own))
+        self.out = linears.row_linear(f"{prefix}.o_proj", heads * value, hidden, bias)
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
         (cache,) = context.caches[self.index]
@@ -81,7 +92,7 @@ class LatentAttention(nn.Layer):
             context.cos_sin,
             cache,
             context.step,
-            _LATENT_EPSILON,
+            LATENT_EPSILON,
         )
         mixed = attention.mla_attention(query, cache, context.step, self.rank, self.scale)
         return self.out(dense.linear(mixed, self.value_up.matrix))

@@ -28,6 +28,15 @@ class EmbeddedKit:
     def row_linear(self, prefix: str, inner: int, hidden: int, bias: bool) -> nn.Layer:
         return Linear(self.placement, inner, {prefix: hidden}, bias=bias)
 
+    def replicated_linear(self, prefix: str, inputs: int, outputs: int, bias: bool) -> nn.Layer:
+        return self.row_linear(prefix, inputs, outputs, bias)
+
+    def column_linear(self, prefix: str, inputs: int, outputs: int) -> nn.Layer:
+        return Linear(self.placement, inputs, {prefix: outputs}, bias=False)
+
+    def own_heads(self, heads: int) -> range:
+        return range(heads)
+
     def norm(self, prefix: str, hidden: int, epsilon: float) -> nn.Layer:
         return Norm(self.placement, prefix, hidden, epsilon)
 
@@ -37,7 +46,7 @@ class EmbeddedKit:
     def latent_attention(
         self, prefix: str, index: int, hidden: int, shape: LatentHeads, bias: bool
     ) -> nn.Layer:
-        return LatentAttention(self.placement, prefix, index, hidden, shape, bias)
+        return LatentAttention(self, self.placement, prefix, index, hidden, shape, bias)
 
     def router(self, prefix: str, hidden: int, experts: Experts) -> nn.Layer:
         return Router(self.placement, prefix, hidden, experts)

@@ -41,15 +41,27 @@ class Experts:
     corrected: bool  # the router has noaux_tc's bias
 
 
-class Kit(Protocol):
+class Projections(Protocol):
+    """Plain linear layers, which a runtime may split among its ranks."""
+
+    def replicated_linear(self, prefix: str, inputs: int, outputs: int, bias: bool) -> nn.Layer:
+        """Every rank computes all of it."""
+
+    def column_linear(self, prefix: str, inputs: int, outputs: int) -> nn.Layer:
+        """A rank computes the outputs of its own heads."""
+
+    def row_linear(self, prefix: str, inner: int, hidden: int, bias: bool) -> nn.Layer:
+        """The projection back to the hidden size, from a rank's own inputs and summed over ranks."""
+
+    def own_heads(self, heads: int) -> range: ...
+
+
+class Kit(Projections, Protocol):
     def qkv(self, prefix: str, hidden: int, shape: Heads, bias: bool) -> nn.Layer:
         """x -> q_proj, k_proj and v_proj side by side."""
 
     def gate_up(self, prefix: str, hidden: int, inner: int, bias: bool) -> nn.Layer:
         """x -> silu(gate_proj) * up_proj"""
-
-    def row_linear(self, prefix: str, inner: int, hidden: int, bias: bool) -> nn.Layer:
-        """The projection back to the hidden size."""
 
     def norm(self, prefix: str, hidden: int, epsilon: float) -> nn.Layer:
         """(x, residual or None) -> (RMSNorm of their sum, their sum)"""

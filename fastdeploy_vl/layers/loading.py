@@ -10,26 +10,37 @@ from fastdeploy_vl import host
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.layers.weights import WeightLoader
 from fastdeploy_vl.progress import progress_bar
 
 _CHUNK_BYTES = 64 << 20
 _MAX_THREADS = 4  # each maps one tensor at a time
 
 
+def _own_parameters(model: nn.Layer) -> list[Tensor]:
+    """Those of our layers; a model may also hold FastDeploy's."""
+    return [p for p in model.parameters() if isinstance(getattr(p, "weight_loader", None), WeightLoader)]
+
+
 def expected_shapes(model: nn.Layer) -> dict[str, tuple[int, ...]]:
     """The checkpoint tensors that a model needs."""
     return {
-        part.name: part.shape for parameter in model.parameters() for part in parameter.weight_loader.parts
+        part.name: part.shape
+        for parameter in _own_parameters(model)
+        for part in parameter.weight_loader.parts
     }
 
 
 def weight_bytes(model: nn.Layer) -> int:
-    return sum(parameter.weight_loader.nbytes for parameter in model.parameters())
+    return sum(parameter.weight_loader.nbytes for parameter in _own_parameters(model))
 
 
 def check_tensors(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
     """Raises unless the checkpoint holds exactly what the model needs."""
-    expected = expected_shapes(model)
+    check_shapes(expected_shapes(model), tensors)
+
+
+def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor]) -> None:
     if missing := [name for name in expected if name not in tensors]:
         raise CheckpointError(f"the checkpoint lacks {_some(missing)}")
     if surplus := [name for name in tensors if name not in expected]:
@@ -44,7 +55,7 @@ def check_tensors(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
 def load_weights(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
     check_tensors(model, tensors)
     # The largest first: mapping them then adds nothing to the peak of memory.
-    parameters = sorted(model.parameters(), key=lambda parameter: -parameter.weight_loader.nbytes)
+    parameters = sorted(_own_parameters(model), key=lambda parameter: -parameter.weight_loader.nbytes)
     pool = ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS))
     try:
         with progress_bar("Loading the weights", weight_bytes(model)) as advance:

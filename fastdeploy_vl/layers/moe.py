@@ -19,9 +19,12 @@ class Router(nn.Layer):
         )
         self.routing = experts.routing
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def logits(self, x: Tensor) -> Tensor:
         """Always in float32: two experts' scores can be closer than 16 bits tell apart."""
-        return moe.route(self.gate(x.astype("float32")), self.correction, self.routing)
+        return self.gate(x.astype("float32"))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return moe.route(self.logits(x), self.correction, self.routing)
 
 
 class RoutedExperts(nn.Layer):

@@ -1,5 +1,6 @@
 """Parameters that know which checkpoint tensors fill them."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 from paddle import Tensor, nn
+from paddle.nn.initializer.lazy_init import lazy_init_helper
 
 from fastdeploy_vl.arrays import to_tensor
 from fastdeploy_vl.dtypes import FLOAT32, Array, DType
@@ -61,7 +63,8 @@ class MatrixLoader(WeightLoader):
 
 
 def _parameter(loader: WeightLoader) -> Tensor:
-    with paddle.LazyGuard():
+    # Guards do not nest: leaving ours would end the one that FastDeploy builds a model under.
+    with contextlib.nullcontext() if lazy_init_helper().state else paddle.LazyGuard():
         parameter = nn.Layer().create_parameter(list(loader.shape), dtype=loader.dtype.name, is_bias=True)
     parameter.stop_gradient = True
     parameter.weight_loader = loader

@@ -1,7 +1,8 @@
 """Image encoders: from a processor's inputs to the rows that replace an image's placeholders."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 
 import paddle
 from paddle import Tensor, nn
@@ -9,6 +10,12 @@ from paddle import Tensor, nn
 from fastdeploy_vl.arrays import to_array
 
 Inputs = Mapping[str, Tensor]
+# Given how many tiles or images there are and a function that encodes some, gives all their features.
+Share = Callable[[int, Callable[[Sequence[int]], list[Tensor]]], list[Tensor]]
+
+
+def alone(count: int, encode: Callable[[Sequence[int]], list[Tensor]]) -> list[Tensor]:
+    return encode(range(count))
 
 
 class ImageEncoder(nn.Layer):
@@ -16,8 +23,11 @@ class ImageEncoder(nn.Layer):
 
     working_bytes = 256 << 20  # roughly what encoding an ordinary image needs besides the weights
 
-    def encode(self, images: Sequence[Inputs]) -> list[Tensor]:
+    def encode(self, images: Sequence[Inputs], share: Share = alone) -> list[Tensor]:
         """`forward` for each image, with the work divided as suits speed and memory."""
+        return share(len(images), lambda indices: self._encode_whole([images[index] for index in indices]))
+
+    def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
         return [self(**inputs) for inputs in images]
 
     def fingerprint(self) -> bytes:
@@ -40,15 +50,27 @@ class TiledEncoder(ImageEncoder):
     def forward(self, pixels: Tensor, scaling: Tensor, **others: Tensor) -> Tensor:
         return self.arrange(self.embed_tiles(scale_pixels(pixels, scaling)), **others)
 
-    def encode(self, images: Sequence[Inputs]) -> list[Tensor]:
-        return [self._encode_in_parts(**inputs) for inputs in images]
+    def encode(self, images: Sequence[Inputs], share: Share = alone) -> list[Tensor]:
+        """The images come from one request, so their `scaling` is the same."""
+        tiles = [tile for inputs in images for tile in inputs["pixels"].unbind()]
+        features = iter(
+            share(len(tiles), lambda own: self._embed([tiles[i] for i in own], images[0]["scaling"]))
+        )
+        return [
+            self.arrange(
+                paddle.concat(list(itertools.islice(features, inputs["pixels"].shape[0]))),
+                **{name: value for name, value in inputs.items() if name not in ("pixels", "scaling")},
+            )
+            for inputs in images
+        ]
 
-    def _encode_in_parts(self, pixels: Tensor, scaling: Tensor, **others: Tensor) -> Tensor:
-        together = 1 if pixels.place.is_cpu_place() else 16  # one tile keeps a CPU busy, and in its cache
-        features = []
-        for start in range(0, pixels.shape[0], together):
-            features.append(self.embed_tiles(scale_pixels(pixels[start : start + together], scaling)))
-        return self.arrange(paddle.concat(features), **others)
+    def _embed(self, tiles: list[Tensor], scaling: Tensor) -> list[Tensor]:
+        together = 1 if scaling.place.is_cpu_place() else 16  # one tile keeps a CPU busy, and in its cache
+        features: list[Tensor] = []
+        for start in range(0, len(tiles), together):
+            pixels = paddle.stack(tiles[start : start + together])
+            features += self.embed_tiles(scale_pixels(pixels, scaling)).chunk(pixels.shape[0])
+        return features
 
 
 def scale_pixels(pixels: Tensor, scaling: Tensor) -> Tensor:

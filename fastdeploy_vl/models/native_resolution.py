@@ -40,7 +40,7 @@ class PackingEncoder(ImageEncoder):
         self.device, self.activations, self.merged = placement.device, placement.activations.name, merged
         self.working_bytes = _PAGE_PATCHES * (8 * width + inner) * placement.activations.itemsize
 
-    def encode(self, images: Sequence[Inputs]) -> list[Tensor]:
+    def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
         return [rows for pack in _packs(images) for rows in self._encode_pack(pack)]
 
     def _encode_pack(self, pack: list[Inputs]) -> list[Tensor]:

@@ -20,6 +20,7 @@ class VitBlock(nn.Layer):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads, self.scale = heads, (width // heads) ** -0.5
+        self.attention = varlen_attention  # a runtime may bring its own
 
     def forward(self, x: Tensor, cu_seqlens: Tensor, cos_sin: Tensor | None = None) -> Tensor:
         x = self.out(self._attend(self.qkv(self.attention_norm(x)[0]), cu_seqlens, cos_sin), x)
@@ -27,4 +28,4 @@ class VitBlock(nn.Layer):
 
     def _attend(self, qkv: Tensor, cu_seqlens: Tensor, cos_sin: Tensor | None) -> Tensor:
         rotated = qkv if cos_sin is None else rotate_qk(qkv, cos_sin)
-        return varlen_attention(rotated, cu_seqlens, self.heads, self.scale)
+        return self.attention(rotated, cu_seqlens, self.heads, self.scale)

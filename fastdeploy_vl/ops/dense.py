@@ -45,8 +45,7 @@ def linear(
 ) -> Tensor:
     """activation(x @ weight + bias) + residual; with a gate, activation(gate half) * other half.
 
-    [rows, in] -> [rows, out]. With several groups, x is [rows, groups * n] for any n >= in, each
-    group reads the first `in` of its n columns, and the result is [rows, groups * out].
+    [rows, groups * in] -> [rows, groups * out].
     """
     if not weight.packed:
         return linear_reference(x, weight, bias, activation, residual)
@@ -67,7 +66,7 @@ def linear_reference(
     if layout.groups == 1:
         out = paddle.matmul(x, matrices[0])
     else:
-        inputs = x.reshape([x.shape[0], layout.groups, -1])[:, :, : layout.in_features]
+        inputs = x.reshape([x.shape[0], layout.groups, -1])
         out = paddle.matmul(inputs.transpose([1, 0, 2]), matrices).transpose([1, 0, 2])
     if bias is not None:
         out = out + bias.astype(x.dtype)

@@ -29,6 +29,7 @@ class Library:
     def __init__(self, instruction_set: str, cuda: builder.Cuda | None = None) -> None:
         self.instruction_set, self.has_cuda = instruction_set, cuda is not None
         self.trusted: dict[str, set[str]] = {}  # by GPU, the ops that `trust.vet` has cleared
+        self.verdicts: dict[str, dict[str, bool]] = {}  # by GPU and op, from `trust.vet`
         self.declined: set[tuple[Any, ...]] = set()  # calls that a CUDA kernel does not take
         self.path = builder.build(instruction_set, cuda)
         try:
@@ -51,15 +52,19 @@ def _gpu_architectures() -> list[int]:
     return [number for major, minor in capabilities if (number := 10 * major + minor) >= OLDEST_GPU]
 
 
+def chosen_kernels() -> str:
+    return os.environ.get("FASTDEPLOY_VL_KERNELS", "")
+
+
 @functools.cache
 def _load() -> Library | None:
     supported = builder.supported_instruction_sets()
-    choice = os.environ.get("FASTDEPLOY_VL_KERNELS") or supported[0]
-    if choice == "reference":
+    choice = chosen_kernels() or supported[0]
+    if choice in ("reference", "fastdeploy"):
         return None
     if choice not in supported:
         raise FastDeployVLError(
-            f"FASTDEPLOY_VL_KERNELS={choice}: this machine has {', '.join(supported)}, reference"
+            f"FASTDEPLOY_VL_KERNELS={choice}: this machine has {', '.join(supported)}, reference, fastdeploy"
         )
     if architectures := _gpu_architectures():
         try:

@@ -67,7 +67,7 @@ class SelfCheck:
         """`extras` adds a bias and a residual."""
         layout = layout or MatrixLayout(301, 97, BFLOAT16, gated=True)
         packed, plain = self._matrices(layout)
-        x = self._tensor(rows, layout.groups * (layout.in_features + 3 * (layout.groups > 1)))
+        x = self._tensor(rows, layout.groups * layout.in_features)
         bias = self._tensor(layout.out_features * (1 + layout.gated)) if extras else None
         residual = self._tensor(rows, layout.groups * layout.out_features) if extras else None
         result = dense.linear(x, packed, bias, activation, residual)

@@ -50,10 +50,13 @@ def vet(gpu: str, *, again: bool = False) -> Verdicts:
         properties = paddle.device.cuda.get_device_properties(gpu)
         if kernels is None or not kernels.has_cuda or properties.major < native.OLDEST_GPU // 10:
             return {}
+        if gpu in kernels.verdicts and not again:
+            return kernels.verdicts[gpu]
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # one process at a time, where the cache is writable
                 stack.enter_context(FileLock(kernels.path.with_suffix(".lock")))
-            return vet_with(kernels, gpu, gpu, properties.name, again=again)
+            kernels.verdicts[gpu] = vet_with(kernels, gpu, gpu, properties.name, again=again)
+        return kernels.verdicts[gpu]
 
 
 def vet_with(kernels: native.Library, gpu: str, device: str, model: str, *, again: bool = False) -> Verdicts:

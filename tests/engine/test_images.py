@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from fastdeploy_vl import InputError, Predictor, SamplingParams
-from fastdeploy_vl.engine import images
-from fastdeploy_vl.models import native_resolution
+from fastdeploy_vl.models import features, native_resolution
 from fastdeploy_vl.models.dots_ocr.model import DotsOcrEncoder
 from tests.support import IMAGES, ask, checkpoint_of
 
@@ -44,7 +43,7 @@ def test_new_images_share_a_pass_and_recurring_ones_need_none(predictor, passes)
 
 
 def test_a_pass_is_bounded_and_packing_changes_nothing(predictor, passes, monkeypatch):
-    monkeypatch.setattr(images, "FEATURE_CACHE_BYTES", 0)
+    monkeypatch.setattr(features, "FEATURE_CACHE_BYTES", 0)
     together = predictor.encode_images([A, B, C])
     monkeypatch.setattr(native_resolution, "_PAGE_PATCHES", 100)
     for packed, alone in zip(together, predictor.encode_images([A, B, C]), strict=True):
@@ -54,7 +53,7 @@ def test_a_pass_is_bounded_and_packing_changes_nothing(predictor, passes, monkey
 
 def test_the_least_recently_used_features_go_first(predictor, passes, monkeypatch):
     a, b, c = (embedding.features.nbytes for embedding in predictor.encode_images([A, B, C]))
-    monkeypatch.setattr(images, "FEATURE_CACHE_BYTES", a + b + c)
+    monkeypatch.setattr(features, "FEATURE_CACHE_BYTES", a + b + c)
     predictor.encode_images([A, IMAGES / "tiny.png"])
     passes.clear()
     predictor.encode_images([A, C])
@@ -64,7 +63,7 @@ def test_the_least_recently_used_features_go_first(predictor, passes, monkeypatc
 
 
 def test_an_image_is_encoded_once_across_chunks_even_without_a_cache(passes, monkeypatch):
-    monkeypatch.setattr(images, "FEATURE_CACHE_BYTES", 0)
+    monkeypatch.setattr(features, "FEATURE_CACHE_BYTES", 0)
     with Predictor(checkpoint_of("dots-ocr"), max_num_batched_tokens=7) as predictor:
         predictor.chat(ask("?", A), BRIEF)
     assert passes == [1]

@@ -1,7 +1,7 @@
 import pytest
 
 from fastdeploy_vl import FastDeployVLError, InputError, Predictor, host
-from fastdeploy_vl.engine.images import FEATURE_CACHE_BYTES
+from fastdeploy_vl.models.features import FEATURE_CACHE_BYTES
 from tests.support import checkpoint_of
 
 BLOCK_BYTES = 3 * 2 * 64 * 128 * 4  # layers, keys and values, tokens, width, float32

@@ -1,0 +1,122 @@
+"""Whose kernels run each part of the decoder. It refuses what nobody's get right. Imports no FastDeploy."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
+from fastdeploy_vl.models.decoder_config import DecoderConfig
+
+# What FastDeploy's attention kernels are compiled for.
+QUERY_RATIOS = (1, 2, 4, 5, 6, 7, 8, 12, 14, 16)
+_HEAD_SIZES = (64, 128)
+_LATENT_HEADS = (8, 16)
+
+QUANTIZED_MULTIPLE = 64  # of a quantized matrix's sizes on one rank
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The part of FastDeploy's configuration that decides."""
+
+    tensor_parallel: int = 1
+    expert_parallel: int = 1
+    quantized: bool = False
+    splits_prompts: bool = True  # chunked prefill or prefix caching is on
+    shares_cache: bool = False  # it is quantized, or sent from a prefill instance to a decode instance
+    fastdeploy_only: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    own_attention: bool
+    own_experts: bool
+    capturable: bool  # false if a reference runs in the decoder: references wait for the device
+
+
+def choose(config: DecoderConfig, deployment: Deployment, working: Container[str]) -> Choice:
+    """`working` holds our ops that have a kernel on this device for this model."""
+    _check_division(config, deployment.tensor_parallel)
+    shape = config.attention
+    if isinstance(shape, LatentHeads):
+        ops = ["mla_rope_cache", "mla_attention", *["add_norm"] * bool(shape.query_rank)]
+        obstacle = _latent_obstacle(config, shape, deployment)
+    else:
+        ops, obstacle = ["rope_cache", "paged_attention"], _attention_obstacle(shape, deployment)
+    attention_works = all(op in working for op in ops)
+    barred = "a quantized or disaggregated cache needs them" if deployment.shares_cache else None
+    preferred = attention_works and isinstance(shape, LatentHeads)
+    own_attention = _use_own("attention", deployment, obstacle, barred, preferred=preferred)
+
+    own_experts, experts_work = False, "moe_route" in working and "moe_experts" in working
+    if config.mixture:
+        spread = deployment.tensor_parallel > 1 or deployment.expert_parallel > 1 or deployment.quantized
+        barred = "parallel or quantized experts need them" if spread else None
+        obstacle = _experts_obstacle(config.mixture.experts, deployment)
+        own_experts = _use_own("experts", deployment, obstacle, barred, preferred=experts_work)
+    capturable = (attention_works or not own_attention) and (experts_work or not own_experts)
+    return Choice(own_attention, own_experts, capturable)
+
+
+def _use_own(
+    part: str, deployment: Deployment, obstacle: str | None, barred: str | None, *, preferred: bool
+) -> bool:
+    """`obstacle` is why FastDeploy's kernels would be wrong, and `barred` why ours cannot be used."""
+    if deployment.fastdeploy_only:
+        barred = "FASTDEPLOY_VL_KERNELS=fastdeploy asks for them"
+    if obstacle and barred:
+        raise InputError(f"FastDeploy's kernels cannot run this model's {part}, yet {barred}: {obstacle}")
+    return not barred and (preferred or obstacle is not None)
+
+
+def _attention_obstacle(shape: Heads, deployment: Deployment) -> str | None:
+    ranks = deployment.tensor_parallel
+    ratio = shape.heads // ranks // max(shape.kv_heads // ranks, 1)
+    if shape.head_dim not in _HEAD_SIZES or ratio not in QUERY_RATIOS:
+        return f"they are not compiled for {ratio} query heads per key head, of size {shape.head_dim}"
+    return None
+
+
+def _latent_obstacle(config: DecoderConfig, shape: LatentHeads, deployment: Deployment) -> str | None:
+    if deployment.splits_prompts:
+        return "their MLA prefill ignores the cache, so set FD_DISABLE_CHUNKED_PREFILL=1 and --no-enable-prefix-caching"
+    if (heads := shape.heads // deployment.tensor_parallel) not in _LATENT_HEADS:
+        return f"their MLA decode takes 8 or 16 heads on a GPU, not {heads}; change --tensor-parallel-size"
+    if (shape.rank, shape.rope_dim, config.rope.stretch, config.qkv_bias) != (512, 64, 1, False):
+        return "their MLA takes rank 512 and 64 rotary entries, without RoPE scaling or biases"
+    return None
+
+
+def _experts_obstacle(experts: Experts, deployment: Deployment) -> str | None:
+    routing, ranks = experts.routing, 1 if deployment.expert_parallel > 1 else deployment.tensor_parallel
+    if routing.sigmoid != experts.corrected or (
+        routing.top_groups < routing.groups and not experts.corrected
+    ):
+        return "they route only by a plain softmax, or by noaux_tc with a sigmoid"
+    if experts.count % deployment.expert_parallel:
+        return f"{experts.count} experts do not divide among {deployment.expert_parallel} ranks"
+    if experts.inner % (ranks * (QUANTIZED_MULTIPLE if deployment.quantized else 1)):
+        kind = (
+            f"multiples of {QUANTIZED_MULTIPLE}, as quantization needs"
+            if deployment.quantized
+            else "equal parts"
+        )
+        return f"{ranks} rank(s) cannot cut the experts' width of {experts.inner} into {kind}"
+    return None
+
+
+def _check_division(config: DecoderConfig, ranks: int) -> None:
+    """FastDeploy would round some of these down without a word."""
+    shape = config.attention
+    sizes = {
+        "attention heads": shape.heads,
+        "MLP columns": config.inner,
+        "vocabulary rows": config.vocab_size,
+    }
+    if isinstance(shape, Heads) and ranks % shape.kv_heads:
+        sizes["key heads"] = shape.kv_heads
+    if config.mixture:
+        sizes["columns of shared experts"] = config.mixture.shared_inner
+    for name, size in sizes.items():
+        if size % ranks:
+            raise InputError(f"--tensor-parallel-size {ranks} does not divide this model's {size} {name}")

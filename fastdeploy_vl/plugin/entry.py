@@ -1,0 +1,58 @@
+"""The targets of the entry points.
+
+FastDeploy swallows whatever a plugin raises while it loads, and carries on with its own classes. So
+these import nothing until they are called with a model, and they leave other models to FastDeploy.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+
+def register_models() -> None:
+    from fastdeploy_vl.plugin.installation import check_fastdeploy
+
+    check_fastdeploy()
+    from fastdeploy_vl.plugin.model import register
+
+    register()
+
+
+def input_processor() -> Callable[..., Any]:
+    def create(model_name_or_path: str, **options: Any) -> Any:
+        from fastdeploy_vl.plugin.folder import is_prepared
+
+        if not is_prepared(model_name_or_path):
+            raise LookupError("the model is not one of fastdeploy_vl's")  # FastDeploy then uses its own
+        try:
+            from fastdeploy_vl.plugin.processor import InputProcessor
+
+            return InputProcessor(model_name_or_path, **options)
+        except Exception as error:
+            logger.exception("The input processor of fastdeploy_vl failed")
+            raise SystemExit(f"fastdeploy_vl: {error}") from error  # which FastDeploy does not catch
+
+    return create
+
+
+def model_runner() -> Callable[..., Any]:
+    def create(fd_config: Any, **options: Any) -> Any:
+        from fastdeploy.worker.gpu_model_runner import GPUModelRunner
+
+        from fastdeploy_vl.plugin.folder import ARCHITECTURE
+
+        if fd_config.model_config.architectures[0] != ARCHITECTURE:
+            return GPUModelRunner(fd_config=fd_config, **options)
+        from fastdeploy_vl.plugin.runner import Runner
+
+        return Runner(fd_config=fd_config, **options)
+
+    return create
+
+
+def token_processor() -> type:
+    from fastdeploy_vl.plugin.tokens import PreemptibleTokenProcessor
+
+    return PreemptibleTokenProcessor

@@ -1,0 +1,138 @@
+"""The decoder's kit of FastDeploy's layers, which bring tensor parallelism and quantization."""
+
+from typing import Any
+
+import numpy as np
+from fastdeploy.model_executor.layers.activation import SiluAndMul
+from fastdeploy.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
+from fastdeploy.model_executor.layers.normalization import RMSNorm
+from paddle import nn
+
+from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.layers.attention import LatentAttention, PagedAttention
+from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
+from fastdeploy_vl.layers.moe import RoutedExperts, Router
+from fastdeploy_vl.plugin.attention import AppendAttention, NativeLatentAttention, OnOwnStep
+from fastdeploy_vl.plugin.choice import QUANTIZED_MULTIPLE
+from fastdeploy_vl.plugin.experts import FusedExperts
+from fastdeploy_vl.plugin.model_setup import ModelSetup
+from fastdeploy_vl.plugin.sources import Source
+
+
+class FastDeployKit:
+    """Collects in `sources` what FastDeploy's layers need loaded. Our own layers know that themselves."""
+
+    def __init__(self, fd_config: Any, setup: ModelSetup) -> None:
+        self.fd_config, self._setup = fd_config, setup
+        self._ranks = fd_config.parallel_config.tensor_parallel_size
+        self.sources: list[Source] = []
+
+    def qkv(self, prefix: str, hidden: int, shape: Heads, bias: bool) -> nn.Layer:
+        stored = self._setup.family.decoder.attention
+        assert isinstance(stored, Heads)
+        layer = QKVParallelLinear(
+            self.fd_config,
+            f"{prefix}.qkv_proj",
+            with_bias=bias,
+            skip_quant=self._ragged(hidden, shape.head_dim),
+        )
+
+        def repeated(values: Array) -> Array:
+            heads = values.reshape(stored.kv_heads, -1).repeat(shape.kv_heads // stored.kv_heads, axis=0)
+            return heads.reshape(-1, *values.shape[1:])
+
+        self._expect(layer, f"{prefix}.q_proj", hidden, shape.heads * shape.head_dim, ("q",))
+        for shard in "kv":
+            self._expect(
+                layer, f"{prefix}.{shard}_proj", hidden, stored.kv_heads * shape.head_dim, (shard,), repeated
+            )
+        return layer
+
+    def gate_up(self, prefix: str, hidden: int, inner: int, bias: bool) -> nn.Layer:
+        ragged = self._ragged(hidden, inner // self._ranks)
+        layer = MergedColumnParallelLinear(
+            self.fd_config,
+            f"{prefix}.up_gate_proj",
+            hidden,
+            2 * inner,
+            bias,
+            activation="silu",
+            skip_quant=ragged,
+        )
+        for shard in ("gate", "up"):
+            self._expect(layer, f"{prefix}.{shard}_proj", hidden, inner, (shard,))
+        return nn.Sequential(layer, SiluAndMul(self.fd_config, act_method="silu"))
+
+    def row_linear(self, prefix: str, inner: int, hidden: int, bias: bool) -> nn.Layer:
+        ragged = self._ragged(inner // self._ranks, hidden)
+        layer = RowParallelLinear(self.fd_config, prefix, inner, hidden, bias, skip_quant=ragged)
+        return self._expect(layer, prefix, inner, hidden)
+
+    def column_linear(self, prefix: str, inputs: int, outputs: int, *, quantize: bool = True) -> nn.Layer:
+        skip = not quantize or self._ragged(inputs, outputs // self._ranks)
+        layer = ColumnParallelLinear(self.fd_config, prefix, inputs, outputs, skip_quant=skip)
+        return self._expect(layer, prefix, inputs, outputs)
+
+    def replicated_linear(self, prefix: str, inputs: int, outputs: int, bias: bool) -> nn.Layer:
+        layer = ReplicatedLinear(
+            self.fd_config, prefix, inputs, outputs, bias, skip_quant=self._ragged(inputs, outputs)
+        )
+        return self._expect(layer, prefix, inputs, outputs)
+
+    def own_heads(self, heads: int) -> range:
+        rank, share = self.fd_config.parallel_config.tensor_parallel_rank, heads // self._ranks
+        return range(rank * share, (rank + 1) * share)
+
+    def norm(self, prefix: str, hidden: int, epsilon: float) -> nn.Layer:
+        layer = RMSNorm(self.fd_config, hidden_size=hidden, eps=epsilon, prefix=prefix)
+        self.sources.append(Source(f"{prefix}.weight", (hidden,), layer, "weight"))
+        return layer
+
+    def attention(self, index: int, shape: Heads) -> nn.Layer:
+        if self._setup.choice.own_attention:
+            return OnOwnStep(PagedAttention(index, shape))
+        return AppendAttention(self.fd_config, index)
+
+    def latent_attention(
+        self, prefix: str, index: int, hidden: int, shape: LatentHeads, bias: bool
+    ) -> nn.Layer:
+        if self._setup.choice.own_attention:
+            return OnOwnStep(LatentAttention(self, self._setup.placement, prefix, index, hidden, shape, bias))
+        layer = NativeLatentAttention(self, self.fd_config, prefix, index, hidden, shape)
+        self.sources += layer.sources
+        return layer
+
+    def router(self, prefix: str, hidden: int, experts: Experts) -> nn.Layer:
+        return Router(self._setup.placement, prefix, hidden, experts)
+
+    def experts(self, prefix: str, hidden: int, experts: Experts) -> nn.Layer:
+        if self._setup.choice.own_experts:
+            return RoutedExperts(self._setup.placement, prefix, hidden, experts)
+        layer = FusedExperts(self.fd_config, prefix, hidden, experts)
+        self.sources += layer.sources
+        return layer
+
+    def _expect(
+        self,
+        layer: nn.Layer,
+        prefix: str,
+        inputs: int,
+        outputs: int,
+        shard: tuple[str, ...] = (),
+        adapt: Any = np.asarray,
+    ) -> nn.Layer:
+        self.sources.append(Source(f"{prefix}.weight", (outputs, inputs), layer, "weight", shard, adapt))
+        if layer.with_bias:
+            self.sources.append(Source(f"{prefix}.bias", (outputs,), layer, "bias", shard, adapt))
+        return layer
+
+    @staticmethod
+    def _ragged(*sizes: int) -> bool:
+        """A matrix that the quantized kernels cannot tile stays in 16 bits."""
+        return any(size % QUANTIZED_MULTIPLE for size in sizes)

@@ -1,0 +1,121 @@
+"""Any of our families as a FastDeploy model."""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import paddle
+from fastdeploy.model_executor.graph_optimization.decorator import support_graph_optimization
+from fastdeploy.model_executor.models.model_base import ModelCategory, ModelForCasualLM, ModelRegistry
+from paddle import Tensor, nn
+
+from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.layers.attention import cache_block_shapes
+from fastdeploy_vl.layers.dense import Embedding
+from fastdeploy_vl.layers.loading import check_shapes, expected_shapes, load_weights
+from fastdeploy_vl.models.decoder import Decoder, MixtureOfExperts
+from fastdeploy_vl.ops import native, trust
+from fastdeploy_vl.plugin.attention import PluginStep, StepBuffers
+from fastdeploy_vl.plugin.folder import ARCHITECTURE, PLUGIN_NAME
+from fastdeploy_vl.plugin.kit import FastDeployKit
+from fastdeploy_vl.plugin.model_setup import ModelSetup
+from fastdeploy_vl.plugin.towers import use_paddle_flash_attention
+
+ImageRows = tuple[Tensor, Tensor]  # which packed rows, and their features
+
+
+@support_graph_optimization
+class Trunk(nn.Layer):
+    """What a CUDA graph captures. Only decode steps are captured, and those have no images."""
+
+    def __init__(self, fd_config: Any, kit: FastDeployKit, setup: ModelSetup) -> None:
+        super().__init__()
+        config = setup.decoder
+        self.embed = Embedding(
+            setup.placement, f"{config.prefix}.embed_tokens", config.vocab_size, config.hidden
+        )
+        self.decoder = Decoder(kit, config)
+        sizes = fd_config.scheduler_config.max_num_seqs, fd_config.model_config.max_model_len
+        caches = len(cache_block_shapes(config.attention))
+        self.step_buffers = StepBuffers(config.rope, *sizes, caches) if setup.choice.own_attention else None
+
+    def forward(self, ids_remove_padding: Tensor, forward_meta: Any, images: ImageRows | None) -> Tensor:
+        x = self.embed(ids_remove_padding.astype("int32").clip(min=0))  # padding may be -1
+        if images:
+            paddle.scatter_(x, *images)
+        own = self.step_buffers.context(forward_meta, x.shape[0]) if self.step_buffers else None
+        return self.decoder(x, PluginStep(forward_meta, own))
+
+
+class VisionLanguageModel(ModelForCasualLM):
+    def __init__(self, fd_config: Any) -> None:
+        super().__init__(fd_config)
+        setup: ModelSetup | None = getattr(fd_config, "fastdeploy_vl_setup", None)
+        if setup is None:
+            raise FastDeployVLError(
+                f"this model needs its own runner: FD_PLUGINS must name {PLUGIN_NAME} and no other runner"
+            )
+        self.setup, config = setup, setup.decoder
+        kit = FastDeployKit(fd_config, setup)
+        self.trunk = Trunk(fd_config=fd_config, kit=kit, setup=setup)
+        self.head = kit.column_linear(config.head, config.hidden, config.vocab_size, quantize=False)
+        self.image_encoder = setup.family.image_encoder(setup.placement)
+        self.sources = kit.sources
+        device = setup.placement.device
+        if native.chosen_kernels() == "fastdeploy" or (
+            device != "cpu" and not trust.vet(device).get("varlen_attention")
+        ):
+            if device == "cpu" or setup.placement.activations.itemsize == 2:
+                use_paddle_flash_attention(self.image_encoder)
+
+    @classmethod
+    def name(cls) -> str:
+        return ARCHITECTURE
+
+    @paddle.no_grad()
+    def load_weights(self, _stream: Iterator[tuple[str, Tensor]]) -> None:
+        """Reads the checkpoint itself: so it is checked first, and a rank reads only its own experts."""
+        tensors, own = self.setup.family.tensors(), expected_shapes(self)
+        check_shapes(own | {source.name: source.shape for source in self.sources}, tensors)
+        load_weights(self, {name: tensors[name] for name in own})
+        for source in self.sources:
+            source.load(tensors[source.name].read(), self.fd_config)
+
+    def set_state_dict(self, _state: object) -> NoReturn:
+        raise FastDeployVLError("this model needs --load-choices default_v1")
+
+    def forward(self, inputs: dict[str, Any], forward_meta: Any) -> Tensor:
+        if self.trunk.step_buffers:
+            self.trunk.step_buffers.update(forward_meta)
+        ids = inputs["ids_remove_padding"]
+        return self.trunk(ids_remove_padding=ids, forward_meta=forward_meta, images=inputs.get("image_rows"))
+
+    def compute_logits(self, hidden_states: Tensor, forward_meta: Any = None) -> Tensor:
+        """Rows that pad the vocabulary are not masked, since the makers' softmax counts them."""
+        logits, parallel = self.head(hidden_states), self.fd_config.parallel_config
+        if parallel.tensor_parallel_size > 1:
+            parts: list[Tensor] = []
+            paddle.distributed.all_gather(parts, logits, group=parallel.tp_group)
+            logits = paddle.concat(parts, axis=-1)
+        return logits.astype("float32")
+
+    def empty_input_forward(self, forward_meta: Any) -> None:
+        """With expert parallelism an idle rank still serves the others' tokens."""
+        x = paddle.zeros([1, self.setup.decoder.hidden])
+        for layer in self.trunk.sublayers():
+            if isinstance(layer, MixtureOfExperts):
+                layer.experts(x, layer.router, None)
+
+    def clear_graph_opt_backend(self) -> None:
+        self.trunk.clear_graph_opt_backend(fd_config=self.fd_config)
+
+
+def register() -> None:
+    package, _, module = __name__.rpartition(".")
+    ModelRegistry.register_model_class(
+        VisionLanguageModel,
+        architecture=ARCHITECTURE,
+        module_path=package,
+        module_name=module,
+        category=ModelCategory.MULTIMODAL,
+        primary_use=ModelCategory.MULTIMODAL,
+    )

@@ -1,0 +1,39 @@
+"""Checkpoint tensors on their way into FastDeploy's parameters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from fastdeploy.model_executor.utils import process_weights_after_loading
+from paddle import nn
+
+from fastdeploy_vl.arrays import to_tensor
+from fastdeploy_vl.dtypes import BY_NAME, Array
+
+
+@dataclass(frozen=True)
+class Source:
+    """FastDeploy's `weight_loader` gets the whole tensor as [in, out], and takes this rank's slice."""
+
+    name: str
+    shape: tuple[int, ...]  # as Hugging Face stores it
+    layer: nn.Layer
+    parameter: str | None  # None if the tensor is another rank's
+    shard: tuple[Any, ...] = ()  # the loader's further arguments
+    adapt: Callable[[Array], Array] = np.asarray
+    before_quantizing: Callable[[], None] | None = None
+
+    def load(self, values: Array, fd_config: Any) -> None:
+        if self.parameter is None:
+            return
+        parameter = getattr(self.layer, self.parameter)
+        values = np.ascontiguousarray(self.adapt(values), BY_NAME[paddle.get_default_dtype()])
+        tensor = to_tensor(
+            values.copy(), paddle.get_device()
+        )  # a loader may keep the memory that it is given
+        parameter.weight_loader(parameter, tensor.t().contiguous(), *self.shard)
+        if self.before_quantizing:
+            self.before_quantizing()
+        process_weights_after_loading({self.name: self.layer}, fd_config)(self.name, parameter)
