@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,9 @@ class ImageEmbedding:
     _shape: tuple[int, ...]  # that `features` had when they were made
     _encoder: bytes = field(repr=False)  # a fingerprint of the weights that made it
     _crowded: "ImageEmbedding | None" = field(default=None, repr=False)  # see `Processor.crowd`
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.features, dtype) if copy else np.asarray(self.features, dtype)
 
     @classmethod
     def of(cls, forms: Sequence[tuple[Array, Expansion]], encoder: bytes) -> "ImageEmbedding":

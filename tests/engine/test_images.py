@@ -47,7 +47,7 @@ def test_a_pass_is_bounded_and_packing_changes_nothing(predictor, passes, monkey
     together = predictor.encode_images([A, B, C])
     monkeypatch.setattr(native_resolution, "_PAGE_PATCHES", 100)
     for packed, alone in zip(together, predictor.encode_images([A, B, C]), strict=True):
-        np.testing.assert_array_equal(packed.features, alone.features)
+        np.testing.assert_array_equal(np.asarray(packed), alone.features)
     assert passes == [3, 1, 1, 1]
 
 

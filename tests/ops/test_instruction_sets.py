@@ -10,7 +10,8 @@ import pytest
 from fastdeploy_vl.ops.builder import supported_instruction_sets
 
 TESTS = Path(__file__).parents[1]
-GOLDEN_CASES = [f"{TESTS}/models/test_golden.py::test_batched", "-m", "not download"]
+# Without the hybrid models, whose SAM tower would take minutes.
+GOLDEN_CASES = [f"{TESTS}/models/test_golden.py::test_batched", "-m", "not download", "-k", "not hybrid"]
 OP_TESTS = [f"{TESTS}/ops/test_kernels.py", f"{TESTS}/ops/test_contracts.py"]
 
 
