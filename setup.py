@@ -1,13 +1,15 @@
-"""Ships custom_ops/ inside the package: the kernels are compiled on first use, for the user's Paddle."""
+"""Ships configs/ and custom_ops/ inside the package. The kernels are compiled on first use."""
 
 from setuptools import find_packages, setup
 
 SOURCES = "fastdeploy_vl.ops.sources"
 FOLDERS = ("include", "cpu", "cuda", "cuda.platform", "paddle")
+OUTSIDE = {f"{SOURCES}.{name}": f"custom_ops/{name.replace('.', '/')}" for name in FOLDERS}
+OUTSIDE["fastdeploy_vl.plugin.configs"] = "configs"
 
 setup(
-    packages=[*find_packages(include=["fastdeploy_vl*"]), *(f"{SOURCES}.{name}" for name in FOLDERS)],
-    package_dir={f"{SOURCES}.{name}": f"custom_ops/{name.replace('.', '/')}" for name in FOLDERS},
-    package_data={"": ["py.typed", "*.h", "*.cc", "*.cuh", "*.cu"]},
+    packages=[*find_packages(include=["fastdeploy_vl*"]), *OUTSIDE],
+    package_dir=OUTSIDE,
+    package_data={"": ["py.typed", "*.h", "*.cc", "*.cuh", "*.cu", "*.yaml"]},
     include_package_data=False,
 )

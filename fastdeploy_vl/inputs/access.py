@@ -1,28 +1,91 @@
 """Which paths and URLs a server's clients may name."""
 
+import contextlib
 import os
+import re
+import stat
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from fastdeploy_vl.errors import InputError
-from fastdeploy_vl.inputs.fetch import fetch
+from fastdeploy_vl.inputs import fetch as fetching
+from fastdeploy_vl.validation import brief
 
 FOLDER_VARIABLE, HOSTS_VARIABLE = "FASTDEPLOY_VL_MEDIA_PATH", "FASTDEPLOY_VL_MEDIA_DOMAINS"
+
+# Narrower than any URL parser, so that none can find another host: no credentials, escapes or backslashes.
+_HOST = r"[a-z0-9._-]+|\[[0-9a-f:.]+\]"
+_URL_START = re.compile(rf"https?://({_HOST})(?::[0-9]{{1,5}})?(?:[/?#]|\Z)", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class ImageAccess:
     """`data:` URLs, and whatever the operator adds."""
 
-    folder: Path | None = None
-    hosts: frozenset[str] = frozenset()
+    folder: Path | None = None  # absolute
+    hosts: frozenset[str] = frozenset()  # in lower case
+
+    @classmethod
+    def allowing(cls, folder: str | None, hosts: Iterable[str]) -> "ImageAccess":
+        """From the operator's words. Each of `hosts` may be a list with commas."""
+        names = frozenset(name.strip().lower() for listed in hosts for name in listed.split(",")) - {""}
+        for name in sorted(names):
+            if not re.fullmatch(_HOST, name):
+                raise InputError(
+                    f"an allowed media domain must be a name such as images.example.com, "
+                    f"without a scheme, port or wildcard, not {brief(name)}"
+                )
+        path = Path(os.path.abspath(os.path.expanduser(folder))) if folder else None
+        if path and not os.path.isdir(path):
+            raise InputError(f"the allowed media path {path} is not a folder")
+        return cls(path, names)
 
     @classmethod
     def from_environment(cls) -> "ImageAccess":
-        folder, hosts = os.environ.get(FOLDER_VARIABLE), os.environ.get(HOSTS_VARIABLE, "")
-        return cls(Path(folder) if folder else None, frozenset(filter(None, hosts.split(","))))
+        return cls.allowing(os.environ.get(FOLDER_VARIABLE), [os.environ.get(HOSTS_VARIABLE, "")])
+
+    def environment(self) -> dict[str, str]:
+        """Both variables, even if empty, so that an inherited one allows nothing more."""
+        return {FOLDER_VARIABLE: str(self.folder or ""), HOSTS_VARIABLE: ",".join(sorted(self.hosts))}
 
     def fetch(self, location: str | os.PathLike[str]) -> bytes:
-        if str(location)[:5].lower() != "data:":
-            raise InputError("this server takes images only as data: URLs")
-        return fetch(location)
+        return fetching.fetch(location, self._read_file, self._check_url)
+
+    def _check_url(self, url: str) -> None:
+        if not self.hosts:
+            raise InputError("this server downloads nothing (see --allowed-media-domains): send a data: URL")
+        if not (start := _URL_START.match(url)) or start[1].lower() not in self.hosts:
+            raise InputError(
+                "the URL, or a redirect from it, is not a plain http(s) URL of a host in --allowed-media-domains"
+            )
+
+    def _read_file(self, name: str) -> bytes:
+        """Every failure has the same message, so that none tells what exists."""
+        if self.folder is None:
+            raise InputError("this server opens no files (see --allowed-local-media-path): send a data: URL")
+        try:
+            descriptor = _open_within(self.folder, name)
+        except (OSError, ValueError):
+            raise InputError("not a readable file within --allowed-local-media-path") from None
+        with open(descriptor, "rb") as file:
+            fetching.check_size(os.fstat(descriptor).st_size)
+            return file.read(fetching.MAX_IMAGE_BYTES + 1)
+
+
+def _open_within(folder: Path, name: str) -> int:
+    """Opens a regular file whose path lies in `folder` both as written and with its links resolved."""
+    root, written = Path(os.path.realpath(folder)), Path(os.path.normpath(folder / name))
+    inside = written.relative_to(folder if written.is_relative_to(folder) else root)
+    *parents, last = Path(os.path.realpath(root / inside)).relative_to(root).parts
+    with contextlib.ExitStack() as opened:
+        # Step by step and following no link, since one may have been put there in the meantime.
+        parent = None
+        for part in (str(root), *parents):
+            parent = os.open(part, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+            opened.callback(os.close, parent)
+        descriptor = os.open(last, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise ValueError("not a regular file")
+    return descriptor

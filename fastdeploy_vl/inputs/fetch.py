@@ -6,8 +6,10 @@ import http.client
 import os
 import urllib.parse
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
+from typing import IO, Any
 
 from fastdeploy_vl.errors import InputError
 
@@ -15,21 +17,28 @@ MAX_IMAGE_BYTES = 512 << 20
 DOWNLOAD_SECONDS = 60
 
 
-def fetch(location: str | os.PathLike[str]) -> bytes:
-    """Reads a path, or a `file:`, `data:`, `http:` or `https:` URL."""
+def fetch(
+    location: str | os.PathLike[str],
+    read_file: Callable[[str], bytes] | None = None,
+    check_url: Callable[[str], None] = lambda url: None,
+) -> bytes:
+    """Reads a path, or a `file:`, `data:`, `http:` or `https:` URL.
+
+    A server gives its own `read_file`, and a `check_url` that may refuse each request, redirects included.
+    """
     scheme = location.partition(":")[0].lower() if isinstance(location, str) and ":" in location else ""
     try:
         if scheme == "data":
             return _decode_data_url(str(location))
         if scheme in ("http", "https"):
-            return _download(str(location))
+            return _download(str(location), check_url)
         if scheme == "file":
             location = _file_url_path(str(location))
         elif scheme and "://" in str(location):
             raise InputError("only file:, data:, http: and https: URLs are supported")
         if not location:
             raise InputError("the path is empty")
-        return _read_file(Path(os.path.expanduser(location)))  # Path.expanduser refuses "~draft.png"
+        return (read_file or _read_file)(os.fspath(location))
     except InputError:
         raise
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -49,7 +58,8 @@ def _file_url_path(url: str) -> str:
     return urllib.parse.unquote(parts.path, errors="surrogateescape")  # file names need not be UTF-8
 
 
-def _read_file(path: Path) -> bytes:
+def _read_file(name: str) -> bytes:
+    path = Path(os.path.expanduser(name))  # Path.expanduser refuses "~draft.png"
     check_size(path.stat().st_size)
     with path.open("rb") as file:
         return file.read(MAX_IMAGE_BYTES + 1)  # pipes and devices have no size
@@ -70,19 +80,38 @@ def _decode_data_url(url: str) -> bytes:
         raise InputError("the data: URL is not valid base64") from None
 
 
-def _download(url: str) -> bytes:
+class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
+    def __init__(self, check_url: Callable[[str], None], deadline: float) -> None:
+        self._check_url, self._deadline = check_url, deadline
+
+    def redirect_request(
+        self, req: urllib.request.Request, fp: IO[bytes], code: int, msg: str, headers: Any, newurl: str
+    ) -> urllib.request.Request | None:
+        fp.close()  # or urllib reads the redirect's body, however long
+        _check_time(self._deadline)
+        self._check_url(newurl)
+        return super().redirect_request(req, fp, code, msg, headers, newurl)
+
+
+def _check_time(deadline: float) -> None:
+    if monotonic() > deadline:
+        raise InputError(f"the download took more than {DOWNLOAD_SECONDS} seconds")
+
+
+def _download(url: str, check_url: Callable[[str], None]) -> bytes:
     quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+    check_url(quoted)
     request = urllib.request.Request(quoted, headers={"User-Agent": "fastdeploy-vl"})
     deadline = monotonic() + DOWNLOAD_SECONDS
     data = bytearray()
-    with urllib.request.urlopen(request, timeout=DOWNLOAD_SECONDS) as response:
+    opener = urllib.request.build_opener(_CheckedRedirects(check_url, deadline))
+    with opener.open(request, timeout=DOWNLOAD_SECONDS) as response:
         promised = int(response.headers.get("Content-Length", 0))
         check_size(promised)
         while chunk := response.read1(1 << 20):
             data += chunk
             check_size(len(data))
-            if monotonic() > deadline:
-                raise InputError(f"the download took more than {DOWNLOAD_SECONDS} seconds")
+            _check_time(deadline)
     if len(data) < promised:
         raise InputError(f"the download broke off after {len(data)} of {promised} bytes")
     return bytes(data)

@@ -1,0 +1,3 @@
+# deepseek-ai/deepseek-vl2-tiny: 6.7 GB of weights.
+max_model_len: 4096
+max_num_seqs: 128

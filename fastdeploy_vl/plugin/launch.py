@@ -1,0 +1,118 @@
+"""The command that starts FastDeploy's OpenAI server for a model. Imports no FastDeploy."""
+
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml  # type: ignore[import-untyped, unused-ignore]
+
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.inputs.access import ImageAccess
+from fastdeploy_vl.layers.kit import LatentHeads
+from fastdeploy_vl.models.family import Family
+from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.ops.step import BLOCK_SIZE
+from fastdeploy_vl.plugin.folder import PLUGIN_NAME, is_prepared, prepare_folder
+from fastdeploy_vl.validation import brief
+
+SERVER = "fastdeploy.entrypoints.openai.api_server"
+PUBLISHED = (
+    "deepseek-ai/deepseek-vl2-tiny",
+    "deepseek-ai/deepseek-vl2-small",
+    "deepseek-ai/deepseek-vl2",
+    "deepseek-ai/deepseek-vl-1.3b-chat",
+    "deepseek-ai/deepseek-vl-7b-chat",
+    "rednote-hilab/dots.ocr",
+    "paddlepaddle/paddleocr-vl",
+    "huggingfacetb/smolvlm-256m-instruct",
+)
+_DTYPES = ("auto", "bfloat16", "float16", "float32")
+_LONGEST_DEFAULT_CONTEXT = 32768  # FastDeploy sizes buffers by it, for every sequence
+
+
+@dataclass(frozen=True)
+class Launch:
+    variables: Mapping[str, str]  # to add to the environment
+    command: Sequence[str]
+
+    def shell_line(self) -> str:
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
+        return " ".join([*assignments, shlex.join(self.command)])
+
+
+def shipped_config(model: str) -> Path | None:
+    """Inside the package once installed; beside it in a checkout."""
+    if model.lower() not in PUBLISHED:
+        return None
+    packaged = Path(__file__).parent / "configs"
+    folder = packaged if packaged.is_dir() else Path(__file__).parents[2] / "configs"
+    return folder / f"{model.lower().partition('/')[2]}.yaml"
+
+
+def plan_launch(model: str, flags: Sequence[str], access: ImageAccess, dtype: str = "auto") -> Launch:
+    """Prepares the folder. `flags` are FastDeploy's: they win over the YAML, and that over our defaults."""
+    if dtype not in _DTYPES:
+        raise InputError(f"--dtype must be one of {', '.join(_DTYPES)}, not {brief(dtype)}")
+    if _flag(flags, "model") is not None:
+        raise InputError("give the model as the first argument, without --model")
+    own_config = _flag(flags, "config")
+    config = shipped_config(model) if own_config is None else Path(own_config)
+    settings = _read_settings(config) if config else {}
+
+    family = open_family(model)
+    context = min(family.decoder.context, _LONGEST_DEFAULT_CONTEXT)
+    defaults = {
+        "host": "127.0.0.1",
+        "served_model_name": model,
+        "max_model_len": max(context // BLOCK_SIZE, 1) * BLOCK_SIZE,
+    }
+    command = [sys.executable, "-m", SERVER, "--model", str(_served_folder(family, dtype))]
+    if config and own_config is None:
+        command += ["--config", str(config)]
+    for key, value in defaults.items():
+        if settings.get(key) in (None, "") and _flag(flags, key) is None:
+            command += [f"--{key.replace('_', '-')}", str(value)]
+    return Launch(_variables(family, access), [*command, *flags])
+
+
+def _served_folder(family: Family, dtype: str) -> Path:
+    folder = family.checkpoint.folder.absolute()
+    if family.checkpoint.config["model_type"] == "paddleocr_vl":
+        if dtype != "auto":
+            raise InputError("FastDeploy runs PaddleOCR-VL itself, in the checkpoint's dtype: omit --dtype")
+        return folder
+    if dtype == "auto":
+        return folder if is_prepared(str(folder)) else prepare_folder(family)
+    return prepare_folder(family, dtype)
+
+
+def _variables(family: Family, access: ImageAccess) -> dict[str, str]:
+    plugins = dict.fromkeys([*os.environ.get("FD_PLUGINS", "").split(","), PLUGIN_NAME])
+    variables = {"FD_PLUGINS": ",".join(filter(None, plugins)), "DO_NOT_TRACK": "1"}
+    if isinstance(family.decoder.attention, LatentHeads):
+        variables["FD_ATTENTION_BACKEND"] = "MLA_ATTN"
+    return variables | access.environment()
+
+
+def _flag(flags: Sequence[str], key: str) -> str | None:
+    """Its last value, which is the one that FastDeploy takes."""
+    wanted, found = f"--{key.replace('_', '-')}", None
+    for flag, following in zip(flags, [*flags[1:], ""], strict=False):
+        name, joined, value = flag.partition("=")
+        if name == wanted:
+            found = value if joined else following
+    return found
+
+
+def _read_settings(path: Path) -> Mapping[str, Any]:
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"cannot read --config {path}: {error}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"--config {path} must hold lines such as `max_num_seqs: 64`")
+    return settings
