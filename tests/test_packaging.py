@@ -30,8 +30,11 @@ def test_wheel_built_from_the_sdist_runs_outside_the_checkout(tmp_path):
     with tarfile.open(sdist) as tar, zipfile.ZipFile(wheel) as archive:
         assert [name for name in tar.getnames() + archive.namelist() if "golden" in name] == []
         shipped = set(archive.namelist())
-    sources = [path.relative_to(ROOT / "custom_ops") for path in ROOT.glob("custom_ops/*/*")]
+    sources = [
+        path.relative_to(ROOT / "custom_ops") for path in ROOT.glob("custom_ops/**/*") if path.is_file()
+    ]
     assert {"fastdeploy_vl/py.typed", *(f"fastdeploy_vl/ops/sources/{path}" for path in sources)} <= shipped
+    assert {f"fastdeploy_vl/plugin/configs/{path.name}" for path in ROOT.glob("configs/*")} <= shipped
 
     site = tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel)
@@ -40,6 +43,9 @@ def test_wheel_built_from_the_sdist_runs_outside_the_checkout(tmp_path):
         "print(native.builder.source_folder(), native.library() is not None)"
     )
     assert run(sys.executable, "-c", code, PYTHONPATH=str(site)) == f"{site}/fastdeploy_vl/ops/sources True\n"
+    code = "from fastdeploy_vl.plugin import launch; print(launch.shipped_config('deepseek-ai/deepseek-vl2'))"
+    found = run(sys.executable, "-c", code, PYTHONPATH=str(site))
+    assert found == f"{site}/fastdeploy_vl/plugin/configs/deepseek-vl2.yaml\n"
 
     model, image = checkpoint_of("deepseek-vl2-mla"), IMAGES / "tiny.png"
     with Predictor(model) as predictor:

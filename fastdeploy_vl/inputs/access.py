@@ -57,7 +57,7 @@ class ImageAccess:
             raise InputError("this server downloads nothing (see --allowed-media-domains): send a data: URL")
         if not (start := _URL_START.match(url)) or start[1].lower() not in self.hosts:
             raise InputError(
-                "the URL, or a redirect from it, is not a plain http(s) URL of a host in --allowed-media-domains"
+                "the URL, or a redirect from it, is not a plain one of a host in --allowed-media-domains"
             )
 
     def _read_file(self, name: str) -> bytes:

@@ -25,6 +25,9 @@ def input_processor() -> Callable[..., Any]:
         from fastdeploy_vl.plugin.folder import is_prepared
 
         if not is_prepared(model_name_or_path):
+            from fastdeploy_vl.plugin.native_access import restrict_paddleocr_vl
+
+            restrict_paddleocr_vl(model_name_or_path)
             raise LookupError("the model is not one of fastdeploy_vl's")  # FastDeploy then uses its own
         try:
             from fastdeploy_vl.plugin.processor import InputProcessor
