@@ -1,9 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+FASTDEPLOY_VENV ?= .venv-fastdeploy
+# Name another interpreter to use an environment that exists already.
+FASTDEPLOY_PYTHON ?= $(FASTDEPLOY_VENV)/bin/python
+FASTDEPLOY_INSTALLED := $(if $(filter file,$(origin FASTDEPLOY_PYTHON)),$(FASTDEPLOY_VENV)/installed)
+IN_FASTDEPLOY = $(FASTDEPLOY_PYTHON) -m tests.in_fastdeploy.sandbox '$(FASTDEPLOY_SOURCE)'
+PORT ?= 8180
 NATIVE_SOURCES := $(shell find custom_ops tests/cuda/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-cuda lint format
+.PHONY: demo test test-cuda test-fastdeploy serve-fastdeploy-cpu lint format
 
 demo: $(VENV)/installed  ## Read an invoice with the real SmolVLM
 	$(BIN)/fastdeploy-vl chat HuggingFaceTB/SmolVLM-256M-Instruct "Read the text." -i tests/golden/images/page.png
@@ -13,6 +19,19 @@ test: $(VENV)/installed  ## Offline: make test TESTS='-m "not download"'
 
 test-cuda: $(VENV)/installed  ## Compile and emulate the CUDA kernels: needs nvcc and g++ 12, but no GPU
 	$(BIN)/python -m pytest tests/cuda $(TESTS)
+
+ifneq ($(filter test-fastdeploy serve-fastdeploy-cpu,$(MAKECMDGOALS)),)
+$(if $(FASTDEPLOY_SOURCE),,$(error Set FASTDEPLOY_SOURCE to a checkout of FastDeploy's release/2.6; it need not be built))
+endif
+ifneq ($(filter serve-fastdeploy-cpu,$(MAKECMDGOALS)),)
+$(if $(MODEL),,$(error Set MODEL to a checkpoint's folder or its name on Hugging Face))
+endif
+
+test-fastdeploy: $(FASTDEPLOY_INSTALLED)  ## FastDeploy's Python code on the CPU, with stand-ins for its kernels
+	$(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(TESTS)
+
+serve-fastdeploy-cpu: $(FASTDEPLOY_INSTALLED)  ## Its API server in the same way: MODEL=... [PORT=...] [FLAGS=...]
+	$(IN_FASTDEPLOY) serve '$(MODEL)' $(PORT) $(FLAGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -33,4 +52,11 @@ $(VENV)/installed: pyproject.toml setup.py
 
 $(VENV)/installed-lint: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable '.[lint]'
+	@touch $@
+
+$(FASTDEPLOY_VENV)/installed: pyproject.toml setup.py tests/in_fastdeploy/requirements.txt
+	$(PYTHON) -m venv $(FASTDEPLOY_VENV)
+	$(FASTDEPLOY_VENV)/bin/python -m pip install --quiet -r tests/in_fastdeploy/requirements.txt --editable '.[test]'
+	@# The recordings need Pillow 13's resizing. MoviePy asks for an older one, but no video is decoded.
+	$(FASTDEPLOY_VENV)/bin/python -m pip install --quiet --no-warn-conflicts 'pillow>=13'
 	@touch $@

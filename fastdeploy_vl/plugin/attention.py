@@ -7,14 +7,13 @@ from unittest import mock
 import numpy as np
 import paddle
 from fastdeploy.model_executor.layers.attention.attention import Attention
-from fastdeploy.model_executor.models.deepseek_v3 import DeepseekV3MLAAttention
 from paddle import Tensor, nn
 
 from fastdeploy_vl.arrays import to_tensor
 from fastdeploy_vl.layers.attention import LATENT_EPSILON, StepContext
 from fastdeploy_vl.layers.kit import LatentHeads, Projections
 from fastdeploy_vl.models.decoder_config import Rope
-from fastdeploy_vl.ops.step import Step
+from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 from fastdeploy_vl.plugin.sources import Source
 
 
@@ -29,28 +28,29 @@ class StepBuffers:
 
     def __init__(self, rope: Rope, slots: int, context: int, caches_per_layer: int) -> None:
         self._cos_sin = to_tensor(rope.cos_sin(np.arange(context)[None]), paddle.get_device())
-        self._lengths = paddle.zeros([slots], "int32")
+        self._lengths, self._prefilling, self._cached = (paddle.zeros([slots], "int32") for _ in range(3))
+        self._tables = paddle.zeros([slots, context // BLOCK_SIZE], "int32")
         self._caches_per_layer = caches_per_layer
 
     def update(self, forward_meta: Any) -> None:
-        """Outside the graph: FastDeploy cuts this array to the running requests, and the rest goes stale."""
-        lengths = forward_meta.seq_lens_this_time.flatten()
+        """Outside the graph: FastDeploy cuts its arrays to the running requests, and the rest goes stale."""
+        running = forward_meta.seq_lens_this_time.shape[0]
         self._lengths.zero_()
-        self._lengths[: lengths.shape[0]] = lengths
+        self._lengths[:running] = forward_meta.seq_lens_this_time.flatten()
+        self._prefilling[:running] = forward_meta.seq_lens_encoder.flatten()
+        self._cached[:running] = forward_meta.seq_lens_decoder.flatten()
+        self._tables[:running] = forward_meta.block_tables[:, : self._tables.shape[1]]
 
     def context(self, forward_meta: Any, tokens: int) -> StepContext:
         """Inside the graph."""
-        ends, cached = self._lengths.cumsum(dtype="int32"), forward_meta.seq_lens_decoder.flatten()
+        ends, cached = self._lengths.cumsum(dtype="int32"), self._cached
         starts = paddle.concat([paddle.zeros([1], "int32"), ends])
         rows = paddle.arange(tokens, dtype="int32")
         slots = paddle.searchsorted(ends, rows, out_int32=True, right=True).clip(max=ends.shape[0] - 1)
         positions = paddle.gather(cached - starts[:-1], slots) + rows
-        cos_sin = paddle.gather(
-            self._cos_sin, positions.clip(0, self._cos_sin.shape[0] - 1)
-        )  # padding strays
-        step = Step(
-            starts, self._lengths, forward_meta.seq_lens_encoder.flatten(), cached, forward_meta.block_tables
-        )
+        positions = positions.clip(0, self._cos_sin.shape[0] - 1)  # those of padding rows stray
+        cos_sin = paddle.gather(self._cos_sin, positions)
+        step = Step(starts, self._lengths, self._prefilling, cached, self._tables)
         caches, each = forward_meta.caches, self._caches_per_layer
         return StepContext(
             step, cos_sin, [caches[first : first + each] for first in range(0, len(caches), each)]
@@ -95,6 +95,9 @@ class NativeLatentAttention(nn.Layer):
     def __init__(
         self, kit: Projections, fd_config: Any, prefix: str, index: int, hidden: int, shape: LatentHeads
     ) -> None:
+        # Not at the top: importing FastDeploy's models loads the plugin, and so this module.
+        from fastdeploy.model_executor.models.deepseek_v3 import DeepseekV3MLAAttention
+
         super().__init__()
         rank, heads = shape.query_rank or hidden, shape.heads
         with mock.patch.multiple(fd_config.model_config, q_lora_rank=rank, rms_norm_eps=LATENT_EPSILON):

@@ -79,7 +79,10 @@ def _attention_obstacle(shape: Heads, deployment: Deployment) -> str | None:
 
 def _latent_obstacle(config: DecoderConfig, shape: LatentHeads, deployment: Deployment) -> str | None:
     if deployment.splits_prompts:
-        return "their MLA prefill ignores the cache, so set FD_DISABLE_CHUNKED_PREFILL=1 and --no-enable-prefix-caching"
+        return (
+            "their MLA prefill ignores the cache, "
+            "so set FD_DISABLE_CHUNKED_PREFILL=1 and --no-enable-prefix-caching"
+        )
     if (heads := shape.heads // deployment.tensor_parallel) not in _LATENT_HEADS:
         return f"their MLA decode takes 8 or 16 heads on a GPU, not {heads}; change --tensor-parallel-size"
     if (shape.rank, shape.rope_dim, config.rope.stretch, config.qkv_bias) != (512, 64, 1, False):

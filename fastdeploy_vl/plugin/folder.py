@@ -41,7 +41,7 @@ def served_decoder(config: DecoderConfig) -> DecoderConfig:
 
 
 def flat_config(family: Family, dtype: str) -> dict[str, Any]:
-    """Every key that FastDeploy reads, since its defaults are wrong for us. `dtype` is the one to compute in."""
+    """Every key that FastDeploy reads, since its defaults are wrong for us. It computes in `dtype`."""
     config = served_decoder(family.decoder)
     shape, mixture = config.attention, config.mixture
     flat: dict[str, Any] = {

@@ -18,7 +18,8 @@ def check_fastdeploy() -> None:
     folder = Path(spec.origin).parent
     if not (folder / "model_executor").is_dir():
         raise FastDeployVLError(
-            f"{folder} is not FastDeploy 2 (PyPI's `fastdeploy` is an unrelated project): uninstall it, and {_HOW_TO_INSTALL}"
+            f"{folder} is not FastDeploy 2 (PyPI's `fastdeploy` is an unrelated project): "
+            f"uninstall it, and {_HOW_TO_INSTALL}"
         )
     version = _version(folder)
     if version.split(".")[:2] != RELEASE.split("."):

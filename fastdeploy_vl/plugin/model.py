@@ -61,24 +61,24 @@ class VisionLanguageModel(ModelForCasualLM):
         self.image_encoder = setup.family.image_encoder(setup.placement)
         self.sources = kit.sources
         device = setup.placement.device
-        if native.chosen_kernels() == "fastdeploy" or (
+        lacks_ours = native.chosen_kernels() == "fastdeploy" or (
             device != "cpu" and not trust.vet(device).get("varlen_attention")
-        ):
-            if device == "cpu" or setup.placement.activations.itemsize == 2:
-                use_paddle_flash_attention(self.image_encoder)
+        )
+        if lacks_ours and (device == "cpu" or setup.placement.activations.itemsize == 2):
+            use_paddle_flash_attention(self.image_encoder)
 
     @classmethod
     def name(cls) -> str:
         return ARCHITECTURE
 
-    @paddle.no_grad()
     def load_weights(self, _stream: Iterator[tuple[str, Tensor]]) -> None:
         """Reads the checkpoint itself: so it is checked first, and a rank reads only its own experts."""
         tensors, own = self.setup.family.tensors(), expected_shapes(self)
         check_shapes(own | {source.name: source.shape for source in self.sources}, tensors)
         load_weights(self, {name: tensors[name] for name in own})
-        for source in self.sources:
-            source.load(tensors[source.name].read(), self.fd_config)
+        with paddle.no_grad():
+            for source in self.sources:
+                source.load(tensors[source.name].read(), self.fd_config)
 
     def set_state_dict(self, _state: object) -> NoReturn:
         raise FastDeployVLError("this model needs --load-choices default_v1")

@@ -33,7 +33,7 @@ class ModelSetup:
 
 
 def set_up(fd_config: Any) -> ModelSetup:
-    """Checks the configuration, and adjusts it. On a GPU this vets our kernels, before any graph is captured."""
+    """Checks and adjusts the configuration. On a GPU this vets our kernels, before any graph capture."""
     family = open_family(fd_config.model_config.model)
     decoder = served_decoder(family.decoder)
     _check_supported(fd_config, decoder)

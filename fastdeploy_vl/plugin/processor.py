@@ -71,9 +71,8 @@ class InputProcessor(TextProcessor):
 
     def process_request_dict(self, request: dict[str, Any], max_model_len: int, **options: Any) -> Any:
         completion = self._token_ids(request.get("completion_token_ids") or [])
-        prompt = self._prompt(
-            request, max_model_len - len(completion)
-        )  # the base method would cut a long one
+        room = max_model_len - len(completion)  # the base method would cut a longer prompt
+        prompt = self._prompt(request, room)
         if prompt.images and not self._takes_images:
             raise InputError("this server was started for text only")
         request["prompt_token_ids"] = list(prompt.token_ids)

@@ -53,17 +53,15 @@ class Runner(GPUModelRunner):
 
     def _process_mm_features(self, request_list: list[Any]) -> None:
         for request in request_list:
-            if request.task_type.value == RequestType.DECODE.value:
+            if request.task_type.value in (RequestType.DECODE.value, RequestType.EXTEND.value):
                 continue
             held = self._held.pop(request.idx, {})
             self._pending.pop(request.idx, None)
-            images = (request.multimodal_inputs or {}).get(IMAGES_KEY)
-            if images and request.task_type.value == RequestType.PREFILL.value:
-                prompt, start, end = (
-                    Prompt([], images),
-                    request.prefill_start_index,
-                    request.prefill_end_index,
-                )
+            if request.task_type.value != RequestType.PREFILL.value:
+                continue  # preempted or aborted: such a task holds little more than the slot
+            if images := (request.multimodal_inputs or {}).get(IMAGES_KEY):
+                prompt = Prompt([], images)
+                start, end = request.prefill_start_index, request.prefill_end_index
                 self._images.provide(held, prompt.images_in(start, end))
                 self._pending[request.idx] = [
                     (rows - start, part) for rows, part in prompt.take_features(held, start, end)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import paddle
-from fastdeploy.model_executor.utils import process_weights_after_loading
+from fastdeploy.model_executor.utils import default_weight_loader, process_weights_after_loading
 from paddle import nn
 
 from fastdeploy_vl.arrays import to_tensor
@@ -30,10 +30,9 @@ class Source:
             return
         parameter = getattr(self.layer, self.parameter)
         values = np.ascontiguousarray(self.adapt(values), BY_NAME[paddle.get_default_dtype()])
-        tensor = to_tensor(
-            values.copy(), paddle.get_device()
-        )  # a loader may keep the memory that it is given
-        parameter.weight_loader(parameter, tensor.t().contiguous(), *self.shard)
+        tensor = to_tensor(values.copy(), paddle.get_device())  # a loader may keep the memory
+        loader = getattr(parameter, "weight_loader", None) or default_weight_loader(fd_config)
+        loader(parameter, tensor.t().contiguous(), *self.shard)
         if self.before_quantizing:
             self.before_quantizing()
         process_weights_after_loading({self.name: self.layer}, fd_config)(self.name, parameter)

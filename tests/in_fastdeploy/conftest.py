@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+from tests.in_fastdeploy.sandbox import SHIM
+
+REASON = "needs FastDeploy's source: make test-fastdeploy FASTDEPLOY_SOURCE=<folder>"
+
+
+class Unavailable(pytest.Module):
+    def collect(self):
+        pytest.skip(REASON)
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """Outside the sandbox these files cannot even be imported."""
+    if SHIM not in os.environ.get("FD_PLUGINS", ""):
+        return Unavailable.from_parent(parent, path=module_path)
+    return None
+
+
+@pytest.fixture(autouse=True)
+def own_variables(monkeypatch):
+    """Restores what starting an engine sets."""
+    monkeypatch.setenv("FD_ATTENTION_BACKEND", "APPEND_ATTN")

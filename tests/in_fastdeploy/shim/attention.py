@@ -1,0 +1,123 @@
+"""Stand-ins for the attention kernels, with their limits."""
+
+import itertools
+
+import numpy as np
+
+from tests.in_fastdeploy.shim.arrays import kernel, on_arrays, softmax
+
+
+def attend(query, keys, values, scale, causal=True):
+    """[tokens, heads, size] each. The queries are those of the last tokens."""
+    keys, values = (x.repeat(query.shape[1] // x.shape[1], 1).transpose(1, 0, 2) for x in (keys, values))
+    scores = query.transpose(1, 0, 2) @ keys.transpose(0, 2, 1) * np.float32(scale)
+    if causal:
+        scores[:, ~np.tri(*scores.shape[1:], scores.shape[2] - len(query), dtype=bool)] = -np.inf
+    return (softmax(scores) @ values).transpose(1, 0, 2)
+
+
+def places(cache, table, positions):
+    """Indexes a [blocks, heads, block size, size] cache as [tokens, heads, size]."""
+    blocks = table[positions // cache.shape[2]]
+    assert (blocks >= 0).all()
+    return blocks, slice(None), positions % cache.shape[2]
+
+
+def slots(starts, cached):
+    """Each busy slot, with its rows and their positions."""
+    for slot in range(cached.size):
+        first, end = starts.flat[slot], starts.flat[slot + 1]
+        if end > first:
+            yield slot, slice(first, end), cached.flat[slot] + np.arange(end - first)
+
+
+@kernel
+def get_block_shape_and_split_kv_block(encoder, cached, lengths, *buffers):
+    """Only the maxima: the tiling means nothing to a stand-in."""
+    encoder, cached, lengths = (x.ravel()[: lengths.size] for x in (encoder, cached, lengths))
+    totals, busy = cached + lengths, lengths > 0
+    groups = (
+        lengths,
+        encoder,
+        cached,
+        totals[busy],
+        cached[busy & (encoder == 0)],
+        totals[busy & (cached > 0)],
+    )
+    buffers[5][:6] = [group.max(initial=0) for group in groups]
+
+
+@kernel
+def append_attention(qkv, keys, values, _encoder, cached, _lengths, _slots, starts, tables, *rest):
+    rope, bias, rotates_halves = rest[10], rest[12], rest[30]
+    kv_heads, size = keys.shape[1], keys.shape[3]
+    qkv = qkv.reshape(len(qkv), -1, size)
+    heads = qkv.shape[1] - 2 * kv_heads
+    assert (bias, rotates_halves) == (None, True)
+    assert size in (64, 128)
+    assert heads // kv_heads in (1, 2, 4, 5, 6, 7, 8, 12, 14, 16)
+    out = np.zeros((len(qkv), heads, size), qkv.dtype)
+    for slot, rows, positions in slots(starts, cached):
+        cos, sin = rope[:, 0, positions, :, : size // 2]
+        left, right = np.split(qkv[rows, :-kv_heads], 2, -1)
+        turned = np.concatenate([left * cos - right * sin, right * cos + left * sin], -1)
+        new, known = (places(keys, tables[slot], p) for p in (positions, np.arange(positions[-1] + 1)))
+        keys[new], values[new] = turned[:, heads:], qkv[rows, -kv_heads:]
+        out[rows] = attend(turned[:, :heads], keys[known], values[known], size**-0.5)
+    return out.reshape(len(out), -1)
+
+
+@on_arrays
+def flash_attn_unpadded(query, key, value, starts, key_starts, _longest, _longest_key, scale, **options):
+    """Sees only what it is given, which is why FastDeploy's MLA prefill ignores the cache."""
+    out, causal = np.zeros_like(query), options.get("causal", False)
+    for rows, seen in zip(*(itertools.pairwise(x.ravel()) for x in (starts, key_starts)), strict=True):
+        rows, seen = slice(*rows), slice(*seen)
+        if rows.stop > rows.start:
+            out[rows] = attend(query[rows], key[seen], value[seen], scale, causal)
+    return out, None
+
+
+@kernel
+def fused_rotary_position_encoding(query, key, positions, table, _size, rotates_halves):
+    assert not rotates_halves
+    cos, sin = np.split(table[positions][:, None], 2, -1)
+    for x in (query, key):
+        even, odd = x[..., ::2].copy(), x[..., 1::2].copy()
+        x[..., ::2], x[..., 1::2] = even * cos - odd * sin, odd * cos + even * sin
+
+
+def write_latents(latent, rotary, cache, cached, starts, tables, chosen):
+    for slot, rows, positions in slots(starts, cached):
+        if chosen.flat[slot]:
+            entries = np.concatenate([latent[rows, None], rotary[rows]], -1)
+            cache[places(cache, tables[slot], positions)] = entries
+
+
+@kernel
+def prefill_mla_write_cache(latent, rotary, cache, encoder, cached, _slots, starts, tables, *_rest):
+    write_latents(latent, rotary, cache, cached, starts, tables, encoder > 0)
+
+
+@kernel
+def decode_mla_write_cache(latent, rotary, cache, cached, encoder, _slots, starts, tables, *_rest):
+    write_latents(latent, rotary, cache, cached, starts, tables, encoder == 0)
+
+
+@kernel
+def multi_head_latent_attention(query, cache, _values, cached, _lengths, starts, _slots, tables, *rest):
+    rank, scale = rest[22], rest[24]
+    query = query.reshape(len(query), -1, cache.shape[3])
+    out = np.zeros((*query.shape[:2], rank), query.dtype)
+    for slot, rows, positions in slots(starts, cached):
+        if cached.flat[slot]:
+            known = cache[places(cache, tables[slot], np.arange(positions[-1] + 1))]
+            out[rows] = attend(query[rows], known, known[..., :rank], scale)
+    return out.reshape(len(out), -1)
+
+
+@kernel
+def merge_prefill_decode_output(prefilled, decoded, encoder, cached, _lengths, starts, *_sizes):
+    for slot, rows, _ in slots(starts, cached):
+        if not encoder.flat[slot]:
+            prefilled[rows] = decoded[rows]

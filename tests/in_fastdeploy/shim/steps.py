@@ -1,0 +1,162 @@
+"""Stand-ins for the kernels that pack a step, sample, and advance each slot."""
+
+import numpy as np
+
+from tests.in_fastdeploy.shim.arrays import kernel, on_arrays
+
+BANNED = -1e10
+
+
+@kernel
+def custom_numpy_to_tensor(source, target):
+    target.flat[: source.size] = source.ravel()
+
+
+@kernel
+def set_data_ipc(_tensor, _name):
+    """No other process attaches to the cache."""
+
+
+@kernel
+def get_padding_offset(input_ids, lengths, _draft, _encoder, tokens):
+    """With overlap scheduling `tokens` is a guess, and may leave rows that belong to no slot."""
+    lengths = lengths.ravel()
+    starts = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    ids, slots = np.full(tokens, 2, np.int64), np.full(tokens, -1, np.int32)
+    for slot, length in enumerate(lengths):
+        rows = slice(starts[slot], starts[slot + 1])
+        ids[rows], slots[rows] = input_ids[slot, :length], slot
+    return ids, slots, starts, starts
+
+
+@kernel
+def get_position_ids(_encoder, cached, lengths, out):
+    positions = [cached.flat[slot] + row for slot, length in enumerate(lengths.flat) for row in range(length)]
+    out[: len(positions)] = positions
+
+
+@kernel
+def rebuild_padding(hidden, starts, lengths, _cached, encoder, *_speculative):
+    out = np.zeros((lengths.size, hidden.shape[1]), hidden.dtype)
+    for slot in np.flatnonzero(lengths):
+        out[slot] = hidden[starts.flat[slot] + max(encoder.flat[slot] - 1, 0)]
+    return out
+
+
+@kernel
+def set_value_by_flags_and_idx(history, input_ids, lengths, encoder, cached, prompt_lengths, steps, stopped):
+    for slot in range(lengths.size):
+        if not stopped.flat[slot] and (encoder.flat[slot] or cached.flat[slot]) and steps.flat[slot] > 0:
+            place = slot * history.shape[1] + prompt_lengths.flat[slot] + steps.flat[slot]
+            history.flat[place] = input_ids[slot, max(encoder.flat[slot] - 1, 0)]
+
+
+@kernel
+def get_token_penalty_multi_scores(
+    history,
+    logits,
+    repetition,
+    frequency,
+    presence,
+    temperature,
+    bad,
+    bad_counts,
+    prompts,
+    steps,
+    least,
+    ends,
+):
+    for slot, row in enumerate(logits):
+        if steps.flat[slot] < least.flat[slot]:
+            row[ends.ravel()] = BANNED
+        ids, reply = history[slot], history[slot, prompts.flat[slot] :]
+        seen, factor = np.unique(ids[ids >= 0]), repetition.flat[slot]
+        row[seen] = np.where(row[seen] < 0, row[seen] * factor, row[seen] / factor)
+        counts = np.bincount(reply[reply >= 0], minlength=row.size)
+        row -= counts * frequency.flat[slot] + (counts > 0) * presence.flat[slot]
+        row /= temperature.flat[slot]
+        words = bad[slot, : bad_counts.flat[slot]]
+        row[words[(words >= 0) & (words < row.size)]] = BANNED
+    return logits
+
+
+@kernel
+def top_k_renorm_probs(probs, top_k):
+    out = probs.copy()
+    for row, count in zip(out, top_k.flat, strict=False):
+        if 0 < count < row.size:
+            row[row < np.sort(row)[-count]] = 0
+    return out / out.sum(-1, keepdims=True)
+
+
+@on_arrays
+def top_p_sampling(probs, top_p, topp_seed, **_options):
+    ids = np.zeros((len(probs), 1), np.int64)
+    for slot, row in enumerate(probs):
+        order = np.argsort(-row, kind="stable")
+        sums = row[order].cumsum()
+        draw = np.random.default_rng(topp_seed.flat[slot]).random() * top_p.flat[slot] * sums[-1]
+        ids[slot] = order[np.searchsorted(sums, draw)]
+    return np.take_along_axis(probs, ids, 1), ids
+
+
+@on_arrays
+def count_greater(x_ptr, y_ptr, out_ptr, **_launch):
+    out_ptr[:] = (x_ptr >= y_ptr).sum(-1)
+
+
+@kernel
+def set_stop_value_multi_ends(
+    sampled, stopped, lengths, ends, following, history, prompts, steps, stops, stop_lengths, least, _beam
+):
+    """A slot that has reached its limit gets the first end token in place of the one it sampled."""
+    for slot in range(sampled.size):
+        if stopped.flat[slot] and not lengths.flat[slot]:
+            sampled.flat[slot] = -1
+            continue
+        reply = history[slot, prompts.flat[slot] :][: steps.flat[slot]].tolist()
+        ended = sampled.flat[slot] in ends or any(
+            size > 0 and reply[-size:] == stop[:size].tolist()
+            for stop, size in zip(stops[slot], stop_lengths[slot], strict=True)
+        )
+        if stopped.flat[slot] or (ended and steps.flat[slot] >= least.flat[slot]):
+            stopped.flat[slot], sampled.flat[slot] = True, ends.flat[0]
+        following.flat[slot] = sampled.flat[slot]
+
+
+@kernel
+def update_inputs_v1(
+    stopped,
+    busy,
+    lengths,
+    encoder,
+    cached,
+    parked_at,
+    prompts,
+    sampled,
+    ids,
+    tables,
+    following,
+    parked,
+    block,
+):
+    for slot in range(lengths.size):
+        done = cached.flat[slot] + lengths.flat[slot]
+        if done < prompts.flat[slot]:  # a chunk that is not the last, or an idle slot
+            stopped.flat[slot], sampled.flat[slot] = True, -1
+        if not stopped.flat[slot]:
+            ids[slot, 0] = following.flat[slot]
+            if tables[slot, done // block] == -1:
+                stopped.flat[slot], parked.flat[slot], parked_at.flat[slot] = True, True, done
+        encoder.flat[slot] = 0
+        lengths.flat[slot], cached.flat[slot] = (0, 0) if stopped.flat[slot] else (1, done)
+    busy.flat[0] = not stopped.ravel()[: lengths.size].all()
+
+
+@kernel
+def recover_decode_task(stopped, lengths, encoder, cached, parked_at, tables, parked, *rest):
+    block = rest[3]
+    for slot in range(lengths.size):
+        if parked.flat[slot] and tables[slot, parked_at.flat[slot] // block] != -1:
+            parked.flat[slot] = stopped.flat[slot] = False
+            lengths.flat[slot], encoder.flat[slot], cached.flat[slot] = 1, 0, parked_at.flat[slot]
