@@ -17,7 +17,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from fastdeploy_vl.checkpoint.source import open_checkpoint
+from fastdeploy_vl.models.registry import open_family
 
 ROOT = Path(__file__).parents[2]
 SHIM = "cuda_on_cpu"
@@ -94,7 +94,7 @@ def main(source, action, *arguments):
             command, folder = [sys.executable, "-m", "pytest", *arguments], ROOT
         else:
             model, port, *flags = arguments
-            checkpoint = open_checkpoint(model).folder.resolve()  # while the network can be reached
+            checkpoint = open_family(model).checkpoint.folder.resolve()  # while the network can be reached
             command = [sys.executable, "-m", "fastdeploy_vl", "serve", str(checkpoint), "--port", port]
             command, folder = [*command, "--served-model-name", model, *SERVER_FLAGS, *flags], scratch
             if prefix:

@@ -34,7 +34,7 @@ from fastdeploy import LLM, SamplingParams
 if __name__ == "__main__":
     try:
         llm = LLM(
-            sys.argv[1], max_model_len=2048, max_num_seqs=2, num_gpu_blocks_override=64,
+            sys.argv[1], max_model_len=2048, max_num_seqs=4, num_gpu_blocks_override=64,
             graph_optimization_config={"use_cudagraph": False},
         )
         (output,) = llm.chat(json.load(sys.stdin), SamplingParams(temperature=0, max_tokens=17))
