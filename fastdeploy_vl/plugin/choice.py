@@ -7,10 +7,11 @@ from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 from fastdeploy_vl.models.decoder_config import DecoderConfig
 
-# What FastDeploy's attention kernels are compiled for.
+# What FastDeploy's kernels are compiled for.
 QUERY_RATIOS = (1, 2, 4, 5, 6, 7, 8, 12, 14, 16)
 _HEAD_SIZES = (64, 128)
 _LATENT_HEADS = (8, 16)
+_EXPERTS_PER_RANK = (2, 3, 5, 6, 7, 8, 9, 10, 16, 17, 20, 32, 48, 64, 128, 160)
 
 QUANTIZED_MULTIPLE = 64  # of a quantized matrix's sizes on one rank
 
@@ -98,6 +99,9 @@ def _experts_obstacle(experts: Experts, deployment: Deployment) -> str | None:
         return "they route only by a plain softmax, or by noaux_tc with a sigmoid"
     if experts.count % deployment.expert_parallel:
         return f"{experts.count} experts do not divide among {deployment.expert_parallel} ranks"
+    each = experts.count // deployment.expert_parallel
+    if deployment.expert_parallel > 1 and each not in _EXPERTS_PER_RANK:
+        return f"their dispatch is not compiled for {each} experts on a rank; change the number of ranks"
     if experts.inner % (ranks * (QUANTIZED_MULTIPLE if deployment.quantized else 1)):
         kind = (
             f"multiples of {QUANTIZED_MULTIPLE}, as quantization needs"

@@ -111,6 +111,7 @@ def test_experts(config, deployment, working, own, capturable):
         (with_experts(groups=8), {"tensor_parallel": 2}, "parallel or quantized.*plain softmax"),
         (with_experts(sigmoid=True), {"quantized": True}, "plain softmax"),
         (with_experts(corrected=True), {"fastdeploy_only": True}, "plain softmax"),
+        (with_experts(count=72), {"expert_parallel": 4}, "not compiled for 18 experts"),
         (with_experts(count=72), {"expert_parallel": 16}, "72 experts do not divide among 16"),
         (with_experts(), {"quantized": True, "tensor_parallel": 4}, "1408 into multiples of 64"),
         (DENSE, {"tensor_parallel": 3}, "16 attention heads"),
