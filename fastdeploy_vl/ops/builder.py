@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -77,10 +78,20 @@ def find_nvcc() -> Path:
     return Path(found).resolve()
 
 
+def _toolkit_of(nvcc: Path) -> Path:
+    """Where its headers and libraries are. nvcc is asked, since the one on PATH may be a wrapper."""
+    said = re.search(r"^#\$ TOP=(.+)$", _run([str(nvcc), "--dryrun", "-E", "unread.cu"]), re.MULTILINE)
+    top = Path(said[1].strip()).resolve() if said else nvcc.parents[1]
+    return next(
+        (home for home in (top, *top.glob("targets/*")) if (home / "include/cuda.h").exists()),
+        nvcc.parents[1],
+    )
+
+
 def cuda_for(architectures: Sequence[int]) -> Cuda:
     """For compute capabilities such as 80 and 90."""
     nvcc = find_nvcc()
-    home = nvcc.parents[1]
+    home = _toolkit_of(nvcc)
     headers = home / "include", home / "include" / "cccl"  # Paddle needs Thrust, which CUDA 13 moved
     targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in sorted(set(architectures))]
     return Cuda(
@@ -182,7 +193,8 @@ def _compile(compiler: Sequence[str], cuda: Cuda | None, scratch: Path) -> Path:
     return library
 
 
-def _run(command: Sequence[str]) -> None:
+def _run(command: Sequence[str]) -> str:
+    """Returns what the command wrote to stderr."""
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     except OSError as error:
@@ -191,3 +203,4 @@ def _run(command: Sequence[str]) -> None:
         lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
         raise BuildError(f"{command[0]} failed: {cause}")
+    return result.stderr

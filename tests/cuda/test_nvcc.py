@@ -36,3 +36,13 @@ def test_local_memory_would_be_noticed(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode
     assert "local memory" in result.stderr.lower()
+
+
+def test_the_toolkit_is_found_behind_a_wrapper(tmp_path, monkeypatch):
+    direct, wrapper = builder.cuda_for([80]), tmp_path / "bin" / "nvcc"
+    wrapper.parent.mkdir()
+    wrapper.write_text(f'#!/bin/sh\nexec "{direct.compiler[0]}" "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    wrapped = builder.cuda_for([80])
+    assert (wrapped.compiler[0], wrapped.binding_options) == (str(wrapper), direct.binding_options)
