@@ -71,14 +71,15 @@ def test_chunked_through_images(fixture):
         check_together(predictor, cheap_cases(fixture))
 
 
-@pytest.mark.parametrize("fixture", SMALL)
+@pytest.mark.parametrize("fixture", [*SMALL, REAL])
 @pytest.mark.parametrize("prefix_caching", [False, True])
 def test_preempted(fixture, prefix_caching, monkeypatch):
     grow, refused = BlockManager.grow, set()
 
     def run_out_once(blocks, request):
         """As if the cache filled up when each request is five tokens into its reply."""
-        if request not in refused and len(request.token_ids) == len(request.prompt.token_ids) + 5:
+        decoding = request.num_computed == len(request.token_ids) - 1  # and not being admitted again
+        if decoding and request not in refused and request.num_computed >= len(request.prompt.token_ids) + 4:
             refused.add(request)
             return False
         return grow(blocks, request)
