@@ -27,6 +27,7 @@ from fastdeploy_vl.layers.placement import choose_placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.params import SamplingParams
+from fastdeploy_vl.quantization import check_scheme
 from fastdeploy_vl.reply import Piece, Reply
 from fastdeploy_vl.validation import brief, whole_number
 
@@ -58,8 +59,7 @@ class Predictor:
         mm_processor_kwargs: ProcessorKwargs = None,
         num_threads: int | None = None,
     ) -> None:
-        if quantization is not None:
-            raise InputError(f"quantization must be None: this version has no {brief(quantization)}")
+        check_scheme(quantization)
         if not isinstance(enable_prefix_caching, bool):
             raise InputError(
                 f"enable_prefix_caching must be True or False, not {brief(enable_prefix_caching)}"
@@ -80,7 +80,11 @@ class Predictor:
         self._processor = family.processor()
         self._processor.options = self._processor.with_overrides(mm_processor_kwargs)
         tensors = family.tensors()
-        network = EmbeddedModel(family, choose_placement(device, dtype, tensors))
+        if (stored := family.checkpoint.quantization) and quantization not in (None, stored):
+            raise InputError(
+                f"{model} is already quantized to {stored}: for {quantization}, use the original"
+            )
+        network = EmbeddedModel(family, choose_placement(device, dtype, tensors), stored or quantization)
         check_tensors(network, tensors)
         plan = plan_cache(network, limits)
         load_weights(network, tensors)

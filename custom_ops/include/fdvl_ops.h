@@ -15,6 +15,7 @@ extern "C" {
 #endif
 
 enum { FDVL_BLOCK_SIZE = 64 };  // tokens in a block of the cache
+enum { FDVL_GROUP_SIZE = 32 };  // inputs in a group of a quantized matrix
 
 typedef enum {
   FDVL_OK,
@@ -22,7 +23,17 @@ typedef enum {
   FDVL_LAUNCH_FAILED,  // see fdvl_cuda_last_error
 } FdvlStatus;
 
-typedef enum { FDVL_FLOAT32, FDVL_BFLOAT16, FDVL_FLOAT16 } FdvlDType;
+// The last two are for matrices alone: weight = code * scale + offset, with unsigned codes. In either
+// layout such a matrix is like one of float32 whose `in` rows are replaced by rows of 32-bit words.
+// A word holds the codes of 4 or 8 consecutive inputs, lowest bits first, or a bfloat16 scale (low
+// half) and offset (high half). Inputs are padded to whole groups; the padding's codes mean nothing.
+typedef enum {
+  FDVL_FLOAT32,
+  FDVL_BFLOAT16,
+  FDVL_FLOAT16,
+  FDVL_UINT8,  // 8 rows of codes for each group; at the very end, one row of scales and offsets
+  FDVL_UINT4,  // for each group, 4 rows of codes and then its row of scales and offsets
+} FdvlDType;
 
 typedef enum { FDVL_IDENTITY, FDVL_SILU, FDVL_GELU, FDVL_GELU_TANH } FdvlActivation;
 

@@ -28,6 +28,13 @@ inline FdvlDType float_type(const Tensor& tensor) {
   return FDVL_FLOAT32;
 }
 
+// A matrix's type, and the rows that it must have. Words are int32, and their `rows` tell the bits.
+inline std::pair<FdvlDType, int64_t> matrix_type(const Tensor& tensor, int64_t in, int64_t rows) {
+  if (tensor.dtype() != DataType::INT32) return {float_type(tensor), in};
+  const int64_t groups = (in + FDVL_GROUP_SIZE - 1) / FDVL_GROUP_SIZE;
+  return rows == 5 * groups ? std::pair{FDVL_UINT4, rows} : std::pair{FDVL_UINT8, 8 * groups + 1};
+}
+
 // The length of an axis of a tensor that must have `rank` axes.
 inline int32_t extent(const Tensor& tensor, int rank, int axis, const char* name) {
   PD_CHECK(tensor.dims().size() == rank, name, " must have ", rank, " axes");
@@ -103,16 +110,20 @@ class Call {
 
   FdvlMatrix matrix(const Tensor& tensor, int32_t in, int32_t out, bool gated, const char* name) {
     PD_CHECK(in > 0 && out > 0, name, " is empty");
-    const FdvlDType dtype = float_type(tensor);
-    if (tensor.dims().size() == 3) {
-      const int32_t count = extent(tensor, 3, 0, name);
-      const void* data = pointer(tensor, tensor.dtype(), {count, in, out * (1 + gated)}, name);
-      return {data, dtype, FDVL_IN_OUT, count, in, out, gated};
-    }
+    const bool packed = tensor.dims().size() != 3;
+    const int32_t groups = extent(tensor, packed ? 5 : 3, 0, name);
+    const auto [dtype, rows] = matrix_type(tensor, in, tensor.dims()[1 + packed]);
     const int64_t width = fdvl_cpu_panel_width(), run = dtype == FDVL_BFLOAT16 ? 2 : 1;
-    const int32_t groups = extent(tensor, 5, 0, name);
-    const Shape shape = {groups, (out + width - 1) / width * (1 + gated), (in + run - 1) / run, width, run};
-    return {pointer(tensor, tensor.dtype(), shape, name), dtype, FDVL_PANELS, groups, in, out, gated};
+    const Shape shape =
+        packed ? Shape{groups, (out + width - 1) / width * (1 + gated), (rows + run - 1) / run, width, run}
+               : Shape{groups, rows, out * (1 + gated)};
+    return {pointer(tensor, tensor.dtype(), shape, name),
+            dtype,
+            packed ? FDVL_PANELS : FDVL_IN_OUT,
+            groups,
+            in,
+            out,
+            gated};
   }
 
   void* output(const Shape& shape) { return output(shape, first_.dtype()); }

@@ -25,6 +25,7 @@ class Checkpoint:
     folder: Path
     config: Mapping[str, Any]
     tensors: Mapping[str, StoredTensor]
+    quantization: str | None = None  # the scheme of a folder that we quantized
 
     def settings(self, schema: type[Model]) -> Model:
         """config.json, validated."""

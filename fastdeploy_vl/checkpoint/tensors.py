@@ -23,6 +23,7 @@ class StoredTensor:
     type_name: str
     path: Path
     offset: int
+    bits: int | None = None  # if quantized: `shape` is still [out, in], but `read` gives the words
 
     @property
     def dtype(self) -> DType:

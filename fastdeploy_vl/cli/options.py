@@ -15,6 +15,7 @@ def engine_flag(text: str) -> Any:
 Model = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.", show_default=False)]
 Device = Annotated[str, engine_flag("auto, cpu, gpu or gpu:N.")]
 DType = Annotated[str, engine_flag("auto, float32, bfloat16 or float16.")]
+Quantization = Annotated[str | None, engine_flag("wint8 or wint4: quantize the decoder while loading.")]
 MaxModelLen = Annotated[int | None, engine_flag("The context in tokens; by default the model's.")]
 MaxNumBatchedTokens = Annotated[int, engine_flag("The most tokens in one step.")]
 KvCacheBytes = Annotated[int | None, engine_flag("The size of the KV cache.")]

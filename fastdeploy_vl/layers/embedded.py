@@ -1,6 +1,6 @@
 """The kit of the embedded engine: one device, our own ops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paddle import nn
 
@@ -46,10 +46,11 @@ class EmbeddedKit:
     def latent_attention(
         self, prefix: str, index: int, hidden: int, shape: LatentHeads, bias: bool
     ) -> nn.Layer:
-        return LatentAttention(self, self.placement, prefix, index, hidden, shape, bias)
+        # The up-projections are cut by head and used transposed, so they keep their 16 bits.
+        return LatentAttention(self, replace(self.placement, bits=None), prefix, index, hidden, shape, bias)
 
     def router(self, prefix: str, hidden: int, experts: Experts) -> nn.Layer:
-        return Router(self.placement, prefix, hidden, experts)
+        return Router(replace(self.placement, bits=None), prefix, hidden, experts)
 
     def experts(self, prefix: str, hidden: int, experts: Experts) -> nn.Layer:
         return RoutedExperts(self.placement, prefix, hidden, experts)

@@ -10,7 +10,7 @@ from fastdeploy_vl import host
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.errors import CheckpointError
-from fastdeploy_vl.layers.weights import WeightLoader
+from fastdeploy_vl.layers.weights import MatrixLoader, WeightLoader
 from fastdeploy_vl.progress import progress_bar
 
 _CHUNK_BYTES = 64 << 20
@@ -31,6 +31,23 @@ def expected_shapes(model: nn.Layer) -> dict[str, tuple[int, ...]]:
     }
 
 
+def matrix_bits(model: nn.Layer) -> dict[str, int | None]:
+    """The [out, in] tensors that the model reads as matrices alone, and the bits that it quantizes them to.
+
+    That leaves out an embedding table that is also the head.
+    """
+    loaders = [parameter.weight_loader for parameter in _own_parameters(model)]
+    tables = {
+        part.name for loader in loaders if not isinstance(loader, MatrixLoader) for part in loader.parts
+    }
+    return {
+        part.name: loader.layout.bits
+        for loader in loaders
+        for part in loader.parts
+        if len(part.shape) == 2 and part.name not in tables
+    }
+
+
 def weight_bytes(model: nn.Layer) -> int:
     return sum(parameter.weight_loader.nbytes for parameter in _own_parameters(model))
 
@@ -38,6 +55,10 @@ def weight_bytes(model: nn.Layer) -> int:
 def check_tensors(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
     """Raises unless the checkpoint holds exactly what the model needs."""
     check_shapes(expected_shapes(model), tensors)
+    bits = matrix_bits(model)
+    for name, tensor in tensors.items():
+        if tensor.bits and tensor.bits != bits.get(name):
+            raise CheckpointError(f"{name} is stored in {tensor.bits} bits, which config.json does not imply")
 
 
 def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor]) -> None:

@@ -21,6 +21,7 @@ class Placement:
     cache: DType = FLOAT32
     panel_width: int | None = None
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)
+    bits: int | None = None  # matrices are quantized to these
 
     def weight_dtype(self, names: Iterable[str]) -> DType:
         """For a matrix made of these tensors. On the CPU it keeps their stored type."""

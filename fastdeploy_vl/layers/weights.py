@@ -10,8 +10,10 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 
+from fastdeploy_vl import quantization
 from fastdeploy_vl.arrays import to_tensor
 from fastdeploy_vl.dtypes import FLOAT32, Array, DType
+from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 
@@ -57,9 +59,18 @@ class MatrixLoader(WeightLoader):
         self.layout = layout
 
     def _write(self, storage: Array, part: Part, values: Array) -> None:
-        matrices = part.view(values)
+        bits = self.layout.bits
+        matrices = quantized(part.name, values, bits) if bits else part.view(values)
         for group, matrix in enumerate(matrices if matrices.ndim == 3 else [matrices], part.group):
             self.layout.write(storage, matrix, group, part.column)
+
+
+def quantized(name: str, values: Array, bits: int) -> Array:
+    """The words of a stored [out, in] tensor, which may be words already."""
+    try:
+        return values if values.dtype == quantization.WORD else quantization.quantize(values, bits)
+    except ValueError as error:
+        raise CheckpointError(f"{name} cannot be quantized: {error}") from None
 
 
 def _parameter(loader: WeightLoader) -> Tensor:
@@ -104,8 +115,10 @@ class MatrixWeight(nn.Layer):
         gated: bool = False,
     ) -> None:
         super().__init__()
-        dtype = placement.weight_dtype(part.name for part in parts)
-        self.layout = MatrixLayout(in_features, out_features, dtype, groups, gated, placement.panel_width)
+        dtype = quantization.WORD if placement.bits else placement.weight_dtype(part.name for part in parts)
+        self.layout = MatrixLayout(
+            in_features, out_features, dtype, groups, gated, placement.panel_width, placement.bits
+        )
         self.values = _parameter(MatrixLoader(parts, self.layout, placement.device))
 
     @property

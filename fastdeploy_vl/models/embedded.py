@@ -1,5 +1,7 @@
 """A family's whole model on the embedded kit."""
 
+from dataclasses import replace
+
 from paddle import nn
 
 from fastdeploy_vl.layers.dense import Embedding, Linear
@@ -7,16 +9,23 @@ from fastdeploy_vl.layers.embedded import EmbeddedKit
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.decoder import Decoder
 from fastdeploy_vl.models.family import Family
+from fastdeploy_vl.quantization import SCHEMES
 
 
 class EmbeddedModel(nn.Layer):
     """Its parameters take no memory until they are loaded."""
 
-    def __init__(self, family: Family, placement: Placement) -> None:
+    def __init__(self, family: Family, placement: Placement, quantization: str | None = None) -> None:
         super().__init__()
         config = family.decoder
         self.config, self.placement = config, placement
         self.image_encoder = family.image_encoder(placement)
         self.embed = Embedding(placement, f"{config.prefix}.embed_tokens", config.vocab_size, config.hidden)
-        self.decoder = Decoder(EmbeddedKit(placement), config)
-        self.head = Linear(placement, config.hidden, {config.head: config.vocab_size}, bias=False)
+        decoder = head = placement
+        if quantization:
+            scheme = SCHEMES[quantization]
+            decoder, head = (
+                replace(placement, bits=bits) for bits in (scheme.decoder_bits, scheme.head_bits)
+            )
+        self.decoder = Decoder(EmbeddedKit(decoder), config)
+        self.head = Linear(head, config.hidden, {config.head: config.vocab_size}, bias=False)

@@ -47,11 +47,12 @@ def linear(
 
     [rows, groups * in] -> [rows, groups * out].
     """
-    if not weight.packed:
-        return linear_reference(x, weight, bias, activation, residual)
     layout = weight.layout
-    attributes = layout.in_features, layout.out_features, layout.gated, int(activation)
-    return native.call("linear", x, weight.tensor, bias, residual, *attributes)[0]
+    if weight.packed or (layout.bits and native.gpu_of(x)):
+        attributes = layout.in_features, layout.out_features, layout.gated, int(activation)
+        if outputs := native.attempt("linear", x, weight.tensor, bias, residual, *attributes):
+            return outputs[0]
+    return linear_reference(x, weight, bias, activation, residual)
 
 
 def linear_reference(
@@ -62,10 +63,10 @@ def linear_reference(
     residual: Tensor | None = None,
 ) -> Tensor:
     layout = weight.layout
-    matrices = weight.tensor.astype(x.dtype)
     if layout.groups == 1:
-        out = paddle.matmul(x, matrices[0])
+        out = paddle.matmul(x, weight.group(0, x.dtype))
     else:
+        matrices = weight.tensor.astype(x.dtype)  # never quantized
         inputs = x.reshape([x.shape[0], layout.groups, -1])
         out = paddle.matmul(inputs.transpose([1, 0, 2]), matrices).transpose([1, 0, 2])
     if bias is not None:

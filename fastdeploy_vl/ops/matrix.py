@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
+from fastdeploy_vl import quantization
+from fastdeploy_vl.arrays import to_array
 from fastdeploy_vl.dtypes import BFLOAT16, Array, DType
 
 
@@ -19,6 +21,11 @@ class MatrixLayout:
     groups: int = 1
     gated: bool = False
     panel_width: int | None = None  # None for [in, out]
+    bits: int | None = None  # if quantized; then `dtype` is `quantization.WORD`
+
+    @property
+    def rows(self) -> int:
+        return quantization.word_rows(self.in_features, self.bits) if self.bits else self.in_features
 
     @property
     def _run(self) -> int:
@@ -28,12 +35,12 @@ class MatrixLayout:
     def shape(self) -> tuple[int, ...]:
         halves = 1 + self.gated
         if self.panel_width is None:
-            return self.groups, self.in_features, halves * self.out_features
+            return self.groups, self.rows, halves * self.out_features
         panels = halves * math.ceil(self.out_features / self.panel_width)
-        return self.groups, panels, math.ceil(self.in_features / self._run), self.panel_width, self._run
+        return self.groups, panels, math.ceil(self.rows / self._run), self.panel_width, self._run
 
     def write(self, storage: Array, values: Array, group: int = 0, column: int = 0) -> None:
-        """Puts [in, n] `values` into zeroed `storage`, from `column` on and within one half."""
+        """Puts [rows, n] `values` into zeroed `storage`, from `column` on and within one half."""
         if self.panel_width is None:
             storage[group, :, column : column + values.shape[1]] = values
             return
@@ -41,11 +48,11 @@ class MatrixLayout:
         if column >= self.out_features:
             column += -self.out_features % width
         columns = values.T.astype(self.dtype, copy=False)
-        if self.in_features % self._run:
+        if self.rows % self._run:
             columns = np.pad(columns, ((0, 0), (0, 1)))
         # A run moves as one integer, which NumPy copies fastest.
         unit = f"u{self._run * self.dtype.itemsize}"
-        columns = np.ascontiguousarray(columns).view(unit)
+        columns = (np.ascontiguousarray(columns) if self._run > 1 else columns).view(unit)
         panels = storage[group].view(unit)[..., 0]  # [panels, depth, width]
         while len(columns):
             panel, lane = divmod(column, width)
@@ -66,3 +73,10 @@ class Matrix:
     @property
     def packed(self) -> bool:
         return self.layout.panel_width is not None
+
+    def group(self, index: int, dtype: paddle.dtype) -> paddle.Tensor:
+        """One [in, out] matrix, for the references. A quantized one is expanded on the host at each call."""
+        if not (bits := self.layout.bits):
+            return self.tensor[index].astype(dtype)
+        values = quantization.dequantize(to_array(self.tensor[index]), self.layout.in_features, bits)
+        return paddle.to_tensor(values, place=self.tensor.place).astype(dtype)

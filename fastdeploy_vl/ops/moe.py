@@ -68,7 +68,7 @@ def experts_reference(
     for expert in np.unique(chosen).tolist():
         picks = paddle.to_tensor(np.flatnonzero(chosen == expert), place=x.place)
         tokens = picks // ids.shape[1]
-        gate, up = paddle.chunk(paddle.matmul(x[tokens], gate_up.tensor[expert].astype(x.dtype)), 2, axis=-1)
-        result = paddle.matmul(F.silu(gate) * up, down.tensor[expert].astype(x.dtype)).astype("float32")
+        gate, up = paddle.chunk(paddle.matmul(x[tokens], gate_up.group(expert, x.dtype)), 2, axis=-1)
+        result = paddle.matmul(F.silu(gate) * up, down.group(expert, x.dtype)).astype("float32")
         out = paddle.index_add(out, tokens, 0, result * weights.flatten()[picks].unsqueeze(1))
     return out.astype(x.dtype)

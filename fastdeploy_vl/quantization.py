@@ -1,0 +1,90 @@
+"""Weight-only quantization: weight = code * scale + offset, with unsigned codes of 8 or 4 bits.
+
+A quantized matrix is int32 [rows, out], in files and in the kernels alike. A word holds the codes of 4 or 8
+consecutive inputs, lowest bits first, or a bfloat16 scale (low half) and offset (high half). The inputs are
+padded to whole groups of 32, and the padding's codes mean nothing.
+
+    4 bits: for each group, 4 rows of codes and then its row of scales and offsets
+    8 bits: 8 rows of codes for each group, and at the very end one row of scales and offsets
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastdeploy_vl.dtypes import BFLOAT16, FLOAT32, Array, DType
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.validation import brief
+
+GROUP = 32
+WORD: DType = np.dtype(np.int32)
+_CHUNK = 1 << 17  # weights quantized at once, so that the temporaries stay in cache
+
+
+@dataclass(frozen=True)
+class Scheme:
+    decoder_bits: int
+    head_bits: int = 8
+
+
+SCHEMES = {"wint8": Scheme(8), "wint4": Scheme(4)}
+
+
+def check_scheme(name: object) -> None:
+    if name is not None and not (isinstance(name, str) and name in SCHEMES):
+        raise InputError(f"quantization must be {' or '.join(SCHEMES)}, not {brief(name)}")
+
+
+def word_rows(in_features: int, bits: int) -> int:
+    groups = math.ceil(in_features / GROUP)
+    return 5 * groups if bits == 4 else 8 * groups + 1
+
+
+def quantize(weight: Array, bits: int) -> Array:
+    """Finite [out, in] weights -> words [rows, out]."""
+    out_features, in_features = weight.shape
+    words = np.empty((word_rows(in_features, bits), out_features), WORD)
+    step = max(_CHUNK // in_features, 16)
+    for first in range(0, out_features, step):
+        words[:, first : first + step] = _quantize_columns(weight[first : first + step].T, bits).view(WORD)
+    return words
+
+
+def _quantize_columns(columns: Array, bits: int) -> Array:
+    values = columns.astype(FLOAT32, order="C")
+    if padding := -len(values) % GROUP:
+        values = np.pad(values, ((0, padding), (0, 0)), "edge")
+    width, top = values.shape[1], 2**bits - 1
+    values = values.reshape(-1, GROUP if bits == 4 else len(values), width)
+    low, high = values.min(1, keepdims=True), values.max(1, keepdims=True)
+    if not np.isfinite(high - low).all():
+        raise ValueError("it holds values that are not finite")
+    offset = -_bfloat16_above(-low)
+    scale = _bfloat16_above((high - offset) / top)
+    values -= offset
+    values /= np.where(scale > 0, scale, 1)
+    codes = np.rint(values, out=values).astype(np.uint32).reshape(len(values), -1, 32 // bits, width)
+    codes <<= np.arange(0, 32, bits, dtype=np.uint32)[:, None]
+    pairs = scale.view(np.uint32) >> 16 | offset.view(np.uint32)
+    return np.concatenate([np.bitwise_or.reduce(codes, axis=2), pairs], axis=1).reshape(-1, width)
+
+
+def _bfloat16_above(values: Array) -> Array:
+    """Float32 rounded upwards to bfloat16, so that the codes' range covers every weight."""
+    bits = values.view(np.uint32)
+    rounded: Array = (np.where(values > 0, bits + 0xFFFF, bits) & np.uint32(0xFFFF0000)).view(FLOAT32)
+    return rounded
+
+
+def dequantize(words: Array, in_features: int, bits: int) -> Array:
+    """Words [rows, out] -> float32 [in, out]."""
+    width = words.shape[1]
+    runs = words.view(np.uint32).reshape(-1, 5 if bits == 4 else len(words), 1, width)
+    shifts = np.arange(0, 32, bits, dtype=np.uint32)[:, None]
+    codes = (runs[:, :-1] >> shifts & np.uint32(2**bits - 1)).astype(FLOAT32)
+    scale, offset = (
+        (runs[:, -1:] >> shift).astype(np.uint16).view(BFLOAT16).astype(FLOAT32) for shift in (0, 16)
+    )
+    values: Array = (codes * scale + offset).reshape(-1, width)[:in_features]
+    return values
