@@ -7,7 +7,7 @@
 
 #include "fdvl_ops.h"
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -33,6 +33,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 struct BFloat16 {
@@ -69,6 +70,22 @@ FDVL_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Each lane of `a` and `b` holds two signed 16-bit integers: sum + a.low * b.low + a.high * b.high.
+FDVL_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
+#if defined(__AVX512F__)
+  sum += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  asm("" : "+v"(sum));  // else the compiler puts off the additions, and runs out of registers
+#elif defined(__AVX2__)
+  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sum));
+#elif defined(__x86_64__) && !defined(FDVL_PORTABLE_WIDE)
+  sum += Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  sum += (Ints(Bits(a) << 16) >> 16) * (Ints(Bits(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+  return sum;
 }
 
 // Both give `x` where it is NaN.
@@ -157,14 +174,33 @@ FDVL_INLINE Ints lane_numbers() {
   return numbers;
 }
 
+// Picks from the lanes of `a` followed by those of `b`.
+template <int... I>
+FDVL_INLINE Vec shuffle(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, I...);
+#else
+  return __builtin_shuffle(a, b, Ints{I...});
+#endif
+}
+
 // [a0 + a1, a2 + a3, ..., b0 + b1, ...]
 template <int... I>
 FDVL_INLINE Vec add_pairs(Vec a, Vec b, std::integer_sequence<int, I...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (2 * I)...) + __builtin_shufflevector(a, b, (2 * I + 1)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(2 * I)...}) + __builtin_shuffle(a, b, Ints{(2 * I + 1)...});
-#endif
+  return shuffle<(2 * I)...>(a, b) + shuffle<(2 * I + 1)...>(a, b);
+}
+
+template <int Distance, int... I>
+FDVL_INLINE Vec swap_lanes(Vec x, std::integer_sequence<int, I...>) {
+  return shuffle<(I ^ Distance)...>(x, x);
+}
+
+// Every lane of the result is all lanes of `x` combined.
+template <int Distance = kLanes / 2, class Combine>
+FDVL_INLINE Vec fold_lanes(Vec x, Combine combine) {
+  x = combine(x, swap_lanes<Distance>(x, std::make_integer_sequence<int, kLanes>{}));
+  if constexpr (Distance > 1) x = fold_lanes<Distance / 2>(x, combine);
+  return x;
 }
 
 // Lane i of the result is the sum of all lanes of rows[i]. Overwrites `rows`.

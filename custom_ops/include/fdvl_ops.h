@@ -208,6 +208,7 @@ typedef struct {
 
 // The CPU kernels take float32 activations, FDVL_PANELS, any weight or cache type and any size.
 // A token's result is the same, bit for bit, whatever else is in the batch and for any thread count.
+// For a quantized matrix they round each group of inputs to 16-bit integers, on a scale of its own.
 FDVL_DECLARE_KERNEL(cpu, embed, FdvlEmbed)
 FDVL_DECLARE_KERNEL(cpu, linear, FdvlLinear)
 FDVL_DECLARE_KERNEL(cpu, norm, FdvlNorm)

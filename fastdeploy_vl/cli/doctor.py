@@ -33,17 +33,18 @@ def doctor(
 
 def _check_kernels() -> bool:
     from fastdeploy_vl.ops import native
-    from fastdeploy_vl.ops.selfcheck import TOLERANCE, SelfCheck
+    from fastdeploy_vl.ops.selfcheck import SelfCheck
 
     if (kernels := native.library()) is None:
         print("kernels: none, so Paddle's built-in operators run")
         return False
     print(f"kernels: {kernels.instruction_set}, in {kernels.path}")
-    deviations = {name: check() for name, check in SelfCheck().all_ops().items()}
-    for name, deviation in deviations.items():
-        print(f"  {name:<18}{'ok' if deviation <= TOLERANCE else 'WRONG':<7}differs by {deviation:.0e}")
+    checks, agreed = SelfCheck(), []
+    for name, check in checks.all_ops().items():
+        agreed.append((deviation := check()) <= checks.tolerance_of(name))
+        print(f"  {name:<18}{'ok' if agreed[-1] else 'WRONG':<7}differs by {deviation:.0e}")
     on_gpus = [_check_gpu(gpu) for gpu in native.gpus()]
-    return all(deviation <= TOLERANCE for deviation in deviations.values()) and all(on_gpus)
+    return all(agreed) and all(on_gpus)
 
 
 def _check_gpu(gpu: str) -> bool:

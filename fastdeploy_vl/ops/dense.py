@@ -48,10 +48,12 @@ def linear(
     [rows, groups * in] -> [rows, groups * out].
     """
     layout = weight.layout
-    if weight.packed or (layout.bits and native.gpu_of(x)):
-        attributes = layout.in_features, layout.out_features, layout.gated, int(activation)
-        if outputs := native.attempt("linear", x, weight.tensor, bias, residual, *attributes):
-            return outputs[0]
+    attributes = layout.in_features, layout.out_features, layout.gated, int(activation)
+    arguments = x, weight.tensor, bias, residual, *attributes
+    if weight.packed:
+        return native.call("linear", *arguments)[0]
+    if layout.bits and native.gpu_of(x) and (outputs := native.attempt("linear", *arguments)):
+        return outputs[0]
     return linear_reference(x, weight, bias, activation, residual)
 
 

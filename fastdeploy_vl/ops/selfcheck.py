@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from paddle import Tensor
 
+from fastdeploy_vl import quantization
 from fastdeploy_vl.arrays import to_array, to_tensor
 from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from fastdeploy_vl.ops import attention, dense, moe, native, rope
@@ -16,6 +17,7 @@ from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 
 TOLERANCE = 2e-5
+QUANTIZED_TOLERANCE = 1e-4  # the CPU kernels round those products' inputs to 16-bit integers
 # With 16-bit activations, attention weights and the experts' inner values are rounded too.
 _TOLERANCES = {FLOAT32: TOLERANCE, BFLOAT16: 6e-3, FLOAT16: 8e-4}
 
@@ -48,8 +50,11 @@ class SelfCheck:
         self.tolerance = _TOLERANCES[dtype]
 
     def all_ops(self) -> dict[str, Callable[[], float]]:
-        names = [name for name in vars(SelfCheck) if not name.startswith(("_", "all_"))]
+        names = [name for name in vars(SelfCheck) if not name.startswith(("_", "all_", "tolerance"))]
         return {name: getattr(self, name) for name in names}
+
+    def tolerance_of(self, name: str) -> float:
+        return max(self.tolerance, QUANTIZED_TOLERANCE if name.startswith("quantized") else 0)
 
     def embed(self, rows: int = 17, width: int = 97, dtype: DType = BFLOAT16) -> float:
         table = self._put(self._noise(50, width).astype(dtype))
@@ -68,10 +73,26 @@ class SelfCheck:
         layout = layout or MatrixLayout(301, 97, BFLOAT16, gated=True)
         packed, plain = self._matrices(layout)
         x = self._tensor(rows, layout.groups * layout.in_features)
-        bias = self._tensor(layout.out_features * (1 + layout.gated)) if extras else None
+        bias = self._floats(layout.out_features * (1 + layout.gated)) if extras else None
         residual = self._tensor(rows, layout.groups * layout.out_features) if extras else None
         result = dense.linear(x, packed, bias, activation, residual)
-        return deviation(result, dense.linear_reference(x, plain, bias, activation, residual))
+        wide = None if residual is None else residual.astype("float32")
+        expected = dense.linear_reference(x.astype("float32"), plain, bias, activation, wide)
+        return deviation(result, expected.astype(x.dtype))
+
+    def quantized_linear(
+        self,
+        rows: int = 97,
+        layout: MatrixLayout | None = None,
+        activation: Activation = Activation.SILU,
+        *,
+        extras: bool = True,
+    ) -> float:
+        """Without a layout, the worse of both schemes."""
+        both = [MatrixLayout(304, 104, quantization.WORD, gated=True, bits=bits) for bits in (4, 8)]
+        return max(
+            self.linear(rows, one, activation, extras=extras) for one in ([layout] if layout else both)
+        )
 
     def add_norm(
         self, rows: int = 17, width: int = 104, *, centred: bool = True, added: bool = True
@@ -184,16 +205,31 @@ class SelfCheck:
         hidden: int = 80,
         inner: int = 48,
         dtype: DType | None = None,
+        bits: int | None = None,
     ) -> float:
-        dtype = dtype or self._stored
-        gate_up = self._matrices(MatrixLayout(hidden, inner, dtype, experts, gated=True))
-        down = self._matrices(MatrixLayout(inner, hidden, dtype, experts))
+        dtype = quantization.WORD if bits else dtype or self._stored
+        gate_up = self._matrices(MatrixLayout(hidden, inner, dtype, experts, gated=True, bits=bits))
+        down = self._matrices(MatrixLayout(inner, hidden, dtype, experts, bits=bits))
         uneven = self._noise(tokens, experts) + 2 * self._noise(experts)
         ids, weights = moe.route_reference(self._put(uneven), None, Routing(top_k))
         x, shared = self._tensor(tokens, hidden), self._tensor(tokens, hidden) if tokens % 2 else None
         result = moe.experts(x, ids, weights, gate_up[0], down[0], shared)
         expected = moe.experts_reference(x.astype("float32"), ids, weights, gate_up[1], down[1], shared)
         return deviation(result, expected.astype(x.dtype))
+
+    def quantized_experts(
+        self,
+        tokens: int = 97,
+        experts: int = 9,
+        top_k: int = 3,
+        hidden: int = 80,
+        inner: int = 48,
+        *,
+        bits: int | None = None,
+    ) -> float:
+        """Without `bits`, the worse of both schemes."""
+        sizes = tokens, experts, top_k, hidden, inner
+        return max(self.moe_experts(*sizes, bits=one) for one in ([bits] if bits else [4, 8]))
 
     def _noise(self, *shape: int) -> Array:
         return self._random.standard_normal(shape, dtype=FLOAT32)
@@ -213,7 +249,12 @@ class SelfCheck:
 
     def _matrices(self, layout: MatrixLayout) -> tuple[Matrix, Matrix]:
         """The same random weights as the kernel takes them, and as [in, out]."""
-        values = (self._noise(*layout.shape) / math.sqrt(layout.in_features)).astype(layout.dtype)
+        values = self._noise(layout.groups, layout.in_features, layout.shape[2]) / math.sqrt(
+            layout.in_features
+        )
+        if layout.bits:
+            values = np.stack([quantization.quantize(matrix.T, layout.bits) for matrix in values])
+        values = values.astype(layout.dtype)
         kernels = native.library()
         panels = replace(
             layout, panel_width=kernels.panel_width if kernels and self._dtype == FLOAT32 else None

@@ -10,6 +10,7 @@ from fastdeploy_vl.ops import attention, dense, moe, native, rope
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.selfcheck import deviation
 from fastdeploy_vl.ops.step import Step
+from fastdeploy_vl.quantization import WORD, dequantize, quantize
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -18,10 +19,12 @@ def noise(*shape):
     return np.random.default_rng(shape).standard_normal(shape, FLOAT32)
 
 
-def packed(values):
-    layout = MatrixLayout(*values.shape, values.dtype, panel_width=native.library().panel_width)
-    storage = np.zeros(layout.shape, values.dtype)
-    layout.write(storage, values)
+def packed(values, bits=None):
+    layout = MatrixLayout(
+        *values.shape, WORD if bits else values.dtype, panel_width=native.library().panel_width, bits=bits
+    )
+    storage = np.zeros(layout.shape, layout.dtype)
+    layout.write(storage, quantize(values.T, bits) if bits else values)
     return Matrix(to_tensor(storage), layout)
 
 
@@ -30,14 +33,29 @@ def prefill(cached, new, blocks):
     return Step(*(to_tensor(np.array(array, np.int32)) for array in arrays))
 
 
-@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16, FLOAT32], ids=str)
-def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(dtype):
-    x, weight = noise(150, 601), packed(noise(601, 203).astype(dtype))
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [(BFLOAT16, None), (FLOAT16, None), (FLOAT32, None), (FLOAT32, 4), (FLOAT32, 8)],
+    ids=str,
+)
+def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(dtype, bits):
+    x, weight = noise(150, 601), packed(noise(601, 203).astype(dtype), bits)
     native.set_threads(1)
     whole = dense.linear(to_tensor(x), weight).numpy()
     for threads, rows in [(2, 1), (3, 2), (5, 7), (2, 13), (4, 150)]:
         native.set_threads(threads)
         np.testing.assert_array_equal(dense.linear(to_tensor(x[-rows:]), weight).numpy(), whole[-rows:])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantized_products_take_inputs_of_any_size(bits):
+    x, weight = noise(7, 96), noise(96, 40)
+    x[0], x[1, 32:64], x[2, 5], x[3], x[4] = 0, 0, 3e4, x[3] * 1e-20, x[4] * 1e20
+    x[5, 40], x[6, 95] = np.nan, np.inf
+    out = dense.linear(to_tensor(x), packed(weight, bits)).numpy()
+    expected = x[:5].astype(np.float64) @ dequantize(quantize(weight.T, bits), 96, bits)
+    assert (np.abs(out[:5] - expected).max(1) <= 1e-4 * np.abs(expected).max(1)).all()
+    assert np.isnan(out[5:]).all()
 
 
 @pytest.mark.parametrize("start", [1, 63, 64, 130, 199])

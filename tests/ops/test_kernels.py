@@ -6,7 +6,8 @@ from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from fastdeploy_vl.ops.dense import Activation
 from fastdeploy_vl.ops.matrix import MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
-from fastdeploy_vl.ops.selfcheck import TOLERANCE
+from fastdeploy_vl.ops.selfcheck import QUANTIZED_TOLERANCE, TOLERANCE
+from fastdeploy_vl.quantization import WORD
 
 every_dtype = pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16, FLOAT32], ids=str)
 STEPS = {
@@ -115,3 +116,24 @@ def test_moe_route(check, tokens, experts, routing, biased):
 @pytest.mark.parametrize("shape", [(72, 6, 97, 17), (4, 2, 272, 896), (1, 1, 1, 1)], ids=str)
 def test_moe_experts(check, tokens, shape, dtype):
     assert check.moe_experts(tokens, *shape, dtype) < TOLERANCE
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("rows", "size"),
+    [
+        *((rows, (259, 215)) for rows in [*range(1, 11), 13, 133]),
+        *((rows, size) for rows in (1, 97) for size in [(1, 40), (17, 97), (32, 1), (10944, 33), (65, 6848)]),
+    ],
+)
+@pytest.mark.parametrize("gated", [False, True])
+def test_quantized_linear(check, rows, size, bits, gated):
+    layout = MatrixLayout(*size, WORD, gated=gated, bits=bits)
+    assert check.quantized_linear(rows, layout, extras=gated) < QUANTIZED_TOLERANCE
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("tokens", [1, 2, 97])
+@pytest.mark.parametrize("shape", [(72, 6, 97, 17), (4, 2, 272, 896)], ids=str)
+def test_quantized_experts(check, tokens, shape, bits):
+    assert check.quantized_experts(tokens, *shape, bits=bits) < QUANTIZED_TOLERANCE
