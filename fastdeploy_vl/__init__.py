@@ -8,6 +8,7 @@ from fastdeploy_vl.params import SamplingParams
 from fastdeploy_vl.reply import Piece, Reply, Timings
 
 if TYPE_CHECKING:
+    from fastdeploy_vl.conversion.convert import convert
     from fastdeploy_vl.inputs.embedding import ImageEmbedding
     from fastdeploy_vl.models.deepseek_vl.chat_processor import VLChatProcessor, load_pil_images
     from fastdeploy_vl.predictor import Predictor
@@ -24,6 +25,7 @@ __all__ = [
     "SamplingParams",
     "Timings",
     "VLChatProcessor",
+    "convert",
     "load_pil_images",
 ]
 
@@ -31,6 +33,7 @@ _LATE = {
     "ImageEmbedding": "inputs.embedding",
     "Predictor": "predictor",
     "VLChatProcessor": "models.deepseek_vl.chat_processor",
+    "convert": "conversion.convert",
     "load_pil_images": "models.deepseek_vl.chat_processor",
 }
 

@@ -4,20 +4,22 @@ import math
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fastdeploy_vl.checkpoint.files import read_json
 from fastdeploy_vl.checkpoint.tensors import StoredTensor, list_tensors
 from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.quantization import SCHEMES
 from fastdeploy_vl.validation import Model, brief, parse
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 # Our flat configs, made for FastDeploy, keep the original under this key.
 WRAPPED_KEY = "fastdeploy_vl"
-FORMAT_VERSION = 1
+# The format versions: the original's tensors, or those that `convert` wrote.
+_PREPARED, _CONVERTED = 1, 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Checkpoint:
     config: Mapping[str, Any]
     tensors: Mapping[str, StoredTensor]
     quantization: str | None = None  # the scheme of a folder that we quantized
+    converted: bool = False
 
     def settings(self, schema: type[Model]) -> Model:
         """config.json, validated."""
@@ -50,19 +53,34 @@ def _check_range(values: Mapping[str, Any], prefix: str) -> None:
             raise CheckpointError(f"{prefix}{key}: {brief(value)} is out of range")
 
 
-def wrap_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "config": config}
+def wrap_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    if not checkpoint.converted:
+        return {"format_version": _PREPARED, "config": checkpoint.config}
+    return {
+        "format_version": _CONVERTED,
+        "quantization": checkpoint.quantization,
+        "config": checkpoint.config,
+    }
 
 
-def _unwrapped(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _read_config(folder: Path) -> Checkpoint:
+    """A checkpoint without its tensors."""
+    config = read_json(folder / "config.json")
     if (wrapped := config.get(WRAPPED_KEY)) is None:
-        return config
+        return Checkpoint(folder, config, {})
     version = wrapped.get("format_version") if isinstance(wrapped, dict) else None
-    if version != FORMAT_VERSION or not isinstance(original := wrapped.get("config"), dict):
+    if version not in (_PREPARED, _CONVERTED):
         raise CheckpointError(
-            f"{folder} has format version {brief(version)}, and this release reads {FORMAT_VERSION}"
+            f"{folder} has format version {brief(version)}, "
+            f"and this release reads {_PREPARED} and {_CONVERTED}"
         )
-    return original
+    if not isinstance(original := wrapped.get("config"), dict):
+        raise CheckpointError(f"{folder / 'config.json'} lacks the original config, {WRAPPED_KEY}.config")
+    if (scheme := wrapped.get("quantization")) not in (None, *SCHEMES):
+        raise CheckpointError(
+            f"{folder} is quantized to {brief(scheme)}, and this release reads {' and '.join(SCHEMES)}"
+        )
+    return Checkpoint(folder, original, {}, scheme, converted=version == _CONVERTED)
 
 
 def open_checkpoint(
@@ -81,7 +99,8 @@ def open_checkpoint(
         raise CheckpointError(
             f"{model} is neither a folder nor a hub id such as deepseek-ai/deepseek-vl2-tiny"
         )
-    config = _unwrapped(read_json(folder / "config.json"), folder)
+    checkpoint = _read_config(folder)
+    config = checkpoint.config
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in model_types:
         raise CheckpointError(
@@ -94,4 +113,4 @@ def open_checkpoint(
         )
     if remote:
         folder = hub.fetch_checkpoint(str(model), weights=weights)
-    return Checkpoint(folder, config, list_tensors(folder) if weights else {})
+    return replace(checkpoint, folder=folder, tensors=list_tensors(folder) if weights else {})

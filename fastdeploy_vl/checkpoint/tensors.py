@@ -2,31 +2,52 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
+from pydantic import BaseModel, PositiveInt
 from safetensors import SafetensorError, safe_open
 
 from fastdeploy_vl.checkpoint.files import read_bytes, read_json
 from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.quantization import WORD, word_rows
+from fastdeploy_vl.validation import parse
 
 INDEX = "model.safetensors.index.json"
+LAYOUT_KEY = "fastdeploy_vl"  # in the metadata of a file that we converted
+WORD_TYPE = "I32"
 _DTYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+
+
+class Packing(BaseModel):
+    bits: Literal[4, 8]
+    in_features: PositiveInt
+
+
+class Layout(BaseModel):
+    """The tensors of one file that are not stored as Hugging Face stores them."""
+
+    transposed: list[str] = []
+    quantized: dict[str, Packing] = {}
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # as Hugging Face stores it, whatever the file's layout
     type_name: str
     path: Path
     offset: int
     bits: int | None = None  # if quantized: `shape` is still [out, in], but `read` gives the words
+    transposed: bool = False  # the file holds [in, out], and `read` gives a view that is [out, in]
 
     @property
     def dtype(self) -> DType:
+        if self.bits:
+            return WORD
         if self.type_name not in _DTYPES:
             raise CheckpointError(
                 f"{self.name} is stored as {self.type_name}; supported are {', '.join(_DTYPES)}"
@@ -35,18 +56,33 @@ class StoredTensor:
 
     def read(self) -> Array:
         """Maps this tensor alone, so that its pages leave the process when the array does."""
-        size = math.prod(self.shape) * self.dtype.itemsize
-        return (
-            np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, size))
-            .view(self.dtype)
-            .reshape(self.shape)
-        )
+        shape = stored_shape(self.shape, self.transposed, self.bits)
+        size = math.prod(shape) * self.dtype.itemsize
+        try:
+            data = np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, size))
+        except (OSError, ValueError) as error:  # the file has changed since its header was read
+            raise CheckpointError(f"cannot read {self.name} from {self.path}: {error}") from None
+        values = data.view(self.dtype).reshape(shape)
+        return values.T if self.transposed else values
+
+
+def stored_shape(shape: tuple[int, ...], transposed: bool, bits: int | None) -> tuple[int, ...]:
+    """From Hugging Face's shape to that in a file."""
+    if bits:
+        return word_rows(shape[1], bits), shape[0]
+    return shape[::-1] if transposed else shape
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Reads the headers only, and checks that every file is whole."""
+    if not (shards := _shards(folder)):
+        if not any(folder.glob("pytorch_model*.bin*")):
+            raise CheckpointError(f"{folder} has no weights in the safetensors format, nor pytorch_model.bin")
+        from fastdeploy_vl.checkpoint.pickled import list_pickled  # which imports this module
+
+        return list_pickled(folder)
     tensors: dict[str, StoredTensor] = {}
-    for path in _shards(folder):
+    for path in shards:
         for tensor in _read_header(path):
             if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
                 raise CheckpointError(f"{tensor.name} is in both {first.path} and {path.name}")
@@ -63,9 +99,7 @@ def _shards(folder: Path) -> list[Path]:
         ):
             raise CheckpointError(f"{folder / INDEX} needs a weight_map that names files of its own folder")
         return [folder / name for name in sorted(set(files.values()))]
-    if shards := sorted(folder.glob("[!.]*.safetensors")):
-        return shards
-    raise CheckpointError(f"{folder} has no weights in the safetensors format")
+    return sorted(folder.glob("[!.]*.safetensors"))
 
 
 def _read_header(path: Path) -> list[StoredTensor]:
@@ -75,8 +109,37 @@ def _read_header(path: Path) -> list[StoredTensor]:
             header = json.loads(read_bytes(path, start)[8:])
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}): download it again") from None
-    header.pop("__metadata__", None)
-    return [
-        StoredTensor(name, tuple(entry["shape"]), entry["dtype"], path, start + entry["data_offsets"][0])
+    metadata = header.pop("__metadata__", None) or {}
+    tensors = {
+        name: StoredTensor(
+            name, tuple(entry["shape"]), entry["dtype"], path, start + entry["data_offsets"][0]
+        )
         for name, entry in header.items()
-    ]
+    }
+    if LAYOUT_KEY in metadata:
+        tensors |= _laid_out(tensors, _parse_layout(metadata[LAYOUT_KEY], path), path)
+    return list(tensors.values())
+
+
+def _parse_layout(text: str, path: Path) -> Layout:
+    try:
+        values: Any = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"the layout in {path} is not valid JSON: {error}") from None
+    return parse(Layout, values, f"the layout in {path}", CheckpointError)
+
+
+def _laid_out(tensors: dict[str, StoredTensor], layout: Layout, path: Path) -> dict[str, StoredTensor]:
+    """The tensors that the layout names, with Hugging Face's shapes."""
+    found = {}
+    for name in [*layout.transposed, *layout.quantized]:
+        if name not in tensors or len(tensors[name].shape) != 2:
+            raise CheckpointError(f"the layout in {path} names {name}, which is not one of its matrices")
+        tensor, (rows, columns) = tensors[name], tensors[name].shape
+        if (packing := layout.quantized.get(name)) is None:
+            found[name] = replace(tensor, shape=(columns, rows), transposed=True)
+        elif (tensor.type_name, rows) == (WORD_TYPE, word_rows(packing.in_features, packing.bits)):
+            found[name] = replace(tensor, shape=(columns, packing.in_features), bits=packing.bits)
+        else:
+            raise CheckpointError(f"the layout in {path} does not fit the words of {name}")
+    return found

@@ -1,16 +1,20 @@
 """`fastdeploy-vl doctor`."""
 
+import os
 import platform
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import fastdeploy_vl
+from fastdeploy_vl.cli.terminal import printable
 
 
 def doctor(
     model: Annotated[
-        str | None, typer.Argument(help="Also load this model and run it.", show_default=False)
+        str | None, typer.Argument(help="Also verify this model's checksums, and run it.", show_default=False)
     ] = None,
 ) -> None:
     """Build the kernels, and check each against its reference. Exits with 1 if any is missing or wrong."""
@@ -27,6 +31,8 @@ def doctor(
     print(f"{host.usable_cores()} cores, {host.available_memory() / 1e9:.1f} GB of memory available")
     healthy = _check_kernels()
     if model is not None:
+        if not _check_files(model):
+            raise typer.Exit(1)
         _check_model(model)
     raise typer.Exit(0 if healthy else 1)
 
@@ -55,6 +61,23 @@ def _check_gpu(gpu: str) -> bool:
     for name, agreed in verdicts.items():
         print(f"  {name:<18}{'ok' if agreed else 'WRONG'}")
     return bool(verdicts) and all(verdicts.values())
+
+
+def _check_files(model: str) -> bool:
+    from fastdeploy_vl.checkpoint import checksums
+    from fastdeploy_vl.models.registry import open_family
+
+    folder = Path(os.path.expanduser(model))
+    if not checksums.exist(folder):  # else a damaged folder need not open
+        folder = open_family(model).checkpoint.folder
+    if not checksums.exist(folder):
+        print(f"checksums: none; the model has no {checksums.CHECKSUMS}, which `convert` writes")
+        return True
+    faults = checksums.verify(folder)
+    print(f"checksums: {'WRONG; copy or convert the model again' if faults else 'ok'}")
+    for fault in faults:
+        print(f"  {printable(fault, sys.stdout)}")
+    return not faults
 
 
 def _check_model(model: str) -> None:

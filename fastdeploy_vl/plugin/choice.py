@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 from fastdeploy_vl.models.decoder_config import DecoderConfig
+from fastdeploy_vl.models.flat_config import QUERY_RATIOS
 
 # What FastDeploy's kernels are compiled for.
-QUERY_RATIOS = (1, 2, 4, 5, 6, 7, 8, 12, 14, 16)
 _HEAD_SIZES = (64, 128)
 _LATENT_HEADS = (8, 16)
 _EXPERTS_PER_RANK = (2, 3, 5, 6, 7, 8, 9, 10, 16, 17, 20, 32, 48, 64, 128, 160)

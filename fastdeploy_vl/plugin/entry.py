@@ -44,7 +44,7 @@ def model_runner() -> Callable[..., Any]:
     def create(fd_config: Any, **options: Any) -> Any:
         from fastdeploy.worker.gpu_model_runner import GPUModelRunner
 
-        from fastdeploy_vl.plugin.folder import ARCHITECTURE
+        from fastdeploy_vl.models.flat_config import ARCHITECTURE
 
         if fd_config.model_config.architectures[0] != ARCHITECTURE:
             return GPUModelRunner(fd_config=fd_config, **options)

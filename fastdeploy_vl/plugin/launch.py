@@ -14,9 +14,10 @@ from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.models.family import Family
+from fastdeploy_vl.models.flat_config import PLUGIN_NAME
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.ops.step import BLOCK_SIZE
-from fastdeploy_vl.plugin.folder import PLUGIN_NAME, is_prepared, prepare_folder
+from fastdeploy_vl.plugin.folder import check_servable, is_prepared, prepare_folder
 from fastdeploy_vl.validation import brief
 
 SERVER = "fastdeploy.entrypoints.openai.api_server"
@@ -64,6 +65,7 @@ def plan_launch(model: str, flags: Sequence[str], access: ImageAccess, dtype: st
     settings = _read_settings(config) if config else {}
 
     family = open_family(model)
+    check_servable(family.checkpoint)
     context = min(family.decoder.context, _LONGEST_DEFAULT_CONTEXT)
     defaults = {
         "host": "127.0.0.1",

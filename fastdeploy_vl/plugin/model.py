@@ -13,9 +13,9 @@ from fastdeploy_vl.layers.attention import cache_block_shapes
 from fastdeploy_vl.layers.dense import Embedding
 from fastdeploy_vl.layers.loading import check_shapes, expected_shapes, load_weights
 from fastdeploy_vl.models.decoder import Decoder, MixtureOfExperts
+from fastdeploy_vl.models.flat_config import ARCHITECTURE, PLUGIN_NAME
 from fastdeploy_vl.ops import native, trust
 from fastdeploy_vl.plugin.attention import PluginStep, StepBuffers
-from fastdeploy_vl.plugin.folder import ARCHITECTURE, PLUGIN_NAME
 from fastdeploy_vl.plugin.kit import FastDeployKit
 from fastdeploy_vl.plugin.model_setup import ModelSetup
 from fastdeploy_vl.plugin.towers import use_paddle_flash_attention

@@ -14,12 +14,13 @@ from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.decoder_config import DecoderConfig
 from fastdeploy_vl.models.family import Family
+from fastdeploy_vl.models.flat_config import served_decoder
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.ops import native, trust
 from fastdeploy_vl.ops.selfcheck import SelfCheck
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 from fastdeploy_vl.plugin.choice import Choice, Deployment, choose
-from fastdeploy_vl.plugin.folder import served_decoder
+from fastdeploy_vl.plugin.folder import check_servable
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class ModelSetup:
 def set_up(fd_config: Any) -> ModelSetup:
     """Checks and adjusts the configuration. On a GPU this vets our kernels, before any graph capture."""
     family = open_family(fd_config.model_config.model)
+    check_servable(family.checkpoint)
     decoder = served_decoder(family.decoder)
     _check_supported(fd_config, decoder)
     device, dtype, kernels = paddle.get_device(), BY_NAME[fd_config.model_config.dtype], native.library()

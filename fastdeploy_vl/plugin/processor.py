@@ -13,7 +13,7 @@ from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.messages import parse_messages
 from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.plugin.folder import IMAGES_KEY
+from fastdeploy_vl.plugin.folder import IMAGES_KEY, check_servable
 from fastdeploy_vl.validation import brief, whole_number
 
 
@@ -45,6 +45,7 @@ class InputProcessor(TextProcessor):
         enable_mm_runtime: bool = True,
     ) -> None:
         family = open_family(model_name_or_path)
+        check_servable(family.checkpoint)
         self._processor, self._vocab_size = family.processor(), family.decoder.vocab_size
         self._processor.options = self._processor.with_overrides(mm_processor_kwargs)
         self._processor.access = ImageAccess.from_environment()

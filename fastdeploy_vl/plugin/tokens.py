@@ -5,7 +5,7 @@ from typing import Any
 from fastdeploy.engine.request import RequestStatus
 from fastdeploy.output.token_processor import TokenProcessor
 
-from fastdeploy_vl.plugin.folder import ARCHITECTURE
+from fastdeploy_vl.models.flat_config import ARCHITECTURE
 
 
 class PreemptibleTokenProcessor(TokenProcessor):

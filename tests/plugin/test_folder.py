@@ -8,8 +8,9 @@ import pytest
 
 from fastdeploy_vl import CheckpointError, FastDeployVLError, Predictor
 from fastdeploy_vl.layers.kit import Heads
+from fastdeploy_vl.models.flat_config import served_decoder
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.plugin.folder import is_prepared, prepare_folder, served_decoder
+from fastdeploy_vl.plugin.folder import is_prepared, prepare_folder
 from tests.support import SMALL, assert_recorded, chat_cases, checkpoint_of, edit_json, greedy
 
 SERVED = [fixture for fixture in SMALL if fixture != "paddleocr-vl"]
@@ -54,8 +55,8 @@ def test_key_heads_are_repeated_only_for_a_ratio_that_is_not_compiled(stored, se
 
 def test_an_unknown_format_version_is_refused(family):
     folder = prepare_folder(family)
-    edit_json(folder / "config.json", lambda config: config["fastdeploy_vl"].update(format_version=2))
-    with pytest.raises(CheckpointError, match="format version 2"):
+    edit_json(folder / "config.json", lambda config: config["fastdeploy_vl"].update(format_version=3))
+    with pytest.raises(CheckpointError, match="format version 3"):
         open_family(folder)
 
 

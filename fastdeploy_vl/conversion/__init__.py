@@ -1,0 +1,1 @@
+"""Writing a checkpoint in Paddle's layout."""

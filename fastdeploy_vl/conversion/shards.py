@@ -1,0 +1,156 @@
+"""Safetensors files that are planned first and then streamed; the library needs a whole file in memory."""
+
+import json
+import math
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastdeploy_vl import host
+from fastdeploy_vl.checkpoint.tensors import (
+    LAYOUT_KEY,
+    WORD_TYPE,
+    Layout,
+    Packing,
+    StoredTensor,
+    stored_shape,
+)
+from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.layers.weights import quantized
+from fastdeploy_vl.quantization import WORD
+
+SHARD_BYTES = 4 << 30
+_MAX_THREADS = 8
+_TILE = 256  # the side of a square that is transposed within the cache
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor as it is to be written."""
+
+    name: str
+    source: StoredTensor
+    transposed: bool = False
+    bits: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return stored_shape(self.source.shape, self.transposed, self.bits)
+
+    @property
+    def itemsize(self) -> int:
+        return (WORD if self.bits else self.source.dtype).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    @property
+    def source_bytes(self) -> int:
+        source = self.source
+        return math.prod(stored_shape(source.shape, False, source.bits)) * source.dtype.itemsize
+
+    def data(self) -> Array:
+        """Its bytes in the file."""
+        values = self.source.read()
+        if self.bits:
+            values = quantized(self.name, values, self.bits)
+        elif self.transposed:
+            values = values.T
+        return _contiguous(values).reshape(-1).view(np.uint8)
+
+
+def _contiguous(values: Array) -> Array:
+    if values.flags.c_contiguous or values.ndim != 2:
+        return np.ascontiguousarray(values)
+    values = values.view(f"u{values.itemsize}")  # NumPy copies its own types faster than bfloat16
+    copy = np.empty(values.shape, values.dtype)
+    for column in range(0, values.shape[1], _TILE):
+        for row in range(0, len(values), _TILE):
+            tile = np.s_[row : row + _TILE, column : column + _TILE]
+            copy[tile] = values[tile]
+    return copy
+
+
+def plan_shards(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    """By file name. Wider types come first in a file, which keeps every tensor aligned."""
+    shards: list[list[Entry]] = [[]]
+    size = 0
+    for entry in entries:
+        if size and size + entry.nbytes > SHARD_BYTES:
+            shards.append([])
+            size = 0
+        shards[-1].append(entry)
+        size += entry.nbytes
+    count = len(shards)
+    return {
+        f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors": sorted(
+            shard, key=lambda entry: -entry.itemsize
+        )
+        for number, shard in enumerate(shards, 1)
+    }
+
+
+def index(shards: Mapping[str, Sequence[Entry]]) -> dict[str, object]:
+    return {
+        "metadata": {"total_size": sum(entry.nbytes for shard in shards.values() for entry in shard)},
+        "weight_map": {entry.name: file for file, shard in shards.items() for entry in shard},
+    }
+
+
+def layout_metadata(entries: Sequence[Entry]) -> dict[str, str]:
+    """What lets our reader give these tensors Hugging Face's shapes again."""
+    layout = Layout(
+        transposed=[entry.name for entry in entries if entry.transposed and not entry.bits],
+        quantized={
+            entry.name: Packing.model_validate({"bits": entry.bits, "in_features": entry.source.shape[1]})
+            for entry in entries
+            if entry.bits
+        },
+    )
+    return {"format": "pd", LAYOUT_KEY: layout.model_dump_json()}
+
+
+def header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> bytes:
+    fields: dict[str, object] = {"__metadata__": dict(metadata)}
+    start = 0
+    for entry in entries:
+        fields[entry.name] = {
+            "dtype": WORD_TYPE if entry.bits else entry.source.type_name,
+            "shape": entry.shape,
+            "data_offsets": [start, start + entry.nbytes],
+        }
+        start += entry.nbytes
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def stream(entries: Sequence[Entry], budget: int) -> Generator[tuple[Entry, Array], None, None]:
+    """Each entry with its data, in order. Threads work ahead on sources of at most `budget` bytes in all.
+
+    The caller must drop an entry's data before it asks for the next.
+    """
+    pending: deque[tuple[Entry, Future[Array]]] = deque()
+    threads = min(host.usable_cores(), _MAX_THREADS)
+    pool = ThreadPoolExecutor(threads)
+
+    def oldest() -> tuple[Entry, Array]:
+        entry, future = pending.popleft()
+        return entry, future.result()
+
+    try:
+        for entry in entries:
+            while pending and (
+                len(pending) > 2 * threads
+                or entry.source_bytes + sum(held.source_bytes for held, _ in pending) > budget
+            ):
+                yield oldest()
+            pending.append((entry, pool.submit(entry.data)))
+        while pending:
+            yield oldest()
+    finally:
+        pool.shutdown(cancel_futures=True)
