@@ -47,27 +47,30 @@ def quantize(weight: Array, bits: int) -> Array:
     words = np.empty((word_rows(in_features, bits), out_features), WORD)
     step = max(_CHUNK // in_features, 16)
     for first in range(0, out_features, step):
-        words[:, first : first + step] = _quantize_columns(weight[first : first + step].T, bits).view(WORD)
+        words[:, first : first + step] = _quantize_channels(weight[first : first + step], bits).T
     return words
 
 
-def _quantize_columns(columns: Array, bits: int) -> Array:
-    values = columns.astype(FLOAT32, order="C")
-    if padding := -len(values) % GROUP:
-        values = np.pad(values, ((0, padding), (0, 0)), "edge")
-    width, top = values.shape[1], 2**bits - 1
-    values = values.reshape(-1, GROUP if bits == 4 else len(values), width)
-    low, high = values.min(1, keepdims=True), values.max(1, keepdims=True)
+def _quantize_channels(channels: Array, bits: int) -> Array:
+    """[n, in] -> words [n, rows]"""
+    values = channels.astype(FLOAT32, order="C")
+    if padding := -values.shape[1] % GROUP:
+        values = np.pad(values, ((0, 0), (0, padding)), "edge")
+    values = values.reshape(-1, GROUP if bits == 4 else values.shape[1])
+    starts = np.arange(0, values.size, values.shape[1])  # faster than reducing a short axis
+    low, high = (extreme.reduceat(values.ravel(), starts)[:, None] for extreme in (np.minimum, np.maximum))
     if not np.isfinite(high - low).all():
         raise ValueError("it holds values that are not finite")
     offset = -_bfloat16_above(-low)
-    scale = _bfloat16_above((high - offset) / top)
+    scale = _bfloat16_above((high - offset) / (2**bits - 1))
     values -= offset
     values /= np.where(scale > 0, scale, 1)
-    codes = np.rint(values, out=values).astype(np.uint32).reshape(len(values), -1, 32 // bits, width)
-    codes <<= np.arange(0, 32, bits, dtype=np.uint32)[:, None]
+    codes = np.rint(values, out=values).astype(np.uint8)
+    if bits == 4:
+        neighbours = codes.view(np.uint16)
+        codes = (neighbours | neighbours >> 4).astype(np.uint8)
     pairs = scale.view(np.uint32) >> 16 | offset.view(np.uint32)
-    return np.concatenate([np.bitwise_or.reduce(codes, axis=2), pairs], axis=1).reshape(-1, width)
+    return np.concatenate([codes.view(WORD), pairs.view(WORD)], axis=1).reshape(len(channels), -1)
 
 
 def _bfloat16_above(values: Array) -> Array:

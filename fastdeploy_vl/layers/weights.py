@@ -76,7 +76,9 @@ def quantized(name: str, values: Array, bits: int) -> Array:
 def _parameter(loader: WeightLoader) -> Tensor:
     # Guards do not nest: leaving ours would end the one that FastDeploy builds a model under.
     with contextlib.nullcontext() if lazy_init_helper().state else paddle.LazyGuard():
-        parameter = nn.Layer().create_parameter(list(loader.shape), dtype=loader.dtype.name, is_bias=True)
+        parameter = nn.Layer().create_parameter(
+            list(loader.shape), dtype=loader.dtype.name, default_initializer=nn.initializer.Constant()
+        )
     parameter.stop_gradient = True
     parameter.weight_loader = loader
     return parameter
