@@ -4,6 +4,7 @@ The weights come last, so a snapshot that has them is complete and opens without
 """
 
 import contextlib
+import fnmatch
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from fastdeploy_vl.checkpoint.tensors import list_tensors
 from fastdeploy_vl.errors import CheckpointError
+
+_VOCABULARIES = ("tokenizer.model", "merges.txt")  # we never read them, but a conversion carries them
 
 
 class _NoBar(tqdm):
@@ -29,14 +32,30 @@ def fetch_config(repository: str) -> Path:
 
 def fetch_checkpoint(repository: str, *, weights: bool = True) -> Path:
     """Each shard that is not cached gets a progress bar, if stderr is a terminal."""
-    folder = _fetch_small_files(repository, ["*.json", "*.jinja"])
+    folder = _fetch_small_files(repository, ["*.json", "*.jinja", *_VOCABULARIES])
     if weights and not _has_weights(folder):
-        commit = folder.name
-        with _explained(repository):
-            for name in huggingface_hub.list_repo_files(repository, revision=commit):
-                if name.endswith(".safetensors") and "/" not in name:
-                    huggingface_hub.hf_hub_download(repository, name, revision=commit)
+        _fetch_first_kind(repository, folder.name, ["*.safetensors", "pytorch_model*.bin"])
     return folder
+
+
+def fetch_adapter(repository: str) -> Path:
+    """A folder with a PEFT adapter's config and weights."""
+    with _explained(repository):
+        folder = Path(huggingface_hub.hf_hub_download(repository, "adapter_config.json")).parent
+    kinds = ["adapter_model.safetensors", "adapter_model.bin"]
+    if not any((folder / name).exists() for name in kinds):
+        _fetch_first_kind(repository, folder.name, kinds)
+    return folder
+
+
+def _fetch_first_kind(repository: str, commit: str, patterns: list[str]) -> None:
+    """Fetches the top-level files that match the first pattern to match any."""
+    with _explained(repository):
+        files = [
+            name for name in huggingface_hub.list_repo_files(repository, revision=commit) if "/" not in name
+        ]
+        for name in next(filter(None, (fnmatch.filter(files, pattern) for pattern in patterns)), []):
+            huggingface_hub.hf_hub_download(repository, name, revision=commit)
 
 
 def _fetch_small_files(repository: str, patterns: list[str]) -> Path:

@@ -1,12 +1,14 @@
 import fnmatch
 import shutil
 import sys
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
 from fastdeploy_vl import CheckpointError
+from fastdeploy_vl.checkpoint.hub import fetch_adapter
 from fastdeploy_vl.checkpoint.source import open_checkpoint
 from tests.support import checkpoint_of
 
@@ -14,6 +16,7 @@ SOURCE = checkpoint_of("deepseek-vl2-mla")
 FILES = sorted(path.name for path in SOURCE.iterdir())
 SHARDS = fnmatch.filter(FILES, "*.safetensors")
 COMMIT = "a" * 40
+PICKLED = Path(__file__).parent / "pickled" / "other.bin"
 
 
 class FakeHub:
@@ -115,3 +118,36 @@ def test_folder_wins_over_a_hub_id(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert open_model().folder.samefile(tmp_path / "maker" / "model")
     assert hub.sent == []
+
+
+def test_fetches_pickled_weights_if_there_are_no_others(hub, monkeypatch):
+    def download(repository, name, revision):
+        hub.sent.append(name)
+        shutil.copy(PICKLED, hub.snapshot / name)
+
+    files = ["pytorch_model.bin", "training_args.bin", "other/model.safetensors"]
+    monkeypatch.setattr(sys.modules[__name__], "FILES", ["config.json"])
+    huggingface_hub.list_repo_files = lambda repository, revision: files  # the fixture restores both
+    huggingface_hub.hf_hub_download = download
+    assert list(open_model().tensors) == ["other"]
+    open_model()
+    assert hub.sent == ["config.json", "pytorch_model.bin"]
+
+
+@pytest.mark.parametrize(
+    "offered", [["adapter_model.bin"], ["adapter_model.bin", "adapter_model.safetensors"]]
+)
+def test_fetches_an_adapter_once(hub, offered):
+    def download(repository, name, revision=None):
+        if not (hub.snapshot / name).exists():
+            hub.sent.append(name)
+            (hub.snapshot / name).touch()
+        return str(hub.snapshot / name)
+
+    hub.snapshot.mkdir(parents=True)
+    huggingface_hub.list_repo_files = lambda repository, revision: [*offered, "optimizer.pt"]
+    huggingface_hub.hf_hub_download = download
+    assert fetch_adapter("maker/model") == hub.snapshot
+    huggingface_hub.list_repo_files = None  # as if offline
+    assert fetch_adapter("maker/model") == hub.snapshot
+    assert hub.sent == ["adapter_config.json", offered[-1]]

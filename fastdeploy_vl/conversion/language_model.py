@@ -1,0 +1,122 @@
+"""A checkpoint's decoder alone, as PaddleNLP's LlamaForCausalLM or Qwen2ForCausalLM loads it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fastdeploy_vl.checkpoint.files import read_bytes
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.checkpoint.tensors import StoredTensor
+from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.inputs.tokenizer import Tokenizer
+from fastdeploy_vl.layers.kit import Heads
+from fastdeploy_vl.models.decoder_config import DecoderConfig
+from fastdeploy_vl.models.family import Family
+
+_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
+# The chat template expects image parts, and the others name classes that PaddleNLP lacks.
+_MULTIMODAL_KEYS = ("chat_template", "processor_class", "auto_map", "extra_special_tokens")
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    config: dict[str, Any]
+    tensors: dict[str, tuple[StoredTensor, bool]]  # by PaddleNLP's name: the source, and whether to transpose
+    files: dict[str, bytes]
+    metadata: dict[str, str]  # for the header of each safetensors file
+
+
+def language_model_files(family: Family, tensors: Mapping[str, StoredTensor]) -> LanguageModel:
+    """`tensors` has the stored names of `family.checkpoint.tensors`."""
+    decoder = family.decoder
+    heads = _supported_heads(decoder)
+    name = "Qwen2" if decoder.qkv_bias else "Llama"
+    renamed = _renamed(family, tensors, name.lower())
+    tokenizer = Tokenizer(family.checkpoint)
+    ids = {role: tokenizer.id_of(token) for role, token in tokenizer.roles.items()}
+    config = {
+        "architectures": [f"{name}ForCausalLM"],
+        "model_type": name.lower(),
+        "dtype": renamed[f"{name.lower()}.embed_tokens.weight"][0].dtype.name,
+        "vocab_size": decoder.vocab_size,
+        "hidden_size": decoder.hidden,
+        "intermediate_size": decoder.inner,
+        "num_hidden_layers": decoder.layers,
+        "num_attention_heads": heads.heads,
+        "num_key_value_heads": heads.kv_heads,
+        "max_position_embeddings": decoder.context,
+        "rms_norm_eps": decoder.epsilon,
+        "rope_theta": decoder.rope.base,
+        "rope_scaling_type": None if decoder.rope.stretch == 1 else "linear",
+        "rope_scaling_factor": decoder.rope.stretch,
+        "tie_word_embeddings": "lm_head.weight" not in renamed,
+        "bos_token_id": ids.get("bos_token"),
+        "eos_token_id": ids.get("eos_token"),
+        "pad_token_id": ids.get("pad_token", ids.get("eos_token")),
+    }
+    files = _tokenizer_files(family.checkpoint, tokenizer, name)
+    return LanguageModel(config, renamed, files, {"format": "np"})  # PaddleNLP refuses "pd" and "pt"
+
+
+def _supported_heads(decoder: DecoderConfig) -> Heads:
+    heads = decoder.attention
+    if decoder.mixture and decoder.mixture.layers:
+        obstacle = "a mixture of experts"
+    elif not isinstance(heads, Heads):
+        obstacle = "latent attention"
+    elif decoder.rope.sections:
+        obstacle = "3D rotary positions"
+    elif heads.heads * heads.head_dim != decoder.hidden:
+        obstacle = "a head_dim other than hidden_size / num_attention_heads"
+    elif decoder.out_bias or decoder.mlp_bias:
+        obstacle = "biases beyond those of q, k and v"
+    elif decoder.qkv_bias and decoder.rope.stretch != 1:
+        obstacle = "both attention biases and scaled rotary positions"
+    else:
+        return heads
+    raise CheckpointError(
+        f"a decoder is written alone only as PaddleNLP's Llama or Qwen2, and this one has {obstacle}"
+    )
+
+
+def _renamed(
+    family: Family, tensors: Mapping[str, StoredTensor], root: str
+) -> dict[str, tuple[StoredTensor, bool]]:
+    decoder, renamed = family.decoder, {}
+    for name, original in family.tensors().items():
+        tensor = tensors[original.name]
+        if name.startswith(f"{decoder.prefix}."):
+            new_name = root + name.removeprefix(decoder.prefix)
+        elif name == f"{decoder.head}.weight":
+            new_name = "lm_head.weight"
+        else:
+            continue
+        if tensor.bits:
+            raise CheckpointError(
+                f"{tensor.name} is quantized, which PaddleNLP cannot load: convert the original checkpoint"
+            )
+        renamed[new_name] = (tensor, len(tensor.shape) == 2 and ".embed_tokens." not in new_name)
+    return renamed
+
+
+def _tokenizer_files(checkpoint: Checkpoint, tokenizer: Tokenizer, name: str) -> dict[str, bytes]:
+    """For PaddleNLP's fast tokenizer of that model, which takes its rules from tokenizer.json."""
+    files = {
+        file: read_bytes(checkpoint.folder / file)
+        for file in _TOKENIZER_FILES
+        if (checkpoint.folder / file).exists()
+    }
+    settings = {
+        "add_bos_token": False,  # Llama's class would otherwise add one
+        "unk_token": None,  # and a token past the vocabulary
+        **{
+            key: value
+            for key, value in checkpoint.json("tokenizer_config.json").items()
+            if key not in _MULTIMODAL_KEYS
+        },
+        "tokenizer_class": f"{name}TokenizerFast",
+    }
+    files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
+    files["tokenizer.json"] = tokenizer.backend.to_str().encode()
+    return files
