@@ -6,10 +6,11 @@ FASTDEPLOY_VENV ?= .venv-fastdeploy
 FASTDEPLOY_PYTHON ?= $(FASTDEPLOY_VENV)/bin/python
 FASTDEPLOY_INSTALLED := $(if $(filter file,$(origin FASTDEPLOY_PYTHON)),$(FASTDEPLOY_VENV)/installed)
 IN_FASTDEPLOY = $(FASTDEPLOY_PYTHON) -m tests.in_fastdeploy.sandbox '$(FASTDEPLOY_SOURCE)'
+PADDLENLP_VENV ?= .venv-paddlenlp
 PORT ?= 8180
 NATIVE_SOURCES := $(shell find custom_ops tests/cuda/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-cuda test-fastdeploy serve-fastdeploy-cpu lint format
+.PHONY: demo test test-cuda test-fastdeploy test-paddlenlp serve-fastdeploy-cpu lint format
 
 demo: $(VENV)/installed  ## Read an invoice with the real SmolVLM
 	$(BIN)/fastdeploy-vl chat HuggingFaceTB/SmolVLM-256M-Instruct "Read the text." -i tests/golden/images/page.png
@@ -33,6 +34,9 @@ test-fastdeploy: $(FASTDEPLOY_INSTALLED)  ## FastDeploy's Python code on the CPU
 serve-fastdeploy-cpu: $(FASTDEPLOY_INSTALLED)  ## Its API server in the same way: MODEL=... [PORT=...] [FLAGS=...]
 	$(IN_FASTDEPLOY) serve '$(MODEL)' $(PORT) $(FLAGS)
 
+test-paddlenlp: $(PADDLENLP_VENV)/installed  ## PaddleNLP loads what --language-model-only writes
+	$(PADDLENLP_VENV)/bin/python -m pytest tests/conversion/test_in_paddlenlp.py $(TESTS)
+
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -52,6 +56,13 @@ $(VENV)/installed: pyproject.toml setup.py
 
 $(VENV)/installed-lint: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable '.[lint]'
+	@touch $@
+
+$(PADDLENLP_VENV)/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv $(PADDLENLP_VENV)
+	$(PADDLENLP_VENV)/bin/python -m pip install --quiet --editable '.[cpu,test,paddlenlp]'
+	@# The tests would be skipped if this failed.
+	$(PADDLENLP_VENV)/bin/python -c 'import paddlenlp'
 	@touch $@
 
 $(FASTDEPLOY_VENV)/installed: pyproject.toml setup.py tests/in_fastdeploy/requirements.txt

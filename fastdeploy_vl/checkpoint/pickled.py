@@ -59,7 +59,7 @@ class PickledTensor(StoredTensor):
         mapped = StoredTensor(self.name, (span,), self.type_name, self.path, self.offset).read()
         steps = [step * mapped.itemsize for step in self.strides]
         return np.require(
-            np.ndarray(self.shape, self.dtype, mapped.view(np.uint8), 0, steps), requirements="CA"
+            np.ndarray(self.shape, self.dtype, mapped.view(np.uint8), 0, steps), requirements=["C", "A"]
         )
 
 
@@ -152,7 +152,6 @@ class _Unpickler(pickle._Unpickler):
 
     def __init__(self, file: Any) -> None:
         super().__init__(file)
-        self._file = file
         self.elements: dict[str, _Element] = {}  # by storage key
 
     def find_class(self, module: str, name: str) -> object:
@@ -160,8 +159,6 @@ class _Unpickler(pickle._Unpickler):
             return _ELEMENTS[name]
         if builder := _BUILDERS.get((module, name)):
             return lambda *args: builder(*args)  # a new object, since a pickle can set attributes on it
-        if not self._file.read(1):  # the name itself was cut short
-            raise EOFError
         raise _Unsupported(
             f"refers to {brief(f'{module}.{name}')}, but only plain tensors are read and no code is run"
         )
@@ -196,10 +193,18 @@ def _zip_layout(path: Path) -> tuple[object, dict[str, range]]:
     return state, extents
 
 
+class _Map(mmap.mmap):
+    """Unlike a file, a map does not allocate the length that a damaged pickle asks to read."""
+
+    def readline(self) -> bytes:
+        if not (line := super().readline()).endswith(b"\n"):  # or half a name would pass for a foreign one
+            raise EOFError
+        return line
+
+
 def _legacy_layout(path: Path) -> tuple[object, dict[str, range]]:
     """Five pickles, then each storage behind its count of elements."""
-    # Unlike a file, a map does not allocate the length that a damaged pickle asks to read.
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with path.open("rb") as file, _Map(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if _Unpickler(data).load() != _LEGACY_MAGIC:
             raise ValueError("torch.save did not write it")
         _version, system = _Unpickler(data).load(), _Unpickler(data).load()

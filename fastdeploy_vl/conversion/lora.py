@@ -142,11 +142,12 @@ def _check_tied(head: StoredTensor, table: StoredTensor) -> None:
     """One stored tensor serves as both, so the adapter must leave them equal, up to rounding."""
     if head is table:
         return
+    last_place = float(ml_dtypes.finfo(table.dtype).eps)  # type: ignore[no-untyped-call]
     first, second = head.read(), table.read()
     step = max(1, _BLOCK_VALUES // math.prod(table.shape[1:]))
     for start in range(0, len(first), step):
         one, other = (values[start : start + step].astype(FLOAT32) for values in (first, second))
-        if not np.allclose(one, other, rtol=float(ml_dtypes.finfo(table.dtype).eps), atol=1e-6):
+        if not np.allclose(one, other, rtol=last_place, atol=1e-6):
             raise CheckpointError(
                 f"the adapter makes lm_head differ from {table.name}, but the checkpoint ties them: "
                 "merge it into a checkpoint that stores lm_head.weight, or train with ensure_weight_tying"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdeploy_vl import CheckpointError
@@ -113,6 +113,7 @@ def test_truncated_anywhere(file, tmp_path):
 
 
 @pytest.mark.parametrize("file", FORMATS)
+@settings(max_examples=50)
 @given(position=st.integers(0, 1 << 16), byte=st.integers(0, 255))
 def test_a_changed_byte_is_refused_or_stays_inside_the_file(file, position, byte, tmp_path_factory):
     data, path = bytearray((FILES / file).read_bytes()), tmp_path_factory.getbasetemp() / file

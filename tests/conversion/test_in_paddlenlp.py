@@ -28,7 +28,6 @@ def assert_same_model(source, output, architecture):
     rows = paddle.nn.functional.log_softmax(logits[0, -len(reply.token_ids) :]).numpy()
     assert rows.argmax(axis=1).tolist() == reply.token_ids
     for row, ours in zip(rows, reply.logprobs, strict=True):
-        print("DIFF", abs(row[list(ours)] - list(ours.values())).max())
         np.testing.assert_allclose(row[list(ours)], list(ours.values()), rtol=0, atol=TOLERANCE)
 
     ours = Tokenizer(open_family(source).checkpoint)
