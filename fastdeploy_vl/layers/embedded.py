@@ -16,10 +16,15 @@ from fastdeploy_vl.ops.dense import Activation
 class EmbeddedKit:
     placement: Placement
 
+    @property
+    def _attention_input(self) -> Placement:
+        """Never below 8 bits: errors in queries and keys move a reply most, and they are few weights."""
+        return replace(self.placement, bits=self.placement.bits and 8)
+
     def qkv(self, prefix: str, hidden: int, shape: Heads, bias: bool) -> nn.Layer:
         heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
         widths = {f"{prefix}.{name}_proj": count * shape.head_dim for name, count in heads.items()}
-        return Linear(self.placement, hidden, widths, bias=bias)
+        return Linear(self._attention_input, hidden, widths, bias=bias)
 
     def gate_up(self, prefix: str, hidden: int, inner: int, bias: bool) -> nn.Layer:
         widths = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
@@ -29,10 +34,10 @@ class EmbeddedKit:
         return Linear(self.placement, inner, {prefix: hidden}, bias=bias)
 
     def replicated_linear(self, prefix: str, inputs: int, outputs: int, bias: bool) -> nn.Layer:
-        return self.row_linear(prefix, inputs, outputs, bias)
+        return Linear(self._attention_input, inputs, {prefix: outputs}, bias=bias)
 
     def column_linear(self, prefix: str, inputs: int, outputs: int) -> nn.Layer:
-        return Linear(self.placement, inputs, {prefix: outputs}, bias=False)
+        return Linear(self._attention_input, inputs, {prefix: outputs}, bias=False)
 
     def own_heads(self, heads: int) -> range:
         return range(heads)

@@ -1,0 +1,77 @@
+"""Measures how far quantization moves a model's answers.
+
+    python -m tools.quantization_shift HuggingFaceTB/SmolVLM-256M-Instruct tests/golden/images/*.png
+
+The unquantized model answers questions about each image, and each quantized one is scored on those replies.
+"""
+
+import argparse
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastdeploy_vl import Predictor, Reply, SamplingParams
+from fastdeploy_vl.quantization import SCHEMES
+
+QUESTIONS = ("Describe this image in detail.", "Read the text, and explain what it is for.")
+
+
+@dataclass(frozen=True)
+class Answer:
+    image: str
+    messages: list[dict[str, Any]]
+    reply: Reply
+    logprobs: list[float]
+
+
+def answer(predictor: Predictor, image: str, question: str, tokens: int) -> Answer:
+    parts = [{"type": "image", "image": image}, {"type": "text", "text": question}]
+    messages = [{"role": "user", "content": parts}]
+    reply = predictor.chat(messages, SamplingParams(temperature=0, max_tokens=tokens))
+    return Answer(image, messages, reply, predictor.score(messages, reply.token_ids))
+
+
+def mean_shift(predictor: Predictor, answers: list[Answer]) -> float:
+    """The mean absolute change of a reply token's log-probability."""
+    shifts = [
+        np.subtract(predictor.score(one.messages, one.reply.token_ids), one.logprobs) for one in answers
+    ]
+    return float(np.abs(np.concatenate(shifts)).mean())
+
+
+def disagreements(predictor: Predictor, one: Answer) -> int:
+    """How many of the reply's tokens are not this model's first choice, given those before them."""
+    wanted, done, count = one.reply.token_ids, 0, 0
+    while done < len(wanted):
+        params = SamplingParams(temperature=0, max_tokens=min(16, len(wanted) - done), ignore_eos=True)
+        prompt = one.reply.prompt_token_ids + wanted[:done]
+        for token in predictor.generate(prompt, [one.image], params).token_ids:
+            done += 1
+            if token != wanted[done - 1]:
+                count += 1
+                break
+    return count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("images", nargs="+")
+    parser.add_argument("--tokens", type=int, default=64, help="the most in a reply")
+    parser.add_argument("--mm-processor-kwargs", type=json.loads)
+    args = parser.parse_args()
+    with Predictor(args.model, mm_processor_kwargs=args.mm_processor_kwargs) as predictor:
+        answers = [answer(predictor, image, text, args.tokens) for image in args.images for text in QUESTIONS]
+    tokens = sum(len(one.logprobs) for one in answers)
+    for scheme in SCHEMES:
+        with Predictor(
+            args.model, quantization=scheme, mm_processor_kwargs=args.mm_processor_kwargs
+        ) as model:
+            shift, wrong = mean_shift(model, answers), sum(disagreements(model, one) for one in answers)
+        print(f"{scheme}: mean shift {shift:.3f}, top-1 agreement {1 - wrong / tokens:.1%}, {tokens} tokens")
+
+
+if __name__ == "__main__":
+    main()
