@@ -64,16 +64,21 @@ def _check_gpu(gpu: str) -> bool:
 
 
 def _check_files(model: str) -> bool:
+    from fastdeploy_vl import host
     from fastdeploy_vl.checkpoint import checksums
     from fastdeploy_vl.models.registry import open_family
 
     folder = Path(os.path.expanduser(model))
-    if not checksums.exist(folder):  # else a damaged folder need not open
-        folder = open_family(model).checkpoint.folder
-    if not checksums.exist(folder):
-        print(f"checksums: none; the model has no {checksums.CHECKSUMS}, which `convert` writes")
+    expected = checksums.exist(folder)  # asked first, since a damaged folder may not open
+    if not expected:
+        checkpoint = open_family(model).checkpoint
+        folder = checkpoint.folder
+        prepared = folder.resolve().is_relative_to(host.cache_folder().resolve() / "fastdeploy")
+        expected = checksums.exist(folder) or (checkpoint.converted and not prepared)
+    if not expected:
+        print("checksums: none; only the folders that `convert` writes have them")
         return True
-    faults = checksums.verify(folder)
+    faults = checksums.verify(folder) if checksums.exist(folder) else [f"{checksums.CHECKSUMS} is missing"]
     print(f"checksums: {'WRONG; copy or convert the model again' if faults else 'ok'}")
     for fault in faults:
         print(f"  {printable(fault, sys.stdout)}")

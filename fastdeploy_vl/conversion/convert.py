@@ -20,7 +20,7 @@ from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.quantization import check_scheme
 from fastdeploy_vl.validation import brief
 
-_COPIED = ("[!.]*.json", "[!.]*.jinja", "[!.]*.model", "merges.txt")
+_COPIED = ("[!.]*.json", "[!.]*.jinja", "tokenizer.model", "merges.txt")
 _NOT_COPIED = ("config.json", checksums.CHECKSUMS, "*.index.json", "adapter_config.json")
 
 
