@@ -21,9 +21,9 @@ struct Plan {
         picks(args.tokens * args.top_k),
         experts(args.down.groups),
         sorting(args.tokens > 2),
-        tile_rows(picks <= 16 * experts   ? FewRows::kRows
-                  : picks <= 96 * experts ? SomeRows::kRows
-                                          : ManyRows::kRows),
+        tile_rows(!sorting || picks <= 16 * experts ? FewRows::kRows
+                  : picks <= 96 * experts           ? SomeRows::kRows
+                                                    : ManyRows::kRows),
         row_tiles(sorting ? picks / tile_rows + std::min(experts, picks) : picks),
         sorted(workspace.take<int32_t>(picks)),
         tiles(workspace.take<RowTile>(row_tiles)),
@@ -81,17 +81,17 @@ __global__ void __launch_bounds__(kCombineThreads) combine(Plan plan) {
   store_chunk(static_cast<T*>(args.out) + token * hidden + column, narrow<T>(sums));
 }
 
-template <class T, class Shape>
-FdvlStatus multiply(const Plan& plan, void* stream) {
-  const FdvlMoeExperts& args = plan.args;
-  const int32_t* sorted = plan.sorting ? plan.sorted : nullptr;
-  const int hidden = args.down.out, inner = args.down.in;
-  const GroupedGemm up{args.x, args.gate_up.data, plan.inner, args.ids, sorted, plan.tiles, hidden,
-                       inner,  args.top_k};
-  const GroupedGemm down{plan.inner, args.down.data, plan.results, args.ids, sorted,
-                         plan.tiles, inner,          hidden,       1};
-  const FdvlStatus status = launch_gemm<T, Shape, true>(up, plan.row_tiles, stream);
-  return status == FDVL_OK ? launch_gemm<T, Shape, false>(down, plan.row_tiles, stream) : status;
+template <class T>
+FdvlStatus multiply(const Plan& plan, Gemm gemm, int picks_per_row, void* stream) {
+  gemm.picks_per_row = picks_per_row;
+  gemm.ids = plan.args.ids;
+  gemm.sorted = plan.sorting ? plan.sorted : nullptr;
+  gemm.tiles = plan.tiles;
+  return quantized(gemm.weights)             ? launch_quantized_gemm(gemm, stream)
+         : !plan.sorting                     ? launch_gemm<T, FewTokens>(gemm, stream)
+         : plan.tile_rows == FewRows::kRows  ? launch_gemm<T, FewRows>(gemm, stream)
+         : plan.tile_rows == SomeRows::kRows ? launch_gemm<T, SomeRows>(gemm, stream)
+                                             : launch_gemm<T, ManyRows>(gemm, stream);
 }
 
 template <class T>
@@ -99,12 +99,15 @@ FdvlStatus run(const Plan& plan, void* stream) {
   FdvlStatus status =
       launch(sort_picks, dim3(plan.sorting), kSortThreads, 2 * kMaxExperts * int{sizeof(int)}, stream, plan);
   if (status != FDVL_OK) return status;
-  status = !plan.sorting                       ? multiply<T, FewTokens>(plan, stream)
-           : plan.tile_rows == FewRows::kRows  ? multiply<T, FewRows>(plan, stream)
-           : plan.tile_rows == SomeRows::kRows ? multiply<T, SomeRows>(plan, stream)
-                                               : multiply<T, ManyRows>(plan, stream);
+  const FdvlMoeExperts& args = plan.args;
+  const Gemm up{args.x,    args.gate_up, plan.inner,     args.dtype,
+                FDVL_SILU, plan.picks,   plan.tile_rows, plan.row_tiles};
+  Gemm down = up;
+  down.x = plan.inner, down.weights = args.down, down.out = plan.results, down.activation = FDVL_IDENTITY;
+  status = multiply<T>(plan, up, args.top_k, stream);
+  if (status == FDVL_OK) status = multiply<T>(plan, down, 1, stream);
   if (status != FDVL_OK) return status;
-  const dim3 grid(plan.args.tokens, divide_up(plan.args.down.out, kCombineThreads * kChunk));
+  const dim3 grid(args.tokens, divide_up(args.down.out, kCombineThreads * kChunk));
   return launch(combine<T>, grid, kCombineThreads, 0, stream, plan);
 }
 
@@ -119,8 +122,8 @@ size_t fdvl_cuda_moe_experts_workspace(const FdvlMoeExperts* args, int32_t) {
 
 FdvlStatus fdvl_cuda_moe_experts(const FdvlMoeExperts* args, const FdvlContext* context) {
   const auto takes = [&](const FdvlMatrix& matrix) {
-    return matrix.layout == FDVL_IN_OUT && matrix.dtype == args->dtype && matrix.groups <= kMaxExperts &&
-           matrix.in % kChunk == 0 && aligned(matrix.data);
+    return matrix.layout == FDVL_IN_OUT && (matrix.dtype == args->dtype || quantized(matrix)) &&
+           matrix.groups <= kMaxExperts && matrix.in % kChunk == 0 && aligned(matrix.data);
   };
   fdvl::Workspace workspace(context->workspace);
   const Plan plan(workspace, *args);

@@ -224,8 +224,9 @@ FDVL_DECLARE_KERNEL(cpu, moe_experts, FdvlMoeExperts)
 int32_t fdvl_cpu_panel_width(void);
 
 // The CUDA kernels need sm_80 or newer. They take bfloat16 or float16 (one type for activations,
-// cache and FDVL_IN_OUT weights), pointers aligned to 16 bytes, and the sizes noted here. None waits
-// for the device or sizes a launch from device data, so all can be captured in a CUDA graph.
+// cache and unquantized weights), FDVL_IN_OUT, pointers aligned to 16 bytes, and the sizes noted here.
+// None waits for the device or sizes a launch from device data, so all can be captured in a CUDA graph.
+FDVL_DECLARE_KERNEL(cuda, linear, FdvlLinear)                     // quantized, one group; in: a multiple of 8
 FDVL_DECLARE_KERNEL(cuda, norm, FdvlNorm)                         // width: a multiple of 8, up to 8192
 FDVL_DECLARE_KERNEL(cuda, varlen_attention, FdvlVarlenAttention)  // head_dim: a multiple of 8, up to 128
 FDVL_DECLARE_KERNEL(cuda, rotate_qk, FdvlRotateQk)                // head_dim: a multiple of 4

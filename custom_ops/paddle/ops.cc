@@ -52,7 +52,7 @@ Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
   args.bias = call.floats(bias, {out * (1 + gated)}, "bias");
   args.residual = call.activations(residual, {args.rows, groups * out}, "residual");
   args.out = call.output({args.rows, groups * out});
-  return call.launch(args, FDVL_CPU_KERNEL(linear));
+  return call.launch(args, FDVL_KERNEL(linear));
 }
 
 Tensors add_norm(const Tensor& x, const OptionalTensor& residual, const Tensor& weight,

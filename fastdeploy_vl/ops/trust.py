@@ -12,9 +12,12 @@ from pathlib import Path
 import paddle
 from filelock import FileLock
 
+from fastdeploy_vl import quantization
 from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, DType
 from fastdeploy_vl.errors import FastDeployVLError
 from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.dense import Activation
+from fastdeploy_vl.ops.matrix import MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.selfcheck import SelfCheck
 from fastdeploy_vl.progress import progress_bar
@@ -28,7 +31,12 @@ Verdicts = dict[str, bool]  # by op: whether it agreed
 def cases(check: SelfCheck) -> dict[str, list[Callable[[], float]]]:
     """For each op with a CUDA kernel, inputs that reach every compiled variant."""
     head_dims, latent_heads = (64, 72, 128), (16, 32)
+    head = MatrixLayout(520, 67, quantization.WORD, bits=8)  # a split depth, and rows that are not aligned
     return {
+        "linear": [
+            partial(check.quantized_linear, 3, head, Activation.GELU),
+            *(partial(check.quantized_linear, rows) for rows in (1, 17, 97)),
+        ],
         "add_norm": [check.add_norm, partial(check.add_norm, width=2560, centred=False, added=False)],
         "varlen_attention": [partial(check.varlen_attention, head_dim=size) for size in head_dims],
         "rotate_qk": [check.rotate_qk],
@@ -38,7 +46,8 @@ def cases(check: SelfCheck) -> dict[str, list[Callable[[], float]]]:
         "mla_attention": [partial(check.mla_attention, ((200, 1), (9, 0), (60, 7)), n) for n in latent_heads],
         "moe_route": [check.moe_route, partial(check.moe_route, 17, 64, Routing(6), biased=False)],
         "moe_experts": [
-            partial(check.moe_experts, tokens, hidden=200, inner=104) for tokens in (1, 17, 97, 401)
+            *(partial(check.moe_experts, tokens, hidden=200, inner=104) for tokens in (1, 17, 97, 401)),
+            *(partial(check.quantized_experts, tokens, 3, 2, 136, 40) for tokens in (1, 17, 33, 150)),
         ],
     }
 

@@ -19,7 +19,7 @@ from fastdeploy_vl.ops.selfcheck import SelfCheck
 GPU = "emulator"
 OPS = set(trust.cases(SelfCheck()))
 PLATFORM = Path(__file__).parent / "emulator"
-_SUBSTITUTABLE = ("norm", "varlen_attention")  # as in substitutes.cc
+_SUBSTITUTABLE = ("linear", "norm", "varlen_attention")  # as in substitutes.cc
 _WRITTEN_ARGUMENTS = {"rotate_qk": {0}, "rope_cache": {2, 3}, "mla_rope_cache": {5}}
 _LARGEST_GUARDED = 1 << 30  # elements; a larger tensor is a mapping that must stay untouched
 

@@ -12,10 +12,11 @@ import pytest
 from fastdeploy_vl import Predictor
 from fastdeploy_vl.dtypes import BFLOAT16
 from fastdeploy_vl.layers.placement import Placement
-from fastdeploy_vl.ops import dense
+from fastdeploy_vl.ops import dense, moe
 from tests.support import cases_of, checkpoint_of, greedy
 
 SHARED_OPS = {"add_norm", "varlen_attention", "moe_route", "moe_experts"}
+OPTIONS = {"max_model_len": 512, "max_num_seqs": 2}
 
 
 class GpuPlacement(Placement):
@@ -43,6 +44,30 @@ def scatter_any_type(x, rows, updates):
     paddle.index_put_(x, (rows,), updates)
 
 
+def chat_in_bfloat16(emulator, fixture, cases, **options):
+    with emulator.as_gpu(), pytest.MonkeyPatch.context() as patch:
+        placement = GpuPlacement("cpu", BFLOAT16, BFLOAT16)
+        patch.setattr(
+            "fastdeploy_vl.predictor.choose_placement",
+            lambda device, dtype, stored: dataclasses.replace(placement, stored=stored),
+        )
+        patch.setattr(dense, "linear_reference", like_cublas(dense.linear_reference))
+        patch.setattr(paddle.Tensor, "tile", tile_any_type)
+        patch.setattr(paddle, "scatter_", scatter_any_type)
+        with Predictor(checkpoint_of(fixture), max_num_batched_tokens=150, **OPTIONS, **options) as predictor:
+            return predictor.chat_batch([case["messages"] for case in cases], list(map(greedy, cases)))
+
+
+def assert_float32_agrees(fixture, cases, replies, **options):
+    with Predictor(checkpoint_of(fixture), device="cpu", dtype="float32", **OPTIONS, **options) as predictor:
+        for case, reply in zip(cases, replies, strict=True):
+            found = [step[token] for step, token in zip(reply.logprobs, reply.token_ids, strict=True)]
+            errors = np.abs(np.subtract(found, predictor.score(case["messages"], reply.token_ids)))
+            assert len(errors) == 16
+            assert errors.max() < 0.1  # bfloat16 logits from 8 to 16 lie 0.06 apart
+            assert errors.mean() < 0.03
+
+
 @pytest.mark.parametrize(
     ("fixture", "attention_ops"),
     [
@@ -53,25 +78,29 @@ def scatter_any_type(x, rows, updates):
 def test_bfloat16_agrees_with_float32(emulator, caplog, fixture, attention_ops):
     """Text and an image share steps: chunked prefill, prefill beside decode, then decode alone."""
     cases = [cases_of(fixture)[name] for name in ("text", "tiny")]
-    conversations, options = [case["messages"] for case in cases], {"max_model_len": 512, "max_num_seqs": 2}
-    with emulator.as_gpu(), pytest.MonkeyPatch.context() as patch:
-        placement = GpuPlacement("cpu", BFLOAT16, BFLOAT16)
-        patch.setattr(
-            "fastdeploy_vl.predictor.choose_placement",
-            lambda device, dtype, stored: dataclasses.replace(placement, stored=stored),
-        )
-        patch.setattr(dense, "linear_reference", like_cublas(dense.linear_reference))
-        patch.setattr(paddle.Tensor, "tile", tile_any_type)
-        patch.setattr(paddle, "scatter_", scatter_any_type)
-        with Predictor(checkpoint_of(fixture), max_num_batched_tokens=150, **options) as predictor:
-            replies = predictor.chat_batch(conversations, list(map(greedy, cases)))
+    replies = chat_in_bfloat16(emulator, fixture, cases)
     assert set(+emulator.ran) == SHARED_OPS | attention_ops
     assert not caplog.messages
+    assert_float32_agrees(fixture, cases, replies)
 
-    with Predictor(checkpoint_of(fixture), device="cpu", dtype="float32", **options) as predictor:
-        for messages, reply in zip(conversations, replies, strict=True):
-            found = [step[token] for step, token in zip(reply.logprobs, reply.token_ids, strict=True)]
-            errors = np.abs(np.subtract(found, predictor.score(messages, reply.token_ids)))
-            assert len(errors) == 16
-            assert errors.max() < 0.1  # bfloat16 logits from 8 to 16 lie 0.06 apart
-            assert errors.mean() < 0.03
+
+def test_quantized_bfloat16_agrees_with_float32(emulator, caplog, monkeypatch):
+    """4-bit layers and experts, and an 8-bit head.
+
+    Float32 is given the same routes, since the two types can settle a near tie between experts differently.
+    """
+    fixture, route, routes = "deepseek-vl2-mla", moe.route, []
+    cases = [cases_of(fixture)["text"]]
+    monkeypatch.setattr(moe, "route", lambda *arguments: routes.append(route(*arguments)) or routes[-1])
+    replies = chat_in_bfloat16(emulator, fixture, cases, quantization="wint4")
+    assert set(+emulator.ran) == SHARED_OPS - {"varlen_attention"} | {
+        "linear",
+        "mla_rope_cache",
+        "mla_attention",
+    }
+    assert not caplog.messages
+
+    layers = len(routes) // len(replies[0].token_ids)
+    whole = (tuple(map(paddle.concat, zip(*routes[layer::layers], strict=True))) for layer in range(layers))
+    monkeypatch.setattr(moe, "route", lambda *_: next(whole))
+    assert_float32_agrees(fixture, cases, replies, quantization="wint4")

@@ -2,16 +2,20 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 
+from fastdeploy_vl.arrays import to_tensor
 from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from fastdeploy_vl.ops import trust
+from fastdeploy_vl.ops import dense, trust
+from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.selfcheck import SelfCheck
+from fastdeploy_vl.quantization import WORD
 from tests.cuda.emulation import OPS
 
 UNSUPPORTED = [
-    *((op, FLOAT32, {}) for op in sorted(OPS - {"moe_route", "moe_experts"})),
+    *((op, FLOAT32, {}) for op in sorted(OPS - {"linear", "moe_route", "moe_experts"})),
     ("add_norm", BFLOAT16, {"width": 97}),
     ("add_norm", BFLOAT16, {"width": 8200}),
     ("varlen_attention", BFLOAT16, {"head_dim": 20}),
@@ -48,6 +52,25 @@ def test_the_experts_reference_takes_over(gpu, caplog, monkeypatch, options):
     assert len(calls) == 2
     assert gpu.controls.launches == 0
     assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "warnings"),
+    [
+        (FLOAT32, MatrixLayout(32, 8, WORD, bits=4), 1),
+        (BFLOAT16, MatrixLayout(36, 8, WORD, bits=4), 1),
+        (BFLOAT16, MatrixLayout(32, 8, WORD, groups=2, bits=8), 1),
+        (BFLOAT16, MatrixLayout(32, 8, BFLOAT16), 0),  # cuBLAS is meant to have it
+    ],
+    ids=str,
+)
+def test_the_linear_reference_takes_over(gpu, caplog, monkeypatch, dtype, layout, warnings):
+    monkeypatch.setattr(dense, "linear_reference", lambda *_: "the reference")
+    x = to_tensor(np.zeros((3, layout.groups * layout.in_features), dtype))
+    weight = Matrix(to_tensor(np.zeros(layout.shape, layout.dtype)), layout)
+    assert [dense.linear(x, weight) for _ in range(2)] == ["the reference"] * 2
+    assert gpu.controls.launches == 0
+    assert len(caplog.messages) == warnings
 
 
 def test_a_declined_shape_leaves_the_others_on_the_kernel(gpu):

@@ -5,10 +5,13 @@ import pytest
 
 from fastdeploy_vl.arrays import to_array, to_tensor
 from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16
-from fastdeploy_vl.ops import moe, native, rope
+from fastdeploy_vl.ops import dense, moe, native, rope
+from fastdeploy_vl.ops.dense import Activation
+from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.selfcheck import TOLERANCE, SelfCheck
 from fastdeploy_vl.ops.step import Step
+from fastdeploy_vl.quantization import WORD, dequantize, quantize
 
 STEPS = {
     "first token": [(0, 1)],
@@ -139,3 +142,49 @@ def test_moe_experts_with_the_most_experts(agrees):
 @pytest.mark.parametrize("inner", [896, 1408, 1536])
 def test_moe_experts_at_published_widths(agrees, tokens, inner):
     agrees("moe_experts", tokens, 3, 2, 40, inner)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "gated", "activation", "extras"),
+    [
+        (1, 8, 1, False, Activation.IDENTITY, True),
+        (16, 264, 72, True, Activation.SILU, True),
+        (3, 776, 67, True, Activation.GELU, True),  # split unevenly, with neither half aligned
+        (2, 40, 1030, False, Activation.IDENTITY, False),
+        (1, 520, 1028, False, Activation.GELU_TANH, True),
+        (17, 200, 130, False, Activation.GELU, True),
+        (64, 552, 68, True, Activation.SILU, False),
+        (65, 232, 136, False, Activation.SILU, True),
+        (131, 512, 13, True, Activation.GELU_TANH, True),
+        (1, 6848, 24, False, Activation.IDENTITY, True),
+        (5, 10944, 8, False, Activation.IDENTITY, False),
+    ],
+)
+def test_linear(agrees, bits, rows, inputs, outputs, gated, activation, extras):
+    layout = MatrixLayout(inputs, outputs, WORD, gated=gated, bits=bits)
+    agrees("linear", rows, layout, activation, extras=extras)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+def test_quantized_weights_are_rounded_once(gpu, bits, dtype):
+    """Rows of the identity give the weights back. Some columns are constant, or far from zero."""
+    weights = np.random.default_rng(0).standard_normal((40, 72)) * np.geomspace(1e-3, 1e3, 40)[:, None]
+    weights[::5] += 9
+    weights[:2] = [[0], [-0.3]]
+    words = quantize(weights, bits)
+    matrix = Matrix(to_tensor(words[None]), MatrixLayout(72, 40, WORD, bits=bits))
+    found = to_array(dense.linear(to_tensor(np.eye(72, dtype=dtype)), matrix))
+    assert found.tolist() == dequantize(words, 72, bits).astype(dtype).tolist()
+    assert gpu.ran == {"linear": 1}
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 9, 3, 264, 136), (2, 1, 1, 8, 8), (17, 9, 3, 40, 72), (97, 3, 2, 72, 40), (150, 2, 2, 40, 24)],
+    ids=str,
+)
+def test_quantized_experts(agrees, bits, sizes):
+    agrees("moe_experts", *sizes, bits=bits)

@@ -7,6 +7,7 @@ from fastdeploy_vl.ops.selfcheck import SelfCheck
 
 NORM = "add_norm", "norm", "norm.cu"
 FLASH = "varlen_attention", "varlen_attention", "flash.cuh"
+GEMM = "quantized_linear", "linear", "grouped_gemm.cuh"
 WRONG = "a wrong result"
 BEFORE_VALUES = "wait_for_copies<0>();\n    sync_block();\n    if"
 MUTANTS = {
@@ -26,6 +27,7 @@ MUTANTS = {
     "write before the start": (*NORM, "(args.out) + row", "(args.out) - 8 + row", "guard zone"),
     "past shared memory": (*NORM, "scratch + kWarps", "scratch + kWarps + 1", "out of bounds"),
     "misaligned read": (*NORM, "args.weight + column + i", "args.weight + 1", "misaligned"),
+    "sums written over live stages": (*GEMM, "sync_block();  // every copy", "//", WRONG),
 }
 
 

@@ -8,16 +8,18 @@ from typing import NamedTuple
 import torch
 
 from tools.gpu_check import peers
-from tools.gpu_check.cases import DECODERS, LATENT_HEADS, MIXTURES, TOWERS, Case
+from tools.gpu_check.cases import BITS, DECODERS, LATENT_HEADS, LAYERS, MIXTURES, TOWERS, Case
 from tools.gpu_check.inputs import Batch, Inputs, Routing
 from tools.gpu_check.launch import Kernels, Launch, LaunchError
 from tools.gpu_check.timer import Timer
 
 _DECODE_BAR, _ATTENTION_BAR, _MOE_BAR = 0.75, 1.0, 1.2  # the peer's time over ours, set for an H100
+_LINEAR_BAR = 0.7  # in prefill, where expanding the weights is extra work and saves nothing
 _DECODE, _PREFILL = Batch([(4095, 1)] * 64), Batch([(0, 4096)] * 2)
 _PEER_TOLERANCE = 0.05  # it only has to show that both do the same work
 # The bytes that an op must move at least, where its peer is a copy of as many.
 _TRAFFIC: dict[str, Callable[[Fields], int]] = {
+    "linear": lambda op: op.weight.data.nbytes + op.x.nbytes + op.out.nbytes,
     "norm": lambda op: 4 * op.x.nbytes,
     "rotate_qk": lambda op: 4 * op.qkv.nbytes // 3 + op.cos_sin.nbytes,
     "rope_cache": lambda op: 2 * op.qkv.nbytes + op.cos_sin.nbytes,
@@ -38,10 +40,10 @@ def benchmark(kernels: Kernels, seed: int) -> bool:
     timer = Timer()
     bandwidth = timer.copy_bandwidth()
     print(f"{torch.cuda.get_device_name()}: copies at {bandwidth / 1e9:.0f} GB/s, read plus written")
-    print(f"{'op':<17}{'case':<36}{'ours, us':>9}  {'peer':<16}{'us':>9}{'peer/ours':>10}  bar")
+    print(f"{'op':<17}{'case':<38}{'ours, us':>9}  {'peer':<16}{'us':>9}{'peer/ours':>10}  bar")
     complete, met = True, []
     for race in _races():
-        print(f"{race.case.op:<17}{race.case.label:<36}", end="", flush=True)
+        print(f"{race.case.op:<17}{race.case.label:<38}", end="", flush=True)
         try:
             ours, theirs = _run(kernels, race, timer, bandwidth, seed)
         except (LaunchError, RuntimeError) as error:
@@ -97,3 +99,14 @@ def _races() -> Iterator[Race]:
     for (name, mixture), tokens in product(MIXTURES.items(), (1, 64, 4096)):
         case = Case("moe_experts", f"{name}, {tokens} tokens", (tokens, *mixture, 0.0))
         yield Race(case, peers.grouped_experts, _MOE_BAR)
+        for bits in BITS:
+            case = Case(
+                "moe_experts", f"{name}, {tokens} tokens, {bits} bits", (tokens, *mixture, 0.0, 6, bits)
+            )
+            yield Race(case, peers.grouped_experts, _MOE_BAR if tokens <= 64 else None)
+    for (name, layer), bits, rows in product(LAYERS.items(), BITS, (1, 16, 4096)):
+        sizes = rows, *layer, bits, "SILU" if layer[2] else "IDENTITY", False
+        case = Case("linear", f"{name}, {rows} rows, {bits} bits", sizes)
+        yield Race(case, peers.bfloat16_linear, _LINEAR_BAR if rows > 16 else None)
+        if rows <= 16:  # a smaller layer takes little longer than its launch
+            yield Race(case, bar=_DECODE_BAR if name.endswith("head") else None)

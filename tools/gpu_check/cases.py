@@ -19,6 +19,17 @@ DECODERS = {
 LATENT_HEADS = {"VL2-small": 16, "VL2": 32}
 # experts, hidden, inner
 MIXTURES = {"VL2-tiny": (64, 1280, 896), "VL2-small": (64, 2048, 1408), "VL2": (72, 2560, 1536)}
+# in, out, gated
+LAYERS = {
+    "SmolVLM qkv": (576, 960, False),
+    "VL2-tiny gate_up": (1280, 6848, True),
+    "VL2-tiny down": (6848, 1280, False),
+    "VL2-small o": (2048, 2048, False),
+    "VL2-small gate_up": (2048, 10944, True),
+    "VL2-small down": (10944, 2048, False),
+    "VL2-small head": (2048, 102400, False),
+}
+BITS = 8, 4
 _ROUTINGS = {
     "greedy": Routing(),
     "greedy, normalised": Routing(normalize=True),
@@ -35,6 +46,10 @@ class Case(NamedTuple):
 
 
 def published() -> Iterator[Case]:
+    layers = LAYERS | {"odd vocabulary": (576, 49155, False)}
+    for (name, layer), rows, bits in product(layers.items(), (1, 16, 50, 1031), BITS):
+        sizes = rows, *layer, bits, "SILU" if layer[2] else "IDENTITY", rows > 1
+        yield Case("linear", f"{name}, {rows} rows, {bits} bits", sizes)
     for width, rows in product((576, 1024, 1152, 1280, 1536, 2048, 2560, 4096), (1, 1031)):
         yield from _norms(rows, width)
     for name, tower in TOWERS.items():
@@ -61,12 +76,19 @@ def published() -> Iterator[Case]:
         yield from _routes(tokens)
     for (name, mixture), tokens in product(MIXTURES.items(), (1, 2, 7, 17, 64, 401, 4096)):
         yield Case("moe_experts", f"{name}, {tokens} tokens", (tokens, *mixture))
+    for (name, mixture), tokens, bits in product(MIXTURES.items(), (1, 17, 401, 4096), BITS):
+        yield Case("moe_experts", f"{name}, {tokens} tokens, {bits} bits", (tokens, *mixture, 2.0, 6, bits))
     for tokens in (2, 8, 64, 2048):  # the last experts lie beyond 2**31 values
         yield Case("moe_experts", f"64-bit offsets, {tokens} tokens", (tokens, 256, 2560, 1792, 0.0))
 
 
 def small() -> Iterator[Case]:
     """Quick enough for the sanitizer and the emulator."""
+    layers = {"SILU": (328, 200, True), "GELU": (776, 67, True), "GELU_TANH": (520, 136, False)}
+    for (activation, layer), rows, bits in product(layers.items(), (3, 17, 131), BITS):
+        yield Case(
+            "linear", f"{activation}, {rows} rows, {bits} bits", (rows, *layer, bits, activation, True)
+        )
     for width in (104, 2560):
         yield from _norms(5, width)
     batches = {
@@ -84,6 +106,8 @@ def small() -> Iterator[Case]:
     yield from _routes(17)
     for tokens in (1, 2, 17, 97, 401):
         yield Case("moe_experts", f"{tokens} tokens", (tokens, 9, 328, 200, 2.0, 3))
+    for tokens, bits in product((1, 17, 97, 401), BITS):
+        yield Case("moe_experts", f"{tokens} tokens, {bits} bits", (tokens, 9, 136, 72, 2.0, 3, bits))
 
 
 def _norms(rows: int, width: int) -> Iterator[Case]:

@@ -36,4 +36,4 @@ def _types() -> dict[str, Any]:
 CONSTANTS = dict(_constants())
 TYPES = _types()
 ARGUMENTS = {op: TYPES[name] for op, name in re.findall(r"FDVL_DECLARE_KERNEL\(cuda, (\w+), (\w+)\)", _TEXT)}
-BLOCK_SIZE = CONSTANTS["FDVL_BLOCK_SIZE"]
+BLOCK_SIZE, GROUP_SIZE = CONSTANTS["FDVL_BLOCK_SIZE"], CONSTANTS["FDVL_GROUP_SIZE"]

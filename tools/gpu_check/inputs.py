@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tools.gpu_check.header import BLOCK_SIZE, CONSTANTS
+from tools.gpu_check.header import BLOCK_SIZE, CONSTANTS, GROUP_SIZE
 from tools.gpu_check.references import routing_scores, sequences
 
 RANK, NOPE_DIM, ROPE_DIM = 512, 128, 64  # of every published model with MLA
@@ -36,6 +36,21 @@ class Inputs:
     def __init__(self, device: str, dtype: torch.dtype, seed: int) -> None:
         self._device, self._dtype = device, dtype
         self._generator = torch.Generator(device).manual_seed(seed)
+
+    def linear(
+        self, rows: int, inputs: int, outputs: int, gated: bool, bits: int, activation: str, extras: bool
+    ) -> Fields:
+        """`extras` adds a bias and a residual."""
+        return Fields(
+            x=self._noise(rows, inputs),
+            weight=self._matrix(1, inputs, outputs, bits, gated=gated),
+            bias=self._floats(outputs * (1 + gated)) if extras else None,
+            residual=self._noise(rows, outputs) if extras else None,
+            out=self._nan(rows, outputs),
+            dtype=self._dtype,
+            activation=CONSTANTS[f"FDVL_{activation}"],
+            rows=rows,
+        )
 
     def norm(self, rows: int, width: int, centred: bool, added: bool) -> Fields:
         return Fields(
@@ -158,7 +173,14 @@ class Inputs:
         return op
 
     def moe_experts(
-        self, tokens: int, experts: int, hidden: int, inner: int, skew: float = 2.0, top_k: int = 6
+        self,
+        tokens: int,
+        experts: int,
+        hidden: int,
+        inner: int,
+        skew: float = 2.0,
+        top_k: int = 6,
+        bits: int | None = None,
     ) -> Fields:
         """`skew` makes some experts crowded and others idle. An odd number of tokens gets `shared`."""
         best = (self._floats(tokens, experts) + skew * self._floats(experts)).topk(top_k)
@@ -166,8 +188,8 @@ class Inputs:
             x=self._noise(tokens, hidden),
             ids=best.indices.int(),
             weights=best.values.softmax(-1),
-            gate_up=self._matrix(experts, hidden, inner, gated=True),
-            down=self._matrix(experts, inner, hidden, gated=False),
+            gate_up=self._matrix(experts, hidden, inner, bits, gated=True),
+            down=self._matrix(experts, inner, hidden, bits, gated=False),
             shared=self._noise(tokens, hidden) if tokens % 2 else None,
             out=self._nan(tokens, hidden),
             dtype=self._dtype,
@@ -191,10 +213,24 @@ class Inputs:
         angles = 3 * self._floats(tokens, width // 2)
         return torch.stack([angles.cos(), angles.sin()], 1)
 
-    def _matrix(self, groups: int, inputs: int, outputs: int, *, gated: bool) -> Fields:
-        data = self._noise(groups, inputs, outputs * (1 + gated)).div_(math.sqrt(inputs))
+    def _matrix(self, groups: int, inputs: int, outputs: int, bits: int | None, *, gated: bool) -> Fields:
+        shape = groups, inputs, outputs * (1 + gated)
+        data = self._words(*shape, bits) if bits else self._noise(*shape).div_(math.sqrt(inputs))
+        dtype = CONSTANTS[f"FDVL_UINT{bits}"] if bits else self._dtype
         sizes = {"groups": groups, "in": inputs, "out": outputs}
-        return Fields(data=data, dtype=self._dtype, layout=CONSTANTS["FDVL_IN_OUT"], gated=gated, **sizes)
+        return Fields(data=data, dtype=dtype, layout=CONSTANTS["FDVL_IN_OUT"], gated=gated, **sizes)
+
+    def _words(self, groups: int, inputs: int, columns: int, bits: int) -> Tensor:
+        """Random codes, the padding's too, with scales and offsets that give weights like `_matrix`'s."""
+        count, top = math.ceil(inputs / GROUP_SIZE), 2**bits - 1
+        runs, rows = (count, 5) if bits == 4 else (1, 8 * count + 1)
+        words = torch.empty((groups, runs, rows, columns), dtype=torch.int32, device=self._device)
+        words.random_(-(2**31), 2**31, generator=self._generator)
+        spread, shift = 1 + 0.2 * self._floats(2, groups, runs, columns)
+        scale = spread * math.sqrt(12 / inputs) / top
+        pairs = torch.stack([scale, scale * top * (0.1 * (shift - 1) - 0.5)], -1).bfloat16()
+        words[:, :, -1] = pairs.view(torch.int32)[..., 0]
+        return words.flatten(1, 2)
 
     def _paged(self, **fields: object) -> Fields:
         return Fields(dtype=self._dtype, cache_dtype=self._dtype, **fields)

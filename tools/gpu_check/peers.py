@@ -8,9 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tools.gpu_check.references import sequences
+from tools.gpu_check.references import expanded, sequences
 
 Peer = Callable[[], Tensor]  # gives the op's output, in any shape that has its order
+
+
+def bfloat16_linear(op: Fields) -> Peer:
+    """On weights that were expanded beforehand: SwiGLU if gated, and without bias or residual."""
+    weight = expanded(op.weight, op.dtype)
+
+    def run() -> Tensor:
+        out: Tensor = op.x @ weight
+        return F.silu(out[:, : op.weight.out]) * out[:, op.weight.out :] if op.weight.gated else out
+
+    return run
 
 
 def flash_tower(op: Fields) -> Peer:
@@ -38,7 +49,11 @@ def greedy_route(op: Fields) -> Peer:
 
 
 def grouped_experts(op: Fields) -> Peer:
-    gate_up, down = (matrix.data.mT.contiguous().mT for matrix in (op.gate_up, op.down))
+    """Quantized weights are expanded beforehand."""
+    gate_up, down = (
+        torch.stack([expanded(matrix, op.dtype, group).T for group in range(matrix.groups)]).contiguous().mT
+        for matrix in (op.gate_up, op.down)
+    )
     experts = torch.arange(len(down), dtype=torch.int32, device=down.device)
     rows = torch.arange(op.ids.numel(), device=down.device)
     weights = op.weights.to(op.dtype)[:, None]

@@ -5,12 +5,29 @@ from itertools import pairwise
 from types import SimpleNamespace as Fields
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from tools.gpu_check.header import BLOCK_SIZE
+from tools.gpu_check.header import BLOCK_SIZE, CONSTANTS
 
 Outputs = dict[str, Tensor]
 _QUERIES = 512  # at a time, which bounds the scores' memory
+_BITS = {CONSTANTS["FDVL_UINT8"]: 8, CONSTANTS["FDVL_UINT4"]: 4}
+_ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
+    CONSTANTS["FDVL_IDENTITY"]: lambda x: x,
+    CONSTANTS["FDVL_SILU"]: F.silu,
+    CONSTANTS["FDVL_GELU"]: F.gelu,
+    CONSTANTS["FDVL_GELU_TANH"]: lambda x: F.gelu(x, approximate="tanh"),
+}
+
+
+def linear(op: Fields) -> Outputs:
+    out = op.x.double() @ expanded(op.weight, op.dtype).double()
+    if op.bias is not None:
+        out += op.bias
+    activation = _ACTIVATIONS[op.activation]
+    out = activation(out[:, : op.weight.out]) * (out[:, op.weight.out :] if op.weight.gated else 1)
+    return {"out": out if op.residual is None else out + op.residual}
 
 
 def norm(op: Fields) -> Outputs:
@@ -71,8 +88,8 @@ def moe_experts(op: Fields) -> Outputs:
     out = torch.zeros_like(op.x, dtype=torch.float64) if op.shared is None else op.shared.double()
     for expert in op.ids.unique().tolist():
         tokens, places = torch.where(op.ids == expert)
-        gate, up = (op.x[tokens].double() @ op.gate_up.data[expert].double()).chunk(2, -1)
-        result = (gate * gate.sigmoid() * up) @ op.down.data[expert].double()
+        gate, up = (op.x[tokens].double() @ expanded(op.gate_up, op.dtype, expert).double()).chunk(2, -1)
+        result = (gate * gate.sigmoid() * up) @ expanded(op.down, op.dtype, expert).double()
         out.index_add_(0, tokens, result * op.weights[tokens, places, None])
     return {"out": out}
 
@@ -80,10 +97,22 @@ def moe_experts(op: Fields) -> Outputs:
 BY_OP: dict[str, Callable[[Fields], Outputs]] = {
     reference.__name__: reference
     for reference in (
-        *(norm, varlen_attention, rotate_qk, rope_cache, paged_attention),
+        *(linear, norm, varlen_attention, rotate_qk, rope_cache, paged_attention),
         *(mla_rope_cache, mla_attention, moe_route, moe_experts),
     )
 }
+
+
+def expanded(matrix: Fields, dtype: torch.dtype, group: int = 0) -> Tensor:
+    """One matrix as [in, columns] of `dtype`, to which the kernels round quantized weights too."""
+    data: Tensor = matrix.data[group]
+    if not (bits := _BITS.get(matrix.dtype)):
+        return data
+    runs = data.unflatten(0, (-1, 5 if bits == 4 else len(data), 1))
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=data.device)[:, None]
+    codes = (runs[:, :-1] >> shifts) & (2**bits - 1)
+    scale, offset = runs[:, -1:, ..., None].contiguous().view(torch.bfloat16).float().unbind(-1)
+    return (codes * scale).add_(offset).flatten(0, 2)[: vars(matrix)["in"]].to(dtype)
 
 
 def routing_scores(op: Fields) -> tuple[Tensor, Tensor, Tensor]:

@@ -40,6 +40,13 @@ FDVL_DEVICE float2 unpack(BFloat16, uint32_t pair) {
 
 FDVL_DEVICE float2 unpack(Float16, uint32_t pair) { return __half22float2(reinterpret_cast<__half2&>(pair)); }
 
+// Byte i of the result is the one of high:low that nibble i of `selector` names, from 0 to 7.
+FDVL_DEVICE float float_of_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __uint_as_float(__byte_perm(low, high, selector));
+}
+
+FDVL_DEVICE float fast_divide(float x, float by) { return __fdividef(x, by); }  // `by` is below 2^126
+
 FDVL_DEVICE float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -90,11 +97,18 @@ FDVL_DEFINE_MMA(BFloat16, "bf16")
 FDVL_DEFINE_MMA(Float16, "f16")
 #undef FDVL_DEFINE_MMA
 
-// These three are per thread again. A copy of 16 aligned bytes from global to shared memory writes
+// These four are per thread again. A copy of 16 aligned bytes from global to shared memory writes
 // zeros instead, and reads nothing, if not `valid`. It may land at any time until it is waited for.
 FDVL_DEVICE void copy_async(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// The same for 4 aligned bytes.
+FDVL_DEVICE void copy_word_async(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 4 : 0)
                : "memory");
 }
 

@@ -27,7 +27,7 @@ enum class State { kNew, kAtWarp, kAtBlock, kDone };
 
 struct Copy {
   void* to;
-  size_t group;
+  size_t group, size;
   char bytes[16];
 };
 
@@ -175,19 +175,19 @@ void join_block(int line) { pause(State::kAtBlock, nullptr, nullptr, line); }
 
 char* shared_memory() { return shared; }
 
-void check_shared_row(const void* row) {
+void check_shared_row(const void* row, size_t size) {
   const uintptr_t offset = reinterpret_cast<uintptr_t>(row) - reinterpret_cast<uintptr_t>(shared);
-  if (offset >= shared_size || offset + 16 > shared_size) fail("a row out of bounds of shared memory");
-  if (offset % 16) fail("a misaligned row of shared memory");
+  if (offset >= shared_size || offset + size > shared_size) fail("a row out of bounds of shared memory");
+  if (offset & (size - 1)) fail("a misaligned row of shared memory");
 }
 
-void start_copy(void* to, const void* from_or_null) {
-  check_shared_row(to);
-  if (reinterpret_cast<uintptr_t>(from_or_null) % 16) fail("a misaligned source of a copy");
-  Copy copy{to, current->committed_groups, {}};
-  if (from_or_null) std::memcpy(copy.bytes, from_or_null, sizeof copy.bytes);
+void start_copy(void* to, const void* from_or_null, size_t size) {
+  check_shared_row(to, size);
+  if (reinterpret_cast<uintptr_t>(from_or_null) & (size - 1)) fail("a misaligned source of a copy");
+  Copy copy{to, current->committed_groups, size, {}};
+  if (from_or_null) std::memcpy(copy.bytes, from_or_null, size);
   current->copies.push_back(copy);
-  std::memset(to, kPoison, sizeof copy.bytes);
+  std::memset(to, kPoison, size);
 }
 
 void commit_copies() { ++current->committed_groups; }
@@ -196,7 +196,7 @@ void land_copies(size_t pending_groups) {
   std::vector<Copy>& copies = current->copies;
   auto copy = copies.begin();
   for (; copy != copies.end() && copy->group + pending_groups < current->committed_groups; ++copy) {
-    std::memcpy(copy->to, copy->bytes, sizeof copy->bytes);
+    std::memcpy(copy->to, copy->bytes, copy->size);
   }
   copies.erase(copies.begin(), copy);
 }

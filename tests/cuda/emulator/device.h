@@ -42,9 +42,9 @@ void join_warp(WarpOperation operation, void* operands, int line);
 void join_block(int line);
 
 char* shared_memory();
-void check_shared_row(const void* row);  // 16 aligned bytes
+void check_shared_row(const void* row, size_t size);  // aligned to its size, which is 4 or 16
 
-void start_copy(void* to, const void* from_or_null);
+void start_copy(void* to, const void* from_or_null, size_t size);
 void commit_copies();
 void land_copies(size_t pending_groups);
 

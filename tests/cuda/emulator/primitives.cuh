@@ -109,7 +109,7 @@ struct LoadMatrices {
 
   // A row is read before the other lanes have caught up, since ldmatrix is no memory barrier.
   [[gnu::noinline]] static void join(uint32_t* to, const void* row, int line) {
-    emulator::check_shared_row(row);
+    emulator::check_shared_row(row, sizeof LoadMatrices::row);
     LoadMatrices own{{}, to};
     std::memcpy(own.row, row, sizeof own.row);
     emulator::join_warp(run, &own, line);
@@ -161,6 +161,15 @@ float2 unpack(Type type, uint32_t pair) {
   return {emulated::widen(type, pair), emulated::widen(type, pair >> 16)};
 }
 
+inline float float_of_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t bits = 0;
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) bits |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return emulated::same_bits<float>(bits);
+}
+
+inline float fast_divide(float x, float by) { return x / by; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }  // flushes subnormals
 
 inline char* shared_memory() { return emulator::shared_memory(); }
@@ -196,7 +205,11 @@ void mma(Type, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b
 
 // The destination is poison from now until the copy is waited for.
 inline void copy_async(void* to, const void* from, bool valid) {
-  emulator::start_copy(to, valid ? from : nullptr);
+  emulator::start_copy(to, valid ? from : nullptr, 16);
+}
+
+inline void copy_word_async(void* to, const void* from, bool valid) {
+  emulator::start_copy(to, valid ? from : nullptr, 4);
 }
 
 inline void commit_copies() { emulator::commit_copies(); }

@@ -8,6 +8,7 @@
   }
 
 extern "C" {
+SUBSTITUTABLE(linear, FdvlLinear)
 SUBSTITUTABLE(norm, FdvlNorm)
 SUBSTITUTABLE(varlen_attention, FdvlVarlenAttention)
 }
