@@ -87,7 +87,8 @@ def test_only_the_decoder_is_quantized(tmp_path):
     bits = {
         "language.lm_head": 8,
         f"{LAYER}.mlp.experts.7.down_proj": 4,
-        f"{LAYER}.self_attn.q_proj": 4,
+        f"{LAYER}.self_attn.q_proj": 8,
+        f"{LAYER}.self_attn.o_proj": 4,
         f"{LAYER}.self_attn.kv_b_proj": None,
         f"{LAYER}.mlp.gate": None,
         "language.model.embed_tokens": None,
