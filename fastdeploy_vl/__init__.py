@@ -9,6 +9,7 @@ from fastdeploy_vl.reply import Piece, Reply, Timings
 
 if TYPE_CHECKING:
     from fastdeploy_vl.conversion.convert import convert
+    from fastdeploy_vl.conversion.export import encoder_inputs, export_encoder
     from fastdeploy_vl.inputs.embedding import ImageEmbedding
     from fastdeploy_vl.models.deepseek_vl.chat_processor import VLChatProcessor, load_pil_images
     from fastdeploy_vl.predictor import Predictor
@@ -26,6 +27,8 @@ __all__ = [
     "Timings",
     "VLChatProcessor",
     "convert",
+    "encoder_inputs",
+    "export_encoder",
     "load_pil_images",
 ]
 
@@ -34,6 +37,8 @@ _LATE = {
     "Predictor": "predictor",
     "VLChatProcessor": "models.deepseek_vl.chat_processor",
     "convert": "conversion.convert",
+    "encoder_inputs": "conversion.export",
+    "export_encoder": "conversion.export",
     "load_pil_images": "models.deepseek_vl.chat_processor",
 }
 

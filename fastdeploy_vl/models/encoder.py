@@ -22,6 +22,7 @@ class ImageEncoder(nn.Layer):
     """`forward` takes one image's inputs by name, and returns [rows, hidden]."""
 
     working_bytes = 256 << 20  # roughly what encoding an ordinary image needs besides the weights
+    fixed_inputs: tuple[str, ...] = ("scaling",)  # the first axis of the others varies with the image
 
     def encode(self, images: Sequence[Inputs], share: Share = alone) -> list[Tensor]:
         """`forward` for each image, with the work divided as suits speed and memory."""

@@ -35,6 +35,8 @@ class PatchMerger(nn.Layer):
 class PackingEncoder(ImageEncoder):
     """Takes several images in one pass: `cu_seqlens` parts them, and other inputs have a row per patch."""
 
+    fixed_inputs = ("scaling", "cu_seqlens")  # an exported graph takes one image
+
     def __init__(self, placement: Placement, width: int, inner: int, merged: int) -> None:
         super().__init__()
         self.device, self.activations, self.merged = placement.device, placement.activations.name, merged

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 import paddle
-import paddle.nn.functional as F
-from einops import rearrange
 from paddle import Tensor, nn
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from fastdeploy_vl.layers.dense import Linear
 from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.models.vit import squares
 from fastdeploy_vl.ops.dense import Activation
 
 
@@ -85,9 +84,11 @@ class Projector(nn.Layer):
     def forward(self, x: Tensor) -> Tensor:
         if self.merge > 1:
             span, extra = self.merged_span, max(self.merged_span - self.grid, 0)
-            x = F.pad(x.reshape([-1, self.grid, self.grid, self.width]), [0, 0, 0, extra, 0, extra, 0, 0])
-            pattern = "n (h dy) (w dx) c -> (n h w) (c dy dx)"
-            x = rearrange(x[:, :span, :span], pattern, dy=self.merge, dx=self.merge)
+            x = x.reshape([-1, self.grid, self.grid, self.width])
+            if extra:  # not with `pad`, which an exported graph gets wrong with oneDNN on
+                x = paddle.concat([x, *[paddle.zeros_like(x[:, :1])] * extra], axis=1)
+                x = paddle.concat([x, *[paddle.zeros_like(x[:, :, :1])] * extra], axis=2)
+            x = squares(x[:, :span, :span], self.merge, channels_first=True)
         for layer in self.layers:
             x = layer(x)
         return x

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 import paddle
-from einops import rearrange
 from paddle import Tensor, nn
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
@@ -13,7 +12,8 @@ from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import table_parameter
 from fastdeploy_vl.models.decoder_config import MAX_LAYERS
-from fastdeploy_vl.models.vit import VitBlock
+from fastdeploy_vl.models.vit import VitBlock, squares
+from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.dense import Activation
 
 
@@ -138,9 +138,9 @@ class SiglipTower(nn.Layer):
         self.norm = Norm(placement, f"{prefix}.{names.final_norm}", width, config.epsilon, centred=True)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        grid, size, tiles = self.config.grid, self.config.patch_size, pixels.shape[0]
-        used = pixels[:, : grid * size, : grid * size]
-        patches = rearrange(used, "n (gh ph) (gw pw) c -> (n gh gw) (ph pw c)", ph=size, pw=size)
+        grid, size = self.config.grid, self.config.patch_size
+        tiles = paddle.shape(pixels)[0].astype("int32") if native.in_graph(pixels) else pixels.shape[0]
+        patches = squares(pixels[:, : grid * size, : grid * size], size)
         positions = self.positions.reshape([grid * grid, -1]).tile([tiles, 1])
         return self.encode_patches(patches, positions, paddle.arange(tiles + 1, dtype="int32") * grid**2)
 

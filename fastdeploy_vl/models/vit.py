@@ -7,6 +7,17 @@ from fastdeploy_vl.ops.attention import varlen_attention
 from fastdeploy_vl.ops.rope import rotate_qk
 
 
+def squares(maps: Tensor, size: int, *, channels_first: bool = False) -> Tensor:
+    """[n, height, width, channels] -> a row for each square of `size`, as (row, column, channel).
+
+    Not with einops, which cannot split an axis whose size an exported graph leaves open.
+    """
+    _, height, width, channels = maps.shape
+    cut = maps.reshape([-1, height // size, size, width // size, size, channels])
+    inner = [5, 2, 4] if channels_first else [2, 4, 5]
+    return cut.transpose([0, 1, 3, *inner]).reshape([-1, size * size * channels])
+
+
 class VitBlock(nn.Layer):
     """Pre-norm attention and MLP over packed patches. A subclass makes the layers."""
 

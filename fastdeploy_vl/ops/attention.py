@@ -19,11 +19,27 @@ def varlen_attention(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) 
 
 
 def varlen_attention_reference(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) -> Tensor:
+    if native.in_graph(qkv):
+        return _varlen_attention_graph(qkv, cu_seqlens, heads, scale)
     query, key, value = qkv.reshape([qkv.shape[0], 3, heads, -1]).unbind(1)
     spans = [slice(start, end) for start, end in pairwise(cu_seqlens.tolist()) if end > start]
     return paddle.concat(
         [_attend(query[span], key[span], value[span], scale, causal=False) for span in spans]
     )
+
+
+def _varlen_attention_graph(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) -> Tensor:
+    """For sequences of one length: tiles, windows or a single image. Scores are held for a head at a time.
+
+    It is unrolled because Paddle's predictor can hang in a `while` operator.
+    """
+    width, sequences = qkv.shape[1] // 3, paddle.shape(cu_seqlens)[0] - 1
+    parts = qkv.reshape([sequences, -1, 3 * width]).split(3 * heads, axis=2)
+    outputs = [
+        paddle.matmul(F.softmax(paddle.matmul(query * scale, key, transpose_y=True)), value)
+        for query, key, value in zip(parts[:heads], parts[heads:-heads], parts[-heads:], strict=True)
+    ]
+    return paddle.concat(outputs, axis=2).reshape([qkv.shape[0], width])
 
 
 def paged_attention(query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float) -> Tensor:

@@ -97,6 +97,12 @@ def add_norm_reference(
     total = x if residual is None else (x.astype("float32") + residual.astype("float32")).astype(x.dtype)
     wide = total.astype("float32")
     if bias is not None:
-        wide = wide - wide.mean(-1, keepdim=True)
-    out = wide * paddle.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon) * weight
+        wide = wide - _row_means(wide)
+    # Not `square`: with oneDNN on, Paddle's predictor runs that in place, on values that are still needed.
+    out = wide * paddle.rsqrt(_row_means(wide * wide) + epsilon) * weight
     return (out if bias is None else out + bias).astype(x.dtype), total
+
+
+def _row_means(x: Tensor) -> Tensor:
+    """With oneDNN on, Paddle's predictor prints a line for each `mean` of a graph."""
+    return x.sum(-1, keepdim=True) / x.shape[-1] if native.in_graph(x) else x.mean(-1, keepdim=True)

@@ -91,9 +91,16 @@ def gpu_of(tensor: paddle.Tensor) -> str | None:
     return f"gpu:{place.gpu_device_id()}" if place.is_gpu_place() else None
 
 
+def in_graph(tensor: paddle.Tensor) -> bool:
+    """Whether a static graph is being traced. It takes built-in operators only, and sizes may be -1."""
+    return type(tensor) is paddle.pir.Value
+
+
 def attempt(name: str, *arguments: Any) -> list[paddle.Tensor] | None:
     """The op's outputs, or None if its reference must run. The first argument decides the device."""
-    first, kernels = arguments[0], library()
+    if in_graph(first := arguments[0]):
+        return None
+    kernels = library()
     if (gpu := gpu_of(first)) is None:
         return call(name, *arguments) if kernels and first.dtype == paddle.float32 else None
     if kernels is None or name not in kernels.trusted.get(gpu, ()):

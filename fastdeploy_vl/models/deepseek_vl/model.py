@@ -22,6 +22,8 @@ _SAM_PEAK_MAPS = 40  # memory peaks in a global block, whose widened heads take 
 class DeepseekVlEncoder(ImageEncoder):
     """Each tower takes unscaled pixels [1, size, size, 3]; the `high_res` ones are SAM's."""
 
+    fixed_inputs = ("pixels", "scaling", "high_res_pixels", "high_res_scaling")
+
     def __init__(self, placement: Placement, towers: Towers) -> None:
         super().__init__()
         self.siglip = SiglipTower(placement, towers.siglip)

@@ -13,6 +13,7 @@ from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import MatrixWeight, Part, table_parameter
+from fastdeploy_vl.models.vit import squares
 from fastdeploy_vl.ops.attention import varlen_attention
 from fastdeploy_vl.ops.dense import Activation, linear
 
@@ -265,10 +266,7 @@ class SamTower(nn.Layer):
 
     def forward(self, pixels: Tensor) -> Tensor:
         grid, size, dtype = self.config.grid, self.config.patch_size, self.positions.dtype
-        patches = rearrange(
-            pixels.astype(dtype), "n (gh ph) (gw pw) c -> (n gh gw) (ph pw c)", ph=size, pw=size
-        )
-        x = self.patches(patches, self.positions.reshape([grid * grid, -1]))
+        x = self.patches(squares(pixels.astype(dtype), size), self.positions.reshape([grid * grid, -1]))
         for index, block in enumerate(self.blocks):
             x = block(x)
             if index == self.early_block:

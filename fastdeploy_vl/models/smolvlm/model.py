@@ -1,6 +1,5 @@
 """SmolVLM's image encoder and its place among the families."""
 
-from einops import rearrange
 from paddle import Tensor
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
@@ -11,20 +10,20 @@ from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.siglip import SiglipTower
 from fastdeploy_vl.models.smolvlm.config import Settings
 from fastdeploy_vl.models.smolvlm.processor import SmolVlmProcessor
+from fastdeploy_vl.models.vit import squares
 
 
 class SmolVlmEncoder(TiledEncoder):
     def __init__(self, placement: Placement, settings: Settings) -> None:
         super().__init__()
         tower = settings.vision_config.tower("model.vision_model")
-        self.merge, self.merged_grid = settings.scale_factor, tower.grid // settings.scale_factor
+        self.merge, self.map_shape = settings.scale_factor, [-1, tower.grid, tower.grid, tower.width]
         self.tower = SiglipTower(placement, tower)
         widths = {"model.connector.modality_projection.proj": settings.text_config.hidden_size}
         self.projector = Linear(placement, tower.width * self.merge**2, widths, bias=False)
 
     def embed_tiles(self, pixels: Tensor) -> Tensor:
-        sizes = {"h": self.merged_grid, "w": self.merged_grid, "dy": self.merge, "dx": self.merge}
-        return self.projector(rearrange(self.tower(pixels), "(n h dy w dx) c -> (n h w) (dy dx c)", **sizes))
+        return self.projector(squares(self.tower(pixels).reshape(self.map_shape), self.merge))
 
 
 class SmolVlm(Family):

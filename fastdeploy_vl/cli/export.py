@@ -1,0 +1,20 @@
+"""`fastdeploy-vl export`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import fastdeploy_vl
+from fastdeploy_vl.cli import options
+from fastdeploy_vl.cli.terminal import printable
+
+
+def export(
+    model: options.Model,
+    output: Annotated[str, typer.Argument(help="The folder to write.", show_default=False)],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
+) -> None:
+    """Save the image encoder as a static graph for paddle.inference."""
+    folder = fastdeploy_vl.export_encoder(model, output, overwrite=overwrite)
+    print(printable(f"wrote encoder.json and encoder.pdiparams to {folder}", sys.stdout))

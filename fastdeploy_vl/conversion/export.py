@@ -1,0 +1,107 @@
+"""An image encoder as a static graph for `paddle.inference`, and that graph's inputs."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_vl.checkpoint import checksums
+from fastdeploy_vl.checkpoint.source import open_checkpoint
+from fastdeploy_vl.conversion.destination import Destination
+from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.errors import FastDeployVLError, InputError
+from fastdeploy_vl.inputs.images import ImageSource, load_image
+from fastdeploy_vl.layers.loading import check_tensors, weight_bytes
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.models.registry import FAMILIES, open_family
+from fastdeploy_vl.validation import brief
+
+FORMAT_VERSION = 1
+_PROCESSOR_FILES = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+)
+_GRAPH_BYTES = 64 << 20  # an allowance for the operators and the constant tables
+_TRACER = """
+import json, sys
+sys.path[:] = json.loads(sys.argv[3])
+from fastdeploy_vl.runtime import import_paddle
+import_paddle()
+from fastdeploy_vl.conversion.graph import main
+main(*sys.argv[1:3])
+"""
+
+
+def export_encoder(
+    model: str | os.PathLike[str], output: str | os.PathLike[str], *, overwrite: bool = False
+) -> Path:
+    """Writes the tower and projector as encoder.json and encoder.pdiparams, and returns their folder."""
+    if not isinstance(overwrite, bool):
+        raise InputError(f"overwrite must be True or False, not {brief(overwrite)}")
+    destination = Destination(output, overwrite=overwrite)
+    family = open_family(model)
+    checkpoint = family.checkpoint
+    files = [path for name in _PROCESSOR_FILES if (path := checkpoint.folder / name).is_file()]
+    destination.protect({*files, *(tensor.path for tensor in checkpoint.tensors.values())})
+    family.processor()  # its files must load too
+    check_tensors(EmbeddedModel(family, Placement(), checkpoint.quantization), family.tensors())
+    size = weight_bytes(family.image_encoder(Placement())) + sum(path.stat().st_size for path in files)
+
+    with destination.draft(size + _GRAPH_BYTES) as folder:
+        signature = _trace(checkpoint.folder, folder / "encoder")
+        for path in files:
+            shutil.copyfile(path, folder / path.name)
+        manifest = {"format_version": FORMAT_VERSION, "model_type": checkpoint.config["model_type"]}
+        (folder / "manifest.json").write_text(json.dumps(manifest | signature, indent=1), encoding="utf-8")
+        digests = {path.name: _synced_digest(path) for path in folder.iterdir()}
+        (folder / checksums.CHECKSUMS).write_bytes(checksums.encode(digests))
+    return destination.folder
+
+
+def _trace(source: Path, prefix: Path) -> dict[str, Any]:
+    """In another process, since static mode would reach the predictors on this one's other threads."""
+    command = [sys.executable, "-c", _TRACER, str(source), str(prefix), json.dumps(list(map(str, sys.path)))]
+    ended = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
+    if ended.returncode:
+        reason = " ".join(ended.stderr.split())[-300:]
+        raise FastDeployVLError(f"tracing the encoder failed with status {ended.returncode}: {reason}")
+    signature: dict[str, Any] = json.loads(ended.stdout.splitlines()[-1])
+    return signature
+
+
+def _synced_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    return checksums._digest(path, lambda _size: None)
+
+
+def encoder_inputs(
+    model: str | os.PathLike[str],
+    images: Sequence[ImageSource],
+    *,
+    mm_processor_kwargs: Mapping[str, Any] | None = None,
+) -> list[dict[str, Array]]:
+    """For each image, an exported encoder's inputs by name. `model` may be the export's folder."""
+    if not isinstance(images, list | tuple):
+        raise InputError(f"images must be a list, not {brief(images)}")
+    checkpoint = open_checkpoint(model, FAMILIES, weights=False)
+    processor = FAMILIES[checkpoint.config["model_type"]](checkpoint).processor()
+    options = processor.with_overrides(mm_processor_kwargs)
+    loaded = (load_image(source, f"image {number}") for number, source in enumerate(images, 1))
+    each = (processor.plan(image.size, options, 1).inputs(image) for image in loaded)
+    # Paddle's predictor wants contiguous arrays.
+    return [{name: array.copy(order="C") for name, array in inputs.items()} for inputs in each]

@@ -1,0 +1,79 @@
+"""Traces an image encoder into a static graph.
+
+Paddle's static mode and the program under construction belong to the whole process, so only a process
+that does nothing else may call `save_graph`.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from PIL import Image
+
+from fastdeploy_vl.layers.loading import expected_shapes, load_weights
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.layers.weights import MatrixWeight
+from fastdeploy_vl.models.family import Family
+from fastdeploy_vl.models.registry import open_family
+
+OUTPUT = "features"
+
+
+def main(model: str, prefix: str) -> None:
+    print(json.dumps(save_graph(open_family(Path(model)), Path(prefix))))
+
+
+def save_graph(family: Family, prefix: Path) -> dict[str, Any]:
+    """Writes `prefix`.json and `prefix`.pdiparams, and describes the graph's inputs and output."""
+    processor, encoder = family.processor(), family.image_encoder(Placement())
+    needed = expected_shapes(encoder)
+    load_weights(encoder, {name: tensor for name, tensor in family.tensors().items() if name in needed})
+    image = Image.new("RGB", (64, 64))
+    sample = processor.plan(image.size, processor.options, 1).inputs(image)
+    inputs: dict[str, dict[str, Any]] = {
+        name: {
+            "dtype": array.dtype.name,
+            "shape": [len(array) if name in encoder.fixed_inputs else -1, *array.shape[1:]],
+        }
+        for name, array in sample.items()
+    }
+    weights, program = _weights(encoder), paddle.static.Program()
+    paddle.enable_static()
+    try:
+        with paddle.static.program_guard(program, paddle.static.Program()):
+            feeds = {name: paddle.static.data(name, **form) for name, form in inputs.items()}
+            _declare(encoder, weights)
+            features = encoder(**feeds)
+            paddle._C_ops.fetch(features, OUTPUT, 0)
+    finally:
+        paddle.disable_static()
+    paddle.core.serialize_pir_program(program, f"{prefix}.json", True, False, True)
+    names = sorted(weights)  # the file has no names, and is read in this order
+    tensors = [weights[name].get_tensor() for name in names]
+    paddle.core.save_combine_func(tensors, names, f"{prefix}.pdiparams", True, False, False)
+    return {"inputs": inputs, "outputs": {OUTPUT: {"dtype": "float32", "shape": list(features.shape)}}}
+
+
+def _weights(encoder: nn.Layer) -> dict[str, Tensor]:
+    """The parameters and constant tables by path. A tower's matrix has one group, so it becomes [in, out]."""
+    weights = {}
+    for path, layer in encoder.named_sublayers("encoder", include_self=True):
+        for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+            weights[f"{path}.{key}"] = tensor[0] if isinstance(layer, MatrixWeight) else tensor
+    return weights
+
+
+def _declare(encoder: nn.Layer, weights: dict[str, Tensor]) -> None:
+    """Swaps the layers' tensors for parameters of the graph."""
+    initializer = nn.initializer.Constant()  # goes into the startup program, which never runs
+    for path, layer in encoder.named_sublayers("encoder", include_self=True):
+        for holder in (layer._parameters, layer._buffers):
+            for key in list(holder):
+                tensor = weights[name := f"{path}.{key}"]
+                value = paddle.pir.core.create_parameter(
+                    tensor.dtype, tensor.shape, name, initializer=initializer
+                )
+                # Picking the group from a list keeps a slice of each matrix out of the graph.
+                holder[key] = [value] if isinstance(layer, MatrixWeight) else value
