@@ -29,7 +29,7 @@ from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.params import SamplingParams
 from fastdeploy_vl.quantization import check_scheme
 from fastdeploy_vl.reply import Piece, Reply
-from fastdeploy_vl.validation import brief, whole_number
+from fastdeploy_vl.validation import brief, listed, whole_number
 
 ProcessorKwargs = Mapping[str, Any] | None
 
@@ -175,9 +175,7 @@ class Predictor:
         mm_processor_kwargs: ProcessorKwargs = None,
     ) -> Reply:
         """Continues text already in the model's format, or token ids, with a placeholder per image."""
-        if not isinstance(images, list | tuple | None):
-            raise InputError(f"images must be a list, not {brief(images)}")
-        arguments = images or (), mm_processor_kwargs, self._context
+        arguments = () if images is None else listed("images", images), mm_processor_kwargs, self._context
         if isinstance(prompt, str):
             return self._start(self._processor.from_text([prompt], *arguments), params).wait()
         return self._start(
@@ -202,8 +200,7 @@ class Predictor:
         self, images: Sequence[ImageSource], *, mm_processor_kwargs: ProcessorKwargs = None
     ) -> list[ImageEmbedding]:
         """One embedding per image. A later request that passes it instead gets the same answer."""
-        if not isinstance(images, list | tuple):
-            raise InputError(f"images must be a list, not {brief(images)}")
+        listed("images", images)
         processor, embeddings = self._processor, []
         options = processor.with_overrides(mm_processor_kwargs)
         for first in range(0, len(images), _IMAGES_AT_ONCE):

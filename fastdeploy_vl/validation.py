@@ -1,9 +1,9 @@
 """Checks of options and settings, with errors of one line."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -28,6 +28,13 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
             return number
     bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
     raise InputError(f"{name} must be a whole number {bounds}, not {brief(value)}")
+
+
+def listed(name: str, value: object) -> Sequence[Any]:
+    """A string or a single item must not pass for a list."""
+    if not isinstance(value, list | tuple):
+        raise InputError(f"{name} must be a list, not {brief(value)}")
+    return value
 
 
 def parse(

@@ -14,7 +14,7 @@ from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.quantization import SCHEMES
 from fastdeploy_vl.validation import Model, brief, parse
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 # Our flat configs, made for FastDeploy, keep the original under this key.
 WRAPPED_KEY = "fastdeploy_vl"
@@ -90,7 +90,7 @@ def open_checkpoint(
     if not isinstance(model, str | os.PathLike) or not str(model):
         raise CheckpointError(f"the model must be a folder or a hub id, not {brief(model)}")
     folder = Path(os.path.expanduser(model))  # Path.expanduser raises for unknown users
-    remote = isinstance(model, str) and _HUB_ID.fullmatch(model) and not os.path.exists(folder)
+    remote = isinstance(model, str) and HUB_ID.fullmatch(model) and not os.path.exists(folder)
     if remote:
         from fastdeploy_vl.checkpoint import hub  # slow to import
 

@@ -83,7 +83,7 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
         return list_pickled(folder)
     tensors: dict[str, StoredTensor] = {}
     for path in shards:
-        for tensor in _read_header(path):
+        for tensor in read_header(path):
             if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
                 raise CheckpointError(f"{tensor.name} is in both {first.path} and {path.name}")
     return tensors
@@ -102,7 +102,7 @@ def _shards(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!.]*.safetensors"))
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def read_header(path: Path) -> list[StoredTensor]:
     start = 8 + int.from_bytes(read_bytes(path, 64)[:8], "little")
     try:
         with safe_open(path, "numpy"):  # validates the header against the file's length

@@ -14,8 +14,8 @@ from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
 from fastdeploy_vl.checkpoint.files import read_json
 from fastdeploy_vl.checkpoint.pickled import read_pickled
-from fastdeploy_vl.checkpoint.source import _HUB_ID
-from fastdeploy_vl.checkpoint.tensors import StoredTensor, _read_header
+from fastdeploy_vl.checkpoint.source import HUB_ID
+from fastdeploy_vl.checkpoint.tensors import StoredTensor, read_header
 from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.validation import brief, parse
 
@@ -162,7 +162,7 @@ def _folder(adapter: str | os.PathLike[str]) -> Path:
         folder = Path(os.path.expanduser(adapter))
         if os.path.isdir(folder):
             return folder
-        if isinstance(adapter, str) and _HUB_ID.fullmatch(adapter) and not os.path.exists(folder):
+        if isinstance(adapter, str) and HUB_ID.fullmatch(adapter) and not os.path.exists(folder):
             from fastdeploy_vl.checkpoint import hub  # slow to import
 
             return hub.fetch_adapter(adapter)
@@ -183,7 +183,7 @@ def _read_settings(path: Path) -> _Settings:
 
 def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
     if (path := folder / "adapter_model.safetensors").exists():
-        return {tensor.name: tensor for tensor in _read_header(path)}
+        return {tensor.name: tensor for tensor in read_header(path)}
     if (path := folder / "adapter_model.bin").exists():
         return read_pickled(path)
     raise CheckpointError(f"{folder} has neither adapter_model.safetensors nor adapter_model.bin")

@@ -61,7 +61,7 @@ def plan_cache(model: EmbeddedModel, limits: Limits) -> CachePlan:
         hint = (
             "lower kv_cache_bytes, max_model_len or max_num_batched_tokens"
             if weights + images < available
-            else "use a smaller model"
+            else "use a smaller model, or quantization"
         )
         raise FastDeployVLError(
             f"not enough memory on the {placement.device.upper()}: {_size(cache - spare)} short. "

@@ -17,7 +17,7 @@ from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.inputs.images import ImageSource, load_image
 from fastdeploy_vl.models.deepseek_vl.config import Settings
 from fastdeploy_vl.models.deepseek_vl.processor import SYSTEM_PROMPT, DeepseekVlProcessor
-from fastdeploy_vl.validation import brief
+from fastdeploy_vl.validation import brief, listed
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 _OutputT = TypeVar("_OutputT", bound="_Output")
@@ -132,9 +132,8 @@ class VLChatProcessor:
             images = _named_images(conversations) if images is None else images
         elif conversations is not None or not isinstance(prompt, str):
             raise InputError("give either prompt, as a string, or conversations")
-        if not isinstance(images, list | tuple | None):
-            raise InputError(f"images must be a list, not {brief(images)}")
-        built = self._processor.from_text([prompt], images or [], mm_processor_kwargs, self._context)
+        images = [] if images is None else listed("images", images)
+        built = self._processor.from_text([prompt], images, mm_processor_kwargs, self._context)
 
         # The authors' pixels are the largest square, before any normalizing of the towers' own.
         factor, offset = self._processor.with_overrides(mm_processor_kwargs).scaling()
@@ -214,5 +213,5 @@ def _check_conversation(conversations: object) -> None:
             raise InputError(f"{where}: the role must be User or Assistant, not {brief(role)}")
         if not isinstance(content := message.get("content"), str):
             raise InputError(f"{where}: content must be a string, not {brief(content)}")
-        if not isinstance(images := message.get("images"), list | tuple | None):
-            raise InputError(f"{where}: images must be a list, not {brief(images)}")
+        if (images := message.get("images")) is not None:
+            listed(f"{where}: images", images)
