@@ -57,7 +57,8 @@ class DeepseekVl(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.settings = checkpoint.settings(Settings)
-        self.towers = self.settings.towers(checkpoint.tensors)
+        if checkpoint.tensors:  # they give the towers' sizes; without them only the processor is of use
+            self.towers = self.settings.towers(checkpoint.tensors)
         self.decoder = self.settings.language_config.decoder(
             "language_model.model", "language_model.lm_head", checkpoint.tensors
         )
