@@ -14,6 +14,7 @@ from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import MatrixWeight, Part, table_parameter
 from fastdeploy_vl.models.vit import squares
+from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.attention import varlen_attention
 from fastdeploy_vl.ops.dense import Activation, linear
 
@@ -196,7 +197,9 @@ class SamAttention(nn.Layer):
         terms = paddle.matmul(
             rearrange(query, f"{natural} -> {by_place}", **sizes), vectors, transpose_y=True
         )
-        return rearrange(terms, f"{by_place} -> {natural}", **sizes)
+        terms = rearrange(terms, f"{by_place} -> {natural}", **sizes)
+        # oneDNN's passes fail on a transpose, reshape and concat in a row. This clip changes no value.
+        return terms.clip() if native.in_graph(terms) else terms
 
 
 class SamBlock(nn.Layer):
