@@ -7,6 +7,7 @@ FASTDEPLOY_PYTHON ?= $(FASTDEPLOY_VENV)/bin/python
 FASTDEPLOY_INSTALLED := $(if $(filter file,$(origin FASTDEPLOY_PYTHON)),$(FASTDEPLOY_VENV)/installed)
 IN_FASTDEPLOY = $(FASTDEPLOY_PYTHON) -m tests.in_fastdeploy.sandbox '$(FASTDEPLOY_SOURCE)'
 PADDLENLP_VENV ?= .venv-paddlenlp
+PARALLEL ?= --numprocesses 2 --dist worksteal
 PORT ?= 8180
 NATIVE_SOURCES := $(shell find custom_ops tests/cuda/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
@@ -16,10 +17,10 @@ demo: $(VENV)/installed  ## Read an invoice with the real SmolVLM
 	$(BIN)/fastdeploy-vl chat HuggingFaceTB/SmolVLM-256M-Instruct "Read the text." -i tests/golden/images/page.png
 
 test: $(VENV)/installed  ## Offline: make test TESTS='-m "not download"'
-	$(BIN)/python -m pytest $(TESTS)
+	$(BIN)/python -m pytest $(PARALLEL) $(TESTS)
 
 test-cuda: $(VENV)/installed  ## Compile and emulate the CUDA kernels: needs nvcc and g++ 12, but no GPU
-	$(BIN)/python -m pytest tests/cuda $(TESTS)
+	$(BIN)/python -m pytest $(PARALLEL) tests/cuda $(TESTS)
 
 ifneq ($(filter test-fastdeploy serve-fastdeploy-cpu,$(MAKECMDGOALS)),)
 $(if $(FASTDEPLOY_SOURCE),,$(error Set FASTDEPLOY_SOURCE to a checkout of FastDeploy's release/2.6; it need not be built))

@@ -1,7 +1,14 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from fastdeploy_vl.runtime import import_paddle
+
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    # The kernels' threads spin while they wait, so each worker keeps to its own share of the cores.
+    cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
 
 import_paddle()
 pytest.register_assert_rewrite("tests.support")

@@ -161,7 +161,7 @@ def test_a_bad_call_runs_nothing(predictor, monkeypatch, method, arguments, mess
     [
         ("device", "tpu"),
         ("dtype", "int8"),
-        ("quantization", "wint8"),
+        ("quantization", "fp8"),
         ("max_model_len", 1),
         ("max_num_seqs", 0),
         ("max_num_batched_tokens", 1.5),

@@ -9,6 +9,7 @@ namespace fdvl {
 namespace {
 
 constexpr int kScratch = kBlockSums + kBlockSpare;
+constexpr int kLeastStreamBytes = 256 << 10;
 
 // Bias, activation, gate and residual, on the way from the sums to the output.
 void write_out(const Block& block) {
@@ -39,6 +40,7 @@ int share(int total, int parts, int index) { return int(int64_t{total} * index /
 void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   const FdvlMatrix& weight = problem.weight;
   const int panels = divide_up(weight.out, kPanel);
+  const int64_t bytes = panel_bytes(weight);
   const auto row_parts = [](int rows) { return divide_up(rows, kBlockRows); };
   int all_row_parts = 0;
   for (int g = 0; g < weight.groups; ++g) all_row_parts += row_parts(problem.groups[g].rows);
@@ -49,6 +51,11 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   const auto column_parts = [&](int rows) {
     const int columns = rows <= kStreamRows ? kBlockSums / kStreamRows : kBlockColumns;
     int parts = divide_up(panels, columns / kPanel >> weight.gated);
+    if (rows <= kStreamRows) {  // cores seldom read at one speed, and smaller tasks let them end together
+      const int64_t affordable = (panels << weight.gated) * bytes / kLeastStreamBytes;
+      parts = std::max(parts,
+                       int(std::min<int64_t>({affordable, divide_up(12 * threads, all_row_parts), panels})));
+    }
     while (worth_sharing && parts < panels && parts * all_row_parts % threads &&
            parts * all_row_parts < 16 * threads) {
       ++parts;
@@ -61,7 +68,6 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
     buffers.task_ends[g] = tasks;
   }
 
-  const int64_t bytes = panel_bytes(weight);
   parallel_for(threads, tasks, [&](int task, int thread) {
     const int* ends = buffers.task_ends;
     const int g = int(std::upper_bound(ends, ends + weight.groups, task) - ends);

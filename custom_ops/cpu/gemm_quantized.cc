@@ -77,11 +77,19 @@ void add_tile(const Block& block, const Span& span, int first_row, int first_pan
     channel_scales[p] = panel + block.panel_bytes / 4 - kPanel;
     sums[p] = block.panel_sums(first_panel + p * spacing) + first_row * kPanel;
   }
+  const auto prefetch = [&](int row) FDVL_INLINE_LAMBDA {
+    FDVL_UNROLL for (int p = 0; p < Panels; ++p) {
+      FDVL_UNROLL for (int line = 0; line < 4 * kPanel; line += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const char*>(words[p] + row * kPanel) + kStreamAhead + line);
+      }
+    }
+  };
   const int pitch = span.groups;
   const Inputs* inputs = span.inputs + first_row * pitch;
   for (const Inputs* end = inputs + pitch; inputs < end; ++inputs) {
     Ints dots[Rows][kVecs] = {};
-    FDVL_UNROLL for (int word = 0; word < F::kWords; ++word) {
+    FDVL_UNROLL_IF_WIDE for (int word = 0; word < F::kWords; ++word) {
+      prefetch(word);
       FDVL_UNROLL for (int pair = 0; pair < F::kPairs; ++pair) {
         FDVL_UNROLL for (int v = 0; v < kVecs; ++v) {
           const Ints codes =
@@ -105,12 +113,8 @@ void add_tile(const Block& block, const Span& span, int first_row, int first_pan
         store(sum, fma(product, splat(own.scale), load(sum)));
       }
     }
-    FDVL_UNROLL for (int p = 0; p < Panels; ++p) {
-      FDVL_UNROLL for (int line = 0; line < 4 * F::kStride; line += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const char*>(words[p]) + kStreamAhead + line);
-      }
-      words[p] += F::kStride;
-    }
+    if (CodeBits == 4) prefetch(F::kWords);
+    FDVL_UNROLL for (int p = 0; p < Panels; ++p) words[p] += F::kStride;
   }
 }
 

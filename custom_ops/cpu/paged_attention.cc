@@ -126,6 +126,8 @@ class Task {
 
   void run_singly() const {
     SingleQuery singles[kMaxSingleQueries];
+    SingleQuery::prefetch_block(block(problem_.keys, first_key_),
+                                std::min(kBlock, end_key_ - first_key_) * problem_.key_dim);
     for (int q = 0; q < queries_; ++q) {
       singles[q] = {problem_.query + row(q) * problem_.key_dim, problem_.scale, problem_.key_dim,
                     destination(q)};

@@ -17,6 +17,12 @@
 #define FDVL_INLINE_LAMBDA __attribute__((always_inline))
 #define FDVL_UNROLL _Pragma("GCC unroll 32")
 
+#if defined(__AVX2__)
+#define FDVL_UNROLL_IF_WIDE FDVL_UNROLL
+#else
+#define FDVL_UNROLL_IF_WIDE _Pragma("GCC unroll 1")  // emulated vectors would take minutes to compile
+#endif
+
 namespace fdvl {
 
 // FDVL_PORTABLE_WIDE gives the portable form AVX-512's geometry, to test that on any machine.
@@ -80,8 +86,13 @@ FDVL_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
 #elif defined(__AVX2__)
   sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
   asm("" : "+x"(sum));
-#elif defined(__x86_64__) && !defined(FDVL_PORTABLE_WIDE)
-  sum += Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__x86_64__)
+  __m128i parts[kLanes / 4];
+  FDVL_UNROLL for (int i = 0; i < kLanes / 4; ++i) {
+    parts[i] = _mm_madd_epi16(read_as<__m128i>(reinterpret_cast<char*>(&a) + 16 * i),
+                              read_as<__m128i>(reinterpret_cast<char*>(&b) + 16 * i));
+  }
+  sum += read_as<Ints>(parts);
 #else
   sum += (Ints(Bits(a) << 16) >> 16) * (Ints(Bits(b) << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif

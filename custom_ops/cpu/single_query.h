@@ -19,6 +19,12 @@ class SingleQuery {
     std::fill_n(out, dim, 0.f);
   }
 
+  // For the first keys: they are read several rows at a time, which the processor cannot foresee.
+  template <class T>
+  static void prefetch_block(const T* keys, int count) {
+    for (int i = 0; i < count; i += kCacheLine / sizeof(T)) __builtin_prefetch(keys + i);
+  }
+
   // Takes in the first `count` rows of a cache block, and prefetches the keys that come next.
   template <class T>
   void attend(const T* keys, const T* values, int count, const T* next_keys) {

@@ -45,14 +45,14 @@ def verify(folder: Path) -> list[str]:
     with progress_bar("Verifying the checksums", sum(sizes.values())) as advance:
         for name in sizes:
             try:
-                if _digest(folder / name, advance) != digests[name]:
+                if digest_of(folder / name, advance) != digests[name]:
                     faults.append(f"{name} has changed since it was written")
             except OSError as error:
                 faults.append(f"{name} cannot be read: {error.strerror}")
     return faults
 
 
-def _digest(path: Path, advance: Callable[[float], None]) -> str:
+def digest_of(path: Path, advance: Callable[[float], None]) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):

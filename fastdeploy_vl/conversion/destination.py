@@ -73,12 +73,12 @@ class Destination:
                 own = {*checksums.read(folder), checksums.CHECKSUMS}
         if foreign := sorted(path.name for path in entries if path.name not in own or path.is_dir()):
             raise InputError(
-                f"{folder} holds files that convert did not write, such as {foreign[0]}, "
+                f"{folder} holds files that fastdeploy-vl did not write, such as {foreign[0]}, "
                 "and is never overwritten: name another folder"
             )
         if not self._overwrite:
             raise InputError(
-                f"{folder} holds an earlier conversion: replace it with --overwrite (overwrite=True)"
+                f"{folder} holds an earlier result: replace it with --overwrite (overwrite=True)"
             )
         return True
 
@@ -89,7 +89,7 @@ class Destination:
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
-            raise FastDeployVLError(f"another conversion is writing {self.folder}") from None
+            raise FastDeployVLError(f"another process is writing {self.folder}") from None
         try:
             yield
         finally:

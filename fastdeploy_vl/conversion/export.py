@@ -19,7 +19,7 @@ from fastdeploy_vl.layers.loading import check_tensors, weight_bytes
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import FAMILIES, open_family
-from fastdeploy_vl.validation import brief
+from fastdeploy_vl.validation import brief, listed
 
 FORMAT_VERSION = 1
 _PROCESSOR_FILES = (
@@ -86,7 +86,7 @@ def _trace(source: Path, prefix: Path) -> dict[str, Any]:
 def _synced_digest(path: Path) -> str:
     with path.open("rb") as file:
         os.fsync(file.fileno())
-    return checksums._digest(path, lambda _size: None)
+    return checksums.digest_of(path, lambda _size: None)
 
 
 def encoder_inputs(
@@ -96,8 +96,7 @@ def encoder_inputs(
     mm_processor_kwargs: Mapping[str, Any] | None = None,
 ) -> list[dict[str, Array]]:
     """For each image, an exported encoder's inputs by name. `model` may be the export's folder."""
-    if not isinstance(images, list | tuple):
-        raise InputError(f"images must be a list, not {brief(images)}")
+    listed("images", images)
     checkpoint = open_checkpoint(model, FAMILIES, weights=False)
     processor = FAMILIES[checkpoint.config["model_type"]](checkpoint).processor()
     options = processor.with_overrides(mm_processor_kwargs)

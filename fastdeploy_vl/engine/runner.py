@@ -19,6 +19,8 @@ from fastdeploy_vl.models.features import ImageFeatures
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 
+_HUGE_PAGE = 2 << 20
+_HUGE_PAGE_BLOCK_BYTES = 64 << 10  # huge pages speed attention up, but smaller blocks would leave them empty
 _KEPT_RECORDINGS = 3  # each holds a step's buffers, and making one costs no more than a plain step
 
 
@@ -29,9 +31,9 @@ class Runner:
         self._model, self._device = model, model.placement.device
         self.images = ImageFeatures(model.image_encoder, model.placement)
         self._max_blocks = math.ceil(plan.context / BLOCK_SIZE)
-        shapes, dtype = cache_block_shapes(model.config.attention), model.placement.cache.name
+        shapes = cache_block_shapes(model.config.attention)
         self._caches = [
-            [paddle.empty([plan.blocks, *s], dtype) for s in shapes] for _ in range(model.config.layers)
+            [self._cache(plan.blocks, shape) for shape in shapes] for _ in range(model.config.layers)
         ]
         self._kernels = native.library() if model.placement.panel_width else None
         self._recordings: OrderedDict[int, tuple[Batch, native.Recording]] = OrderedDict()
@@ -54,6 +56,15 @@ class Runner:
         return to_array(
             self._model.head(paddle.gather(hidden, to_tensor(rows, self._device))).astype("float32")
         )
+
+    def _cache(self, blocks: int, shape: tuple[int, ...]) -> Tensor:
+        dtype = self._model.placement.cache
+        if self._device == "cpu" and math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BLOCK_BYTES:
+            size = blocks * math.prod(shape) * dtype.itemsize
+            memory = np.empty(size + _HUGE_PAGE, np.uint8)  # NumPy asks for huge pages
+            start = -memory.ctypes.data % _HUGE_PAGE
+            return to_tensor(memory[start : start + size].view(dtype).reshape(blocks, *shape))
+        return paddle.empty([blocks, *shape], dtype.name)
 
     def _batch(self, chunks: Sequence[Chunk], tokens: int) -> Batch:
         batch = Batch(len(chunks), tokens, self._max_blocks, self._model.config.rope)

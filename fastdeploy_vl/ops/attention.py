@@ -29,10 +29,7 @@ def varlen_attention_reference(qkv: Tensor, cu_seqlens: Tensor, heads: int, scal
 
 
 def _varlen_attention_graph(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) -> Tensor:
-    """For sequences of one length: tiles, windows or a single image. Scores are held for a head at a time.
-
-    It is unrolled because Paddle's predictor can hang in a `while` operator.
-    """
+    """For sequences of one length: tiles, windows or a single image. One head's scores are held at a time."""
     width, sequences = qkv.shape[1] // 3, paddle.shape(cu_seqlens)[0] - 1
     parts = qkv.reshape([sequences, -1, 3 * width]).split(3 * heads, axis=2)
     outputs = [

@@ -133,7 +133,7 @@ def test_a_kill_between_the_renames_loses_nothing(earlier, tmp_path):
 def test_one_conversion_at_a_time(tmp_path):
     with Destination(tmp_path / "out", overwrite=False).draft(0) as draft:
         (draft / "file").touch()
-        with pytest.raises(FastDeployVLError, match="another conversion is writing"):
+        with pytest.raises(FastDeployVLError, match="another process is writing"):
             convert(SOURCE, tmp_path / "out")
     assert list(tree(tmp_path / "out")) == [tmp_path / "out" / "file"]
 

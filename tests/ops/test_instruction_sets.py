@@ -30,7 +30,7 @@ def test_lesser_instruction_sets(instruction_set):
 
 @pytest.mark.skipif("avx512" in supported_instruction_sets(), reason="the real one is tested")
 def test_the_geometry_of_avx512():
-    run_tests(OP_TESTS, "portable", "-DFDVL_PORTABLE_WIDE -Wno-psabi")
+    run_tests(OP_TESTS, "portable", "-O1 -DFDVL_PORTABLE_WIDE -Wno-psabi")
 
 
 def test_the_references_alone():

@@ -57,11 +57,15 @@ class DeepseekVl(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.settings = checkpoint.settings(Settings)
-        if checkpoint.tensors:  # they give the towers' sizes; without them only the processor is of use
-            self.towers = self.settings.towers(checkpoint.tensors)
+        if checkpoint.tensors:  # they give the towers' sizes, which a processor alone does not need
+            self.settings.towers(checkpoint.tensors)  # refuses a bad config now
         self.decoder = self.settings.language_config.decoder(
             "language_model.model", "language_model.lm_head", checkpoint.tensors
         )
+
+    @property
+    def towers(self) -> Towers:
+        return self.settings.towers(self.checkpoint.tensors)
 
     def processor(self) -> DeepseekVlProcessor:
         return DeepseekVlProcessor(self.checkpoint, self.settings)

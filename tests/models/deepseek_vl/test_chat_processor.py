@@ -120,7 +120,7 @@ def test_no_weights_are_needed_or_fetched(tmp_path, monkeypatch):
     for model in (folder, "someone/model"):
         assert VLChatProcessor.from_pretrained(model).image_id == 592
     assert patterns
-    assert all(pattern.endswith((".json", ".jinja")) for pattern in patterns)
+    assert all(pattern.endswith((".json", ".jinja", "tokenizer.model", "merges.txt")) for pattern in patterns)
 
 
 @pytest.mark.parametrize("model", [checkpoint_of("deepseek-vl-hf"), "no such folder", None])
