@@ -20,7 +20,7 @@ test: $(VENV)/installed  ## Offline: make test TESTS='-m "not download"'
 	$(BIN)/python -m pytest $(PARALLEL) $(TESTS)
 
 test-cuda: $(VENV)/installed  ## Compile and emulate the CUDA kernels: needs nvcc and g++ 12, but no GPU
-	$(BIN)/python -m pytest $(PARALLEL) tests/cuda $(TESTS)
+	$(BIN)/python -m pytest tests/cuda $(TESTS)
 
 ifneq ($(filter test-fastdeploy serve-fastdeploy-cpu,$(MAKECMDGOALS)),)
 $(if $(FASTDEPLOY_SOURCE),,$(error Set FASTDEPLOY_SOURCE to a checkout of FastDeploy's release/2.6; it need not be built))
