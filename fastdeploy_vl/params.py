@@ -1,16 +1,19 @@
 """How a reply is generated."""
 
 import contextlib
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
+from typing import Any
 
 from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.validation import brief, whole_number
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
+MAX_SCHEMA_LENGTH = 1 << 20
 
 _RANGES = {
     "temperature": (0, math.inf),
@@ -41,6 +44,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0  # these two count the reply alone
     presence_penalty: float = 0.0
     skip_special_tokens: bool | None = None  # None: skip them, but for markers such as grounding's
+    response_format: Mapping[str, Any] | None = field(default=None, hash=False)  # as OpenAI's API takes it
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
@@ -57,10 +61,42 @@ class SamplingParams:
             raise InputError(f"stop_token_ids must be a list of ids, not {brief(self.stop_token_ids)}")
         ids = tuple(whole_number("each of stop_token_ids", token, 0) for token in self.stop_token_ids or ())
         object.__setattr__(self, "stop_token_ids", ids)
+        if json_schema(self.response_format) is not None and self.ignore_eos:
+            raise InputError("ignore_eos cannot go with a JSON response_format: nothing may follow the JSON")
 
     @property
     def greedy(self) -> bool:
         return self.temperature < 1e-5 or self.top_p == 0 or self.top_k == 1
+
+
+def json_schema(response_format: object) -> dict[str, Any] | None:
+    """A copy of the schema that a `response_format` asks for; None for free text."""
+    if response_format is None:
+        return None
+    kind = response_format.get("type") if isinstance(response_format, Mapping) else None
+    if not isinstance(response_format, Mapping) or kind not in ("text", "json_object", "json_schema"):
+        raise InputError(
+            f"response_format needs the type text, json_object or json_schema; got {brief(response_format)}"
+        )
+    for key, value in response_format.items():
+        if value is not None and key not in ("type", kind):
+            raise InputError(f"response_format of the type {kind} has no {brief(key)}")
+    if kind != "json_schema":
+        return None if kind == "text" else {"type": "object"}
+    wrapper = response_format.get("json_schema")
+    if not isinstance(wrapper, Mapping) or not isinstance(wrapper.get("schema"), Mapping):
+        raise InputError('response_format needs "json_schema": {"schema": {...}}')
+    try:
+        text = json.dumps(dict(wrapper["schema"]), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"response_format has a schema that is not JSON: {error}") from None
+    if len(text) > MAX_SCHEMA_LENGTH:
+        raise InputError(
+            f"response_format has too long a schema: the limit is {MAX_SCHEMA_LENGTH:,} characters"
+        )
+    schema: dict[str, Any] = json.loads(text)
+    schema.pop("x-guidance", None)  # options for the compiler, which could loosen the schema
+    return schema
 
 
 def _number(name: str, value: object, least: float, most: float) -> float:

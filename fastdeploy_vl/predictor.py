@@ -6,7 +6,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from fastdeploy_vl.validation import brief, listed, whole_number
 
 ProcessorKwargs = Mapping[str, Any] | None
 
+_Self = TypeVar("_Self", bound="Predictor")
 _GREEDY = SamplingParams(temperature=0)
 _MAX_THREADS = 1024
 _IMAGES_AT_ONCE = 8  # in `encode_images`: bounds the pixels held, and the pause for other requests
@@ -219,7 +220,7 @@ class Predictor:
         """Frees the model. Requests that are still open fail."""
         self._close()
 
-    def __enter__(self) -> "Predictor":
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *_exception: object) -> None:
@@ -251,10 +252,11 @@ class Predictor:
             )
         return prompt
 
+    def _generation(self, prompt: Prompt, params: SamplingParams | None) -> Generation:
+        return Generation(self._within_vocabulary(prompt), _checked(params), self._processor, self._context)
+
     def _start(self, prompt: Prompt, params: SamplingParams | None) -> "Stream":
-        request = Generation(
-            self._within_vocabulary(prompt), _checked(params), self._processor, self._context
-        )
+        request = self._generation(prompt, params)
         self._engine.submit(request)
         return Stream(request, self)
 

@@ -34,3 +34,5 @@ class Piece:
     text: str
     token_ids: list[int]
     reply: Reply | None = None  # on the last piece
+    logprobs: list[dict[int, float]] | None = None  # as in `Reply`, for `token_ids`
+    token_logprobs: list[float] | None = None

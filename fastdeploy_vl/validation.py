@@ -37,6 +37,16 @@ def listed(name: str, value: object) -> Sequence[Any]:
     return value
 
 
+def depth_exceeds(value: object, levels: int) -> bool:
+    """Whether lists and dicts are nested more than `levels` deep. It takes no recursion."""
+    containers: list[Any] = [[value]]
+    for _ in range(levels + 1):
+        members = (item for c in containers for item in (c.values() if isinstance(c, Mapping) else c))
+        if not (containers := [item for item in members if isinstance(item, dict | list | tuple)]):
+            return False
+    return True
+
+
 def parse(
     schema: type[Model], values: Mapping[str, object], source: str, error: type[FastDeployVLError]
 ) -> Model:

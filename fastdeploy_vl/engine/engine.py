@@ -14,7 +14,7 @@ from fastdeploy_vl.engine.request import Request
 from fastdeploy_vl.engine.runner import Runner
 from fastdeploy_vl.engine.scheduler import Scheduler
 from fastdeploy_vl.engine.tasks import Encoding
-from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.errors import FastDeployVLError, InputError
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.ops import native
 
@@ -22,13 +22,13 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """`submit` and `close` may be called from any thread."""
+    """`submit` and `close` may be called, and `stopped` read, from any thread."""
 
     def __init__(self, model: EmbeddedModel, plan: CachePlan, scheduler: Scheduler, threads: int) -> None:
         self.scheduler = scheduler
         self._inbox: queue.SimpleQueue[Request[Any] | None] = queue.SimpleQueue()  # None only wakes
         self._encodings: list[Encoding] = []  # they need no cache, so they bypass the scheduler
-        self._stopped = ""  # why, once it has
+        self.stopped = ""  # why, once it has
         self._thread = threading.Thread(
             target=self._serve, args=(model, plan, threads), name="engine", daemon=True
         )
@@ -41,17 +41,17 @@ class Engine:
 
     def close(self) -> None:
         """Fails the requests that are still open, and frees the model."""
-        self._stopped = self._stopped or "the predictor is closed"
+        self.stopped = self.stopped or "the predictor is closed"
         for request in [*self.scheduler.running, *self._encodings]:
-            request.fail(self._stopped)  # now, to cut short an image's encoding
+            request.fail(self.stopped)  # now, to cut short an image's encoding
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _check_running(self) -> None:
-        if not self._thread.is_alive() or self._stopped:
+        if not self._thread.is_alive() or self.stopped:
             raise FastDeployVLError(
-                self._stopped or "a predictor does not survive a fork: make one in each process"
+                self.stopped or "a predictor does not survive a fork: make one in each process"
             )
 
     def _serve(self, model: EmbeddedModel, plan: CachePlan, threads: int) -> None:
@@ -61,18 +61,18 @@ class Engine:
             native.set_threads(threads)
             runner = Runner(model, plan)
             with paddle.no_grad():
-                while not self._stopped:
+                while not self.stopped:
                     self._collect(wait=not (scheduler.running or scheduler.waiting or self._encodings))
                     self._encode(runner)
                     self._step(runner)
                     scheduler.retire()
         except BaseException as error:
-            self._stopped = f"the engine stopped: {error!r}"
+            self.stopped = f"the engine stopped: {error!r}"
             raise
         finally:
             self._collect(wait=False)
             for request in (*scheduler.running, *scheduler.waiting, *self._encodings):
-                request.fail(self._stopped)
+                request.fail(self.stopped)
             scheduler.retire()
 
     def _collect(self, *, wait: bool) -> None:
@@ -120,4 +120,4 @@ def _failing(requests: Iterable[Request[Any]]) -> Iterator[None]:
         logger.debug("A request failed", exc_info=True)
         reason = str(error) if isinstance(error, FastDeployVLError) else f"the model failed: {error!r}"
         for request in requests:
-            request.fail(reason)
+            request.fail(reason, InputError if isinstance(error, InputError) else FastDeployVLError)

@@ -2,6 +2,7 @@
 
 import queue
 import time
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastdeploy_vl.dtypes import Array
@@ -12,7 +13,7 @@ Output = TypeVar("Output")
 
 
 class Request(Generic[Output]):
-    """Only `fail`, `cancel` and `receive` may be called from outside the engine's thread."""
+    """Only `fail`, `cancel`, `receive` and `received` may be called from outside the engine's thread."""
 
     def __init__(self, prompt: Prompt) -> None:
         self.prompt = prompt
@@ -26,7 +27,8 @@ class Request(Generic[Output]):
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
         self.features: dict[bytes, Any] = {}  # by image key, until the image's last row has been read
-        self._outputs: queue.SimpleQueue[Output | str] = queue.SimpleQueue()  # a str is why it failed
+        self._outputs: queue.SimpleQueue[Output | FastDeployVLError] = queue.SimpleQueue()
+        self.listener: Callable[[bool], object] = bool  # told of each output, and whether it is the last
 
     def accept(self, logits: Array) -> None:
         """Takes the logits at `next_logits`; may extend `token_ids`, emit output, and finish."""
@@ -37,10 +39,12 @@ class Request(Generic[Output]):
 
     def emit(self, output: Output) -> None:
         self._outputs.put(output)
+        self.listener(self.finished)
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, kind: type[FastDeployVLError] = FastDeployVLError) -> None:
         self.finished = True
-        self._outputs.put(reason)
+        self._outputs.put(kind(reason))
+        self.listener(True)
 
     def cancel(self) -> None:
         self.fail("the request was cancelled")
@@ -48,9 +52,14 @@ class Request(Generic[Output]):
     def receive(self) -> Output:
         """Waits for the next output."""
         output = self._outputs.get()
-        if isinstance(output, str):
-            raise FastDeployVLError(output)
+        if isinstance(output, FastDeployVLError):
+            raise type(output)(*output.args)  # a new one: this frame would keep the old one in a cycle
         return output
+
+    def received(self) -> Iterator[Output]:
+        """The outputs that are there already."""
+        while not self._outputs.empty():
+            yield self.receive()
 
 
 class Chunk(NamedTuple):

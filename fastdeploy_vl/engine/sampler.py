@@ -40,8 +40,10 @@ class Sampler:
         self._prompt_ids = np.unique(prompt_ids) if params.repetition_penalty != 1 else None
         self._counts: dict[int, int] = {}
 
-    def sample(self, logits: Array) -> int:
+    def sample(self, logits: Array, allowed: Array | None = None) -> int:
         logits = self._penalized(logits)
+        if allowed is not None:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
         token = int(logits.argmax())
         check_finite(logits[token])
         if not self._params.greedy:
@@ -79,4 +81,4 @@ class Sampler:
         # changes when the logits do in their last bits. The clocks are float64: one float32 clock in
         # 2**23 is zero, and would win whatever its weight.
         clocks = self._random.standard_exponential(len(weights))
-        return int(np.where(weights >= max(floor, params.min_p), weights / clocks, -1).argmax())
+        return int(np.where(weights >= max(floor, params.min_p, 1e-45), weights / clocks, -1).argmax())

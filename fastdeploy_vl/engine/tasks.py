@@ -6,12 +6,13 @@ from typing import Any
 
 from fastdeploy_vl.arrays import to_array
 from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.engine.grammar import Grammar
 from fastdeploy_vl.engine.request import Request
 from fastdeploy_vl.engine.sampler import Sampler, best_entries, log_softmax
 from fastdeploy_vl.engine.text import TextStream
 from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.inputs.prompt import Prompt
-from fastdeploy_vl.params import SamplingParams
+from fastdeploy_vl.params import SamplingParams, json_schema
 from fastdeploy_vl.reply import FinishReason, Piece, Reply, Timings
 
 
@@ -29,6 +30,8 @@ class Generation(Request[Piece]):
         self._hidden_ids = {None: special - processor.kept_ids, True: special, False: frozenset()}[
             params.skip_special_tokens
         ]
+        schema = json_schema(params.response_format)
+        self._grammar = None if schema is None else Grammar(schema, processor, self._hidden_ids)
         self._sampler = Sampler(params, prompt.token_ids)
         self._text = TextStream(processor.tokenizer.decode, params.stop or ())
         self._logprobs: list[dict[int, float]] = []
@@ -36,7 +39,7 @@ class Generation(Request[Piece]):
         self._first_token = 0.0
 
     def accept(self, logits: Array) -> None:
-        token = self._sampler.sample(logits)
+        token = self._sampler.sample(logits, self._grammar.allowed(len(logits)) if self._grammar else None)
         self.token_ids.append(token)
         self._first_token = self._first_token or time.perf_counter() - self.queued_at
         if self._top is not None:
@@ -47,11 +50,22 @@ class Generation(Request[Piece]):
         is_stop = token in self._stop_ids
         text = "" if is_stop or token in self._hidden_ids else self._text.add(token)
         if not (is_stop or self._text.stopped or len(self.token_ids) >= self._max_length):
-            return self.emit(Piece(text, [token]))
+            if self._grammar:
+                self._grammar.advance(token)
+            return self._emit_piece(text)
         self.finished = True
         text += self._text.flush()
-        return self.emit(
-            Piece(text, [token], self._reply("stop" if is_stop or self._text.stopped else "length"))
+        return self._emit_piece(text, self._reply("stop" if is_stop or self._text.stopped else "length"))
+
+    def _emit_piece(self, text: str, reply: Reply | None = None) -> None:
+        self.emit(
+            Piece(
+                text,
+                self.token_ids[-1:],
+                reply,
+                self._logprobs[-1:] or None,
+                self._token_logprobs[-1:] or None,
+            )
         )
 
     def _reply(self, finish_reason: FinishReason) -> Reply:

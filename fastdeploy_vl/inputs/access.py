@@ -49,8 +49,8 @@ class ImageAccess:
         """Both variables, even if empty, so that an inherited one allows nothing more."""
         return {FOLDER_VARIABLE: str(self.folder or ""), HOSTS_VARIABLE: ",".join(sorted(self.hosts))}
 
-    def fetch(self, location: str | os.PathLike[str]) -> bytes:
-        return fetching.fetch(location, self._read_file, self._check_url)
+    def fetch(self, location: str | os.PathLike[str], download_bytes: int | None = None) -> bytes:
+        return fetching.fetch(location, self._read_file, self._check_url, download_bytes)
 
     def _check_url(self, url: str) -> None:
         if not self.hosts:

@@ -2,11 +2,14 @@
 
 import base64
 import binascii
+import contextlib
 import http.client
 import os
+import socket
+import threading
 import urllib.parse
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import monotonic
 from typing import IO, Any
@@ -21,6 +24,7 @@ def fetch(
     location: str | os.PathLike[str],
     read_file: Callable[[str], bytes] | None = None,
     check_url: Callable[[str], None] = lambda url: None,
+    download_bytes: int | None = None,
 ) -> bytes:
     """Reads a path, or a `file:`, `data:`, `http:` or `https:` URL.
 
@@ -31,7 +35,7 @@ def fetch(
         if scheme == "data":
             return _decode_data_url(str(location))
         if scheme in ("http", "https"):
-            return _download(str(location), check_url)
+            return _download(str(location), check_url, download_bytes)
         if scheme == "file":
             location = _file_url_path(str(location))
         elif scheme and "://" in str(location):
@@ -46,9 +50,10 @@ def fetch(
         raise InputError(f"cannot be read: {cause}") from None
 
 
-def check_size(size: int) -> None:
-    if size > MAX_IMAGE_BYTES:
-        raise InputError(f"the file is too large: the limit is {MAX_IMAGE_BYTES >> 20} MiB")
+def check_size(size: int, most: int | None = None) -> None:
+    if size > (most := most or MAX_IMAGE_BYTES):
+        limit = f"{most:,} bytes" if most % 2**20 else f"{most >> 20} MiB"
+        raise InputError(f"the file is too large: the limit is {limit}")
 
 
 def _file_url_path(url: str) -> str:
@@ -93,25 +98,70 @@ class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
         return super().redirect_request(req, fp, code, msg, headers, newurl)
 
 
+class _Watchdog(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    """Cuts its connections when time is up. A timeout alone starts anew with every byte."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sockets: list[socket.socket] = []
+        self._timer = threading.Timer(DOWNLOAD_SECONDS, self._cut)
+        self._timer.daemon = True
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self._timer.start()
+        try:
+            yield
+        finally:
+            self._timer.cancel()
+            self._timer.join()
+            for own in self._sockets:
+                own.close()
+
+    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> Any:
+        def connection(*arguments: Any, **keywords: Any) -> Any:
+            made = http_class(*arguments, **keywords)
+            made._create_connection = self._connect
+            return made
+
+        return super().do_open(connection, req, **options)
+
+    def _connect(self, *arguments: Any) -> socket.socket:
+        made = socket.create_connection(*arguments)
+        self._sockets.append(made.dup())  # TLS takes the original over
+        if self._timer.finished.is_set():
+            self._cut()
+        return made
+
+    def _cut(self) -> None:
+        for own in self._sockets:
+            with contextlib.suppress(OSError):
+                own.shutdown(socket.SHUT_RDWR)
+
+
 def _check_time(deadline: float) -> None:
     if monotonic() > deadline:
         raise InputError(f"the download took more than {DOWNLOAD_SECONDS} seconds")
 
 
-def _download(url: str, check_url: Callable[[str], None]) -> bytes:
+def _download(url: str, check_url: Callable[[str], None], most: int | None) -> bytes:
     quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
     check_url(quoted)
     request = urllib.request.Request(quoted, headers={"User-Agent": "fastdeploy-vl"})
     deadline = monotonic() + DOWNLOAD_SECONDS
     data = bytearray()
-    opener = urllib.request.build_opener(_CheckedRedirects(check_url, deadline))
-    with opener.open(request, timeout=DOWNLOAD_SECONDS) as response:
-        promised = int(response.headers.get("Content-Length", 0))
-        check_size(promised)
-        while chunk := response.read1(1 << 20):
-            data += chunk
-            check_size(len(data))
-            _check_time(deadline)
+    watchdog = _Watchdog()
+    opener = urllib.request.build_opener(_CheckedRedirects(check_url, deadline), watchdog)
+    try:
+        with watchdog.watching(), opener.open(request, timeout=DOWNLOAD_SECONDS) as response:
+            promised = int(response.headers.get("Content-Length", 0))
+            check_size(promised, most)
+            while chunk := response.read1(1 << 20):
+                data += chunk
+                check_size(len(data), most)
+                _check_time(deadline)
+    finally:
+        _check_time(deadline)  # a cut connection looks like any other failure, or like the end
     if len(data) < promised:
         raise InputError(f"the download broke off after {len(data)} of {promised} bytes")
     return bytes(data)

@@ -74,6 +74,9 @@ class Patching:
             grid = [math.ceil(side * grow / unit) for side in size]
         return grid[0], grid[1]
 
+    def pixels(self, grid: Size) -> int:
+        return math.prod(grid) * (self.patch * self.merge) ** 2
+
     def places(self, grid: Size) -> Array:
         """[patches, 2]: each patch's row and column."""
         raster = np.indices((grid[1] * self.merge, grid[0] * self.merge))

@@ -50,6 +50,7 @@ class ImagePlan:
     inputs: Callable[[Image.Image], dict[str, Array]]
     rows: Array | None = None  # which of the tokens take features; None for all
     positions: Array | None = None  # as in `Expansion`
+    pixels: int = 0  # after resizing, where the options can change that
 
     def expansion(self) -> Expansion:
         rows = np.arange(len(self.token_ids)) if self.rows is None else self.rows
@@ -85,6 +86,7 @@ class Processor(ABC, Generic[OptionsT]):
     ) -> None:
         self.tokenizer, self.options = tokenizer, options
         self.access: ImageAccess | None = None  # a server's limits; without them anything is opened
+        self._max_pixels: int | None = None
         self.encoder_fingerprint = b""  # of the encoder whose embeddings are accepted
         self.placeholder_id = tokenizer.id_of(self.placeholder)
         self.bos_ids = [tokenizer.id_of(bos_token)] if bos_token else []
@@ -101,6 +103,10 @@ class Processor(ABC, Generic[OptionsT]):
     @abstractmethod
     def plan(self, size: tuple[int, int], options: OptionsT, image_count: int) -> ImagePlan:
         """For an image of this (width, height), in a prompt that has `image_count` in all."""
+
+    def limit_pixels(self, most: int) -> None:
+        """From now on, refuses an image that the options would resize to more."""
+        self._max_pixels = most
 
     def with_overrides(self, overrides: Mapping[str, Any] | None) -> OptionsT:
         if overrides is None:
@@ -187,6 +193,11 @@ class Processor(ABC, Generic[OptionsT]):
         if not isinstance(source, ImageEmbedding):
             image = load_image(source, label, self.access)
             plan = self.plan(image.size, options, count)
+            if self._max_pixels and plan.pixels > self._max_pixels:
+                raise InputError(
+                    f"{label}: these options resize it to {plan.pixels:,} pixels, "
+                    f"and the limit is {self._max_pixels:,} (--max-image-pixels)"
+                )
             return plan.expansion(), functools.partial(plan.place, image)
         embedding = source._crowded if source._crowded and self.crowd and count >= self.crowd else source
         features, expansion = (

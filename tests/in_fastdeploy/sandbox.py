@@ -96,7 +96,10 @@ def main(source, action, *arguments):
             model, port, *flags = arguments
             checkpoint = open_family(model).checkpoint.folder.resolve()  # while the network can be reached
             command = [sys.executable, "-m", "fastdeploy_vl", "serve", str(checkpoint), "--port", port]
-            command, folder = [*command, "--served-model-name", model, *SERVER_FLAGS, *flags], scratch
+            command, folder = (
+                [*command, "--engine=fastdeploy", "--served-model-name", model, *SERVER_FLAGS, *flags],
+                scratch,
+            )
             if prefix:
                 descriptors = [socket.create_server(("127.0.0.1", int(port))).detach()]
                 command = [sys.executable, __file__, "--relay", str(descriptors[0]), *command]

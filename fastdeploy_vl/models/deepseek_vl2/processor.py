@@ -85,7 +85,7 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
             factors = scaling(options.image_mean, options.image_std) if options.normalize else scaling(0, 1)
             return {"pixels": np.concatenate(views), "scaling": factors, "order": order}
 
-        return ImagePlan([self.placeholder_id] * len(order), inputs)
+        return ImagePlan([self.placeholder_id] * len(order), inputs, pixels=canvas[0] * canvas[1])
 
     def _row_order(self, columns: int, rows: int) -> Array:
         """For each of the image's tokens, its row in the encoder's table."""

@@ -36,5 +36,7 @@ class DotsOcrProcessor(Processor[AreaOptions]):
     def plan(self, size: tuple[int, int], options: AreaOptions, image_count: int) -> ImagePlan:
         grid = self._patching.token_grid(size, options)
         return ImagePlan(
-            [self.placeholder_id] * math.prod(grid), lambda image: self._patching.inputs(image, grid, options)
+            [self.placeholder_id] * math.prod(grid),
+            lambda image: self._patching.inputs(image, grid, options),
+            pixels=self._patching.pixels(grid),
         )

@@ -41,7 +41,12 @@ class PaddleOcrVlProcessor(Processor[AreaOptions]):
             return patching.inputs(image, grid, options) | {"corners": corners, "corner_weights": weights}
 
         positions = np.indices((1, rows, columns)).reshape(3, -1)
-        return ImagePlan([self.placeholder_id] * (rows * columns), inputs, positions=positions)
+        return ImagePlan(
+            [self.placeholder_id] * (rows * columns),
+            inputs,
+            positions=positions,
+            pixels=patching.pixels(grid),
+        )
 
 
 def _bilinear(places: Array, side: int) -> tuple[Array, Array]:

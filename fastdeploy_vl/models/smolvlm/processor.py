@@ -81,7 +81,9 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
         ]
         text = ("\n".join(lines) + "\n\n" if split else "") + f"{_FENCE}<global-img>{features}{_FENCE}"
         ids = self.tokenizer.encode(text)
-        return ImagePlan(ids, inputs, np.flatnonzero(np.equal(ids, self.placeholder_id)))
+        return ImagePlan(
+            ids, inputs, np.flatnonzero(np.equal(ids, self.placeholder_id)), pixels=columns * rows * tile**2
+        )
 
 
 def _other_side(size: tuple[int, int], longest: int) -> int:

@@ -1,0 +1,36 @@
+"""Something scarce that requests share, such as places in the queue. Only the event loop may use it."""
+
+import contextlib
+from collections.abc import Iterator
+
+from fastdeploy_vl.server.errors import ApiError
+
+
+class Budget:
+    def __init__(self, total: int, complaint: str = "") -> None:
+        self.total, self.used, self.complaint = total, 0, complaint
+
+    @contextlib.contextmanager
+    def share(self) -> Iterator["Share"]:
+        """What a request takes, given back on leaving."""
+        share = Share(self)
+        try:
+            yield share
+        finally:
+            self.used -= share.amount
+
+
+class Share:
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self.amount = budget, 0
+
+    def try_take(self, amount: int) -> bool:
+        if self._budget.used + amount > self._budget.total:
+            return False
+        self._budget.used += amount
+        self.amount += amount
+        return True
+
+    def take(self, amount: int) -> None:
+        if not self.try_take(amount):
+            raise ApiError(429, f"{self._budget.complaint}; try again shortly", "queue_full")

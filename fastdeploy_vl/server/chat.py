@@ -1,0 +1,116 @@
+"""POST /v1/chat/completions."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+import pydantic_core
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from fastdeploy_vl.reply import Reply
+from fastdeploy_vl.server.budget import Budget, Share
+from fastdeploy_vl.server.connection import DONE, ClientGone, Connection
+from fastdeploy_vl.server.errors import ApiError
+from fastdeploy_vl.server.metrics import Metrics
+from fastdeploy_vl.server.model import Pieces, ServedModel
+from fastdeploy_vl.server.protocol import ChatRequest, StreamOptions, parse_request
+from fastdeploy_vl.server.replies import Completion, counts
+from fastdeploy_vl.validation import brief
+
+
+class ChatCompletions:
+    """An ASGI application, since it must watch for a disconnect whether it streams or not."""
+
+    def __init__(self, model: ServedModel, names: Sequence[str], *, any_name: bool) -> None:
+        self._model, self._names, self._any_name = model, names, any_name
+        limits = model.limits
+        self._places = Budget(
+            limits.max_concurrency, f"the queue is full at {limits.max_concurrency} (--max-concurrency)"
+        )
+        self._bytes = Budget(
+            max(limits.held_bytes, 2 * limits.max_body_bytes), "the waiting requests fill their memory"
+        )
+        self.metrics = Metrics(model.engine.scheduler, self._places)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection, status = Connection(scope, receive, send), 200
+        response: Response | None = None
+
+        async def answer(body: bytes, place: Share, held: Share) -> None:
+            nonlocal response
+            chat = await asyncio.to_thread(parse_request, body)
+            del body
+            response = await self._answer(chat, connection, place, held)
+
+        try:
+            with self._places.share() as place, self._bytes.share() as held:
+                place.take(1)
+                most = self._model.limits.max_body_bytes
+                await connection.unless_gone(answer(await connection.read_body(most, held), place, held))
+        except ClientGone:
+            self.metrics.requests.labels(499).inc()
+            return
+        except Exception as error:
+            failure = ApiError.of(error)
+            status, response = failure.status, failure.response()
+            if connection.streaming:
+                with contextlib.suppress(ClientGone):
+                    await connection.send_events([failure.body()])
+        self.metrics.requests.labels(status).inc()
+        if connection.streaming:
+            with contextlib.suppress(ClientGone):
+                await connection.send_events([DONE])
+                await connection.end_events()
+        elif response:
+            await response(scope, receive, send)
+
+    def name_for(self, asked: str | None) -> str:
+        if asked in self._names:
+            return str(asked)
+        if asked and not self._any_name:
+            complaint = f"there is no model {brief(asked)}; this server has {', '.join(self._names)}"
+            raise ApiError(404, complaint, "model_not_found", "model")
+        return self._names[0]
+
+    async def _answer(
+        self, chat: ChatRequest, connection: Connection, place: Share, held: Share
+    ) -> Response | None:
+        """None once it has been streamed."""
+        completion = Completion(self.name_for(chat.model), self._model.token_bytes)
+        if chat.n > self._places.total:
+            raise ApiError(400, f"n is above --max-concurrency, {self._places.total}", param="n")
+        place.take(chat.n - 1)
+        async with self._model.completing(chat, held) as pieces:
+            if chat.stream:
+                await connection.send_events(map(completion.opening, range(chat.n)))
+                self.metrics.finished(await _stream(pieces, completion, connection, chat.stream_options))
+                return None
+            ends = {index: piece.reply async for batch in pieces for index, piece in batch if piece.reply}
+        self.metrics.finished(replies := [ends[index] for index in range(chat.n)])
+        body = await asyncio.to_thread(lambda: pydantic_core.to_json(completion.whole(replies)))
+        return Response(body, media_type="application/json")
+
+
+async def _stream(
+    pieces: Pieces, completion: Completion, connection: Connection, options: StreamOptions
+) -> list[Reply]:
+    ends, tokens = {}, 0
+    async for batch in pieces:
+        events = []
+        for index, piece in batch:
+            tokens += len(piece.token_ids)
+            if piece.reply:
+                ends[index] = piece.reply
+            if piece.text or piece.reply or piece.logprobs:
+                events.append(event := completion.step(index, piece))
+                if options.include_usage:
+                    event["usage"] = (
+                        counts(pieces.prompt_tokens, tokens) if options.continuous_usage_stats else None
+                    )
+        if events:
+            await connection.send_events(events)
+    replies = [ends[index] for index in sorted(ends)]
+    if options.include_usage:
+        await connection.send_events([completion.closing(replies)])
+    return replies

@@ -1,0 +1,85 @@
+"""One HTTP exchange with a client that may stall or leave at any time."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import Any
+
+import pydantic_core
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
+
+from fastdeploy_vl.server import limits
+from fastdeploy_vl.server.budget import Share
+from fastdeploy_vl.server.errors import ApiError
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+DONE = "[DONE]"
+
+
+class ClientGone(Exception):
+    pass
+
+
+class Connection:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._headers, self._receive, self._send = Headers(scope=scope), receive, send
+        self.streaming = False  # once it is, the status cannot change
+
+    async def read_body(self, most: int, held: Share) -> bytes:
+        headers = self._headers
+        # Any web page can make a browser post other types here without asking first.
+        foreign = "origin" in headers and not headers.get("content-type", "").startswith("application/json")
+        if foreign or headers.get("content-encoding", "identity") != "identity":
+            raise ApiError(415, "the body must be uncompressed application/json")
+        too_large = ApiError(413, f"the body is too large: the limit is {most:,} bytes (--max-body-bytes)")
+        if int(headers.get("content-length", 0)) > most:
+            raise too_large
+        chunks, size, more = [], 0, True
+        while more:
+            try:
+                message = await asyncio.wait_for(self._receive(), limits.IDLE_SECONDS)
+            except asyncio.TimeoutError:
+                raise ApiError(408, f"the body stalled for {limits.IDLE_SECONDS} seconds") from None
+            if message["type"] == "http.disconnect":
+                raise ClientGone
+            chunks.append(chunk := message.get("body", b""))
+            if (size := size + len(chunk)) > most:
+                raise too_large
+            held.take(len(chunk))
+            more = message.get("more_body", False)
+        return b"".join(chunks)
+
+    async def unless_gone(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs `work` once the body is read, and cancels it if the client leaves."""
+        working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._receive())
+        try:
+            await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            working.cancel()
+            leaving.cancel()
+            await asyncio.wait([working, leaving])
+        if working.cancelled():
+            raise ClientGone
+        working.result()
+
+    async def send_events(self, events: Iterable[Any]) -> None:
+        """Server-sent events: JSON values, or DONE."""
+        if not self.streaming:
+            self.streaming = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        lines = (DONE.encode() if event is DONE else pydantic_core.to_json(event) for event in events)
+        body = b"".join(b"data: " + line + b"\n\n" for line in lines)
+        await self._send_in_time({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def end_events(self) -> None:
+        await self._send_in_time({"type": "http.response.body"})
+
+    async def _send_in_time(self, message: Message) -> None:
+        try:
+            await asyncio.wait_for(self._send(message), limits.IDLE_SECONDS)
+        except (asyncio.TimeoutError, OSError):
+            raise ClientGone from None

@@ -1,0 +1,36 @@
+"""Failures in OpenAI's error shape."""
+
+import logging
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from fastdeploy_vl.errors import FastDeployVLError, InputError
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, FastDeployVLError):
+            return cls(400 if isinstance(error, InputError) else 500, str(error))
+        logger.error("A request failed", exc_info=error)
+        return cls(500, "the server failed; its log has the cause")
+
+    def body(self) -> dict[str, Any]:
+        message = str(self).encode(errors="backslashreplace").decode()
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))

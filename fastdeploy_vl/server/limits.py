@@ -1,0 +1,20 @@
+"""What one request, and all of them together, may ask of the server."""
+
+from dataclasses import dataclass
+
+MAX_JSON_DEPTH = 64
+MAX_JSON_COMMAS = 1_000_000  # bounds the number of values, and so the time for which parsing holds the GIL
+MAX_CHOICES = 32
+MAX_TOP_LOGPROBS = 20
+IDLE_SECONDS = 60  # for which a client may stop sending its body, or stop reading its reply
+
+
+@dataclass(frozen=True)
+class ServerLimits:
+    """Each but `held_bytes` is a flag of `serve`."""
+
+    max_body_bytes: int = 64 << 20
+    max_images: int = 32
+    max_image_pixels: int = 1 << 24  # after resizing; dots.ocr's own maximum is 11.3 million
+    max_concurrency: int = 1024  # choices that are running or waiting
+    held_bytes: int = 2 << 30  # for all waiting bodies and downloads; half as much again for prepared pixels

@@ -1,0 +1,85 @@
+"""The server's socket and process."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.server import limits
+from fastdeploy_vl.server.model import ServedModel
+
+logger = logging.getLogger(__name__)
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none reuses one as it closes
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Not yet listening: a taken port shows before the model loads, and no client waits for that."""
+    with contextlib.ExitStack() as on_failure:
+        try:
+            found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+            family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"cannot listen on {host} port {port}: {error}") from None
+        on_failure.pop_all()
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """On SIGTERM or Ctrl-C it takes no new requests, and ends after the accepted ones."""
+
+    def __init__(self, app: ASGIApp, model: ServedModel) -> None:
+        options = {"log_level": "warning", "lifespan": "off", "ws": "none", "server_header": False}
+        super().__init__(uvicorn.Config(app, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **options))  # type: ignore[arg-type]
+        self._model = model
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        dropping = asyncio.ensure_future(self._drop_stalled_clients())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            dropping.cancel()
+
+    async def _drop_stalled_clients(self) -> None:
+        """A client that never reads its finished reply would keep the process alive."""
+        scheduler, idle = self._model.engine.scheduler, 0.0
+        while idle <= limits.IDLE_SECONDS:
+            await asyncio.sleep(0.25)
+            idle = 0 if scheduler.running or scheduler.waiting else idle + 0.25
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def run(app: ASGIApp, model: ServedModel, listener: socket.socket) -> None:
+    _allow_more_connections()
+    try:
+        listener.listen(2048)
+    except OSError as error:  # another server took the port while the model loaded
+        raise InputError(f"cannot listen on {url_of(listener)}: {error}") from None
+    server = Server(app, model)
+    # uvicorn raises the signal again once it has shut down; this handler makes that a clean exit.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    logger.info("Serving on %s", url_of(listener))
+    server.run([listener])
+
+
+def _allow_more_connections() -> None:
+    """The usual soft limit of 1,024 files is below the queue's length."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
