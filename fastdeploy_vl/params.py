@@ -13,7 +13,12 @@ from fastdeploy_vl.validation import brief, whole_number
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
-MAX_SCHEMA_LENGTH = 1 << 20
+# The schema compiler recurses along references, properties and patterns. A stack overflow ends the process.
+MAX_SCHEMA_LENGTH = 1 << 17
+MAX_SCHEMA_VALUES = 4000
+MAX_SCHEMA_NODES = 1000
+MAX_PATTERNS = 100
+MAX_PATTERN_LENGTH = 2000
 
 _RANGES = {
     "temperature": (0, math.inf),
@@ -96,7 +101,29 @@ def json_schema(response_format: object) -> dict[str, Any] | None:
         )
     schema: dict[str, Any] = json.loads(text)
     schema.pop("x-guidance", None)  # options for the compiler, which could loosen the schema
+    _check_schema_size(schema)
     return schema
+
+
+def _check_schema_size(schema: dict[str, Any]) -> None:
+    values: list[tuple[str, Any]] = [("", schema)]
+    patterns: list[str] = []
+    for key, value in values:  # it grows
+        if isinstance(value, dict):
+            values += value.items()
+            patterns += value if key == "patternProperties" else ()
+        elif isinstance(value, list):  # an enum's plain choices are cheap
+            values += [("", item) for item in value if key != "enum" or isinstance(item, dict | list)]
+        elif isinstance(value, str) and key == "pattern":
+            patterns.append(value)
+    for size, most, unit in (
+        (len(values), MAX_SCHEMA_VALUES, "JSON values"),
+        (sum(isinstance(value, dict | list) for _, value in values), MAX_SCHEMA_NODES, "objects and arrays"),
+        (len(patterns), MAX_PATTERNS, "patterns"),
+        (max(map(len, patterns), default=0), MAX_PATTERN_LENGTH, "characters in a pattern"),
+    ):
+        if size > most:
+            raise InputError(f"response_format has too large a schema: the limit is {most:,} {unit}")
 
 
 def _number(name: str, value: object, least: float, most: float) -> float:

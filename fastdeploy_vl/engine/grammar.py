@@ -1,5 +1,6 @@
 """Keeps a reply within a JSON schema while it is decoded."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from fastdeploy_vl.inputs.vocabulary import byte_vocabulary
 
 # Bounded, or a model that wants to say something else emits white space until its context is full.
 _SPACE = r"[ ]|\n[ \t]{0,20}"
+# With forcing, fixed text must be spelt as the tokenizer would, which fails if it holds an added token.
+_GRAMMAR = '%llguidance {"no_forcing": true}\nstart: %json '
 
 
 class Grammar:
@@ -22,10 +25,10 @@ class Grammar:
         """`hidden` tokens would be missing from the text, so they are never chosen."""
         self._hidden = np.fromiter(hidden - processor.stop_ids, int)
         vocabulary = byte_vocabulary(processor.tokenizer, processor.stop_ids)
+        options = {"whitespace_pattern": _SPACE, "lenient": False}
+        source = LLMatcher.grammar_from_lark(_GRAMMAR + json.dumps({**schema, "x-guidance": options}))
         try:
-            source = LLMatcher.grammar_from_json_schema(
-                dict(schema), overrides={"whitespace_pattern": _SPACE, "lenient": False}
-            )
+            LLMatcher.grammar_from_json_schema(dict(schema))  # refuses integers that parsing would round
         except ValueError as error:
             raise InputError(f"response_format has a bad schema: {error}") from None
         self._matcher = LLMatcher(
@@ -52,4 +55,4 @@ class Grammar:
         self._mask = self._matcher.compute_bitmask()
 
     def _reason(self) -> str:
-        return " ".join(self._matcher.get_error().split())[:300]
+        return " ".join(self._matcher.get_error().replace("<non-verbose/>", "").split())[:300]

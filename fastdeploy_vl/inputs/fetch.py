@@ -104,6 +104,7 @@ class _Watchdog(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
     def __init__(self) -> None:
         super().__init__()
         self._sockets: list[socket.socket] = []
+        self._expired = False
         self._timer = threading.Timer(DOWNLOAD_SECONDS, self._cut)
         self._timer.daemon = True
 
@@ -129,11 +130,12 @@ class _Watchdog(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
     def _connect(self, *arguments: Any) -> socket.socket:
         made = socket.create_connection(*arguments)
         self._sockets.append(made.dup())  # TLS takes the original over
-        if self._timer.finished.is_set():
+        if self._expired:
             self._cut()
         return made
 
     def _cut(self) -> None:
+        self._expired = True
         for own in self._sockets:
             with contextlib.suppress(OSError):
                 own.shutdown(socket.SHUT_RDWR)

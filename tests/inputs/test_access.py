@@ -151,8 +151,8 @@ def test_the_size_limit_holds(site, access, monkeypatch):
 
 
 def test_redirects_count_towards_the_deadline(site, monkeypatch):
-    clock = iter([0, fetching.DOWNLOAD_SECONDS + 1])
-    monkeypatch.setattr(fetching, "monotonic", lambda: next(clock))
+    clock = iter([0])
+    monkeypatch.setattr(fetching, "monotonic", lambda: next(clock, fetching.DOWNLOAD_SECONDS + 1))
     with pytest.raises(InputError, match="took more than"):
         LOOPBACK.fetch(f"{site.url}/to?/a.png")
     assert site.paths == ["/to?/a.png"]

@@ -1,5 +1,8 @@
 import base64
+import contextlib
+import socket
 import threading
+import time
 import urllib.parse
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -97,6 +100,36 @@ def test_a_download_has_a_deadline(site, monkeypatch):
     monkeypatch.setattr(fetching, "monotonic", lambda: next(clock))
     with pytest.raises(InputError, match="took more than"):
         fetch(f"{site}/image")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"HTTP/1.1 200 OK\r\nX-Slow: ",
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\n\r\n",
+    ],
+    ids=["headers", "chunk-size", "body"],
+)
+def test_a_reply_that_trickles_is_cut_off(start, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(fetching, "DOWNLOAD_SECONDS", 0.2)
+    sent_everything = threading.Event()
+
+    def trickle():
+        with contextlib.suppress(OSError), listener.accept()[0] as connection:
+            connection.sendall(start)
+            for _ in range(2000):
+                connection.sendall(b"0")
+                time.sleep(0.005)
+            sent_everything.set()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=trickle, daemon=True)).start()
+        with pytest.raises(InputError, match="took more than"):
+            fetch(f"http://127.0.0.1:{listener.getsockname()[1]}/")
+        thread.join()
+    assert not sent_everything.is_set()
 
 
 def test_every_source_has_the_size_limit(site, tmp_path, monkeypatch):
