@@ -124,7 +124,7 @@ REFUSED = {
     "long": ({"const": "x" * 2**17}, "131,072 characters"),
     "many values": ({"required": [f"p{i}" for i in range(4000)]}, "4,000 JSON values"),
     "long chain": (chain(500, lambda next_: {"items": next_}), "1,000 objects"),
-    "many patterns": ({"allOf": [{"pattern": "a"}] * 101}, "100 patterns"),
+    "many patterns": ({"allOf": [{"pattern": "a"}] * 11}, "10 patterns"),
     "long pattern": ({"patternProperties": {"a" * 2001: {}}}, "2,000 characters"),
 }
 
