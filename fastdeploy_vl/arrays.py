@@ -12,7 +12,10 @@ def to_tensor(array: Array, device: str = "cpu") -> paddle.Tensor:
     if array.dtype == BFLOAT16:
         array = array.view(np.uint16)  # which Paddle takes as bfloat16
     if device == "cpu":
-        return paddle.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+        # Not `paddle.Tensor(array, zero_copy=True)`, which leaks a few bytes at every call.
+        tensor = paddle._C_ops.empty([0], paddle.float32, paddle.CPUPlace())
+        tensor.get_tensor().set(array, paddle.CPUPlace(), True)
+        return tensor
     return paddle.to_tensor(array, place=device)
 
 

@@ -18,6 +18,7 @@ from fastdeploy_vl.server.limits import ServerLimits
 logger = logging.getLogger(__name__)
 
 API_KEY_VARIABLE = "FASTDEPLOY_VL_API_KEY"
+_FASTDEPLOY_KEY_VARIABLE = "FD_API_KEY"
 _EMBEDDED_ONLY = (
     "device",
     "kv_cache_bytes",
@@ -87,14 +88,8 @@ def serve(
     if model.startswith("-"):
         raise InputError(f"MODEL must come before FastDeploy's flags, such as {model}")
     keys = api_key or ([os.environ[API_KEY_VARIABLE]] if API_KEY_VARIABLE in os.environ else [])
-    # As from an unset shell variable: the server would bind every interface, or be open to all.
-    for flag, value in [
-        ("--host", host),
-        ("--served-model-name", served_model_name),
-        *(("--api-key", k) for k in keys),
-    ]:
-        if value == "":
-            raise InputError(f"{flag} is empty")
+    address = _given(host=host, port=port, served_model_name=served_model_name)
+    _refuse_empty(address, keys)
     access = ImageAccess.allowing(allowed_local_media_path, allowed_media_domains or ())
     tuning = _given(
         device=device,
@@ -120,27 +115,23 @@ def serve(
     if engine is Engine.FASTDEPLOY:
         if own:
             raise InputError(f"{own[0]} is for --engine embedded")
-        shared = _given(host=host, port=port, served_model_name=served_model_name) | tuning | limits
-        flags = [word for name, value in shared.items() for word in _words(name, value)]
-        flags += [word for key in keys for word in _words("api_key", key)]
-        return _serve_with_fastdeploy(model, [*flags, *context.args], access, dtype, dry_run, inherited)
+        given = [*(address | tuning | limits).items(), *(("api_key", key) for key in api_key or ())]
+        flags = [word for name, value in given for word in _words(name, value)] + context.args
+        secret = None if api_key else inherited.get(API_KEY_VARIABLE)
+        return _serve_with_fastdeploy(model, flags, access, dtype, dry_run, inherited, secret)
     if dry_run or context.args:
         raise InputError(
             f"the embedded engine has no {'--dry-run' if dry_run else context.args[0]}: see --help"
         )
-
     tuning |= {"dtype": dtype, "mm_processor_kwargs": options.processor_kwargs(mm_processor_kwargs)}
-    import_paddle()
-    from fastdeploy_vl.server import run
-    from fastdeploy_vl.server.app import create_app
-    from fastdeploy_vl.server.model import ServedModel
+    return _serve_embedded(model, access, ServerLimits(**limits), tuning, keys, **address)
 
-    with (
-        run.bind(host or "127.0.0.1", 8000 if port is None else port) as listener,
-        ServedModel(model, access, ServerLimits(**limits), **tuning) as served,
-    ):
-        app = create_app(served, [served_model_name or model], any_name=not served_model_name, api_keys=keys)
-        return run.run(app, served, listener)
+
+def _refuse_empty(address: dict[str, Any], keys: list[str]) -> None:
+    """As from an unset shell variable: the server would bind every interface, or be open to all."""
+    for name, value in [*address.items(), *(("api_key", key) for key in keys)]:
+        if not str(value).strip():
+            raise InputError(f"{_flag(name)} is empty")
 
 
 def _given(**values: Any) -> dict[str, Any]:
@@ -184,10 +175,43 @@ def _has_gpu() -> bool:
     return bool(native.gpus())
 
 
-def _serve_with_fastdeploy(
-    model: str, flags: list[str], access: ImageAccess, dtype: str, dry_run: bool, inherited: dict[str, str]
+def _serve_embedded(
+    model: str,
+    access: ImageAccess,
+    limits: ServerLimits,
+    tuning: dict[str, Any],
+    keys: list[str],
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    served_model_name: str | None = None,
 ) -> None:
-    """FastDeploy replaces this process, so signals and the exit status are its own."""
+    import_paddle()
+    from fastdeploy_vl.server import run
+    from fastdeploy_vl.server.app import create_app
+    from fastdeploy_vl.server.model import ServedModel
+
+    with run.bind(host, port) as listener, ServedModel(model, access, limits, **tuning) as served:
+        app = create_app(served, [served_model_name or model], any_name=not served_model_name, api_keys=keys)
+        run.run(app, served, listener)
+
+
+def _serve_with_fastdeploy(
+    model: str,
+    flags: list[str],
+    access: ImageAccess,
+    dtype: str,
+    dry_run: bool,
+    inherited: dict[str, str],
+    secret: str | None,
+) -> None:
+    """FastDeploy replaces this process, so signals and the exit status are its own.
+
+    `secret` is the environment's API key, which stays out of the command line and of what is printed.
+    """
+    if secret and "," in secret:
+        raise InputError(
+            f"{API_KEY_VARIABLE} has a comma, at which FastDeploy would split it into shorter keys"
+        )
     if not dry_run:
         check_fastdeploy()
     import_paddle()
@@ -195,7 +219,9 @@ def _serve_with_fastdeploy(
 
     launch = plan_launch(model, flags, access, dtype)
     if dry_run:
-        print(launch.shell_line())
+        assignment = f'{_FASTDEPLOY_KEY_VARIABLE}="${{{API_KEY_VARIABLE}:?}}" ' if secret else ""
+        print(assignment + launch.shell_line())
         return
     sys.stderr.flush()
-    os.execve(launch.command[0], list(launch.command), {**inherited, **launch.variables})
+    key = {_FASTDEPLOY_KEY_VARIABLE: secret} if secret else {}
+    os.execve(launch.command[0], list(launch.command), {**inherited, **launch.variables, **key})

@@ -50,7 +50,7 @@ class ImagePlan:
     inputs: Callable[[Image.Image], dict[str, Array]]
     rows: Array | None = None  # which of the tokens take features; None for all
     positions: Array | None = None  # as in `Expansion`
-    pixels: int = 0  # after resizing, where the options can change that
+    pixels: int = 0  # after resizing
 
     def expansion(self) -> Expansion:
         rows = np.arange(len(self.token_ids)) if self.rows is None else self.rows

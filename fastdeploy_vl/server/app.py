@@ -105,5 +105,5 @@ class _RequireKey:
 
     def _admits(self, scope: Scope) -> bool:
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        token = given.strip().encode("latin-1")
+        token = given.encode("latin-1").strip()
         return scheme.lower() == "bearer" and any(hmac.compare_digest(token, key) for key in self._keys)

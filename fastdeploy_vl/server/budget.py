@@ -7,8 +7,8 @@ from fastdeploy_vl.server.errors import ApiError
 
 
 class Budget:
-    def __init__(self, total: int, complaint: str = "") -> None:
-        self.total, self.used, self.complaint = total, 0, complaint
+    def __init__(self, total: int, unit: str, complaint: str = "") -> None:
+        self.total, self.used, self.unit, self.complaint = total, 0, unit, complaint
 
     @contextlib.contextmanager
     def share(self) -> Iterator["Share"]:
@@ -32,5 +32,9 @@ class Share:
         return True
 
     def take(self, amount: int) -> None:
+        if self.amount + amount > self._budget.total:  # no retry could succeed
+            raise ApiError(
+                413, f"the request is too large: the limit is {self._budget.total:,} {self._budget.unit}"
+            )
         if not self.try_take(amount):
             raise ApiError(429, f"{self._budget.complaint}; try again shortly", "queue_full")

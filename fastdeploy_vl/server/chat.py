@@ -26,10 +26,14 @@ class ChatCompletions:
         self._model, self._names, self._any_name = model, names, any_name
         limits = model.limits
         self._places = Budget(
-            limits.max_concurrency, f"the queue is full at {limits.max_concurrency} (--max-concurrency)"
+            limits.max_concurrency,
+            "choices",
+            f"the queue is full at {limits.max_concurrency} (--max-concurrency)",
         )
         self._bytes = Budget(
-            max(limits.held_bytes, 2 * limits.max_body_bytes), "the waiting requests fill their memory"
+            max(limits.held_bytes, 2 * limits.max_body_bytes),
+            "bytes with its downloads",
+            "the waiting requests fill their memory",
         )
         self.metrics = Metrics(model.engine.scheduler, self._places)
 
@@ -48,11 +52,13 @@ class ChatCompletions:
                 place.take(1)
                 most = self._model.limits.max_body_bytes
                 await connection.unless_gone(answer(await connection.read_body(most, held), place, held))
-        except ClientGone:
+        except ClientGone as error:
+            _drop_frames(error)
             self.metrics.requests.labels(499).inc()
             return
         except Exception as error:
             failure = ApiError.of(error)
+            _drop_frames(error)
             status, response = failure.status, failure.response()
             if connection.streaming:
                 with contextlib.suppress(ClientGone):
@@ -90,6 +96,11 @@ class ChatCompletions:
         self.metrics.finished(replies := [ends[index] for index in range(chat.n)])
         body = await asyncio.to_thread(lambda: pydantic_core.to_json(completion.whole(replies)))
         return Response(body, media_type="application/json")
+
+
+def _drop_frames(error: Exception) -> None:
+    """They hold the body and the pixels in a cycle, which would outlast the request's budget."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
 
 
 async def _stream(

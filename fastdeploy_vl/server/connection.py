@@ -59,9 +59,9 @@ class Connection:
         try:
             await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            working.cancel()
-            leaving.cancel()
-            await asyncio.wait([working, leaving])
+            # More than once: before Python 3.12, `wait_for` loses a cancellation that comes with its result.
+            while working.cancel() | leaving.cancel():
+                await asyncio.wait([working, leaving], timeout=0.01)
         if working.cancelled():
             raise ClientGone
         working.result()

@@ -65,7 +65,7 @@ class ServedModel(Predictor):
         self.token_bytes: Callable[[int], bytes] = token_bytes(self._processor.tokenizer)
         self._downloads = ThreadPoolExecutor(_DOWNLOADS, "download")
         self._decoders = ThreadPoolExecutor(min(max(host.usable_cores(), 4), 16), "image")
-        self._pixels = Budget(limits.held_bytes // 2)
+        self._pixels = Budget(limits.held_bytes // 2, "bytes")
         self._turns = asyncio.Semaphore(2 * self._max_num_seqs)
 
     @property

@@ -1,5 +1,6 @@
 """The body of a chat completion request."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import pydantic_core
@@ -90,7 +91,8 @@ class ChatRequest(_Body):
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
         seeds = [None if self.seed is None else self.seed + index for index in range(self.n)]
-        return [SamplingParams(**dict(values, seed=seed)) for seed in seeds]
+        first = SamplingParams(**values)
+        return [replace(first, seed=seed) for seed in seeds]
 
 
 def parse_request(body: bytes) -> ChatRequest:
@@ -114,7 +116,9 @@ def _load_json(body: bytes) -> Any:
         raise ApiError(400, f"the body has too many values: the limit is {MAX_JSON_COMMAS:,} commas")
     too_deep = ApiError(400, f"the body is nested too deeply: the limit is {MAX_JSON_DEPTH} levels")
     try:
-        values = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        values = pydantic_core.from_json(
+            body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False
+        )
     except ValueError as error:
         if "recursion" in str(error):
             raise too_deep from None

@@ -108,7 +108,7 @@ def test_a_prepared_folder_keeps_its_dtype():
 
 
 def test_serve_runs_the_command_that_dry_run_prints(tmp_path, monkeypatch, capsys):
-    passed = ["--graph-optimization-config", '{"use_cudagraph": false}', "--no-enable-prefix-caching"]
+    passed = ["--no-enable-prefix-caching", "--graph-optimization-config", '{"use_cudagraph": false}']
     hosts = ["--allowed-media-domains", "b.test", "--allowed-media-domains=a.test"]
     (media := tmp_path / "it's here").mkdir()
     arguments = [MLA, *passed, "--port=8123", "--host=localhost", *hosts, "--allowed-local-media-path", media]

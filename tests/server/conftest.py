@@ -2,7 +2,8 @@ import contextlib
 
 import pytest
 
-from tests.server.serving import serving
+from fastdeploy_vl.engine.tasks import Generation
+from tests.server.serving import Gate, serving
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +18,18 @@ def serve():
     """Starts servers that last for one test; it takes the arguments of `serving`."""
     with contextlib.ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(serving(*arguments, **options))
+
+
+@pytest.fixture(scope="session")
+def ocr():
+    """Like `served`, on the fixture whose images cost least."""
+    with serving("dots-ocr") as server:
+        yield server
+
+
+@pytest.fixture
+def sampling(monkeypatch):
+    """Stops every engine before it samples a token."""
+    with Gate() as gate:
+        monkeypatch.setattr(Generation, "accept", gate.before(Generation.accept))
+        yield gate

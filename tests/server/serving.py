@@ -134,3 +134,27 @@ def refusal(response, status=400):
     assert set(error) == {"message", "type", "param", "code"}
     assert "Traceback" not in error["message"]
     return error
+
+
+class Gate(contextlib.AbstractContextManager):
+    """Holds up calls until it is opened, or left."""
+
+    def __init__(self):
+        self._reached, self._opened = threading.Event(), threading.Event()
+
+    def before(self, function):
+        def held(*arguments, **options):
+            self._reached.set()
+            self._opened.wait(2 * PATIENCE)
+            return function(*arguments, **options)
+
+        return held
+
+    def wait_until_reached(self):
+        assert self._reached.wait(PATIENCE)
+
+    def open(self):
+        self._opened.set()
+
+    def __exit__(self, *_exception):
+        self.open()

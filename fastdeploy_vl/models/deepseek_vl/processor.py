@@ -107,7 +107,7 @@ class DeepseekVlProcessor(_SquareProcessor):
                 "high_res_scaling": _scaling(options, self._sam),
             }
 
-        return ImagePlan([self.placeholder_id] * self.tokens_per_image, inputs)
+        return ImagePlan([self.placeholder_id] * self.tokens_per_image, inputs, pixels=side**2)
 
 
 class TransformersProcessor(_SquareProcessor):
@@ -129,7 +129,11 @@ class TransformersProcessor(_SquareProcessor):
             square = _rounded_square(image, self._siglip.image_size, options)
             return {"pixels": np.asarray(square)[None], "scaling": options.scaling(), **high_res}
 
-        return ImagePlan([self.placeholder_id] * self.tokens_per_image, inputs)
+        return ImagePlan(
+            [self.placeholder_id] * self.tokens_per_image,
+            inputs,
+            pixels=(self._sam or self._siglip).image_size ** 2,
+        )
 
 
 def _square(image: Image.Image, size: tuple[int, int], side: int, options: SquareOptions) -> Image.Image:

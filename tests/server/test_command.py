@@ -1,0 +1,97 @@
+import logging
+import os
+
+import pytest
+
+from fastdeploy_vl import FastDeployVLError, InputError
+from fastdeploy_vl.cli import serve
+from fastdeploy_vl.cli.main import app
+from fastdeploy_vl.plugin import launch
+from fastdeploy_vl.server.limits import ServerLimits
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Runs `serve` up to where an engine would start; gives that engine and its arguments."""
+    calls = []
+    for name in (serve.API_KEY_VARIABLE, "FD_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(serve, "check_fastdeploy", lambda: None)
+    monkeypatch.setattr(serve, "_has_gpu", lambda: True)
+    monkeypatch.setattr(
+        serve, "_serve_embedded", lambda *given, **named: calls.append(("embedded", given, named))
+    )
+    monkeypatch.setattr(launch, "plan_launch", lambda _, flags, *rest: launch.Launch({}, ["python", *flags]))
+    monkeypatch.setattr(
+        os, "execve", lambda _, words, variables: calls.append(("fastdeploy", words[1:], variables))
+    )
+
+    def run(line=""):
+        app(["serve", "model", *line.split()], standalone_mode=False)
+        return calls.pop() if calls else None
+
+    return run
+
+
+def absent():
+    raise FastDeployVLError("FastDeploy is not installed: see the docs")
+
+
+@pytest.mark.parametrize(
+    ("installed", "gpu", "line", "engine", "reason"),
+    [
+        (True, True, "", "fastdeploy", "it and a GPU are present"),
+        (True, False, "", "embedded", "there is no GPU"),
+        (False, True, "", "embedded", "FastDeploy is not installed"),
+        (True, True, "--max-images 2", "embedded", "--max-images was given"),
+        (True, False, "--workers 2", "fastdeploy", "--workers was given"),
+    ],
+)
+def test_auto_says_what_it_chose(start, monkeypatch, caplog, installed, gpu, line, engine, reason):
+    monkeypatch.setattr(serve, "_has_gpu", lambda: gpu)
+    if not installed:
+        monkeypatch.setattr(serve, "check_fastdeploy", absent)
+    with caplog.at_level(logging.INFO, "fastdeploy_vl"):
+        assert start(line)[0] == engine
+    assert caplog.messages == [f"Engine: {engine}, since {reason}"]
+
+
+def test_shared_flags_reach_fastdeploy(start):
+    line = "--port 0 --served-model-name=-m --quantization wint8 --max-model-len 64 --max-num-seqs 2 "
+    line += "--no-enable-prefix-caching --mm-processor-kwargs {} --max-concurrency 3 "
+    line += "--api-key a --api-key b --workers 2"
+    assert start(line)[1] == line.split()
+
+
+def test_flags_reach_the_embedded_engine(start, monkeypatch):
+    monkeypatch.setenv(serve.API_KEY_VARIABLE, "secret")
+    _, (_, _, limits, tuning, keys), address = start('--port 0 --max-images 2 --mm-processor-kwargs {"a":1}')
+    assert (limits, keys, address) == (ServerLimits(max_images=2), ["secret"], {"port": 0})
+    assert tuning == {"dtype": "auto", "mm_processor_kwargs": {"a": 1}}
+
+
+def test_the_environments_key_stays_out_of_fastdeploys_command(start, monkeypatch, capsys):
+    monkeypatch.setenv(serve.API_KEY_VARIABLE, "secret")
+    _, flags, variables = start()
+    assert (flags, variables["FD_API_KEY"]) == ([], "secret")
+    assert "FD_API_KEY" not in start("--api-key other")[2]
+    start("--dry-run")
+    assert capsys.readouterr().out == 'FD_API_KEY="${FASTDEPLOY_VL_API_KEY:?}" python\n'
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "message"),
+    [
+        ("--engine fastdeploy --device cpu", "k", "--device is for --engine embedded"),
+        ("--engine embedded --workers 2", "k", "has no --workers"),
+        ("--engine embedded --dry-run", "k", "has no --dry-run"),
+        ("--served-model-name=", "k", "--served-model-name is empty"),
+        ("--api-key=", "k", "--api-key is empty"),
+        ("", " ", "--api-key is empty"),
+        ("", "a,b", "has a comma"),
+    ],
+)
+def test_mistakes(start, monkeypatch, line, key, message):
+    monkeypatch.setenv(serve.API_KEY_VARIABLE, key)
+    with pytest.raises(InputError, match=message):
+        start(line)
