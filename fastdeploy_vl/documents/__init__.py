@@ -1,0 +1,1 @@
+"""From models' replies to finished documents and located objects."""

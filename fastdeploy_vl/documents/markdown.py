@@ -1,0 +1,69 @@
+"""A page's elements as Markdown."""
+
+import re
+import urllib.parse
+from collections.abc import Mapping, Sequence
+
+from fastdeploy_vl.documents import tables
+from fastdeploy_vl.documents.elements import CHART, FORMULA, MARGINS, TABLE, Element
+from fastdeploy_vl.documents.safety import safe_markdown, safe_math
+
+_DISPLAY = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\\\[(.+?)(?<!\\)\\\]", re.DOTALL)
+_INLINE = re.compile(r"(?<!\\)\\\(\s*(.+?)\s*\\\)")
+_HTML_TABLE = re.compile(r"(<table[\s>].*?(?:</table>|\Z))", re.DOTALL | re.IGNORECASE)
+
+
+def to_markdown(elements: Sequence[Element], pictures: Mapping[int, str], *, margins: bool) -> str:
+    """`pictures` has relative paths by element index. `margins` keeps running headers and footers."""
+    blocks = []
+    for index, element in enumerate(elements):
+        if margins or element.category not in MARGINS:
+            if index in pictures:
+                blocks.append(f"![]({urllib.parse.quote(pictures[index], errors='surrogateescape')})")
+            blocks.append(_block(element.category, element.text.strip()))
+    return "\n\n".join(filter(None, blocks))
+
+
+def _block(category: str, text: str) -> str:
+    if category == FORMULA:
+        return _formula(text)
+    if category in (TABLE, CHART):
+        table = tables.table_markdown(tables.otsl_to_html(text))
+        if table := table or (tables.chart_markdown(text) if category == CHART else None):
+            return table
+    if "```" in text:  # a table or a delimiter may then be code
+        return safe_markdown(text)
+    pieces = enumerate(_HTML_TABLE.split(text))
+    return "\n\n".join(
+        filter(None, ((i % 2 and tables.table_markdown(p)) or _prose(p.strip()) for i, p in pieces))
+    )
+
+
+def _prose(text: str) -> str:
+    text = re.sub(r"\A`(\$[^`]+\$)`\Z", r"\1", text)
+    text = _INLINE.sub(r"$\1$", text)
+    # Without a command or an operator, \[1\] is more likely a pair of escaped brackets.
+    return safe_markdown(re.sub(r"(?<!\\)\\\[([^$]*?[\\=^_][^$]*?)(?<!\\)\\\]", r"$$\1$$", text))
+
+
+def _formula(text: str) -> str:
+    text = re.sub(r"\A```(?:latex|tex|math)?|```\Z", "", text).strip("` \n")
+    text = re.sub(
+        r"\\(?:documentclass|usepackage)(?:\[.*?\])?\{.*?\}|\\(?:begin|end)\{document\}", "", text
+    ).strip()
+    if whole := re.fullmatch(r"\$([^$]+)\$|\\\(((?:(?!\\\)).)+)\\\)", text, re.DOTALL):
+        return _display(whole[1] or whole[2])
+    if not _DISPLAY.search(text):
+        bare = re.sub(
+            r"\A(\$\$|\\\[)|\$\Z" if text.startswith(("$$", "\\[")) else r"\A\Z", "", text
+        )  # cut off
+        return _prose(text) if re.search(r"(?<!\\)\$|\\\(", bare) else _display(bare)
+    pieces = _DISPLAY.split(text)
+    blocks = [_display(p) if i % 3 else _prose(p.strip()) for i, p in enumerate(pieces) if p]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _display(latex: str) -> str:
+    """A blank line would end the block."""
+    lines = [line.strip() for line in safe_math(latex).splitlines() if line.strip()]
+    return "\n".join(["$$", *lines, "$$"]) if lines else ""

@@ -1,0 +1,181 @@
+import re
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from fastdeploy_vl.documents.elements import Element
+from fastdeploy_vl.documents.markdown import to_markdown
+from fastdeploy_vl.documents.safety import INLINE_TAGS
+from fastdeploy_vl.documents.tables import otsl_to_html
+
+RENDERER = MarkdownIt("commonmark").enable("table")
+RENDERER.validateLink = lambda url: True  # as a renderer without a guard of its own
+HARMLESS = {
+    *INLINE_TAGS,
+    "p",
+    "a",
+    "code",
+    "pre",
+    "table",
+    "thead",
+    "tbody",
+    "tr",
+    "td",
+    "th",
+    "blockquote",
+    "ul",
+    "li",
+    "h1",
+    "h2",
+    "hr",
+}
+
+
+def markdown(category, text):
+    return to_markdown([Element(category, text, None)], {}, margins=True)
+
+
+@pytest.mark.parametrize(
+    ("category", "text", "expected"),
+    [
+        ("Title", " # Tom & Jerry, 1 < 2\n", "# Tom & Jerry, 1 < 2"),
+        ("Text", "H<sub>2</sub>O, `vector<int>` and <div>", "H<sub>2</sub>O, `vector<int>` and &lt;div>"),
+        ("Text", "```c\n#include <a.h>\n```", "```c\n#include <a.h>\n```"),
+        (
+            "Text",
+            r"If \( a<b \), see \[1\] and [this](https://a.test)",
+            r"If $a< b$, see \[1\] and [this](https://a.test)",
+        ),
+        ("Text", "`$x$`", "$x$"),
+        ("Text", "So:\n<table><tr><td>a</td></tr></table>\nEnd", "So:\n\n| a |\n| --- |\n\nEnd"),
+        *(
+            ("Formula", form % r"\frac{a}{b}", "$$\n\\frac{a}{b}\n$$")
+            for form in ["%s", "$$%s$$", "\\[ %s \\]", "$%s$", "`%s`", "\\(%s\\)", "$$ %s"]
+        ),
+        ("Formula", "\\[ a \\\\[2pt]\n\n b \\] and $$c$$", "$$\na \\\\[2pt]\nb\n$$\n\nand\n\n$$\nc\n$$"),
+        ("Formula", "$a$ or $b$", "$a$ or $b$"),
+        (
+            "Table",
+            "<table><tr><th>a|b</th><th>$x<y$</th></tr><tr><td>1<br/>2 &amp; 3</td></tr></table>",
+            "| a\\|b | $x< y$ |\n| --- | --- |\n| 1<br>2 & 3 |  |",
+        ),
+        ("Table", "<table><caption>T</caption><tr><td>a</td></tr><tr><td>b</t", "T\n\n| a |\n| --- |\n| b |"),
+        (
+            "Table",
+            "<table onload=x><tr><td COLSPAN='2' style='a'>a<b</td></tr></table>",
+            '<table><tr><td colspan="2">a&lt;b</td></tr></table>',
+        ),
+        ("Table", "| a |\n|---|", "| a |\n|---|"),
+        ("Chart", "Year | Sales\n2020 | 5", "| Year | Sales |\n| --- | --- |\n| 2020 | 5 |"),
+    ],
+)
+def test_blocks(category, text, expected):
+    assert markdown(category, text) == expected
+
+
+def test_pictures_and_margins():
+    page = [
+        Element("Page-header", "Top", None),
+        Element("Picture", "", (0, 0, 1, 1)),
+        Element("Text", "a", None),
+    ]
+    assert to_markdown(page, {1: "my (1)/p.png"}, margins=False) == "![](my%20%281%29/p.png)\n\na"
+    assert to_markdown(page, {}, margins=True) == "Top\n\na"
+
+
+@pytest.mark.parametrize(
+    ("reply", "rows"),
+    [
+        ("<fcel>A<lcel><nl><fcel>b<ecel><nl>", ['<td colspan="2">A</td>', "<td>b</td><td></td>"]),
+        (
+            "<fcel>A<lcel><fcel>1<nl><ucel><xcel><fcel>2<nl>",
+            ['<td rowspan="2" colspan="2">A</td><td>1</td>', "<td>2</td>"],
+        ),
+        ("<fcel>a<ecel><ecel><nl><fcel>b<nl><fcel>c<nl>", ["<td>a</td>", "<td>b</td>", "<td>c</td>"]),
+        (
+            "<fcel>a<nl><fcel>b<fcel><x> & y<fc",
+            ["<td>a</td><td></td>", "<td>b</td><td>&lt;x&gt; &amp; y</td>"],
+        ),
+        ("<lcel><ucel><nl>", ["<td></td><td></td>"]),
+    ],
+)
+def test_otsl(reply, rows):
+    assert otsl_to_html(reply) == f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>"
+
+
+@given(st.lists(st.sampled_from(["<fcel>x", "<ecel>", "<lcel>", "<ucel>", "<xcel>", "<nl>"]), max_size=25))
+def test_any_otsl_fills_a_rectangle_and_keeps_its_text(tokens):
+    table = otsl_to_html("<fcel>x" + "".join(tokens))
+    cells = re.findall(r'<td(?: rowspan="(\d+)")?(?: colspan="(\d+)")?>', table)
+    assert table.count("x") == 1 + tokens.count("<fcel>x")
+    assert sum(int(rows or 1) * int(columns or 1) for rows, columns in cells) % table.count("<tr>") == 0
+
+
+class Audit(HTMLParser):
+    def handle_starttag(self, tag, attributes):
+        assert tag in HARMLESS
+        for name, value in attributes:
+            assert name in ("colspan", "rowspan", "class", "href", "title")
+            assert name != "href" or value.startswith(("https://", "#"))
+
+
+ATTACKS = [
+    *(
+        "<script>a</script>",
+        "<img src=x onerror=a>",
+        "<b onclick=a>",
+        "&lt;svg&gt;",
+        "<javascript:a>",
+        "<",
+        "svg>",
+    ),
+    *(
+        "[a](javascript:a)",
+        "[a]",
+        "(javascript:a)",
+        ": javascript:a",
+        "![a](https://a.test)",
+        "[a](https://a.test)",
+    ),
+    *(
+        "`",
+        "```",
+        "\n```\n",
+        "~~~",
+        "$",
+        "$$",
+        "\\",
+        "\\[",
+        "\\]",
+        "\n",
+        "\n\n",
+        "\r",
+        "|",
+        "> ",
+        "- ",
+        " ",
+        "<br>",
+    ),
+    *("<table><tr><td colspan=2>", "<td>", "</table>", "<fcel>", "<lcel>", "!"),
+]
+elements = st.builds(
+    Element,
+    st.sampled_from(["Text", "Table", "Formula", "Chart"]),
+    st.lists(st.sampled_from(ATTACKS), max_size=9).map("".join),
+    st.none(),
+)
+
+
+@settings(max_examples=500)
+@given(st.lists(elements, min_size=1, max_size=3))
+def test_no_markup_becomes_active_or_swallows_what_follows(page):
+    rendered = RENDERER.render(to_markdown([*page, Element("Text", "End", None)], {}, margins=True))
+    Audit().feed(rendered)
+    assert rendered.endswith("<p>End</p>\n")
+
+
+def test_latex_makes_no_links():
+    assert markdown("Formula", r"\href{javascript:a}{b}") == "$$\n\\mathrm{href}{javascript:a}{b}\n$$"
