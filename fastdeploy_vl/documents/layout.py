@@ -16,7 +16,12 @@ _BBOX = re.compile(r'"bbox"\s*:\s*(\[[^\]]*\])')
 _CATEGORY = re.compile(r'"category"\s*:\s*"([^"]*)"')
 _TEXT = re.compile(r'"text"\s*:\s*"')
 _TEXT_END = re.compile(
-    r'(?<!\\)(?:\\\\)*(")\s*(?:,\s*"(?:bbox|category)"\s*:|,?\s*\}[\s,\]\}`]*(?:\{[\s"a-z]*)?\Z)'
+    r"""(?<!\\)(?:\\\\)*(")\s*(?:
+        ,\s*"(?:bbox|category)"\s*:  # the next key
+      | ,\s*(?:"[a-z]*"?\s*)?\Z  # the same, cut off
+      | ,?\s*\}[\s,\]\}`]*(?:\{[\s"a-z]*)?\Z  # the element's end
+    )""",
+    re.VERBOSE,
 )
 _ESCAPE_OR_QUOTE = re.compile(r'(\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])|[\\"]')
 _CUT_ESCAPE = re.compile(

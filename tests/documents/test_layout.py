@@ -32,15 +32,15 @@ def test_every_whole_element_survives_a_cut_anywhere(page, ascii_only):
         assert layout.elements[:whole] == wanted[:whole]
         for partial in layout.elements[whole:]:
             assert len(layout.elements) == whole + 1
-            assert partial.box == wanted[whole].box
+            assert partial.box in (wanted[whole].box, None)  # its box may have been yet to come
             assert wanted[whole].text.startswith(partial.text)
 
 
 def test_boxes_are_scaled_truncated_ordered_and_kept_on_the_page():
-    reply = '[{"bbox": [10, 10, 99, 55]}, {"bbox": [300, 20, -5, "7"]}]'
+    reply = '[{"bbox": [10, 10, 99, 55]}, {"bbox": [300, 20, -5, "8"]}]'
     assert [e.box for e in read_layout(reply, (112, 56), (100, 200)).elements] == [
         (8, 35, 88, 196),
-        (0, 25, 100, 71),
+        (0, 28, 100, 71),
     ]
 
 
