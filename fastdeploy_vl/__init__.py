@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from fastdeploy_vl.documents.grounding import Grounding, find_boxes
 from fastdeploy_vl.errors import CheckpointError, FastDeployVLError, InputError
 from fastdeploy_vl.params import SamplingParams
 from fastdeploy_vl.reply import Piece, Reply, Timings
@@ -10,6 +11,8 @@ from fastdeploy_vl.reply import Piece, Reply, Timings
 if TYPE_CHECKING:
     from fastdeploy_vl.conversion.convert import convert
     from fastdeploy_vl.conversion.export import encoder_inputs, export_encoder
+    from fastdeploy_vl.documents.document import ParsedDocument
+    from fastdeploy_vl.documents.parse import parse
     from fastdeploy_vl.inputs.embedding import ImageEmbedding
     from fastdeploy_vl.models.deepseek_vl.chat_processor import VLChatProcessor, load_pil_images
     from fastdeploy_vl.predictor import Predictor
@@ -18,8 +21,10 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "FastDeployVLError",
+    "Grounding",
     "ImageEmbedding",
     "InputError",
+    "ParsedDocument",
     "Piece",
     "Predictor",
     "Reply",
@@ -29,17 +34,21 @@ __all__ = [
     "convert",
     "encoder_inputs",
     "export_encoder",
+    "find_boxes",
     "load_pil_images",
+    "parse",
 ]
 
 _LATE = {
     "ImageEmbedding": "inputs.embedding",
+    "ParsedDocument": "documents.document",
     "Predictor": "predictor",
     "VLChatProcessor": "models.deepseek_vl.chat_processor",
     "convert": "conversion.convert",
     "encoder_inputs": "conversion.export",
     "export_encoder": "conversion.export",
     "load_pil_images": "models.deepseek_vl.chat_processor",
+    "parse": "documents.parse",
 }
 
 
@@ -49,5 +58,6 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from fastdeploy_vl.runtime import import_paddle
 
-    import_paddle()
+    if not _LATE[name].startswith("documents."):  # these also work with only a server
+        import_paddle()
     return getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)

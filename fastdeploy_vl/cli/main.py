@@ -12,11 +12,13 @@ from fastdeploy_vl.cli.chat import chat
 from fastdeploy_vl.cli.convert import convert
 from fastdeploy_vl.cli.doctor import doctor
 from fastdeploy_vl.cli.export import export
+from fastdeploy_vl.cli.parse import parse
 from fastdeploy_vl.cli.serve import serve
 from fastdeploy_vl.cli.terminal import print_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(chat)
+app.command()(parse)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
 app.command()(convert)
 app.command()(export)

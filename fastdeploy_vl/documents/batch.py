@@ -1,0 +1,145 @@
+"""Keeps a few pages with the model at a time, across documents."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import queue
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from fastdeploy_vl.documents.backends import Backend
+from fastdeploy_vl.documents.document import Document, ParsedDocument
+from fastdeploy_vl.documents.readers import Reader, Reading
+from fastdeploy_vl.documents.sources import Pages, open_pages
+from fastdeploy_vl.documents.storage import Slot, file_digest
+from fastdeploy_vl.errors import FastDeployVLError, InputError
+from fastdeploy_vl.progress import progress_bar
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    output: Path
+    ranges: Sequence[tuple[int, float]]
+    dpi: int
+    draw: bool
+    margins: bool
+    batch_size: int
+    described: Mapping[str, Any]  # for the JSON
+    max_tokens: int | None
+
+
+class Batch:
+    """The caller's thread renders and writes. A thread per page only waits for the model."""
+
+    def __init__(self, backend: Backend, reader: Reader, settings: Settings) -> None:
+        self._backend, self._reader, self._settings = backend, reader, settings
+        self._ended: queue.SimpleQueue[tuple[Document, int, Image.Image, Reading | Exception]] = (
+            queue.SimpleQueue()
+        )
+        self._stop = threading.Event()
+        self._running = 0
+        self._done: Counter[Path] = Counter()
+        self._advance: Callable[[float], None] = lambda _pages: None
+
+    def run(self, files: Sequence[Path]) -> list[ParsedDocument]:
+        results = [ParsedDocument(file) for file in files]
+        total = sum(map(self._count, files))
+        try:
+            with progress_bar(f"reading {total} page{'s' * (total != 1)}", total) as self._advance:
+                for result in results:
+                    try:
+                        with open_pages(result.source, self._settings.dpi) as pages:
+                            self._start(self._document(result, pages), pages)
+                    except (FastDeployVLError, OSError) as error:
+                        result.errors.append(_explain(error))
+                while self._running:
+                    self._collect()
+        finally:
+            self._stop.set()
+        return results
+
+    def _count(self, file: Path) -> int:
+        with contextlib.suppress(FastDeployVLError, OSError), open_pages(file, self._settings.dpi) as pages:
+            return len(self._chosen(pages))
+        return 0
+
+    def _chosen(self, pages: Pages) -> list[int]:
+        ranges = (range(first, int(min(last, pages.count)) + 1) for first, last in self._settings.ranges)
+        return sorted(set().union(*ranges))
+
+    def _document(self, result: ParsedDocument, pages: Pages) -> Document:
+        settings = self._settings
+        if not (numbers := self._chosen(pages)):
+            raise InputError(f"it ends at page {pages.count}, before those that were asked for")
+        if any(first > pages.count for first, _ in settings.ranges):
+            result.warnings.append(f"it ends at page {pages.count}, before some that were asked for")
+        digest = file_digest(result.source)
+        causes = [digest, self._backend.identity, repr(self._reader), settings.dpi, settings.max_tokens]
+        slot = Slot(settings.output, result.source, hashlib.sha256(json.dumps(causes).encode()).hexdigest())
+        header = {"source": str(result.source), "sha256": digest, "page_count": pages.count}
+        header |= settings.described
+        return Document(result, slot, self._reader, numbers, header, settings.draw, settings.margins)
+
+    def _start(self, document: Document, pages: Pages) -> None:
+        for number in document.numbers:
+            while self._running >= self._settings.batch_size or not self._ended.empty():
+                self._collect()
+            try:
+                if (reading := document.saved(number)) is None:
+                    arguments = document, number, pages.render(number)
+                    # A daemon, so that Ctrl-C does not wait for a silent server.
+                    threading.Thread(target=self._read, args=arguments, daemon=True).start()
+                    self._running += 1
+                    continue
+                if document.lacks_images(number, reading):
+                    document.save(number, reading, pages.render(number))
+            except Exception as error:
+                document.failures[number] = _explain(error)
+            self._page_ended(document)
+
+    def _read(self, document: Document, number: int, page: Image.Image) -> None:
+        outcome: Reading | Exception
+        try:
+            outcome = self._reader.read(page, self._backend, self._stop)
+        except Exception as error:
+            outcome = FastDeployVLError(_explain(error))  # without the traceback, which holds the page
+        self._ended.put((document, number, page, outcome))
+
+    def _collect(self) -> None:
+        document, number, page, outcome = self._ended.get()
+        self._running -= 1
+        if isinstance(outcome, Exception):
+            document.failures[number] = str(outcome)
+        else:
+            try:
+                document.save(number, outcome, page)
+            except Exception as error:
+                document.failures[number] = _explain(error)
+        self._page_ended(document)
+
+    def _page_ended(self, document: Document) -> None:
+        self._advance(1)
+        self._done[document.result.source] += 1
+        if self._done[document.result.source] == len(document.numbers):
+            try:
+                document.publish()
+            except Exception as error:
+                document.result.errors.append(_explain(error))
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, FastDeployVLError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror + (f" ({error.filename})" if error.filename else "")
+    logger.debug("a page failed", exc_info=error)
+    return f"{type(error).__name__}: {error}"

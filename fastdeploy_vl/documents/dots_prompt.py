@@ -1,0 +1,53 @@
+"""dots.ocr's layout prompt. It belongs to the model, so it is downloaded like the weights."""
+
+import ast
+import contextlib
+import hashlib
+
+from fastdeploy_vl import host
+from fastdeploy_vl.documents.storage import write_whole
+from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.inputs.fetch import fetch
+
+URL = (
+    "https://raw.githubusercontent.com/rednote-hilab/dots.ocr/"
+    "36d7248878f181c6257dc1cbd799ae940970444f/dots_ocr/utils/prompts.py"
+)
+SHA256 = "33c5437260e393b7dc04c9f19a6fc19b7cfa00d7c05ff8c6e66b5be28de29ec6"
+_KEY = "prompt_layout_all_en"
+_ADVICE = "save that file and pass it as --prompt-file, or give the text as --prompt"
+
+
+def layout_prompt() -> str:
+    cached = host.cache_folder() / "prompts" / f"dots.ocr-{SHA256[:16]}.txt"
+    data = b""
+    with contextlib.suppress(OSError):
+        data = cached.read_bytes()
+    if hashlib.sha256(data).hexdigest() != SHA256:
+        try:
+            data = fetch(URL, download_bytes=1 << 20)
+        except InputError as error:
+            raise CheckpointError(f"dots.ocr's prompt at {URL} {error}; {_ADVICE}") from None
+        if hashlib.sha256(data).hexdigest() != SHA256:
+            raise CheckpointError(f"dots.ocr's prompt at {URL} came with the wrong SHA-256; {_ADVICE}")
+        with contextlib.suppress(OSError):  # a read-only cache only costs another download
+            write_whole(cached, data)
+    if (prompt := prompt_in(data.decode())) is None:
+        raise CheckpointError(f"{URL} has no {_KEY}")
+    return prompt
+
+
+def prompt_in(source: str) -> str | None:
+    """The layout prompt, if `source` is the makers' Python file. It is parsed, and never run."""
+    if _KEY not in source:
+        return None
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    for node in ast.walk(tree):
+        for pair in zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ():
+            match pair:
+                case ast.Constant(value=key), ast.Constant(value=str(prompt)) if key == _KEY:
+                    return prompt
+    return None
