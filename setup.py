@@ -10,6 +10,6 @@ OUTSIDE["fastdeploy_vl.plugin.configs"] = "configs"
 setup(
     packages=[*find_packages(include=["fastdeploy_vl*"]), *OUTSIDE],
     package_dir=OUTSIDE,
-    package_data={"": ["py.typed", "*.h", "*.cc", "*.cuh", "*.cu", "*.yaml"]},
+    package_data={"": ["py.typed", "*.h", "*.cc", "*.cuh", "*.cu", "*.yaml", "static/*"]},
     include_package_data=False,
 )

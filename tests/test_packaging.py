@@ -35,6 +35,7 @@ def test_wheel_built_from_the_sdist_runs_outside_the_checkout(tmp_path):
     ]
     assert {"fastdeploy_vl/py.typed", *(f"fastdeploy_vl/ops/sources/{path}" for path in sources)} <= shipped
     assert {f"fastdeploy_vl/plugin/configs/{path.name}" for path in ROOT.glob("configs/*")} <= shipped
+    assert {str(path.relative_to(ROOT)) for path in ROOT.glob("fastdeploy_vl/server/static/*")} <= shipped
 
     site = tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel)

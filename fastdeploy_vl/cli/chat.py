@@ -3,6 +3,7 @@
 import contextlib
 import io
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ import typer
 import fastdeploy_vl
 from fastdeploy_vl import InputError, SamplingParams
 from fastdeploy_vl.cli import options
+from fastdeploy_vl.cli.boxes import check_drawing, save_drawing
 from fastdeploy_vl.cli.terminal import print_error, printable
 
 if TYPE_CHECKING:
@@ -31,6 +33,9 @@ def chat(
         list[str] | None, typer.Option("--image", "-i", help="A path or URL; may be repeated.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    draw: Annotated[
+        Path | None, typer.Option(help="Save the last image here, with DeepSeek-VL2's boxes drawn on it.")
+    ] = None,
     temperature: Annotated[
         float | None,
         _sampling("0 is greedy, and the default unless --top-p, --top-k, --min-p or --seed is given."),
@@ -76,6 +81,12 @@ def chat(
     overrides = options.processor_kwargs(mm_processor_kwargs)
     # A bad image fails here, before the model loads.
     attachments = [_attachment(location) for location in image or ()]
+    if draw:
+        if prompt is not None and not attachments:
+            raise InputError("--draw needs an --image to draw on")
+        if skip_special_tokens:
+            raise InputError("--draw needs the markers that --skip-special-tokens drops")
+        check_drawing(draw, image or ())
     opening = [] if system is None else [{"role": "system", "content": system}]
     with fastdeploy_vl.Predictor(
         model,
@@ -90,9 +101,9 @@ def chat(
         mm_processor_kwargs=overrides,
     ) as predictor:
         if prompt is None:
-            _converse(predictor, params, opening, attachments)
+            _converse(predictor, params, opening, attachments, draw)
         else:
-            _answer(predictor, params, [*opening, _question(prompt, attachments)])
+            _answer(predictor, params, [*opening, _question(prompt, attachments)], draw)
 
 
 def _attachment(location: str) -> Message:
@@ -105,7 +116,9 @@ def _question(text: str, attachments: list[Message]) -> Message:
     return {"role": "user", "content": [*attachments, {"type": "text", "text": text}]}
 
 
-def _answer(predictor: "Predictor", params: SamplingParams, messages: list[Message]) -> str:
+def _answer(
+    predictor: "Predictor", params: SamplingParams, messages: list[Message], draw: Path | None
+) -> str:
     """Prints the reply as it comes, without the space that models put first."""
     shown = ""
     with contextlib.closing(predictor.stream(messages, params)) as stream:
@@ -116,11 +129,18 @@ def _answer(predictor: "Predictor", params: SamplingParams, messages: list[Messa
     print()
     if piece.reply and piece.reply.finish_reason == "length":
         print(f"(cut off after {len(piece.reply.token_ids)} tokens)", file=sys.stderr)
+    parts = [part for message in messages if message["role"] == "user" for part in message["content"]]
+    if draw and (images := [part["image"] for part in parts if part["type"] == "image"]):
+        save_drawing(draw, images[-1], shown)
     return shown
 
 
 def _converse(
-    predictor: "Predictor", params: SamplingParams, opening: list[Message], attachments: list[Message]
+    predictor: "Predictor",
+    params: SamplingParams,
+    opening: list[Message],
+    attachments: list[Message],
+    draw: Path | None,
 ) -> None:
     """At a terminal, a failed or interrupted turn is forgotten. In a script it ends the run."""
     if isinstance(sys.stdin, io.TextIOWrapper):
@@ -143,10 +163,13 @@ def _converse(
             if command == "/clear":
                 history, attachments = list(opening), []
             elif command == "/image":
-                attachments.append(_attachment(argument.strip().strip("'\"")))
+                location = argument.strip().strip("'\"")
+                if draw:
+                    check_drawing(draw, [location])
+                attachments.append(_attachment(location))
             elif line:
                 asked = [*history, _question(line, attachments)]
-                answer = _answer(predictor, params, asked)
+                answer = _answer(predictor, params, asked, draw)
                 history, attachments = [*asked, {"role": "assistant", "content": answer}], []
         except (InputError, KeyboardInterrupt) as error:
             if not interactive:

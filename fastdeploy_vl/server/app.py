@@ -17,6 +17,7 @@ from fastdeploy_vl import __version__
 from fastdeploy_vl.server.chat import ChatCompletions
 from fastdeploy_vl.server.errors import ApiError
 from fastdeploy_vl.server.model import ServedModel
+from fastdeploy_vl.server.page import page_routes
 from fastdeploy_vl.server.protocol import ChatRequest
 
 CHAT_PATH = "/v1/chat/completions"
@@ -29,6 +30,7 @@ def create_app(
     app = FastAPI(title="fastdeploy_vl", version=__version__, docs_url=None, redoc_url=None)
     chat, created = ChatCompletions(model, names, any_name=any_name), int(time.time())
     app.router.add_route(CHAT_PATH, chat, ["POST"])  # type: ignore[arg-type]
+    app.router.routes.extend(page_routes())
 
     def card(name: str) -> dict[str, Any]:
         owner = {"owned_by": "fastdeploy_vl", "max_model_len": model.max_model_len}

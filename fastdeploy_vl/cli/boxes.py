@@ -1,0 +1,45 @@
+"""The picture that `chat --draw` writes."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from fastdeploy_vl.cli.terminal import printable
+from fastdeploy_vl.documents.drawing import draw_boxes
+from fastdeploy_vl.documents.grounding import find_boxes
+from fastdeploy_vl.errors import InputError
+
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+def check_drawing(path: Path, inputs: Sequence[str]) -> None:
+    """Raises what can be known before the model loads, and writes nothing."""
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"--draw {path}: the name must end in one of {', '.join(_FORMATS)}")
+    if not os.path.isdir(path.parent):
+        raise InputError(f"--draw {path}: there is no folder {path.parent}")
+    if os.path.isdir(path):
+        raise InputError(f"--draw {path}: it is a folder")
+    exists = os.path.exists(path)
+    if not os.access(path if exists else path.parent, os.W_OK):
+        raise InputError(f"--draw {path}: it cannot be written")
+    if exists and any(os.path.exists(one) and path.samefile(one) for one in inputs):
+        raise InputError(f"--draw {path}: it would overwrite an input image")
+
+
+def save_drawing(path: Path, image: Image.Image, reply: str) -> None:
+    """Also without boxes, so that an older picture cannot pass for this reply's."""
+    found, encoded = find_boxes(reply, image.size), io.BytesIO()
+    for problem in found.problems:
+        print(printable(f"warning: {problem}", sys.stderr), file=sys.stderr)
+    try:
+        draw_boxes(image, found.boxes).save(encoded, _FORMATS[path.suffix.lower()], quality=92)
+        path.write_bytes(encoded.getvalue())
+    except (OSError, ValueError) as error:
+        raise InputError(f"--draw {path}: {error}") from None
+    count = "1 box" if len(found.boxes) == 1 else f"{len(found.boxes)} boxes"
+    print(printable(f"(drew {count} in {path})", sys.stderr), file=sys.stderr)
