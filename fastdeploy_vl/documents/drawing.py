@@ -27,7 +27,7 @@ def draw_boxes(image: Image.Image, boxes: Sequence[tuple[str, Box]]) -> Image.Im
     """An RGB copy of the same size. Labels that are equal but for a leading number share a colour."""
     picture = image.convert("RGB")
     draw = ImageDraw.Draw(picture)
-    text_size = max(11, min(max(picture.size) // 60, min(picture.size) // 8))
+    text_size = max(14, min(max(picture.size) // 60, min(picture.size) // 8))
     colours: dict[str, str] = {}
     tags = []
     for label, box in boxes:
