@@ -75,8 +75,9 @@ def _walk(folder: Path, skip: Callable[[Path], bool]) -> Iterator[Path]:
             yield from _walk(child, skip)
 
 
-def _natural_order(path: Path) -> tuple[list[str], str]:
-    return [part.zfill(20) for part in re.split(r"(\d+)", path.name.casefold())], path.name
+def _natural_order(path: Path) -> tuple[str, str]:
+    """`scan9` comes before `scan10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name.casefold()), path.name
 
 
 @contextlib.contextmanager
