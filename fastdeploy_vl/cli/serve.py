@@ -115,8 +115,8 @@ def serve(
     if engine is Engine.FASTDEPLOY:
         if own:
             raise InputError(f"{own[0]} is for --engine embedded")
-        given = [*(address | tuning | limits).items(), *(("api_key", key) for key in api_key or ())]
-        flags = [word for name, value in given for word in _words(name, value)] + context.args
+        flags = [*_command_line(address), *context.args, *_command_line(tuning | limits)]
+        flags += [word for key in api_key or () for word in _words("api_key", key)]
         secret = None if api_key else inherited.get(API_KEY_VARIABLE)
         return _serve_with_fastdeploy(model, flags, access, dtype, dry_run, inherited, secret)
     if dry_run or context.args:
@@ -140,6 +140,10 @@ def _given(**values: Any) -> dict[str, Any]:
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def _command_line(values: dict[str, Any]) -> list[str]:
+    return [word for name, value in values.items() for word in _words(name, value)]
 
 
 def _words(name: str, value: object) -> list[str]:

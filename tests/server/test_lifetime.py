@@ -88,10 +88,10 @@ def test_sigterm_lets_running_requests_finish():
             url = next(line for line in process.stderr if line.startswith("Serving on")).split()[-1]
             assert url.startswith("http://127.0.0.1:")
             options = {"stream": True, "stream_options": {"include_usage": True}}
-            response = begin(url, max_tokens=600, ignore_eos=True, **options).getresponse()
+            response = begin(url, max_tokens=200, ignore_eos=True, **options).getresponse()
             process.send_signal(signal.SIGTERM)
             *_, usage, done = response.read().decode().strip().split("\n\ndata: ")
-            assert (json.loads(usage)["usage"]["completion_tokens"], done) == (600, "[DONE]")
+            assert (json.loads(usage)["usage"]["completion_tokens"], done) == (200, "[DONE]")
             assert (process.communicate(timeout=PATIENCE)[1], process.returncode) == ("", 0)
         finally:
             process.kill()

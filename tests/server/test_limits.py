@@ -92,7 +92,7 @@ def test_pixels_raised_by_a_request(serve, fixture, most, options):
 
 
 def test_pixels_of_a_family_with_one_size(serve):
-    server = serve("deepseek-vl", limits={"max_image_pixels": 100_000})
+    server = serve("deepseek-vl", limits={"max_image_pixels": 1000})
     assert "--max-image-pixels" in refusal(server.post(user("?", IMAGE)))["message"]
     assert (
         "image_size"

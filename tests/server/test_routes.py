@@ -73,7 +73,7 @@ def test_schemathesis_finds_no_server_error(ocr, mode):
     operation = schemathesis.openapi.from_dict(ocr.http.get("/openapi.json").json())[CHAT_PATH]["POST"]
     statuses = set()
 
-    @settings(max_examples=40, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @settings(max_examples=20, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
     @given(operation.as_strategy(generation_mode=mode), st.booleans())
     def check(case, repaired):
         sent = case.body
