@@ -97,7 +97,8 @@ def test_sigterm_lets_running_requests_finish():
             process.kill()
 
 
-def test_a_soak_leaves_every_block_free_and_memory_flat(ocr):
+def test_a_soak_leaves_every_block_free_and_memory_flat(serve):
+    server = serve("dots-ocr", kv_cache_bytes=2 << 20)  # small, so that its pages are all touched early
     images = [data_url(png(shade)) for shade in range(4)]
 
     def one(n):
@@ -105,7 +106,7 @@ def test_a_soak_leaves_every_block_free_and_memory_flat(ocr):
         urls = {0: [images[n % 3]], 1: [data_url(b"no image")], 2: [images[3]]}.get(kind, [])
         leaves = kind in (2, 3, 4)
         fields = {"max_tokens": None if leaves else 1, "ignore_eos": True, "n": {5: 2, 6: 0}.get(kind, 1)}
-        connection = ocr.begin(user(str(n), *urls), stream=stream, **fields)
+        connection = server.begin(user(str(n), *urls), stream=stream, **fields)
         if not leaves:
             assert finish(connection)[0] == (400 if kind in (1, 6) else 200)
         elif stream:
@@ -116,13 +117,13 @@ def test_a_soak_leaves_every_block_free_and_memory_flat(ocr):
     def memory_after(numbers):
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(one, numbers))
-        ocr.wait_until_idle()
+        server.wait_until_idle()
         gc.collect()
         return sys.getallocatedblocks(), psutil.Process().memory_info().rss
 
     (objects, resident), (objects_later, resident_later) = (
-        memory_after(range(500)),
-        memory_after(range(500, 2000)),
+        memory_after(range(1000)),
+        memory_after(range(1000, 2000)),
     )
-    assert objects_later - objects < 1500  # less than one a request
-    assert resident_later - resident < 16 << 20
+    assert objects_later - objects < 1000  # less than one a request
+    assert resident_later - resident < 4 << 20
