@@ -1,0 +1,93 @@
+import json
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.support import IMAGES, ask, checkpoint_of
+from tools.benchmark import chart, costs, launch, worker
+from tools.benchmark.engines.ours import Adapter
+from tools.benchmark.job import OURS, Job, Point, Served
+from tools.benchmark.report import report
+from tools.benchmark.workload import Workload
+
+SMOLVLM = str(checkpoint_of("smolvlm"))
+WHOLE = {"do_image_splitting": False}
+JOB = Job(OURS, "/env/bin/python", SMOLVLM, "auto", 1, 2, 1, 2, 0, str(IMAGES / "tiny.png"), 560, 512, WHOLE)
+
+
+def test_every_axis_does_the_work_it_names():
+    job = replace(JOB, scaling={"context": [40], "tiles": [3], "requests": [3]})
+    engine = Adapter(job)
+    result = worker.measure(engine, job)
+    result |= engine.achieved(result)
+    engine.close()
+    context, tiles, requests = result["scaling"]
+    assert (context["prompt_tokens"], context["tower_gflop"]) == (40, 0)
+    assert tiles["tower_gflop"] == pytest.approx(3 * result["tower_gflop"])
+    assert tiles["prompt_tokens"] > requests["prompt_tokens"] == result["prompt_tokens"]
+    assert "tiles 3" in report([{"engine": OURS, "dtype": "auto", **result}])
+
+
+def test_no_two_requests_share_an_input_but_every_engine_gets_the_same():
+    point = Point(requests=4, images=2, prompt_tokens=16)
+    workload = Workload(JOB)
+    requests = workload.requests(point) + workload.requests(point)
+    assert len({png for request in requests for png in request.images}) == 16
+    assert len({tuple(request.token_ids) for request in requests}) == 8
+    assert Workload(JOB).requests(point) == requests[:4]
+
+
+@pytest.mark.parametrize("served", [Served(16, 1, 1, 2), Served(3, 2, 1, 2)])
+def test_an_engine_that_does_less_work_is_refused(served):
+    class Lazy:
+        def serve(self, _requests, _tokens):
+            return [served]
+
+    with pytest.raises(SystemExit, match="tokens"):
+        worker.sample(Lazy(), Workload(JOB), Point(1, 0, 16), 2)
+
+
+def test_the_towers_flop_match_its_dimensions():
+    patches, width, inner, layers = 64, 128, 160, 2
+    block = patches * (4 * width * width + 2 * width * inner) + 2 * patches * patches * width
+    products = patches * 16 * 16 * 3 * width + layers * block + patches * width * 128
+    assert costs.tower_flop(SMOLVLM, ask("?", IMAGES / "tiny.png"), WHOLE) == 2 * products
+
+
+def test_only_the_chosen_experts_count():
+    folder = checkpoint_of("deepseek-vl2-mha")
+    config = json.loads((folder / "config.json").read_text())["language_config"]
+    hidden, layers, dense = (
+        config["hidden_size"],
+        config["num_hidden_layers"],
+        config["first_k_dense_replace"],
+    )
+    experts = config["num_experts_per_tok"] + config["n_shared_experts"]
+    mixture = 3 * experts * config["moe_intermediate_size"] + config["n_routed_experts"]
+    columns = 4 * hidden * layers + 3 * config["intermediate_size"] * dense + mixture * (layers - dense)
+    cost = costs.DecoderCost.of(str(folder), "float32")
+    assert cost.token_flop == pytest.approx(2 * hidden * columns)
+    assert cost.cache_bytes == layers * 2 * hidden * 4
+
+
+def test_vllm_stays_on_loopback_and_sends_nothing(monkeypatch):
+    monkeypatch.setenv("VLLM_HOST_IP", "")
+    variables = launch.environment(replace(JOB, engine="vllm"))
+    assert (variables["VLLM_HOST_IP"], variables["VLLM_NO_USAGE_STATS"]) == ("127.0.0.1", "1")
+
+
+def test_the_chart_takes_the_best_peer_for_each_figure_and_shows_losses():
+    results = [
+        {"engine": OURS, "dtype": "auto", "model": "a<b", "ttft_s": 1, "decode_tok_s": 10, "load_s": 1},
+        {"engine": "vllm", "dtype": "float32", "ttft_s": 2, "decode_tok_s": 5},
+        {"engine": "llama.cpp", "dtype": "f16", "ttft_s": 3, "decode_tok_s": 20},
+        {"engine": "transformers", "dtype": "float32", "error": "no"},
+    ]
+    groups = chart.bars(results)
+    assert groups["a<b"] == [
+        chart.Bar("First token", 2, "1 vs 2 s, vllm float32"),
+        chart.Bar("Decode", 0.5, "10 vs 20 tok/s, llama.cpp f16"),
+    ]
+    _, win, loss = ElementTree.fromstring(chart.draw(list(groups.items()))).findall("{*}rect")
+    assert float(loss.get("x")) + float(loss.get("width")) == pytest.approx(float(win.get("x")))

@@ -1,0 +1,144 @@
+"""Measures a model's speed and memory on this CPU, beside other engines. See docs/benchmarks.md."""
+
+import argparse
+import json
+import math
+import os
+import shutil
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_vl import FastDeployVLError, host
+from fastdeploy_vl.quantization import SCHEMES
+from fastdeploy_vl.runtime import import_paddle
+from tools.benchmark import launch
+from tools.benchmark.ceilings import ceilings
+from tools.benchmark.job import OURS, Job
+from tools.benchmark.report import report
+from tools.benchmark.workload import Workload, conversation
+from tools.random_checkpoint import write_checkpoint
+from tools.shapes import SHAPES
+
+_PEER_DTYPES = {"transformers": "float32", "vllm": "float32", "llama.cpp": "f16"}
+_AXES = {"context": [400, 1500, 4000], "requests": [1, 8, 32], "tiles": [1, 4, 10]}
+_PAGE = Path(__file__).parents[2] / "tests/golden/images/page.png"
+
+
+def positive(text: str) -> int:
+    if (value := int(text)) < 1:
+        raise ValueError(text)
+    return value
+
+
+def _peer(text: str) -> dict[str, str]:
+    name, _, program = text.partition("=")
+    engine, _, dtype = name.partition(":")
+    if engine not in _PEER_DTYPES:
+        raise argparse.ArgumentTypeError(f"the peers are {', '.join(_PEER_DTYPES)}")
+    if not (found := shutil.which(os.path.expanduser(program))):
+        raise argparse.ArgumentTypeError(f"{program!r} is not a program")
+    return {"engine": engine, "dtype": dtype or _PEER_DTYPES[engine], "program": os.path.abspath(found)}
+
+
+def _axis(text: str) -> tuple[str, list[int]]:
+    name, _, values = text.partition("=")
+    if name not in _AXES:
+        raise argparse.ArgumentTypeError(f"the axes are {', '.join(_AXES)}")
+    return name, list(map(positive, values.split(","))) if values else _AXES[name]
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
+    add = parser.add_argument
+    add("model", help=f"a folder, a hub name, or for random weights one of: {', '.join(SHAPES)}")
+    add("--image", type=Path, default=_PAGE)
+    add("--prompt-tokens", type=positive, default=0, help="that many random ids instead of an image")
+    add("--tokens", type=positive, default=64, help="in each reply")
+    add("--requests", type=positive, default=8, help="at once; 1 skips that measurement")
+    add("--repeats", type=positive, help="3, or 1 with --scaling")
+    add("--threads", type=positive, default=host.usable_cores())
+    add("--dtype", default="auto")
+    add("--quantization", choices=SCHEMES)
+    add("--mm-processor-kwargs", type=json.loads, help="JSON; by default SmolVLM's splitting is off")
+    add(
+        "--scaling", type=_axis, nargs="*", metavar="AXIS[=N,...]", help=f"of {', '.join(_AXES)}; all if none"
+    )
+    add("--peer", type=_peer, action="append", default=[], metavar="NAME[:DTYPE]=PROGRAM")
+    add("--gguf", help="llama.cpp's folder, with model-DTYPE.gguf and mmproj-DTYPE.gguf")
+    add("--eager", action="store_true", help="vLLM without torch.compile")
+    add("--no-ceilings", action="store_true")
+    add("--json", type=Path, metavar="FILE")
+    args = parser.parse_args()
+    if args.tokens < 2:
+        parser.error("a decode rate needs --tokens of at least 2")
+    if not args.image.is_file():
+        parser.error(f"{args.image} is not a file")
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"{args.json.parent} is not a folder")
+    if not args.gguf and any(peer["engine"] == "llama.cpp" for peer in args.peer):
+        parser.error("llama.cpp needs --gguf")
+    return args
+
+
+def _our_job(args: argparse.Namespace, scratch: Path) -> Job:
+    """Any download happens here, outside the measured start."""
+    import_paddle()
+    from fastdeploy_vl.models.registry import open_family
+
+    model = args.model
+    if model in SHAPES and not Path(model).exists():
+        write_checkpoint(SHAPES[model], model := scratch)  # it checks the free disk first
+    family = open_family(model)
+    processor, options = family.processor(), args.mm_processor_kwargs
+    if options is None:
+        options = {"do_image_splitting": False} if hasattr(processor.options, "do_image_splitting") else {}
+    job = Job(
+        engine=OURS,
+        program=sys.executable,
+        model=str(family.checkpoint.folder),
+        image=str(args.image),
+        repeats=args.repeats or (3 if args.scaling is None else 1),
+        vocab_size=family.decoder.vocab_size,
+        context=family.decoder.context,
+        processor_kwargs=options,
+        scaling={} if args.scaling is None else dict(args.scaling or _AXES),
+        **{name: getattr(args, name) for name in ("dtype", "threads", "tokens", "requests", "prompt_tokens")},
+        **{name: getattr(args, name) for name in ("quantization", "gguf", "eager")},
+    )
+    longest = max([job.prompt_tokens, *job.scaling.get("context", [])])
+    if not job.prompt_tokens or "tiles" in job.scaling:
+        (request,) = Workload(job).requests(job.point("tiles", job.most_images))
+        prompt = processor.from_messages(conversation(request), options, job.context)
+        longest = max(longest, len(prompt.token_ids))
+    if (needed := longest + job.tokens) > job.context:
+        raise SystemExit(f"the longest request has {needed} tokens, but the model's context is {job.context}")
+    # The spare tokens are for a peer whose template is a little longer.
+    return replace(job, context=min(job.context, 256 * math.ceil((needed + 16) / 256)))
+
+
+def main() -> int:
+    args = _arguments()
+    results: list[dict[str, Any]] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = _our_job(args, Path(scratch))
+        common = {"model": args.model, "workload": "text" if ours.prompt_tokens else "image"}
+        common |= {name: getattr(ours, name) for name in ("threads", "tokens", "requests", "repeats")}
+        common |= {} if args.no_ceilings else ceilings(ours.threads)
+        for job in [ours, *(replace(ours, quantization=None, **peer) for peer in args.peer)]:
+            dtype = job.quantization or job.dtype
+            print(f"measuring {job.engine} {dtype}", file=sys.stderr)
+            results.append({"engine": job.engine, "dtype": dtype, **common, **launch.run(job)})
+            if args.json:
+                args.json.write_text(json.dumps(results, indent=1) + "\n")
+    print(report(results))
+    return any("error" in result for result in results)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(int(main()))
+    except FastDeployVLError as error:
+        sys.exit(str(error))

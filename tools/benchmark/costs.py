@@ -1,0 +1,107 @@
+"""The bytes and arithmetic that a model needs. A multiply-add is two FLOP; elementwise work is left out."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from fastdeploy_vl.inputs.messages import Messages
+from fastdeploy_vl.layers.attention import cache_block_shapes
+from fastdeploy_vl.layers.kit import Heads
+from fastdeploy_vl.layers.loading import expected_shapes, load_weights
+from fastdeploy_vl.layers.moe import RoutedExperts
+from fastdeploy_vl.layers.placement import choose_placement
+from fastdeploy_vl.layers.weights import MatrixWeight
+from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.models.features import ImageFeatures
+from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.ops import attention, dense
+from fastdeploy_vl.ops.matrix import MatrixLayout
+from fastdeploy_vl.ops.step import BLOCK_SIZE
+
+
+@dataclass(frozen=True)
+class DecoderCost:
+    weight_bytes: float  # that one token reads, with the head
+    cache_bytes: float  # per token of context
+    token_flop: float  # without the head
+    head_flop: int
+    pair_flop: int  # of one token attending to one other, in all layers
+
+    @classmethod
+    def of(cls, model: str, dtype: str = "auto", quantization: str | None = None) -> "DecoderCost":
+        """Reads no weights."""
+        family = open_family(model)
+        config, placement = family.decoder, choose_placement("cpu", dtype, family.tensors())
+        network = EmbeddedModel(family, placement, family.checkpoint.quantization or quantization)
+        layers = network.decoder.sublayers()
+        shares = {id(layer): (layer.layout, 1.0) for layer in layers if isinstance(layer, MatrixWeight)}
+        if config.mixture:
+            chosen = config.mixture.experts.routing.top_k / config.mixture.experts.count
+            for layer in layers:
+                if isinstance(layer, RoutedExperts):
+                    shares |= {id(one): (one.layout, chosen) for one in (layer.gate_up, layer.down)}
+        shape, head = config.attention, network.head.weight.layout
+        widths = 2 * shape.head_dim if isinstance(shape, Heads) else 2 * shape.rank + shape.rope_dim
+        cached = sum(map(math.prod, cache_block_shapes(shape))) // BLOCK_SIZE
+        return cls(
+            weight_bytes=sum(share * _bytes(layout) for layout, share in shares.values()) + _bytes(head),
+            cache_bytes=config.layers * cached * placement.cache.itemsize,
+            token_flop=sum(share * _row_flop(layout) for layout, share in shares.values()),
+            head_flop=_row_flop(head),
+            pair_flop=2 * config.layers * shape.heads * widths,
+        )
+
+    def bytes_per_token(self, context: float) -> float:
+        return self.weight_bytes + context * self.cache_bytes
+
+    def prefill_flop(self, tokens: int) -> float:
+        return tokens * self.token_flop + tokens * (tokens + 1) / 2 * self.pair_flop + self.head_flop
+
+
+def tower_flop(model: str, messages: Messages, options: dict[str, Any]) -> int:
+    """Counted while the encoder runs, since the work depends on the image's size."""
+    counts: list[int] = []
+
+    def linear(x: Any, matrix: Any, *_others: object, **_named: object) -> None:
+        counts.append(math.prod(x.shape[:-1]) * _row_flop(matrix.layout))
+
+    def attend(qkv: Any, cu_seqlens: Any, *_others: object, **_named: object) -> None:
+        pairs = int(np.square(np.diff(cu_seqlens.numpy()).astype(np.int64)).sum())
+        counts.append(4 * pairs * math.prod(qkv.shape[1:]) // 3)
+
+    with _watching(dense.linear, linear), _watching(attention.varlen_attention, attend):
+        family = open_family(model)
+        tensors = family.tensors()
+        placement = choose_placement("cpu", "auto", tensors)
+        encoder = family.image_encoder(placement)  # a new one, since its layers keep the ops they find
+        load_weights(encoder, {name: tensors[name] for name in expected_shapes(encoder)})
+        prompt = family.processor().from_messages(messages, options, family.decoder.context)
+        ImageFeatures(encoder, placement).provide({}, prompt.images)
+    return sum(counts)
+
+
+@contextlib.contextmanager
+def _watching(op: Callable[..., Any], note: Callable[..., None]) -> Iterator[None]:
+    def watched(*arguments: object, **named: object) -> Any:
+        note(*arguments, **named)
+        return op(*arguments, **named)
+
+    with contextlib.ExitStack() as patches:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("fastdeploy_vl.") and vars(module).get(op.__name__) is op:
+                patches.enter_context(mock.patch.object(module, op.__name__, watched))
+        yield
+
+
+def _bytes(layout: MatrixLayout) -> int:
+    return math.prod(layout.shape) * layout.dtype.itemsize
+
+
+def _row_flop(layout: MatrixLayout) -> int:
+    return 2 * layout.groups * layout.in_features * layout.out_features * (1 + layout.gated)

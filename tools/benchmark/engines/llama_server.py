@@ -1,0 +1,80 @@
+"""llama.cpp's server, on a loopback port."""
+
+import base64
+import contextlib
+import json
+import socket
+import subprocess
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from tools.benchmark.job import LOOPBACK, Job, Request, Served
+
+_PATIENCE_S = 1800
+
+
+class Adapter:
+    def __init__(self, job: Job) -> None:
+        with socket.create_server((LOOPBACK, 0)) as free:
+            port = free.getsockname()[1]
+        self._address = f"http://{LOOPBACK}:{port}"
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        folder, slots = Path(job.gguf or ""), job.most_requests
+        command = [job.program, "--host", LOOPBACK, "--port", port, "--offline", "--no-webui"]
+        command += ["-m", folder / f"model-{job.dtype}.gguf", "-t", job.threads, "--cache-ram", 0]
+        command += ["--parallel", slots, "--ctx-size", slots * job.context]
+        if not job.prompt_tokens or "tiles" in job.scaling:
+            command += ["--mmproj", folder / f"mmproj-{job.dtype}.gguf"]
+        self._server = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL)
+        try:
+            properties = self._properties()
+        except BaseException:
+            self.close()
+            raise
+        self.pid, self.version = self._server.pid, properties.get("build_info", "")
+        self._marker = properties.get("media_marker", "<__media__>")
+
+    def _properties(self) -> Any:
+        give_up = time.monotonic() + _PATIENCE_S
+        while self._server.poll() is None and time.monotonic() < give_up:
+            with contextlib.suppress(OSError), self._open("/props") as response:  # 503 while it loads
+                return json.load(response)
+            time.sleep(0.02)
+        raise SystemExit("llama-server did not become ready")
+
+    def _open(self, route: str, body: object = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self._address + route, data, {"Content-Type": "application/json"})
+        return self._opener.open(request, timeout=_PATIENCE_S)
+
+    def _prompt(self, request: Request) -> object:
+        if not request.images:
+            return request.token_ids
+        message = {"role": "user", "content": self._marker * len(request.images) + request.question}
+        with self._open("/apply-template", {"messages": [message]}) as response:
+            text = json.load(response)["prompt"]
+        return {
+            "prompt_string": text,
+            "multimodal_data": [base64.b64encode(i).decode() for i in request.images],
+        }
+
+    def serve(self, requests: list[Request], tokens: int) -> list[Served]:
+        greedy = {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "ignore_eos": True}
+
+        def one(request: Request) -> Served:
+            body = {"prompt": self._prompt(request), "n_predict": tokens, "cache_prompt": False, **greedy}
+            with self._open("/completion", body) as response:
+                now, timings = time.perf_counter(), json.load(response)["timings"]
+            # Its clock for prediction starts once the first token is sampled.
+            first = now - timings["predicted_ms"] / 1000
+            return Served(timings["prompt_n"], timings["predicted_n"], first, now)
+
+        with ThreadPoolExecutor(len(requests)) as pool:
+            return list(pool.map(one, requests))
+
+    def close(self) -> None:
+        self._server.kill()
+        self._server.wait()

@@ -1,0 +1,79 @@
+"""What an engine's process is asked to do. Peers import this, so it needs only the standard library."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+OURS = "fastdeploy-vl"
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Point:
+    """One measurement: `requests` at once, each with `images` or else `prompt_tokens` random ids."""
+
+    requests: int = 1
+    images: int = 1
+    prompt_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    engine: str
+    program: str  # an interpreter, or llama-server
+    model: str
+    dtype: str
+    threads: int
+    tokens: int
+    repeats: int
+    requests: int
+    prompt_tokens: int  # 0 for the image workload
+    image: str
+    vocab_size: int
+    context: int  # enough for the longest request
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    scaling: dict[str, list[int]] = field(default_factory=dict)
+    quantization: str | None = None
+    gguf: str | None = None
+    eager: bool = False
+
+    @property
+    def most_requests(self) -> int:
+        return max([self.requests, *self.scaling.get("requests", [])])
+
+    @property
+    def most_images(self) -> int:
+        return max(self.scaling.get("tiles", [1]))
+
+    def point(self, axis: str = "requests", value: int = 1) -> Point:
+        if axis == "context":
+            return Point(1, 0, value)
+        if axis == "tiles":
+            return Point(1, value)
+        return Point(value, 0 if self.prompt_tokens else 1, self.prompt_tokens)
+
+
+@dataclass(frozen=True)
+class Request:
+    """PNG files and a question, or token ids alone."""
+
+    images: list[bytes]
+    question: str
+    token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Served:
+    prompt_tokens: int
+    tokens: int
+    first: float  # `time.perf_counter` at the first token
+    last: float
+
+
+class Engine(Protocol):
+    pid: int  # of the process that holds the weights
+    version: str
+
+    def serve(self, requests: list[Request], tokens: int) -> list[Served]:
+        """Runs the requests together, for exactly `tokens` greedy tokens each."""
+
+    def close(self) -> None: ...

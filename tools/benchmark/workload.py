@@ -1,0 +1,45 @@
+"""Requests that share no image and no random prefix, so that no cache can help."""
+
+import io
+import random
+from typing import Any
+
+from PIL import Image
+
+from tools.benchmark.job import Job, Point, Request
+
+
+class Workload:
+    """Seeded: every engine gets the same series."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._random = job, random.Random(0)
+
+    def requests(self, point: Point) -> list[Request]:
+        # The ends of a vocabulary hold the special tokens, among them image placeholders.
+        ordinary = range(self._job.vocab_size // 8, self._job.vocab_size // 2)
+        return [
+            Request(
+                [self._marked_image() for _ in range(point.images)],
+                "Describe what you see, at length.",
+                self._random.choices(ordinary, k=point.prompt_tokens),
+            )
+            for _ in range(point.requests)
+        ]
+
+    def _marked_image(self) -> bytes:
+        """The mark is large enough to outlast any resizing."""
+        with Image.open(self._job.image) as file:
+            image = file.convert("RGB")
+        image.paste(tuple(self._random.randbytes(3)), (0, 0, image.width // 8 + 1, image.height // 8 + 1))
+        image.save(png := io.BytesIO(), "PNG")
+        return png.getvalue()
+
+
+def pictures(request: Request) -> list[Image.Image]:
+    return [Image.open(io.BytesIO(png)).convert("RGB") for png in request.images]
+
+
+def conversation(request: Request) -> list[dict[str, Any]]:
+    parts: list[dict[str, Any]] = [{"type": "image", "image": png} for png in request.images]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": request.question}]}]

@@ -1,0 +1,1 @@
+"""Compares our answers with the makers' implementation, token by token."""

@@ -1,0 +1,103 @@
+"""Compares our float32 answers with the makers' implementation, token by token. See docs/benchmarks.md.
+
+Exits with 0 if they agree, 1 if they differ, and 2 if the comparison could not be made.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_vl import FastDeployVLError, Predictor, Reply, SamplingParams
+from fastdeploy_vl.quantization import SCHEMES
+from fastdeploy_vl.runtime import import_paddle
+from tools.compare.verdict import judge
+
+_COMPARED_PER_STEP = 5
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m tools.compare", description=__doc__)
+    add = parser.add_argument
+    add("model", help="a folder or hub name, in the makers' format")
+    add("images", nargs="+", type=Path)
+    add("--reference-python", default=sys.executable, help="an interpreter with torch and the makers' code")
+    add("--prompt", default="Read the text in the image.")
+    add("--tokens", type=int, default=32, help="the most in a reply")
+    add("--tolerance", type=float, default=2e-3, help="for a logprob")
+    add("--mm-processor-kwargs", type=json.loads, default={}, help="JSON, for both sides")
+    add("--quantization", choices=SCHEMES, help="of our side alone")
+    add(
+        "--trust-remote-code",
+        action="store_true",
+        help="lets the reference run the checkpoint's Python files",
+    )
+    return parser.parse_args()
+
+
+def _our_replies(args: argparse.Namespace, folder: Path) -> list[Reply]:
+    params = SamplingParams(temperature=0, max_tokens=args.tokens, logprobs=_COMPARED_PER_STEP)
+    question, options = {"type": "text", "text": args.prompt}, args.mm_processor_kwargs
+    with Predictor(
+        folder, dtype="float32", quantization=args.quantization, mm_processor_kwargs=options
+    ) as ours:
+        return [
+            ours.chat(
+                [{"role": "user", "content": [{"type": "image", "image": str(image)}, question]}], params
+            )
+            for image in args.images
+        ]
+
+
+def _reference_answers(python: str, job: dict[str, Any]) -> Any:
+    with tempfile.TemporaryDirectory() as scratch:
+        asked, answered = Path(scratch, "job.json"), Path(scratch, "answers.json")
+        asked.write_text(json.dumps(job))
+        done = subprocess.run(
+            [python, Path(__file__).with_name("reference.py"), asked, answered],
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        if done.returncode:
+            raise FastDeployVLError(f"the reference failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
+        return json.loads(answered.read_text())
+
+
+def compare(args: argparse.Namespace) -> bool:
+    import_paddle()
+    from fastdeploy_vl.models.registry import open_family
+
+    checkpoint = open_family(args.model).checkpoint
+    model_type = checkpoint.config.get("model_type")
+    if model_type == "dots_ocr" and not args.trust_remote_code:
+        raise FastDeployVLError(
+            "dots.ocr's reference is code in its folder: read it, then pass --trust-remote-code"
+        )
+    replies = _our_replies(args, checkpoint.folder)  # its memory is free again before the reference loads
+    cases = [
+        {"image": str(image), "token_ids": reply.token_ids, "best_ids": list(map(list, reply.logprobs or []))}
+        for image, reply in zip(args.images, replies, strict=True)
+    ]
+    job = {"folder": str(checkpoint.folder), "model_type": model_type, "prompt": args.prompt, "cases": cases}
+    answers = _reference_answers(args.reference_python, job | {"processor_kwargs": args.mm_processor_kwargs})
+    passed = True
+    for image, reply, answer in zip(args.images, replies, answers, strict=True):
+        verdict = judge(
+            reply, answer["prompt_token_ids"], list(map(dict, answer["logprobs"])), args.tolerance
+        )
+        print(f"{image}: {reply.text!r}", *verdict.lines, "PASS" if verdict.passed else "FAIL", "", sep="\n")
+        passed &= verdict.passed
+    return passed
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(0 if compare(_arguments()) else 1)
+    except (FastDeployVLError, OSError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
