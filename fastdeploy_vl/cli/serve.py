@@ -115,7 +115,7 @@ def serve(
     if engine is Engine.FASTDEPLOY:
         if own:
             raise InputError(f"{own[0]} is for --engine embedded")
-        flags = [*_command_line(address), *context.args, *_command_line(tuning | limits)]
+        flags = [*_command_line(address | tuning | limits), *context.args]
         flags += [word for key in api_key or () for word in _words("api_key", key)]
         secret = None if api_key else inherited.get(API_KEY_VARIABLE)
         return _serve_with_fastdeploy(model, flags, access, dtype, dry_run, inherited, secret)

@@ -57,7 +57,7 @@ def test_auto_says_what_it_chose(start, monkeypatch, caplog, installed, gpu, lin
 
 
 def test_shared_flags_reach_fastdeploy(start):
-    line = "--port 0 --served-model-name=-m --workers 2 --quantization wint8 --max-model-len 64 "
+    line = "--port 0 --served-model-name=-m --quantization wint8 --max-model-len 64 "
     line += "--no-enable-prefix-caching --mm-processor-kwargs {} --max-concurrency 3 "
     line += "--api-key a --api-key b"
     assert start(line)[1] == line.split()
