@@ -31,7 +31,8 @@ def report(results: list[dict[str, Any]]) -> str:
                 )
         if one["scaling"]:
             sections.append(_table({f"{row['axis']} {row['value']}": row for row in one["scaling"]}, name))
-    if len({one["prompt_tokens"] for one in measured.values()}) > 1:
+    lengths = [one["prompt_tokens"] for one in measured.values()]
+    if lengths and max(lengths) > 1.1 * min(lengths):  # templates may differ by a few tokens
         sections.append("The prompts differ in length: check that the engines cut the image alike.")
     sections += [
         f"{one['engine']} {one['dtype']} failed:\n{one['error']}" for one in results if "error" in one
