@@ -56,8 +56,9 @@ def __getattr__(name: str) -> object:
     """Puts off importing Paddle until something that needs it is asked for."""
     if name not in _LATE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from fastdeploy_vl.runtime import import_paddle
+    from fastdeploy_vl.runtime import collection_paused, import_paddle
 
     if not _LATE[name].startswith("documents."):  # these also work with only a server
         import_paddle()
-    return getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)
+    with collection_paused():
+        return getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)

@@ -29,6 +29,7 @@ from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.params import SamplingParams
 from fastdeploy_vl.quantization import check_scheme
 from fastdeploy_vl.reply import Piece, Reply
+from fastdeploy_vl.runtime import collection_paused
 from fastdeploy_vl.validation import brief, listed, whole_number
 
 ProcessorKwargs = Mapping[str, Any] | None
@@ -45,6 +46,7 @@ class Predictor:
     docs/api.md describes the options. Without `params`, decoding is greedy.
     """
 
+    @collection_paused()
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -90,7 +92,7 @@ class Predictor:
         plan = plan_cache(network, limits)
         load_weights(network, tensors)
         self._processor.encoder_fingerprint = network.image_encoder.fingerprint()
-        gc.collect()  # errors that the hub's client caught leave cycles, which hold this frame and the model
+        gc.collect(1)  # errors that the hub's client caught leave young cycles, which hold the model
 
         self._vocab_size, self._context, self._max_num_seqs = (
             family.decoder.vocab_size,

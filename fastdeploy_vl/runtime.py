@@ -1,10 +1,13 @@
 """Finds Paddle, and imports it only when asked: that takes seconds."""
 
+import contextlib
+import gc
 import importlib.metadata
 import importlib.util
 import logging
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from fastdeploy_vl.errors import FastDeployVLError
@@ -30,6 +33,19 @@ def _check_versions() -> None:
                 raise FastDeployVLError(f"{name} {distribution.version} is too old: {_HOW_TO_INSTALL}")
 
 
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """For code that makes many lasting objects, which the garbage collector would scan again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collection_paused()
 def import_paddle() -> None:
     """Imports Paddle without its noise and its changes to global settings, or says what to install."""
     paddle_folder()

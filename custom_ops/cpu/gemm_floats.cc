@@ -5,9 +5,9 @@
 namespace fdvl {
 namespace {
 
-constexpr int kBlockDepth = 4096 / kPanel;   // a widened panel takes half of the L1 cache
-constexpr int kRowPitch = kBlockDepth + 16;  // no power of two, which would crowd a few cache sets
-static_assert(kBlockRows * kRowPitch + kBlockDepth * kPanel <= kBlockSpare);
+constexpr int kBlockDepth = 4096 / kPanel;  // a widened panel takes half of the L1 cache
+constexpr int kLine = kCacheLine / sizeof(float);
+static_assert((kBlockRows + kPanel) * kBlockDepth <= kBlockSpare);
 
 // bfloat16 panels pair two depths in each lane: a shift widens one and a mask the other.
 template <class T>
@@ -82,33 +82,54 @@ void stream(const Block& block) {
   });
 }
 
-// sums += rows @ widened. Meanwhile it prefetches from `upcoming`, `pace` bytes per two depths.
+// sums += rows @ widened. The rows are [depth / kLine, Rows, kLine], so that they are read as one stream.
+// Meanwhile it prefetches the next tile's sums, and `lines` cache lines from `upcoming` per kLine depths.
 template <int Rows>
 __attribute__((noinline)) void cached_tile(const float* rows, const float* widened, int depth, bool resume,
-                                           float* sums, const char* upcoming, int pace) {
+                                           float* sums, const char* upcoming, int lines) {
   Tile<Rows, kPanelVecs> tile;
   tile.each([&](int r, int v, Vec& sum)
                 FDVL_INLINE_LAMBDA { sum = resume ? load(sums + r * kPanel + v * kLanes) : Vec{}; });
-  for_depths(depth, [&](int64_t k, auto odd) FDVL_INLINE_LAMBDA {
-    if constexpr (!odd) __builtin_prefetch(upcoming += pace, 0, 2);
-    tile.add_outer_product([&](int r) FDVL_INLINE_LAMBDA { return rows[r * kRowPitch + k + odd]; },
-                           [&](int v)
-                               FDVL_INLINE_LAMBDA { return load_weights<odd>(widened + k * kPanel, v); });
-  });
+  FDVL_UNROLL for (int i = Rows * kPanel; i < 2 * Rows * kPanel; i += kLine) __builtin_prefetch(sums + i);
+  const auto add = [&](int k) FDVL_INLINE_LAMBDA {
+    tile.add_outer_product([&](int r) FDVL_INLINE_LAMBDA { return rows[r * kLine + k]; },
+                           [&](int v) FDVL_INLINE_LAMBDA { return load(widened + k * kPanel + v * kLanes); });
+  };
+  for (; depth >= kLine; depth -= kLine, rows += Rows * kLine, widened += kLine * kPanel) {
+    for (int i = 0; i < lines; ++i, upcoming += kCacheLine) __builtin_prefetch(upcoming, 0, 2);
+    FDVL_UNROLL_IF_WIDE for (int k = 0; k < kLine; ++k) {
+      if (k < Rows) __builtin_prefetch(rows + (2 * Rows + k) * kLine);
+      add(k);
+    }
+  }
+  for (int k = 0; k < depth; ++k) add(k);
   tile.each([&](int r, int v, Vec sum) FDVL_INLINE_LAMBDA { store(sums + r * kPanel + v * kLanes, sum); });
 }
 
 template <class T>
 void multiply_cached(const Block& block) {
   float* rows = block.spare();
-  float* widened = rows + kBlockRows * kRowPitch;
+  float* widened = rows + kBlockRows * kBlockDepth;
   const int in = block.problem.weight.in;
-  const int step = round_up(divide_up(in, divide_up(in, kBlockDepth)), 16);
+  const int step = round_up(divide_up(in, divide_up(in, kBlockDepth)), kLine);
   const int tiles = divide_up(block.rows, kTileRows);
-  const int pace = divide_up(int{2 * kPanel * sizeof(T)}, tiles);
+  const int lines = divide_up(int{kLine * kPanel * sizeof(T) / kCacheLine}, tiles);
+  // Even tiles: a low one is slow.
+  const int low = block.rows / tiles, low_tiles = tiles - block.rows % tiles;
+  const auto height = [&](int tile) { return low + (tile >= low_tiles); };
   for (int start = 0; start < in; start += step) {
     const int depth = std::min(step, in - start);
-    for (int r = 0; r < block.rows; ++r) convert(block.row(r) + start, rows + r * kRowPitch, depth);
+    for (int tile = 0, first = 0; tile < tiles; first += height(tile++)) {
+      for (int r = 0; r < height(tile); ++r) {
+        const float* from = block.row(first + r) + start;
+        const float* later = block.row(std::min(first + r + 3, block.rows - 1)) + start;
+        float* to = rows + first * step + r * kLine;
+        for (int k = 0; k < depth; k += kLine, to += height(tile) * kLine) {
+          __builtin_prefetch(later + k);
+          k + kLine <= depth ? convert(from + k, to, kLine) : convert(from + k, to, depth - k);
+        }
+      }
+    }
     for (int panel = 0; panel < block.panels(); ++panel) {
       const T* weights = block.panel<T>(panel) + start * kPanel;
       for_depths(depth, [&](int64_t k, auto odd) FDVL_INLINE_LAMBDA {
@@ -118,14 +139,13 @@ void multiply_cached(const Block& block) {
       });
       const T* next = panel + 1 < block.panels() ? block.panel<T>(panel + 1) + start * kPanel
                                                  : block.panel<T>(0) + (start + depth) * kPanel;
-      for (int tile = 0, first = 0; tile < tiles; ++tile) {
-        const int count = (block.rows - first) / (tiles - tile);  // even tiles: a low one is slow
-        const char* upcoming = reinterpret_cast<const char*>(next) + tile * pace * (depth / 2);
-        with_constant<kTileRows>(count, [&](auto n) {
-          cached_tile<n>(rows + first * kRowPitch, widened, depth, start > 0,
-                         block.panel_sums(panel) + first * kPanel, upcoming, pace);
+      for (int tile = 0, first = 0; tile < tiles; first += height(tile++)) {
+        const char* upcoming =
+            reinterpret_cast<const char*>(next) + tile * lines * (depth / kLine) * kCacheLine;
+        with_constant<kTileRows>(height(tile), [&](auto n) {
+          cached_tile<n>(rows + first * step, widened, depth, start > 0,
+                         block.panel_sums(panel) + first * kPanel, upcoming, lines);
         });
-        first += count;
       }
     }
   }

@@ -4,10 +4,12 @@
 #include <memory>
 #include <new>
 
+#include "buffers.h"
 #include "fdvl_ops.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/ext/tensor_compat.h"
 #include "paddle/phi/api/include/api.h"
+#include "paddle/phi/api/include/tensor_utils.h"
 #include "recording.h"
 
 #ifdef FDVL_WITH_CUDA
@@ -157,7 +159,11 @@ class Call {
 #ifdef FDVL_WITH_CUDA
     if (on_gpu(first_)) return gpu_empty(shape, dtype, first_);
 #endif
-    return paddle::empty(shape, dtype, first_.place());
+    size_t bytes = phi::SizeOf(dtype);
+    for (const int64_t length : shape) bytes *= length;
+    if (bytes < kLeastPooledBytes || !first_.is_cpu()) return paddle::empty(shape, dtype, first_.place());
+    return paddle::from_blob(take_buffer(bytes), shape, dtype, phi::DataLayout::NCHW, first_.place(),
+                             [bytes](void* buffer) { return_buffer(buffer, bytes); });
   }
 
 #ifdef FDVL_WITH_CUDA

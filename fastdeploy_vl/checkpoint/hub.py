@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import huggingface_hub.constants
 from huggingface_hub.utils.tqdm import tqdm
 
 from fastdeploy_vl.checkpoint.tensors import list_tensors
@@ -59,6 +59,8 @@ def _fetch_first_kind(repository: str, commit: str, patterns: list[str]) -> None
 
 
 def _fetch_small_files(repository: str, patterns: list[str]) -> Path:
+    if huggingface_hub.constants.HF_HUB_OFFLINE and (folder := _cached_snapshot(repository)):
+        return folder
     with _explained(repository):
         try:
             return Path(
@@ -72,6 +74,16 @@ def _fetch_small_files(repository: str, patterns: list[str]) -> Path:
             if isinstance(config, str) and _has_weights(Path(config).parent):
                 return Path(config).parent
             raise
+
+
+def _cached_snapshot(repository: str) -> Path | None:
+    """By the cache's documented layout, since importing the hub's client takes half a second."""
+    home = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    with contextlib.suppress(OSError, ValueError):
+        folder = home / "snapshots" / (home / "refs/main").read_text().strip()
+        if (folder / "config.json").exists() and _has_weights(folder):
+            return folder
+    return None
 
 
 def _has_weights(folder: Path) -> bool:

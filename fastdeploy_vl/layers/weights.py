@@ -17,6 +17,8 @@ from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 
+_MAKER = nn.Layer()  # it keeps none of the parameters that it creates
+
 
 @dataclass(frozen=True)
 class Part:
@@ -76,7 +78,7 @@ def quantized(name: str, values: Array, bits: int) -> Array:
 def _parameter(loader: WeightLoader) -> Tensor:
     # Guards do not nest: leaving ours would end the one that FastDeploy builds a model under.
     with contextlib.nullcontext() if lazy_init_helper().state else paddle.LazyGuard():
-        parameter = nn.Layer().create_parameter(
+        parameter = _MAKER.create_parameter(
             list(loader.shape), dtype=loader.dtype.name, default_initializer=nn.initializer.Constant()
         )
     parameter.stop_gradient = True

@@ -1,0 +1,15 @@
+// Memory for large CPU outputs. A model asks for the same few sizes layer after layer: from the heap they
+// would fragment it to several times their total, and from the system each would fault its pages in anew.
+#pragma once
+
+#include <cstddef>
+
+namespace fdvl {
+
+constexpr size_t kLeastPooledBytes = 128 << 10;
+
+// Both may be called from any thread. `take_buffer` throws std::bad_alloc.
+void* take_buffer(size_t bytes);
+void return_buffer(void* buffer, size_t bytes);
+
+}  // namespace fdvl
