@@ -124,6 +124,8 @@ def serve(
             f"the embedded engine has no {'--dry-run' if dry_run else context.args[0]}: see --help"
         )
     tuning |= {"dtype": dtype, "mm_processor_kwargs": options.processor_kwargs(mm_processor_kwargs)}
+    # Whoever set FastDeploy's variable must not get an open server from `--engine auto`.
+    keys = keys or list(filter(None, inherited.get(_FASTDEPLOY_KEY_VARIABLE, "").split(",")))
     return _serve_embedded(model, access, ServerLimits(**limits), tuning, keys, **address)
 
 

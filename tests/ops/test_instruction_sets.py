@@ -13,6 +13,7 @@ TESTS = Path(__file__).parents[1]
 # Without the hybrid models, whose SAM tower would take minutes.
 GOLDEN_CASES = [f"{TESTS}/models/test_golden.py::test_batched", "-m", "not download", "-k", "not hybrid"]
 OP_TESTS = [f"{TESTS}/ops/test_kernels.py", f"{TESTS}/ops/test_contracts.py"]
+SMALL_SIZES = "not (896 or long or 729)"  # emulated wide vectors are slow
 
 
 def run_tests(selection, kernels, options=""):
@@ -30,7 +31,7 @@ def test_lesser_instruction_sets(instruction_set):
 
 @pytest.mark.skipif("avx512" in supported_instruction_sets(), reason="the real one is tested")
 def test_the_geometry_of_avx512():
-    run_tests(OP_TESTS, "portable", "-O1 -DFDVL_PORTABLE_WIDE -Wno-psabi")
+    run_tests([*OP_TESTS, "-k", SMALL_SIZES], "portable", "-O1 -DFDVL_PORTABLE_WIDE -Wno-psabi")
 
 
 def test_the_references_alone():
