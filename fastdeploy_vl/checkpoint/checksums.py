@@ -52,7 +52,7 @@ def verify(folder: Path) -> list[str]:
     return faults
 
 
-def digest_of(path: Path, advance: Callable[[float], None]) -> str:
+def digest_of(path: Path, advance: Callable[[float], None] = lambda _size: None) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastdeploy_vl.checkpoint.files import read_bytes, read_json
-from fastdeploy_vl.checkpoint.tensors import StoredTensor
+from fastdeploy_vl.checkpoint.files import read_bytes
+from fastdeploy_vl.checkpoint.tensors import StoredTensor, shard_files
 from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.validation import brief
@@ -89,16 +89,7 @@ def read_pickled(path: Path) -> dict[str, StoredTensor]:
 
 
 def _shards(folder: Path) -> list[Path]:
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
-    if (folder / _INDEX).exists():
-        files = read_json(folder / _INDEX).get("weight_map")
-        if not isinstance(files, dict) or not all(
-            isinstance(name, str) and Path(name).name == name for name in files.values()
-        ):
-            raise CheckpointError(f"{folder / _INDEX} needs a weight_map that names files of its own folder")
-        return [folder / name for name in sorted(set(files.values()))]
-    if shards := sorted(folder.glob("pytorch_model*.bin")):
+    if shards := shard_files(folder, _SINGLE, _INDEX, "pytorch_model*.bin"):
         return shards
     raise CheckpointError(f"{folder} has no weights: neither *.safetensors nor pytorch_model*.bin")
 

@@ -90,16 +90,21 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def _shards(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():  # wins over a stale index, as in transformers
-        return [folder / "model.safetensors"]
-    if (folder / INDEX).exists():
-        files = read_json(folder / INDEX).get("weight_map")
+    return shard_files(folder, "model.safetensors", INDEX, "[!.]*.safetensors")
+
+
+def shard_files(folder: Path, single: str, index: str, pattern: str) -> list[Path]:
+    """The single file, else those that the index names, else any that match."""
+    if (folder / single).exists():  # wins over a stale index, as in transformers
+        return [folder / single]
+    if (folder / index).exists():
+        files = read_json(folder / index).get("weight_map")
         if not isinstance(files, dict) or not all(
             isinstance(n, str) and Path(n).name == n for n in files.values()
         ):
-            raise CheckpointError(f"{folder / INDEX} needs a weight_map that names files of its own folder")
+            raise CheckpointError(f"{folder / index} needs a weight_map that names files of its own folder")
         return [folder / name for name in sorted(set(files.values()))]
-    return sorted(folder.glob("[!.]*.safetensors"))
+    return sorted(folder.glob(pattern))
 
 
 def read_header(path: Path) -> list[StoredTensor]:

@@ -86,7 +86,7 @@ def _trace(source: Path, prefix: Path) -> dict[str, Any]:
 def _synced_digest(path: Path) -> str:
     with path.open("rb") as file:
         os.fsync(file.fileno())
-    return checksums.digest_of(path, lambda _size: None)
+    return checksums.digest_of(path)
 
 
 def encoder_inputs(

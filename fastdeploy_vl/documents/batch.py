@@ -14,11 +14,12 @@ from typing import Any
 
 from PIL import Image
 
+from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.documents.backends import Backend
 from fastdeploy_vl.documents.document import Document, ParsedDocument
 from fastdeploy_vl.documents.readers import Reader, Reading
 from fastdeploy_vl.documents.sources import Pages, open_pages
-from fastdeploy_vl.documents.storage import Slot, file_digest
+from fastdeploy_vl.documents.storage import Slot
 from fastdeploy_vl.errors import FastDeployVLError, InputError
 from fastdeploy_vl.progress import progress_bar
 
@@ -82,7 +83,7 @@ class Batch:
             raise InputError(f"it ends at page {pages.count}, before those that were asked for")
         if any(first > pages.count for first, _ in settings.ranges):
             result.warnings.append(f"it ends at page {pages.count}, before some that were asked for")
-        digest = file_digest(result.source)
+        digest = digest_of(result.source)
         causes = [digest, self._backend.identity, repr(self._reader), settings.dpi, settings.max_tokens]
         slot = Slot(settings.output, result.source, hashlib.sha256(json.dumps(causes).encode()).hexdigest())
         header = {"source": str(result.source), "sha256": digest, "page_count": pages.count}

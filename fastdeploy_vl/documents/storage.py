@@ -1,7 +1,6 @@
 """The output folder: which names are ours, and the pages that are already read."""
 
 import contextlib
-import hashlib
 import itertools
 import json
 import os
@@ -13,6 +12,7 @@ from typing import Any
 
 import filelock
 
+from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.errors import InputError
 
 STATE = ".fastdeploy-vl"
@@ -51,14 +51,6 @@ def write_whole(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 class Slot:
@@ -105,13 +97,13 @@ class Slot:
             file.writelines(pieces)
         if not self._unedited():
             raise InputError(f"{self.markdown} or its JSON was changed during the run, and is kept")
-        current = [file_digest(own) for own in (self.markdown, self.json) if own.exists()]
-        self._update(written=[*current, file_digest(draft)])
+        current = [digest_of(own) for own in (self.markdown, self.json) if own.exists()]
+        self._update(written=[*current, digest_of(draft)])
         draft.replace(path)
 
     def _unedited(self) -> bool:
         return all(
-            path.is_file() and file_digest(path) in self._record.get("written", ())
+            path.is_file() and digest_of(path) in self._record.get("written", ())
             for path in (self.markdown, self.json)
             if os.path.lexists(path)
         )
