@@ -1,11 +1,13 @@
+import contextlib
 import json
+import sys
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 
 from tests.support import IMAGES, ask, checkpoint_of
-from tools.benchmark import chart, costs, launch, worker
+from tools.benchmark import chart, costs, launch, turns, worker
 from tools.benchmark.engines.ours import Adapter
 from tools.benchmark.job import OURS, Job, Point, Served
 from tools.benchmark.report import report
@@ -19,8 +21,7 @@ JOB = Job(OURS, "/env/bin/python", SMOLVLM, "auto", 1, 2, 1, 2, 0, str(IMAGES / 
 def test_every_axis_does_the_work_it_names():
     job = replace(JOB, scaling={"context": [40], "tiles": [3], "requests": [3]})
     engine = Adapter(job)
-    result = worker.measure(engine, job)
-    result |= engine.achieved(result)
+    (result,) = turns.measure([worker.Session(engine, job, 0)], job)
     engine.close()
     context, tiles, requests = result["scaling"]
     assert (context["prompt_tokens"], context["tower_gflop"]) == (40, 0)
@@ -45,7 +46,30 @@ def test_an_engine_that_does_less_work_is_refused(served):
             return [served]
 
     with pytest.raises(SystemExit, match="tokens"):
-        worker.sample(Lazy(), Workload(JOB), Point(1, 0, 16), 2)
+        worker.Session(Lazy(), JOB, 0).sample({"images": 0, "prompt_tokens": 16}, 2)
+
+
+def test_engines_take_turns_and_outlast_one_that_fails(monkeypatch):
+    monkeypatch.setattr(turns, "_SETTLE_S", 0)
+    order = []
+
+    class Counting:
+        def __init__(self, name):
+            self.name = name
+
+        def call(self, method, *_arguments):
+            if method != "sample":
+                return {}
+            order.append(self.name)
+            return dict.fromkeys(["prompt_tokens", "ttft_s", "decode_tok_s"], len(order))
+
+    job = replace(JOB, repeats=3, requests=1)
+    with contextlib.ExitStack() as stack:
+        missing = launch.Process(replace(job, engine="no such engine", program=sys.executable), stack)
+        first, failed, last = turns.measure([Counting("a"), missing, Counting("b")], job)
+    assert "".join(order) == "abababab"
+    assert (first["samples"]["ttft_s"], first["ttft_s"], last["ttft_s"]) == ([3, 5, 7], 5, 6)
+    assert "no such engine" in failed["error"]
 
 
 def test_the_towers_flop_match_its_dimensions():

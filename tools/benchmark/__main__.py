@@ -1,6 +1,7 @@
 """Measures a model's speed and memory on this CPU, beside other engines. See docs/benchmarks.md."""
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -9,7 +10,6 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from fastdeploy_vl import FastDeployVLError, host
 from fastdeploy_vl.quantization import SCHEMES
@@ -18,6 +18,7 @@ from tools.benchmark import launch
 from tools.benchmark.ceilings import ceilings
 from tools.benchmark.job import OURS, Job
 from tools.benchmark.report import report
+from tools.benchmark.turns import measure
 from tools.benchmark.workload import Workload, conversation
 from tools.random_checkpoint import write_checkpoint
 from tools.shapes import SHAPES
@@ -121,18 +122,20 @@ def _our_job(args: argparse.Namespace, scratch: Path) -> Job:
 
 def main() -> int:
     args = _arguments()
-    results: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory() as scratch:
-        ours = _our_job(args, Path(scratch))
+    with contextlib.ExitStack() as stack:
+        ours = _our_job(args, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         common = {"model": args.model, "workload": "text" if ours.prompt_tokens else "image"}
         common |= {name: getattr(ours, name) for name in ("threads", "tokens", "requests", "repeats")}
         common |= {} if args.no_ceilings else ceilings(ours.threads)
+        labels, processes = [], []
         for job in [ours, *(replace(ours, quantization=None, **peer) for peer in args.peer)]:
-            dtype = job.quantization or job.dtype
-            print(f"measuring {job.engine} {dtype}", file=sys.stderr)
-            results.append({"engine": job.engine, "dtype": dtype, **common, **launch.run(job)})
-            if args.json:
-                args.json.write_text(json.dumps(results, indent=1) + "\n")
+            labels.append({"engine": job.engine, "dtype": job.quantization or job.dtype})
+            print("starting", *labels[-1].values(), file=sys.stderr)
+            processes.append(launch.Process(job, stack))
+        print("measuring", file=sys.stderr)
+        results = [label | common | one for label, one in zip(labels, measure(processes, ours), strict=True)]
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
     print(report(results))
     return any("error" in result for result in results)
 

@@ -1,5 +1,6 @@
 """Starts an engine's process, offline and on loopback."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -8,9 +9,10 @@ import tempfile
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 from tools.benchmark.job import LOOPBACK, Job
+from tools.benchmark.turns import EngineFailedError
 
 _ROOT = Path(__file__).parents[2]
 
@@ -36,22 +38,28 @@ def environment(job: Job) -> dict[str, str]:
     return variables
 
 
-def run(job: Job) -> dict[str, Any]:
-    """The engine's figures, or the end of its output as `error`."""
-    python = sys.executable if job.engine == "llama.cpp" else job.program
-    with tempfile.TemporaryDirectory() as folder:
-        result, log = Path(folder, "result.json"), Path(folder, "log")
-        arguments = [json.dumps(asdict(job)), str(time.time()), str(result)]
-        command = [python, "-m", "tools.benchmark.worker", *arguments]
-        with (
-            log.open("wb") as output,
-            subprocess.Popen(command, env=environment(job), stdout=output, stderr=output) as process,
-        ):
-            try:
-                process.wait()
-            finally:
-                process.terminate()
-        if result.exists():
-            return dict(json.loads(result.read_text()))
-        tail = log.read_text(errors="replace").splitlines()[-12:]
-        return {"error": "\n".join([*tail, f"exit status {process.returncode}"])}
+class Process:
+    """An engine's worker. It has loaded, or failed to, once it is constructed."""
+
+    def __init__(self, job: Job, stack: contextlib.ExitStack) -> None:
+        python = sys.executable if job.engine == "llama.cpp" else job.program
+        command = [python, "-m", "tools.benchmark.worker", json.dumps(asdict(job)), str(time.time())]
+        self._log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                command, 0, env=environment(job), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+            )
+        stack.enter_context(self._process)
+        stack.callback(self._process.terminate)
+        with contextlib.suppress(EngineFailedError):  # the next call raises it again
+            self.call("ready")
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        requests, replies = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
+        with contextlib.suppress(BrokenPipeError):
+            requests.write(json.dumps([method, *arguments]).encode() + b"\n")
+            if line := replies.readline():
+                return json.loads(line)
+        status = self._process.wait()
+        tail = self._log.read_text(errors="replace").splitlines()[-12:]
+        raise EngineFailedError("\n".join([*tail, f"exit status {status}"]))

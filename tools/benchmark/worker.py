@@ -1,8 +1,12 @@
-"""Measures one engine in this process. Arguments: the job as JSON, the launch time, the result's file."""
+"""Holds one engine in this process. Arguments: the job as JSON, and the time of the launch.
+
+Each line of standard input is a JSON list, a method of `Session` and its arguments, and gets a line in reply.
+"""
 
 import contextlib
 import importlib
 import json
+import os
 import re
 import signal
 import statistics
@@ -22,58 +26,51 @@ _ADAPTERS = {
 }
 
 
-def sample(engine: Engine, workload: Workload, point: Point, tokens: int) -> dict[str, float]:
-    requests = workload.requests(point)
-    start = time.perf_counter()
-    replies = engine.serve(requests, tokens)
-    if (counts := [reply.tokens for reply in replies]) != [tokens] * len(requests):
-        raise SystemExit(f"asked for {tokens} tokens each, but got {counts}")
-    if point.prompt_tokens and any(reply.prompt_tokens != point.prompt_tokens for reply in replies):
-        raise SystemExit(f"the engine did not compute prompts of {point.prompt_tokens} tokens: {replies}")
-    return {
-        "prompt_tokens": replies[0].prompt_tokens,
-        "ttft_s": statistics.median(reply.first - start for reply in replies),
-        "decode_tok_s": statistics.median((tokens - 1) / max(r.last - r.first, 1e-9) for r in replies),
-        "batch_tok_s": sum(counts) / (max(reply.last for reply in replies) - start),
-    }
+class Session:
+    def __init__(self, engine: Engine, job: Job, load_s: float) -> None:
+        self._engine, self._workload, self._load_s = engine, Workload(job), load_s
 
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self, method)(*arguments)
 
-def measure(engine: Engine, job: Job) -> dict[str, Any]:
-    workload = Workload(job)
+    def ready(self) -> dict[str, Any]:
+        return {"version": self._engine.version, "load_s": self._load_s}
 
-    def medians(point: Point, repeats: int) -> dict[str, float]:
-        samples = [sample(engine, workload, point, job.tokens) for _ in range(repeats)]
-        return {name: statistics.median_low(one[name] for one in samples) for name in samples[0]}
+    def sample(self, fields: dict[str, int], tokens: int) -> dict[str, float]:
+        point = Point(**fields)
+        requests = self._workload.requests(point)
+        start = time.perf_counter()
+        replies = self._engine.serve(requests, tokens)
+        if (counts := [reply.tokens for reply in replies]) != [tokens] * len(requests):
+            raise SystemExit(f"asked for {tokens} tokens each, but got {counts}")
+        if point.prompt_tokens and any(reply.prompt_tokens != point.prompt_tokens for reply in replies):
+            raise SystemExit(f"the engine did not compute prompts of {point.prompt_tokens} tokens: {replies}")
+        return {
+            "prompt_tokens": replies[0].prompt_tokens,
+            "ttft_s": statistics.median(reply.first - start for reply in replies),
+            "decode_tok_s": statistics.median((tokens - 1) / max(r.last - r.first, 1e-9) for r in replies),
+            "batch_tok_s": sum(counts) / (max(reply.last for reply in replies) - start),
+        }
 
-    result: dict[str, Any] = {"cold_ttft_s": sample(engine, workload, job.point(), 2)["ttft_s"]}
-    result |= medians(job.point(), job.repeats)
-    del result["batch_tok_s"]
-    if job.requests > 1:
-        sample(engine, workload, job.point("requests", 2), 2)
-        result["batch_tok_s"] = medians(job.point("requests", job.requests), job.repeats)["batch_tok_s"]
-    result["peak_rss_mb"] = _peak_megabytes(engine.pid)  # before the larger work below
-    result["scaling"] = [
-        {"axis": axis, "value": value, **medians(job.point(axis, value), 1)}
-        for axis, values in job.scaling.items()
-        for value in values
-    ]
-    return result
+    def peak(self) -> dict[str, float]:
+        (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._engine.pid}/status").read_text())
+        return {"peak_rss_mb": int(kibibytes) / 1024}
 
-
-def _peak_megabytes(pid: int) -> float:
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return int(kibibytes) / 1024
+    def achieved(self, result: dict[str, Any]) -> dict[str, Any]:
+        rates = getattr(self._engine, "achieved", None)  # only our engine knows its bytes and FLOP
+        return rates(result) if rates else {}
 
 
 def main() -> None:
-    job, launched, output = Job(**json.loads(sys.argv[1])), float(sys.argv[2]), Path(sys.argv[3])
+    job, launched = Job(**json.loads(sys.argv[1])), float(sys.argv[2])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, so that a server ends too
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # engines print
     adapter = importlib.import_module(f"tools.benchmark.engines.{_ADAPTERS[job.engine]}")
     with contextlib.closing(adapter.Adapter(job)) as engine:
-        result = {"version": engine.version, "load_s": time.time() - launched} | measure(engine, job)
-        if job.engine == OURS:
-            result |= engine.achieved(result)
-    output.write_text(json.dumps(result))
+        session = Session(engine, job, time.time() - launched)
+        for line in sys.stdin:
+            print(json.dumps(session.call(*json.loads(line))), file=replies, flush=True)
 
 
 if __name__ == "__main__":

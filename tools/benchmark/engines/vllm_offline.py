@@ -1,8 +1,11 @@
 """vLLM's engine, stepped in this process so that its memory is this process's."""
 
+import json
 import os
+import tempfile
 import time
 import uuid
+from pathlib import Path
 from typing import Any
 
 import vllm  # type: ignore[import-not-found]
@@ -12,24 +15,31 @@ from tools.benchmark.workload import conversation, pictures
 
 _LEAST_CACHE_BYTES = 512 << 20
 _CACHE_BYTES_PER_TOKEN = 64 << 10
+_DEEPSEEK_DEFAULTS = {  # what the makers' config class supplies, and vLLM's does not
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "model_type": "deepseek_v2",
+    "use_mla": True,
+    "moe_layer_freq": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "scoring_func": "softmax",
+}
 
 
 class Adapter:
     def __init__(self, job: Job) -> None:
         self.pid, self.version = os.getpid(), vllm.__version__
         has_images = not job.prompt_tokens or "tiles" in job.scaling
+        self._scratch = tempfile.TemporaryDirectory()
+        model = None if has_images else _decoder_alone(Path(job.model), Path(self._scratch.name))
         self._llm = vllm.LLM(
-            job.model,
+            **(model or _whole_model(job, has_images)),
             dtype=job.dtype,
             enforce_eager=job.eager,
             max_model_len=job.context,
             max_num_seqs=max(job.most_requests, 2),
             kv_cache_memory_bytes=max(_LEAST_CACHE_BYTES, job.context * _CACHE_BYTES_PER_TOKEN),
             enable_prefix_caching=False,
-            mm_processor_cache_gb=0,
-            mm_processor_kwargs=job.processor_kwargs,
-            limit_mm_per_prompt={"image": job.most_images if has_images else 0},
-            skip_mm_profiling=True,
         )
         if has_images:
             from transformers import AutoProcessor
@@ -57,3 +67,27 @@ class Adapter:
 
     def close(self) -> None:
         del self._llm
+        self._scratch.cleanup()
+
+
+def _whole_model(job: Job, has_images: bool) -> dict[str, Any]:
+    return {
+        "model": job.model,
+        "mm_processor_cache_gb": 0,
+        "mm_processor_kwargs": job.processor_kwargs,
+        "limit_mm_per_prompt": {"image": job.most_images if has_images else 0},
+        "skip_mm_profiling": True,
+    }
+
+
+def _decoder_alone(model: Path, scratch: Path) -> dict[str, Any] | None:
+    """DeepSeek-VL2's decoder on vLLM's own random weights, which also serves for a shape's folder."""
+    whole = json.loads((model / "config.json").read_text())
+    if whole.get("model_type") != "deepseek_vl_v2":
+        return None
+    config = _DEEPSEEK_DEFAULTS | whole["language_config"] | {"auto_map": {}}
+    if not config["use_mla"]:
+        config |= dict.fromkeys(("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 0)
+        os.environ["VLLM_MLA_DISABLE"] = "1"
+    (scratch / "config.json").write_text(json.dumps(config))
+    return {"model": str(scratch), "load_format": "dummy", "skip_tokenizer_init": True}
