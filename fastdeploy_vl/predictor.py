@@ -29,7 +29,7 @@ from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.params import SamplingParams
 from fastdeploy_vl.quantization import check_scheme
 from fastdeploy_vl.reply import Piece, Reply
-from fastdeploy_vl.runtime import collection_paused
+from fastdeploy_vl.runtime import collection_paused, release_free_memory
 from fastdeploy_vl.validation import brief, listed, whole_number
 
 ProcessorKwargs = Mapping[str, Any] | None
@@ -93,6 +93,7 @@ class Predictor:
         load_weights(network, tensors)
         self._processor.encoder_fingerprint = network.image_encoder.fingerprint()
         gc.collect(1)  # errors that the hub's client caught leave young cycles, which hold the model
+        release_free_memory()  # parsing the tokenizer leaves tens of megabytes
 
         self._vocab_size, self._context, self._max_num_seqs = (
             family.decoder.vocab_size,

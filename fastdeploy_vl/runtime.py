@@ -1,6 +1,7 @@
 """Finds Paddle, and imports it only when asked: that takes seconds."""
 
 import contextlib
+import ctypes
 import gc
 import importlib.metadata
 import importlib.util
@@ -43,6 +44,12 @@ def collection_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def release_free_memory() -> None:
+    """Returns the heap's unused pages to the system, where the C library can."""
+    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 @collection_paused()

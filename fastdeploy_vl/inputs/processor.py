@@ -20,6 +20,7 @@ from fastdeploy_vl.inputs.images import load_image
 from fastdeploy_vl.inputs.messages import Messages, Turn, parse_messages
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
+from fastdeploy_vl.inputs.workers import on_image_thread
 from fastdeploy_vl.validation import brief, parse
 
 _MAX_CHARACTERS_PER_TOKEN = 256  # text beyond this cannot fit, and is refused without tokenizing it
@@ -57,7 +58,7 @@ class ImagePlan:
         return Expansion(self.token_ids, rows, self.positions)
 
     def place(self, image: Image.Image, offset: int = 0) -> PromptImage:
-        inputs = self.inputs(image)
+        inputs = on_image_thread(lambda: self.inputs(image))
         return PromptImage(offset, self.expansion(), _digest(inputs), inputs)
 
 
