@@ -65,5 +65,5 @@ def cpu_flags() -> set[str]:
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("FASTDEPLOY_VL_CACHE"):
-        return Path(chosen).expanduser().absolute()
+        return Path(os.path.expanduser(chosen)).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "fastdeploy_vl"

@@ -1,8 +1,10 @@
 """Checks of options and settings, with errors of one line."""
 
+import os
 import reprlib
 from collections.abc import Mapping, Sequence
 from numbers import Integral
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -28,6 +30,19 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
             return number
     bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
     raise InputError(f"{name} must be a whole number {bounds}, not {brief(value)}")
+
+
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {brief(value)}")
+    return value
+
+
+def user_path(name: str, value: object) -> Path:
+    """With `~` expanded. It need not exist."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fspath(value):
+        raise InputError(f"{name} must be a path, not {brief(value)}")
+    return Path(os.path.expanduser(value))  # Path.expanduser raises for unknown users
 
 
 def listed(name: str, value: object) -> Sequence[Any]:

@@ -40,6 +40,8 @@ def test_cache_folder(tmp_path, monkeypatch):
     for name in ("HOME", "XDG_CACHE_HOME", "FASTDEPLOY_VL_CACHE"):
         monkeypatch.setenv(name, str(tmp_path / name))
     assert host.cache_folder() == tmp_path / "FASTDEPLOY_VL_CACHE"
+    monkeypatch.setenv("FASTDEPLOY_VL_CACHE", "~no-such-user")
+    assert host.cache_folder().name == "~no-such-user"
     monkeypatch.delenv("FASTDEPLOY_VL_CACHE")
     assert host.cache_folder() == tmp_path / "XDG_CACHE_HOME" / "fastdeploy_vl"
     monkeypatch.delenv("XDG_CACHE_HOME")

@@ -1,4 +1,4 @@
-"""The SHA-256 of every file in a converted folder."""
+"""The SHA-256 of every file in a converted or exported folder."""
 
 import hashlib
 import json
@@ -50,6 +50,12 @@ def verify(folder: Path) -> list[str]:
             except OSError as error:
                 faults.append(f"{name} cannot be read: {error.strerror}")
     return faults
+
+
+def check_source(folder: Path) -> None:
+    """New checksums must not vouch for a source that fails its own."""
+    if exist(folder) and (faults := verify(folder)):
+        raise CheckpointError(f"{folder} fails its checksums: {'; '.join(faults)}")
 
 
 def digest_of(path: Path, advance: Callable[[float], None] = lambda _size: None) -> str:

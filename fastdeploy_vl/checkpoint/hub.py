@@ -70,14 +70,13 @@ def _fetch_small_files(repository: str, patterns: list[str]) -> Path:
             )
         except Exception:
             # Offline, the hub refuses a snapshot that lacks any match, and transformers fetches fewer.
-            config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
-            if isinstance(config, str) and _has_weights(Path(config).parent):
-                return Path(config).parent
+            if folder := _cached_snapshot(repository):
+                return folder
             raise
 
 
 def _cached_snapshot(repository: str) -> Path | None:
-    """By the cache's documented layout, since importing the hub's client takes half a second."""
+    """Only one with its weights. Found by the cache's layout: importing the client takes half a second."""
     home = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
     with contextlib.suppress(OSError, ValueError):
         folder = home / "snapshots" / (home / "refs/main").read_text().strip()

@@ -18,13 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastdeploy_vl.checkpoint.files import read_bytes
-from fastdeploy_vl.checkpoint.tensors import StoredTensor, shard_files
+from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.validation import brief
 
-_SINGLE = "pytorch_model.bin"
-_INDEX = "pytorch_model.bin.index.json"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_ENTRY = struct.Struct("<4s22xHH")  # the signature, and the lengths of the two fields before the data
 
@@ -63,18 +61,8 @@ class PickledTensor(StoredTensor):
         )
 
 
-def list_pickled(folder: Path) -> dict[str, StoredTensor]:
-    """The tensors of `pytorch_model*.bin`. Reads the pickles only, and checks that every file is whole."""
-    tensors: dict[str, StoredTensor] = {}
-    for path in _shards(folder):
-        for name, tensor in read_pickled(path).items():
-            if (first := tensors.setdefault(name, tensor)) is not tensor:
-                raise CheckpointError(f"{name} is in both {first.path} and {path.name}")
-    return tensors
-
-
 def read_pickled(path: Path) -> dict[str, StoredTensor]:
-    """The tensors of one file that holds a state dict."""
+    """The tensors of a state dict. Reads the pickle only, and checks that the file is whole."""
     layout = _zip_layout if read_bytes(path, 64).startswith(b"PK") else _legacy_layout
     try:
         state, extents = layout(path)
@@ -86,12 +74,6 @@ def read_pickled(path: Path) -> dict[str, StoredTensor]:
     except Exception as error:  # a damaged pickle or archive can raise nearly anything
         cause = brief(str(error) or type(error).__name__)
         raise CheckpointError(f"{path} is truncated or damaged ({cause}): download it again") from None
-
-
-def _shards(folder: Path) -> list[Path]:
-    if shards := shard_files(folder, _SINGLE, _INDEX, "pytorch_model*.bin"):
-        return shards
-    raise CheckpointError(f"{folder} has no weights: neither *.safetensors nor pytorch_model*.bin")
 
 
 class _Unsupported(Exception):

@@ -14,7 +14,7 @@ from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.quantization import SCHEMES
 from fastdeploy_vl.validation import Model, brief, parse
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 # Our flat configs, made for FastDeploy, keep the original under this key.
 WRAPPED_KEY = "fastdeploy_vl"
@@ -34,7 +34,8 @@ class Checkpoint:
         """config.json, validated."""
         source = str(self.folder / "config.json")
         settings = parse(schema, self.config, source, CheckpointError)
-        _check_range(settings.model_dump(), f"{source}: ")
+        for key, value in settings.model_dump().items():
+            _check_range(value, f"{source}: {key}")
         return settings
 
     def json(self, name: str) -> dict[str, Any]:
@@ -42,15 +43,15 @@ class Checkpoint:
         return read_json(self.folder / name, optional=True)
 
 
-def _check_range(values: Mapping[str, Any], prefix: str) -> None:
+def _check_range(value: object, name: str) -> None:
     """Python's JSON has Infinity and integers of any size; the kernels have 32 bits."""
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            _check_range(value, f"{prefix}{key}.")
-        elif (isinstance(value, float) and not math.isfinite(value)) or (
-            isinstance(value, int) and abs(value) >= 2**31
-        ):
-            raise CheckpointError(f"{prefix}{key}: {brief(value)} is out of range")
+    if isinstance(value, Mapping | list | tuple):
+        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+            _check_range(member, f"{name}.{key}")
+    elif (isinstance(value, float) and not math.isfinite(value)) or (
+        isinstance(value, int) and abs(value) >= 2**31
+    ):
+        raise CheckpointError(f"{name}: {brief(value)} is out of range")
 
 
 def wrap_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -83,6 +84,11 @@ def _read_config(folder: Path) -> Checkpoint:
     return Checkpoint(folder, original, {}, scheme, converted=version == _CONVERTED)
 
 
+def is_hub_id(name: object) -> bool:
+    """A path that exists wins over the repository of that name."""
+    return isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name)
+
+
 def open_checkpoint(
     model: str | os.PathLike[str], model_types: Collection[str], *, weights: bool = True
 ) -> Checkpoint:
@@ -90,8 +96,7 @@ def open_checkpoint(
     if not isinstance(model, str | os.PathLike) or not str(model):
         raise CheckpointError(f"the model must be a folder or a hub id, not {brief(model)}")
     folder = Path(os.path.expanduser(model))  # Path.expanduser raises for unknown users
-    remote = isinstance(model, str) and HUB_ID.fullmatch(model) and not os.path.exists(folder)
-    if remote:
+    if remote := is_hub_id(model):
         from fastdeploy_vl.checkpoint import hub  # slow to import
 
         folder = hub.fetch_config(str(model))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -75,25 +76,27 @@ def stored_shape(shape: tuple[int, ...], transposed: bool, bits: int | None) -> 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Reads the headers only, and checks that every file is whole."""
-    if not (shards := _shards(folder)):
-        if not any(folder.glob("pytorch_model*.bin*")):
-            raise CheckpointError(f"{folder} has no weights in the safetensors format, nor pytorch_model.bin")
-        from fastdeploy_vl.checkpoint.pickled import list_pickled  # which imports this module
-
-        return list_pickled(folder)
     tensors: dict[str, StoredTensor] = {}
-    for path in shards:
-        for tensor in read_header(path):
-            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                raise CheckpointError(f"{tensor.name} is in both {first.path} and {path.name}")
+    for tensor in _stored_tensors(folder):
+        if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+            raise CheckpointError(f"{tensor.name} is in both {first.path} and {tensor.path.name}")
     return tensors
 
 
-def _shards(folder: Path) -> list[Path]:
-    return shard_files(folder, "model.safetensors", INDEX, "[!.]*.safetensors")
+def _stored_tensors(folder: Path) -> Iterator[StoredTensor]:
+    if shards := _shards(folder, "model.safetensors", INDEX, "[!.]*.safetensors"):
+        for path in shards:
+            yield from read_header(path)
+    elif shards := _shards(folder, "pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model*.bin"):
+        from fastdeploy_vl.checkpoint.pickled import read_pickled  # which imports this module
+
+        for path in shards:
+            yield from read_pickled(path).values()
+    else:
+        raise CheckpointError(f"{folder} has no weights in the safetensors format, nor pytorch_model.bin")
 
 
-def shard_files(folder: Path, single: str, index: str, pattern: str) -> list[Path]:
+def _shards(folder: Path, single: str, index: str, pattern: str) -> list[Path]:
     """The single file, else those that the index names, else any that match."""
     if (folder / single).exists():  # wins over a stale index, as in transformers
         return [folder / single]

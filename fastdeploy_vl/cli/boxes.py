@@ -2,13 +2,12 @@
 
 import io
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image
 
-from fastdeploy_vl.cli.terminal import printable
+from fastdeploy_vl.cli.terminal import print_note
 from fastdeploy_vl.documents.drawing import draw_boxes
 from fastdeploy_vl.documents.grounding import find_boxes
 from fastdeploy_vl.errors import InputError
@@ -35,11 +34,11 @@ def save_drawing(path: Path, image: Image.Image, reply: str) -> None:
     """Also without boxes, so that an older picture cannot pass for this reply's."""
     found, encoded = find_boxes(reply, image.size), io.BytesIO()
     for problem in found.problems:
-        print(printable(f"warning: {problem}", sys.stderr), file=sys.stderr)
+        print_note(f"warning: {problem}")
     try:
         draw_boxes(image, found.boxes).save(encoded, _FORMATS[path.suffix.lower()], quality=92)
         path.write_bytes(encoded.getvalue())
     except (OSError, ValueError) as error:
         raise InputError(f"--draw {path}: {error}") from None
     count = "1 box" if len(found.boxes) == 1 else f"{len(found.boxes)} boxes"
-    print(printable(f"(drew {count} in {path})", sys.stderr), file=sys.stderr)
+    print_note(f"(drew {count} in {path})")

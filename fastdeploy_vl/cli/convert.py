@@ -1,13 +1,12 @@
 """`fastdeploy-vl convert`."""
 
-import sys
 from typing import Annotated
 
 import typer
 
 import fastdeploy_vl
 from fastdeploy_vl.cli import options
-from fastdeploy_vl.cli.terminal import printable
+from fastdeploy_vl.cli.terminal import print_result
 
 
 def convert(
@@ -30,4 +29,4 @@ def convert(
         overwrite=overwrite,
     )
     size = sum(path.stat().st_size for path in folder.iterdir())
-    print(printable(f"wrote {size / 1e6:,.1f} MB to {folder}", sys.stdout))
+    print_result(f"wrote {size / 1e6:,.1f} MB to {folder}")

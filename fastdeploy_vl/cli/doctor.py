@@ -2,14 +2,13 @@
 
 import os
 import platform
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import fastdeploy_vl
-from fastdeploy_vl.cli.terminal import printable
+from fastdeploy_vl.cli.terminal import print_result
 
 
 def doctor(
@@ -81,7 +80,7 @@ def _check_files(model: str) -> bool:
     faults = checksums.verify(folder) if checksums.exist(folder) else [f"{checksums.CHECKSUMS} is missing"]
     print(f"checksums: {'WRONG; copy or convert the model again' if faults else 'ok'}")
     for fault in faults:
-        print(f"  {printable(fault, sys.stdout)}")
+        print_result(f"  {fault}")
     return not faults
 
 

@@ -1,13 +1,12 @@
 """`fastdeploy-vl export`."""
 
-import sys
 from typing import Annotated
 
 import typer
 
 import fastdeploy_vl
 from fastdeploy_vl.cli import options
-from fastdeploy_vl.cli.terminal import printable
+from fastdeploy_vl.cli.terminal import print_result
 
 
 def export(
@@ -17,4 +16,4 @@ def export(
 ) -> None:
     """Save the image encoder as a static graph for paddle.inference."""
     folder = fastdeploy_vl.export_encoder(model, output, overwrite=overwrite)
-    print(printable(f"wrote encoder.json and encoder.pdiparams to {folder}", sys.stdout))
+    print_result(f"wrote encoder.json and encoder.pdiparams to {folder}")

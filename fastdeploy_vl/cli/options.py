@@ -7,6 +7,8 @@ import typer
 
 from fastdeploy_vl.errors import InputError
 
+API_KEY_VARIABLE = "FASTDEPLOY_VL_API_KEY"
+
 
 def engine_flag(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Engine")

@@ -1,13 +1,12 @@
 """`fastdeploy-vl parse`."""
 
-import sys
 from typing import Annotated, Any
 
 import typer
 
 import fastdeploy_vl
 from fastdeploy_vl.cli import options
-from fastdeploy_vl.cli.terminal import printable
+from fastdeploy_vl.cli.terminal import print_note, print_result
 
 
 def _flag(text: str, *names: str, **more: Any) -> Any:
@@ -20,7 +19,7 @@ def parse(
     output: Annotated[str, _flag("The folder to write.", "--output", "-o")],
     pages: Annotated[str | None, _flag("Such as 1-3,7,9-; by default all.")] = None,
     server: Annotated[str | None, _flag("An OpenAI-compatible server to use.", metavar="URL")] = None,
-    api_key: Annotated[str | None, _flag("The server's key.", envvar="FASTDEPLOY_VL_API_KEY")] = None,
+    api_key: Annotated[str | None, _flag("The server's key.", envvar=options.API_KEY_VARIABLE)] = None,
     family: Annotated[str | None, _flag("dots.ocr, paddleocr-vl or other, if the name does not say.")] = None,
     task: Annotated[
         str | None, _flag("PaddleOCR-VL reads a page as one region: text (default), table, formula or chart.")
@@ -71,8 +70,8 @@ def parse(
     for document in documents:
         for kind, messages in (("warning", document.warnings), ("error", document.errors)):
             for message in messages:
-                print(printable(f"{kind}: {document.source}: {message}", sys.stderr), file=sys.stderr)
+                print_note(f"{kind}: {document.source}: {message}")
         if document.markdown:
-            print(printable(str(document.markdown), sys.stdout))
+            print_result(str(document.markdown))
     if any(document.errors for document in documents):
         raise typer.Exit(1)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fastdeploy_vl.cli import options
+from fastdeploy_vl.cli.options import API_KEY_VARIABLE
 from fastdeploy_vl.errors import FastDeployVLError, InputError
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.plugin.installation import check_fastdeploy
@@ -17,7 +18,6 @@ from fastdeploy_vl.server.limits import ServerLimits
 
 logger = logging.getLogger(__name__)
 
-API_KEY_VARIABLE = "FASTDEPLOY_VL_API_KEY"
 _FASTDEPLOY_KEY_VARIABLE = "FD_API_KEY"
 _EMBEDDED_ONLY = (
     "device",
@@ -115,7 +115,8 @@ def serve(
     if engine is Engine.FASTDEPLOY:
         if own:
             raise InputError(f"{own[0]} is for --engine embedded")
-        flags = [*_command_line(address | tuning | limits), *context.args]
+        flags = [word for item in (address | tuning | limits).items() for word in _words(*item)]
+        flags += context.args
         flags += [word for key in api_key or () for word in _words("api_key", key)]
         secret = None if api_key else inherited.get(API_KEY_VARIABLE)
         return _serve_with_fastdeploy(model, flags, access, dtype, dry_run, inherited, secret)
@@ -144,10 +145,6 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _command_line(values: dict[str, Any]) -> list[str]:
-    return [word for name, value in values.items() for word in _words(name, value)]
-
-
 def _words(name: str, value: object) -> list[str]:
     if isinstance(value, bool):
         return [_flag(name if value else f"no_{name}")]
@@ -156,7 +153,7 @@ def _words(name: str, value: object) -> list[str]:
 
 def _choose_engine(its_flags: list[str], our_flags: list[str]) -> Engine:
     """And says why. A flag that only one engine has decides."""
-    engine, reason = Engine.EMBEDDED, ""
+    engine = Engine.EMBEDDED
     try:
         check_fastdeploy()
     except FastDeployVLError as error:

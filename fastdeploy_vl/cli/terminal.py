@@ -15,5 +15,13 @@ def printable(text: str, stream: TextIO) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def print_result(line: str) -> None:
+    print(printable(line, sys.stdout))
+
+
+def print_note(line: str) -> None:
+    print(printable(line, sys.stderr), file=sys.stderr)
+
+
 def print_error(error: Exception) -> None:
-    print("error:", printable(" ".join(str(error).splitlines()), sys.stderr), file=sys.stderr)
+    print_note(f"error: {' '.join(str(error).splitlines())}")

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
 from fastdeploy_vl.checkpoint.files import read_json
 from fastdeploy_vl.checkpoint.pickled import read_pickled
-from fastdeploy_vl.checkpoint.source import HUB_ID
+from fastdeploy_vl.checkpoint.source import is_hub_id
 from fastdeploy_vl.checkpoint.tensors import StoredTensor, read_header
 from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.validation import brief, parse
@@ -158,14 +158,12 @@ def _low_rank_changes(
 
 
 def _folder(adapter: str | os.PathLike[str]) -> Path:
-    if isinstance(adapter, str | os.PathLike) and str(adapter):
-        folder = Path(os.path.expanduser(adapter))
-        if os.path.isdir(folder):
-            return folder
-        if isinstance(adapter, str) and HUB_ID.fullmatch(adapter) and not os.path.exists(folder):
-            from fastdeploy_vl.checkpoint import hub  # slow to import
+    if is_hub_id(adapter):
+        from fastdeploy_vl.checkpoint import hub  # slow to import
 
-            return hub.fetch_adapter(adapter)
+        return hub.fetch_adapter(str(adapter))
+    if isinstance(adapter, str | os.PathLike) and os.path.isdir(folder := os.path.expanduser(adapter)):
+        return Path(folder)
     raise CheckpointError(f"the adapter must be a folder or a hub id, not {brief(adapter)}")
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from fastdeploy_vl.checkpoint import checksums
 from fastdeploy_vl.checkpoint.files import read_bytes
-from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.conversion.destination import Destination
+from fastdeploy_vl.conversion.language_model import language_model
+from fastdeploy_vl.conversion.lora import merge_adapter
 from fastdeploy_vl.conversion.shards import Entry, layout_metadata
 from fastdeploy_vl.conversion.writer import Contents, write_folder
-from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.layers.loading import check_tensors, matrix_bits
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
@@ -18,7 +19,7 @@ from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.flat_config import flat_config
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.quantization import check_scheme
-from fastdeploy_vl.validation import brief
+from fastdeploy_vl.validation import boolean
 
 _COPIED = ("[!.]*.json", "[!.]*.jinja", "tokenizer.model", "merges.txt")
 _NOT_COPIED = ("config.json", checksums.CHECKSUMS, "*.index.json", "adapter_config.json")
@@ -38,12 +39,9 @@ def convert(
     docs/convert.md describes the options and the format.
     """
     check_scheme(quantization)
-    for name, value in {"language_model_only": language_model_only, "overwrite": overwrite}.items():
-        if not isinstance(value, bool):
-            raise InputError(f"{name} must be True or False, not {brief(value)}")
-    if language_model_only and quantization:
+    if boolean("language_model_only", language_model_only) and quantization:
         raise InputError("the language model alone cannot be quantized: PaddleNLP does not read our packing")
-    destination = Destination(output, overwrite=overwrite)  # before a download that may take hours
+    destination = Destination(output, "conversion", overwrite=overwrite)  # before hours of downloading
 
     family = open_family(source)
     checkpoint = family.checkpoint
@@ -58,15 +56,13 @@ def convert(
     check_tensors(network, family.tensors())
     family.processor()  # its files must load too
     if lora is not None:
-        from fastdeploy_vl.conversion.lora import merge_adapter
-
         family.checkpoint = replace(checkpoint, tensors=merge_adapter(family, lora))
     if language_model_only:
-        contents = _language_model(family)
+        contents = language_model(family)
     else:
         family.checkpoint = replace(family.checkpoint, quantization=scheme, converted=True)
         contents = _whole_model(family, matrix_bits(network))
-    _verify(checkpoint)
+    checksums.check_source(checkpoint.folder)
     write_folder(contents, destination)
     return destination.folder
 
@@ -82,17 +78,3 @@ def _whole_model(family: Family, bits: dict[str, int | None]) -> Contents:
         if not path.is_dir() and not any(map(path.match, _NOT_COPIED))
     }
     return Contents(flat_config(family), entries, files, layout_metadata)
-
-
-def _language_model(family: Family) -> Contents:
-    from fastdeploy_vl.conversion.language_model import language_model_files
-
-    model = language_model_files(family, family.checkpoint.tensors)
-    entries = [Entry(name, tensor, transposed) for name, (tensor, transposed) in model.tensors.items()]
-    return Contents(model.config, entries, model.files, lambda _entries: model.metadata)
-
-
-def _verify(source: Checkpoint) -> None:
-    """New checksums must not vouch for a source that fails its own."""
-    if checksums.exist(source.folder) and (faults := checksums.verify(source.folder)):
-        raise CheckpointError(f"{source.folder} fails its checksums: {'; '.join(faults)}")

@@ -5,23 +5,27 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Literal
 
 import filelock
 
 from fastdeploy_vl.checkpoint import checksums
 from fastdeploy_vl.errors import CheckpointError, FastDeployVLError, InputError
-from fastdeploy_vl.validation import brief
+from fastdeploy_vl.validation import boolean, user_path
 
 _SPARE_BYTES = 1 << 20  # for the checksums and the file system's own records
+_EXPORT_FILE = "encoder.pdiparams"  # every export has it, and no conversion does
 
 
 class Destination:
     """Constructing it checks that the folder may be written, and changes nothing."""
 
-    def __init__(self, output: str | os.PathLike[str], *, overwrite: bool) -> None:
-        if not isinstance(output, str | os.PathLike) or not os.fspath(output) or "\0" in os.fspath(output):
-            raise InputError(f"the output must be the path of a folder, not {brief(output)}")
-        self.folder, self._overwrite = Path(os.path.realpath(os.path.expanduser(output))), overwrite
+    def __init__(
+        self, output: str | os.PathLike[str], kind: Literal["conversion", "export"], *, overwrite: bool
+    ) -> None:
+        """`overwrite` replaces an earlier result of the same `kind`, and nothing else."""
+        self.folder = Path(os.path.realpath(user_path("the output", output)))
+        self._kind, self._overwrite = kind, boolean("overwrite", overwrite)
         # Beside the folder, since a rename cannot leave a file system.
         self._scratch = self.folder.parent / f".{self.folder.name}.partial"
         self._new, self._old = self._scratch / "new", self._scratch / "old"
@@ -76,9 +80,13 @@ class Destination:
                 f"{folder} holds files that fastdeploy-vl did not write, such as {foreign[0]}, "
                 "and is never overwritten: name another folder"
             )
+        if (earlier := "export" if _EXPORT_FILE in own else "conversion") != self._kind:
+            raise InputError(
+                f"{folder} holds an earlier {earlier}, which no {self._kind} replaces: name another folder"
+            )
         if not self._overwrite:
             raise InputError(
-                f"{folder} holds an earlier result: replace it with --overwrite (overwrite=True)"
+                f"{folder} holds an earlier {earlier}: replace it with --overwrite (overwrite=True)"
             )
         return True
 

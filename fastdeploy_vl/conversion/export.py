@@ -13,13 +13,13 @@ from fastdeploy_vl.checkpoint import checksums
 from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.conversion.destination import Destination
 from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.errors import FastDeployVLError, InputError
+from fastdeploy_vl.errors import FastDeployVLError
 from fastdeploy_vl.inputs.images import ImageSource, load_image
 from fastdeploy_vl.layers.loading import check_tensors, weight_bytes
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import FAMILIES, open_family
-from fastdeploy_vl.validation import brief, listed
+from fastdeploy_vl.validation import listed
 
 FORMAT_VERSION = 1
 _PROCESSOR_FILES = (
@@ -34,9 +34,10 @@ _PROCESSOR_FILES = (
     "special_tokens_map.json",
 )
 _GRAPH_BYTES = 64 << 20  # an allowance for the operators and the constant tables
+# The path is set before any import, since `python -c` would search the current folder first.
 _TRACER = """
-import json, sys
-sys.path[:] = json.loads(sys.argv[3])
+import sys
+sys.path[:] = sys.argv[3:]
 from fastdeploy_vl.runtime import import_paddle
 import_paddle()
 from fastdeploy_vl.conversion.graph import main
@@ -48,9 +49,7 @@ def export_encoder(
     model: str | os.PathLike[str], output: str | os.PathLike[str], *, overwrite: bool = False
 ) -> Path:
     """Writes the tower and projector as encoder.json and encoder.pdiparams, and returns their folder."""
-    if not isinstance(overwrite, bool):
-        raise InputError(f"overwrite must be True or False, not {brief(overwrite)}")
-    destination = Destination(output, overwrite=overwrite)
+    destination = Destination(output, "export", overwrite=overwrite)
     family = open_family(model)
     checkpoint = family.checkpoint
     files = [path for name in _PROCESSOR_FILES if (path := checkpoint.folder / name).is_file()]
@@ -58,6 +57,7 @@ def export_encoder(
     family.processor()  # its files must load too
     check_tensors(EmbeddedModel(family, Placement(), checkpoint.quantization), family.tensors())
     size = weight_bytes(family.image_encoder(Placement())) + sum(path.stat().st_size for path in files)
+    checksums.check_source(checkpoint.folder)
 
     with destination.draft(size + _GRAPH_BYTES) as folder:
         signature = _trace(checkpoint.folder, folder / "encoder")
@@ -65,14 +65,17 @@ def export_encoder(
             shutil.copyfile(path, folder / path.name)
         manifest = {"format_version": FORMAT_VERSION, "model_type": checkpoint.config["model_type"]}
         (folder / "manifest.json").write_text(json.dumps(manifest | signature, indent=1), encoding="utf-8")
-        digests = {path.name: _synced_digest(path) for path in folder.iterdir()}
+        digests = {path.name: checksums.digest_of(path) for path in folder.iterdir()}
         (folder / checksums.CHECKSUMS).write_bytes(checksums.encode(digests))
+        for path in folder.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
     return destination.folder
 
 
 def _trace(source: Path, prefix: Path) -> dict[str, Any]:
     """In another process, since static mode would reach the predictors on this one's other threads."""
-    command = [sys.executable, "-c", _TRACER, str(source), str(prefix), json.dumps(list(map(str, sys.path)))]
+    command = [sys.executable, "-c", _TRACER, str(source), str(prefix), *map(str, sys.path)]
     ended = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
@@ -81,12 +84,6 @@ def _trace(source: Path, prefix: Path) -> dict[str, Any]:
         raise FastDeployVLError(f"tracing the encoder failed with status {ended.returncode}: {reason}")
     signature: dict[str, Any] = json.loads(ended.stdout.splitlines()[-1])
     return signature
-
-
-def _synced_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-    return checksums.digest_of(path)
 
 
 def encoder_inputs(

@@ -1,13 +1,11 @@
 """A checkpoint's decoder alone, as PaddleNLP's LlamaForCausalLM or Qwen2ForCausalLM loads it."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
 
 from fastdeploy_vl.checkpoint.files import read_bytes
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.checkpoint.tensors import StoredTensor
+from fastdeploy_vl.conversion.shards import Entry
+from fastdeploy_vl.conversion.writer import Contents
 from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.layers.kit import Heads
@@ -19,26 +17,17 @@ _TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "vocab.json"
 _MULTIMODAL_KEYS = ("chat_template", "processor_class", "auto_map", "extra_special_tokens")
 
 
-@dataclass(frozen=True)
-class LanguageModel:
-    config: dict[str, Any]
-    tensors: dict[str, tuple[StoredTensor, bool]]  # by PaddleNLP's name: the source, and whether to transpose
-    files: dict[str, bytes]
-    metadata: dict[str, str]  # for the header of each safetensors file
-
-
-def language_model_files(family: Family, tensors: Mapping[str, StoredTensor]) -> LanguageModel:
-    """`tensors` has the stored names of `family.checkpoint.tensors`."""
+def language_model(family: Family) -> Contents:
     decoder = family.decoder
     heads = _supported_heads(decoder)
     name = "Qwen2" if decoder.qkv_bias else "Llama"
-    renamed = _renamed(family, tensors, name.lower())
+    entries = _entries(family, name.lower())
     tokenizer = Tokenizer(family.checkpoint)
     ids = {role: tokenizer.id_of(token) for role, token in tokenizer.roles.items()}
     config = {
         "architectures": [f"{name}ForCausalLM"],
         "model_type": name.lower(),
-        "dtype": renamed[f"{name.lower()}.embed_tokens.weight"][0].dtype.name,
+        "dtype": entries[f"{name.lower()}.embed_tokens.weight"].source.dtype.name,
         "vocab_size": decoder.vocab_size,
         "hidden_size": decoder.hidden,
         "intermediate_size": decoder.inner,
@@ -50,13 +39,14 @@ def language_model_files(family: Family, tensors: Mapping[str, StoredTensor]) ->
         "rope_theta": decoder.rope.base,
         "rope_scaling_type": None if decoder.rope.stretch == 1 else "linear",
         "rope_scaling_factor": decoder.rope.stretch,
-        "tie_word_embeddings": "lm_head.weight" not in renamed,
+        "tie_word_embeddings": "lm_head.weight" not in entries,
         "bos_token_id": ids.get("bos_token"),
         "eos_token_id": ids.get("eos_token"),
         "pad_token_id": ids.get("pad_token", ids.get("eos_token")),
     }
     files = _tokenizer_files(family.checkpoint, tokenizer, name)
-    return LanguageModel(config, renamed, files, {"format": "np"})  # PaddleNLP refuses "pd" and "pt"
+    metadata = {"format": "np"}  # PaddleNLP refuses "pd" and "pt"
+    return Contents(config, list(entries.values()), files, lambda _shard: metadata)
 
 
 def _supported_heads(decoder: DecoderConfig) -> Heads:
@@ -80,12 +70,10 @@ def _supported_heads(decoder: DecoderConfig) -> Heads:
     )
 
 
-def _renamed(
-    family: Family, tensors: Mapping[str, StoredTensor], root: str
-) -> dict[str, tuple[StoredTensor, bool]]:
-    decoder, renamed = family.decoder, {}
-    for name, original in family.tensors().items():
-        tensor = tensors[original.name]
+def _entries(family: Family, root: str) -> dict[str, Entry]:
+    """The decoder's tensors by PaddleNLP's names."""
+    decoder, entries = family.decoder, {}
+    for name, tensor in family.tensors().items():
         if name.startswith(f"{decoder.prefix}."):
             new_name = root + name.removeprefix(decoder.prefix)
         elif name == f"{decoder.head}.weight":
@@ -96,8 +84,9 @@ def _renamed(
             raise CheckpointError(
                 f"{tensor.name} is quantized, which PaddleNLP cannot load: convert the original checkpoint"
             )
-        renamed[new_name] = (tensor, len(tensor.shape) == 2 and ".embed_tokens." not in new_name)
-    return renamed
+        transposed = len(tensor.shape) == 2 and ".embed_tokens." not in new_name
+        entries[new_name] = Entry(new_name, tensor, transposed)
+    return entries
 
 
 def _tokenizer_files(checkpoint: Checkpoint, tokenizer: Tokenizer, name: str) -> dict[str, bytes]:

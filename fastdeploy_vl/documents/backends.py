@@ -19,6 +19,7 @@ from fastdeploy_vl.params import SamplingParams
 from fastdeploy_vl.validation import brief
 
 if TYPE_CHECKING:
+    from fastdeploy_vl.inputs.processor import Processor
     from fastdeploy_vl.predictor import Predictor
 
 Chunks: TypeAlias = Generator[tuple[str, str | None], None, None]  # text, and at the end the finish reason
@@ -38,10 +39,15 @@ class Backend(Protocol):
         """A greedy reply; `options` are `mm_processor_kwargs`. Closing it stops the decoding."""
 
 
+def processor_of(predictor: "Predictor") -> "Processor[Any]":
+    """All that documents need of a predictor beyond its public interface."""
+    return predictor._processor
+
+
 class Embedded:
     def __init__(self, predictor: "Predictor", max_tokens: int | None) -> None:
         self._predictor, self._params = predictor, SamplingParams(temperature=0, max_tokens=max_tokens)
-        processor = predictor._processor
+        processor = processor_of(predictor)
         # The scores tell decoders apart (adapters, quantization) without hashing gigabytes.
         scores = predictor.score([{"role": "user", "content": "Hi"}], [10, 20, 30, 40])
         self.identity: object = [
@@ -88,7 +94,11 @@ class Server:
         body = {**self._fields, "messages": [{"role": "user", "content": content}]}
         if options:
             body["mm_processor_kwargs"] = dict(options)
-        with self._explained(), self._post(json.dumps(body).encode()) as response:
+        try:
+            data = json.dumps(body).encode()
+        except (TypeError, ValueError) as error:
+            raise InputError(f"mm_processor_kwargs cannot be sent as JSON: {error}") from None
+        with self._explained(), self._post(data) as response:
             for event in _events(response):
                 if event is None:
                     yield "", "stop"

@@ -51,7 +51,9 @@ class Document:
 
     def lacks_images(self, number: int, reading: Reading) -> bool:
         elements, _ = self.reader.elements(reading)
-        paths = [*self._pictures(number, elements).values(), *[self.slot.drawing(number)] * self.draw]
+        paths = list(self._pictures(number, elements).values())
+        if self.draw:
+            paths.append(self.slot.drawing(number))
         return not all(path.exists() for path in paths)
 
     def save(self, number: int, reading: Reading, page: Image.Image) -> None:

@@ -1,9 +1,7 @@
-"""How each family is asked to read a page, and what its reply means."""
+"""Asking a model to read a page, and what its reply means."""
 
 import contextlib
 import math
-import os
-import re
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,39 +9,13 @@ from typing import Any
 
 from PIL import Image
 
-from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.documents.backends import Backend
-from fastdeploy_vl.documents.elements import CHART, FORMULA, TABLE, TEXT, Element, Size
-from fastdeploy_vl.documents.layout import read_layout
+from fastdeploy_vl.documents.elements import TABLE, TEXT, Element, Size
 from fastdeploy_vl.documents.repetition import RepetitionGuard
 from fastdeploy_vl.documents.sources import MAX_PAGE_PIXELS
 from fastdeploy_vl.documents.tables import otsl_to_html
-from fastdeploy_vl.errors import CheckpointError, FastDeployVLError
-from fastdeploy_vl.inputs.patches import MAX_RATIO, AreaOptions, Patching
-
-DOTS_OCR, PADDLEOCR_VL, OTHER = FAMILIES = "dots.ocr", "paddleocr-vl", "other"
-MODEL_TYPES = {"dots_ocr": DOTS_OCR, "paddleocr_vl": PADDLEOCR_VL}
-TASKS = {  # PaddleOCR-VL's prompts, and what each yields
-    "text": ("OCR:", TEXT),
-    "table": ("Table Recognition:", TABLE),
-    "formula": ("Formula Recognition:", FORMULA),
-    "chart": ("Chart Recognition:", CHART),
-}
-TRANSCRIBE = "Transcribe the text on this page."
-
-DOTS_AREA = AreaOptions(min_pixels=3136, max_pixels=11289600)
-_DOTS_PATCHING = Patching(patch=14, merge=2, head_dim=128)
-_DOTS_MARKER = "<|img|><|imgpad|><|endofimg|>"
-
-
-def served_family(model: str) -> str:
-    """By the folder's config.json if there is one, else by the name. Nothing is downloaded."""
-    if os.path.isdir(os.path.expanduser(model)):
-        with contextlib.suppress(CheckpointError):
-            return MODEL_TYPES[open_checkpoint(model, MODEL_TYPES, weights=False).config["model_type"]]
-        model = os.path.basename(os.path.abspath(model))
-    name = re.sub(r"[^a-z]", "", model.lower())
-    return DOTS_OCR if re.search("dotsm?ocr", name) else PADDLEOCR_VL if "paddleocrvl" in name else OTHER
+from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.inputs.processor import Options
 
 
 @dataclass(frozen=True)
@@ -58,11 +30,15 @@ class Reading:
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads the page as one region."""
+    """Reads the page as one region. Saved pages are reused only by a reader with the same repr."""
 
     prompt: str
     options: Mapping[str, Any]  # mm_processor_kwargs
     category: str = TEXT
+
+    def fitted(self, resolved: Options | None) -> "Reader":
+        """For a model whose image options, with ours applied, are `resolved`. A server's are unknown."""
+        return self
 
     def read(self, page: Image.Image, backend: Backend, stop: threading.Event) -> Reading:
         size, prompt, options = self._request(page.size)
@@ -93,26 +69,3 @@ class Reader:
     def _request(self, size: Size) -> tuple[Size, str, Mapping[str, Any]]:
         scale = min(1, math.sqrt(MAX_PAGE_PIXELS / math.prod(size)))
         return (max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)), self.prompt, self.options
-
-
-@dataclass(frozen=True)
-class LayoutReader(Reader):
-    """dots.ocr. Its boxes are in the pixels that it sees, so we send a size that nothing will change."""
-
-    area: AreaOptions = DOTS_AREA
-
-    def elements(self, reading: Reading) -> tuple[list[Element], list[str]]:
-        layout = read_layout(reading.reply, reading.model_size, reading.page_size)
-        return layout.elements, layout.problems
-
-    def _request(self, size: Size) -> tuple[Size, str, Mapping[str, Any]]:
-        grid = _DOTS_PATCHING.token_grid(size, self.area)
-        least, unit = math.ceil(max(grid) / MAX_RATIO), _DOTS_PATCHING.patch * _DOTS_PATCHING.merge
-        width, height = (max(side, least) * unit for side in grid)
-        limits = {
-            "min_pixels": min(self.area.min_pixels, width * height),
-            "max_pixels": max(self.area.max_pixels, width * height),
-        }
-        options = AreaOptions.respelled(self.options) | limits
-        # Without the marker, vLLM puts a newline before the prompt.
-        return (width, height), _DOTS_MARKER + self.prompt.removeprefix(_DOTS_MARKER), options

@@ -41,13 +41,9 @@ class Cell:
 Rows = list[list[Cell]]
 
 
-def is_otsl(text: str) -> bool:
-    return bool(_OTSL.search(text))
-
-
 def otsl_to_html(reply: str) -> str:
     """A reply without any of OTSL's tokens is returned as it is."""
-    if not is_otsl(reply):
+    if not _OTSL.search(reply):
         return reply
     before, *rest = _OTSL.split(re.sub(r"<[a-z]{0,4}\Z", "", reply))
     grid: list[list[tuple[str, str]]] = [[("fcel", before.strip())] if before.strip() else []]

@@ -86,6 +86,11 @@ def test_config_that_is_invalid_or_not_that_of_the_tensors(folder, key, value, c
     assert_refused(folder, cause)
 
 
+def test_numbers_in_lists_are_bounded_too(folder):
+    edit_json(folder / "config.json", lambda config: config.update(candidate_resolutions=[[384 << 40] * 2]))
+    assert_refused(folder, r"candidate_resolutions\.0\.0: \d+ is out of range")
+
+
 @pytest.mark.parametrize("model", ["", None, "/no/such/folder", "x" * 5000, __file__], ids=range(5))
 def test_neither_folder_nor_hub_id(model):
     assert_refused(model, "a folder n?or a hub id")

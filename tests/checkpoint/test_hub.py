@@ -49,11 +49,16 @@ class FakeHub:
 def hub(tmp_path, monkeypatch):
     fake = FakeHub(tmp_path)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     with pytest.MonkeyPatch.context() as patch:
         for name in ("snapshot_download", "list_repo_files", "hf_hub_download"):
             patch.setattr(huggingface_hub, name, getattr(fake, name))
-        fake.use_real_client_offline = patch.undo
+
+        def use_real_client_offline():
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+            patch.undo()
+
+        fake.use_real_client_offline = use_real_client_offline
         yield fake
 
 
@@ -88,10 +93,12 @@ def test_cached_model_draws_no_bars_on_a_terminal(hub, capsys, monkeypatch):
     assert capsys.readouterr().err == ""
 
 
-def test_cached_model_opens_offline(hub):
-    cached = open_model()
-    hub.use_real_client_offline()
+def test_cached_model_opens_offline_without_the_client(hub, monkeypatch):
+    cached, calls = open_model(), []
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    huggingface_hub.snapshot_download = lambda *args, **kwargs: calls.append(args)  # the fixture restores it
     assert open_model() == cached
+    assert calls == []
 
 
 def test_snapshot_that_the_hub_calls_incomplete_opens_if_it_has_the_weights(hub):

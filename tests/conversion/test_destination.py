@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fastdeploy_vl import CheckpointError, FastDeployVLError, InputError, convert
+from fastdeploy_vl import CheckpointError, FastDeployVLError, InputError, convert, export_encoder
 from fastdeploy_vl.checkpoint import checksums
 from fastdeploy_vl.conversion.destination import Destination
 from fastdeploy_vl.models.registry import open_family
@@ -67,6 +67,14 @@ def test_other_files_are_never_overwritten(output, cause, earlier, tmp_path):
     assert tree(tmp_path) == before
 
 
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_export_never_replaces_a_conversion(overwrite, earlier, tmp_path):
+    before = tree(tmp_path)
+    with pytest.raises(InputError, match="earlier conversion, which no export replaces"):
+        export_encoder(SOURCE, earlier, overwrite=overwrite)
+    assert tree(tmp_path) == before
+
+
 def test_the_source_is_never_overwritten(earlier, tmp_path, monkeypatch):
     monkeypatch.setenv("FASTDEPLOY_VL_CACHE", str(tmp_path / "cache"))
     for source in (earlier, prepare_folder(open_family(earlier))):
@@ -77,7 +85,7 @@ def test_the_source_is_never_overwritten(earlier, tmp_path, monkeypatch):
 @pytest.mark.parametrize("output", ["", None, "a\0", "x" * 300, ".", f"{__file__}/out"], ids=range(6))
 def test_an_unusable_output(output, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(FastDeployVLError, match=r"path of a folder|cannot write|current folder"):
+    with pytest.raises(FastDeployVLError, match=r"must be a path|cannot write|current folder"):
         convert(SOURCE, output)
     assert tree(tmp_path) == {}
 
@@ -131,7 +139,7 @@ def test_a_kill_between_the_renames_loses_nothing(earlier, tmp_path):
 
 
 def test_one_conversion_at_a_time(tmp_path):
-    with Destination(tmp_path / "out", overwrite=False).draft(0) as draft:
+    with Destination(tmp_path / "out", "conversion", overwrite=False).draft(0) as draft:
         (draft / "file").touch()
         with pytest.raises(FastDeployVLError, match="another process is writing"):
             convert(SOURCE, tmp_path / "out")
@@ -139,6 +147,7 @@ def test_one_conversion_at_a_time(tmp_path):
 
 
 def test_files_that_appear_meanwhile_survive(earlier):
-    with pytest.raises(InputError, match="such as notes"), Destination(earlier, overwrite=True).draft(0):
+    destination = Destination(earlier, "conversion", overwrite=True)
+    with pytest.raises(InputError, match="such as notes"), destination.draft(0):
         (earlier / "notes").touch()
     assert (earlier / "notes").exists()

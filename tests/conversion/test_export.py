@@ -9,8 +9,10 @@ import numpy as np
 import paddle
 import pytest
 
-from fastdeploy_vl import InputError, Predictor, convert, encoder_inputs, export_encoder
+from fastdeploy_vl import CheckpointError, InputError, Predictor, convert, encoder_inputs, export_encoder
+from fastdeploy_vl.checkpoint import checksums
 from fastdeploy_vl.cli.export import export
+from fastdeploy_vl.conversion import export as exporting
 from tests.support import IMAGES, SMALL, checkpoint_of
 
 PICTURES = [IMAGES / name for name in ("tiny.png", "page.png", "strip.png")]
@@ -76,7 +78,10 @@ def test_the_stock_predictor_gives_the_eager_features(results, fixture):
             np.testing.assert_allclose(found, embedding.features, rtol=0, atol=1e-4)
 
 
-def test_a_quantized_folder_exports_and_the_example_runs_it(tmp_path):
+def test_a_quantized_folder_exports_and_the_example_runs_it(tmp_path, monkeypatch):
+    (tmp_path / "json.py").write_text("raise SystemExit('the current folder was searched')")
+    monkeypatch.setattr(sys, "path", [str(Path(entry).absolute()) for entry in sys.path])
+    monkeypatch.chdir(tmp_path)
     model = convert(checkpoint_of("smolvlm"), tmp_path / "model", quantization="wint8")
     folder = tmp_path / "encoder"
     with Predictor(model, device="cpu", dtype="float32") as predictor:
@@ -93,8 +98,21 @@ def test_a_quantized_folder_exports_and_the_example_runs_it(tmp_path):
 
     with pytest.raises(InputError, match="--overwrite"):
         export_encoder(model, folder)
-    with pytest.raises(InputError, match="source's files"):
+    with pytest.raises(InputError, match="earlier conversion"):
         export_encoder(model, model, overwrite=True)
+    with pytest.raises(InputError, match="earlier export, which no conversion replaces"):
+        convert(model, folder, overwrite=True)
+    monkeypatch.setattr(exporting, "_trace", lambda _source, _prefix: {"again": True})
+    assert checksums.verify(export_encoder(model, folder, overwrite=True)) == []
+    assert json.loads((folder / "manifest.json").read_text())["again"]
+
+
+def test_a_source_that_fails_its_checksums_is_not_exported(tmp_path):
+    model = convert(checkpoint_of("smolvlm"), tmp_path / "model")
+    with (model / "tokenizer.json").open("a") as file:
+        file.write("\n")
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json has changed"):
+        export_encoder(model, tmp_path / "encoder")
 
 
 def test_inputs_follow_the_options_and_refuse_a_bare_image():

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from fastdeploy_vl import CheckpointError, InputError, Predictor, SamplingParams, parse
 from fastdeploy_vl.cli.main import app
-from fastdeploy_vl.documents import dots_prompt, readers
+from fastdeploy_vl.documents import dots_prompt, families
 from tests.documents.replaying import ending, pages_of, replaying, write_pdf
 from tests.support import IMAGES, REAL_SMOLVLM, ask, checkpoint_of
 
@@ -93,7 +93,7 @@ def test_an_endless_reply_is_stopped(tmp_path):
 
 def test_a_served_family_comes_from_the_folder_or_the_name():
     names = [str(checkpoint_of("paddleocr-vl")), str(checkpoint_of("smolvlm")), "/srv/DotsOCR", "model"]
-    assert list(map(readers.served_family, names)) == ["paddleocr-vl", "other", "dots.ocr", "other"]
+    assert list(map(families.served_family, names)) == ["paddleocr-vl", "other", "dots.ocr", "other"]
 
 
 def test_the_layout_prompt_is_verified_cached_and_never_run(tmp_path, monkeypatch):

@@ -70,6 +70,16 @@ def test_bad_options_are_refused(run, options):
         run("a.pdf", **options)
 
 
+def test_options_that_are_not_json_are_not_blamed_on_the_server(run, tmp_path):
+    [document] = run(write_pdf(tmp_path / "a.pdf", [101]), mm_processor_kwargs={"size": {1, 2}})
+    assert "mm_processor_kwargs cannot be sent as JSON" in document.errors[0]
+
+
+def test_a_run_with_draw_none_resumes(run, tmp_path):
+    source = write_pdf(tmp_path / "a.pdf", [101])
+    assert [run(source, draw=None)[0].errors for _ in range(2)] == [[], []]
+
+
 def test_folders_tiffs_and_equal_stems(run, tmp_path):
     write_pdf(tmp_path / "in/scan.PDF", [101])
     frames = [Image.new("L", (102, 50)), Image.new("1", (103, 60)), Image.new("RGB", (104, 70))]
