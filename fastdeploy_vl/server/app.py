@@ -74,10 +74,8 @@ async def _error_response(_request: Request, error: Exception) -> Response:
 
 def _describe_chat(app: FastAPI) -> None:
     """FastAPI cannot see into a route that reads its own body."""
-    description, schema = (
-        app.openapi(),
-        ChatRequest.model_json_schema(ref_template="#/components/schemas/{model}"),
-    )
+    description = app.openapi()
+    schema = ChatRequest.model_json_schema(ref_template="#/components/schemas/{model}")
     description.setdefault("components", {}).setdefault("schemas", {}).update(schema.pop("$defs"))
     description["paths"][CHAT_PATH] = {
         "post": {

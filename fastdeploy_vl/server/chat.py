@@ -14,7 +14,7 @@ from fastdeploy_vl.server.connection import DONE, ClientGone, Connection
 from fastdeploy_vl.server.errors import ApiError
 from fastdeploy_vl.server.metrics import Metrics
 from fastdeploy_vl.server.model import Pieces, ServedModel
-from fastdeploy_vl.server.protocol import ChatRequest, StreamOptions, parse_request
+from fastdeploy_vl.server.protocol import StreamOptions, parse_request
 from fastdeploy_vl.server.replies import Completion, counts
 from fastdeploy_vl.validation import brief
 
@@ -39,19 +39,12 @@ class ChatCompletions:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection, status = Connection(scope, receive, send), 200
-        response: Response | None = None
-
-        async def answer(body: bytes, place: Share, held: Share) -> None:
-            nonlocal response
-            chat = await asyncio.to_thread(parse_request, body)
-            del body
-            response = await self._answer(chat, connection, place, held)
-
         try:
             with self._places.share() as place, self._bytes.share() as held:
                 place.take(1)
                 most = self._model.limits.max_body_bytes
-                await connection.unless_gone(answer(await connection.read_body(most, held), place, held))
+                work = self._answer(await connection.read_body(most, held), connection, place, held)
+                response = await connection.unless_gone(work)
         except ClientGone as error:
             _drop_frames(error)
             self.metrics.requests.labels(499).inc()
@@ -71,7 +64,7 @@ class ChatCompletions:
         elif response:
             await response(scope, receive, send)
 
-    def name_for(self, asked: str | None) -> str:
+    def _name_for(self, asked: str | None) -> str:
         if asked in self._names:
             return str(asked)
         if asked and not self._any_name:
@@ -80,10 +73,12 @@ class ChatCompletions:
         return self._names[0]
 
     async def _answer(
-        self, chat: ChatRequest, connection: Connection, place: Share, held: Share
+        self, body: bytes, connection: Connection, place: Share, held: Share
     ) -> Response | None:
         """None once it has been streamed."""
-        completion = Completion(self.name_for(chat.model), self._model.token_bytes)
+        chat = await asyncio.to_thread(parse_request, body)
+        del body  # or a waiting request would be held twice
+        completion = Completion(self._name_for(chat.model), self._model.token_bytes)
         if chat.n > self._places.total:
             raise ApiError(400, f"n is above --max-concurrency, {self._places.total}", param="n")
         place.take(chat.n - 1)
@@ -94,8 +89,8 @@ class ChatCompletions:
                 return None
             ends = {index: piece.reply async for batch in pieces for index, piece in batch if piece.reply}
         self.metrics.finished(replies := [ends[index] for index in range(chat.n)])
-        body = await asyncio.to_thread(lambda: pydantic_core.to_json(completion.whole(replies)))
-        return Response(body, media_type="application/json")
+        content = await asyncio.to_thread(lambda: pydantic_core.to_json(completion.whole(replies)))
+        return Response(content, media_type="application/json")
 
 
 def _drop_frames(error: Exception) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterable
-from typing import Any
+from time import monotonic
+from typing import Any, TypeVar
 
 import pydantic_core
 from starlette.datastructures import Headers
@@ -18,6 +19,8 @@ _EVENT_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 DONE = "[DONE]"
+
+_T = TypeVar("_T")
 
 
 class ClientGone(Exception):
@@ -39,21 +42,19 @@ class Connection:
         if int(headers.get("content-length", 0)) > most:
             raise too_large
         chunks, size, more = [], 0, True
+        deadline = monotonic() + limits.IDLE_SECONDS
         while more:
-            try:
-                message = await asyncio.wait_for(self._receive(), limits.IDLE_SECONDS)
-            except asyncio.TimeoutError:
-                raise ApiError(408, f"the body stalled for {limits.IDLE_SECONDS} seconds") from None
-            if message["type"] == "http.disconnect":
-                raise ClientGone
+            message = await self._receive_by(deadline)
             chunks.append(chunk := message.get("body", b""))
             if (size := size + len(chunk)) > most:
                 raise too_large
             held.take(len(chunk))
             more = message.get("more_body", False)
+            # Bytes buy time, but a fast start cannot pay for a trickle later.
+            deadline = min(deadline + len(chunk) / limits.MIN_BODY_RATE, monotonic() + limits.IDLE_SECONDS)
         return b"".join(chunks)
 
-    async def unless_gone(self, work: Coroutine[Any, Any, None]) -> None:
+    async def unless_gone(self, work: Coroutine[Any, Any, _T]) -> _T:
         """Runs `work` once the body is read, and cancels it if the client leaves."""
         working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._receive())
         try:
@@ -64,7 +65,7 @@ class Connection:
                 await asyncio.wait([working, leaving], timeout=0.01)
         if working.cancelled():
             raise ClientGone
-        working.result()
+        return working.result()
 
     async def send_events(self, events: Iterable[Any]) -> None:
         """Server-sent events: JSON values, or DONE."""
@@ -77,6 +78,16 @@ class Connection:
 
     async def end_events(self) -> None:
         await self._send_in_time({"type": "http.response.body"})
+
+    async def _receive_by(self, deadline: float) -> Message:
+        try:
+            message = await asyncio.wait_for(self._receive(), deadline - monotonic())
+        except asyncio.TimeoutError:
+            pace = f"{limits.IDLE_SECONDS} seconds behind {limits.MIN_BODY_RATE} bytes a second"
+            raise ApiError(408, f"the body stalled: it fell {pace}") from None
+        if message["type"] == "http.disconnect":
+            raise ClientGone
+        return message
 
     async def _send_in_time(self, message: Message) -> None:
         try:

@@ -7,6 +7,7 @@ MAX_JSON_COMMAS = 1_000_000  # bounds the number of values, and so the time for 
 MAX_CHOICES = 32
 MAX_TOP_LOGPROBS = 20
 IDLE_SECONDS = 60  # for which a client may stop sending its body, or stop reading its reply
+MIN_BODY_RATE = 500  # bytes a second; a body may fall behind it by IDLE_SECONDS
 
 
 @dataclass(frozen=True)

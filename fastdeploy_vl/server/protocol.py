@@ -84,12 +84,9 @@ class ChatRequest(_Body):
         """One per choice. The first has the request's seed, and the others count up from it."""
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        values: dict[str, Any] = {
-            name: getattr(self, name) for name in SamplingParams.__dataclass_fields__
-        } | {
-            "max_tokens": self.max_completion_tokens or self.max_tokens,
-            "logprobs": self.top_logprobs if self.logprobs else None,
-        }
+        values = {name: getattr(self, name) for name in SamplingParams.__dataclass_fields__}
+        values["max_tokens"] = self.max_completion_tokens or self.max_tokens
+        values["logprobs"] = self.top_logprobs if self.logprobs else None
         seeds = [None if self.seed is None else self.seed + index for index in range(self.n)]
         first = SamplingParams(**values)
         return [replace(first, seed=seed) for seed in seeds]

@@ -70,6 +70,25 @@ def test_flags_reach_the_embedded_engine(start, monkeypatch):
     assert tuning == {"dtype": "auto", "mm_processor_kwargs": {"a": 1}}
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours", "line", "keys"),
+    [
+        ("a", None, "", ["a"]),
+        ("a,,b,", None, "", ["a", "b"]),
+        ("", None, "", []),
+        ("a", "own", "", ["own"]),
+        ("a", "own", "--api-key given", ["given"]),
+    ],
+)
+def test_the_embedded_engine_falls_back_on_fastdeploys_keys(start, monkeypatch, theirs, ours, line, keys):
+    monkeypatch.setattr(serve, "_has_gpu", lambda: False)
+    monkeypatch.setenv("FD_API_KEY", theirs)
+    if ours:
+        monkeypatch.setenv(serve.API_KEY_VARIABLE, ours)
+    engine, (*_, found), _ = start(line)
+    assert (engine, found) == ("embedded", keys)
+
+
 def test_the_environments_key_stays_out_of_fastdeploys_command(start, monkeypatch, capsys):
     monkeypatch.setenv(serve.API_KEY_VARIABLE, "secret")
     _, flags, variables = start()

@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import gc
 import json
 import tracemalloc
@@ -6,6 +8,9 @@ import pytest
 
 from fastdeploy_vl.server import limits
 from fastdeploy_vl.server.app import CHAT_PATH
+from fastdeploy_vl.server.budget import Budget
+from fastdeploy_vl.server.connection import Connection
+from fastdeploy_vl.server.errors import ApiError
 from tests.server.serving import body, data_url, finish, png, refusal, serving, user, wait_until
 
 MOST = 10_000
@@ -36,7 +41,43 @@ def test_a_body_that_never_comes(tight, monkeypatch, length, status):
     monkeypatch.setattr(limits, "IDLE_SECONDS", 0.05)
     (connection := tight.begin()).getresponse().read()
     connection.request("POST", CHAT_PATH, headers={"content-length": length})
-    assert finish(connection)[0] == status
+    with contextlib.closing(connection), connection.getresponse() as response:
+        assert (response.status, response.will_close) == (status, status == 408)
+
+
+def upload(monkeypatch, chunks):
+    """Reads a body of (seconds of waiting, bytes) chunks, on a clock that only they move."""
+    chunks, now = list(chunks), 0
+
+    async def receive():
+        nonlocal now
+        seconds, size = chunks.pop(0)
+        now += seconds
+        return {"type": "http.request", "body": bytes(size), "more_body": bool(chunks)}
+
+    monkeypatch.setattr("fastdeploy_vl.server.connection.monotonic", lambda: now)
+    with Budget(1 << 30, "bytes").share() as held:
+        return asyncio.run(Connection({"headers": []}, receive, None).read_body(1 << 30, held))
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [[(59, 1)] * 3, [(1, 250)] * 125, [(0, 1 << 20), *[(59, 1)] * 3]],
+    ids=["a byte a minute", "half the rate", "after a fast start"],
+)
+def test_a_body_that_trickles(monkeypatch, chunks):
+    with pytest.raises(ApiError, match="500 bytes a second") as refused:
+        upload(monkeypatch, chunks)
+    assert refused.value.status == 408
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [[(1, 500)] * 600, [(59, 30_000)] * 60, [(1, 1)] * 50],
+    ids=["at the rate", "in bursts", "slow but short"],
+)
+def test_a_slow_body_may_take_its_time(monkeypatch, chunks):
+    assert len(upload(monkeypatch, chunks)) == sum(size for _, size in chunks)
 
 
 @pytest.mark.parametrize(
