@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -14,6 +13,7 @@ from fastdeploy_vl.layers.attention import LATENT_EPSILON, StepContext
 from fastdeploy_vl.layers.kit import LatentHeads, Projections
 from fastdeploy_vl.models.decoder_config import Rope
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
+from fastdeploy_vl.plugin.overrides import overridden
 from fastdeploy_vl.plugin.sources import Source
 
 
@@ -100,7 +100,7 @@ class NativeLatentAttention(nn.Layer):
 
         super().__init__()
         rank, heads = shape.query_rank or hidden, shape.heads
-        with mock.patch.multiple(fd_config.model_config, q_lora_rank=rank, rms_norm_eps=LATENT_EPSILON):
+        with overridden(fd_config.model_config, q_lora_rank=rank, rms_norm_eps=LATENT_EPSILON):
             self.mla = mla = DeepseekV3MLAAttention(fd_config, layer_id=index, prefix=prefix)
         up = f"{prefix}.kv_b_proj.weight", (heads * (shape.nope_dim + shape.value_dim), shape.rank)
         self.sources = [

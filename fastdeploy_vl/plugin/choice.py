@@ -59,6 +59,31 @@ def choose(config: DecoderConfig, deployment: Deployment, working: Container[str
     return Choice(own_attention, own_experts, capturable)
 
 
+def declined_ops(config: DecoderConfig) -> set[str]:
+    """Of the ops that `choose` asks about, those whose CUDA kernels do not take this model's sizes.
+
+    fdvl_ops.h lists the sizes, and tests/cuda/test_declined_ops.py holds this to the kernels.
+    """
+    shape = config.attention
+    if isinstance(shape, LatentHeads):
+        query_rank = shape.query_rank or 0
+        takes = {
+            "add_norm": query_rank % 8 == 0 and query_rank <= 8192,
+            "mla_rope_cache": all(size % 2 == 0 for size in (shape.rank, shape.nope_dim, shape.rope_dim)),
+            "mla_attention": shape.rank == 512 and shape.rope_dim == 64,
+        }
+    else:
+        takes = {
+            "rope_cache": shape.head_dim % 4 == 0,
+            "paged_attention": shape.head_dim % 8 == 0 and shape.head_dim <= 128,
+        }
+    if config.mixture:
+        experts = config.mixture.experts
+        takes["moe_route"] = experts.count <= 256
+        takes["moe_experts"] = experts.count <= 256 and experts.inner % 8 == 0 and config.hidden % 8 == 0
+    return {op for op, taken in takes.items() if not taken}
+
+
 def _use_own(
     part: str, deployment: Deployment, obstacle: str | None, barred: str | None, *, preferred: bool
 ) -> bool:

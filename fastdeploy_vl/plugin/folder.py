@@ -27,9 +27,14 @@ def is_prepared(folder: str) -> bool:
         return False
 
 
+def is_native(checkpoint: Checkpoint) -> bool:
+    """Whether FastDeploy runs it with classes of its own, and not with ours."""
+    return bool(checkpoint.config["model_type"] == "paddleocr_vl")
+
+
 def check_servable(checkpoint: Checkpoint) -> None:
     """Refuses the converted folders that only the predictor runs."""
-    if checkpoint.converted and checkpoint.config["model_type"] == "paddleocr_vl":
+    if checkpoint.converted and is_native(checkpoint):
         raise CheckpointError(
             f"{checkpoint.folder} was converted, but FastDeploy runs PaddleOCR-VL itself and reads only "
             "Hugging Face's layout: give it the original checkpoint"

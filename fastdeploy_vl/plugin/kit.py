@@ -1,5 +1,6 @@
 """The decoder's kit of FastDeploy's layers, which bring tensor parallelism and quantization."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -125,7 +126,7 @@ class FastDeployKit:
         inputs: int,
         outputs: int,
         shard: tuple[str, ...] = (),
-        adapt: Any = np.asarray,
+        adapt: Callable[[Array], Array] = np.asarray,
     ) -> nn.Layer:
         self.sources.append(Source(f"{prefix}.weight", (outputs, inputs), layer, "weight", shard, adapt))
         if layer.with_bias:

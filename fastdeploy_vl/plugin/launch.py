@@ -17,7 +17,7 @@ from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.flat_config import PLUGIN_NAME
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.ops.step import BLOCK_SIZE
-from fastdeploy_vl.plugin.folder import check_servable, is_prepared, prepare_folder
+from fastdeploy_vl.plugin.folder import check_servable, is_native, is_prepared, prepare_folder
 from fastdeploy_vl.validation import brief
 
 SERVER = "fastdeploy.entrypoints.openai.api_server"
@@ -83,7 +83,7 @@ def plan_launch(model: str, flags: Sequence[str], access: ImageAccess, dtype: st
 
 def _served_folder(family: Family, dtype: str) -> Path:
     folder = family.checkpoint.folder.absolute()
-    if family.checkpoint.config["model_type"] == "paddleocr_vl":
+    if is_native(family.checkpoint):
         if dtype != "auto":
             raise InputError("FastDeploy runs PaddleOCR-VL itself, in the checkpoint's dtype: omit --dtype")
         return folder

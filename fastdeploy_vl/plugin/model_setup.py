@@ -19,7 +19,7 @@ from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.ops import native, trust
 from fastdeploy_vl.ops.selfcheck import SelfCheck
 from fastdeploy_vl.ops.step import BLOCK_SIZE
-from fastdeploy_vl.plugin.choice import Choice, Deployment, choose
+from fastdeploy_vl.plugin.choice import Choice, Deployment, choose, declined_ops
 from fastdeploy_vl.plugin.folder import check_servable
 
 logger = logging.getLogger(__name__)
@@ -67,36 +67,17 @@ def _working_ops(decoder: DecoderConfig, placement: Placement) -> Container[str]
     if placement.device == "cpu":
         return SelfCheck().all_ops() if placement.panel_width else ()
     working = {op for op, agreed in trust.vet(placement.device).items() if agreed}
-    return set() if placement.activations == FLOAT32 else working - _declined_ops(decoder)
-
-
-def _declined_ops(decoder: DecoderConfig) -> set[str]:
-    """Those whose CUDA kernels do not take this model's sizes, as fdvl_ops.h lists them."""
-    shape, mixture = decoder.attention, decoder.mixture
-    if isinstance(shape, LatentHeads):
-        fits = (shape.rank, shape.rope_dim) == (512, 64) and shape.nope_dim % 2 == (
-            shape.query_rank or 0
-        ) % 8 == 0
-    else:
-        fits = shape.head_dim % 8 == 0 and shape.head_dim <= 128
-    declined = set() if fits else {"mla_attention", "paged_attention"}
-    if mixture and (mixture.experts.count > 256 or mixture.experts.inner % 8 or decoder.hidden % 8):
-        declined.add("moe_experts")
-    return declined
+    return set() if placement.activations == FLOAT32 else working - declined_ops(decoder)
 
 
 def _check_supported(fd_config: Any, decoder: DecoderConfig) -> None:
-    graphs, latent = fd_config.graph_opt_config, isinstance(decoder.attention, LatentHeads)
+    model, graphs = fd_config.model_config, fd_config.graph_opt_config
+    backend = "MLA_ATTN" if isinstance(decoder.attention, LatentHeads) else "APPEND_ATTN"
     needs = {
-        f"FD_ATTENTION_BACKEND={'MLA_ATTN' if latent else 'APPEND_ATTN'}": (
-            "MLA_ATTN" if latent else "APPEND_ATTN"
-        )
-        == envs.FD_ATTENTION_BACKEND,
+        f"FD_ATTENTION_BACKEND={backend}": backend == envs.FD_ATTENTION_BACKEND,
         "ENABLE_V1_KVCACHE_SCHEDULER=1": int(envs.ENABLE_V1_KVCACHE_SCHEDULER),
         f"--block-size {BLOCK_SIZE}": fd_config.cache_config.block_size == BLOCK_SIZE,
-        f"a --max-model-len that is a multiple of {BLOCK_SIZE}": fd_config.model_config.max_model_len
-        % BLOCK_SIZE
-        == 0,
+        f"a --max-model-len that is a multiple of {BLOCK_SIZE}": model.max_model_len % BLOCK_SIZE == 0,
         "graph_opt_level 0, without cudagraph_only_prefill": not (
             graphs.graph_opt_level or graphs.cudagraph_only_prefill
         ),
@@ -108,8 +89,7 @@ def _check_supported(fd_config: Any, decoder: DecoderConfig) -> None:
         "dynamic weight loading and the weight cache off": not (
             fd_config.load_config.dynamic_load_weight or envs.FD_ENABLE_MODEL_LOAD_CACHE
         ),
-        "--runner generate; embeddings come from Predictor.encode_images": fd_config.model_config.runner_type
-        == "generate",
+        "--runner generate; embeddings come from Predictor.encode_images": model.runner_type == "generate",
     }
     if unmet := [need for need, met in needs.items() if not met]:
         raise InputError(f"this model needs {'; '.join(unmet)}")

@@ -1,7 +1,6 @@
 """FastDeploy's GPU runner, with our images and 1D positions."""
 
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -10,11 +9,13 @@ from fastdeploy.worker.gpu_model_runner import GPUModelRunner
 from paddle import Tensor
 
 from fastdeploy_vl.arrays import to_tensor
+from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.models.encoder import alone
 from fastdeploy_vl.models.features import FEATURE_CACHE_BYTES, ImageFeatures
 from fastdeploy_vl.plugin.folder import IMAGES_KEY
 from fastdeploy_vl.plugin.model_setup import set_up
+from fastdeploy_vl.plugin.overrides import overridden
 from fastdeploy_vl.plugin.towers import RankShare
 
 
@@ -22,11 +23,11 @@ class Runner(GPUModelRunner):
     def __init__(self, fd_config: Any, **options: Any) -> None:
         self._setup = fd_config.fastdeploy_vl_setup = set_up(fd_config)
         # As a text runner: the multimodal one knows only FastDeploy's towers, and wants 3D positions.
-        with mock.patch.object(fd_config.model_config, "enable_mm", False):
+        with overridden(fd_config.model_config, enable_mm=False):
             super().__init__(fd_config=fd_config, **options)
         self.share_inputs["rope_emb"] = self._rope_table()
         self._held: dict[int, dict[bytes, Tensor]] = {}  # by slot: features that later chunks need
-        self._pending: dict[int, list[tuple[np.ndarray[Any, Any], Tensor]]] = {}  # by slot: the next step's
+        self._pending: dict[int, list[tuple[Array, Tensor]]] = {}  # by slot: the next step's
 
     def _rope_table(self) -> Tensor:
         """[2, 1, positions, 1, head_dim], for rotating halves. The default is made for pairs."""
