@@ -51,6 +51,8 @@ class ImageEmbedding:
             or features.dtype.kind != "f"
         ):
             raise InputError(f"{label}: the embedding's features must be floats of shape {list(self._shape)}")
+        with np.errstate(over="ignore"):
+            features = features.astype(FLOAT32)
         if not np.isfinite(features).all():
-            raise InputError(f"{label}: the embedding's features hold NaN or infinity")
-        return features.astype(FLOAT32)
+            raise InputError(f"{label}: the embedding's features hold NaN or infinity as float32")
+        return features

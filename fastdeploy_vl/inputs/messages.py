@@ -49,9 +49,15 @@ def parse_messages(messages: Messages, marker: str) -> tuple[list[Turn], list[An
     for index, (turn, count) in enumerate(zip(turns, typed, strict=True)):
         if count not in (0, attached := turn.parts.count(ImagePlace.ATTACHED)):
             raise InputError(f"messages[{index}] has {count} {marker} placeholder(s) but {attached} image(s)")
-    return [
-        _without_attached(turn) if count else turn for turn, count in zip(turns, typed, strict=True)
-    ], images
+    turns = [_without_attached(turn) if ImagePlace.TYPED in turn.parts else turn for turn in turns]
+    return turns, images
+
+
+def refuse_late_system(turns: Sequence[Turn]) -> None:
+    """For chat formats that have a place for a system message only at their start."""
+    for index, turn in enumerate(turns):
+        if index and turn.role == "system":
+            raise InputError(f"messages[{index}]: this model takes a system message only at the start")
 
 
 def _without_attached(turn: Turn) -> Turn:

@@ -69,9 +69,8 @@ class Tokenizer:
             raise InputError(
                 f"the text is not valid Unicode: it has a lone surrogate at {error.start}"
             ) from None
-        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=False)[
-            0
-        ].ids  # frees the GIL
+        [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=False)  # frees the GIL
+        ids: list[int] = encoding.ids
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -95,17 +95,13 @@ class LlamaSettings(BaseModel):
     @model_validator(mode="after")
     def _heads_fit(self) -> "LlamaSettings":
         shape = self.attention()
-        if isinstance(shape, Heads) and (
-            shape.heads % shape.kv_heads or shape.head_dim % 2 or not shape.head_dim
-        ):
+        if not isinstance(shape, Heads):
+            return self
+        if shape.heads % shape.kv_heads or shape.head_dim % 2 or not shape.head_dim:
             raise ValueError(
                 "num_attention_heads must be a multiple of num_key_value_heads, and the head size even"
             )
-        if (
-            (sections := self.rope_sections())
-            and isinstance(shape, Heads)
-            and 2 * sum(sections) != shape.head_dim
-        ):
+        if (sections := self.rope_sections()) and 2 * sum(sections) != shape.head_dim:
             raise ValueError("mrope_section must add up to half of the head size")
         return self
 

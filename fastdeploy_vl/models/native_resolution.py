@@ -48,7 +48,7 @@ class PackingEncoder(ImageEncoder):
     def _encode_pack(self, pack: list[Inputs]) -> list[Tensor]:
         counts = [image["patches"].shape[0] for image in pack]
         inputs = dict(pack[0], cu_seqlens=to_tensor(np.cumsum([0, *counts], dtype=np.int32), self.device))
-        for name in inputs.keys() - {"scaling", "cu_seqlens"}:
+        for name in inputs.keys() - set(self.fixed_inputs):
             inputs[name] = paddle.concat([image[name] for image in pack])
         return list(self(**inputs).split([count // self.merged for count in counts]))
 

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.dtypes import FLOAT32, Array
-from fastdeploy_vl.errors import CheckpointError, InputError
-from fastdeploy_vl.inputs.messages import Turn
+from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.inputs.messages import Turn, refuse_late_system
 from fastdeploy_vl.inputs.pixels import Deviations, Means, ScalingOptions
 from fastdeploy_vl.inputs.processor import ImagePlan, Processor, stored_options
 from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
@@ -83,9 +83,7 @@ class DeepseekVlProcessor(_SquareProcessor):
 
     def render(self, turns: Sequence[Turn]) -> list[str]:
         """A system message replaces the default one. A last turn of the assistant's is continued."""
-        for index, turn in enumerate(turns):
-            if turn.role == "system" and index:
-                raise InputError(f"messages[{index}]: this model takes a system message only at the start")
+        refuse_late_system(turns)
         texts = [(turn.role.capitalize(), turn.text(self.marker)) for turn in turns]
         system = texts.pop(0)[1].strip() if turns[0].role == "system" else SYSTEM_PROMPT
         if turns[-1].role != "assistant":

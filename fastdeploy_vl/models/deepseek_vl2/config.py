@@ -53,7 +53,7 @@ class LanguageSettings(LlamaSettings):
             return None
         if top_k is None or top_k > count:
             raise ValueError("num_experts_per_tok must be between 1 and n_routed_experts")
-        groups = self.n_group or 1 if self.topk_method in ("group_limited_greedy", "noaux_tc") else 1
+        groups = (self.n_group or 1) if self.topk_method in ("group_limited_greedy", "noaux_tc") else 1
         if count % groups:
             raise ValueError("n_routed_experts must be a multiple of n_group")
         routing = Routing(
@@ -88,15 +88,17 @@ class VisionSettings(BaseModel):
     ignore_head: Literal[True] = True
 
     def tower(self) -> SiglipConfig:
-        sizes = (
-            self.image_size,
-            self.patch_size,
-            self.width,
-            int(self.width * self.mlp_ratio),
-            self.layers,
-            self.heads,
+        return SiglipConfig(
+            prefix="vision",
+            names=TIMM_NAMES,
+            image_size=self.image_size,
+            patch_size=self.patch_size,
+            width=self.width,
+            inner=int(self.width * self.mlp_ratio),
+            layers=self.layers,
+            heads=self.heads,
+            activation=Activation.GELU_TANH,
         )
-        return SiglipConfig("vision", TIMM_NAMES, *sizes, Activation.GELU_TANH)
 
 
 class Settings(BaseModel):

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.errors import InputError
-from fastdeploy_vl.inputs.messages import Turn
+from fastdeploy_vl.inputs.messages import Turn, refuse_late_system
 from fastdeploy_vl.inputs.pixels import Deviations, Means, scaling, tiles_of
 from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, stored_options
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
@@ -53,6 +53,7 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
 
     def render(self, turns: Sequence[Turn]) -> list[str]:
         """A last turn of the assistant's is continued, as in the authors' code."""
+        refuse_late_system(turns)
         pieces = []
         for index, turn in enumerate(turns):
             text = turn.text(self.marker, after_attached="\n").strip()
@@ -60,8 +61,6 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
                 text = f"<|User|>: {text}\n\n<|Assistant|>:"
             elif turn.role == "assistant" and index < len(turns) - 1:
                 text += self._eos
-            elif turn.role == "system" and index:
-                raise InputError(f"messages[{index}]: this model takes a system message only at the start")
             pieces.append(text)
         return pieces
 

@@ -52,9 +52,8 @@ class DotsOcrEncoder(PackingEncoder):
         self.merger = PatchMerger(placement, names, width, self.merged, hidden, 1e-6)
 
     def forward(self, patches: Tensor, scaling: Tensor, cos_sin: Tensor, cu_seqlens: Tensor) -> Tensor:
-        x = self.first_norm(self.patches(scale_pixels(patches, scaling).flatten(1).astype(self.activations)))[
-            0
-        ]
+        pixels = scale_pixels(patches, scaling).flatten(1).astype(self.activations)
+        x = self.first_norm(self.patches(pixels))[0]
         for block in self.blocks:
             x = block(x, cu_seqlens, cos_sin)
         return self.merger(x if self.last_norm is None else self.last_norm(x)[0])

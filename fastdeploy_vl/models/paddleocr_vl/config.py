@@ -30,10 +30,8 @@ class VisionSettings(SiglipSettings):
         return self
 
     def patching(self) -> Patching:
-        head_dim, base = (
-            self.hidden_size // self.num_attention_heads,
-            (self.rope_parameters or _VisionRope()).rope_theta,
-        )
+        head_dim = self.hidden_size // self.num_attention_heads
+        base = (self.rope_parameters or _VisionRope()).rope_theta
         return Patching(self.patch_size, self.spatial_merge_size, head_dim, base, enlarge_short_side=True)
 
 

@@ -54,9 +54,8 @@ def _bilinear(places: Array, side: int) -> tuple[Array, Array]:
     scale = (side / (places.max(axis=0) + 1)).astype(FLOAT32)
     source = np.maximum(scale * (places.astype(FLOAT32) + 0.5) - 0.5, 0)
     below = np.floor(source)
-    indices = np.stack([below, np.minimum(below + 1, side - 1)], axis=-1).astype(
-        np.int32
-    )  # [places, axis, 2]
+    above = np.minimum(below + 1, side - 1)
+    indices = np.stack([below, above], axis=-1).astype(np.int32)  # [places, axis, 2]
     weights = np.stack([1 - (source - below), source - below], axis=-1)
     corners = indices[:, 0, :, None] * side + indices[:, 1, None, :]
     return corners.reshape(-1, 4), (weights[:, 0, :, None] * weights[:, 1, None, :]).reshape(-1, 4)
