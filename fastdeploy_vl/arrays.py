@@ -6,6 +6,13 @@ import paddle
 from fastdeploy_vl.dtypes import BFLOAT16, Array
 
 
+def aligned_zeros(size: int, alignment: int) -> Array:
+    """`size` bytes, which take no memory until they are touched. NumPy asks for huge pages from 4 MiB on."""
+    memory = np.zeros(size + alignment, np.uint8)
+    start = -memory.ctypes.data % alignment
+    return memory[start : start + size]
+
+
 def to_tensor(array: Array, device: str = "cpu") -> paddle.Tensor:
     """On the CPU the tensor shares the memory of a contiguous, writable array."""
     array = np.require(array, requirements=["C", "W"])

@@ -30,7 +30,7 @@ from fastdeploy_vl.params import SamplingParams
 from fastdeploy_vl.quantization import check_scheme
 from fastdeploy_vl.reply import Piece, Reply
 from fastdeploy_vl.runtime import collection_paused, release_free_memory
-from fastdeploy_vl.validation import brief, listed, whole_number
+from fastdeploy_vl.validation import boolean, brief, listed, whole_number
 
 ProcessorKwargs = Mapping[str, Any] | None
 
@@ -63,10 +63,7 @@ class Predictor:
         num_threads: int | None = None,
     ) -> None:
         check_scheme(quantization)
-        if not isinstance(enable_prefix_caching, bool):
-            raise InputError(
-                f"enable_prefix_caching must be True or False, not {brief(enable_prefix_caching)}"
-            )
+        boolean("enable_prefix_caching", enable_prefix_caching)
         limits = Limits(
             None if max_model_len is None else whole_number("max_model_len", max_model_len, 2),
             whole_number("max_num_seqs", max_num_seqs, 1),
@@ -88,18 +85,15 @@ class Predictor:
                 f"{model} is already quantized to {stored}: for {quantization}, use the original"
             )
         network = EmbeddedModel(family, choose_placement(device, dtype, tensors), stored or quantization)
-        check_tensors(network, tensors)
+        check_tensors(network, tensors)  # first, or a wrong size in config.json would read as short memory
         plan = plan_cache(network, limits)
         load_weights(network, tensors)
         self._processor.encoder_fingerprint = network.image_encoder.fingerprint()
         gc.collect(1)  # errors that the hub's client caught leave young cycles, which hold the model
         release_free_memory()  # parsing the tokenizer leaves tens of megabytes
 
-        self._vocab_size, self._context, self._max_num_seqs = (
-            family.decoder.vocab_size,
-            plan.context,
-            limits.max_num_seqs,
-        )
+        self._vocab_size, self._context = family.decoder.vocab_size, plan.context
+        self._max_num_seqs = limits.max_num_seqs
         blocks = BlockManager(plan.blocks, prefix_caching=enable_prefix_caching)
         self._engine = Engine(
             network, plan, Scheduler(blocks, limits.max_num_seqs, limits.max_num_batched_tokens), threads

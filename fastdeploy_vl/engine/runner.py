@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fastdeploy_vl.arrays import to_array, to_tensor
+from fastdeploy_vl.arrays import aligned_zeros, to_array, to_tensor
 from fastdeploy_vl.dtypes import FLOAT32, Array
 from fastdeploy_vl.engine.batch import Batch
 from fastdeploy_vl.engine.memory import CachePlan
@@ -60,10 +60,8 @@ class Runner:
     def _cache(self, blocks: int, shape: tuple[int, ...]) -> Tensor:
         dtype = self._model.placement.cache
         if self._device == "cpu" and math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BLOCK_BYTES:
-            size = blocks * math.prod(shape) * dtype.itemsize
-            memory = np.empty(size + _HUGE_PAGE, np.uint8)  # NumPy asks for huge pages
-            start = -memory.ctypes.data % _HUGE_PAGE
-            return to_tensor(memory[start : start + size].view(dtype).reshape(blocks, *shape))
+            memory = aligned_zeros(blocks * math.prod(shape) * dtype.itemsize, _HUGE_PAGE)
+            return to_tensor(memory.view(dtype).reshape(blocks, *shape))
         return paddle.empty([blocks, *shape], dtype.name)
 
     def _batch(self, chunks: Sequence[Chunk], tokens: int) -> Batch:

@@ -7,6 +7,7 @@ import numpy as np
 from paddle import Tensor, nn
 
 from fastdeploy_vl import host
+from fastdeploy_vl.arrays import aligned_zeros
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.errors import CheckpointError
@@ -14,6 +15,7 @@ from fastdeploy_vl.layers.weights import MatrixLoader, WeightLoader
 from fastdeploy_vl.progress import progress_bar
 
 _CHUNK_BYTES = 64 << 20
+_CACHE_LINE = 64
 _MAX_THREADS = 4  # each maps one tensor at a time
 
 
@@ -55,10 +57,11 @@ def weight_bytes(model: nn.Layer) -> int:
 def check_tensors(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
     """Raises unless the checkpoint holds exactly what the model needs."""
     check_shapes(expected_shapes(model), tensors)
-    bits = matrix_bits(model)
-    for name, tensor in tensors.items():
-        if tensor.bits and tensor.bits != bits.get(name):
-            raise CheckpointError(f"{name} is stored in {tensor.bits} bits, which config.json does not imply")
+    stored = {name: tensor.bits for name, tensor in tensors.items() if tensor.bits}
+    implied = matrix_bits(model) if stored else {}
+    for name, bits in stored.items():
+        if bits != implied.get(name):
+            raise CheckpointError(f"{name} is stored in {bits} bits, which config.json does not imply")
 
 
 def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor]) -> None:
@@ -103,11 +106,10 @@ def _shared_storage(parameters: Iterable[Tensor]) -> Iterable[Array | None]:
         if parameter.weight_loader.device != "cpu":
             yield None
             continue
-        if len(free) < size + 64:
-            free = np.zeros(max(size + 64, _CHUNK_BYTES), np.uint8)
-        start = -free.ctypes.data % 64
-        yield free[start : start + size]
-        free = free[start + size :]
+        if len(free) < size:
+            free = aligned_zeros(max(size, _CHUNK_BYTES), _CACHE_LINE)
+        yield free[:size]
+        free = free[size + -size % _CACHE_LINE :]
 
 
 def _some(names: list[str]) -> str:

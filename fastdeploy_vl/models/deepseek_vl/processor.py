@@ -11,7 +11,7 @@ from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.dtypes import FLOAT32, Array
 from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.inputs.messages import Turn, refuse_late_system
-from fastdeploy_vl.inputs.pixels import Deviations, Means, ScalingOptions
+from fastdeploy_vl.inputs.pixels import CLIP_MEAN, CLIP_STD, Deviations, Means, ScalingOptions
 from fastdeploy_vl.inputs.processor import ImagePlan, Processor, stored_options
 from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
@@ -24,12 +24,11 @@ SYSTEM_PROMPT = (
     "that the user provides, and assist the user with a variety of tasks using natural language."
 )
 _BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
-_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 class SquareOptions(ScalingOptions):
-    image_mean: Means = _CLIP_MEAN  # also the colour of the padding
-    image_std: Deviations = _CLIP_STD
+    image_mean: Means = CLIP_MEAN  # also the colour of the padding
+    image_std: Deviations = CLIP_STD
     min_size: int = Field(default=14, gt=0, le=4096)  # a thinner image is stretched to it
 
 
@@ -37,8 +36,8 @@ class HighResOptions(SquareOptions):
     """transformers' options for two towers. Those without `high_res` are for SigLIP's copy."""
 
     high_res_resample: Image.Resampling = Image.Resampling.BICUBIC
-    high_res_image_mean: Means = _CLIP_MEAN
-    high_res_image_std: Deviations = _CLIP_STD
+    high_res_image_mean: Means = CLIP_MEAN
+    high_res_image_std: Deviations = CLIP_STD
 
     def high_res(self) -> SquareOptions:
         names = ("resample", "image_mean", "image_std")

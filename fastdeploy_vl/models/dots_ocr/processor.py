@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.inputs.messages import Turn
 from fastdeploy_vl.inputs.patches import AreaOptions, Patching
+from fastdeploy_vl.inputs.pixels import CLIP_MEAN, CLIP_STD
 from fastdeploy_vl.inputs.processor import ImagePlan, Processor, stored_options
 from fastdeploy_vl.inputs.template import ChatTemplate
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
@@ -13,8 +14,8 @@ from fastdeploy_vl.inputs.tokenizer import Tokenizer
 _DEFAULTS = {
     "min_pixels": 3136,
     "max_pixels": 11289600,
-    "image_mean": (0.48145466, 0.4578275, 0.40821073),
-    "image_std": (0.26862954, 0.26130258, 0.27577711),
+    "image_mean": CLIP_MEAN,
+    "image_std": CLIP_STD,
 }
 
 
