@@ -9,17 +9,73 @@ namespace {
 
 constexpr float kUnseen = -std::numeric_limits<float>::infinity();
 
+// left(row, step) times a [depth, kPanel] strip.
+template <int Rows, class Left>
+FDVL_INLINE Tile<Rows, kPanelVecs> times_strip(Left left, const float* strip, int64_t depth) {
+  Tile<Rows, kPanelVecs> tile = {};
+  _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) {
+    tile.add_outer_product([&](int r) FDVL_INLINE_LAMBDA { return left(r, k); },
+                           [&](int v) FDVL_INLINE_LAMBDA { return load(strip + k * kPanel + v * kLanes); });
+  }
+  return tile;
+}
+
+template <int Rows>
+__attribute__((noinline)) void score_tile(const float* keys, int64_t pitch, const float* queries, int dim,
+                                          float* scores) {
+  times_strip<Rows>([&](int r, int64_t d) FDVL_INLINE_LAMBDA { return keys[r * pitch + d]; }, queries, dim)
+      .each([&](int r, int v, Vec sum) FDVL_INLINE_LAMBDA { store(scores + r * kPanel + v * kLanes, sum); });
+}
+
+template <int Rows>
+__attribute__((noinline)) void value_tile(const float* values, int64_t pitch, const float* weights, int count,
+                                          const float* fade, float* outputs) {
+  times_strip<Rows>([&](int r, int64_t key) FDVL_INLINE_LAMBDA { return values[key * pitch + r]; }, weights,
+                    count)
+      .each([&](int r, int v, Vec sum) FDVL_INLINE_LAMBDA {
+        float* output = outputs + r * kPanel + v * kLanes;
+        store(output, fma(load(output), load(fade + v * kLanes), sum));
+      });
+}
+
+// Turns a strip's [count, kPanel] scores into weights. `fade` is what earlier weights shrink by.
+__attribute__((noinline)) void soften(float* scores, int count, float* peaks, float* totals, float* fade) {
+  for (int lane = 0; lane < kPanel; lane += kLanes) {
+    float* weights = scores + lane;
+    Vec peak = load(peaks + lane), total = {};
+    _Pragma("GCC unroll 4") for (int64_t key = 0; key < count; ++key) peak =
+        at_least(peak, load(weights + key * kPanel));
+    const auto weigh = [&](int64_t key, auto keys) FDVL_INLINE_LAMBDA {
+      constexpr int kKeys = keys;
+      Vec x[kKeys];
+      FDVL_EACH(i, kKeys) x[i] = load(weights + (key + i) * kPanel) - peak;
+      exp2_each(x);
+      FDVL_EACH(i, kKeys) {
+        store(weights + (key + i) * kPanel, x[i]);
+        total += x[i];
+      }
+    };
+    int key = 0;
+    for (; key + kTogether <= count; key += kTogether) weigh(key, Constant<kTogether>{});
+    for (; key < count; ++key) weigh(key, Constant<1>{});
+    store(fade + lane, exp2(load(peaks + lane) - peak));
+    store(peaks + lane, peak);
+    store(totals + lane, fma(load(totals + lane), load(fade + lane), total));
+  }
+}
+
 }  // namespace
 
-Flash::Flash(Workspace& workspace, int key_dim, int value_dim)
+Flash::Flash(Workspace& workspace, int key_dim, int value_dim, int capacity)
     : key_dim_(key_dim),
       value_dim_(value_dim),
       key_pitch_((divide_up(key_dim, 16) | 1) * 16),  // an odd number of cache lines uses every set
-      queries_(workspace.take<float>(capacity(key_dim, value_dim) * key_dim)),
-      outputs_(workspace.take<float>(capacity(key_dim, value_dim) * value_dim)),
-      peaks_(workspace.take<float>(capacity(key_dim, value_dim))),
-      totals_(workspace.take<float>(capacity(key_dim, value_dim))),
-      horizons_(workspace.take<int32_t>(capacity(key_dim, value_dim))),
+      queries_(workspace.take<float>(capacity * key_dim)),
+      outputs_(workspace.take<float>(capacity * value_dim)),
+      peaks_(workspace.take<float>(capacity)),
+      totals_(workspace.take<float>(capacity)),
+      horizons_(workspace.take<int32_t>(capacity)),
+      reaches_(workspace.take<Reach>(capacity / kPanel)),
       scores_(workspace.take<float>(kBlock * kPanel)),
       keys_(workspace.take<float>(kBlock * key_pitch_)),
       values_(workspace.take<float>(kBlock * key_pitch_)) {}
@@ -32,12 +88,15 @@ void Flash::begin(int queries) {
   std::fill_n(peaks_, lanes, kUnseen);
   std::fill_n(totals_, lanes, 0.f);
   std::fill_n(horizons_, lanes, std::numeric_limits<int32_t>::max());
+  std::fill_n(reaches_, strips_, Reach{std::numeric_limits<int32_t>::max(), 0});
 }
 
 void Flash::set_query(int index, const float* query, float scale, int horizon) {
   float* lane = queries_ + index / kPanel * kPanel * key_dim_ + index % kPanel;
   for (int d = 0; d < key_dim_; ++d) lane[d * kPanel] = query[d] * (scale * kLog2E);
   horizons_[index] = horizon;
+  Reach& reach = reaches_[index / kPanel];
+  reach = {std::min(reach.nearest, horizon), std::max(reach.farthest, horizon)};
 }
 
 float Flash::finish(int index, float* out) const {
@@ -47,33 +106,25 @@ float Flash::finish(int index, float* out) const {
   return peaks_[index] + std::log2(totals_[index]);
 }
 
-void Flash::attend_copied(const float* values, int count, int position) {
+void Flash::attend_copied(const float* values, int count, int position, Upcoming upcoming) {
   for (int strip = 0; strip < strips_; ++strip) {
-    const int32_t* horizons = horizons_ + strip * kPanel;
-    const auto [nearest, farthest] = std::minmax_element(horizons, horizons + kPanel);
-    const int seen = std::min(count, *farthest - position);
+    const auto [nearest, farthest] = reaches_[strip];
+    const int seen = std::min(count, farthest - position);
     if (seen <= 0) continue;
-    score(strip, seen);
-    if (*nearest < position + seen) mask(strip, seen, position);
-    add_values(strip, values, seen);
+    for_runs<kTileRows>(seen, [&](int first, auto rows) {
+      upcoming.fetch();
+      score_tile<rows>(keys_ + first * key_pitch_, key_pitch_, queries_ + strip * kPanel * key_dim_, key_dim_,
+                       scores_ + first * kPanel);
+    });
+    if (nearest < position + seen) mask(strip, seen, position);
+    float fade[kPanel];
+    soften(scores_, seen, peaks_ + strip * kPanel, totals_ + strip * kPanel, fade);
+    for_runs<kTileRows>(value_dim_, [&](int first, auto rows) {
+      upcoming.fetch();
+      value_tile<rows>(values + first, key_pitch_, scores_, seen, fade,
+                       outputs_ + (strip * value_dim_ + first) * kPanel);
+    });
   }
-}
-
-void Flash::score(int strip, int count) {
-  const float* queries = queries_ + strip * kPanel * key_dim_;
-  const int64_t pitch = key_pitch_, depth = key_dim_;
-  for_runs<kTileRows>(count, [&](int first, auto rows) FDVL_INLINE_LAMBDA {
-    const float* keys = keys_ + first * pitch;
-    float* scores = scores_ + first * kPanel;
-    Tile<rows, kPanelVecs> tile = {};
-    _Pragma("GCC unroll 2") for (int64_t d = 0; d < depth; ++d) {
-      tile.add_outer_product([&](int r) FDVL_INLINE_LAMBDA { return keys[r * pitch + d]; },
-                             [&](int v)
-                                 FDVL_INLINE_LAMBDA { return load(queries + d * kPanel + v * kLanes); });
-    }
-    tile.each([&](int r, int v, Vec sum)
-                  FDVL_INLINE_LAMBDA { store(scores + r * kPanel + v * kLanes, sum); });
-  });
 }
 
 void Flash::mask(int strip, int count, int position) {
@@ -84,45 +135,6 @@ void Flash::mask(int strip, int count, int position) {
       store(scores, horizons > position + key ? load(scores) : splat(kUnseen));
     }
   }
-}
-
-void Flash::add_values(int strip, const float* values, int count) {
-  float* weights = scores_;
-  float *peaks = peaks_ + strip * kPanel, *totals = totals_ + strip * kPanel;
-  Vec peak[kPanelVecs], fade[kPanelVecs], total[kPanelVecs] = {};
-  FDVL_UNROLL for (int v = 0; v < kPanelVecs; ++v) peak[v] = load(peaks + v * kLanes);
-  for (int key = 0; key < count; ++key) {
-    FDVL_UNROLL for (int v = 0; v < kPanelVecs; ++v) {
-      peak[v] = at_least(peak[v], load(weights + key * kPanel + v * kLanes));
-    }
-  }
-  for (int key = 0; key < count; ++key) {
-    FDVL_UNROLL for (int v = 0; v < kPanelVecs; ++v) {
-      const Vec weight = exp2(load(weights + key * kPanel + v * kLanes) - peak[v]);
-      store(weights + key * kPanel + v * kLanes, weight);
-      total[v] += weight;
-    }
-  }
-  FDVL_UNROLL for (int v = 0; v < kPanelVecs; ++v) {
-    fade[v] = exp2(load(peaks + v * kLanes) - peak[v]);
-    store(peaks + v * kLanes, peak[v]);
-    store(totals + v * kLanes, fma(load(totals + v * kLanes), fade[v], total[v]));
-  }
-
-  const int64_t pitch = key_pitch_;
-  for_runs<kTileRows>(value_dim_, [&](int first, auto rows) FDVL_INLINE_LAMBDA {
-    float* outputs = outputs_ + (strip * value_dim_ + first) * kPanel;
-    Tile<rows, kPanelVecs> tile = {};
-    _Pragma("GCC unroll 2") for (int64_t key = 0; key < count; ++key) {
-      tile.add_outer_product([&](int r) FDVL_INLINE_LAMBDA { return values[key * pitch + first + r]; },
-                             [&](int v)
-                                 FDVL_INLINE_LAMBDA { return load(weights + key * kPanel + v * kLanes); });
-    }
-    tile.each([&](int r, int v, Vec sum) FDVL_INLINE_LAMBDA {
-      float* output = outputs + r * kPanel + v * kLanes;
-      store(output, fma(load(output), fade[v], sum));
-    });
-  });
 }
 
 }  // namespace fdvl

@@ -10,12 +10,28 @@
 
 namespace fdvl {
 
+FDVL_INLINE void prefetch_row(const float* row, int width) {
+  for (int i = 0; i < width; i += kCacheLine / sizeof(float)) __builtin_prefetch(row + i, 0, 2);
+}
+
+// Rows that will be needed next, to be prefetched one at a time: the processor cannot foresee long strides.
+struct Upcoming {
+  const float* row = nullptr;
+  int64_t stride = 0, partner = 0;  // to the next row, and to a second one that goes with each
+  int width = 0, rows = 0;
+
+  void fetch() {
+    if (rows <= 0) return;
+    prefetch_row(row, width);
+    prefetch_row(row + partner, width);
+    row += stride, --rows;
+  }
+};
+
 class Flash {
  public:
-  // The most queries in a group: enough to amortise copying the keys, few enough for the L2 cache.
-  static int capacity(int key_dim, int value_dim) { return key_dim + value_dim <= 256 ? 128 : 32; }
-
-  Flash(Workspace& workspace, int key_dim, int value_dim);
+  // `capacity` is the most queries in a group, a multiple of kPanel.
+  Flash(Workspace& workspace, int key_dim, int value_dim, int capacity);
 
   void begin(int queries);
 
@@ -25,22 +41,25 @@ class Flash {
   // Takes in up to kBlock keys that start at `position`. Without `values`, each key's first
   // entries are its value. Every query must see at least one key of the first block.
   template <class T>
-  void attend(const T* keys, const T* values, int64_t stride, int count, int position) {
+  void attend(const T* keys, const T* values, int64_t stride, int count, int position,
+              Upcoming upcoming = {}) {
     for (int i = 0; i < count; ++i) {
       convert(keys + i * stride, keys_ + i * key_pitch_, key_dim_);
       if (values) convert(values + i * stride, values_ + i * key_pitch_, value_dim_);
     }
-    attend_copied(values ? values_ : keys_, count, position);
+    attend_copied(values ? values_ : keys_, count, position, upcoming);
   }
 
   // Writes a query's result, and returns log2 of its softmax denominator, by which results merge.
   float finish(int index, float* out) const;
 
  private:
-  void attend_copied(const float* values, int count, int position);
-  void score(int strip, int count);
+  void attend_copied(const float* values, int count, int position, Upcoming upcoming);
   void mask(int strip, int count, int position);
-  void add_values(int strip, const float* values, int count);
+
+  struct Reach {
+    int nearest, farthest;  // horizons
+  };
 
   // A strip is kPanel queries side by side.
   int key_dim_, value_dim_, key_pitch_, strips_ = 0;
@@ -49,6 +68,7 @@ class Flash {
   float* peaks_;       // [strips, kPanel] the largest score so far
   float* totals_;      // [strips, kPanel]
   int32_t* horizons_;  // [strips, kPanel]
+  Reach* reaches_;     // [strips]
   float* scores_;      // [kBlock, kPanel]
   float* keys_;        // [kBlock, key_pitch]
   float* values_;      // [kBlock, key_pitch]

@@ -8,40 +8,70 @@
 namespace fdvl {
 namespace {
 
-constexpr int kScratch = kBlockSums + kBlockSpare;
+constexpr int kScratch = kMostSums + kBlockSpare;
 constexpr int kLeastStreamBytes = 256 << 10;
 
 // Bias, activation, gate and residual, on the way from the sums to the output.
 void write_out(const Block& block) {
+  constexpr int kRun = std::max(kTogether * kLanes, kPanel), kVecs = kRun / kLanes;
   const Gemm& problem = block.problem;
+  const FdvlActivation activation = problem.activation;
   const int first_column = block.first_panel * kPanel;
   const int columns = std::min(block.out_panels * kPanel, problem.weight.out - first_column);
-  const int partner = block.out_panels * block.rows * kPanel;
+  const int64_t panel_pitch = block.height() * kPanel,
+                partner = problem.weight.gated * block.out_panels * panel_pitch;
   const float* bias = problem.bias ? problem.bias + first_column : nullptr;
+  const float* partner_bias = bias ? bias + problem.weight.out : nullptr;
   for (int r = 0; r < block.rows; ++r) {
     const int64_t offset = (block.first_row + r) * problem.out_stride + first_column;
-    for_vectors(columns, [&](int column, int n) FDVL_INLINE_LAMBDA {
-      const float* sums = block.panel_sums(column / kPanel) + r * kPanel + column % kPanel;
-      Vec value = activate(load(sums) + (bias ? load(bias + column, n) : Vec{}), problem.activation);
-      if (problem.weight.gated) {
-        value *= load(sums + partner) + (bias ? load(bias + problem.weight.out + column, n) : Vec{});
+    const float* residual = block.group.residual ? block.group.residual + offset : nullptr;
+    float* out = block.group.out + offset;
+    const auto write = [&](int column, auto vecs, int lanes) FDVL_INLINE_LAMBDA {
+      constexpr int kCount = vecs;
+      const float* sums = block.sums + column / kPanel * panel_pitch + r * kPanel + column % kPanel;
+      const auto sum = [&](int i, int64_t half, const float* own_bias) FDVL_INLINE_LAMBDA {
+        const float* from = sums + half + i / kPanelVecs * panel_pitch + i % kPanelVecs * kLanes;
+        if (i % kPanelVecs == 0) __builtin_prefetch(from + 2 * kPanel);
+        return load(from) + (own_bias ? load(own_bias + column + i * kLanes, lanes) : Vec{});
+      };
+      Vec x[kCount];
+      FDVL_EACH(i, kCount) x[i] = sum(i, 0, bias);
+      activate(x, activation);
+      FDVL_EACH(i, kCount) {
+        const int at = column + i * kLanes;
+        if (i % kPanelVecs == 0) __builtin_prefetch(out + problem.out_stride + at, 1);
+        if (partner) x[i] *= sum(i, partner, partner_bias);
+        if (residual) {
+          if (i % kPanelVecs == 0) __builtin_prefetch(residual + problem.out_stride + at);
+          x[i] += load(residual + at, lanes);
+        }
+        store(out + at, x[i], lanes);
       }
-      if (block.group.residual) value += load(block.group.residual + offset + column, n);
-      store(block.group.out + offset + column, value, n);
-    });
+    };
+    int column = 0;
+    for (; column + kRun <= columns; column += kRun) write(column, Constant<kVecs>{}, kLanes);
+    for (; column < columns; column += kLanes) write(column, Constant<1>{}, columns - column);
   }
 }
 
 // Where part `index` of `parts` nearly equal ones begins.
 int share(int total, int parts, int index) { return int(int64_t{total} * index / parts); }
 
+// Strassen's scheme saves an eighth of the multiplications, which in small products its copying costs.
+bool suits_strassen(const Gemm& problem) {
+  const FdvlMatrix& weight = problem.weight;
+  return problem.mix_rows && !quantized(weight.dtype) && weight.groups == 1 &&
+         problem.groups[0].rows >= 192 && std::min(weight.in, weight.out) >= 384;
+}
+
 }  // namespace
 
 void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   const FdvlMatrix& weight = problem.weight;
-  const int panels = divide_up(weight.out, kPanel);
+  const int side = suits_strassen(problem) ? 2 : 1;
+  const int panels = divide_up(weight.out, kPanel), strips = divide_up(panels, side);
   const int64_t bytes = panel_bytes(weight);
-  const auto row_parts = [](int rows) { return divide_up(rows, kBlockRows); };
+  const auto row_parts = [&](int rows) { return divide_up(rows, side * kBlockRows); };
   int all_row_parts = 0;
   for (int g = 0; g < weight.groups; ++g) all_row_parts += row_parts(problem.groups[g].rows);
   if (all_row_parts == 0) return;
@@ -50,13 +80,13 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   const bool worth_sharing = int64_t{weight.in} * weight.out * all_row_parts >= 16384;
   const auto column_parts = [&](int rows) {
     const int columns = rows <= kStreamRows ? kBlockSums / kStreamRows : kBlockColumns;
-    int parts = divide_up(panels, columns / kPanel >> weight.gated);
+    int parts = divide_up(strips, columns / kPanel >> weight.gated);
     if (rows <= kStreamRows) {  // cores seldom read at one speed, and smaller tasks let them end together
       const int64_t affordable = (panels << weight.gated) * bytes / kLeastStreamBytes;
       parts = std::max(parts,
                        int(std::min<int64_t>({affordable, divide_up(12 * threads, all_row_parts), panels})));
     }
-    while (worth_sharing && parts < panels && parts * all_row_parts % threads &&
+    while (worth_sharing && parts < strips && parts * all_row_parts % threads &&
            parts * all_row_parts < 16 * threads) {
       ++parts;
     }
@@ -74,7 +104,8 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
     const GemmGroup& group = problem.groups[g];
     const int index = task - (g ? ends[g - 1] : 0);
     const int across = column_parts(group.rows), down = row_parts(group.rows);
-    const int row = share(group.rows, down, index / across), panel = share(panels, across, index % across);
+    const int row = share(group.rows, down, index / across),
+              panel = side * share(strips, across, index % across);
     const Block block{problem,
                       group,
                       static_cast<const char*>(weight.data) + g * bytes * (panels << weight.gated),
@@ -82,8 +113,10 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
                       row,
                       share(group.rows, down, index / across + 1) - row,
                       panel,
-                      share(panels, across, index % across + 1) - panel,
+                      std::min(side * share(strips, across, index % across + 1), panels) - panel,
+                      side,
                       buffers.scratch + size_t{kScratch} * thread};
+    const auto multiply_floats = block.rows <= kStreamRows ? multiply_streamed : multiply_cached;
     quantized(weight.dtype) ? multiply_quantized(block) : multiply_floats(block);
     write_out(block);
   });

@@ -21,6 +21,7 @@ struct Gemm {
   int64_t x_stride, out_stride;
   const float* bias;
   FdvlActivation activation;
+  bool mix_rows = false;  // as in FdvlLinear
 };
 
 struct GemmBuffers {

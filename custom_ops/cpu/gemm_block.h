@@ -1,4 +1,4 @@
-// One task of a GEMM, and the two ways of computing its sums.
+// One task of a GEMM, and the ways of computing its sums.
 #pragma once
 
 #include "gemm.h"
@@ -11,7 +11,8 @@ constexpr int kStreamAhead = 1024;          // bytes by which prefetches lead
 constexpr int kBlockRows = 132;             // rows x depth and rows x columns share the L2 cache
 constexpr int kBlockColumns = 384;
 constexpr int kBlockSums = kBlockRows * kBlockColumns;
-constexpr int kBlockSpare = 40 << 10;  // floats
+constexpr int kMostSums = 4 * kBlockSums;  // of a block of side 2
+constexpr int kBlockSpare = 60 << 10;      // floats
 
 inline bool quantized(FdvlDType dtype) { return dtype == FDVL_UINT8 || dtype == FDVL_UINT4; }
 
@@ -38,11 +39,13 @@ struct Block {
   const char* matrix;
   int64_t panel_bytes;
   int first_row, rows, first_panel, out_panels;
-  float* sums;  // [panels, rows, kPanel]
+  int side;     // 2 for Strassen's scheme, else 1; `first_panel` is a multiple
+  float* sums;  // [panels, height, kPanel]
 
+  int height() const { return rows + (rows & (side - 1)); }
   int panels() const { return out_panels << problem.weight.gated; }
-  float* panel_sums(int index) const { return sums + index * rows * kPanel; }
-  float* spare() const { return sums + kBlockSums; }
+  float* panel_sums(int index) const { return sums + index * height() * kPanel; }
+  float* spare() const { return sums + kMostSums; }
 
   template <class T>
   const T* panel(int index) const {
@@ -66,8 +69,10 @@ FDVL_INLINE void for_streams(int panels, Body tile) {
     with_constant<Streams>(rest, [&](auto n) { tile(n, run * Streams, 1); });
 }
 
-// Both fill `block.sums`, and give a row the same result whatever its neighbours are.
-void multiply_floats(const Block& block);
+// All fill `block.sums`. At side 1 a row's result is the same whatever its neighbours are, and the first two
+// agree bit for bit.
+void multiply_streamed(const Block& block);
+void multiply_cached(const Block& block);
 void multiply_quantized(const Block& block);
 
 }  // namespace fdvl

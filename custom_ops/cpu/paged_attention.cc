@@ -24,7 +24,8 @@ struct Problem {
   float scale;
 
   int heads_per_key() const { return heads / kv_heads; }
-  int capacity() const { return Flash::capacity(key_dim, value_dim); }
+  // Queries in a task: enough to amortise copying the keys, few enough for the L2 cache.
+  int capacity() const { return key_dim + value_dim <= 256 ? 128 : 32; }
 };
 
 struct Slot {
@@ -45,7 +46,7 @@ struct Slot {
 
 struct Buffers {
   Buffers(Workspace& workspace, const Problem& problem, int threads)
-      : flash_bytes(workspace_bytes<Flash>(problem.key_dim, problem.value_dim)),
+      : flash_bytes(workspace_bytes<Flash>(problem.key_dim, problem.value_dim, problem.capacity())),
         flash(workspace.take<char>(flash_bytes * threads)),
         task_ends(workspace.take<int>(problem.step.slots)),
         log_totals(workspace.take<float>(size_t{kMaxSpans} * problem.step.slots * problem.heads)),
@@ -109,7 +110,7 @@ class Task {
 
   void run_flash(int thread) const {
     Workspace workspace(buffers_.flash + thread * buffers_.flash_bytes);
-    Flash flash(workspace, problem_.key_dim, problem_.value_dim);
+    Flash flash(workspace, problem_.key_dim, problem_.value_dim, problem_.capacity());
     flash.begin(queries_);
     for (int q = 0; q < queries_; ++q) {
       flash.set_query(q, problem_.query + row(q) * problem_.key_dim, problem_.scale, horizon(q));

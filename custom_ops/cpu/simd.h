@@ -16,6 +16,7 @@
 #define FDVL_INLINE inline __attribute__((always_inline))
 #define FDVL_INLINE_LAMBDA __attribute__((always_inline))
 #define FDVL_UNROLL _Pragma("GCC unroll 32")
+#define FDVL_EACH(i, count) FDVL_UNROLL for (int i = 0; i < (count); ++i)
 
 #if defined(__AVX2__)
 #define FDVL_UNROLL_IF_WIDE FDVL_UNROLL
@@ -37,6 +38,8 @@ constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
+// For loads and stores. With `memcpy`, GCC treats a tile's sums as wide integers, and spills them.
+typedef float LooseVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
@@ -78,6 +81,24 @@ FDVL_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// `fma` that stays in the register of `sum`. Left to choose, GCC moves a tile's sums about, and spills them.
+FDVL_INLINE Vec accumulate(Vec a, Vec b, Vec sum) {
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
+
+// Has `x` computed at this point. GCC would put it off until it is used, and so undo any interleaving.
+FDVL_INLINE Vec in_order(Vec x) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 // Each lane of `a` and `b` holds two signed 16-bit integers: sum + a.low * b.low + a.high * b.high.
 FDVL_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
 #if defined(__AVX512F__)
@@ -100,10 +121,15 @@ FDVL_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
 }
 
 // Both give `x` where it is NaN.
+#if defined(__AVX2__) && !defined(__AVX512F__)  // else a constant bound costs a comparison and a blend
+FDVL_INLINE Vec at_least(Vec x, Vec bound) { return _mm256_max_ps(bound, x); }
+FDVL_INLINE Vec at_most(Vec x, Vec bound) { return _mm256_min_ps(bound, x); }
+#else
 FDVL_INLINE Vec at_least(Vec x, Vec bound) { return bound > x ? bound : x; }
 FDVL_INLINE Vec at_most(Vec x, Vec bound) { return bound < x ? bound : x; }
+#endif
 
-FDVL_INLINE Vec load(const float* from) { return read_as<Vec>(from); }
+FDVL_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
 
 FDVL_INLINE Vec load(const BFloat16* from) {
   return Vec(__builtin_convertvector(read_as<Halves>(from), Bits) << 16);
@@ -124,7 +150,7 @@ FDVL_INLINE Vec load(const Float16* from) {
 #endif
 }
 
-FDVL_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+FDVL_INLINE void store(float* to, Vec x) { *reinterpret_cast<LooseVec*>(to) = x; }
 
 FDVL_INLINE void store(BFloat16* to, Vec x) {
   const Bits nearest_even = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;

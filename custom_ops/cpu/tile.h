@@ -54,14 +54,14 @@ struct Tile {
       FDVL_UNROLL for (int r = 0; r < Rows; ++r) lefts[r] = splat(left(r));
       FDVL_UNROLL for (int v = 0; v < Vecs; ++v) {
         const Vec column = right(v);
-        FDVL_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = fma(lefts[r], column, sums[r][v]);
+        FDVL_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = accumulate(lefts[r], column, sums[r][v]);
       }
     } else {
       Vec rights[Vecs];
       FDVL_UNROLL for (int v = 0; v < Vecs; ++v) rights[v] = right(v);
       FDVL_UNROLL for (int r = 0; r < Rows; ++r) {
         const Vec row = splat(left(r));
-        FDVL_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = fma(row, rights[v], sums[r][v]);
+        FDVL_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = accumulate(row, rights[v], sums[r][v]);
       }
     }
   }

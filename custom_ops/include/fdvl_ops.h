@@ -93,6 +93,7 @@ typedef struct {
   FdvlDType dtype;
   FdvlActivation activation;
   int32_t rows;
+  int32_t mix_rows;  // allows a faster scheme, in which a row's rounding errors, and NaN, reach another
 } FdvlLinear;
 
 // sum = x + residual; out = norm(sum) * weight + bias

@@ -40,7 +40,7 @@ Tensors embed(const Tensor& ids, const Tensor& table) {
 }
 
 Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-               const OptionalTensor& residual, int in, int out, bool gated, int activation) {
+               const OptionalTensor& residual, int in, int out, bool gated, int activation, bool mix_rows) {
   Call call(x);
   FdvlLinear args{};
   args.weight = call.matrix(weight, in, out, gated, "weight");
@@ -48,6 +48,7 @@ Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
   args.rows = extent(x, 2, 0, "x");
   args.dtype = float_type(x);
   args.activation = static_cast<FdvlActivation>(activation);
+  args.mix_rows = mix_rows;
   args.x = call.activations(x, {args.rows, groups * in}, "x");
   args.bias = call.floats(bias, {out * (1 + gated)}, "bias");
   args.residual = call.activations(residual, {args.rows, groups * out}, "residual");
@@ -236,7 +237,7 @@ PD_BUILD_OP(fdvl_embed).Inputs({"ids", "table"}).Outputs({"out"}).SetKernelFn(PD
 
 PD_BUILD_OP(fdvl_linear)
     .Inputs({"x", "weight", Optional("bias"), Optional("residual")})
-    .Attrs({"in_features: int", "out_features: int", "gated: bool", "activation: int"})
+    .Attrs({"in_features: int", "out_features: int", "gated: bool", "activation: int", "mix_rows: bool"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fdvl::linear));
 

@@ -30,10 +30,12 @@ class Linear(nn.Layer):
             placement, parts, in_features, sum(widths.values()) // (1 + gated), gated=gated
         )
         self.bias = bias_parameter(placement, widths) if bias else None
-        self.activation = activation
+        self.activation, self.mix_rows = activation, placement.mix_rows
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return dense.linear(x, self.weight.matrix, self.bias, self.activation, residual)
+        return dense.linear(
+            x, self.weight.matrix, self.bias, self.activation, residual, mix_rows=self.mix_rows
+        )
 
 
 class PatchProjection(nn.Layer):

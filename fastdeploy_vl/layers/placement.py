@@ -22,6 +22,7 @@ class Placement:
     panel_width: int | None = None
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)
     bits: int | None = None  # matrices are quantized to these
+    mix_rows: bool = False  # as in `ops.dense.linear`: only where all rows of a call belong to one image
 
     def weight_dtype(self, names: Iterable[str]) -> DType:
         """For a matrix made of these tensors. On the CPU it keeps their stored type."""

@@ -43,7 +43,7 @@ class PackingEncoder(ImageEncoder):
         self.working_bytes = _PAGE_PATCHES * (8 * width + inner) * placement.activations.itemsize
 
     def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
-        return [rows for pack in _packs(images) for rows in self._encode_pack(pack)]
+        return [rows for pack in _packs(images, _pack_limit(self.device)) for rows in self._encode_pack(pack)]
 
     def _encode_pack(self, pack: list[Inputs]) -> list[Tensor]:
         counts = [image["patches"].shape[0] for image in pack]
@@ -53,11 +53,16 @@ class PackingEncoder(ImageEncoder):
         return list(self(**inputs).split([count // self.merged for count in counts]))
 
 
-def _packs(images: Sequence[Inputs]) -> Iterator[list[Inputs]]:
+def _pack_limit(device: str) -> int:
+    """In patches. The CPU's products mix rows, and an image's features must not depend on other images."""
+    return 0 if device == "cpu" else _PAGE_PATCHES
+
+
+def _packs(images: Sequence[Inputs], limit: int) -> Iterator[list[Inputs]]:
     """The images come from one request, so their `scaling` is the same."""
     pack: list[Inputs] = []
     for image in images:
-        if pack and sum(inputs["patches"].shape[0] for inputs in (*pack, image)) > _PAGE_PATCHES:
+        if pack and sum(inputs["patches"].shape[0] for inputs in (*pack, image)) > limit:
             yield pack
             pack = []
         pack.append(image)

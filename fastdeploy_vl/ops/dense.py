@@ -42,13 +42,16 @@ def linear(
     bias: Tensor | None = None,
     activation: Activation = Activation.IDENTITY,
     residual: Tensor | None = None,
+    *,
+    mix_rows: bool = False,
 ) -> Tensor:
     """activation(x @ weight + bias) + residual; with a gate, activation(gate half) * other half.
 
-    [rows, groups * in] -> [rows, groups * out].
+    [rows, groups * in] -> [rows, groups * out]. `mix_rows` allows a faster scheme, in which the rows
+    affect each other's rounding.
     """
     layout = weight.layout
-    attributes = layout.in_features, layout.out_features, layout.gated, int(activation)
+    attributes = layout.in_features, layout.out_features, layout.gated, int(activation), mix_rows
     arguments = x, weight.tensor, bias, residual, *attributes
     if weight.packed:
         return native.call("linear", *arguments)[0]

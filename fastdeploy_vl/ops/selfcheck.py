@@ -68,6 +68,7 @@ class SelfCheck:
         activation: Activation = Activation.GELU_TANH,
         *,
         extras: bool = True,
+        mix_rows: bool = False,
     ) -> float:
         """`extras` adds a bias and a residual."""
         layout = layout or MatrixLayout(301, 97, BFLOAT16, gated=True)
@@ -75,10 +76,13 @@ class SelfCheck:
         x = self._tensor(rows, layout.groups * layout.in_features)
         bias = self._floats(layout.out_features * (1 + layout.gated)) if extras else None
         residual = self._tensor(rows, layout.groups * layout.out_features) if extras else None
-        result = dense.linear(x, packed, bias, activation, residual)
+        result = dense.linear(x, packed, bias, activation, residual, mix_rows=mix_rows)
         wide = None if residual is None else residual.astype("float32")
         expected = dense.linear_reference(x.astype("float32"), plain, bias, activation, wide)
         return deviation(result, expected.astype(x.dtype))
+
+    def mixed_linear(self) -> float:
+        return self.linear(197, MatrixLayout(403, 391, self._stored, gated=True), mix_rows=True)
 
     def quantized_linear(
         self,

@@ -33,7 +33,18 @@ def passes(monkeypatch):
     return counts
 
 
-def test_new_images_share_a_pass_and_recurring_ones_need_none(predictor, passes):
+def pack_up_to(monkeypatch, patches):
+    """As on a GPU."""
+    monkeypatch.setattr(native_resolution, "_pack_limit", lambda _device: patches)
+
+
+def test_on_the_cpu_each_image_has_its_own_pass(predictor, passes):
+    predictor.encode_images([A, B, C])
+    assert passes == [1, 1, 1]
+
+
+def test_new_images_share_a_pass_and_recurring_ones_need_none(predictor, passes, monkeypatch):
+    pack_up_to(monkeypatch, 20_000)
     first = predictor.chat(ask("?", A, B, A), BRIEF)
     predictor.chat(ask("Other", B.read_bytes(), C), BRIEF)
     assert predictor.chat(ask("?", A, B, A), BRIEF).logprobs == first.logprobs
@@ -44,8 +55,9 @@ def test_new_images_share_a_pass_and_recurring_ones_need_none(predictor, passes)
 
 def test_a_pass_is_bounded_and_packing_changes_nothing(predictor, passes, monkeypatch):
     monkeypatch.setattr(features, "FEATURE_CACHE_BYTES", 0)
+    pack_up_to(monkeypatch, 20_000)
     together = predictor.encode_images([A, B, C])
-    monkeypatch.setattr(native_resolution, "_PAGE_PATCHES", 100)
+    pack_up_to(monkeypatch, 100)
     for packed, alone in zip(together, predictor.encode_images([A, B, C]), strict=True):
         np.testing.assert_array_equal(np.asarray(packed), alone.features)
     assert passes == [3, 1, 1, 1]

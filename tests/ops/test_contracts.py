@@ -47,6 +47,18 @@ def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(dtype, bits):
         np.testing.assert_array_equal(dense.linear(to_tensor(x[-rows:]), weight).numpy(), whole[-rows:])
 
 
+def test_rows_mix_only_when_allowed_and_then_alike_for_any_threads():
+    x, weight = noise(201, 400), packed(noise(400, 391).astype(BFLOAT16))
+    x[0, 0] = np.nan
+    assert np.isfinite(dense.linear(to_tensor(x), weight).numpy()[1:]).all()
+    results = []
+    for threads in (1, 2, 7):
+        native.set_threads(threads)
+        results.append(dense.linear(to_tensor(x), weight, mix_rows=True).numpy())
+        np.testing.assert_array_equal(results[0], results[-1])
+    assert np.isnan(results[0]).any(1).sum() == 2
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantized_products_take_inputs_of_any_size(bits):
     x, weight = noise(7, 96), noise(96, 40)

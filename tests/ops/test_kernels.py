@@ -42,6 +42,22 @@ def test_linear_at_every_tile_height(check, rows):
     assert check.linear(rows, MatrixLayout(259, 215, BFLOAT16), extras=False) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("rows", "size", "dtype", "gated"),
+    [
+        (192, (384, 384), BFLOAT16, False),
+        (193, (385, 385), BFLOAT16, True),
+        (265, (415, 431), FLOAT16, False),
+        (197, (1617, 400), FLOAT32, False),
+        (729, (400, 807), BFLOAT16, True),
+    ],
+    ids=str,
+)
+def test_linear_with_mixed_rows(check, rows, size, dtype, gated):
+    layout = MatrixLayout(*size, dtype, gated=gated)
+    assert check.linear(rows, layout, Activation.SILU, mix_rows=True) < TOLERANCE
+
+
 @pytest.mark.parametrize("activation", Activation)
 @pytest.mark.parametrize("extras", [False, True])
 def test_linear_activations(check, activation, extras):

@@ -50,6 +50,7 @@ class Inputs:
             dtype=self._dtype,
             activation=CONSTANTS[f"FDVL_{activation}"],
             rows=rows,
+            mix_rows=0,
         )
 
     def norm(self, rows: int, width: int, centred: bool, added: bool) -> Fields:

@@ -1,0 +1,34 @@
+// How panels of float32, bfloat16 and float16 weights are read.
+#pragma once
+
+#include "tile.h"
+
+namespace fdvl {
+
+// bfloat16 panels pair two depths in each lane: a shift widens one and a mask the other.
+template <class T>
+constexpr int kRun = std::is_same_v<T, BFloat16> ? 2 : 1;
+
+// Vector `vec` at depth `Odd` past `pair`, which points to an even depth of a panel.
+template <int Odd, class T>
+FDVL_INLINE Vec load_weights(const T* pair, int vec) {
+  if constexpr (kRun<T> == 2) {
+    const Bits both = read_as<Bits>(pair + 2 * vec * kLanes);
+    return Vec(Odd ? both & 0xffff0000 : both << 16);
+  } else {
+    return load(pair + Odd * kPanel + vec * kLanes);
+  }
+}
+
+// Calls body(even depth, Constant<0 or 1>) for every depth.
+template <class Body>
+FDVL_INLINE void for_depths(int depth, Body body) {
+  int64_t k = 0;
+  for (; k + 2 <= depth; k += 2) {
+    body(k, Constant<0>{});
+    body(k, Constant<1>{});
+  }
+  if (k < depth) body(k, Constant<0>{});
+}
+
+}  // namespace fdvl

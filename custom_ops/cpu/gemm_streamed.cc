@@ -1,0 +1,61 @@
+// A few rows times weights that stream straight from memory.
+#include "gemm_block.h"
+#include "gemm_panels.h"
+
+namespace fdvl {
+namespace {
+
+// `Rows` rows times the `Panels` panels first_panel, first_panel + spacing and so on.
+template <int Rows, int Panels, class T>
+void stream_tile(const Block& block, int first_row, int first_panel, int spacing) {
+  const float* rows[Rows];
+  const T* panels[Panels];
+  for (int r = 0; r < Rows; ++r) rows[r] = block.row(first_row + r);
+  for (int p = 0; p < Panels; ++p) panels[p] = block.panel<T>(first_panel + p * spacing);
+  Tile<Rows, Panels * kPanelVecs> tile = {};
+  for_depths(block.problem.weight.in, [&](int64_t k, auto odd) FDVL_INLINE_LAMBDA {
+    if constexpr (!odd) {
+      FDVL_UNROLL for (int p = 0; p < Panels; ++p) {
+        FDVL_UNROLL for (size_t line = 0; line < 2 * kPanel * sizeof(T); line += kCacheLine) {
+          __builtin_prefetch(reinterpret_cast<const char*>(panels[p] + k * kPanel) + kStreamAhead + line);
+        }
+      }
+    }
+    tile.add_outer_product([&](int r) FDVL_INLINE_LAMBDA { return rows[r][k + odd]; },
+                           [&](int v) FDVL_INLINE_LAMBDA {
+                             return load_weights<odd>(panels[v / kPanelVecs] + k * kPanel, v % kPanelVecs);
+                           });
+  });
+  tile.each([&](int r, int v, Vec sum) FDVL_INLINE_LAMBDA {
+    float* sums = block.panel_sums(first_panel + v / kPanelVecs * spacing);
+    store(sums + (first_row + r) * kPanel + v % kPanelVecs * kLanes, sum);
+  });
+}
+
+template <class T>
+void stream(const Block& block) {
+  if (block.rows > kTileRows) {
+    const int upper = block.rows / 2;
+    for (int panel = 0; panel < block.panels(); ++panel) {
+      for (const auto& [first, count] : {std::pair{0, upper}, std::pair{upper, block.rows - upper}}) {
+        with_constant<kTileRows>(
+            count, [&, first = first](auto rows) { stream_tile<rows, 1, T>(block, first, panel, 0); });
+      }
+    }
+    return;
+  }
+  with_constant<kTileRows>(block.rows, [&](auto rows) {
+    constexpr int kStreams = std::clamp((kTileRows - 1) / rows, 1, 4);
+    for_streams<kStreams>(block.panels(), [&](auto panels, int first, int spacing) {
+      stream_tile<rows, panels, T>(block, 0, first, spacing);
+    });
+  });
+}
+
+}  // namespace
+
+void multiply_streamed(const Block& block) {
+  with_type(block.problem.weight.dtype, [&](auto type) { stream<decltype(type)>(block); });
+}
+
+}  // namespace fdvl
