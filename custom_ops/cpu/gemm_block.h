@@ -7,7 +7,6 @@
 namespace fdvl {
 
 constexpr int kStreamRows = 2 * kTileRows;  // up to here, a block is as wide as its sums allow
-constexpr int kStreamAhead = 1024;          // bytes by which prefetches lead
 constexpr int kBlockRows = 132;             // rows x depth and rows x columns share the L2 cache
 constexpr int kBlockColumns = 384;
 constexpr int kBlockSums = kBlockRows * kBlockColumns;

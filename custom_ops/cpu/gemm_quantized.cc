@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kGroup = FDVL_GROUP_SIZE;
 constexpr int kCodeRows = kTileRows * 2 / 3;  // of a tile: unpacking needs registers too
+constexpr int kAhead = 1024;                  // bytes by which prefetches lead, in all streams together
 
 // input = scale * integer
 struct Inputs {
@@ -66,7 +67,8 @@ struct Span {
 
 // sums += `Rows` rows times the `Panels` panels first_panel, first_panel + spacing and so on.
 template <int CodeBits, int Rows, int Panels>
-void add_tile(const Block& block, const Span& span, int first_row, int first_panel, int spacing) {
+__attribute__((noinline)) void add_tile(const Block& block, const Span& span, int first_row, int first_panel,
+                                        int spacing) {
   using F = Format<CodeBits>;
   constexpr int kVecs = Panels * kPanelVecs;
   const uint32_t *words[Panels], *channel_scales[Panels];
@@ -80,7 +82,7 @@ void add_tile(const Block& block, const Span& span, int first_row, int first_pan
   const auto prefetch = [&](int row) FDVL_INLINE_LAMBDA {
     FDVL_UNROLL for (int p = 0; p < Panels; ++p) {
       FDVL_UNROLL for (int line = 0; line < 4 * kPanel; line += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const char*>(words[p] + row * kPanel) + kStreamAhead + line);
+        __builtin_prefetch(reinterpret_cast<const char*>(words[p] + row * kPanel) + kAhead / Panels + line);
       }
     }
   };
@@ -136,7 +138,7 @@ void multiply(const Block& block) {
       }
     }
     if (block.rows == 1) {
-      for_streams<std::max(kCodeRows / 2, 1)>(block.panels(), [&](auto panels, int first, int spacing) {
+      for_streams<std::min(kCodeRows, 4)>(block.panels(), [&](auto panels, int first, int spacing) {
         add_tile<CodeBits, 1, panels>(block, span, 0, first, spacing);
       });
       continue;

@@ -5,19 +5,28 @@
 namespace fdvl {
 namespace {
 
-// `Rows` rows times the `Panels` panels first_panel, first_panel + spacing and so on.
-template <int Rows, int Panels, class T>
+constexpr int kAhead = 1536;  // bytes by which prefetches lead, in all streams together; more are slower
+
+// `Rows` rows times the `Panels` panels first_panel, first_panel + spacing and so on. A panel that is read
+// `Twice` is in the cache already, and each reading prefetches half of the next one.
+template <int Rows, int Panels, class T, bool Twice = false>
 void stream_tile(const Block& block, int first_row, int first_panel, int spacing) {
   const float* rows[Rows];
   const T* panels[Panels];
   for (int r = 0; r < Rows; ++r) rows[r] = block.row(first_row + r);
   for (int p = 0; p < Panels; ++p) panels[p] = block.panel<T>(first_panel + p * spacing);
+  const char* next_half =
+      reinterpret_cast<const char*>(panels[0]) + block.panel_bytes * (first_row ? 3 : 2) / 2;
   Tile<Rows, Panels * kPanelVecs> tile = {};
   for_depths(block.problem.weight.in, [&](int64_t k, auto odd) FDVL_INLINE_LAMBDA {
-    if constexpr (!odd) {
+    if constexpr (!odd && Twice) {
+      FDVL_UNROLL for (size_t line = 0; line < kPanel * sizeof(T); line += kCacheLine) {
+        __builtin_prefetch(next_half + k * kPanel * sizeof(T) / 2 + line, 0, 2);
+      }
+    } else if constexpr (!odd) {
       FDVL_UNROLL for (int p = 0; p < Panels; ++p) {
         FDVL_UNROLL for (size_t line = 0; line < 2 * kPanel * sizeof(T); line += kCacheLine) {
-          __builtin_prefetch(reinterpret_cast<const char*>(panels[p] + k * kPanel) + kStreamAhead + line);
+          __builtin_prefetch(reinterpret_cast<const char*>(panels[p] + k * kPanel) + kAhead / Panels + line);
         }
       }
     }
@@ -39,13 +48,13 @@ void stream(const Block& block) {
     for (int panel = 0; panel < block.panels(); ++panel) {
       for (const auto& [first, count] : {std::pair{0, upper}, std::pair{upper, block.rows - upper}}) {
         with_constant<kTileRows>(
-            count, [&, first = first](auto rows) { stream_tile<rows, 1, T>(block, first, panel, 0); });
+            count, [&, first = first](auto rows) { stream_tile<rows, 1, T, true>(block, first, panel, 0); });
       }
     }
     return;
   }
   with_constant<kTileRows>(block.rows, [&](auto rows) {
-    constexpr int kStreams = std::clamp((kTileRows - 1) / rows, 1, 4);
+    constexpr int kStreams = std::clamp(kTileRows / rows, 1, 6);
     for_streams<kStreams>(block.panels(), [&](auto panels, int first, int spacing) {
       stream_tile<rows, panels, T>(block, 0, first, spacing);
     });

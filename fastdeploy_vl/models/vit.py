@@ -1,8 +1,10 @@
 """The transformer block that the towers share."""
 
+import paddle
 from paddle import Tensor, nn
 
 from fastdeploy_vl.layers.dense import Linear, Norm
+from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.attention import varlen_attention
 from fastdeploy_vl.ops.rope import rotate_qk
 
@@ -14,6 +16,10 @@ def squares(maps: Tensor, size: int, *, channels_first: bool = False) -> Tensor:
     """
     _, height, width, channels = maps.shape
     cut = maps.reshape([-1, height // size, size, width // size, size, channels])
+    if not (channels_first or native.in_graph(maps) or native.gpu_of(maps)):
+        # On the CPU, Paddle transposes value by value, which is ten times slower than this.
+        lines = paddle.split(cut.flatten(-2), size, axis=2)
+        return paddle.concat(lines, axis=-1).reshape([-1, size * size * channels])
     inner = [5, 2, 4] if channels_first else [2, 4, 5]
     return cut.transpose([0, 1, 3, *inner]).reshape([-1, size * size * channels])
 
