@@ -1,5 +1,6 @@
 import os
 
+import PIL
 import pytest
 from hypothesis import settings
 
@@ -14,3 +15,11 @@ import_paddle()
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if terminalreporter.stats.get("failed") and int(PIL.__version__.split(".")[0]) < 13:
+        terminalreporter.write_line(
+            f"Pillow {PIL.__version__} resizes images differently from Pillow 13, which made the recordings "
+            "and needs Python 3.11: try `rm -r .venv && make test PYTHON=python3.11`."
+        )

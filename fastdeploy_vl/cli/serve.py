@@ -79,7 +79,7 @@ def serve(
     kv_cache_bytes: options.KvCacheBytes = None,
     num_threads: options.NumThreads = None,
     mm_processor_kwargs: options.MmProcessorKwargs = None,
-    max_concurrency: Annotated[int | None, _limit("Requests, running or waiting.", "max_concurrency")] = None,
+    max_concurrency: Annotated[int | None, _limit("Choices, running or waiting.", "max_concurrency")] = None,
     max_body_bytes: Annotated[int | None, _limit("Of a body, or a download.", "max_body_bytes")] = None,
     max_images: Annotated[int | None, _limit("In a request.", "max_images")] = None,
     max_image_pixels: Annotated[int | None, _limit("Of an image after resizing.", "max_image_pixels")] = None,

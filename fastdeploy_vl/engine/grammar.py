@@ -1,6 +1,7 @@
 """Keeps a reply within a JSON schema while it is decoded."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,10 @@ from fastdeploy_vl.inputs.vocabulary import byte_vocabulary
 _SPACE = r"[ ]|\n[ \t]{0,20}"
 # With forcing, fixed text must be spelt as the tokenizer would, which fails if it holds an added token.
 _GRAMMAR = '%llguidance {"no_forcing": true}\nstart: %json '
+# What an error says about that grammar, which the user never wrote.
+_INTERNALS = re.compile(
+    r"<non-verbose/>|^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +1 \| %llg.*", re.DOTALL
+)
 
 
 class Grammar:
@@ -55,4 +60,4 @@ class Grammar:
         self._mask = self._matcher.compute_bitmask()
 
     def _reason(self) -> str:
-        return " ".join(self._matcher.get_error().replace("<non-verbose/>", "").split())[:300]
+        return " ".join(_INTERNALS.sub("", self._matcher.get_error()).split())[:300]

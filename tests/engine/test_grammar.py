@@ -108,7 +108,7 @@ def test_white_space_is_bounded(predictor, space, most):
 REFUSED = {
     "bad type": ({"type": "text"}, "cannot be enforced"),
     "bad pattern": ({"type": "string", "pattern": "("}, "regex"),
-    "unsupported": ({"uniqueItems": True}, "uniqueItems"),
+    "unsupported": ({"uniqueItems": True}, r'enforced: Unimplemented keys: \["uniqueItems"\]$'),
     "lenient": ({"uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
     "unknown format": ({"type": "string", "format": "colour"}, "Unknown format"),
     "unsatisfiable": ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
