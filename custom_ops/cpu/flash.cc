@@ -43,8 +43,9 @@ __attribute__((noinline)) void soften(float* scores, int count, float* peaks, fl
   for (int lane = 0; lane < kPanel; lane += kLanes) {
     float* weights = scores + lane;
     Vec peak = load(peaks + lane), total = {};
-    _Pragma("GCC unroll 4") for (int64_t key = 0; key < count; ++key) peak =
-        at_least(peak, load(weights + key * kPanel));
+    _Pragma("GCC unroll 4") for (int64_t key = 0; key < count; ++key) {
+      peak = at_least(peak, load(weights + key * kPanel));
+    }
     const auto weigh = [&](int64_t key, auto keys) FDVL_INLINE_LAMBDA {
       constexpr int kKeys = keys;
       Vec x[kKeys];

@@ -18,8 +18,8 @@ void write_out(const Block& block) {
   const FdvlActivation activation = problem.activation;
   const int first_column = block.first_panel * kPanel;
   const int columns = std::min(block.out_panels * kPanel, problem.weight.out - first_column);
-  const int64_t panel_pitch = block.height() * kPanel,
-                partner = problem.weight.gated * block.out_panels * panel_pitch;
+  const int64_t panel_pitch = block.height() * kPanel;
+  const int64_t partner = problem.weight.gated * block.out_panels * panel_pitch;
   const float* bias = problem.bias ? problem.bias + first_column : nullptr;
   const float* partner_bias = bias ? bias + problem.weight.out : nullptr;
   for (int r = 0; r < block.rows; ++r) {
@@ -57,7 +57,7 @@ void write_out(const Block& block) {
 // Where part `index` of `parts` nearly equal ones begins.
 int share(int total, int parts, int index) { return int(int64_t{total} * index / parts); }
 
-// Strassen's scheme saves an eighth of the multiplications, which in small products its copying costs.
+// Strassen's scheme saves an eighth of the multiplications. In small products its copying costs more.
 bool suits_strassen(const Gemm& problem) {
   const FdvlMatrix& weight = problem.weight;
   return problem.mix_rows && !quantized(weight.dtype) && weight.groups == 1 &&
@@ -104,8 +104,8 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
     const GemmGroup& group = problem.groups[g];
     const int index = task - (g ? ends[g - 1] : 0);
     const int across = column_parts(group.rows), down = row_parts(group.rows);
-    const int row = share(group.rows, down, index / across),
-              panel = side * share(strips, across, index % across);
+    const int row = share(group.rows, down, index / across);
+    const int panel = side * share(strips, across, index % across);
     const Block block{problem,
                       group,
                       static_cast<const char*>(weight.data) + g * bytes * (panels << weight.gated),

@@ -43,7 +43,7 @@ struct Slab {
   int start, depth, apart;
 };
 
-// What a run of tiles shares. Each is [rows, kPanel].
+// Where a run of tiles puts its sums. Each array is [rows, kPanel].
 struct Targets {
   const float* resumed;  // the sums start from these, or if null from zero
   int count;
