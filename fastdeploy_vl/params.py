@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from fastdeploy_vl.errors import InputError
-from fastdeploy_vl.validation import brief, whole_number
+from fastdeploy_vl.validation import boolean, brief, whole_number
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
@@ -59,8 +59,8 @@ class SamplingParams:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), lowest))
         object.__setattr__(self, "top_k", whole_number("top_k", self.top_k, -1))
         for name in ("ignore_eos", "skip_special_tokens"):
-            if not isinstance(getattr(self, name), bool | None):
-                raise InputError(f"{name} must be True or False, not {brief(getattr(self, name))}")
+            if getattr(self, name) is not None:
+                boolean(name, getattr(self, name))
         object.__setattr__(self, "stop", _stop_strings(self.stop))
         if not isinstance(self.stop_token_ids, list | tuple | set | frozenset | None):
             raise InputError(f"stop_token_ids must be a list of ids, not {brief(self.stop_token_ids)}")
