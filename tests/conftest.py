@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import PIL
 import pytest
@@ -15,6 +17,27 @@ import_paddle()
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--in-this-process", action="store_true", help="start no process for own_process tests")
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Earlier tests leave holes in the heap, which loading a model returns to the system. As they fill
+    again, resident memory grows by megabytes though nothing leaks; so it is measured in a new process."""
+    if not pyfuncitem.get_closest_marker("own_process") or pyfuncitem.config.getoption("in_this_process"):
+        return None
+    ended = subprocess.run(
+        [sys.executable, "-m", "pytest", "--quiet", "--in-this-process", pyfuncitem.nodeid],
+        cwd=pyfuncitem.config.rootpath,
+        env={name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")},
+        capture_output=True,
+        text=True,
+    )
+    if ended.returncode:
+        pytest.fail(ended.stdout + ended.stderr, pytrace=False)
+    return True
 
 
 def pytest_terminal_summary(terminalreporter):

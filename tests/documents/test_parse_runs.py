@@ -188,6 +188,7 @@ def test_pages_of_another_file_or_other_settings_are_not_reused(server, run, tmp
     assert (document.markdown.name, document.markdown.read_text()) == ("a.md", "Width 146.\n")
 
 
+@pytest.mark.own_process
 def test_memory_is_flat_from_30_pages_to_300(server, run, tmp_path):
     process, used = psutil.Process(), []
 

@@ -97,6 +97,7 @@ def test_sigterm_lets_running_requests_finish():
             process.kill()
 
 
+@pytest.mark.own_process
 def test_a_soak_leaves_every_block_free_and_memory_flat(serve):
     server = serve("dots-ocr", kv_cache_bytes=2 << 20)  # small, so that its pages are all touched early
     images = [data_url(png(shade)) for shade in range(4)]
