@@ -1,9 +1,14 @@
 """NumPy arrays as Paddle tensors and back, bfloat16 included."""
 
+import ctypes
+import mmap
+
 import numpy as np
 import paddle
 
 from fastdeploy_vl.dtypes import BFLOAT16, Array
+
+HUGE_PAGE = 2 << 20
 
 
 def aligned_zeros(size: int, alignment: int) -> Array:
@@ -11,6 +16,15 @@ def aligned_zeros(size: int, alignment: int) -> Array:
     memory = np.zeros(size + alignment, np.uint8)
     start = -memory.ctypes.data % alignment
     return memory[start : start + size]
+
+
+def release_pages(unused: Array) -> None:
+    """Returns the whole huge pages among these bytes to the system. Splitting one would slow its rest."""
+    pages = unused[-unused.ctypes.data % HUGE_PAGE :]
+    if size := len(pages) // HUGE_PAGE * HUGE_PAGE:
+        ctypes.pythonapi.madvise(
+            ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(size), mmap.MADV_DONTNEED
+        )
 
 
 def to_tensor(array: Array, device: str = "cpu") -> paddle.Tensor:

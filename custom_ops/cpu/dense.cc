@@ -25,7 +25,7 @@ size_t fdvl_cpu_linear_workspace(const FdvlLinear* args, int32_t threads) {
 
 FdvlStatus fdvl_cpu_linear(const FdvlLinear* args, const FdvlContext* context) {
   const FdvlMatrix& weight = args->weight;
-  if (args->dtype != FDVL_FLOAT32 || weight.layout != FDVL_PANELS) return FDVL_UNSUPPORTED;
+  if (args->dtype != FDVL_FLOAT32 || weight.layout == FDVL_IN_OUT) return FDVL_UNSUPPORTED;
   Workspace workspace(context->workspace);
   const GemmBuffers buffers(workspace, weight.groups, context->threads);
   const auto* residual = static_cast<const float*>(args->residual);

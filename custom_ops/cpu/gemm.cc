@@ -60,8 +60,15 @@ int share(int total, int parts, int index) { return int(int64_t{total} * index /
 // Strassen's scheme saves an eighth of the multiplications. In small products its copying costs more.
 bool suits_strassen(const Gemm& problem) {
   const FdvlMatrix& weight = problem.weight;
-  return problem.mix_rows && !quantized(weight.dtype) && weight.groups == 1 &&
+  return problem.mix_rows && !quantized(weight.dtype) && !compact(weight) && weight.groups == 1 &&
          problem.groups[0].rows >= 192 && std::min(weight.in, weight.out) >= 384;
+}
+
+void multiply(const Block& block) {
+  const FdvlMatrix& weight = block.problem.weight;
+  if (quantized(weight.dtype)) return multiply_quantized(block);
+  if (block.rows > kStreamRows) return multiply_cached(block);
+  compact(weight) ? multiply_compact(block) : multiply_streamed(block);
 }
 
 }  // namespace
@@ -71,6 +78,7 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   const int side = suits_strassen(problem) ? 2 : 1;
   const int panels = divide_up(weight.out, kPanel), strips = divide_up(panels, side);
   const int64_t bytes = panel_bytes(weight);
+  const int64_t pitch = compact(weight) ? entry_bytes(weight.in) : bytes;
   const auto row_parts = [&](int rows) { return divide_up(rows, side * kBlockRows); };
   int all_row_parts = 0;
   for (int g = 0; g < weight.groups; ++g) all_row_parts += row_parts(problem.groups[g].rows);
@@ -108,16 +116,15 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
     const int panel = side * share(strips, across, index % across);
     const Block block{problem,
                       group,
-                      static_cast<const char*>(weight.data) + g * bytes * (panels << weight.gated),
-                      bytes,
+                      static_cast<const char*>(weight.data) + g * pitch * (panels << weight.gated),
+                      pitch,
                       row,
                       share(group.rows, down, index / across + 1) - row,
                       panel,
                       std::min(side * share(strips, across, index % across + 1), panels) - panel,
                       side,
                       buffers.scratch + size_t{kScratch} * thread};
-    const auto multiply_floats = block.rows <= kStreamRows ? multiply_streamed : multiply_cached;
-    quantized(weight.dtype) ? multiply_quantized(block) : multiply_floats(block);
+    multiply(block);
     write_out(block);
   });
 }

@@ -1,6 +1,7 @@
 // One task of a GEMM, and the ways of computing its sums.
 #pragma once
 
+#include "compact.h"
 #include "gemm.h"
 #include "tile.h"
 
@@ -14,6 +15,8 @@ constexpr int kMostSums = 4 * kBlockSums;  // of a block of side 2
 constexpr int kBlockSpare = 60 << 10;      // floats
 
 inline bool quantized(FdvlDType dtype) { return dtype == FDVL_UINT8 || dtype == FDVL_UINT4; }
+
+inline bool compact(const FdvlMatrix& weight) { return weight.layout == FDVL_COMPACT_PANELS; }
 
 inline int64_t panel_bytes(const FdvlMatrix& weight) {
   const int64_t groups = divide_up(weight.in, FDVL_GROUP_SIZE);
@@ -36,7 +39,7 @@ struct Block {
   const Gemm& problem;
   const GemmGroup& group;
   const char* matrix;
-  int64_t panel_bytes;
+  int64_t panel_bytes;  // compact: those of an entry in the directory
   int first_row, rows, first_panel, out_panels;
   int side;     // 2 for Strassen's scheme, else 1; `first_panel` is a multiple
   float* sums;  // [panels, height, kPanel]
@@ -50,6 +53,10 @@ struct Block {
   const T* panel(int index) const {
     if (index >= out_panels) index += divide_up(problem.weight.out, kPanel) - out_panels;
     return reinterpret_cast<const T*>(matrix + (first_panel + index) * panel_bytes);
+  }
+
+  CompactReader reader(int index, int depth = 0) const {
+    return {problem.weight, panel<CompactEntry>(index), depth};
   }
 
   const float* row(int index) const {
@@ -68,10 +75,11 @@ FDVL_INLINE void for_streams(int panels, Body tile) {
     with_constant<Streams>(rest, [&](auto n) { tile(n, run * Streams, 1); });
 }
 
-// All fill `block.sums`. At side 1 a row's result is the same whatever its neighbours are, and the first two
-// agree bit for bit.
+// All fill `block.sums`. At side 1 a row's result is the same whatever its neighbours are, and the first
+// three agree bit for bit.
 void multiply_streamed(const Block& block);
 void multiply_cached(const Block& block);
+void multiply_compact(const Block& block);
 void multiply_quantized(const Block& block);
 
 }  // namespace fdvl

@@ -90,8 +90,13 @@ __attribute__((noinline)) void cached_tile(const float* rows, const float* widen
   }
 }
 
+struct Compact {};  // in place of a weights' type; such blocks are of side 1
+
 template <class T>
 class CachedBlock {
+  static constexpr bool kCompact = std::is_same_v<T, Compact>;
+  static constexpr int kStepBytes = kCompact ? kCodedStepBytes : FDVL_STEP_DEPTH * kPanel * sizeof(T);
+
  public:
   explicit CachedBlock(const Block& block)
       : block_(block),
@@ -109,8 +114,12 @@ class CachedBlock {
     terms(product.rows) == 2 ? pack<2>(product.rows, slab) : pack<1>(product.rows, slab);
     const int strips = half_strips_ << block_.problem.weight.gated;
     for (int strip = 0; strip < strips; ++strip) {
-      terms(product.weights) == 2 ? widen<2>(product.weights, strip, slab)
-                                  : widen<1>(product.weights, strip, slab);
+      if constexpr (kCompact) {
+        expand(strip, slab);
+      } else {
+        terms(product.weights) == 2 ? widen<2>(product.weights, strip, slab)
+                                    : widen<1>(product.weights, strip, slab);
+      }
       const bool last = strip + 1 == strips;
       const auto& quarters = last ? next.weights : product.weights;
       const Slab later{last ? next_start : slab.start, slab.depth, slab.apart};
@@ -132,6 +141,7 @@ class CachedBlock {
   }
 
   const T* weights(const Quarter& quarter, int strip, const Slab& slab) const {
+    if constexpr (kCompact) return reinterpret_cast<const T*>(block_.reader(strip, slab.start).position());
     return block_.panel<T>(std::max(panel(strip, quarter.across), 0)) +
            int64_t{slab.start + quarter.down * slab.apart} * kPanel;
   }
@@ -183,6 +193,17 @@ class CachedBlock {
     });
   }
 
+  void expand(int strip, const Slab& slab) const {
+    CompactReader reader = block_.reader(strip, slab.start);
+    float* to = widened_;
+    for (int k = slab.start, end = k + slab.depth; k < end; k += FDVL_STEP_DEPTH) {
+      const CompactStep step = reader.read(k);
+      FDVL_EACH(i, FDVL_STEP_DEPTH * kPanelVecs)
+      store(to + i * kLanes, step.weights(i / kPanelVecs, i % kPanelVecs));
+      to += FDVL_STEP_DEPTH * kPanel;
+    }
+  }
+
   // A block of side 1 resumes its sums, so that it adds the same terms in the same order as a streamed one.
   Targets targets(const Quarter (&quarters)[2], int strip) const {
     Targets found{nullptr, terms(quarters), {}, {}, {}};
@@ -199,7 +220,7 @@ class CachedBlock {
 
   // The tiles share out the prefetching of the `count` panels that are widened next.
   void multiply(const Targets& to, int depth, const T* const* upcoming, int count) const {
-    constexpr int kLinesPerStep = kLine * kPanel * sizeof(T) / kCacheLine;
+    constexpr int kLinesPerStep = kLine / FDVL_STEP_DEPTH * kStepBytes / kCacheLine;
     const int lines = divide_up(kLinesPerStep, std::max(tiles_ / count, 1));
     for (int tile = 0, first = 0, term = 0, done = 0; tile < tiles_; first += tile_rows(tile++)) {
       const char* from =
@@ -249,6 +270,7 @@ void multiply(const Block& block) {
 }  // namespace
 
 void multiply_cached(const Block& block) {
+  if (compact(block.problem.weight)) return multiply<Compact>(block);
   with_type(block.problem.weight.dtype, [&](auto type) { multiply<decltype(type)>(block); });
 }
 

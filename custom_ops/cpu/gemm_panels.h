@@ -9,12 +9,13 @@ namespace fdvl {
 template <class T>
 constexpr int kRun = std::is_same_v<T, BFloat16> ? 2 : 1;
 
+FDVL_INLINE Vec widen_pairs(Bits pairs, bool odd) { return Vec(odd ? pairs & 0xffff0000 : pairs << 16); }
+
 // Vector `vec` at depth `Odd` past `pair`, which points to an even depth of a panel.
 template <int Odd, class T>
 FDVL_INLINE Vec load_weights(const T* pair, int vec) {
   if constexpr (kRun<T> == 2) {
-    const Bits both = read_as<Bits>(pair + 2 * vec * kLanes);
-    return Vec(Odd ? both & 0xffff0000 : both << 16);
+    return widen_pairs(read_as<Bits>(pair + 2 * vec * kLanes), Odd);
   } else {
     return load(pair + Odd * kPanel + vec * kLanes);
   }

@@ -108,8 +108,8 @@ size_t fdvl_cpu_moe_experts_workspace(const FdvlMoeExperts* args, int32_t thread
 }
 
 FdvlStatus fdvl_cpu_moe_experts(const FdvlMoeExperts* args, const FdvlContext* context) {
-  if (args->dtype != FDVL_FLOAT32 || args->gate_up.layout != FDVL_PANELS ||
-      args->down.layout != FDVL_PANELS) {
+  if (args->dtype != FDVL_FLOAT32 || args->gate_up.layout == FDVL_IN_OUT ||
+      args->down.layout == FDVL_IN_OUT) {
     return FDVL_UNSUPPORTED;
   }
   const int threads = context->threads, experts = args->down.groups, top_k = args->top_k;

@@ -16,6 +16,7 @@ extern "C" {
 
 enum { FDVL_BLOCK_SIZE = 64 };  // tokens in a block of the cache
 enum { FDVL_GROUP_SIZE = 32 };  // inputs in a group of a quantized matrix
+enum { FDVL_STEP_DEPTH = 4 };   // inputs in a step of a compact panel
 
 typedef enum {
   FDVL_OK,
@@ -43,6 +44,9 @@ typedef enum {
   // [groups, panels, in / run, width, run], zero-padded: strips of `fdvl_cpu_panel_width()` columns.
   // `run` is 2 for bfloat16 and otherwise 1. Gated: all the gate's panels, then the others.
   FDVL_PANELS,
+  // bfloat16 panels as `fdvl_cpu_compact` leaves them: the same weights and the same products, bit for
+  // bit, from about three quarters of the bytes. `in` is a multiple of FDVL_STEP_DEPTH.
+  FDVL_COMPACT_PANELS,
 } FdvlLayout;
 
 typedef struct {
@@ -207,7 +211,7 @@ typedef struct {
   FdvlStatus fdvl_##device##_##name(const Args* args, const FdvlContext* context); \
   size_t fdvl_##device##_##name##_workspace(const Args* args, int32_t threads);
 
-// The CPU kernels take float32 activations, FDVL_PANELS, any weight or cache type and any size.
+// The CPU kernels take float32 activations, panels, any weight or cache type and any size.
 // A token's result is the same, bit for bit, whatever else is in the batch and for any thread count.
 // For a quantized matrix they round each group of inputs to 16-bit integers, on a scale of its own.
 FDVL_DECLARE_KERNEL(cpu, embed, FdvlEmbed)
@@ -223,6 +227,12 @@ FDVL_DECLARE_KERNEL(cpu, moe_route, FdvlMoeRoute)
 FDVL_DECLARE_KERNEL(cpu, moe_experts, FdvlMoeExperts)
 
 int32_t fdvl_cpu_panel_width(void);
+
+// The room that each group of `panels` compact panels needs for the directory.
+size_t fdvl_cpu_directory_bytes(int32_t panels, int32_t in);
+// `matrix` has the room of all groups, and then bfloat16 FDVL_PANELS. Turns them into FDVL_COMPACT_PANELS
+// in place, and returns how many of its bytes are still in use.
+size_t fdvl_cpu_compact(void* matrix, int32_t groups, int32_t panels, int32_t in);
 
 // The CUDA kernels need sm_80 or newer. They take bfloat16 or float16 (one type for activations,
 // cache and unquantized weights), FDVL_IN_OUT, pointers aligned to 16 bytes, and the sizes noted here.

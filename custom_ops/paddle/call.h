@@ -112,13 +112,20 @@ class Call {
 
   FdvlMatrix matrix(const Tensor& tensor, int32_t in, int32_t out, bool gated, const char* name) {
     PD_CHECK(in > 0 && out > 0, name, " is empty");
+    const int64_t width = fdvl_cpu_panel_width(), panels = (out + width - 1) / width * (1 + gated);
+    if (tensor.dims().size() == 2) {  // [groups, room for the directory and the plain panels]
+      PD_CHECK(in % FDVL_STEP_DEPTH == 0, name, " cannot be compact with ", in, " inputs");
+      const int32_t groups = extent(tensor, 2, 0, name);
+      const int64_t length = fdvl_cpu_directory_bytes(panels, in) / 2 + panels * in * width;
+      const void* data = pointer(tensor, DataType::BFLOAT16, {groups, length}, name);
+      return {data, FDVL_BFLOAT16, FDVL_COMPACT_PANELS, groups, in, out, gated};
+    }
     const bool packed = tensor.dims().size() != 3;
     const int32_t groups = extent(tensor, packed ? 5 : 3, 0, name);
     const auto [dtype, rows] = matrix_type(tensor, in, tensor.dims()[1 + packed]);
-    const int64_t width = fdvl_cpu_panel_width(), run = dtype == FDVL_BFLOAT16 ? 2 : 1;
-    const Shape shape =
-        packed ? Shape{groups, (out + width - 1) / width * (1 + gated), (rows + run - 1) / run, width, run}
-               : Shape{groups, rows, out * (1 + gated)};
+    const int64_t run = dtype == FDVL_BFLOAT16 ? 2 : 1;
+    const Shape shape = packed ? Shape{groups, panels, (rows + run - 1) / run, width, run}
+                               : Shape{groups, rows, out * (1 + gated)};
     return {pointer(tensor, tensor.dtype(), shape, name),
             dtype,
             packed ? FDVL_PANELS : FDVL_IN_OUT,

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fastdeploy_vl.arrays import aligned_zeros, to_array, to_tensor
+from fastdeploy_vl.arrays import HUGE_PAGE, aligned_zeros, to_array, to_tensor
 from fastdeploy_vl.dtypes import FLOAT32, Array
 from fastdeploy_vl.engine.batch import Batch
 from fastdeploy_vl.engine.memory import CachePlan
@@ -19,7 +19,6 @@ from fastdeploy_vl.models.features import ImageFeatures
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 
-_HUGE_PAGE = 2 << 20
 _HUGE_PAGE_BLOCK_BYTES = 64 << 10  # huge pages speed attention up, but smaller blocks would leave them empty
 _KEPT_RECORDINGS = 3  # each holds a step's buffers, and making one costs no more than a plain step
 
@@ -60,7 +59,7 @@ class Runner:
     def _cache(self, blocks: int, shape: tuple[int, ...]) -> Tensor:
         dtype = self._model.placement.cache
         if self._device == "cpu" and math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BLOCK_BYTES:
-            memory = aligned_zeros(blocks * math.prod(shape) * dtype.itemsize, _HUGE_PAGE)
+            memory = aligned_zeros(blocks * math.prod(shape) * dtype.itemsize, HUGE_PAGE)
             return to_tensor(memory.view(dtype).reshape(blocks, *shape))
         return paddle.empty([blocks, *shape], dtype.name)
 

@@ -1,7 +1,7 @@
 """Where a model runs and in which types."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import paddle
 
@@ -23,6 +23,7 @@ class Placement:
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)
     bits: int | None = None  # matrices are quantized to these
     mix_rows: bool = False  # as in `ops.dense.linear`: only where all rows of a call belong to one image
+    compact: bool = False  # bfloat16 panels in 12 bits a weight: for matrices that often meet few rows
 
     def weight_dtype(self, names: Iterable[str]) -> DType:
         """For a matrix made of these tensors. On the CPU it keeps their stored type."""
@@ -38,11 +39,12 @@ def choose_placement(device: str, dtype: str, stored: Mapping[str, StoredTensor]
         raise InputError(f"dtype must be auto, {', '.join(BY_NAME)}, not {brief(dtype)}")
     gpus = native.gpus()
     if device == "cpu" or (device == "auto" and not gpus):
-        kernels = native.library()
         # float16 rounds 8 times finer than bfloat16, and keys and values do not need the range.
-        return Placement(
-            "cpu", FLOAT32, BY_NAME.get(dtype, FLOAT16), kernels.panel_width if kernels else None, stored
-        )
+        plain = Placement("cpu", FLOAT32, BY_NAME.get(dtype, FLOAT16), None, stored)
+        if not (kernels := native.library()):
+            return plain
+        # With narrow vectors, expanding compact panels costs more time than reading fewer bytes saves.
+        return replace(plain, panel_width=kernels.panel_width, compact=kernels.instruction_set != "portable")
     if device not in (["auto", "gpu", *gpus] if gpus else []):
         found = ", ".join(gpus) if gpus else "no GPU (that needs paddlepaddle-gpu)"
         raise InputError(

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import paddle
@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 
 from fastdeploy_vl import quantization
-from fastdeploy_vl.arrays import to_tensor
+from fastdeploy_vl.arrays import release_pages, to_tensor
 from fastdeploy_vl.dtypes import FLOAT32, Array, DType
 from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.layers.placement import Placement
@@ -47,10 +47,14 @@ class WeightLoader:
         storage = storage.view(self.dtype).reshape(self.shape)
         for part in self.parts:
             self._write(storage, part, read(part.name))
+        self._finish(storage)
         to_tensor(storage, self.device)._share_buffer_to(parameter)
 
     def _write(self, storage: Array, part: Part, values: Array) -> None:
         storage.reshape(-1)[part.column : part.column + values.size] = values.reshape(-1)
+
+    def _finish(self, storage: Array) -> None:
+        pass
 
 
 class MatrixLoader(WeightLoader):
@@ -65,6 +69,9 @@ class MatrixLoader(WeightLoader):
         matrices = quantized(part.name, values, bits) if bits else part.view(values)
         for group, matrix in enumerate(matrices if matrices.ndim == 3 else [matrices], part.group):
             self.layout.write(storage, matrix, group, part.column)
+
+    def _finish(self, storage: Array) -> None:
+        release_pages(storage.reshape(-1).view(np.uint8)[self.layout.finish(storage) :])
 
 
 def quantized(name: str, values: Array, bits: int) -> Array:
@@ -120,9 +127,10 @@ class MatrixWeight(nn.Layer):
     ) -> None:
         super().__init__()
         dtype = quantization.WORD if placement.bits else placement.weight_dtype(part.name for part in parts)
-        self.layout = MatrixLayout(
+        layout = MatrixLayout(
             in_features, out_features, dtype, groups, gated, placement.panel_width, placement.bits
         )
+        self.layout = replace(layout, compact=placement.compact and layout.compactable)
         self.values = _parameter(MatrixLoader(parts, self.layout, placement.device))
 
     @property

@@ -19,7 +19,7 @@ class EmbeddedModel(nn.Layer):
         super().__init__()
         config = family.decoder
         self.config, self.placement = config, placement
-        self.image_encoder = family.image_encoder(replace(placement, mix_rows=True))
+        self.image_encoder = family.image_encoder(replace(placement, mix_rows=True, compact=False))
         self.embed = Embedding(placement, f"{config.prefix}.embed_tokens", config.vocab_size, config.hidden)
         decoder = head = placement
         if quantization:

@@ -1,5 +1,6 @@
 """Weight matrices, in Paddle's [in, out] layout or in the CPU kernels' panels."""
 
+import ctypes
 import math
 from dataclasses import dataclass
 
@@ -9,11 +10,14 @@ import paddle
 from fastdeploy_vl import quantization
 from fastdeploy_vl.arrays import to_array
 from fastdeploy_vl.dtypes import BFLOAT16, Array, DType
+from fastdeploy_vl.ops import native
+
+STEP_DEPTH = 4  # FDVL_STEP_DEPTH
 
 
 @dataclass(frozen=True)
 class MatrixLayout:
-    """`FdvlMatrix` of fdvl_ops.h, which describes both layouts."""
+    """`FdvlMatrix` of fdvl_ops.h, which describes the layouts."""
 
     in_features: int
     out_features: int
@@ -22,6 +26,7 @@ class MatrixLayout:
     gated: bool = False
     panel_width: int | None = None  # None for [in, out]
     bits: int | None = None  # if quantized; then `dtype` is `quantization.WORD`
+    compact: bool = False  # only where `compactable`
 
     @property
     def rows(self) -> int:
@@ -32,7 +37,20 @@ class MatrixLayout:
         return 2 if self.dtype == BFLOAT16 else 1
 
     @property
+    def compactable(self) -> bool:
+        return bool(self.panel_width) and self.dtype == BFLOAT16 and self.in_features % STEP_DEPTH == 0
+
+    @property
     def shape(self) -> tuple[int, ...]:
+        """Of the storage. Compact panels have room for the case that no weight can be shortened."""
+        plain = self._plain_shape
+        if not self.compact:
+            return plain
+        directory = _kernels().fdvl_cpu_directory_bytes(plain[1], self.in_features)
+        return self.groups, directory // self.dtype.itemsize + math.prod(plain[1:])
+
+    @property
+    def _plain_shape(self) -> tuple[int, ...]:
         halves = 1 + self.gated
         if self.panel_width is None:
             return self.groups, self.rows, halves * self.out_features
@@ -44,6 +62,8 @@ class MatrixLayout:
         if self.panel_width is None:
             storage[group, :, column : column + values.shape[1]] = values
             return
+        if self.compact:
+            storage = storage.reshape(-1)[-math.prod(self._plain_shape) :].reshape(self._plain_shape)
         width = self.panel_width
         if column >= self.out_features:
             column += -self.out_features % width
@@ -61,6 +81,19 @@ class MatrixLayout:
             strips = columns[: count * lanes].reshape(count, lanes, -1)
             panels[panel : panel + count, :, lane : lane + lanes] = strips.transpose(0, 2, 1)
             columns, column = columns[count * lanes :], column + count * lanes
+
+    def finish(self, storage: Array) -> int:
+        """Follows the last `write`. Returns how many bytes, from the start of `storage`, are in use."""
+        if not self.compact:
+            return storage.nbytes
+        address = ctypes.c_void_p(storage.ctypes.data)
+        return int(_kernels().fdvl_cpu_compact(address, *self._plain_shape[:2], self.in_features))
+
+
+def _kernels() -> ctypes.CDLL:
+    kernels = native.library()
+    assert kernels, "there are no panels without the kernels"
+    return kernels.functions
 
 
 @dataclass(frozen=True)

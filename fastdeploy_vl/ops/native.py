@@ -38,6 +38,8 @@ class Library:
             raise builder.BuildError(f"{error}; delete that file to have it built again") from error
         load_op_meta_info_and_register_op(str(self.path))
         self.functions.fdvl_begin_recording.restype = ctypes.c_void_p
+        self.functions.fdvl_cpu_directory_bytes.restype = ctypes.c_size_t
+        self.functions.fdvl_cpu_compact.restype = ctypes.c_size_t
         self.functions.fdvl_set_default_threads(host.usable_cores())
         self.panel_width: int = self.functions.fdvl_cpu_panel_width()
 

@@ -84,6 +84,11 @@ class SelfCheck:
     def mixed_linear(self) -> float:
         return self.linear(197, MatrixLayout(403, 391, self._stored, gated=True), mix_rows=True)
 
+    def compact_linear(self) -> float:
+        """The worst of a stream, two tiles and a cached block."""
+        layout = MatrixLayout(524, 97, BFLOAT16, gated=True, compact=True)
+        return max(self.linear(rows, layout) for rows in (1, 8, 13, 97))
+
     def quantized_linear(
         self,
         rows: int = 97,
@@ -253,21 +258,23 @@ class SelfCheck:
 
     def _matrices(self, layout: MatrixLayout) -> tuple[Matrix, Matrix]:
         """The same random weights as the kernel takes them, and as [in, out]."""
-        values = self._noise(layout.groups, layout.in_features, layout.shape[2]) / math.sqrt(
+        plain = replace(layout, compact=False)
+        values = self._noise(layout.groups, layout.in_features, plain.shape[2]) / math.sqrt(
             layout.in_features
         )
         if layout.bits:
             values = np.stack([quantization.quantize(matrix.T, layout.bits) for matrix in values])
         values = values.astype(layout.dtype)
         kernels = native.library()
-        panels = replace(
-            layout, panel_width=kernels.panel_width if kernels and self._dtype == FLOAT32 else None
+        panels = (
+            replace(layout, panel_width=kernels.panel_width) if kernels and self._dtype == FLOAT32 else plain
         )
         storage = np.zeros(panels.shape, layout.dtype)
         for group in range(layout.groups):
             for column in range(0, values.shape[2], layout.out_features):
                 panels.write(storage, values[group, :, column : column + layout.out_features], group, column)
-        return Matrix(self._put(storage), panels), Matrix(self._put(values), layout)
+        panels.finish(storage)
+        return Matrix(self._put(storage), panels), Matrix(self._put(values), plain)
 
     def _step(self, lengths: Lengths) -> tuple[Step, int]:
         """A step over shuffled blocks, and its number of rows, the last two being padding."""

@@ -1,13 +1,21 @@
+import sys
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from fastdeploy_vl.arrays import to_tensor
+from fastdeploy_vl.arrays import HUGE_PAGE, aligned_zeros, release_pages, to_tensor
 from fastdeploy_vl.checkpoint.tensors import list_tensors
 from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from fastdeploy_vl.layers.dense import Linear
 from fastdeploy_vl.layers.loading import load_weights, weight_bytes
 from fastdeploy_vl.layers.placement import Placement, choose_placement
+from fastdeploy_vl.layers.weights import MatrixWeight
+from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.ops import native
+from tests.support import checkpoint_of
 
 
 @pytest.mark.parametrize("packed", [True, False])
@@ -38,3 +46,42 @@ def test_fused_parts_of_any_width_are_transposed_into_place(tmp_path, dtypes, ke
     )
     np.testing.assert_array_equal(layer(to_tensor(np.eye(19, dtype=FLOAT32))).numpy(), expected)
     assert layer.weight.layout.dtype == kept
+
+
+@pytest.mark.parametrize(("inputs", "compact"), [(20, True), (19, False)])
+def test_fused_parts_are_compacted_where_their_size_allows(tmp_path, inputs, compact):
+    random, widths = np.random.default_rng(0), {"q": 37, "k": 5, "v": 70}
+    stored = {f"{n}.weight": random.standard_normal((widths[n], inputs)).astype(BFLOAT16) for n in widths}
+    save_file(stored, tmp_path / "model.safetensors")
+    tensors = list_tensors(tmp_path)
+    layer = Linear(
+        replace(choose_placement("cpu", "auto", tensors), compact=True), inputs, widths, bias=False
+    )
+    load_weights(layer, tensors)
+
+    expected = np.vstack(list(stored.values())).T.astype(FLOAT32)
+    np.testing.assert_array_equal(layer(to_tensor(np.eye(inputs, dtype=FLOAT32))).numpy(), expected)
+    assert layer.weight.layout.compact == compact
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, released pages may keep their contents")
+@pytest.mark.parametrize(
+    ("start", "end", "released"),
+    [(0, 0, []), (1, HUGE_PAGE, []), (0, HUGE_PAGE, [0]), (1, 4 * HUGE_PAGE - 1, [1, 2])],
+)
+def test_only_whole_unused_pages_are_released(start, end, released):
+    memory = aligned_zeros(4 * HUGE_PAGE, HUGE_PAGE)
+    memory[:] = 1
+    release_pages(memory[start:end])
+    assert memory.reshape(4, -1).mean(1).tolist() == [page not in released for page in range(4)]
+
+
+def test_the_decoder_and_the_head_are_compact_and_the_tower_is_not():
+    family = open_family(checkpoint_of("deepseek-vl2-mha"))
+    model = EmbeddedModel(family, choose_placement("cpu", "auto", family.tensors()))
+
+    def compact(part):
+        return {layer.layout.compact for layer in part.sublayers() if isinstance(layer, MatrixWeight)}
+
+    assert compact(model.decoder) == compact(model.head) == {native.library().instruction_set != "portable"}
+    assert compact(model.image_encoder) == {False}

@@ -99,8 +99,9 @@ def _watching(op: Callable[..., Any], note: Callable[..., None]) -> Iterator[Non
         yield
 
 
-def _bytes(layout: MatrixLayout) -> int:
-    return math.prod(layout.shape) * layout.dtype.itemsize
+def _bytes(layout: MatrixLayout) -> float:
+    """For compact panels, within a hundredth on trained weights: a few keep their 16 bits."""
+    return math.prod(layout.shape) * layout.dtype.itemsize * (3 / 4 if layout.compact else 1)
 
 
 def _row_flop(layout: MatrixLayout) -> int:
