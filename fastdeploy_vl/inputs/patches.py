@@ -14,6 +14,7 @@ from fastdeploy_vl.dtypes import FLOAT32, Array
 from fastdeploy_vl.inputs import positions
 from fastdeploy_vl.inputs.images import MAX_IMAGE_PIXELS
 from fastdeploy_vl.inputs.pixels import ScalingOptions
+from fastdeploy_vl.inputs.resizing import resize
 
 MAX_RATIO = 200  # the makers refuse anything narrower
 
@@ -108,10 +109,10 @@ def _resized(image: Image.Image, target: Size, resample: Image.Resampling) -> Im
     """A sliver is centred on white. It is resized first, since padded it could be huge."""
     padded = _padded(image.size)
     if padded == image.size:
-        return image.resize(target, resample)
+        return resize(image, target, resample)
     width, height = (max(round(image.size[i] * target[i] / padded[i]), 1) for i in range(2))
     canvas = Image.new("RGB", target, "white")
     canvas.paste(
-        image.resize((width, height), resample), ((target[0] - width) // 2, (target[1] - height) // 2)
+        resize(image, (width, height), resample), ((target[0] - width) // 2, (target[1] - height) // 2)
     )
     return canvas

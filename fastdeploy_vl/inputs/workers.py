@@ -4,9 +4,11 @@ The C allocator keeps a thread's freed memory for that thread. If every caller r
 each would go on holding the largest that it ever had.
 """
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -16,12 +18,37 @@ Result = TypeVar("Result")
 
 
 def on_image_thread(work: Callable[[], Result]) -> Result:
-    """Waits for `work`, which must wait for nothing itself: there is only a thread per core."""
+    """Waits for `work`, which may wait only in `share_out`: there is only a thread per core."""
     try:
         future = _pool(os.getpid()).submit(work)
     except RuntimeError:  # the main thread has ended, or the system allows no more threads
         return work()
     return future.result()
+
+
+def share_out(jobs: Iterable[Callable[[], None]]) -> None:
+    """Runs the jobs here and on idle image threads. It never waits for a job that has not begun."""
+    left = deque(jobs)
+
+    def work() -> None:
+        while True:
+            try:
+                job = left.popleft()
+            except IndexError:
+                return
+            job()
+
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # as above
+        for _ in range(min(len(left), host.usable_cores()) - 1):
+            helpers.append(_pool(os.getpid()).submit(work))
+    try:
+        work()
+    finally:
+        left.clear()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
 
 
 @functools.cache

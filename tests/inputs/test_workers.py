@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 import threading
@@ -6,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fastdeploy_vl import host
-from fastdeploy_vl.inputs.workers import on_image_thread
+from fastdeploy_vl.inputs.workers import on_image_thread, share_out
 
 
 def test_many_callers_share_a_thread_per_core():
@@ -47,3 +48,30 @@ threading.Thread(target=lambda: (threading.main_thread().join(), print(on_image_
         "7",
         "8",
     ]
+
+
+def test_jobs_end_although_every_image_thread_shares_some_out():
+    cores, done = host.usable_cores(), []
+    together = threading.Barrier(cores, timeout=60)
+
+    def work():
+        together.wait()
+        share_out(functools.partial(done.append, job) for job in range(9))
+
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(on_image_thread, [work] * cores))
+    assert sorted(done) == sorted([*range(9)] * cores)
+
+
+def test_an_idle_thread_helps_and_its_error_reaches_the_caller(monkeypatch):
+    on_image_thread(int)  # the threads' number is fixed before the cores' is changed
+    monkeypatch.setattr(host, "usable_cores", lambda: 2)
+    caller, together = threading.get_ident(), threading.Barrier(2, timeout=60)
+
+    def job():
+        together.wait()
+        if threading.get_ident() != caller:
+            raise MemoryError("no")
+
+    with pytest.raises(MemoryError, match="no"):
+        share_out([job, job])

@@ -13,6 +13,7 @@ from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.inputs.messages import Turn, refuse_late_system
 from fastdeploy_vl.inputs.pixels import Deviations, Means, scaling, tiles_of
 from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, stored_options
+from fastdeploy_vl.inputs.resizing import resize
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.deepseek_vl2.config import Settings
 from fastdeploy_vl.validation import brief
@@ -124,5 +125,5 @@ def _letterbox(image: Image.Image, size: tuple[int, int], colour: tuple[int, int
         width = max(round(image.width / image.height * height), 1)
     canvas = Image.new("RGB", size, colour)
     corner = round((size[0] - width) / 2), round((size[1] - height) / 2)
-    canvas.paste(image.resize((width, height), Image.Resampling.BICUBIC), corner)
+    canvas.paste(resize(image, (width, height), Image.Resampling.BICUBIC), corner)
     return canvas
