@@ -1,13 +1,15 @@
 """Streams a checkpoint into a model's parameters."""
 
-from collections.abc import Iterable, Mapping
+import functools
+import threading
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from paddle import Tensor, nn
 
 from fastdeploy_vl import host
-from fastdeploy_vl.arrays import aligned_zeros
+from fastdeploy_vl.arrays import aligned_zeros, release_pages
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.errors import CheckpointError
@@ -80,36 +82,47 @@ def load_weights(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
     check_tensors(model, tensors)
     # The largest first: mapping them then adds nothing to the peak of memory.
     parameters = sorted(_own_parameters(model), key=lambda parameter: -parameter.weight_loader.nbytes)
-    pool = ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS))
+    arena, pool = _Arena(), ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS))
     try:
         with progress_bar("Loading the weights", weight_bytes(model)) as advance:
 
-            def load(parameter: Tensor, storage: Array | None) -> None:
+            def load(parameter: Tensor) -> None:
                 loader = parameter.weight_loader
-                storage = np.zeros(loader.nbytes, np.uint8) if storage is None else storage
-                loader(parameter, lambda name: tensors[name].read(), storage)
+                fill = functools.partial(loader, parameter, lambda name: tensors[name].read())
+                if loader.device == "cpu":
+                    arena.keep(fill(arena.offer(loader.nbytes)))
+                else:  # only passing through
+                    fill(np.zeros(loader.nbytes, np.uint8))
                 advance(loader.nbytes)
 
-            list(pool.map(load, parameters, _shared_storage(parameters)))
+            list(pool.map(load, parameters))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _shared_storage(parameters: Iterable[Tensor]) -> Iterable[Array | None]:
-    """Aligned, zeroed memory for each CPU parameter; None for those that are only passing through.
+class _Arena(threading.local):
+    """Memory for a thread's parameters. Small ones share chunks, as only large arrays get huge pages.
 
-    Small ones share chunks, since NumPy asks for huge pages only for large arrays.
+    What compact panels leave unused goes to the next parameter. So their tensors overlap, and none may be
+    written to once it is loaded.
     """
-    free = np.zeros(0, np.uint8)
-    for parameter in parameters:
-        size = parameter.weight_loader.nbytes
-        if parameter.weight_loader.device != "cpu":
-            yield None
-            continue
-        if len(free) < size:
-            free = aligned_zeros(max(size, _CHUNK_BYTES), _CACHE_LINE)
-        yield free[:size]
-        free = free[size + -size % _CACHE_LINE :]
+
+    def __init__(self) -> None:
+        self._free, self._offered = np.zeros(0, np.uint8), 0
+
+    def offer(self, size: int) -> Array:
+        """Aligned, zeroed bytes."""
+        if len(self._free) < size:
+            self._free = aligned_zeros(max(size, _CHUNK_BYTES), _CACHE_LINE)
+        self._offered = size
+        return self._free[:size]
+
+    def keep(self, size: int) -> None:
+        """Keeps the first bytes of the last offer, and takes the others back."""
+        unused = self._free[size : self._offered]
+        unused[:] = 0
+        release_pages(unused)
+        self._free = self._free[size + -size % _CACHE_LINE :]
 
 
 def _some(names: list[str]) -> str:

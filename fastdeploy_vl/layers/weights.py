@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 
 from fastdeploy_vl import quantization
-from fastdeploy_vl.arrays import release_pages, to_tensor
+from fastdeploy_vl.arrays import to_tensor
 from fastdeploy_vl.dtypes import FLOAT32, Array, DType
 from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.layers.placement import Placement
@@ -42,19 +42,23 @@ class WeightLoader:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def __call__(self, parameter: Tensor, read: Callable[[str], Array], storage: Array) -> None:
-        """Reads the parts one at a time into `storage`, which is `nbytes` zeroed bytes, and binds it."""
+    def __call__(self, parameter: Tensor, read: Callable[[str], Array], storage: Array) -> int:
+        """Reads the parts one at a time into `storage`, which is `nbytes` zeroed bytes, and binds it.
+
+        Returns how many of the first bytes are in use. No kernel reads the others.
+        """
         storage = storage.view(self.dtype).reshape(self.shape)
         for part in self.parts:
             self._write(storage, part, read(part.name))
-        self._finish(storage)
+        used = self._finish(storage)
         to_tensor(storage, self.device)._share_buffer_to(parameter)
+        return used
 
     def _write(self, storage: Array, part: Part, values: Array) -> None:
         storage.reshape(-1)[part.column : part.column + values.size] = values.reshape(-1)
 
-    def _finish(self, storage: Array) -> None:
-        pass
+    def _finish(self, storage: Array) -> int:
+        return storage.nbytes
 
 
 class MatrixLoader(WeightLoader):
@@ -70,8 +74,8 @@ class MatrixLoader(WeightLoader):
         for group, matrix in enumerate(matrices if matrices.ndim == 3 else [matrices], part.group):
             self.layout.write(storage, matrix, group, part.column)
 
-    def _finish(self, storage: Array) -> None:
-        release_pages(storage.reshape(-1).view(np.uint8)[self.layout.finish(storage) :])
+    def _finish(self, storage: Array) -> int:
+        return self.layout.finish(storage)
 
 
 def quantized(name: str, values: Array, bits: int) -> Array:

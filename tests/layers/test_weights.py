@@ -3,11 +3,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from paddle import nn
 from safetensors.numpy import save_file
 
 from fastdeploy_vl.arrays import HUGE_PAGE, aligned_zeros, release_pages, to_tensor
 from fastdeploy_vl.checkpoint.tensors import list_tensors
 from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from fastdeploy_vl.layers import loading
 from fastdeploy_vl.layers.dense import Linear
 from fastdeploy_vl.layers.loading import load_weights, weight_bytes
 from fastdeploy_vl.layers.placement import Placement, choose_placement
@@ -62,6 +64,34 @@ def test_fused_parts_are_compacted_where_their_size_allows(tmp_path, inputs, com
     expected = np.vstack(list(stored.values())).T.astype(FLOAT32)
     np.testing.assert_array_equal(layer(to_tensor(np.eye(inputs, dtype=FLOAT32))).numpy(), expected)
     assert layer.weight.layout.compact == compact
+
+
+def test_each_compact_matrix_begins_where_the_last_one_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "_MAX_THREADS", 1)
+    random, names = np.random.default_rng(0), ["a", "b", "c"]
+    stored = {f"{name}.weight": random.standard_normal((70, 512)).astype(BFLOAT16) for name in names}
+    save_file(stored, tmp_path / "model.safetensors")
+    tensors = list_tensors(tmp_path)
+    placement = replace(choose_placement("cpu", "auto", tensors), compact=True)
+    layers = nn.LayerList([Linear(placement, 512, {name: 70}, bias=False) for name in names])
+    load_weights(layers, tensors)
+
+    identity = to_tensor(np.eye(512, dtype=FLOAT32))
+    for layer, values in zip(layers, stored.values(), strict=True):
+        np.testing.assert_array_equal(layer(identity).numpy(), values.T.astype(FLOAT32))
+    starts = [parameter.data_ptr() for parameter in layers.parameters()]
+    assert max(np.diff(starts)) < 0.9 * weight_bytes(layers[0])
+
+
+def test_memory_that_is_taken_back_is_offered_aligned_and_zeroed():
+    arena = loading._Arena()
+    first = arena.offer(1000)
+    first[:] = 7
+    arena.keep(700)
+    second = arena.offer(1000)
+    assert second.ctypes.data - first.ctypes.data == 704
+    assert not second.any()
+    assert (first[:700] == 7).all()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, released pages may keep their contents")
