@@ -14,11 +14,9 @@ from fastdeploy_vl.dtypes import FLOAT32, Array
 from fastdeploy_vl.inputs import positions
 from fastdeploy_vl.inputs.images import MAX_IMAGE_PIXELS
 from fastdeploy_vl.inputs.pixels import ScalingOptions
-from fastdeploy_vl.inputs.resizing import resize
+from fastdeploy_vl.inputs.resizing import Size, resize
 
 MAX_RATIO = 200  # the makers refuse anything narrower
-
-Size = tuple[int, int]  # width, height
 
 
 class AreaOptions(ScalingOptions):

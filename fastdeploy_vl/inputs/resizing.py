@@ -13,7 +13,7 @@ from PIL import Image
 from fastdeploy_vl import host
 from fastdeploy_vl.inputs.workers import share_out
 
-Size = tuple[int, int]
+Size = tuple[int, int]  # width, height
 
 _LEAST_STRIP_PIXELS = 1 << 17  # smaller ones do not pay for waking a thread
 _MOST_STRIP_PIXELS = 1 << 20  # each thread holds a copy of its strip
