@@ -1,15 +1,13 @@
 """How a reply is generated."""
 
-import contextlib
 import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 from fastdeploy_vl.errors import InputError
-from fastdeploy_vl.validation import boolean, brief, whole_number
+from fastdeploy_vl.validation import boolean, brief, number, whole_number
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
@@ -53,7 +51,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
-            object.__setattr__(self, name, _number(name, getattr(self, name), least, most))
+            object.__setattr__(self, name, number(name, getattr(self, name), least, most))
         for name, lowest in _LEAST.items():
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), lowest))
@@ -124,15 +122,6 @@ def _check_schema_size(schema: dict[str, Any]) -> None:
     ):
         if size > most:
             raise InputError(f"response_format has too large a schema: the limit is {most:,} {unit}")
-
-
-def _number(name: str, value: object, least: float, most: float) -> float:
-    if isinstance(value, Real) and not isinstance(value, bool):
-        with contextlib.suppress(OverflowError):
-            if least <= (number := float(value)) <= most and math.isfinite(number):
-                return number
-    bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
-    raise InputError(f"{name} must be a finite number {bounds}, not {brief(value)}")
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

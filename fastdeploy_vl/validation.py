@@ -1,9 +1,11 @@
 """Checks of options and settings, with errors of one line."""
 
+import contextlib
+import math
 import os
 import reprlib
 from collections.abc import Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,11 +27,20 @@ def brief(value: object) -> str:
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
     """`value` as an int, or an InputError. NumPy's integers count; booleans do not."""
     if isinstance(value, Integral) and not isinstance(value, bool):
-        number = int(value)
-        if number >= least and (most is None or number <= most):
-            return number
+        whole = int(value)
+        if whole >= least and (most is None or whole <= most):
+            return whole
     bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
     raise InputError(f"{name} must be a whole number {bounds}, not {brief(value)}")
+
+
+def number(name: str, value: object, least: float, most: float) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            if least <= (real := float(value)) <= most and math.isfinite(real):
+                return real
+    bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+    raise InputError(f"{name} must be a finite number {bounds}, not {brief(value)}")
 
 
 def boolean(name: str, value: object) -> bool:

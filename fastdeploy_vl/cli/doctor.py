@@ -2,21 +2,46 @@
 
 import os
 import platform
+from collections.abc import Mapping
+from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import fastdeploy_vl
+from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.terminal import print_result
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.plugin.installation import check_fastdeploy
+
+
+class Engine(str, Enum):
+    EMBEDDED = "embedded"
+    FASTDEPLOY = "fastdeploy"
 
 
 def doctor(
+    context: typer.Context,
     model: Annotated[
         str | None, typer.Argument(help="Also verify this model's checksums, and run it.", show_default=False)
     ] = None,
+    engine: Annotated[
+        Engine, typer.Option(help="What runs MODEL. fastdeploy starts its server, with any flags of `serve`.")
+    ] = Engine.EMBEDDED,
+    mm_processor_kwargs: options.MmProcessorKwargs = None,
 ) -> None:
     """Build the kernels, and check each against its reference. Exits with 1 if any is missing or wrong."""
+    served = engine is Engine.FASTDEPLOY
+    flags = [model] if model and model.startswith("-") else context.args
+    if served:
+        if not model or model.startswith("-"):
+            raise InputError("--engine fastdeploy needs a MODEL, before any of FastDeploy's flags")
+        check_fastdeploy()
+    elif flags:
+        raise InputError(f"doctor takes {flags[0]} only with --engine fastdeploy: see --help")
+    overrides = options.processor_kwargs(mm_processor_kwargs)
+    inherited = dict(os.environ)  # before Paddle's import changes it
     from fastdeploy_vl import host
     from fastdeploy_vl.runtime import import_paddle
 
@@ -28,15 +53,20 @@ def doctor(
         f"Paddle {paddle.__version__}"
     )
     print(f"{host.usable_cores()} cores, {host.available_memory() / 1e9:.1f} GB of memory available")
-    healthy = _check_kernels()
+    healthy = _check_kernels(list_all=not served)
     if model is not None:
         if not _check_files(model):
             raise typer.Exit(1)
-        _check_model(model)
+        if served:
+            from fastdeploy_vl.cli.server_checks import check_server
+
+            healthy &= check_server(model, flags, overrides, inherited)
+        else:
+            _check_model(model, overrides)
     raise typer.Exit(0 if healthy else 1)
 
 
-def _check_kernels() -> bool:
+def _check_kernels(*, list_all: bool) -> bool:
     from fastdeploy_vl.ops import native
     from fastdeploy_vl.ops.selfcheck import SelfCheck
 
@@ -47,18 +77,20 @@ def _check_kernels() -> bool:
     checks, agreed = SelfCheck(), []
     for name, check in checks.all_ops().items():
         agreed.append((deviation := check()) <= checks.tolerance_of(name))
-        print(f"  {name:<18}{'ok' if agreed[-1] else 'WRONG':<7}differs by {deviation:.0e}")
-    on_gpus = [_check_gpu(gpu) for gpu in native.gpus()]
+        if list_all or not agreed[-1]:
+            print(f"  {name:<18}{'ok' if agreed[-1] else 'WRONG':<7}differs by {deviation:.0e}")
+    on_gpus = [_check_gpu(gpu, list_all) for gpu in native.gpus()]
     return all(agreed) and all(on_gpus)
 
 
-def _check_gpu(gpu: str) -> bool:
+def _check_gpu(gpu: str, list_all: bool) -> bool:
     from fastdeploy_vl.ops import trust
 
     verdicts = trust.vet(gpu, again=True)
     print(f"{gpu}: {'CUDA kernels' if verdicts else 'no kernels; they need nvcc, and sm_80 or newer'}")
     for name, agreed in verdicts.items():
-        print(f"  {name:<18}{'ok' if agreed else 'WRONG'}")
+        if list_all or not agreed:
+            print(f"  {name:<18}{'ok' if agreed else 'WRONG'}")
     return bool(verdicts) and all(verdicts.values())
 
 
@@ -84,7 +116,7 @@ def _check_files(model: str) -> bool:
     return not faults
 
 
-def _check_model(model: str) -> None:
+def _check_model(model: str, overrides: Mapping[str, Any] | None) -> None:
     from PIL import Image
 
     content = [
@@ -92,7 +124,7 @@ def _check_model(model: str) -> None:
         {"type": "text", "text": "Describe it."},
     ]
     params = fastdeploy_vl.SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
-    with fastdeploy_vl.Predictor(model, max_num_seqs=1) as predictor:
+    with fastdeploy_vl.Predictor(model, max_num_seqs=1, mm_processor_kwargs=overrides) as predictor:
         reply = predictor.chat([{"role": "user", "content": content}], params)
     print(
         f"model: ok; it has a context of {predictor.max_model_len} tokens, "

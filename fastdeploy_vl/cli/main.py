@@ -16,13 +16,15 @@ from fastdeploy_vl.cli.parse import parse
 from fastdeploy_vl.cli.serve import serve
 from fastdeploy_vl.cli.terminal import print_error
 
+_WITH_FASTDEPLOYS_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(chat)
 app.command()(parse)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
+app.command(context_settings=_WITH_FASTDEPLOYS_FLAGS)(serve)
 app.command()(convert)
 app.command()(export)
-app.command()(doctor)
+app.command(context_settings=_WITH_FASTDEPLOYS_FLAGS)(doctor)
 
 
 def _show_version(wanted: bool) -> None:

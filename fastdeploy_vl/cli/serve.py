@@ -13,20 +13,13 @@ from fastdeploy_vl.cli.options import API_KEY_VARIABLE
 from fastdeploy_vl.errors import FastDeployVLError, InputError
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.plugin.installation import check_fastdeploy
+from fastdeploy_vl.protocol.limits import REQUEST_LIMITS, ServerLimits
 from fastdeploy_vl.runtime import import_paddle
-from fastdeploy_vl.server.limits import ServerLimits
 
 logger = logging.getLogger(__name__)
 
 _FASTDEPLOY_KEY_VARIABLE = "FD_API_KEY"
-_EMBEDDED_ONLY = (
-    "device",
-    "kv_cache_bytes",
-    "num_threads",
-    "max_body_bytes",
-    "max_images",
-    "max_image_pixels",
-)
+_EMBEDDED_ONLY = ("device", "kv_cache_bytes", "num_threads")
 
 
 class Engine(str, Enum):
@@ -108,18 +101,19 @@ def serve(
         max_images=max_images,
         max_image_pixels=max_image_pixels,
     )
-    own = [_flag(name) for name in tuning | limits if name in _EMBEDDED_ONLY]
+    own = [_flag(name) for name in tuning if name in _EMBEDDED_ONLY]
     inherited = dict(os.environ)  # before Paddle's import changes it
     if engine is Engine.AUTO:
         engine = Engine.FASTDEPLOY if dry_run else _choose_engine(context.args, own)
     if engine is Engine.FASTDEPLOY:
         if own:
             raise InputError(f"{own[0]} is for --engine embedded")
+        ours = {name: limits.pop(name) for name in REQUEST_LIMITS if name in limits}
         flags = [word for item in (address | tuning | limits).items() for word in _words(*item)]
         flags += context.args
         flags += [word for key in api_key or () for word in _words("api_key", key)]
         secret = None if api_key else inherited.get(API_KEY_VARIABLE)
-        return _serve_with_fastdeploy(model, flags, access, dtype, dry_run, inherited, secret)
+        return _serve_with_fastdeploy(model, flags, access, dtype, dry_run, inherited, secret, ours)
     if dry_run or context.args:
         raise InputError(
             f"the embedded engine has no {'--dry-run' if dry_run else context.args[0]}: see --help"
@@ -206,6 +200,7 @@ def _serve_with_fastdeploy(
     dry_run: bool,
     inherited: dict[str, str],
     secret: str | None,
+    limits: dict[str, int],
 ) -> None:
     """FastDeploy replaces this process, so signals and the exit status are its own.
 
@@ -220,7 +215,7 @@ def _serve_with_fastdeploy(
     import_paddle()
     from fastdeploy_vl.plugin.launch import plan_launch
 
-    launch = plan_launch(model, flags, access, dtype)
+    launch = plan_launch(model, flags, access, dtype, **limits)
     if dry_run:
         assignment = f'{_FASTDEPLOY_KEY_VARIABLE}="${{{API_KEY_VARIABLE}:?}}" ' if secret else ""
         print(assignment + launch.shell_line())

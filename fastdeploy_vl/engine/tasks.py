@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastdeploy_vl.arrays import to_array
+from fastdeploy_vl.decoding.grammar import Grammar, schema_grammar
+from fastdeploy_vl.decoding.text import TextStream
 from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.engine.grammar import Grammar
 from fastdeploy_vl.engine.request import Request
 from fastdeploy_vl.engine.sampler import Sampler, best_entries, log_softmax
-from fastdeploy_vl.engine.text import TextStream
 from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.params import SamplingParams, json_schema
@@ -26,12 +26,11 @@ class Generation(Request[Piece]):
         self._top = params.logprobs
         self._max_length = min(context, len(prompt.token_ids) + (params.max_tokens or context))
         self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else processor.stop_ids)}
-        special = processor.tokenizer.special_ids
-        self._hidden_ids = {None: special - processor.kept_ids, True: special, False: frozenset()}[
-            params.skip_special_tokens
-        ]
+        self._hidden_ids = processor.hidden_ids(params.skip_special_tokens)
         schema = json_schema(params.response_format)
-        self._grammar = None if schema is None else Grammar(schema, processor, self._hidden_ids)
+        self._grammar = (
+            None if schema is None else Grammar(schema_grammar(schema), processor, self._hidden_ids)
+        )
         self._sampler = Sampler(params, prompt.token_ids)
         self._text = TextStream(processor.tokenizer.decode, params.stop or ())
         self._logprobs: list[dict[int, float]] = []

@@ -41,6 +41,9 @@ class AreaOptions(ScalingOptions):
         )
         return super().merged_with({**lowered, **overrides})
 
+    def widened(self, pixels: int) -> "AreaOptions":
+        return self.model_copy(update={"min_pixels": 1, "max_pixels": pixels})
+
     @model_validator(mode="after")
     def _ordered(self) -> "AreaOptions":
         if self.min_pixels > self.max_pixels:

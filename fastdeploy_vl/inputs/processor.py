@@ -39,6 +39,10 @@ class Options(BaseModel):
     def merged_with(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         return {**self.model_dump(), **overrides}
 
+    def widened(self: "OptionsT", pixels: int) -> "OptionsT":
+        """The options that give the encoder most to do in one pass, for images of at most `pixels`."""
+        return self
+
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -104,6 +108,11 @@ class Processor(ABC, Generic[OptionsT]):
     @abstractmethod
     def plan(self, size: tuple[int, int], options: OptionsT, image_count: int) -> ImagePlan:
         """For an image of this (width, height), in a prompt that has `image_count` in all."""
+
+    def hidden_ids(self, skip_special_tokens: bool | None) -> frozenset[int]:
+        """The tokens that a reply's text leaves out. By default the special ones, but for markers."""
+        special = self.tokenizer.special_ids
+        return {None: special - self.kept_ids, True: special, False: frozenset[int]()}[skip_special_tokens]
 
     def limit_pixels(self, most: int) -> None:
         """From now on, refuses an image that the options would resize to more."""
@@ -179,13 +188,17 @@ class Processor(ABC, Generic[OptionsT]):
             raise _too_long(f"{length} tokens for {label} alone", context)
         return [plan.place(image) for plan in plans]
 
-    def largest_image(self, context: int) -> dict[str, Array]:
-        """The encoder's inputs for about the largest image that the context can hold."""
-        sides = [round(64 * 1.05**step) for step in range(92)]  # up to 5,400
-        sizes = [(side, side // ratio) for side in sides for ratio in (1, 9)]
-        lengths = {size: len(self.plan(size, self.options, 1).token_ids) for size in sizes}
-        size = max(sizes, key=lambda size: lengths[size] if lengths[size] < context else 0)
-        return self.plan(size, self.options, 1).inputs(Image.new("RGB", size))
+    def largest_image(self, context: int, pixels: int) -> PromptImage:
+        """About the largest that a request can bring, with any options, within these limits."""
+        options = self.options.widened(pixels)
+        sides = [round(64 * 1.02**step) for step in range(256)]  # up to 10,000
+        plans = {
+            (side, side // ratio): self.plan((side, side // ratio), options, 1)
+            for side in sides
+            for ratio in (1, 9)
+        }
+        size = max(plans, key=lambda size: length if (length := len(plans[size].token_ids)) < context else 0)
+        return plans[size].place(Image.new("RGB", size))
 
     def _prepare(
         self, source: Any, label: str, options: OptionsT, count: int

@@ -15,23 +15,21 @@ from fastdeploy_vl.inputs.tokenizer import Tokenizer
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _STAND_INS = dict(enumerate(sorted(set(range(0x100)) - set(_VISIBLE)), 0x100))
 
-_built: weakref.WeakKeyDictionary[Tokenizer, dict[frozenset[int], llguidance.LLTokenizer]]
+_built: weakref.WeakKeyDictionary[Tokenizer, dict[int, llguidance.LLTokenizer]]
 _built = weakref.WeakKeyDictionary()
 _building = threading.Lock()
 
 
-def byte_vocabulary(tokenizer: Tokenizer, stop_ids: frozenset[int]) -> llguidance.LLTokenizer:
+def byte_vocabulary(tokenizer: Tokenizer, end_id: int) -> llguidance.LLTokenizer:
     """Built on first use, which takes up to a second, and freed with the tokenizer."""
     with _building:
         built = _built.setdefault(tokenizer, {})
-        if stop_ids not in built:
+        if end_id not in built:
             try:
-                built[stop_ids] = llguidance.LLTokenizer(
-                    tokenizer.backend.to_str(), eos_token=sorted(stop_ids)
-                )
+                built[end_id] = llguidance.LLTokenizer(tokenizer.backend.to_str(), eos_token=end_id)
             except ValueError as error:
                 raise CheckpointError(f"the bytes of this model's tokens cannot be told: {error}") from None
-        return built[stop_ids]
+        return built[end_id]
 
 
 def token_bytes(tokenizer: Tokenizer) -> Callable[[int], bytes]:

@@ -2,12 +2,16 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import paddle
 from paddle import Tensor, nn
 
 from fastdeploy_vl.arrays import to_array
+from fastdeploy_vl.ops import native
+
+_TILES_PER_PASS = 16  # on a GPU; one tile keeps a CPU busy, and in its cache
 
 Inputs = Mapping[str, Tensor]
 # Given how many tiles or images there are and a function that encodes some, gives all their features.
@@ -31,6 +35,10 @@ class ImageEncoder(nn.Layer):
     def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
         return [self(**inputs) for inputs in images]
 
+    def images_per_pass(self, inputs: Inputs) -> int:
+        """How many images like this one fill a pass on a GPU."""
+        return 1
+
     def fingerprint(self) -> bytes:
         """Tells loaded encoders apart by their biases and norms, which are small and never repacked."""
         vectors = (to_array(p.astype("float32")) for p in self.parameters() if p.ndim == 1)
@@ -52,7 +60,7 @@ class TiledEncoder(ImageEncoder):
         return self.arrange(self.embed_tiles(scale_pixels(pixels, scaling)), **others)
 
     def encode(self, images: Sequence[Inputs], share: Share = alone) -> list[Tensor]:
-        """The images come from one request, so their `scaling` is the same."""
+        """The images have the same `scaling`."""
         tiles = [tile for inputs in images for tile in inputs["pixels"].unbind()]
         features = iter(
             share(len(tiles), lambda own: self._embed([tiles[i] for i in own], images[0]["scaling"]))
@@ -65,8 +73,11 @@ class TiledEncoder(ImageEncoder):
             for inputs in images
         ]
 
+    def images_per_pass(self, inputs: Inputs) -> int:
+        return math.ceil(_TILES_PER_PASS / len(inputs["pixels"]))
+
     def _embed(self, tiles: list[Tensor], scaling: Tensor) -> list[Tensor]:
-        together = 1 if scaling.place.is_cpu_place() else 16  # one tile keeps a CPU busy, and in its cache
+        together = _TILES_PER_PASS if native.gpu_of(scaling) else 1
         features: list[Tensor] = []
         for start in range(0, len(tiles), together):
             pixels = paddle.stack(tiles[start : start + together])

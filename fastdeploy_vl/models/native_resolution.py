@@ -45,6 +45,9 @@ class PackingEncoder(ImageEncoder):
     def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
         return [rows for pack in _packs(images, _pack_limit(self.device)) for rows in self._encode_pack(pack)]
 
+    def images_per_pass(self, inputs: Inputs) -> int:
+        return max(_PAGE_PATCHES // int(inputs["patches"].shape[0]), 1)
+
     def _encode_pack(self, pack: list[Inputs]) -> list[Tensor]:
         counts = [image["patches"].shape[0] for image in pack]
         inputs = dict(pack[0], cu_seqlens=to_tensor(np.cumsum([0, *counts], dtype=np.int32), self.device))
@@ -59,7 +62,7 @@ def _pack_limit(device: str) -> int:
 
 
 def _packs(images: Sequence[Inputs], limit: int) -> Iterator[list[Inputs]]:
-    """The images come from one request, so their `scaling` is the same."""
+    """The images have the same `scaling`."""
     pack: list[Inputs] = []
     for image in images:
         if pack and sum(inputs["patches"].shape[0] for inputs in (*pack, image)) > limit:

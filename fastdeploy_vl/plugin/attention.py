@@ -27,34 +27,39 @@ class StepBuffers:
     """Describes all slots in arrays of fixed size and place, so that a captured graph fits any batch."""
 
     def __init__(self, rope: Rope, slots: int, context: int, caches_per_layer: int) -> None:
-        self._cos_sin = to_tensor(rope.cos_sin(np.arange(context)[None]), paddle.get_device())
-        self._lengths, self._prefilling, self._cached = (paddle.zeros([slots], "int32") for _ in range(3))
-        self._tables = paddle.zeros([slots, context // BLOCK_SIZE], "int32")
+        self._table = to_tensor(rope.cos_sin(np.arange(context)[None]), paddle.get_device())
+        self._cos_sin = self._graph_cos_sin = paddle.zeros([slots, self._table.shape[1]], "float32")
+        shapes = [slots + 1], [slots], [slots], [slots], [slots, context // BLOCK_SIZE]
+        self._step = Step(*(paddle.zeros(shape, "int32") for shape in shapes))
         self._caches_per_layer = caches_per_layer
 
     def update(self, forward_meta: Any) -> None:
-        """Outside the graph: FastDeploy cuts its arrays to the running requests, and the rest goes stale."""
-        running = forward_meta.seq_lens_this_time.shape[0]
-        self._lengths.zero_()
-        self._lengths[:running] = forward_meta.seq_lens_this_time.flatten()
-        self._prefilling[:running] = forward_meta.seq_lens_encoder.flatten()
-        self._cached[:running] = forward_meta.seq_lens_decoder.flatten()
-        self._tables[:running] = forward_meta.block_tables[:, : self._tables.shape[1]]
+        """Outside the graph: FastDeploy cuts its arrays to the running requests, and the rest goes stale.
+
+        All index arithmetic is here. Some of Paddle's, such as `cumsum`, waits for the device.
+        """
+        starts, lengths, prefilling, cached, tables = self._step
+        running, tokens = forward_meta.seq_lens_this_time.shape[0], forward_meta.ids_remove_padding.shape[0]
+        starts[:] = forward_meta.cu_seqlens_q[running]
+        starts[:running] = forward_meta.cu_seqlens_q[:running]
+        lengths.zero_()
+        lengths[:running] = forward_meta.seq_lens_this_time.flatten()
+        prefilling[:running] = forward_meta.seq_lens_encoder.flatten()
+        cached[:running] = forward_meta.seq_lens_decoder.flatten()
+        tables[:running] = forward_meta.block_tables[:, : tables.shape[1]]
+
+        slots = forward_meta.batch_id_per_token.flatten().clip(min=0)  # a padding row has -1
+        positions = paddle.gather(cached - starts[:-1], slots) + paddle.arange(tokens, dtype="int32")
+        self._cos_sin = paddle.gather(self._table, positions.clip(0, self._table.shape[0] - 1))
+        if forward_meta.step_use_cudagraph:
+            self._graph_cos_sin[:tokens] = self._cos_sin
+            self._cos_sin = self._graph_cos_sin
 
     def context(self, forward_meta: Any, tokens: int) -> StepContext:
-        """Inside the graph."""
-        ends, cached = self._lengths.cumsum(dtype="int32"), self._cached
-        starts = paddle.concat([paddle.zeros([1], "int32"), ends])
-        rows = paddle.arange(tokens, dtype="int32")
-        slots = paddle.searchsorted(ends, rows, out_int32=True, right=True).clip(max=ends.shape[0] - 1)
-        positions = paddle.gather(cached - starts[:-1], slots) + rows
-        positions = positions.clip(0, self._cos_sin.shape[0] - 1)  # those of padding rows stray
-        cos_sin = paddle.gather(self._cos_sin, positions)
-        step = Step(starts, self._lengths, self._prefilling, cached, self._tables)
+        """Inside the graph, where it only names the buffers."""
         caches, each = forward_meta.caches, self._caches_per_layer
-        return StepContext(
-            step, cos_sin, [caches[first : first + each] for first in range(0, len(caches), each)]
-        )
+        by_layer = [caches[first : first + each] for first in range(0, len(caches), each)]
+        return StepContext(self._step, self._cos_sin[:tokens], by_layer)
 
 
 class OnOwnStep(nn.Layer):

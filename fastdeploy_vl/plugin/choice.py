@@ -1,7 +1,9 @@
 """Whose kernels run each part of the decoder. It refuses what nobody's get right. Imports no FastDeploy."""
 
-from collections.abc import Container
-from dataclasses import dataclass
+import itertools
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
@@ -12,6 +14,10 @@ from fastdeploy_vl.models.flat_config import QUERY_RATIOS
 _HEAD_SIZES = (64, 128)
 _LATENT_HEADS = (8, 16)
 _EXPERTS_PER_RANK = (2, 3, 5, 6, 7, 8, 9, 10, 16, 17, 20, 32, 48, 64, 128, 160)
+# The same for DeepEP, which carries tokens between ranks under expert parallelism.
+_EXCHANGED_HIDDEN_SIZES = (1536, 2048, 4096, 5120, 6144, 7168, 8192)
+_EXCHANGING_RANKS = (2, 4, 8, 16, 24, 32, 64)
+_EXCHANGED_TOKENS = 128  # from one rank in a decode step
 
 QUANTIZED_MULTIPLE = 64  # of a quantized matrix's sizes on one rank
 
@@ -20,12 +26,16 @@ QUANTIZED_MULTIPLE = 64  # of a quantized matrix's sizes on one rank
 class Deployment:
     """The part of FastDeploy's configuration that decides."""
 
+    dtype: str = "bfloat16"
+    architecture: int | None = None  # 90 for sm_90; None before a worker has seen its GPU
     tensor_parallel: int = 1
     expert_parallel: int = 1
+    sequences: int = 1
     quantized: bool = False
     splits_prompts: bool = True  # chunked prefill or prefix caching is on
     shares_cache: bool = False  # it is quantized, or sent from a prefill instance to a decode instance
     fastdeploy_only: bool = False
+    native: bool = False  # the whole model is FastDeploy's
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,51 @@ class Choice:
 
 
 def choose(config: DecoderConfig, deployment: Deployment, working: Container[str]) -> Choice:
-    """`working` holds our ops that have a kernel on this device for this model."""
+    """`working` holds our ops that have a kernel on this device for this model.
+
+    A refusal names the nearest settings that are not refused.
+    """
+    try:
+        return _choose(config, deployment, working)
+    except InputError as refusal:
+        for settings, changes in _alternatives(deployment):
+            try:
+                _choose(config, replace(deployment, **changes), working)
+            except InputError:
+                continue
+            raise InputError(f"{refusal}. It works {settings}") from None
+        raise
+
+
+def _alternatives(deployment: Deployment) -> Iterator[tuple[str, dict[str, Any]]]:
+    """In words and as changes of the deployment, the fewest first."""
+    ranks, spread = deployment.tensor_parallel, deployment.expert_parallel > 1
+    sizes = sorted({1, 2, 4, 8} - {ranks}, key=lambda size: abs(size - ranks))
+    steps: list[tuple[str, dict[str, Any]]] = [
+        ("with --dtype bfloat16", {"dtype": "bfloat16"}),
+        ("without --enable-expert-parallel", {"expert_parallel": 1}),
+        *((f"with --tensor-parallel-size {size}", {"tensor_parallel": size}) for size in sizes),
+        ("without --quantization", {"quantized": False}),
+        ("without FASTDEPLOY_VL_KERNELS", {"fastdeploy_only": False}),
+    ]
+    for count in range(1, 5):
+        for chosen in itertools.combinations(steps, count):
+            changes = {name: value for _, step in chosen for name, value in step.items()}
+            # The ranks of experts follow those of tensors, so that size changes only without them.
+            if len(changes) == count and not (
+                spread and "tensor_parallel" in changes and "expert_parallel" not in changes
+            ):
+                yield " and ".join(words for words, _ in chosen), changes
+
+
+def _choose(config: DecoderConfig, deployment: Deployment, working: Container[str]) -> Choice:
+    if deployment.dtype not in ("bfloat16", "float16"):
+        raise InputError(f"neither FastDeploy's kernels nor ours are compiled for {deployment.dtype}")
+    if deployment.expert_parallel > 1 and not config.mixture:
+        raise InputError("this model has no experts to spread over ranks")
+    if deployment.native:
+        _check_native(config, deployment)
+        return Choice(own_attention=False, own_experts=False, capturable=True)
     _check_division(config, deployment.tensor_parallel)
     shape = config.attention
     if isinstance(shape, LatentHeads):
@@ -53,7 +107,9 @@ def choose(config: DecoderConfig, deployment: Deployment, working: Container[str
     if config.mixture:
         spread = deployment.tensor_parallel > 1 or deployment.expert_parallel > 1 or deployment.quantized
         barred = "parallel or quantized experts need them" if spread else None
-        obstacle = _experts_obstacle(config.mixture.experts, deployment)
+        obstacle = _experts_obstacle(config.mixture.experts, deployment) or _exchange_obstacle(
+            config, deployment
+        )
         own_experts = _use_own("experts", deployment, obstacle, barred, preferred=experts_work)
     capturable = (attention_works or not own_attention) and (experts_work or not own_experts)
     return Choice(own_attention, own_experts, capturable)
@@ -110,7 +166,7 @@ def _latent_obstacle(config: DecoderConfig, shape: LatentHeads, deployment: Depl
             "so set FD_DISABLE_CHUNKED_PREFILL=1 and --no-enable-prefix-caching"
         )
     if (heads := shape.heads // deployment.tensor_parallel) not in _LATENT_HEADS:
-        return f"their MLA decode takes 8 or 16 heads on a GPU, not {heads}; change --tensor-parallel-size"
+        return f"their MLA decode takes 8 or 16 heads on a GPU, not {heads}"
     if (shape.rank, shape.rope_dim, config.rope.stretch, config.qkv_bias) != (512, 64, 1, False):
         return "their MLA takes rank 512 and 64 rotary entries, without RoPE scaling or biases"
     return None
@@ -118,6 +174,8 @@ def _latent_obstacle(config: DecoderConfig, shape: LatentHeads, deployment: Depl
 
 def _experts_obstacle(experts: Experts, deployment: Deployment) -> str | None:
     routing, ranks = experts.routing, 1 if deployment.expert_parallel > 1 else deployment.tensor_parallel
+    if deployment.dtype != "bfloat16":
+        return "they sum the experts' outputs only in bfloat16"
     if routing.sigmoid != experts.corrected or (
         routing.top_groups < routing.groups and not experts.corrected
     ):
@@ -126,15 +184,30 @@ def _experts_obstacle(experts: Experts, deployment: Deployment) -> str | None:
         return f"{experts.count} experts do not divide among {deployment.expert_parallel} ranks"
     each = experts.count // deployment.expert_parallel
     if deployment.expert_parallel > 1 and each not in _EXPERTS_PER_RANK:
-        return f"their dispatch is not compiled for {each} experts on a rank; change the number of ranks"
-    if experts.inner % (ranks * (QUANTIZED_MULTIPLE if deployment.quantized else 1)):
-        kind = (
-            f"multiples of {QUANTIZED_MULTIPLE}, as quantization needs"
-            if deployment.quantized
-            else "equal parts"
-        )
-        return f"{ranks} rank(s) cannot cut the experts' width of {experts.inner} into {kind}"
+        return f"their dispatch is not compiled for {each} experts on a rank"
+    unit = QUANTIZED_MULTIPLE if deployment.quantized else 8
+    if experts.inner % (ranks * unit):
+        return f"{ranks} rank(s) cannot cut the experts' width of {experts.inner} into multiples of {unit}"
     return None
+
+
+def _exchange_obstacle(config: DecoderConfig, deployment: Deployment) -> str | None:
+    if (ranks := deployment.expert_parallel) == 1:
+        return None
+    if config.hidden not in _EXCHANGED_HIDDEN_SIZES or ranks not in _EXCHANGING_RANKS:
+        return f"DeepEP is not compiled for a hidden size of {config.hidden} on {ranks} ranks"
+    if deployment.architecture and deployment.architecture < 90:
+        return f"DeepEP needs sm_90, and this GPU is sm_{deployment.architecture}"
+    if deployment.sequences > (most := _EXCHANGED_TOKENS * deployment.tensor_parallel):
+        return f"DeepEP has room for a --max-num-seqs of {most}"
+    return None
+
+
+def _check_native(config: DecoderConfig, deployment: Deployment) -> None:
+    if deployment.dtype != "bfloat16" or deployment.tensor_parallel > 1:
+        raise InputError("PaddleOCR-VL is served in bfloat16, and each copy of it on one GPU")
+    if deployment.quantized and (config.hidden % QUANTIZED_MULTIPLE or config.inner % QUANTIZED_MULTIPLE):
+        raise InputError(f"quantization needs widths that are multiples of {QUANTIZED_MULTIPLE}")
 
 
 def _check_division(config: DecoderConfig, ranks: int) -> None:

@@ -22,16 +22,15 @@ def register_models() -> None:
 
 def input_processor() -> Callable[..., Any]:
     def create(model_name_or_path: str, **options: Any) -> Any:
-        from fastdeploy_vl.plugin.folder import is_prepared
+        from fastdeploy_vl.plugin.folder import SERVED_ARCHITECTURES, architecture_of
 
-        if not is_prepared(model_name_or_path):
-            from fastdeploy_vl.plugin.native_access import restrict_paddleocr_vl
-
-            restrict_paddleocr_vl(model_name_or_path)
+        if architecture_of(model_name_or_path) not in SERVED_ARCHITECTURES:
             raise LookupError("the model is not one of fastdeploy_vl's")  # FastDeploy then uses its own
         try:
+            from fastdeploy_vl.plugin.gate import guard_server
             from fastdeploy_vl.plugin.processor import InputProcessor
 
+            guard_server()
             return InputProcessor(model_name_or_path, **options)
         except Exception as error:
             logger.exception("The input processor of fastdeploy_vl failed")
@@ -44,13 +43,16 @@ def model_runner() -> Callable[..., Any]:
     def create(fd_config: Any, **options: Any) -> Any:
         from fastdeploy.worker.gpu_model_runner import GPUModelRunner
 
-        from fastdeploy_vl.models.flat_config import ARCHITECTURE
+        from fastdeploy_vl.plugin.folder import NATIVE_ARCHITECTURE, SERVED_ARCHITECTURES
 
-        if fd_config.model_config.architectures[0] != ARCHITECTURE:
+        if (architecture := fd_config.model_config.architectures[0]) not in SERVED_ARCHITECTURES:
             return GPUModelRunner(fd_config=fd_config, **options)
-        from fastdeploy_vl.plugin.runner import Runner
+        from fastdeploy_vl.plugin.model_setup import set_up
+        from fastdeploy_vl.plugin.paddleocr_vl import PaddleOcrVlRunner
+        from fastdeploy_vl.plugin.runner import OwnModelRunner
 
-        return Runner(fd_config=fd_config, **options)
+        runner = PaddleOcrVlRunner if architecture == NATIVE_ARCHITECTURE else OwnModelRunner
+        return runner(set_up(fd_config), fd_config=fd_config, **options)
 
     return create
 

@@ -14,17 +14,20 @@ from fastdeploy_vl.errors import CheckpointError, FastDeployVLError
 from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.flat_config import ARCHITECTURE, DEFAULT_DTYPE, flat_config
 
+NATIVE_ARCHITECTURE = "PaddleOCRVLForConditionalGeneration"
+SERVED_ARCHITECTURES = (ARCHITECTURE, NATIVE_ARCHITECTURE)
 IMAGES_KEY = "fastdeploy_vl_images"  # in a request's multimodal_inputs
 
 _LINKED = (".json", ".jinja", ".safetensors", ".bin")
 _OWN = ("config.json", CHECKSUMS)  # the checksums cover the source's config, and not ours
 
 
-def is_prepared(folder: str) -> bool:
+def architecture_of(folder: str | Path) -> str | None:
     try:
-        return read_json(Path(folder) / "config.json").get("architectures") == [ARCHITECTURE]
+        listed = read_json(Path(folder) / "config.json").get("architectures")
     except CheckpointError:
-        return False
+        return None
+    return str(listed[0]) if isinstance(listed, list) and listed else None
 
 
 def is_native(checkpoint: Checkpoint) -> bool:
@@ -33,11 +36,16 @@ def is_native(checkpoint: Checkpoint) -> bool:
 
 
 def check_servable(checkpoint: Checkpoint) -> None:
-    """Refuses the converted folders that only the predictor runs."""
+    """Refuses the folders that only the predictor runs."""
     if checkpoint.converted and is_native(checkpoint):
         raise CheckpointError(
             f"{checkpoint.folder} was converted, but FastDeploy runs PaddleOCR-VL itself and reads only "
             "Hugging Face's layout: give it the original checkpoint"
+        )
+    if is_native(checkpoint) and checkpoint.config.get("torch_dtype") != "bfloat16":
+        raise CheckpointError(
+            "FastDeploy's PaddleOCR-VL needs a checkpoint as its makers publish it, with a torch_dtype of "
+            f"bfloat16 in config.json, and {checkpoint.folder} is not one; --engine embedded runs it"
         )
     if checkpoint.quantization:
         raise CheckpointError(

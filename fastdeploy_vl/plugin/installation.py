@@ -7,11 +7,12 @@ from pathlib import Path
 from fastdeploy_vl.errors import FastDeployVLError
 
 RELEASE = "2.6"
+SERVER = "fastdeploy.entrypoints.openai.api_server"
 _HOW_TO_INSTALL = f"install fastdeploy-gpu {RELEASE} from Paddle's own index, as docs/fastdeploy.md shows"
 
 
-def check_fastdeploy() -> None:
-    """The plugin overrides private methods, so any other release is refused."""
+def check_fastdeploy() -> str:
+    """Gives its version. The plugin overrides private methods, so any other release is refused."""
     spec = importlib.util.find_spec("fastdeploy")
     if spec is None or spec.origin is None:
         raise FastDeployVLError(f"FastDeploy is not installed: {_HOW_TO_INSTALL}")
@@ -24,6 +25,7 @@ def check_fastdeploy() -> None:
     version = _version(folder)
     if version.split(".")[:2] != RELEASE.split("."):
         raise FastDeployVLError(f"FastDeploy {version} is unsupported: {_HOW_TO_INSTALL}")
+    return version
 
 
 def _version(folder: Path) -> str:

@@ -1,5 +1,6 @@
 """The decoder's kit of FastDeploy's layers, which bring tensor parallelism and quantization."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from fastdeploy.model_executor.layers.linear import (
     RowParallelLinear,
 )
 from fastdeploy.model_executor.layers.normalization import RMSNorm
+from fastdeploy.model_executor.layers.quantization import weight_only
 from paddle import nn
 
 from fastdeploy_vl.dtypes import Array
@@ -137,3 +139,14 @@ class FastDeployKit:
     def _ragged(*sizes: int) -> bool:
         """A matrix that the quantized kernels cannot tile stays in 16 bits."""
         return any(size % QUANTIZED_MULTIPLE for size in sizes)
+
+
+def keep_group_sizes_apart(model: nn.Layer) -> None:
+    """On Hopper FastDeploy picks a group size for each layer, but keeps only the last, in a shared config."""
+    for layer in model.sublayers():
+        method = getattr(layer, "quant_method", None)
+        if method and isinstance(method, weight_only.MacheteWeightOnlyLinearMethod):
+            method.quant_config = copy.copy(method.quant_config)
+            method.quant_config.group_size = weight_only.query_machete_supported_group_size(
+                layer.weight_shape[0]
+            )

@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,15 @@ from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.models.family import Family
-from fastdeploy_vl.models.flat_config import PLUGIN_NAME
+from fastdeploy_vl.models.flat_config import ARCHITECTURE, DEFAULT_DTYPE, PLUGIN_NAME, served_decoder
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.ops.step import BLOCK_SIZE
-from fastdeploy_vl.plugin.folder import check_servable, is_native, is_prepared, prepare_folder
+from fastdeploy_vl.plugin.choice import Deployment, choose
+from fastdeploy_vl.plugin.folder import architecture_of, check_servable, is_native, prepare_folder
+from fastdeploy_vl.plugin.installation import SERVER
+from fastdeploy_vl.protocol.limits import REQUEST_LIMITS
 from fastdeploy_vl.validation import brief
 
-SERVER = "fastdeploy.entrypoints.openai.api_server"
 PUBLISHED = (
     "deepseek-ai/deepseek-vl2-tiny",
     "deepseek-ai/deepseek-vl2-small",
@@ -54,7 +56,9 @@ def shipped_config(model: str) -> Path | None:
     return folder / f"{model.lower().partition('/')[2]}.yaml"
 
 
-def plan_launch(model: str, flags: Sequence[str], access: ImageAccess, dtype: str = "auto") -> Launch:
+def plan_launch(
+    model: str, flags: Sequence[str], access: ImageAccess, dtype: str = "auto", **limits: int
+) -> Launch:
     """Prepares the folder. `flags` are FastDeploy's: they win over the YAML, and that over our defaults."""
     if dtype not in _DTYPES:
         raise InputError(f"--dtype must be one of {', '.join(_DTYPES)}, not {brief(dtype)}")
@@ -72,23 +76,43 @@ def plan_launch(model: str, flags: Sequence[str], access: ImageAccess, dtype: st
         "served_model_name": model,
         "max_model_len": max(context // BLOCK_SIZE, 1) * BLOCK_SIZE,
     }
+    _check_deployment(family, dtype, lambda key: _setting(flags, settings, key))
     command = [sys.executable, "-m", SERVER, "--model", str(_served_folder(family, dtype))]
     if config and own_config is None:
         command += ["--config", str(config)]
     for key, value in defaults.items():
         if settings.get(key) in (None, "") and _flag(flags, key) is None:
             command += [f"--{key.replace('_', '-')}", str(value)]
-    return Launch(_variables(family, access), [*command, *flags])
+    variables = _variables(family, access) | {
+        REQUEST_LIMITS[name]: str(most) for name, most in limits.items()
+    }
+    if _setting(flags, settings, "enable_logprob"):
+        variables["FD_USE_GET_SAVE_OUTPUT_V1"] = "1"  # they do not fit the messages of its default queue
+    return Launch(variables, [*command, *flags])
+
+
+def _check_deployment(family: Family, dtype: str, setting: Callable[[str], Any]) -> None:
+    """Refuses at once what flags rule out. The worker checks again, with the GPU and its whole config."""
+    sizes = [str(setting(f"{kind}_parallel_size") or 1) for kind in ("tensor", "data")]
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise InputError(f"the parallel sizes must be whole numbers of at least 1, not {' and '.join(sizes)}")
+    ranks, copies = map(int, sizes)
+    deployment = Deployment(
+        dtype=DEFAULT_DTYPE if dtype == "auto" else dtype,
+        tensor_parallel=ranks,
+        expert_parallel=ranks * copies if setting("enable_expert_parallel") else 1,
+        quantized=setting("quantization") in ("wint8", "wint4"),
+        native=is_native(family.checkpoint),
+    )
+    choose(served_decoder(family.decoder), deployment, ())
 
 
 def _served_folder(family: Family, dtype: str) -> Path:
     folder = family.checkpoint.folder.absolute()
     if is_native(family.checkpoint):
-        if dtype != "auto":
-            raise InputError("FastDeploy runs PaddleOCR-VL itself, in the checkpoint's dtype: omit --dtype")
         return folder
     if dtype == "auto":
-        return folder if is_prepared(str(folder)) else prepare_folder(family)
+        return folder if architecture_of(folder) == ARCHITECTURE else prepare_folder(family)
     return prepare_folder(family, dtype)
 
 
@@ -98,6 +122,13 @@ def _variables(family: Family, access: ImageAccess) -> dict[str, str]:
     if isinstance(family.decoder.attention, LatentHeads):
         variables["FD_ATTENTION_BACKEND"] = "MLA_ATTN"
     return variables | access.environment()
+
+
+def _setting(flags: Sequence[str], settings: Mapping[str, Any], key: str) -> Any:
+    """From the flags, or else the YAML. A flag named `enable_...` takes no value."""
+    if (value := _flag(flags, key)) is None:
+        return settings.get(key)
+    return key.startswith("enable_") or value
 
 
 def _flag(flags: Sequence[str], key: str) -> str | None:

@@ -14,13 +14,12 @@ from fastdeploy_vl.layers.dense import Embedding
 from fastdeploy_vl.layers.loading import check_shapes, expected_shapes, load_weights
 from fastdeploy_vl.models.decoder import Decoder, MixtureOfExperts
 from fastdeploy_vl.models.flat_config import ARCHITECTURE, PLUGIN_NAME
-from fastdeploy_vl.ops import native, trust
+from fastdeploy_vl.ops import trust
 from fastdeploy_vl.plugin.attention import PluginStep, StepBuffers
-from fastdeploy_vl.plugin.kit import FastDeployKit
+from fastdeploy_vl.plugin.images import ImageRows
+from fastdeploy_vl.plugin.kit import FastDeployKit, keep_group_sizes_apart
 from fastdeploy_vl.plugin.model_setup import ModelSetup
 from fastdeploy_vl.plugin.towers import use_paddle_flash_attention
-
-ImageRows = tuple[Tensor, Tensor]  # which packed rows, and their features
 
 
 @support_graph_optimization
@@ -60,11 +59,8 @@ class VisionLanguageModel(ModelForCasualLM):
         self.head = kit.column_linear(config.head, config.hidden, config.vocab_size, quantize=False)
         self.image_encoder = setup.family.image_encoder(setup.placement)
         self.sources = kit.sources
-        device = setup.placement.device
-        lacks_ours = native.chosen_kernels() == "fastdeploy" or (
-            device != "cpu" and not trust.vet(device).get("varlen_attention")
-        )
-        if lacks_ours and (device == "cpu" or setup.placement.activations.itemsize == 2):
+        keep_group_sizes_apart(self)
+        if not trust.vet(setup.placement.device).get("varlen_attention"):
             use_paddle_flash_attention(self.image_encoder)
 
     @classmethod
@@ -84,10 +80,13 @@ class VisionLanguageModel(ModelForCasualLM):
         raise FastDeployVLError("this model needs --load-choices default_v1")
 
     def forward(self, inputs: dict[str, Any], forward_meta: Any) -> Tensor:
+        ids, images = inputs["ids_remove_padding"], inputs.get("image_features")
+        if not ids.shape[0]:
+            self.empty_input_forward(forward_meta)
+            return paddle.zeros([0, self.setup.decoder.hidden])
         if self.trunk.step_buffers:
             self.trunk.step_buffers.update(forward_meta)
-        ids = inputs["ids_remove_padding"]
-        return self.trunk(ids_remove_padding=ids, forward_meta=forward_meta, images=inputs.get("image_rows"))
+        return self.trunk(ids_remove_padding=ids, forward_meta=forward_meta, images=images)
 
     def compute_logits(self, hidden_states: Tensor, forward_meta: Any = None) -> Tensor:
         """Rows that pad the vocabulary are not masked, since the makers' softmax counts them."""

@@ -1,6 +1,7 @@
 """FastDeploy's input processor, over a family's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from fastdeploy.engine.request import ImagePosition
@@ -8,33 +9,30 @@ from fastdeploy.input.text_processor import TextProcessor
 from transformers import PreTrainedTokenizerFast
 
 from fastdeploy_vl.checkpoint.files import read_text
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.errors import FastDeployVLError, InputError
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.messages import parse_messages
 from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.plugin.exchange import CURRENT_EXCHANGE, Admitted, Exchange
+from fastdeploy_vl.plugin.fields import reply_length, reply_rules, sampling_fields, token_ids
 from fastdeploy_vl.plugin.folder import IMAGES_KEY, check_servable
-from fastdeploy_vl.validation import brief, whole_number
+from fastdeploy_vl.plugin.guided import GUIDED_FIELDS
+from fastdeploy_vl.plugin.replies import RULES_KEY, RuledReply
+from fastdeploy_vl.protocol.limits import ServerLimits
+from fastdeploy_vl.validation import brief
 
-
-class _Tokenizer(PreTrainedTokenizerFast):
-    hidden_ids: frozenset[int] = frozenset()
-
-    def decode_token(self, ids: Sequence[int], context: int, read: int) -> tuple[str, int, int]:
-        """The text that ids[read:] add, or none while a character is incomplete, and the next offsets."""
-        before, after = (
-            self.backend_tokenizer.decode(
-                [i for i in part if i >= 0 and i not in self.hidden_ids], skip_special_tokens=False
-            )
-            for part in (ids[context:read], ids[context:])
-        )
-        if len(after) <= len(before) or after.endswith("\ufffd"):
-            return "", context, read
-        return after[len(before) :], read, len(ids)
+# What has been dealt with once a request is admitted. FastDeploy must not act on it as well.
+_SPENT = (
+    *GUIDED_FIELDS,
+    *("guided_decoding", "stop", "stop_token_ids", "stop_seqs_len", "bad_words", "bad_words_token_ids"),
+    *("messages", "prompt", "multimodal_data", "response_max_tokens", "reasoning_max_tokens"),
+)
+_IDLE_TEMPLATE_OPTIONS = ("chat_template", "enable_thinking")
 
 
 class InputProcessor(TextProcessor):
-    """Prompts are ours. Sampling defaults, stop words and streaming are FastDeploy's."""
+    """Prompts, stops and text are ours. The defaults of sampling are FastDeploy's."""
 
     def __init__(
         self,
@@ -44,19 +42,24 @@ class InputProcessor(TextProcessor):
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         enable_mm_runtime: bool = True,
     ) -> None:
+        if reasoning_parser_obj or tool_parser_obj:
+            raise InputError("this model neither reasons nor calls tools: start it without their parsers")
         family = open_family(model_name_or_path)
         check_servable(family.checkpoint)
+        self.limits = ServerLimits.from_environment()
         self._processor, self._vocab_size = family.processor(), family.decoder.vocab_size
         self._processor.options = self._processor.with_overrides(mm_processor_kwargs)
         self._processor.access = ImageAccess.from_environment()
+        self._processor.limit_pixels(self.limits.max_image_pixels)
         self._takes_images = enable_mm_runtime
         template = family.checkpoint.folder / "chat_template.jinja"  # which FastDeploy puts in every request
         self._own_template = read_text(template).split() if template.exists() else None
-        super().__init__(model_name_or_path, "auto", reasoning_parser_obj, tool_parser_obj)
+        self._offline = Exchange()  # for `fastdeploy.LLM`
+        super().__init__(model_name_or_path)
         self.eos_token_ids = sorted(self._processor.stop_ids)
         self.eos_token_id_len = len(self.eos_token_ids)
 
-    def _load_tokenizer(self) -> _Tokenizer:
+    def _load_tokenizer(self) -> PreTrainedTokenizerFast:
         """From ours, which has the tokens that the files may lack. The class they name tokenizes wrongly."""
         own = self._processor.tokenizer
         roles = {
@@ -66,60 +69,132 @@ class InputProcessor(TextProcessor):
         }
         roles.setdefault("eos_token", own.decode([min(self._processor.stop_ids)]))
         roles.setdefault("pad_token", roles["eos_token"])
-        tokenizer = _Tokenizer(tokenizer_object=own.backend, **roles)
-        tokenizer.hidden_ids = own.special_ids - self._processor.kept_ids
-        return tokenizer
+        return PreTrainedTokenizerFast(tokenizer_object=own.backend, **roles)
 
-    def process_request_dict(self, request: dict[str, Any], max_model_len: int, **options: Any) -> Any:
-        completion = self._token_ids(request.get("completion_token_ids") or [])
-        room = max_model_len - len(completion)  # the base method would cut a longer prompt
-        prompt = self._prompt(request, room)
+    def admit(self, request: Mapping[str, Any], context: int) -> Admitted:
+        """All that can fail or take long. Any thread may call it."""
+        fields = {name: value for name, value in request.items() if value is not None}
+        fields.setdefault("top_p", 1.0)
+        sampling = sampling_fields(self._apply_default_parameters(fields), self._vocab_size)
+        begun = token_ids("completion_token_ids", fields.get("completion_token_ids", ()), self._vocab_size)
+        prompt = self._prompt(fields, context - len(begun))
         if prompt.images and not self._takes_images:
             raise InputError("this server was started for text only")
-        request["prompt_token_ids"] = list(prompt.token_ids)
-        request["multimodal_data"] = None
-        # With these keys alone the scheduler may cut through an image, and the prefix cache tells them apart.
-        request["multimodal_inputs"] = (
-            {
-                IMAGES_KEY: prompt.images,
-                "mm_positions": [
-                    ImagePosition(image.start, image.end - image.start) for image in prompt.images
-                ],
-                "mm_hashes": [image.key.hex() for image in prompt.images],
-                "num_input_image_tokens": sum(len(image.rows) for image in prompt.images),
-            }
-            if prompt.images
-            else None
+        ids = prompt.token_ids + begun
+        length = reply_length(fields, context - len(ids))
+        rules = reply_rules(fields, self._processor.tokenizer, self._vocab_size, length)
+        others = {
+            name: value
+            for name, value in fields.get("logits_processors_args", {}).items()
+            if name not in ("logit_bias", RULES_KEY)
+        }
+        task = sampling | {
+            "prompt_token_ids": ids,
+            "multimodal_inputs": _multimodal_inputs(prompt),
+            "eos_token_ids": self.eos_token_ids,
+            "max_tokens": length,
+            "min_tokens": min(rules.min_tokens, 1, length - 1),
+            "logits_processors_args": others | ({RULES_KEY: asdict(rules)} if rules.steer else {}),
+        }
+        return Admitted(task, rules, rules.compile_grammar(self._processor))
+
+    def process_request_dict(self, request: dict[str, Any], max_model_len: int, **_options: Any) -> Any:
+        """Over HTTP the gate has admitted it, and FastDeploy wants it changed in place."""
+        if exchange := CURRENT_EXCHANGE.get():
+            admitted = exchange.prompts.pop(0)
+            name, _, number = request["request_id"].rpartition("_")
+            choices = request.get("n", 1)
+            ids = [f"{name}_{int(number) * choices + choice}" for choice in range(choices)]
+        else:
+            exchange, admitted, request = self._offline, self.admit(request, max_model_len), dict(request)
+            ids = [request["request_id"]]
+        for name in _SPENT:
+            request.pop(name, None)
+        request.update(admitted.task)
+        for name in ids:
+            reply = RuledReply(admitted.rules, self._processor, admitted.grammar and admitted.grammar.copy())
+            exchange.replies[name] = reply, request["max_tokens"]
+        return request
+
+    def process_response_dict(self, response: dict[str, Any], **options: Any) -> dict[str, Any]:
+        """Fills in the new text when streaming, and otherwise all of it at the end."""
+        exchange, interrupted = CURRENT_EXCHANGE.get() or self._offline, response.get("error_msg")
+        if response.get("error_code", 200) != 200:
+            if not any(word in str(interrupted) for word in ("Aborted", "PD Error")):  # finish reasons
+                self._fail(exchange, FastDeployVLError(f"FastDeploy's engine failed: {interrupted}"))
+            return response
+        (reply, length), outputs = exchange.replies[response["request_id"]], response["outputs"]
+        text = "".join(map(reply.add, outputs["token_ids"]))
+        if response["finished"]:
+            del exchange.replies[response["request_id"]]
+            rest = reply.flush()
+            text = text + rest if options.get("stream", True) else reply.text
+            if len(reply.token_ids) < length and not interrupted:
+                try:
+                    reply.check_complete()
+                except InputError as error:
+                    self._fail(exchange, error)
+        outputs.update(text=text, completion_tokens=text, skipped=False, tool_calls=None)
+        if options.get("stream", True):
+            outputs["reasoning_content"] = ""
+        return response
+
+    process_response_dict_streaming = process_response_dict
+
+    def _fail(self, exchange: Exchange, error: Exception) -> None:
+        """FastDeploy's server would answer with a traceback, or with an empty reply. The gate does better."""
+        if exchange is self._offline:
+            raise error
+        exchange.failure = error
+
+    def _prompt(self, fields: Mapping[str, Any], context: int) -> Prompt:
+        processor, overrides = self._processor, fields.get("mm_processor_kwargs")
+        text, messages = fields.get("prompt"), fields.get("messages")
+        ids = fields.get("prompt_token_ids") or (text if isinstance(text, list) else None)
+        turns, images = (
+            parse_messages(messages, processor.marker) if messages else ([], _listed_images(fields))
         )
-        if request.get("top_p") is None:
-            request["top_p"] = 1.0  # FastDeploy's default is 0.7
-        return super().process_request_dict(request, max_model_len, **options)
-
-    def _prompt(self, request: Mapping[str, Any], context: int) -> Prompt:
-        processor, overrides = self._processor, request.get("mm_processor_kwargs")
-        text, messages = request.get("prompt"), request.get("messages")
-        ids = request.get("prompt_token_ids") or (text if isinstance(text, list) else None)
-        if messages and not ids and not text:
-            template = (request.get("chat_template_kwargs") or {}).get("chat_template")
-            if request.get("tools") or (template and template.split() != self._own_template):
-                raise InputError(
-                    "tools and other chat templates are unsupported: the model's own format is used"
-                )
-            return processor.from_messages(messages, overrides, context)
-        images = parse_messages(messages, processor.marker)[1] if messages else _listed_images(request)
+        if len(images) > (most := self.limits.max_images):
+            raise InputError(f"there are {len(images)} images, and the limit is {most} (--max-images)")
         if ids:
-            return processor.from_ids(self._token_ids(ids), images, overrides, context)
-        if not isinstance(text, str):
+            return processor.from_ids(
+                token_ids("the token ids", ids, self._vocab_size), images, overrides, context
+            )
+        if isinstance(text, str):
+            return processor.from_text([text], images, overrides, context)
+        if not turns:
             raise InputError("the request needs messages, a prompt or prompt_token_ids")
-        return processor.from_text([text], images, overrides, context)
+        self._check_own_format(fields)
+        return processor.from_text(processor.render(turns), images, overrides, context)
 
-    def _token_ids(self, ids: Sequence[Any]) -> list[int]:
-        """One outside the vocabulary would take the worker down."""
-        return [whole_number("each token id", token, 0, self._vocab_size - 1) for token in ids]
+    def _check_own_format(self, fields: Mapping[str, Any]) -> None:
+        options = fields.get("chat_template_kwargs", {})
+        template = fields.get("chat_template") or options.get("chat_template")
+        others = {name: value for name, value in options.items() if name not in _IDLE_TEMPLATE_OPTIONS}
+        if (
+            fields.get("tools")
+            or (template and str(template).split() != self._own_template)
+            or others not in ({}, {"add_generation_prompt": True})
+        ):
+            raise InputError(
+                "the model's own format is used: tools, other chat templates and their options are not"
+            )
 
 
-def _listed_images(request: Mapping[str, Any]) -> list[Any]:
-    data = request.get("multimodal_data") or {}
+def _multimodal_inputs(prompt: Prompt) -> dict[str, Any] | None:
+    """With these keys alone the scheduler may cut through an image, and the prefix cache tells them apart."""
+    if not prompt.images:
+        return None
+    return {
+        IMAGES_KEY: prompt.images,
+        "mm_positions": [ImagePosition(image.start, image.end - image.start) for image in prompt.images],
+        "mm_hashes": [image.key.hex() for image in prompt.images],
+        "num_input_image_tokens": sum(len(image.rows) for image in prompt.images),
+    }
+
+
+def _listed_images(fields: Mapping[str, Any]) -> list[Any]:
+    data = fields.get("multimodal_data") or {}
     if not isinstance(data, Mapping) or any(value for kind, value in data.items() if kind != "image"):
         raise InputError(f"multimodal_data takes only 'image', not {brief(data)}")
     images = data.get("image") or []

@@ -1,33 +1,127 @@
-"""FastDeploy's GPU runner, with our images and 1D positions."""
+"""FastDeploy's GPU runner, with our images and requests' rules."""
 
 from typing import Any
 
 import numpy as np
 import paddle
 from fastdeploy.engine.request import RequestType
+from fastdeploy.model_executor.pre_and_post_process import async_set_value
 from fastdeploy.worker.gpu_model_runner import GPUModelRunner
 from paddle import Tensor
 
 from fastdeploy_vl.arrays import to_tensor
-from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.inputs.prompt import Prompt
-from fastdeploy_vl.models.encoder import alone
+from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
+from fastdeploy_vl.models.encoder import ImageEncoder, alone
 from fastdeploy_vl.models.features import FEATURE_CACHE_BYTES, ImageFeatures
 from fastdeploy_vl.plugin.folder import IMAGES_KEY
-from fastdeploy_vl.plugin.model_setup import set_up
+from fastdeploy_vl.plugin.images import Chunk, StepImages
+from fastdeploy_vl.plugin.model_setup import ModelSetup
 from fastdeploy_vl.plugin.overrides import overridden
+from fastdeploy_vl.plugin.steering import Steering
 from fastdeploy_vl.plugin.towers import RankShare
+from fastdeploy_vl.protocol.limits import ServerLimits
 
 
 class Runner(GPUModelRunner):
-    def __init__(self, fd_config: Any, **options: Any) -> None:
-        self._setup = fd_config.fastdeploy_vl_setup = set_up(fd_config)
+    """What all families need."""
+
+    image_encoder: ImageEncoder
+
+    def __init__(self, setup: ModelSetup, **options: Any) -> None:
+        super().__init__(**options)
+        self._setup, self._processor = setup, setup.family.processor()
+        self._steering = Steering(self._processor)
+        self.share_inputs["logits_processors"].append(self._steering)
+
+    def _use_encoder(self, encoder: ImageEncoder) -> None:
+        placement, parallel = self._setup.placement, self.parallel_config
+        share = RankShare(parallel, self._setup.decoder.hidden, placement.activations.name)
+        features = ImageFeatures(encoder, placement, share if parallel.tensor_parallel_size > 1 else alone)
+        self.image_encoder = encoder
+        self._images = StepImages(features, self.scheduler_config.max_num_batched_tokens)
+
+    def _for_encoder(self, image: PromptImage) -> PromptImage:
+        return image
+
+    def profile_run(self) -> None:
+        """Makes the peak of memory include the encoder's fullest pass, and the features that are kept."""
+        context, pixels = self.model_config.max_model_len, ServerLimits.from_environment().max_image_pixels
+        largest = self._for_encoder(self._processor.largest_image(context, pixels))
+        # A request's own, a step's, and those of the images that are encoded together.
+        rows = context + 3 * self.scheduler_config.max_num_batched_tokens
+        row_bytes = self._setup.decoder.hidden * self._setup.placement.activations.itemsize
+        features = paddle.empty([FEATURE_CACHE_BYTES + rows * row_bytes], "uint8")
+        inputs = {name: to_tensor(array, paddle.get_device()) for name, array in largest.inputs.items()}
+        self.image_encoder.encode([inputs] * self.image_encoder.images_per_pass(inputs))
+        super().profile_run()
+        del features
+
+    def _dummy_prefill_inputs(
+        self, input_length_list: list[int], max_dec_len_list: list[int], block_num: int
+    ) -> None:
+        """FastDeploy gives each dummy prompt blocks of its own, even where the cache has fewer."""
+        super()._dummy_prefill_inputs(input_length_list, max_dec_len_list, block_num)
+        count = len(input_length_list)
+        blocks = np.arange(count * block_num, dtype=np.int32).reshape(count, block_num) % self.num_gpu_blocks
+        self.share_inputs["block_tables"][:count, :block_num] = blocks
+
+    def _process_mm_features(self, request_list: list[Any]) -> None:
+        """FastDeploy calls this once it has put the scheduler's tasks into its slots."""
+        chunks = []
+        for request in request_list:
+            kind = request.task_type.value
+            if kind in (RequestType.DECODE.value, RequestType.EXTEND.value):
+                continue
+            self._steering.forget(request.idx)
+            if kind != RequestType.PREFILL.value:  # preempted or aborted: it holds little but the slot
+                self._images.forget(request.idx)
+                continue
+            if request.prefill_end_index >= request.num_total_tokens:
+                self._begin_decoding(request)
+            images = tuple(map(self._for_encoder, (request.multimodal_inputs or {}).get(IMAGES_KEY, ())))
+            chunks.append(
+                Chunk(request.idx, Prompt([], images), request.prefill_start_index, request.prefill_end_index)
+            )
+        self._images.add(chunks)
+
+    def _begin_decoding(self, request: Any) -> None:
+        self._steering.follow(request)
+        slot, reply, prompt = (
+            slice(request.idx, request.idx + 1),
+            request.output_token_ids,
+            len(request.prompt_token_ids),
+        )
+        # FastDeploy gives all of a request's choices one seed, and restarts it after a preemption.
+        number = request.request_id.rpartition("_")[2]
+        choice = int(number) % request.get("n") if number.isdecimal() else 0
+        seed = request.get("seed") + (choice << 32) + len(reply) * self.increment_value
+        async_set_value(self.share_inputs["infer_seed"][slot], [seed])
+        if reply:
+            # It also counts a preempted reply twice, and so writes later tokens past the slot's history.
+            async_set_value(self.share_inputs["prompt_lens"][slot], [prompt])
+            async_set_value(
+                self.share_inputs["token_ids_all"][slot, prompt + 1 : prompt + 1 + len(reply)], reply
+            )
+
+    def _execute(self, model_inputs: dict[str, Any] | None) -> Any:
+        if model_inputs:
+            model_inputs["image_features"] = self._images.take(self.share_inputs["cu_seqlens_q"])
+        return super()._execute(model_inputs)
+
+    def _save_model_output(self, model_output_data: Any, sampler_output: Any) -> None:
+        self._steering.advance(self.share_inputs["sampled_token_ids"])
+        super()._save_model_output(model_output_data, sampler_output)
+
+
+class OwnModelRunner(Runner):
+    """For the families that run on our model, with 1D positions."""
+
+    def __init__(self, setup: ModelSetup, fd_config: Any, **options: Any) -> None:
+        fd_config.fastdeploy_vl_setup = setup
         # As a text runner: the multimodal one knows only FastDeploy's towers, and wants 3D positions.
         with overridden(fd_config.model_config, enable_mm=False):
-            super().__init__(fd_config=fd_config, **options)
+            super().__init__(setup, fd_config=fd_config, **options)
         self.share_inputs["rope_emb"] = self._rope_table()
-        self._held: dict[int, dict[bytes, Tensor]] = {}  # by slot: features that later chunks need
-        self._pending: dict[int, list[tuple[Array, Tensor]]] = {}  # by slot: the next step's
 
     def _rope_table(self) -> Tensor:
         """[2, 1, positions, 1, head_dim], for rotating halves. The default is made for pairs."""
@@ -37,45 +131,4 @@ class Runner(GPUModelRunner):
 
     def load_model(self) -> None:
         super().load_model()
-        placement, parallel = self._setup.placement, self.parallel_config
-        share = RankShare(parallel, self._setup.decoder.hidden, placement.activations.name)
-        self._images = ImageFeatures(
-            self.model.image_encoder, placement, share if parallel.tensor_parallel_size > 1 else alone
-        )
-
-    def profile_run(self) -> None:
-        """Makes the peak of memory include the largest image, and full caches of features."""
-        largest = self._setup.family.processor().largest_image(self.model_config.max_model_len)
-        caches = paddle.empty([2 * FEATURE_CACHE_BYTES], "uint8")  # the shared one, and as much for requests
-        inputs = {name: to_tensor(array, paddle.get_device()) for name, array in largest.items()}
-        self.model.image_encoder.encode([inputs])
-        super().profile_run()
-        del caches
-
-    def _process_mm_features(self, request_list: list[Any]) -> None:
-        for request in request_list:
-            if request.task_type.value in (RequestType.DECODE.value, RequestType.EXTEND.value):
-                continue
-            held = self._held.pop(request.idx, {})
-            self._pending.pop(request.idx, None)
-            if request.task_type.value != RequestType.PREFILL.value:
-                continue  # preempted or aborted: such a task holds little more than the slot
-            if images := (request.multimodal_inputs or {}).get(IMAGES_KEY):
-                prompt = Prompt([], images)
-                start, end = request.prefill_start_index, request.prefill_end_index
-                self._images.provide(held, prompt.images_in(start, end))
-                self._pending[request.idx] = [
-                    (rows - start, part) for rows, part in prompt.take_features(held, start, end)
-                ]
-                self._held[request.idx] = held
-
-    def _execute(self, model_inputs: dict[str, Any] | None) -> Any:
-        if model_inputs and any(self._pending.values()):
-            starts, rows, features = self.share_inputs["cu_seqlens_q"].flatten(), [], []
-            for slot, parts in self._pending.items():
-                start = starts[self.share_inputs.get_index_by_batch_id(slot)]
-                rows += [to_tensor(own.astype(np.int32), paddle.get_device()) + start for own, _ in parts]
-                features += [part for _, part in parts]
-            model_inputs["image_rows"] = paddle.concat(rows), paddle.concat(features)
-        self._pending = {}
-        return super()._execute(model_inputs)
+        self._use_encoder(self.model.image_encoder)

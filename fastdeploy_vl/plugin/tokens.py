@@ -5,7 +5,7 @@ from typing import Any
 from fastdeploy.engine.request import RequestStatus
 from fastdeploy.output.token_processor import TokenProcessor
 
-from fastdeploy_vl.models.flat_config import ARCHITECTURE
+from fastdeploy_vl.plugin.folder import SERVED_ARCHITECTURES
 
 
 class PreemptibleTokenProcessor(TokenProcessor):
@@ -13,7 +13,7 @@ class PreemptibleTokenProcessor(TokenProcessor):
 
     def _process_per_token(self, task: Any, *arguments: Any, **options: Any) -> Any:
         if (
-            self.cfg.model_config.architectures[0] == ARCHITECTURE
+            self.cfg.model_config.architectures[0] in SERVED_ARCHITECTURES
             and task.status == RequestStatus.RUNNING_PREFILL
         ):
             task.status = RequestStatus.RUNNING_DECODE

@@ -14,8 +14,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fastdeploy_vl import __version__
+from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.server.chat import ChatCompletions
-from fastdeploy_vl.server.errors import ApiError
 from fastdeploy_vl.server.model import ServedModel
 from fastdeploy_vl.server.page import page_routes
 from fastdeploy_vl.server.protocol import ChatRequest

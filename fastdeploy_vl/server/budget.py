@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from fastdeploy_vl.server.errors import ApiError
+from fastdeploy_vl.protocol.errors import ApiError
 
 
 class Budget:

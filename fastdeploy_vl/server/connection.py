@@ -9,9 +9,10 @@ import pydantic_core
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
-from fastdeploy_vl.server import limits
+from fastdeploy_vl.protocol import limits
+from fastdeploy_vl.protocol.body import too_large
+from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.server.budget import Share
-from fastdeploy_vl.server.errors import ApiError
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -38,16 +39,15 @@ class Connection:
         foreign = "origin" in headers and not headers.get("content-type", "").startswith("application/json")
         if foreign or headers.get("content-encoding", "identity") != "identity":
             raise ApiError(415, "the body must be uncompressed application/json")
-        too_large = ApiError(413, f"the body is too large: the limit is {most:,} bytes (--max-body-bytes)")
         if int(headers.get("content-length", 0)) > most:
-            raise too_large
+            raise too_large(most)
         chunks, size, more = [], 0, True
         deadline = monotonic() + limits.IDLE_SECONDS
         while more:
             message = await self._receive_by(deadline)
             chunks.append(chunk := message.get("body", b""))
             if (size := size + len(chunk)) > most:
-                raise too_large
+                raise too_large(most)
             held.take(len(chunk))
             more = message.get("more_body", False)
             # Bytes buy time, but a fast start cannot pay for a trickle later.

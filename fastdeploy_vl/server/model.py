@@ -15,10 +15,10 @@ from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.inputs.vocabulary import token_bytes
 from fastdeploy_vl.params import SamplingParams
 from fastdeploy_vl.predictor import Predictor
+from fastdeploy_vl.protocol.errors import ApiError
+from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.reply import Piece
 from fastdeploy_vl.server.budget import Budget, Share
-from fastdeploy_vl.server.errors import ApiError
-from fastdeploy_vl.server.limits import ServerLimits
 from fastdeploy_vl.server.protocol import ChatRequest
 
 _DOWNLOADS = 64  # at once; they mostly wait, so a slow host holds up no decoding

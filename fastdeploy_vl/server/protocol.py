@@ -3,38 +3,12 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
-import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fastdeploy_vl.params import SamplingParams
-from fastdeploy_vl.server.errors import ApiError
-from fastdeploy_vl.server.limits import MAX_CHOICES, MAX_JSON_COMMAS, MAX_JSON_DEPTH, MAX_TOP_LOGPROBS
-from fastdeploy_vl.validation import brief, depth_exceeds
-
-# These cannot change an answer.
-_IGNORED = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"),
-    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "prediction"),
-}
-# Fields of OpenAI, FastDeploy and vLLM that we lack, with the values that ask for nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "logit_bias": ({},),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "best_of": (1,),
-    "min_tokens": (0,),
-    "echo": (False,),
-    "use_beam_search": (False,),
-    "include_stop_str_in_output": (False,),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "chat_template_kwargs": ({},),
-    "bad_words": ([],),
-}
+from fastdeploy_vl.protocol.body import asked_fields, invalid, load_object
+from fastdeploy_vl.protocol.errors import ApiError
+from fastdeploy_vl.protocol.limits import MAX_CHOICES, MAX_TOP_LOGPROBS
 
 
 class _Body(BaseModel):
@@ -93,33 +67,7 @@ class ChatRequest(_Body):
 
 
 def parse_request(body: bytes) -> ChatRequest:
-    values = _load_json(body)
-    if not isinstance(values, dict):
-        raise ApiError(400, f"the body must be a JSON object, not {brief(values)}")
-    asked = {k: v for k, v in values.items() if k not in _IGNORED and v not in _NEUTRAL.get(k, ())}
     try:
-        return ChatRequest.model_validate(asked)
+        return ChatRequest.model_validate(asked_fields(load_object(body)))
     except ValidationError as failure:
-        first = failure.errors()[0]
-        field = ".".join(map(str, first["loc"]))[:200]
-        if first["type"] == "extra_forbidden":
-            raise ApiError(400, f"{brief(field)} is not supported", "unsupported_parameter", field) from None
-        got = "" if first["type"] == "missing" else f" (got {brief(first['input'])})"
-        raise ApiError(400, f"{field}: {first['msg']}{got}", param=field) from None
-
-
-def _load_json(body: bytes) -> Any:
-    if body.count(b",") > MAX_JSON_COMMAS:
-        raise ApiError(400, f"the body has too many values: the limit is {MAX_JSON_COMMAS:,} commas")
-    too_deep = ApiError(400, f"the body is nested too deeply: the limit is {MAX_JSON_DEPTH} levels")
-    try:
-        values = pydantic_core.from_json(
-            body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False
-        )
-    except ValueError as error:
-        if "recursion" in str(error):
-            raise too_deep from None
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
-    if depth_exceeds(values, MAX_JSON_DEPTH):
-        raise too_deep
-    return values
+        raise invalid(failure) from None

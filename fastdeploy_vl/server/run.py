@@ -10,7 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from fastdeploy_vl.errors import InputError
-from fastdeploy_vl.server import limits
+from fastdeploy_vl.protocol import limits
 from fastdeploy_vl.server.model import ServedModel
 
 logger = logging.getLogger(__name__)

@@ -25,7 +25,7 @@ def served(*arguments):
 
 
 def test_doctor_names_each_damaged_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(doctor, "_check_kernels", lambda: True)
+    monkeypatch.setattr(doctor, "_check_kernels", lambda list_all: True)
     assert f"MB to {tmp_path}" in run("convert", SOURCE, tmp_path, "--quantization", "wint4").stdout
     healthy = run("doctor", tmp_path)
     assert healthy.exit_code == 0

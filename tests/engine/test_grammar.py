@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fastdeploy_vl import InputError, Predictor, SamplingParams
-from fastdeploy_vl.engine.grammar import Grammar
+from fastdeploy_vl.decoding.grammar import Grammar, schema_grammar
 from fastdeploy_vl.inputs.vocabulary import token_bytes
 from tests.support import ask, checkpoint_of
 
@@ -68,7 +68,7 @@ def test_fixed_text_may_spell_an_added_token(each):
 def test_every_stop_token_ends_the_json_and_none_comes_early(each):
     processor = each._processor
     size = processor.tokenizer.backend.get_vocab_size()
-    grammar = Grammar({"type": "string"}, processor, frozenset())
+    grammar = Grammar(schema_grammar({"type": "string"}), processor, frozenset())
     quote = processor.tokenizer.encode('"')[0]
     grammar.advance(quote)
     inside = grammar.allowed(size + 100)
@@ -95,7 +95,7 @@ def test_token_bytes_add_up_to_the_text(each):
 )
 def test_white_space_is_bounded(predictor, space, most):
     processor = predictor._processor
-    grammar = Grammar({"type": "object"}, processor, frozenset())
+    grammar = Grammar(schema_grammar({"type": "object"}), processor, frozenset())
     grammar.advance(processor.tokenizer.encode("{")[0])
     tokens = [processor.tokenizer.id_of(f"<0x{byte:02X}>") for byte in (space * 99).encode()[:99]]
     taken = 0

@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_vl.engine.text import TextStream
+from fastdeploy_vl.decoding.text import TextStream
 
 ALPHABET = "ab é形😀"
 

@@ -8,9 +8,9 @@ import pytest
 
 from fastdeploy_vl import CheckpointError, FastDeployVLError, Predictor
 from fastdeploy_vl.layers.kit import Heads
-from fastdeploy_vl.models.flat_config import served_decoder
+from fastdeploy_vl.models.flat_config import ARCHITECTURE, served_decoder
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.plugin.folder import is_prepared, prepare_folder
+from fastdeploy_vl.plugin.folder import architecture_of, prepare_folder
 from tests.support import SMALL, assert_recorded, chat_cases, checkpoint_of, edit_json, greedy
 
 SERVED = [fixture for fixture in SMALL if fixture != "paddleocr-vl"]
@@ -36,8 +36,7 @@ def test_the_config_is_flat_and_the_rest_is_linked(fixture):
     assert not {"torch_dtype", "text_config", "transformers_version"} & set(flat)
     assert flat["fastdeploy_vl"] == {"format_version": 1, "config": original}
     assert all(path.is_symlink() for path in folder.iterdir() if path.name != "config.json")
-    assert is_prepared(str(folder))
-    assert not is_prepared(str(source))
+    assert architecture_of(folder) == ARCHITECTURE != architecture_of(source)
 
 
 @pytest.mark.parametrize("fixture", ["deepseek-vl2-mla", "deepseek-vl-hybrid-hf", "dots-ocr", "smolvlm"])

@@ -3,6 +3,7 @@ import os
 import shlex
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -12,7 +13,9 @@ from fastdeploy_vl.cli import serve
 from fastdeploy_vl.cli.main import app
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.plugin import launch
-from fastdeploy_vl.plugin.launch import PUBLISHED, SERVER, plan_launch, shipped_config
+from fastdeploy_vl.plugin.installation import SERVER
+from fastdeploy_vl.plugin.launch import PUBLISHED, plan_launch, shipped_config
+from fastdeploy_vl.protocol.limits import ServerLimits
 from tests.support import checkpoint_of, copy_checkpoint, edit_json
 
 MLA, MHA = (str(checkpoint_of(f"deepseek-vl2-{kind}")) for kind in ("mla", "mha"))
@@ -102,9 +105,17 @@ def test_paddleocr_vl_is_served_from_its_checkpoint():
 
 
 def test_a_prepared_folder_keeps_its_dtype():
-    folder = plan(MHA, dtype="float32")[0]["--model"]
-    assert json.loads(Path(folder, "config.json").read_text())["dtype"] == "float32"
+    folder = plan(MHA, dtype="float16")[0]["--model"]
+    assert json.loads(Path(folder, "config.json").read_text())["dtype"] == "float16"
     assert plan(folder)[0]["--model"] == folder
+
+
+def test_limits_and_logprobs_reach_the_server_as_variables(capsys):
+    run(MHA, "--dry-run", "--max-images=3", "--max-image-pixels=70000", "--enable-logprob")
+    variables = dict(word.split("=", 1) for word in shlex.split(capsys.readouterr().out) if "=" in word)
+    assert variables["FD_USE_GET_SAVE_OUTPUT_V1"] == "1"
+    with mock.patch.dict(os.environ, variables):
+        assert ServerLimits.from_environment() == ServerLimits(max_images=3, max_image_pixels=70000)
 
 
 def test_serve_runs_the_command_that_dry_run_prints(tmp_path, monkeypatch, capsys):
@@ -140,7 +151,11 @@ def test_serve_runs_the_command_that_dry_run_prints(tmp_path, monkeypatch, capsy
         ([MHA, "--config", "missing.yaml"], "cannot read --config"),
         ([MHA, "--config", os.devnull], "must hold lines"),
         ([MHA, "--allowed-local-media-path", "missing"], "is not a folder"),
-        ([checkpoint_of("paddleocr-vl"), "--dtype", "float16"], "omit --dtype"),
+        ([checkpoint_of("paddleocr-vl"), "--dtype", "float16"], "It works with --dtype bfloat16"),
+        ([checkpoint_of("paddleocr-vl"), "--tensor-parallel-size=2"], "with --tensor-parallel-size 1"),
+        ([MHA, "--dtype", "float32"], "compiled for float32. It works with --dtype bfloat16"),
+        ([MHA, "--tensor-parallel-size=2", "--enable-expert-parallel"], "without --enable-expert-parallel"),
+        ([MHA, "--tensor-parallel-size=two"], "must be whole numbers"),
     ],
 )
 def test_mistakes(arguments, message):

@@ -14,9 +14,9 @@ import openai
 from PIL import Image
 
 from fastdeploy_vl.inputs.access import ImageAccess
+from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.server import run
 from fastdeploy_vl.server.app import CHAT_PATH, create_app
-from fastdeploy_vl.server.limits import ServerLimits
 from fastdeploy_vl.server.model import ServedModel
 from tests.support import checkpoint_of
 

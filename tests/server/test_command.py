@@ -7,7 +7,7 @@ from fastdeploy_vl import FastDeployVLError, InputError
 from fastdeploy_vl.cli import serve
 from fastdeploy_vl.cli.main import app
 from fastdeploy_vl.plugin import launch
-from fastdeploy_vl.server.limits import ServerLimits
+from fastdeploy_vl.protocol.limits import ServerLimits
 
 
 @pytest.fixture
@@ -21,7 +21,9 @@ def start(monkeypatch):
     monkeypatch.setattr(
         serve, "_serve_embedded", lambda *given, **named: calls.append(("embedded", given, named))
     )
-    monkeypatch.setattr(launch, "plan_launch", lambda _, flags, *rest: launch.Launch({}, ["python", *flags]))
+    monkeypatch.setattr(
+        launch, "plan_launch", lambda _, flags, *rest, **limits: launch.Launch({}, ["python", *flags])
+    )
     monkeypatch.setattr(
         os, "execve", lambda _, words, variables: calls.append(("fastdeploy", words[1:], variables))
     )
@@ -43,7 +45,8 @@ def absent():
         (True, True, "", "fastdeploy", "it and a GPU are present"),
         (True, False, "", "embedded", "there is no GPU"),
         (False, True, "", "embedded", "FastDeploy is not installed"),
-        (True, True, "--max-images 2", "embedded", "--max-images was given"),
+        (True, True, "--num-threads 2", "embedded", "--num-threads was given"),
+        (True, True, "--max-images 2", "fastdeploy", "it and a GPU are present"),
         (True, False, "--workers 2", "fastdeploy", "--workers was given"),
     ],
 )
@@ -65,7 +68,9 @@ def test_shared_flags_reach_fastdeploy(start):
 
 def test_flags_reach_the_embedded_engine(start, monkeypatch):
     monkeypatch.setenv(serve.API_KEY_VARIABLE, "secret")
-    _, (_, _, limits, tuning, keys), address = start('--port 0 --max-images 2 --mm-processor-kwargs {"a":1}')
+    _, (_, _, limits, tuning, keys), address = start(
+        '--engine embedded --port 0 --max-images 2 --mm-processor-kwargs {"a":1}'
+    )
     assert (limits, keys, address) == (ServerLimits(max_images=2), ["secret"], {"port": 0})
     assert tuning == {"dtype": "auto", "mm_processor_kwargs": {"a": 1}}
 

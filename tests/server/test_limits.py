@@ -6,11 +6,11 @@ import tracemalloc
 
 import pytest
 
-from fastdeploy_vl.server import limits
+from fastdeploy_vl.protocol import limits
+from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.server.app import CHAT_PATH
 from fastdeploy_vl.server.budget import Budget
 from fastdeploy_vl.server.connection import Connection
-from fastdeploy_vl.server.errors import ApiError
 from tests.server.serving import body, data_url, finish, png, refusal, serving, user, wait_until
 
 MOST = 10_000

@@ -1,6 +1,9 @@
 """What one request, and all of them together, may ask of the server."""
 
+import os
 from dataclasses import dataclass
+
+from fastdeploy_vl.validation import whole_number
 
 MAX_JSON_DEPTH = 64
 MAX_JSON_COMMAS = 1_000_000  # bounds the number of values, and so the time for which parsing holds the GIL
@@ -8,6 +11,11 @@ MAX_CHOICES = 32
 MAX_TOP_LOGPROBS = 20
 IDLE_SECONDS = 60  # for which a client may stop sending its body, or stop reading its reply
 MIN_BODY_RATE = 500  # bytes a second; a body may fall behind it by IDLE_SECONDS
+
+# The limits that also hold under FastDeploy, whose processes get them as variables.
+REQUEST_LIMITS = {
+    name: f"FASTDEPLOY_VL_{name.upper()}" for name in ("max_body_bytes", "max_images", "max_image_pixels")
+}
 
 
 @dataclass(frozen=True)
@@ -19,3 +27,12 @@ class ServerLimits:
     max_image_pixels: int = 1 << 24  # after resizing; dots.ocr's own maximum is 11.3 million
     max_concurrency: int = 1024  # choices that are running or waiting
     held_bytes: int = 2 << 30  # for all waiting bodies and downloads; half as much again for prepared pixels
+
+    @classmethod
+    def from_environment(cls) -> "ServerLimits":
+        given = {
+            name: whole_number(variable, int(text) if text.isdecimal() else text, 1)
+            for name, variable in REQUEST_LIMITS.items()
+            if (text := os.environ.get(variable))
+        }
+        return cls(**given)

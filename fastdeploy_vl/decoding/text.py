@@ -8,8 +8,11 @@ _INCOMPLETE = "\ufffd"
 class TextStream:
     """The pieces that `add` and `flush` return add up to `text`."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
-        self._decode, self._stops = decode, stops
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], *, keep_stop: bool = False
+    ) -> None:
+        self._decode, self._keep_stop = decode, keep_stop
+        self.stops = stops  # may be changed, for the text that is not yet returned
         self._window: list[int] = []  # some decoded tokens for context, then those still undecided
         self._context = 0  # how many tokens of the window are context
         self._taken = 0  # how many characters of the window's text are in `text` already
@@ -34,14 +37,17 @@ class TextStream:
     def _extend(self, decoded: str) -> None:
         self.text += decoded[self._taken :]
         self._taken = max(self._taken, len(decoded))
-        starts = [start for stop in self._stops if (start := self.text.find(stop, self._sent)) >= 0]
-        if starts:
-            self.text, self.stopped = self.text[: min(starts)], True
+        found = [
+            (start, len(stop)) for stop in self.stops if (start := self.text.find(stop, self._sent)) >= 0
+        ]
+        if found:
+            start, length = min(found)
+            self.text, self.stopped = self.text[: start + length * self._keep_stop], True
 
     def _start_of_possible_stop(self) -> int:
         starts = range(self._sent, len(self.text))
         return next(
-            (i for i in starts if any(s.startswith(self.text[i:]) for s in self._stops)), len(self.text)
+            (i for i in starts if any(s.startswith(self.text[i:]) for s in self.stops)), len(self.text)
         )
 
     def _send(self, end: int) -> str:

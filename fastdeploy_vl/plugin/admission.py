@@ -1,0 +1,126 @@
+"""The fate of every field in the body of a chat or completion request."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from fastdeploy.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
+from fastdeploy.utils import ParameterError
+from pydantic import ValidationError
+
+from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.plugin.exchange import Admitted
+from fastdeploy_vl.protocol.body import asked_fields, invalid, unsupported
+from fastdeploy_vl.protocol.errors import ApiError
+from fastdeploy_vl.protocol.limits import MAX_CHOICES
+from fastdeploy_vl.validation import brief, whole_number
+
+MAX_PROMPTS = 1024  # of one completion request, each counted once for each choice
+
+# FastDeploy's server sees these alone.
+FORWARDED = {
+    *("model", "stream", "stream_options", "max_streaming_response_tokens", "n", "seed", "echo"),
+    *("logprobs", "top_logprobs", "temp_scaled_logprobs", "top_p_normalized_logprobs"),
+    *("include_logprobs_decode_token", "return_token_ids", "collect_metrics", "trace_context"),
+    "disaggregate_info",
+}
+# Fields that its server would drop or misread, and that go to the processor as they are.
+ADDED = {"mm_processor_kwargs", "response_format", "logit_bias", "ignore_eos", "skip_special_tokens"}
+# These models neither reason, draft nor take videos, and we hash the images ourselves.
+IDLE = {"reasoning_effort", "reasoning_max_tokens", "include_draft_logprobs", "video_fps", "mm_hashes"}
+# `suffix` sets FastDeploy's inner fields. The profile run leaves no room for a whole prompt's logits.
+REFUSED = {"tools", "structural_tag", "suffix", "best_of", "prompt_logprobs"}
+
+
+def admit_body(
+    values: Mapping[str, Any], server: Any, *, chat: bool
+) -> tuple[dict[str, Any], list[Admitted]]:
+    """The body for FastDeploy, and each prompt. `server` is the state of its app."""
+    fields, client = _typed_fields(values, chat), server.engine_client
+    if not server.model_handler.is_supported_model(model := fields.get("model", "default"))[0]:
+        raise ApiError(404, f"the model {brief(model)} is not served here", "model_not_found", "model")
+    _check_against_config(fields, client.fd_config)
+    if chat and fields.get("logprobs"):
+        fields.setdefault("top_logprobs", 0)  # without which FastDeploy gives none
+    _check_logprobs(fields, client)
+    body = {name: value for name, value in fields.items() if name in FORWARDED}
+    body["request_id"] = _unique_id(values.get("request_id"))
+    choices = whole_number("n", fields.get("n", 1), 1, MAX_CHOICES)
+    if chat:
+        requests = [_without_template(fields) if fields.get("disable_chat_template") else fields]
+        body["messages"] = [{"role": "user", "content": ""}]
+    else:
+        body["prompt"] = prompts = _prompts(fields.pop("prompt_token_ids", fields["prompt"]), choices)
+        requests = [fields | {"prompt": prompt} for prompt in prompts]
+    admitted = [client.data_processor.admit(request, client.max_model_len) for request in requests]
+    most = (client.fd_config.limit_mm_per_prompt or {}).get("image")
+    for task in (prompt.task for prompt in admitted):
+        if most is not None and len((task["multimodal_inputs"] or {}).get("mm_hashes", ())) > most:
+            raise InputError(f"there are too many images: the limit is {most} (--limit-mm-per-prompt)")
+        if len(task["prompt_token_ids"]) + task["min_tokens"] >= client.max_model_len:
+            raise InputError("the prompt is too long: it leaves no room for min_tokens")
+    return body, admitted
+
+
+def _typed_fields(values: Mapping[str, Any], chat: bool) -> dict[str, Any]:
+    """Those that ask for something, in the types that FastDeploy declares."""
+    model = ChatCompletionRequest if chat else CompletionRequest
+    asked = {
+        name: value for name, value in asked_fields(values).items() if value is not None and name not in IDLE
+    }
+    for name in asked:
+        if name in REFUSED or not (name in model.model_fields or name in ADDED):
+            raise unsupported(name)
+    try:
+        typed = model.model_validate({name: value for name, value in asked.items() if name not in ADDED})
+    except ValidationError as failure:
+        raise invalid(failure) from None
+    except TypeError:  # its validators compare these before their types are checked
+        raise InputError(
+            "logprobs and top_logprobs must be numbers, or for chat logprobs a boolean"
+        ) from None
+    asked.update(typed.model_dump(include=set(asked) - {"messages", "guided_json"}, exclude_unset=True))
+    return asked
+
+
+def _check_against_config(fields: Mapping[str, Any], config: Any) -> None:
+    if "disaggregate_info" in fields and config.scheduler_config.splitwise_role == "mixed":
+        raise unsupported("disaggregate_info")
+    arguments = fields.get("logits_processors_args", {}).keys() - {"logit_bias"}
+    if arguments and not config.structured_outputs_config.logits_processors:
+        raise InputError(
+            "logits_processors_args takes only logit_bias, unless the server has --logits-processors"
+        )
+
+
+def _check_logprobs(fields: Mapping[str, Any], client: Any) -> None:
+    """By FastDeploy's rules, which it would apply later and answer with a 500."""
+    try:
+        client.valid_parameters({name: fields.get(name) for name in ("logprobs", "top_logprobs")})
+    except (ParameterError, ValueError) as error:
+        raise ApiError(400, str(error.args[-1]), param="logprobs") from None
+
+
+def _unique_id(wanted: object) -> str:
+    """FastDeploy routes tokens by id, so two requests that shared one would get each other's."""
+    if wanted is None:
+        return str(uuid.uuid4())
+    if not (isinstance(wanted, str) and wanted.isprintable() and len(wanted) <= 200):
+        raise InputError(f"request_id must be at most 200 printable characters, not {brief(wanted)}")
+    return f"{wanted}-{uuid.uuid4()}"
+
+
+def _without_template(fields: dict[str, Any]) -> dict[str, Any]:
+    match fields["messages"]:
+        case [{"content": str(text)}]:
+            return fields | {"messages": None, "prompt": text}
+    raise InputError("disable_chat_template takes one message, whose content is the prompt as a string")
+
+
+def _prompts(prompt: Any, choices: int) -> list[Any]:
+    prompts = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
+    if len(prompts) * choices > MAX_PROMPTS:
+        raise InputError(
+            f"there are too many prompts: with n choices each, the limit is {MAX_PROMPTS} in all"
+        )
+    return prompts

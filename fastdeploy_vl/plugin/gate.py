@@ -1,0 +1,123 @@
+"""What stands in front of FastDeploy's HTTP routes: it admits a request whole, or refuses it with a 4xx.
+
+FastDeploy drops the fields that it does not know, prepares prompts on its event loop, answers every fault
+with a 500, and passes some on to its worker. It has no plugin group for its server, so the input processor
+puts this into the app of its process.
+"""
+
+import asyncio
+import logging
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pydantic_core
+from fastdeploy import envs
+from fastdeploy.utils import api_server_logger
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fastdeploy_vl.plugin.admission import admit_body
+from fastdeploy_vl.plugin.exchange import CURRENT_EXCHANGE, Exchange
+from fastdeploy_vl.plugin.installation import SERVER
+from fastdeploy_vl.protocol.body import load_object, too_large
+from fastdeploy_vl.protocol.errors import ApiError
+
+_ID_PREFIXES = {"/v1/chat/completions": "chatcmpl-", "/v1/completions": "cmpl-"}
+# These need a pooling model or dynamic weights, and would stop the worker.
+_CLOSED = ("/v1/embeddings", "/v1/reward", "/v1/sleep", "/v1/wakeup", "/v1/update_weights")
+_IMAGE_THREADS = 8  # each may hold a decoded image, or wait for a download
+
+
+def guard_server() -> None:
+    """Does nothing unless this process runs FastDeploy's API server."""
+    modules = sys.modules.get(SERVER), sys.modules["__main__"]
+    server = next((m for m in modules if getattr(getattr(m, "__spec__", None), "name", None) == SERVER), None)
+    if server is None or any(entry.cls is Gate for entry in server.app.user_middleware):
+        return
+    server.app.user_middleware.append(Middleware(Gate))  # the last is innermost, so behind the API key
+    server.app.middleware_stack = None  # to have it built again
+    os.environ.pop("FD_API_KEY", None)  # the app has read it, and /config-info would show it to anyone
+    if not envs.FD_DEBUG:
+        api_server_logger.setLevel(logging.WARNING)  # its notices hold prompts, replies and API keys
+
+
+class Gate:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._image_threads = app, ThreadPoolExecutor(_IMAGE_THREADS, "admit")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"].removeprefix(scope.get("root_path", "")) if scope.get("method") == "POST" else ""
+        if path in _CLOSED:
+            return await ApiError(404, f"this model has no {path}").response()(scope, receive, send)
+        if path not in _ID_PREFIXES:
+            return await self._app(scope, receive, send)
+        server, prefix = scope["app"].state, _ID_PREFIXES[path]
+        try:
+            body, exchange = await self._admit(Request(scope, receive), server, chat=prefix == "chatcmpl-")
+        except ClientDisconnect:
+            return None
+        except Exception as error:
+            return await ApiError.of(error).response()(scope, receive, send)
+        body["request_id"] = name = prefix + body["request_id"].removeprefix(prefix)
+        connections = server.engine_client.connection_manager
+        _listen_early(connections, name)
+        token = CURRENT_EXCHANGE.set(exchange)
+        try:
+            await self._app(*_with_body(scope, receive, body), _reporting(exchange, scope, receive, send))
+        finally:
+            CURRENT_EXCHANGE.reset(token)
+            connections.request_map.pop(name, None)
+        return None
+
+    async def _admit(self, request: Request, server: Any, *, chat: bool) -> tuple[dict[str, Any], Exchange]:
+        most, data = server.engine_client.data_processor.limits.max_body_bytes, bytearray()
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > most:
+                raise too_large(most)
+        body, prompts = await asyncio.get_running_loop().run_in_executor(
+            self._image_threads if b'"image' in data else None,  # so that no text waits behind images
+            lambda: admit_body(load_object(bytes(data)), server, chat=chat),
+        )
+        return body, Exchange(prompts)
+
+
+def _listen_early(connections: Any, name: str) -> None:
+    """FastDeploy listens for a stream only once its response has begun, and drops what comes sooner."""
+
+    async def get_connection(request_id: str, _choices: int = 1) -> tuple[None, asyncio.Queue[Any]]:
+        return None, connections.request_map.setdefault(request_id, asyncio.Queue())
+
+    connections.get_connection, connections.request_map[name] = get_connection, asyncio.Queue()
+
+
+def _with_body(scope: Scope, receive: Receive, body: dict[str, Any]) -> tuple[Scope, Receive]:
+    unread = [{"type": "http.request", "body": pydantic_core.to_json(body)}]
+    headers = [pair for pair in scope["headers"] if pair[0] not in (b"content-type", b"content-length")]
+
+    async def receive_again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return {**scope, "headers": [*headers, (b"content-type", b"application/json")]}, receive_again
+
+
+def _reporting(exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> Send:
+    """Once the exchange has failed, the error takes the place of whatever FastDeploy sends."""
+    reported = False
+
+    async def send_or_report(message: Message) -> None:
+        nonlocal reported
+        if exchange.failure is None:
+            await send(message)
+        elif not reported:
+            reported, error = True, ApiError.of(exchange.failure)
+            if message["type"] == "http.response.start":
+                await error.response()(scope, receive, send)
+            else:
+                events = b"data: " + pydantic_core.to_json(error.body()) + b"\n\ndata: [DONE]\n\n"
+                await send({"type": "http.response.body", "body": events})
+
+    return send_or_report

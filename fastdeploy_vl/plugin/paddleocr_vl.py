@@ -1,0 +1,97 @@
+"""PaddleOCR-VL on FastDeploy's own tower, projector and decoder, with our prompts."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import paddle
+from einops import rearrange
+from fastdeploy.model_executor.model_loader import default_loader_v1
+from paddle import Tensor
+
+from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
+from fastdeploy_vl.layers.loading import check_shapes, expected_shapes
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.models.encoder import Inputs, scale_pixels
+from fastdeploy_vl.models.native_resolution import PackingEncoder
+from fastdeploy_vl.plugin.folder import IMAGES_KEY
+from fastdeploy_vl.plugin.images import ImageRows
+from fastdeploy_vl.plugin.overrides import overridden
+from fastdeploy_vl.plugin.runner import Runner
+
+
+class NativeEncoder(PackingEncoder):
+    """Takes our `patches` and `scaling`, and `grid`: the image's rows and columns of tokens."""
+
+    def __init__(
+        self, placement: Placement, vision: Any, extract: Callable[[dict[str, Any]], Tensor]
+    ) -> None:
+        super().__init__(
+            placement, vision.hidden_size, vision.intermediate_size, vision.spatial_merge_size**2
+        )
+        self._extract, self._merge, self._patch = extract, vision.spatial_merge_size, vision.patch_size
+
+    def _encode_pack(self, pack: list[Inputs]) -> list[Tensor]:
+        grids = [[side * self._merge for side in image["grid"].tolist()] for image in pack]
+        counts = [rows * columns for rows, columns in grids]
+        features = self._extract(
+            {
+                "images_lst": [self._in_raster_order(image) for image in pack],
+                "grid_thw_lst": [[1, *grid] for grid in grids],
+                "vit_position_ids_lst": list(map(np.arange, counts)),
+                "cu_seqlens": [0, *counts],
+            }
+        )
+        return list(features.split([count // self.merged for count in counts]))
+
+    def _in_raster_order(self, image: Inputs) -> Tensor:
+        """[patches, 3, height, width]. Ours come with those that merge side by side."""
+        sizes = {"h": int(image["grid"][0]), "dy": self._merge, "dx": self._merge}
+        pixels = rearrange(
+            scale_pixels(image["patches"], image["scaling"]), "(h w dy dx) p c -> (h dy w dx) c p", **sizes
+        )
+        return pixels.reshape([-1, 3, self._patch, self._patch])
+
+
+class PaddleOcrVlRunner(Runner):
+    def load_model(self) -> None:
+        """FastDeploy would leave a weight that is missing as it finds the memory, and skip one too many."""
+        family, read = self._setup.family, default_loader_v1.get_weight_iterator
+        if family.decoder.head != "lm_head" or family.decoder.qkv_bias:
+            raise CheckpointError("FastDeploy's PaddleOCR-VL has neither tied embeddings nor biases")
+        check_shapes(expected_shapes(EmbeddedModel(family, Placement())), tensors := family.tensors())
+
+        def used_weights(folder: str) -> Iterator[tuple[str, Tensor]]:
+            return ((name, weight) for name, weight in read(folder) if name in tensors)
+
+        with overridden(default_loader_v1, get_weight_iterator=used_weights):
+            super().load_model()
+        vision = self.model_config.vision_config
+        self._use_encoder(NativeEncoder(self._setup.placement, vision, self.extract_vision_features))
+        self.model.get_input_embeddings = self._embed
+
+    def _embed(
+        self, ids_remove_padding: Tensor, image_features: ImageRows | None, forward_meta: Any
+    ) -> Tensor:
+        """FastDeploy finds the rows by the image token, and so dies when the model generates one."""
+        x = self.model.model.get_input_embeddings(ids_remove_padding, forward_meta)
+        if image_features:
+            rows, features = image_features
+            paddle.scatter_(x, rows, features.astype(x.dtype))
+        return x
+
+    def _for_encoder(self, image: PromptImage) -> PromptImage:
+        assert image.expansion.positions is not None
+        inputs = {name: image.inputs[name] for name in ("patches", "scaling")}
+        return replace(image, inputs=inputs | {"grid": image.expansion.positions[1:, -1] + 1})
+
+    def insert_tasks_v1(self, req_dicts: list[Any], num_running_requests: int) -> None:
+        for request in req_dicts:
+            if prompt_ids := getattr(request, "prompt_token_ids", None):
+                inputs = request.multimodal_inputs or {}
+                positions = Prompt(prompt_ids, inputs.get(IMAGES_KEY, ())).positions(0, len(prompt_ids))
+                request.multimodal_inputs = inputs | {"position_ids": positions.T}
+        super().insert_tasks_v1(req_dicts, num_running_requests)
