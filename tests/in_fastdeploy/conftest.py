@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -20,6 +21,7 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 @pytest.fixture(autouse=True)
-def own_variables(monkeypatch):
+def own_variables():
     """Restores what starting an engine sets."""
-    monkeypatch.setenv("FD_ATTENTION_BACKEND", "APPEND_ATTN")
+    with mock.patch.dict(os.environ):
+        yield

@@ -1,7 +1,7 @@
 """FastDeploy's scheduler, worker and token processor in one process, stepped by hand."""
 
+import functools
 import itertools
-import json
 import os
 import pickle
 import queue
@@ -23,11 +23,12 @@ from fastdeploy.worker.gpu_worker import GpuWorker
 
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.plugin.folder import prepare_folder
+from fastdeploy_vl.plugin.folder import is_native, prepare_folder
 from tests.in_fastdeploy.messages import inlined
 from tests.support import TOLERANCE
 
 _numbers = itertools.count()
+_join_ranks = functools.cache(worker_process.init_distributed_environment)
 
 
 @dataclass
@@ -41,14 +42,13 @@ class Reply:
     finished: bool = False
 
 
-def configure(checkpoint, rank=0, **flags):
+def configure(checkpoint, rank=0, dtype="bfloat16", **flags):
     """The configuration that a worker makes from its command line. A flag that is True takes no value."""
     family = open_family(checkpoint)
     latent = isinstance(family.decoder.attention, LatentHeads)
     os.environ["FD_ATTENTION_BACKEND"] = "MLA_ATTN" if latent else "APPEND_ATTN"
     flags = {
-        "model": prepare_folder(family, "float32"),
-        "dtype": "float32",
+        "model": checkpoint if is_native(family.checkpoint) else prepare_folder(family, dtype),
         "max_model_len": 2048,
         "max_num_seqs": 4,
         "max_num_batched_tokens": 256,
@@ -61,8 +61,8 @@ def configure(checkpoint, rank=0, **flags):
         "engine_worker_queue_port": 20000 + (os.getpid() * 100 + next(_numbers)) % 40000,  # names its signals
         "eos_tokens_lens": len(family.processor().stop_ids),
         "ori_vocab_size": family.decoder.vocab_size,
-        "graph_optimization_config": json.dumps({"use_cudagraph": False}),
     } | flags
+    os.environ["FD_USE_GET_SAVE_OUTPUT_V1"] = str(int(flags["enable_logprob"]))  # as `serve` sets it
     words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items() if value]
     os.environ["FD_TP_GROUP_GID_OFFSET"] = str(1000 + next(_numbers))  # Paddle takes a group id only once
     with mock.patch.object(sys, "argv", ["worker", *words]):
@@ -82,11 +82,14 @@ class Engine:
     def __init__(self, config, rank=0):
         self.config, ranks = config, config.parallel_config.tensor_parallel_size
         self._ready = ready_signal(config)
+        if ranks == 1:
+            _join_ranks()  # FastDeploy's own embeddings ask for the group, even of one
         self.processor = InputPreprocessor(config.model_config).create_processor()
         self.worker = GpuWorker(config, rank, rank)
         self.worker.init_device()
         self.worker.load_model()
         self.worker.initialize_cache(config.cache_config.total_block_num)
+        self.worker.graph_optimize_and_warm_up_model()
         self.runner, self.model = self.worker.model_runner, self.worker.get_model()
         self._outputs = self.runner.async_output_queue = queue.Queue()  # read here, and not by a thread
         # A worker's configuration lacks these two. One is only logged, and the other is off by default.
@@ -112,7 +115,7 @@ class Engine:
             "max_tokens": len(case["token_ids"]) + 1,
             "logprobs": 20,
         }
-        self.processor.process_request_dict(fields, self.config.model_config.max_model_len)
+        fields = self.processor.process_request_dict(fields, self.config.model_config.max_model_len)
         request = Request.from_dict(fields | {"prompt_token_ids_len": len(fields["prompt_token_ids"])})
         for name in request.metrics.__dataclass_fields__:
             if name.endswith("_time"):  # which the parts between HTTP and the scheduler would stamp

@@ -21,10 +21,6 @@ from fastdeploy_vl.models.registry import open_family
 
 ROOT = Path(__file__).parents[2]
 SHIM = "cuda_on_cpu"
-SERVER_FLAGS = [
-    *("--engine", "fastdeploy", "--dtype", "float32", "--max-model-len", "4096", "--max-num-seqs", "4"),
-    *("--num-gpu-blocks-override", "128", "--graph-optimization-config", '{"use_cudagraph": false}'),
-]
 _UNSHARE = ["unshare", "--net", "--mount", "--ipc", "--uts", "--pid", "--kill-child", "--mount-proc"]
 _INSIDE = 'ip link set lo up && hostname localhost && mount -t tmpfs tmpfs /dev/shm && "$@"'
 
@@ -53,12 +49,17 @@ def environment(source, scratch):
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(scratch)]),
         "FD_PLUGINS": f"{SHIM},fastdeploy_vl",
         "FD_LOG_DIR": os.environ.get("FD_LOG_DIR", str(scratch / "log")),
-        "FD_USE_GET_SAVE_OUTPUT_V1": "1",  # tokens return over ZeroMQ, and not through a compiled op
         "CUDA_VISIBLE_DEVICES": "0",
+        "MKL_DEBUG_CPU_TYPE": "5",  # else Paddle's matmul leaves out AVX2 on AMD's processors
         "DO_NOT_TRACK": "1",
         "HF_HUB_OFFLINE": "1",
         "NO_PROXY": "127.0.0.1,localhost",
     }
+
+
+def serve_command(model, port, *flags):
+    command = [sys.executable, "-m", "fastdeploy_vl", "serve", str(model), "--engine=fastdeploy"]
+    return [*command, "--port", str(port), *flags]
 
 
 def relay(listener):
@@ -94,12 +95,9 @@ def main(source, action, *arguments):
             command, folder = [sys.executable, "-m", "pytest", *arguments], ROOT
         else:
             model, port, *flags = arguments
-            checkpoint = open_family(model).checkpoint.folder.resolve()  # while the network can be reached
-            command = [sys.executable, "-m", "fastdeploy_vl", "serve", str(checkpoint), "--port", port]
-            command, folder = (
-                [*command, "--engine=fastdeploy", "--served-model-name", model, *SERVER_FLAGS, *flags],
-                scratch,
-            )
+            open_family(model)  # downloads it while the network can be reached
+            located = os.path.abspath(model) if os.path.exists(model) else model
+            command, folder = serve_command(located, port, "--served-model-name", model, *flags), scratch
             if prefix:
                 descriptors = [socket.create_server(("127.0.0.1", int(port))).detach()]
                 command = [sys.executable, __file__, "--relay", str(descriptors[0]), *command]

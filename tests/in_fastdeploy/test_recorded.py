@@ -6,8 +6,6 @@ from fastdeploy_vl.models import features
 from tests.in_fastdeploy.harness import Engine, assert_recorded, configure
 from tests.support import SMALL, chat_cases, checkpoint_of
 
-SERVED = [fixture for fixture in SMALL if fixture != "paddleocr-vl"]
-
 
 def longest_first(fixture):
     return sorted(chat_cases(fixture).values(), key=lambda case: -len(case["prompt_token_ids"]))
@@ -23,12 +21,12 @@ def starts_inside_an_image(chunk, reply):
 
 def count_encoded(engine):
     """A list that grows by every image that reaches the tower."""
-    seen, encode = [], engine.model.image_encoder.encode
-    engine.model.image_encoder.encode = lambda images, *rest: seen.extend(images) or encode(images, *rest)
+    seen, encode = [], engine.runner.image_encoder.encode
+    engine.runner.image_encoder.encode = lambda images, *rest: seen.extend(images) or encode(images, *rest)
     return seen
 
 
-@pytest.mark.parametrize("fixture", SERVED)
+@pytest.mark.parametrize("fixture", SMALL)
 def test_chunks_and_prefix_hits(fixture, monkeypatch):
     monkeypatch.setattr(features, "FEATURE_CACHE_BYTES", 0)  # so that only a request keeps its features
     cases = longest_first(fixture)
@@ -45,10 +43,11 @@ def test_chunks_and_prefix_hits(fixture, monkeypatch):
     replies = engine.answer(cases)
     for reply, case in zip(replies, cases, strict=True):
         assert_recorded(reply, case)
-    assert replies[0].chunks[0].start > replies[0].images[0].start
+    hit = replies[0].chunks[0].start > replies[0].images[0].start
+    assert hit != fixture.startswith("paddleocr-vl")  # for which FastDeploy turns its prefix cache off
 
 
-@pytest.mark.parametrize("fixture", SERVED)
+@pytest.mark.parametrize("fixture", SMALL)
 def test_preemption(fixture):
     """Both prompts fit, but only one of them can have the blocks that it asks for to decode."""
     cases = longest_first(fixture)[:2]

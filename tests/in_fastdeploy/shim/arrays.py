@@ -1,23 +1,14 @@
 """Lets a stand-in be written in NumPy, and write in place as its kernel does."""
 
-import ctypes
 import functools
 
 import numpy as np
 import paddle
 
+from tests.in_fastdeploy.shim.graphs import recorded
+from tests.in_fastdeploy.shim.memory import view
+
 KERNELS = {}
-
-
-def view(tensor):
-    """The tensor's own memory."""
-    dtype = np.dtype(str(tensor.dtype).removeprefix("paddle."))
-    if 0 in tensor.shape:
-        return np.empty(tensor.shape, dtype)
-    strides = [stride * dtype.itemsize for stride in tensor.strides]
-    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-    memory = (ctypes.c_char * (span + dtype.itemsize)).from_address(tensor.data_ptr())
-    return np.ndarray(tensor.shape, dtype, memory, strides=strides)
 
 
 def on_arrays(function):
@@ -25,14 +16,14 @@ def on_arrays(function):
         return view(value) if isinstance(value, paddle.Tensor) else value
 
     def outward(value):
-        return paddle.to_tensor(value.copy()) if isinstance(value, np.ndarray) else value
+        return paddle.to_tensor(np.array(value, order="C")) if isinstance(value, np.ndarray) else value
 
     @functools.wraps(function)
     def call(*arguments, **options):
         result = function(*map(inward, arguments), **{name: inward(value) for name, value in options.items()})
         return tuple(map(outward, result)) if isinstance(result, tuple) else outward(result)
 
-    return call
+    return recorded(call)
 
 
 def kernel(function):
@@ -44,3 +35,8 @@ def kernel(function):
 def softmax(x):
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
+
+
+def swiglu(x):
+    gate, up = np.split(x, 2, -1)
+    return gate * (1 + np.tanh(gate / 2)) / 2 * up

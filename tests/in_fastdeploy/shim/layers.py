@@ -1,13 +1,11 @@
-"""Stand-ins for the kernels of norms, activations, quantized matrices and experts."""
+"""Stand-ins for the kernels of norms, activations and quantized matrices, with their limits."""
 
 import numpy as np
 
-from tests.in_fastdeploy.shim.arrays import kernel, on_arrays, softmax
+from tests.in_fastdeploy.shim.arrays import kernel, on_arrays, swiglu
+from tests.in_fastdeploy.shim.gpu import GPU, SIXTEEN_BITS, require, require_multiple
 
-
-def swiglu(x):
-    gate, up = np.split(x, 2, -1)
-    return gate * (1 + np.tanh(gate / 2)) / 2 * up
+_MACHETE_BITS = {"uint4b8": 4, "uint8b128": 8}
 
 
 @on_arrays
@@ -22,58 +20,68 @@ def fused_bias_act(x, bias, act_method, **_options):
     return swiglu(x)
 
 
+@kernel
+def gelu_tanh(x):
+    require("gelu_tanh", axes=(x.ndim, [2]))
+    require_multiple("gelu_tanh", width=(x.shape[1], 8))
+    return x * (1 + np.tanh(np.float32(0.7978845608028654) * (x + np.float32(0.044715) * x * x * x))) / 2
+
+
+@kernel
+def fused_neox_rope_embedding(qkv, cos, sin, heads, size):
+    """fused_neox_rope_embedding.cu"""
+    require("fused_neox_rope_embedding", dtype=(GPU.dtype, ["bfloat16"]))
+    require_multiple("fused_neox_rope_embedding", half_a_head=(size // 2, 4))
+    query, key, value = qkv.reshape(-1, 3, heads, size).swapaxes(0, 1)
+    turned = (
+        x * cos + np.concatenate([-x[..., size // 2 :], x[..., : size // 2]], -1) * sin for x in (query, key)
+    )
+    return *turned, value
+
+
 @on_arrays
 def weight_quantize(weight, algo, **_options):
-    """[in, out] -> int8 [out, in], and a scale for each output."""
-    assert algo == "weight_only_int8"
-    assert weight.shape[0] % 64 == weight.shape[1] % 16 == 0
-    scale = np.abs(weight).max(0) / np.float32(127)
-    return np.round(weight / scale).astype(np.int8).T, scale
+    """[in, out] -> int8 [out, in], or [out / 2, in] with two outputs in a byte, and each output's scale."""
+    require("weight_quantize", dtype=(GPU.dtype, SIXTEEN_BITS))
+    require_multiple("weight_quantize", inputs=(weight.shape[0], 64), outputs=(weight.shape[1], 16))
+    scale = np.abs(weight).max(0) / np.float32({"weight_only_int8": 127, "weight_only_int4": 7}[algo])
+    codes = np.rint(weight / scale).astype(np.int8).T
+    return (codes if algo == "weight_only_int8" else codes[::2] & 15 | codes[1::2] << 4), scale
+
+
+def multiply_quantized(x, codes, scale):
+    """With what `weight_quantize` gave."""
+    if len(codes) < len(scale):
+        codes = np.stack([codes << 4 >> 4, codes >> 4], 1).reshape(len(scale), -1)
+    return x @ codes.astype(np.float32).T * scale
 
 
 @on_arrays
-def weight_only_linear(x, weight, bias, weight_scale, **_options):
-    out = x @ (weight.T * weight_scale)
+def weight_only_linear(x, weight, bias, weight_scale, weight_dtype, **_options):
+    require("weight_only_linear", dtype=(GPU.dtype, SIXTEEN_BITS))
+    assert len(weight_scale) == len(weight) * {"int8": 1, "int4": 2}[weight_dtype]
+    out = multiply_quantized(x, weight, weight_scale)
     return out if bias is None else out + bias
 
 
-def best(scores, count):
-    return np.argsort(-scores, -1, kind="stable")[..., :count]
+@kernel
+def machete_prepack_B(words, _activations, kind, _scales):
+    """[out, in / codes in a word] -> its transpose. machete/machete_prepack_B.cu"""
+    require("machete", sm=(GPU.architecture, [90]), dtype=(GPU.dtype, SIXTEEN_BITS))
+    inputs = words.shape[1] * 32 // _MACHETE_BITS[kind]
+    require_multiple("machete", inputs=(inputs, 64), outputs=(words.shape[0], 128))
+    return words.T
 
 
 @kernel
-def noaux_tc(scores, biased, groups, top_groups, top_k, renormalize, scale):
-    """Also returns the scores with all but the chosen ones zeroed."""
-    grouped = biased.reshape(len(biased), groups, -1)
-    allowed = np.zeros(grouped.shape[:2], bool)
-    np.put_along_axis(allowed, best(np.sort(grouped)[..., -2:].sum(-1), top_groups), True, 1)
-    ids = best(np.where(allowed[..., None], grouped, -np.inf).reshape(biased.shape), top_k)
-    weights = np.take_along_axis(scores, ids, 1)
-    weights = weights / (weights.sum(-1, keepdims=True) if renormalize else 1) * np.float32(scale)
-    sparse = np.zeros_like(scores)
-    np.put_along_axis(sparse, ids, weights, 1)
-    return sparse, weights, ids
-
-
-@kernel
-def moe_expert_dispatch(x, gating, bias, _scale, top_k, _grouped, _quantization, topk_only_mode):
-    """Sorts the copies of the tokens by expert."""
-    scores = gating if topk_only_mode else softmax(gating)
-    ids = best(scores if bias is None else scores + bias, top_k)
-    order = np.argsort(ids.ravel(), kind="stable")
-    ends = np.bincount(ids.ravel(), minlength=gating.shape[1]).cumsum()
-    weights, rows = np.take_along_axis(scores, ids, 1), np.argsort(order).reshape(ids.shape)
-    return x[order // top_k], ends, rows, weights, ids, ids.ravel()[order], None, None
-
-
-@kernel
-def moe_expert_ffn(x, ends, gate_up, down, *_rest):
-    parts = np.split(x, ends[:-1])
-    return np.concatenate([swiglu(part @ gate_up[index]) @ down[index] for index, part in enumerate(parts)])
-
-
-@kernel
-def moe_expert_reduce(outputs, weights, rows, _ids, _bias, norm_topk_prob, routed_scaling_factor):
-    if norm_topk_prob:
-        weights = weights / weights.sum(-1, keepdims=True)
-    return (outputs[rows] * weights[..., None]).sum(1) * np.float32(routed_scaling_factor)
+def machete_mm(x, words, scales, _zeros, _channel_scales, _token_scales, kind, _out, group, _schedule):
+    """machete/machete_mm_kernel.cuh checks the scales against the group size."""
+    require("machete", group_size=(group, [64, 128]), groups=(len(scales), [-(-x.shape[1] // group)]))
+    bits = _MACHETE_BITS[kind]
+    codes = words.view(np.uint8).reshape(len(words), -1, 4)
+    if bits == 4:
+        codes = np.stack([codes & 15, codes >> 4], -1).reshape(len(words), -1, 8)
+    weights = codes.swapaxes(1, 2).astype(np.float32, order="C").reshape(len(scales), group, -1)
+    weights -= 2 ** (bits - 1)
+    weights *= scales[:, None]
+    return x @ weights.reshape(x.shape[1], -1)

@@ -2,19 +2,25 @@
 
 import numpy as np
 
+from fastdeploy_vl.arrays import release_pages
 from tests.in_fastdeploy.shim.arrays import kernel, on_arrays
+from tests.in_fastdeploy.shim.gpu import require_multiple
 
 BANNED = -1e10
 
 
 @kernel
 def custom_numpy_to_tensor(source, target):
+    """The real one is a bare memcpy."""
+    assert source.dtype == target.dtype
+    assert source.size <= target.size, "this would write past the tensor"
     target.flat[: source.size] = source.ravel()
 
 
 @kernel
-def set_data_ipc(_tensor, _name):
-    """No other process attaches to the cache."""
+def set_data_ipc(cache, _name):
+    """No other process attaches to it. It is all zeros, so it need take no memory until it is used."""
+    release_pages(cache.reshape(-1).view(np.uint8))
 
 
 @kernel
@@ -37,6 +43,7 @@ def get_position_ids(_encoder, cached, lengths, out):
 
 @kernel
 def rebuild_padding(hidden, starts, lengths, _cached, encoder, *_speculative):
+    require_multiple("rebuild_padding", hidden=(hidden.shape[1], 8))
     out = np.zeros((lengths.size, hidden.shape[1]), hidden.dtype)
     for slot in np.flatnonzero(lengths):
         out[slot] = hidden[starts.flat[slot] + max(encoder.flat[slot] - 1, 0)]
@@ -47,8 +54,9 @@ def rebuild_padding(hidden, starts, lengths, _cached, encoder, *_speculative):
 def set_value_by_flags_and_idx(history, input_ids, lengths, encoder, cached, prompt_lengths, steps, stopped):
     for slot in range(lengths.size):
         if not stopped.flat[slot] and (encoder.flat[slot] or cached.flat[slot]) and steps.flat[slot] > 0:
-            place = slot * history.shape[1] + prompt_lengths.flat[slot] + steps.flat[slot]
-            history.flat[place] = input_ids[slot, max(encoder.flat[slot] - 1, 0)]
+            history[slot, prompt_lengths.flat[slot] + steps.flat[slot]] = input_ids[
+                slot, max(encoder.flat[slot] - 1, 0)
+            ]
 
 
 @kernel
@@ -89,8 +97,14 @@ def top_k_renorm_probs(probs, top_k):
     return out / out.sum(-1, keepdims=True)
 
 
+@kernel
+def min_p_sampling(probs, min_p):
+    return np.where(probs >= probs.max(-1, keepdims=True) * min_p[: len(probs)], probs, 0)
+
+
 @on_arrays
 def top_p_sampling(probs, top_p, topp_seed, **_options):
+    assert np.isfinite(probs).all(), "the real kernel would return any number for an id"
     ids = np.zeros((len(probs), 1), np.int64)
     for slot, row in enumerate(probs):
         order = np.argsort(-row, kind="stable")
