@@ -5,13 +5,15 @@ FASTDEPLOY_VENV ?= .venv-fastdeploy
 # Name another interpreter to use an environment that exists already.
 FASTDEPLOY_PYTHON ?= $(FASTDEPLOY_VENV)/bin/python
 FASTDEPLOY_INSTALLED := $(if $(filter file,$(origin FASTDEPLOY_PYTHON)),$(FASTDEPLOY_VENV)/installed)
-IN_FASTDEPLOY = $(FASTDEPLOY_PYTHON) -m tests.in_fastdeploy.sandbox '$(FASTDEPLOY_SOURCE)'
+SM ?= 90
+IN_FASTDEPLOY = STAND_IN_SM=$(SM) $(FASTDEPLOY_PYTHON) -m tests.in_fastdeploy.sandbox '$(FASTDEPLOY_SOURCE)'
 PADDLENLP_VENV ?= .venv-paddlenlp
 PARALLEL ?= --numprocesses 2 --dist worksteal
 PORT ?= 8180
+FASTDEPLOY_TESTS = $(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(PARALLEL) $(if $(PARALLEL),--dist loadgroup)
 NATIVE_SOURCES := $(shell find custom_ops tests/cuda/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-cuda test-fastdeploy test-paddlenlp serve-fastdeploy-cpu lint format
+.PHONY: demo test test-cuda test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
 
 demo: $(VENV)/installed  ## Read an invoice with the real SmolVLM
 	$(BIN)/fastdeploy-vl chat HuggingFaceTB/SmolVLM-256M-Instruct "Read the text." -i tests/golden/images/page.png
@@ -22,7 +24,7 @@ test: $(VENV)/installed  ## Offline: make test TESTS='-m "not download"'
 test-cuda: $(VENV)/installed  ## Compile and emulate the CUDA kernels: needs nvcc and g++ 12, but no GPU
 	$(BIN)/python -m pytest tests/cuda $(TESTS)
 
-ifneq ($(filter test-fastdeploy serve-fastdeploy-cpu,$(MAKECMDGOALS)),)
+ifneq ($(filter test-fastdeploy test-fastdeploy-quick serve-fastdeploy-cpu,$(MAKECMDGOALS)),)
 $(if $(FASTDEPLOY_SOURCE),,$(error Set FASTDEPLOY_SOURCE to a checkout of FastDeploy's release/2.6; it need not be built))
 endif
 ifneq ($(filter serve-fastdeploy-cpu,$(MAKECMDGOALS)),)
@@ -30,9 +32,12 @@ $(if $(MODEL),,$(error Set MODEL to a checkpoint's folder or its name on Hugging
 endif
 
 test-fastdeploy: $(FASTDEPLOY_INSTALLED)  ## FastDeploy's Python code on the CPU, with stand-ins for its kernels
-	$(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(TESTS)
+	$(FASTDEPLOY_TESTS) $(TESTS)
 
-serve-fastdeploy-cpu: $(FASTDEPLOY_INSTALLED)  ## Its API server in the same way: MODEL=... [PORT=...] [FLAGS=...]
+test-fastdeploy-quick: $(FASTDEPLOY_INSTALLED)  ## The part of it for daily use
+	$(FASTDEPLOY_TESTS) -m 'not slow' $(TESTS)
+
+serve-fastdeploy-cpu: $(FASTDEPLOY_INSTALLED)  ## Its API server in the same way: MODEL=... [PORT=...] [FLAGS=...] [SM=80]
 	$(IN_FASTDEPLOY) serve '$(MODEL)' $(PORT) $(FLAGS)
 
 test-paddlenlp: $(PADDLENLP_VENV)/installed  ## PaddleNLP loads what --language-model-only writes

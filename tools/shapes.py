@@ -63,6 +63,11 @@ def _template(marker: str) -> dict[str, Any]:
 
 
 _SIGLIP_LARGE = {"model_name": "siglip_large_patch16_384", "image_size": 384, "select_layer": -1}
+_SAM_AND_SIGLIP = {
+    "high_res_cfg": {"model_name": "sam_b_downsample", "image_size": 1024},
+    "low_res_cfg": _SIGLIP_LARGE,
+}
+_SMOLVLM_TOKENS = ["<fake_token_around_image>", "<image>", "<global-img>"]
 _DOTS_MARKER = ["<|img|>", "<|imgpad|>", "<|endofimg|>"]
 _PADDLEOCR_MARKER = ["<|IMAGE_START|>", "<|IMAGE_PLACEHOLDER|>", "<|IMAGE_END|>"]
 
@@ -79,6 +84,50 @@ SHAPES = {
         _DEEPSEEK_TOKENS,
         {"preprocessor_config.json": {"image_size": 384, "image_mean": 0.5, "image_std": 0.5}},
     ),
+    "deepseek-vl-7b-chat": Shape(
+        _deepseek_vl(
+            4096,
+            {"cls": "HybridVisionTower", "params": _SAM_AND_SIGLIP},
+            "low_high_hybrid_split_mlp_gelu",
+            intermediate_size=11008,
+            num_attention_heads=32,
+            num_hidden_layers=30,
+        ),
+        _DEEPSEEK_TOKENS,
+        {"preprocessor_config.json": {"image_size": 1024, "do_normalize": False}},
+    ),
+    "smolvlm-256m-instruct": Shape(
+        {
+            "model_type": "idefics3",
+            "scale_factor": 4,
+            "text_config": {
+                "hidden_size": 576,
+                "intermediate_size": 1536,
+                "num_hidden_layers": 30,
+                "num_attention_heads": 9,
+                "num_key_value_heads": 3,
+                "max_position_embeddings": 8192,
+                "vocab_size": 49280,
+            },
+            "vision_config": {
+                "hidden_size": 768,
+                "intermediate_size": 3072,
+                "num_hidden_layers": 12,
+                "num_attention_heads": 12,
+                "image_size": 512,
+                "patch_size": 16,
+            },
+        },
+        ["<|im_start|>", "<end_of_utterance>", *_SMOLVLM_TOKENS],
+        _template("<image>")
+        | {
+            "preprocessor_config.json": {
+                "size": {"longest_edge": 2048},
+                "max_image_size": {"longest_edge": 512},
+            },
+            "processor_config.json": {"image_seq_len": 64},
+        },
+    ),
     "dots-ocr": Shape(
         {
             "model_type": "dots_ocr",
@@ -89,12 +138,45 @@ SHAPES = {
             "num_key_value_heads": 2,
             "max_position_embeddings": 131072,
             "rope_theta": 1000000,
+            "vocab_size": 151936,
+            "vision_config": {"num_hidden_layers": 42},
         },
         ["<|endoftext|>", "<|endofassistant|>", *_DOTS_MARKER],
         _template("".join(_DOTS_MARKER)),
     ),
     "paddleocr-vl": Shape(
-        {"model_type": "paddleocr_vl", "tie_word_embeddings": False},
+        {  # in full, since FastDeploy reads it itself
+            "model_type": "paddleocr_vl",
+            "architectures": ["PaddleOCRVLForConditionalGeneration"],
+            "torch_dtype": "bfloat16",
+            "tie_word_embeddings": False,
+            "hidden_act": "silu",
+            "hidden_size": 1024,
+            "intermediate_size": 3072,
+            "num_hidden_layers": 18,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 2,
+            "head_dim": 128,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 500000,
+            "rope_scaling": {"mrope_section": [16, 24, 24], "rope_type": "default"},
+            "rope_is_neox_style": True,
+            "vocab_size": 103424,
+            "image_token_id": 259,
+            "vision_config": {
+                "hidden_size": 1152,
+                "intermediate_size": 4304,
+                "num_hidden_layers": 27,
+                "num_attention_heads": 16,
+                "image_size": 384,
+                "patch_size": 14,
+                "num_channels": 3,
+                "spatial_merge_size": 2,
+                "hidden_act": "gelu_pytorch_tanh",
+                "layer_norm_eps": 1e-6,
+            },
+        },
         ["<s>", "</s>", *_PADDLEOCR_MARKER],
         _template("".join(_PADDLEOCR_MARKER)),
     ),

@@ -16,8 +16,14 @@ from fastdeploy_vl.inputs.vocabulary import byte_vocabulary
 
 SCHEMA_SUBJECT = "response_format has a schema"
 
-# Bounded, or a model that wants to say something else emits white space until its context is full.
-_SPACE = r"[ ]|\n[ \t]{0,20}"
+_JSON = "start: %json "
+# JSON must also match this, or a model that wants to say something else emits white space until its context
+# is full. llguidance 1.3 has no such bound: it repeats its `whitespace_pattern`.
+_BOUNDED_SPACE = r"""
+start: TEXT
+TEXT: SPACE? ((/"([^"\\]|\\.)*"/ | /[^" \t\r\n]/) SPACE?)*
+SPACE: / |\n[ \t]{0,20}/
+"""
 # With forcing, fixed text must be spelt as the tokenizer would, which fails if it holds an added token.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 # What an error says about the grammar's text, which the user may never have written.
@@ -32,8 +38,7 @@ def schema_grammar(schema: Mapping[str, Any]) -> str:
         LLMatcher.grammar_from_json_schema(dict(schema))  # refuses integers that parsing would round
     except ValueError as error:
         raise InputError(f"response_format has a bad schema: {error}") from None
-    options = {"whitespace_pattern": _SPACE, "lenient": False}
-    return "start: %json " + json.dumps({**schema, "x-guidance": options})
+    return _JSON + json.dumps({**schema, "x-guidance": {"lenient": False}})
 
 
 class Grammar:
@@ -45,28 +50,28 @@ class Grammar:
         """`hidden` tokens would be missing from the text, so they are never chosen. Errors name `subject`."""
         self._hidden, self._subject = np.fromiter(hidden, int), subject
         self._ends = sorted(processor.stop_ids)  # llguidance 1.3 knows only one
-        self._matcher = LLMatcher(
-            byte_vocabulary(processor.tokenizer, self._ends[0]),
-            LLMatcher.grammar_from_lark(_OPTIONS + lark),
-            log_level=0,
-            limits=LLParserLimits(verbose_errors=False),
-        )
-        self._mask: bytes | None = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise InputError(f"{subject} that cannot be enforced: {self._reason()}")
+        self._matchers = [
+            LLMatcher(
+                byte_vocabulary(processor.tokenizer, self._ends[0]),
+                LLMatcher.grammar_from_lark(_OPTIONS + text),
+                log_level=0,
+                limits=LLParserLimits(verbose_errors=False),
+            )
+            for text in ([lark, _BOUNDED_SPACE] if lark.startswith(_JSON) else [lark])
+        ]
+        self._bits: Array | None = self._next_bits("enforced")
 
     def copy(self) -> "Grammar":
         """For another reply, without compiling again."""
         other = copy.copy(self)
-        other._matcher = self._matcher.deep_copy()
+        other._matchers = [matcher.deep_copy() for matcher in self._matchers]
         return other
 
     def allowed(self, count: int) -> Array:
         """For each of `count` tokens, whether it may come next."""
-        self._mask = bits = self._mask or self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise InputError(f"{self._subject} that cannot be followed: {self._reason()}")
-        mask: Array = np.unpackbits(np.frombuffer(bits, np.uint8), count=count, bitorder="little").view(bool)
+        if self._bits is None:
+            self._bits = self._next_bits("followed")
+        mask: Array = np.unpackbits(self._bits, count=count, bitorder="little").view(bool)
         may_end = mask[self._ends[0]]
         mask[self._hidden[self._hidden < count]] = False
         mask[[token for token in self._ends if token < count]] = may_end
@@ -75,13 +80,19 @@ class Grammar:
         return mask
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._mask = None
+        for matcher in self._matchers:
+            matcher.consume_token(token)
+        self._bits = None
 
     def check_complete(self) -> None:
         """For a reply that has ended by itself."""
-        if self._matcher.is_error() or not self._matcher.is_accepting():
+        if any(matcher.is_error() or not matcher.is_accepting() for matcher in self._matchers):
             raise InputError(f"{self._subject} that the reply could not follow to its end")
 
-    def _reason(self) -> str:
-        return " ".join(_INTERNALS.sub("", self._matcher.get_error()).split())[:300]
+    def _next_bits(self, verb: str) -> Array:
+        masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers]
+        for matcher in self._matchers:
+            if matcher.is_error():
+                reason = " ".join(_INTERNALS.sub("", matcher.get_error()).split())[:300]
+                raise InputError(f"{self._subject} that cannot be {verb}: {reason}")
+        return masks[0] & masks[-1]

@@ -85,7 +85,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: 
         rows = query[start : start + _REFERENCE_QUERIES].astype("float32").transpose([1, 0, 2])
         scores = paddle.matmul(rows.reshape([kv_heads, -1, width]) * scale, key).reshape([heads, -1, length])
         if causal:
-            scores += paddle.full(scores.shape[1:], -float("inf")).triu(length - count + start + 1)
+            scores += paddle.full(scores.shape[1:], -float("inf"), "float32").triu(length - count + start + 1)
         weights = F.softmax(scores).reshape([kv_heads, -1, length])
         outputs.append(
             paddle.matmul(weights, value).reshape([heads, -1, width]).transpose([1, 0, 2]).flatten(1)

@@ -116,9 +116,10 @@ class InputProcessor(TextProcessor):
             exchange.replies[name] = reply, request["max_tokens"]
         return request
 
-    def process_response_dict(self, response: dict[str, Any], **options: Any) -> dict[str, Any]:
+    def process_response_dict(self, response_dict: dict[str, Any], **options: Any) -> dict[str, Any]:
         """Fills in the new text when streaming, and otherwise all of it at the end."""
-        exchange, interrupted = CURRENT_EXCHANGE.get() or self._offline, response.get("error_msg")
+        exchange, response = CURRENT_EXCHANGE.get() or self._offline, response_dict
+        interrupted = response.get("error_msg")
         if response.get("error_code", 200) != 200:
             if not any(word in str(interrupted) for word in ("Aborted", "PD Error")):  # finish reasons
                 self._fail(exchange, FastDeployVLError(f"FastDeploy's engine failed: {interrupted}"))

@@ -35,4 +35,5 @@ class Source:
         loader(parameter, tensor.t().contiguous(), *self.shard)
         if self.before_quantizing:
             self.before_quantizing()
-        process_weights_after_loading({self.name: self.layer}, fd_config)(self.name, parameter)
+        if self.parameter != "bias":  # after which the weight would be quantized a second time
+            process_weights_after_loading({self.name: self.layer}, fd_config)(self.name, parameter)

@@ -5,6 +5,7 @@ import pytest
 
 from tests.in_fastdeploy.sandbox import SHIM
 
+pytest.register_assert_rewrite("tests.in_fastdeploy.harness", "tests.in_fastdeploy.serving")
 REASON = "needs FastDeploy's source: make test-fastdeploy FASTDEPLOY_SOURCE=<folder>"
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 import pickle
 import queue
@@ -42,11 +43,19 @@ class Reply:
     finished: bool = False
 
 
+def words(flags, joiner="_"):
+    """A flag that is True takes no value."""
+    named = {f"--{name.replace('_', joiner)}": value for name, value in flags.items() if value}
+    return [name if value is True else f"{name}={value}" for name, value in named.items()]
+
+
 def configure(checkpoint, rank=0, dtype="bfloat16", **flags):
-    """The configuration that a worker makes from its command line. A flag that is True takes no value."""
+    """The configuration that a worker makes from its command line."""
     family = open_family(checkpoint)
     latent = isinstance(family.decoder.attention, LatentHeads)
     os.environ["FD_ATTENTION_BACKEND"] = "MLA_ATTN" if latent else "APPEND_ATTN"
+    if scheme := flags.get("quantization"):
+        flags["quantization"] = json.dumps({"quantization": scheme})
     flags = {
         "model": checkpoint if is_native(family.checkpoint) else prepare_folder(family, dtype),
         "max_model_len": 2048,
@@ -63,9 +72,8 @@ def configure(checkpoint, rank=0, dtype="bfloat16", **flags):
         "ori_vocab_size": family.decoder.vocab_size,
     } | flags
     os.environ["FD_USE_GET_SAVE_OUTPUT_V1"] = str(int(flags["enable_logprob"]))  # as `serve` sets it
-    words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items() if value]
     os.environ["FD_TP_GROUP_GID_OFFSET"] = str(1000 + next(_numbers))  # Paddle takes a group id only once
-    with mock.patch.object(sys, "argv", ["worker", *words]):
+    with mock.patch.object(sys, "argv", ["worker", *words(flags)]):
         arguments = worker_process.parse_args()
     return worker_process.initialize_fd_config(arguments, arguments.tensor_parallel_size, rank)
 
@@ -99,7 +107,10 @@ class Engine:
         self._tokens.set_resource_manager(self.scheduler)
 
     def answer(self, cases):
-        """Asks for one token more than was recorded, since FastDeploy turns the last into an end token."""
+        """Asks for one token more than was recorded, since FastDeploy turns the last into an end token.
+
+        A case may have further `fields` of the request.
+        """
         replies = dict(self._add(case) for case in cases)
         for _ in range(2000):
             if all(reply.finished for reply in replies.values()):
@@ -114,7 +125,7 @@ class Engine:
             "temperature": 0,
             "max_tokens": len(case["token_ids"]) + 1,
             "logprobs": 20,
-        }
+        } | case.get("fields", {})
         fields = self.processor.process_request_dict(fields, self.config.model_config.max_model_len)
         request = Request.from_dict(fields | {"prompt_token_ids_len": len(fields["prompt_token_ids"])})
         for name in request.metrics.__dataclass_fields__:

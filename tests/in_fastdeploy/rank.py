@@ -6,10 +6,14 @@ from pathlib import Path
 
 import paddle
 
+from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.plugin import choice
 from tests.in_fastdeploy.harness import Engine, configure
+from tests.in_fastdeploy.shim import deep_ep, experts
 from tests.support import chat_cases, checkpoint_of
 
 CASES = ("text", "two_images")
+SPREAD = ("deepseek-vl2-mla", "deepseek-vl2-noaux")
 
 
 def parameters(model):
@@ -36,7 +40,18 @@ def run(fixture, rank):
     return {"replies": replies, "encoded": encoded, "parameters": parameters(engine.model)}
 
 
+def spread_experts(fixture, rank):
+    """With the fixture's sizes put among those that are compiled."""
+    decoder = open_family(checkpoint_of(fixture)).decoder
+    choice._EXCHANGED_HIDDEN_SIZES = deep_ep.HIDDEN_SIZES = [decoder.hidden]
+    choice._EXPERTS_PER_RANK = experts.EXPERTS_PER_RANK = [decoder.mixture.experts.count // 2]
+    config = configure(checkpoint_of(fixture), rank, tensor_parallel_size=2, enable_expert_parallel=True)
+    return Engine(config, rank).answer([chat_cases(fixture)[name] for name in CASES])
+
+
 if __name__ == "__main__":
     paddle.distributed.init_parallel_env()
-    results = {fixture: run(fixture, paddle.distributed.get_rank()) for fixture in sys.argv[2:]}
+    rank = paddle.distributed.get_rank()
+    results = {fixture: run(fixture, rank) for fixture in sys.argv[2:]}
+    results |= {("spread", fixture): spread_experts(fixture, rank) for fixture in SPREAD}
     Path(sys.argv[1]).write_bytes(pickle.dumps(results))

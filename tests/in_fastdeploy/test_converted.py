@@ -6,12 +6,11 @@ from fastdeploy.input.preprocess import InputPreprocessor
 from fastdeploy_vl import CheckpointError, convert
 from fastdeploy_vl.plugin.model_setup import set_up
 from tests.in_fastdeploy.harness import Engine, assert_recorded, configure
-from tests.support import chat_cases, checkpoint_of, edit_json
+from tests.support import chat_cases, checkpoint_of
 
 
 def configured(fixture, folder, **options):
     convert(checkpoint_of(fixture), folder, **options)
-    edit_json(folder / "config.json", lambda config: config.update(dtype="float32"))  # for Paddle's CPU build
     return configure(folder, model=folder)
 
 

@@ -4,27 +4,27 @@ import json
 import os
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
-import paddle
+import fastdeploy
 import pytest
 import yaml
-from fastdeploy.entrypoints.chat_utils import MultimodalPartParser, parse_chat_messages
 from fastdeploy.entrypoints.openai.utils import make_arg_parser
-from fastdeploy.input.paddleocr_vl_processor.process import DataProcessor
 from fastdeploy.input.preprocess import InputPreprocessor
 from fastdeploy.input.text_processor import TextProcessor
 from fastdeploy.utils import FlexibleArgumentParser
 from fastdeploy.worker.gpu_model_runner import GPUModelRunner
 from fastdeploy.worker.gpu_worker import GpuWorker
+from packaging.requirements import Requirement
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.errors import CheckpointError, InputError
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.plugin import entry
 from fastdeploy_vl.plugin.folder import prepare_folder
-from tests.in_fastdeploy.harness import Engine, assert_recorded, configure, ready_signal
-from tests.in_fastdeploy.messages import data_url, inlined
+from tests.in_fastdeploy.harness import Engine, configure, ready_signal
+from tests.in_fastdeploy.messages import inlined
 from tests.in_fastdeploy.sandbox import ROOT
-from tests.support import IMAGES, chat_cases, checkpoint_of, copy_checkpoint, edit_json
+from tests.support import chat_cases, checkpoint_of, copy_checkpoint, edit_json
 
 OFFLINE = """
 import json, os, sys
@@ -33,10 +33,7 @@ from fastdeploy import LLM, SamplingParams
 
 if __name__ == "__main__":
     try:
-        llm = LLM(
-            sys.argv[1], max_model_len=2048, max_num_seqs=4, num_gpu_blocks_override=64,
-            graph_optimization_config={"use_cudagraph": False},
-        )
+        llm = LLM(sys.argv[1], max_model_len=2048)
         (output,) = llm.chat(json.load(sys.stdin), SamplingParams(temperature=0, max_tokens=17))
         with open("tokens.json", "w") as file:
             json.dump(output.outputs.token_ids, file)
@@ -48,9 +45,10 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_llm_on_the_same_folder(tmp_path):
     case = chat_cases("deepseek-vl2-mha")["landscape"]
-    folder = prepare_folder(open_family(checkpoint_of("deepseek-vl2-mha")), "float32")
+    folder = prepare_folder(open_family(checkpoint_of("deepseek-vl2-mha")))
     result = subprocess.run(
         [sys.executable, "-c", OFFLINE, folder],
         input=json.dumps(inlined(case)),
@@ -61,26 +59,6 @@ def test_llm_on_the_same_folder(tmp_path):
     )
     assert (tmp_path / "tokens.json").exists(), result.stderr[-3000:]
     assert json.loads((tmp_path / "tokens.json").read_text())[:-1] == case["token_ids"]
-
-
-@pytest.mark.parametrize("fixture", ["smolvlm", "dots-ocr", "deepseek-vl", "deepseek-vl2-mla"])
-def test_the_profile_run_encodes_a_large_image(fixture):
-    engine, rows = Engine(configure(checkpoint_of(fixture))), []
-    encode = engine.model.image_encoder.encode
-
-    def counted(*arguments):
-        features = encode(*arguments)
-        rows.extend(part.shape[0] for part in features)
-        return features
-
-    engine.model.image_encoder.encode = counted
-    with paddle.no_grad():
-        engine.runner.profile_run()
-    engine.worker.initialize_cache(engine.config.cache_config.total_block_num)
-    case = chat_cases(fixture)["landscape"]
-    assert_recorded(engine.answer([case])[0], case)
-    profiled, ordinary = rows
-    assert profiled >= ordinary
 
 
 def test_fastdeploys_own_models_are_left_alone(tmp_path):
@@ -98,7 +76,6 @@ def test_fastdeploys_own_models_are_left_alone(tmp_path):
     try:
         worker.init_device()
     finally:
-        paddle.set_default_dtype("float32")
         signal.clear()
     assert type(worker.model_runner) is GPUModelRunner
 
@@ -127,22 +104,45 @@ def test_shipped_config_is_accepted(path):
     assert {key: parsed[key] for key in settings} == settings
 
 
-def test_paddleocr_vl_is_fastdeploys_own_under_our_rule_for_urls(monkeypatch):
-    replaced = {
-        MultimodalPartParser: ["load_from_url", "parse_video"],
-        DataProcessor: ["_load_and_process_video"],
-    }
-    for owner, names in replaced.items():
-        for name in names:
-            monkeypatch.setattr(owner, name, getattr(owner, name))  # to have it put back
-    create, picture = entry.input_processor(), IMAGES / "tiny.png"
-    assert parse_chat_messages(showing(picture.as_uri()))
-    with pytest.raises(LookupError):  # on which FastDeploy builds its own processor
-        create(str(checkpoint_of("paddleocr-vl")))
-    assert parse_chat_messages(showing(data_url(picture.read_bytes())))[0]["content"][0]["data"].size
-    with pytest.raises(InputError, match="opens no files"):
-        parse_chat_messages(showing(picture.as_uri()))
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"num_hidden_layers": 3}, "lacks model.layers.2"), ({"use_bias": True}, "nor biases")],
+    ids=["missing weights", "biases"],
+)
+def test_paddleocr_vl_is_not_run_on_weights_that_were_never_loaded(change, message, tmp_path):
+    folder = copy_checkpoint("paddleocr-vl", tmp_path)
+    edit_json(folder / "config.json", lambda config: config.update(change))
+    with pytest.raises(CheckpointError, match=message):
+        Engine(configure(folder))
 
 
-def showing(url):
-    return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+def test_logprobs_that_the_default_queue_would_drop_are_refused(monkeypatch):
+    config = configure(checkpoint_of("smolvlm"))
+    monkeypatch.setenv("FD_USE_GET_SAVE_OUTPUT_V1", "0")
+    if int(Path("/proc/sys/kernel/msgmax").read_text()) > 8192:
+        pytest.skip("this system's limit on messages has been raised")
+    with pytest.raises(InputError, match="it works with FD_USE_GET_SAVE_OUTPUT_V1=1"):
+        Engine(config)
+
+
+def test_we_install_beside_fastdeploys_pins():
+    """This environment satisfies both sides, for every package that both name."""
+    source = Path(fastdeploy.__file__).resolve().parents[1]
+    lines = [
+        line
+        for name in ("requirements.txt", "requirements_guided_decoding.txt")
+        for line in (source / name).read_text().splitlines()
+    ]
+    ours = [wanted for wanted in map(Requirement, metadata.requires("fastdeploy-vl")) if not wanted.marker]
+    theirs = [
+        wanted for wanted in map(Requirement, filter(None, lines)) if wanted.name in {o.name for o in ours}
+    ]
+    assert "llguidance" in {wanted.name for wanted in theirs}
+    for wanted in ours + theirs:
+        assert metadata.version(wanted.name) in wanted.specifier, wanted
+
+
+def test_schemas_hold_under_fastdeploys_pin_of_llguidance():
+    command = [sys.executable, "-m", "pytest", "--quiet", "tests/engine/test_grammar.py"]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-3000:]

@@ -1,5 +1,9 @@
 """Whose kernels run, and FastDeploy's quantization."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from fastdeploy.model_executor.layers.moe.moe import FusedMoE
@@ -11,6 +15,8 @@ from fastdeploy_vl.ops import native
 from fastdeploy_vl.plugin import choice
 from fastdeploy_vl.plugin.attention import AppendAttention, NativeLatentAttention
 from tests.in_fastdeploy.harness import Engine, assert_recorded, configure
+from tests.in_fastdeploy.shim import attention
+from tests.in_fastdeploy.shim.gpu import GPU
 from tests.support import chat_cases, checkpoint_of
 
 WHOLE_PROMPTS = {
@@ -56,7 +62,8 @@ def test_fastdeploys_kernels(fixture):
 @pytest.mark.usefixtures("only_fastdeploy")
 def test_fastdeploys_mla(monkeypatch):
     monkeypatch.setenv("FD_DISABLE_CHUNKED_PREFILL", "1")
-    monkeypatch.setattr(choice, "_LATENT_HEADS", (2,))  # the fixture's; the stand-in takes any number
+    monkeypatch.setattr(choice, "_LATENT_HEADS", (2,))  # the fixture's
+    monkeypatch.setattr(attention, "LATENT_HEADS", [2])
     engine = Engine(configure(checkpoint_of("deepseek-vl2-mla"), **WHOLE_PROMPTS))
     assert {NativeLatentAttention, FusedMoE} <= layer_types(engine)
     assert_answers(engine, "deepseek-vl2-mla")
@@ -83,9 +90,10 @@ def test_what_they_get_wrong_is_refused(fixture, unchunked, flags, message, monk
         Engine(configure(checkpoint_of(fixture), **flags))
 
 
-def test_wint8_quantizes_each_matrix_that_can_be_tiled():
+def test_wint8_quantizes_each_matrix_that_can_be_tiled(monkeypatch):
     """The fixture's MLP is 96 wide, so it stays as it is."""
-    config = configure(checkpoint_of("smolvlm"), quantization='{"quantization": "wint8"}')
+    monkeypatch.setenv("FD_USE_MACHETE", "0")  # whose packing is another
+    config = configure(checkpoint_of("smolvlm"), quantization="wint8")
     engine, tensors = Engine(config), config.fastdeploy_vl_setup.family.tensors()
     layers = {}
     for source in engine.model.sources:
@@ -97,7 +105,25 @@ def test_wint8_quantizes_each_matrix_that_can_be_tiled():
             whole = np.concatenate([tensors[name].read() for name in names]).astype(np.float32)
             steps = layer.weight_scale.numpy()[:, None]
             assert np.abs(weight - whole / steps).max() <= 0.501
-    case = chat_cases("smolvlm")["landscape"]
-    (reply,) = engine.answer([case])
+
+
+@pytest.mark.parametrize("fixture", ["smolvlm", "dots-ocr"])
+def test_wint8_stays_near_the_recording(fixture):
+    case = chat_cases(fixture)["landscape"]
+    (reply,) = Engine(configure(checkpoint_of(fixture), quantization="wint8")).answer([case])
     token, logprob = case["logprobs"][0][0]
     assert reply.logprobs[0][token] == pytest.approx(logprob, abs=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(GPU.architecture == 80, reason="they have just run")
+def test_these_and_paddleocr_vl_on_sm_80():
+    """FastDeploy looks at the GPU as it is imported, so this takes another process."""
+    native = "tests/in_fastdeploy/test_recorded.py::test_chunks_and_prefix_hits[paddleocr-vl]"
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "--quiet", __file__, native],
+        env=os.environ | {"STAND_IN_SM": "80"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout[-3000:]

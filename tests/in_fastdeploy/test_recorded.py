@@ -6,6 +6,9 @@ from fastdeploy_vl.models import features
 from tests.in_fastdeploy.harness import Engine, assert_recorded, configure
 from tests.support import SMALL, chat_cases, checkpoint_of
 
+DAILY = ("deepseek-vl2-mla", "paddleocr-vl", "smolvlm")
+FIXTURES = [pytest.param(name, marks=[pytest.mark.slow] * (name not in DAILY)) for name in SMALL]
+
 
 def longest_first(fixture):
     return sorted(chat_cases(fixture).values(), key=lambda case: -len(case["prompt_token_ids"]))
@@ -26,7 +29,7 @@ def count_encoded(engine):
     return seen
 
 
-@pytest.mark.parametrize("fixture", SMALL)
+@pytest.mark.parametrize("fixture", FIXTURES)
 def test_chunks_and_prefix_hits(fixture, monkeypatch):
     monkeypatch.setattr(features, "FEATURE_CACHE_BYTES", 0)  # so that only a request keeps its features
     cases = longest_first(fixture)
@@ -47,10 +50,8 @@ def test_chunks_and_prefix_hits(fixture, monkeypatch):
     assert hit != fixture.startswith("paddleocr-vl")  # for which FastDeploy turns its prefix cache off
 
 
-@pytest.mark.parametrize("fixture", SMALL)
-def test_preemption(fixture):
+def crowded(fixture, cases):
     """Both prompts fit, but only one of them can have the blocks that it asks for to decode."""
-    cases = longest_first(fixture)[:2]
     config = configure(
         checkpoint_of(fixture),
         max_model_len=64 * (blocks(cases[0]) + 1),
@@ -60,6 +61,37 @@ def test_preemption(fixture):
     )
     config.cache_config.prealloc_dec_block_slot_num_threshold = 63
     replies = Engine(config).answer(cases)
-    for reply, case in zip(replies, cases, strict=True):
-        assert_recorded(reply, case)
     assert any(0 < tokens < 16 for reply in replies for tokens in reply.preempted_at)
+    return replies
+
+
+@pytest.mark.parametrize("fixture", FIXTURES)
+def test_preemption(fixture):
+    cases = longest_first(fixture)[:2]
+    for reply, case in zip(crowded(fixture, cases), cases, strict=True):
+        assert_recorded(reply, case)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"guided_regex": "[a-e]{3}[0-9]{3}(x[A-Z]){20}"},
+        {"frequency_penalty": -1.5},
+        {"temperature": 2.0, "seed": 3},
+    ],
+    ids=["grammar", "penalty", "seed"],
+)
+def test_preemption_changes_no_reply(fields):
+    cases = [case | {"fields": fields} for case in longest_first("smolvlm")[:2]]
+    undisturbed = Engine(configure(checkpoint_of("smolvlm"))).answer(cases)
+    assert not any(reply.preempted_at for reply in undisturbed)
+    for reply, expected, case in zip(crowded("smolvlm", cases), undisturbed, cases, strict=True):
+        assert reply.token_ids == expected.token_ids
+        assert reply.token_ids[:-1] != case["token_ids"]
+
+
+def test_a_preempted_reply_may_fill_the_context():
+    cases = longest_first("smolvlm")[:2]
+    cases = [case | {"fields": {"max_tokens": 999, "ignore_eos": True}} for case in cases]
+    for reply in crowded("smolvlm", cases):
+        assert len(reply.prompt_token_ids) + len(reply.token_ids) == 64 * (blocks(cases[0]) + 1)

@@ -1,126 +1,89 @@
-"""FastDeploy's API server, started by `serve`, and the stock OpenAI client."""
+"""FastDeploy's API server under its default flags."""
 
-import contextlib
+import base64
 import http.server
-import os
-import socket
-import subprocess
-import sys
+import json
+import random
 import threading
-import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
-import openai
-import psutil
+import httpx
 import pytest
 
-from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.plugin.summary import WorkerSummary
 from tests.in_fastdeploy.messages import data_url, inlined
-from tests.in_fastdeploy.sandbox import SERVER_FLAGS
-from tests.support import IMAGES, REAL_SMOLVLM, TOLERANCE, cases_of, checkpoint_of
+from tests.in_fastdeploy.random_bodies import random_body
+from tests.in_fastdeploy.serving import CHAT, COMPLETIONS, events, saying, serving
+from tests.support import IMAGES, cases_of, checkpoint_of
 
 FIXTURE = "deepseek-vl2-mla"
 CASES = cases_of(FIXTURE)
+TEXT = CASES["text"]
 
-
-@contextlib.contextmanager
-def serving(model, folder, *flags):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    logs = Path(os.environ["FD_LOG_DIR"]) / f"server-{port}"
-    command = [sys.executable, "-m", "fastdeploy_vl", "serve", str(model), "--port", str(port)]
-    with (folder / "output").open("w") as output:
-        server = psutil.Popen(
-            [*command, *SERVER_FLAGS, *flags],
-            cwd=folder,
-            env=os.environ | {"FD_LOG_DIR": str(logs)},
-            stdout=output,
-            stderr=subprocess.STDOUT,
-        )
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=60)
-    try:
-        for _ in range(600):
-            with contextlib.suppress(openai.APIError):
-                client.models.list()
-                break
-            assert server.poll() is None, f"see {logs}\n{(folder / 'output').read_text()[-3000:]}"
-            time.sleep(1)
-        yield client
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in [*server.children(recursive=True), server]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-        server.wait()
+pytestmark = pytest.mark.xdist_group("default server")
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    flags = "--enable-logprob", "--max-num-batched-tokens", "256"
-    with serving(checkpoint_of(FIXTURE), tmp_path_factory.mktemp("server"), *flags) as client:
-        yield client
+def server(tmp_path_factory):
+    with serving(checkpoint_of(FIXTURE), tmp_path_factory.mktemp("server")) as server:
+        yield server
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    return open_family(checkpoint_of(FIXTURE)).processor().tokenizer
+@pytest.fixture(autouse=True)
+def still_answers(server):
+    yield
+    server.assert_recorded(TEXT)
 
 
-def complete(client, case, **options):
-    """FastDeploy counts an end token among `max_tokens`."""
-    limit = len(case["token_ids"]) + 1
-    return client.chat.completions.create(
-        model="default", messages=inlined(case), temperature=0, max_tokens=limit, **options
-    )
+def showing(*urls):
+    return saying([{"type": "image_url", "image_url": {"url": url}} for url in urls])
 
 
-def streamed(client, case):
-    chunks = complete(client, case, stream=True)
-    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+def test_graphs_and_the_prefix_cache_are_on(server):
+    worker = WorkerSummary.read(server.logs)
+    assert (worker.dtype, worker.cuda_graphs, worker.prefix_cache) == ("bfloat16", True, True)
 
 
-def assert_answers(client, case):
-    reply = complete(client, case, logprobs=True, top_logprobs=1, extra_body={"return_token_ids": True})
-    (choice,) = reply.choices
-    assert choice.message.prompt_token_ids == case["prompt_token_ids"]
-    assert choice.message.completion_token_ids[:-1] == case["token_ids"]
-    found = [entry.logprob for entry in choice.logprobs.content[:-1]]
-    assert found == pytest.approx([top[0][1] for top in case["logprobs"]], abs=TOLERANCE)
+def test_recorded_replies_side_by_side(server):
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        list(pool.map(server.assert_recorded, CASES.values()))
 
 
-def assert_refused(client, content, message):
-    messages = [{"role": "user", "content": content}]
-    with pytest.raises(openai.APIError, match=message):
-        client.chat.completions.create(model="default", messages=messages)
-    with pytest.raises(openai.APIError, match=message):
-        list(client.chat.completions.create(model="default", messages=messages, stream=True))
-    assert_answers(client, CASES["tiny"])
+def test_the_openai_client_streams_the_same_text(server):
+    request = {"model": "default", "messages": inlined(CASES["tiny"]), "temperature": 0, "max_tokens": 17}
+    text = server.openai.chat.completions.create(**request).choices[0].message.content
+    chunks = server.openai.chat.completions.create(**request, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices) == text != ""
 
 
-def showing(url):
-    return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Describe it."}]
+def test_requests_with_one_id_keep_their_own_tokens(server):
+    with ThreadPoolExecutor(3) as pool:
+        cases = [TEXT, CASES["tiny"], CASES["portrait"]]
+        list(pool.map(lambda case: server.assert_recorded(case, request_id="same"), cases))
 
 
-@pytest.mark.parametrize("name", ["text", "landscape", "two_images", "chat"])
-def test_recorded_replies(client, name):
-    assert_answers(client, CASES[name])
-    text = complete(client, CASES[name]).choices[0].message.content
-    assert text
-    assert streamed(client, CASES[name]) == text
-
-
-def test_a_bad_image_is_refused(client):
-    assert_refused(client, showing(data_url(b"not a picture")), "image")
+def test_a_client_may_leave(server):
+    body = {"messages": TEXT["messages"], "stream": True, "ignore_eos": True, "stop": "never"}
+    with server.http.stream("POST", CHAT, json=body) as response:
+        assert next(response.iter_lines()).startswith("data: ")
 
 
 @pytest.mark.parametrize(
-    "url", [str(IMAGES / "tiny.png"), (IMAGES / "tiny.png").as_uri()], ids=["path", "url"]
+    ("messages", "message"),
+    [
+        (showing(data_url(b"not a picture")), "image"),
+        (showing(str(IMAGES / "tiny.png")), "opens no files"),
+        (showing((IMAGES / "tiny.png").as_uri()), "opens no files"),
+        (showing(*[data_url((IMAGES / "tiny.png").read_bytes())] * 33), "--max-images"),
+        (saying("one two three " * 2000), "too long"),
+    ],
+    ids=["bad image", "path", "file URL", "many images", "long prompt"],
 )
-def test_a_file_is_refused(client, url):
-    assert_refused(client, showing(url), "opens no files")
+def test_bad_messages_are_refused(server, messages, message):
+    server.assert_refused(TEXT, message, messages=messages)
 
 
-def test_nothing_is_downloaded(client):
+def test_nothing_is_downloaded(server):
     asked = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -131,30 +94,75 @@ def test_nothing_is_downloaded(client):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as site:
         threading.Thread(target=site.serve_forever, daemon=True).start()
         try:
-            assert_refused(client, showing(f"http://127.0.0.1:{site.server_port}/a.png"), "downloads nothing")
+            url = f"http://127.0.0.1:{site.server_port}/a.png"
+            server.assert_refused(TEXT, "downloads nothing", messages=showing(url))
         finally:
             site.shutdown()
     assert not asked
 
 
-def test_a_long_prompt_is_refused(client):
-    assert_refused(client, "one two three " * 2000, "4096|4,096")
+def test_logprobs_name_the_flag_that_they_need(server):
+    server.assert_refused(TEXT, "enable_logprob", logprobs=True)
 
 
-def test_grounding_markers_survive(client, tokenizer):
-    """The model is random, so every other token is banned."""
-    (marker,) = tokenizer.backend.encode("<|ref|>", add_special_tokens=False).ids
-    banned = [
-        token for token in range(open_family(checkpoint_of(FIXTURE)).decoder.vocab_size) if token != marker
-    ]
-    case = CASES["text"] | {"token_ids": [marker] * 2}
-    reply = complete(client, case, extra_body={"bad_words_token_ids": banned})
-    assert reply.choices[0].message.content == "<|ref|><|ref|>"
+@pytest.mark.parametrize("route", ["embeddings", "reward", "sleep", "wakeup", "update_weights"])
+def test_routes_that_would_stop_the_worker_are_closed(server, route):
+    assert server.http.post(f"/v1/{route}", json={"model": "default", "input": "a"}).status_code == 404
 
 
-@pytest.mark.download
-def test_real_smolvlm(tmp_path):
-    cases = cases_of("smolvlm-256m")
-    with serving(REAL_SMOLVLM, tmp_path, "--mm-processor-kwargs", '{"do_image_splitting": false}') as client:
-        assert complete(client, cases["shape"]).choices[0].message.content == cases["shape"]["text"]
-        assert streamed(client, cases["page"]) == cases["page"]["text"]
+def test_a_stranger_is_not_served(server):
+    with httpx.Client(base_url=server.http.base_url, trust_env=False) as stranger:
+        assert stranger.post(CHAT, content=b"not even JSON").status_code == 401
+
+
+@pytest.mark.parametrize(("seed", "count"), [(0, 120), pytest.param(1, 2000, marks=pytest.mark.slow)])
+def test_any_fields_are_answered_or_refused_alone(server, seed, count):
+    def send(number):
+        if number % 20 == 0:
+            return server.assert_recorded(TEXT)
+        route, body = random_body(random.Random(f"{seed} {number}"))
+        response = server.http.post(route, content=json.dumps(body))
+        seen = f"{body}: {response.text[:500]}"
+        if response.status_code != 200:
+            assert 400 <= response.status_code < 500, seen
+            assert response.json()["error"]["message"], seen
+        elif response.headers["content-type"].startswith("text/event-stream"):
+            errors = [chunk["error"]["type"] for chunk in events(response) if "error" in chunk]
+            assert errors == ["invalid_request_error"] or (
+                not errors and 'finish_reason":"' in response.text
+            ), seen
+        else:
+            assert all(
+                choice["finish_reason"] in ("stop", "length") for choice in response.json()["choices"]
+            ), seen
+        return response.status_code
+
+    with ThreadPoolExecutor(4) as pool:
+        statuses = list(pool.map(send, range(count)))
+    assert min(statuses.count(200), statuses.count(400)) > count // 5
+
+
+def test_no_image_prompt_reply_or_key_reaches_a_log(server):
+    picture, prompt, reply = (IMAGES / "square.png").read_bytes(), "xylophone quartz", "zebra jukebox"
+    messages = showing(data_url(picture))
+    messages[0]["content"].append({"type": "text", "text": prompt})
+    fields = {"messages": messages, "guided_choice": [reply], "max_tokens": 30}
+    message = server.choices(TEXT, **fields)[0]["message"]
+    assert message["content"] == server.streamed(TEXT, **fields) == reply
+    server.assert_refused(TEXT, "top_p", **fields, top_p=prompt)
+    server.assert_refused(TEXT, "image", messages=showing(data_url(picture[:200])))
+    for stream in (False, True):
+        body = {"prompt": prompt, "guided_choice": [reply], "max_tokens": 30, "stream": stream, "echo": True}
+        assert server.http.post(COMPLETIONS, json=body).is_success
+    with server.http.stream(
+        "POST", CHAT, json=fields | {"stream": True, "guided_choice": [reply * 99], "max_tokens": 999}
+    ) as left:
+        next(left.iter_lines())
+    server.assert_recorded(TEXT)
+
+    runs = message["prompt_token_ids"][-12:-6], message["completion_token_ids"][:5]
+    secrets = ["xylophone", "zebra", base64.b64encode(picture[90:150]).decode(), server.key]
+    secrets += [separator.join(map(str, run)) for run in runs for separator in (", ", ",", " ")]
+    logs = {path: path.read_text(errors="replace") for path in server.logs.rglob("*") if path.is_file()}
+    assert any("chatcmpl-" in text for text in logs.values())
+    assert not [(path.name, secret) for path, text in logs.items() for secret in secrets if secret in text]

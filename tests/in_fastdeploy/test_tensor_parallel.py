@@ -12,12 +12,13 @@ import pytest
 
 from fastdeploy_vl.models.registry import open_family
 from tests.in_fastdeploy.harness import assert_recorded
-from tests.in_fastdeploy.rank import CASES
+from tests.in_fastdeploy.rank import CASES, SPREAD
 from tests.support import chat_cases, checkpoint_of
 
 # dots-ocr has biases, and one key head that both ranks need.
 FIXTURES = ["smolvlm", "dots-ocr", "deepseek-vl2-mha", "deepseek-vl2-mla", "deepseek-vl2-noaux"]
-pytestmark = pytest.mark.parametrize("fixture", FIXTURES)
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two ranks")]
+each_fixture = pytest.mark.parametrize("fixture", FIXTURES)
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +50,19 @@ def ranks(tmp_path_factory):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
 
 
+@each_fixture
 def test_recorded_tokens_and_logprobs(ranks, fixture):
     for reply, name in zip(ranks[0][fixture]["replies"], CASES, strict=True):
         assert_recorded(reply, chat_cases(fixture)[name])
 
 
+@pytest.mark.parametrize("fixture", SPREAD)
+def test_experts_that_are_spread_over_ranks(ranks, fixture):
+    for reply, name in zip(ranks[0]["spread", fixture], CASES, strict=True):
+        assert_recorded(reply, chat_cases(fixture)[name])
+
+
+@each_fixture
 def test_each_tile_or_image_is_encoded_by_one_rank(ranks, fixture):
     calls = list(zip(*(rank[fixture]["encoded"] for rank in ranks), strict=True))
     for (count, first), (_, second) in calls:
@@ -61,6 +70,7 @@ def test_each_tile_or_image_is_encoded_by_one_rank(ranks, fixture):
     assert any(first and second for (_, first), (_, second) in calls)
 
 
+@each_fixture
 def test_each_rank_holds_its_slice(ranks, fixture):
     """FastDeploy keeps matrices as [in, out]. MLA's kv_b_proj is packed by us: the logprobs check it."""
     family = open_family(checkpoint_of(fixture))

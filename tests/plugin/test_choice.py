@@ -1,12 +1,19 @@
+import itertools
 from dataclasses import replace
 
 import pytest
 
 from fastdeploy_vl import InputError
+from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 from fastdeploy_vl.models.decoder_config import DecoderConfig, Mixture, Rope
+from fastdeploy_vl.models.flat_config import served_decoder
+from fastdeploy_vl.models.registry import FAMILIES
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.plugin.choice import Choice, Deployment, choose
+from fastdeploy_vl.plugin.folder import is_native
+from fastdeploy_vl.plugin.launch import PUBLISHED, shipped_config
+from tests.plugin.offered import offered, shape_of
 
 ALL = {
     "rope_cache",
@@ -134,3 +141,23 @@ def test_experts(config, deployment, working, own, capturable):
 def test_refusals(config, deployment, reason):
     with pytest.raises(InputError, match=reason):
         choose(config, Deployment(**deployment), ALL)
+
+
+@pytest.mark.parametrize("name", [shipped_config(model).stem for model in PUBLISHED])
+def test_the_docs_offer_exactly_what_is_not_refused(name, tmp_path):
+    checkpoint = Checkpoint(tmp_path, shape_of(name).config, {})
+    decoder = served_decoder(FAMILIES[checkpoint.config["model_type"]](checkpoint).decoder)
+    for architecture, ranks, quantized in itertools.product((80, 90), (1, 2, 4, 8), (False, True)):
+        for spread in {1, ranks}:
+            deployment = Deployment(
+                architecture=architecture,
+                tensor_parallel=ranks,
+                expert_parallel=spread,
+                quantized=quantized,
+                native=is_native(checkpoint),
+            )
+            if offered(name, architecture, ranks, spread > 1, quantized):
+                assert choose(decoder, deployment, ALL).capturable
+            else:
+                with pytest.raises(InputError, match="It works with"):
+                    choose(decoder, deployment, ALL)

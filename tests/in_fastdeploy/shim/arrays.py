@@ -1,6 +1,7 @@
 """Lets a stand-in be written in NumPy, and write in place as its kernel does."""
 
 import functools
+import os
 
 import numpy as np
 import paddle
@@ -28,8 +29,13 @@ def on_arrays(function):
 
 def kernel(function):
     """Stands in for the compiled op of the same name."""
-    KERNELS[function.__name__] = on_arrays(function)
+    broken = function.__name__ == os.environ.get("STAND_IN_BROKEN")  # for the tests of `doctor`
+    KERNELS[function.__name__] = on_arrays(_negated(function) if broken else function)
     return function
+
+
+def _negated(function):
+    return lambda *arguments: tuple(-part for part in function(*arguments))
 
 
 def softmax(x):

@@ -16,7 +16,7 @@ _QUERIES = 512  # at a time
 
 def attend(query, keys, values, scale, causal=True):
     """[tokens, heads, size] each. The queries are those of the last tokens."""
-    if GPU.profiling:
+    if GPU.warming_up:
         return np.zeros((*query.shape[:2], values.shape[2]), query.dtype)
     if len(query) > _QUERIES:
         seen = len(keys) - (len(query) - _QUERIES) * causal
@@ -70,7 +70,10 @@ def append_attention(qkv, keys, values, _encoder, cached, lengths, _slots, start
     assert (bias, rotates_halves) == (None, True)
     require("append_attention", head_size=(size, HEAD_SIZES), query_ratio=(heads / kv_heads, QUERY_RATIOS))
     out = np.zeros((len(qkv), heads, size), qkv.dtype)
-    for slot, rows, positions in slots(starts, cached, lengths):
+    assert tables.max() < len(keys)
+    for slot, rows, positions in itertools.islice(
+        slots(starts, cached, lengths), 1 if GPU.warming_up else None
+    ):
         cos, sin = (rope[slot] if rope_per_slot else rope)[:, 0, positions, :, : size // 2]
         left, right = np.split(qkv[rows, :-kv_heads], 2, -1)
         turned = np.concatenate([left * cos - right * sin, right * cos + left * sin], -1)

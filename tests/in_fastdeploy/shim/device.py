@@ -6,6 +6,7 @@ import functools
 import importlib
 import sys
 import types
+from unittest import mock
 
 import paddle
 import pynvml
@@ -43,6 +44,7 @@ def install():
     own_kernels.install()
     paddle.incubate.nn.functional.fused_rms_norm = layers.fused_rms_norm
     paddle.incubate.nn.functional.fused_bias_act = layers.fused_bias_act
+    paddle.matmul = layers.matmul
     paddle.nn.quant.weight_quantize = layers.weight_quantize
     paddle.nn.quant.weight_only_linear = layers.weight_only_linear
     paddle.tensor.top_p_sampling = steps.top_p_sampling
@@ -165,23 +167,16 @@ def _shorten_warm_up(module):
     module.GPUModelRunner.get_input_length_list = shortened
 
 
-def _note_profiling(module):
-    measure = module.GpuWorker.determine_available_memory
-
-    def profile(worker):
-        GPU.profiling = True
-        try:
-            return measure(worker)
-        finally:
-            GPU.profiling = False
-
-    module.GpuWorker.determine_available_memory = profile
+def _note_warm_up(module):
+    for name in ("determine_available_memory", "graph_optimize_and_warm_up_model"):
+        warming_up = mock.patch.object(GPU, "warming_up", new=True)
+        setattr(module.GpuWorker, name, warming_up(getattr(module.GpuWorker, name)))
 
 
 _ADJUSTMENTS = {
     "fastdeploy.model_executor.layers.sample.logprobs": _replace_triton_kernel,
     "fastdeploy.worker.gpu_model_runner": _shorten_warm_up,
-    "fastdeploy.worker.gpu_worker": _note_profiling,
+    "fastdeploy.worker.gpu_worker": _note_warm_up,
     "fastdeploy_vl.plugin.model_setup": own_kernels.widen_declared_types,
 }
 

@@ -6,7 +6,7 @@ from tests.in_fastdeploy.shim.arrays import kernel, softmax, swiglu
 from tests.in_fastdeploy.shim.gpu import GPU, SIXTEEN_BITS, require, require_multiple
 from tests.in_fastdeploy.shim.layers import multiply_quantized
 
-_EXPERTS_PER_RANK = (2, 3, 5, 6, 7, 8, 9, 10, 16, 17, 20, 32, 48, 64, 128, 160)
+EXPERTS_PER_RANK = (2, 3, 5, 6, 7, 8, 9, 10, 16, 17, 20, 32, 48, 64, 128, 160)
 
 
 def best(scores, count):
@@ -56,7 +56,7 @@ def moe_expert_dispatch(x, gating, bias, _scale, top_k, _grouped, _quantization,
 
 @kernel
 def ep_moe_expert_dispatch(x, ids, weights, _scale, counts, _total, _quantization):
-    require("ep_moe_expert_dispatch", experts_per_rank=(len(counts), _EXPERTS_PER_RANK))
+    require("ep_moe_expert_dispatch", experts_per_rank=(len(counts), EXPERTS_PER_RANK))
     copies, ends, rows = sort_by_expert(x, ids, len(counts))
     return copies, rows, ends, weights, ids, None, None, None
 

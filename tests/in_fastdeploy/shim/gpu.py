@@ -10,7 +10,7 @@ SIXTEEN_BITS = ("bfloat16", "float16")
 class Gpu:
     architecture: int = int(os.environ.get("STAND_IN_SM", "90"))
     dtype: str = "bfloat16"  # as the worker declared it; the stand-ins compute in float32 whatever it is
-    profiling: bool = False  # only memory is measured, so attention may skip its arithmetic
+    warming_up: bool = False  # nobody reads the results, so attention and matmul skip their arithmetic
 
 
 GPU = Gpu()

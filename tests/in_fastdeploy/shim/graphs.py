@@ -102,6 +102,8 @@ class Graph:
             result = function(*arguments, **options)
             made = {buffer_of(tensor) for tensor in _tensors(result)} - buffers.keys()
             self._made |= made
+            if operation == "reshape_":  # which would point its recorded argument at a copy
+                function = paddle._C_ops.reshape
             if made or operation not in _VIEWS:
                 self._calls.append((function, *frozen, _frozen(_tensors(result))))
         except BaseException:
@@ -150,6 +152,7 @@ def _operators():
         if id(value) in names
     ]
     methods = [name for name, value in vars(paddle.Tensor).items() if inspect.ismethoddescriptor(value)]
+    methods = {*methods, *_READS}  # PaddleFormers wraps `numpy`
     return places + [(paddle.Tensor, name, name) for name in methods if name not in _METADATA]
 
 

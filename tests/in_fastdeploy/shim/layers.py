@@ -1,11 +1,21 @@
 """Stand-ins for the kernels of norms, activations and quantized matrices, with their limits."""
 
 import numpy as np
+import paddle
 
 from tests.in_fastdeploy.shim.arrays import kernel, on_arrays, swiglu
 from tests.in_fastdeploy.shim.gpu import GPU, SIXTEEN_BITS, require, require_multiple
+from tests.in_fastdeploy.shim.graphs import recorded
 
 _MACHETE_BITS = {"uint4b8": 4, "uint8b128": 8}
+_matmul = paddle.matmul
+
+
+@recorded
+def matmul(x, y, *transposes, **options):
+    if GPU.warming_up and y.ndim == 2 and x.shape[-1] == y.shape[0] and not (transposes or options):
+        return paddle.zeros([*x.shape[:-1], y.shape[1]], x.dtype)
+    return _matmul(x, y, *transposes, **options)
 
 
 @on_arrays
@@ -42,7 +52,7 @@ def fused_neox_rope_embedding(qkv, cos, sin, heads, size):
 @on_arrays
 def weight_quantize(weight, algo, **_options):
     """[in, out] -> int8 [out, in], or [out / 2, in] with two outputs in a byte, and each output's scale."""
-    require("weight_quantize", dtype=(GPU.dtype, SIXTEEN_BITS))
+    require("weight_quantize", dtype=(GPU.dtype, SIXTEEN_BITS), values=(weight.dtype, [np.float32]))
     require_multiple("weight_quantize", inputs=(weight.shape[0], 64), outputs=(weight.shape[1], 16))
     scale = np.abs(weight).max(0) / np.float32({"weight_only_int8": 127, "weight_only_int4": 7}[algo])
     codes = np.rint(weight / scale).astype(np.int8).T
@@ -51,6 +61,8 @@ def weight_quantize(weight, algo, **_options):
 
 def multiply_quantized(x, codes, scale):
     """With what `weight_quantize` gave."""
+    if GPU.warming_up:
+        return np.zeros((len(x), len(scale)), x.dtype)
     if len(codes) < len(scale):
         codes = np.stack([codes << 4 >> 4, codes >> 4], 1).reshape(len(scale), -1)
     return x @ codes.astype(np.float32).T * scale
@@ -77,6 +89,8 @@ def machete_prepack_B(words, _activations, kind, _scales):
 def machete_mm(x, words, scales, _zeros, _channel_scales, _token_scales, kind, _out, group, _schedule):
     """machete/machete_mm_kernel.cuh checks the scales against the group size."""
     require("machete", group_size=(group, [64, 128]), groups=(len(scales), [-(-x.shape[1] // group)]))
+    if GPU.warming_up:
+        return np.zeros((len(x), words.shape[1]), x.dtype)
     bits = _MACHETE_BITS[kind]
     codes = words.view(np.uint8).reshape(len(words), -1, 4)
     if bits == 4:

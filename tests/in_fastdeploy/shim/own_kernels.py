@@ -42,7 +42,7 @@ def _call(name, *arguments):
         raise OSError("the kernel does not take these types or shapes")
     if name == "moe_experts":
         return [moe_experts(*arguments)]
-    if name == "varlen_attention" and GPU.profiling:
+    if name == "varlen_attention" and GPU.warming_up:
         return [arguments[0][:, : arguments[0].shape[1] // 3].contiguous()]
     return _on_cpu(name, *arguments)
 

@@ -1,0 +1,249 @@
+"""What each field of a request does, on a model of ours and on FastDeploy's own PaddleOCR-VL."""
+
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+from fastdeploy.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
+
+from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.plugin import admission
+from tests.in_fastdeploy.sandbox import ROOT
+from tests.in_fastdeploy.serving import COMPLETIONS, events, saying, serving
+from tests.support import cases_of, checkpoint_of
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"paid": {"type": "boolean"}, "unit": {"enum": ["kg", "€"]}},
+    "required": ["paid", "unit"],
+    "additionalProperties": False,
+}
+KEY = "a-key-from-the-environment"
+PIXELS = 2_000_000
+PREDICT = """
+import json, sys
+from fastdeploy_vl import Predictor, SamplingParams
+
+model, messages, overrides, params = json.loads(sys.argv[1])
+with Predictor(model, dtype="float32", mm_processor_kwargs=overrides) as predictor:
+    reply = predictor.chat(messages, SamplingParams(temperature=0, max_tokens=16, **params))
+print(json.dumps({"prompt_token_ids": reply.prompt_token_ids, "token_ids": reply.token_ids}))
+"""
+
+
+def predicted(fixture, case, overrides=None, **params):
+    """In another process, since in this one the CPU passes for a GPU."""
+    request = json.dumps([str(checkpoint_of(fixture)), case["messages"], overrides, params])
+    return json.loads(subprocess.check_output([sys.executable, "-c", PREDICT, request]))
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("smolvlm", marks=pytest.mark.xdist_group("smolvlm server")),
+        pytest.param("paddleocr-vl", marks=[pytest.mark.xdist_group("paddleocr server"), pytest.mark.slow]),
+    ],
+)
+def fixture(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(fixture, tmp_path_factory):
+    flags = "--enable-logprob", f"--max-image-pixels={PIXELS}", "--max-model-len=2048"
+    with serving(checkpoint_of(fixture), tmp_path_factory.mktemp("server"), *flags, FD_API_KEY=KEY) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def case(fixture):
+    return cases_of(fixture)["landscape"]
+
+
+@pytest.fixture(scope="module")
+def processor(fixture):
+    return open_family(checkpoint_of(fixture)).processor()
+
+
+def test_the_manual_gives_every_field_its_fate():
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "fastdeploy.md").read_text()))
+    assert {*ChatCompletionRequest.model_fields, *CompletionRequest.model_fields, *admission.ADDED} <= named
+
+
+def test_recorded_logprobs(server, fixture):
+    with ThreadPoolExecutor(7) as pool:
+        list(pool.map(lambda case: server.assert_recorded(case, logprobs=True), cases_of(fixture).values()))
+
+
+def test_top_logprobs(server, case):
+    first = server.choices(case, logprobs=True, top_logprobs=5)[0]["logprobs"]["content"][0]
+    found = [entry["logprob"] for entry in first["top_logprobs"]]
+    assert found == pytest.approx([logprob for _, logprob in case["logprobs"][0]], abs=5e-4)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}},
+        {"guided_json": SCHEMA},
+        {"guided_json": json.dumps(SCHEMA), "temperature": 1.5, "n": 3, "seed": 1},
+    ],
+    ids=["response_format", "guided_json", "sampled"],
+)
+def test_a_schema_is_enforced_and_binds_no_other_request(server, case, fields):
+    with ThreadPoolExecutor(1) as pool:
+        guided = pool.submit(server.choices, case, max_tokens=400, **fields)
+        server.assert_recorded(case, logprobs=True)
+    assert len(guided.result()) == fields.get("n", 1)
+    for choice in guided.result():
+        jsonschema.validate(json.loads(choice["message"]["content"]), SCHEMA)
+        assert choice["finish_reason"] == "stop"
+
+
+def test_json_object(server, case, processor):
+    closing = {str(processor.tokenizer.encode(mark)[-1]): 50 for mark in '"}'}  # the model talks noise
+    text = server.text(case, response_format={"type": "json_object"}, logit_bias=closing, max_tokens=400)
+    assert isinstance(json.loads(text), dict)
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"guided_regex": "[0-9]{3}/[a-c]"}, "[0-9]{3}/[a-c]"),
+        ({"guided_choice": ['a "b"', "猫|.*"]}, r'a "b"|猫\|\.\*'),
+        ({"guided_grammar": 'root ::= "x" ("1" | "2") "y"'}, "x[12]y"),
+        ({"guided_grammar": 'start: "x" /[12]/ "y"'}, "x[12]y"),
+    ],
+    ids=["regex", "choice", "GBNF", "Lark"],
+)
+def test_guided_fields(server, case, fields, pattern):
+    assert re.fullmatch(pattern, text := server.text(case, max_tokens=40, **fields))
+    assert server.streamed(case, max_tokens=40, **fields) == text
+    reply = server.http.post(COMPLETIONS, json={"prompt": "Hi", "max_tokens": 40} | fields).json()
+    assert re.fullmatch(pattern, reply["choices"][0]["text"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"guided_json": {"type": "nothing"}}, "guided_json"),
+        ({"guided_regex": "("}, "guided_regex"),
+        ({"guided_grammar": "start: " + "(" * 20000 + '"a"' + ")" * 20000}, "guided_grammar"),
+        ({"response_format": {"type": "json_object"}, "guided_choice": ["a"]}, "only one of"),
+        ({"structural_tag": "{}"}, "not supported"),
+        ({"prompt_logprobs": 1}, "not supported"),
+        ({"no_such_field": 1}, "not supported"),
+        ({"chat_template": "{{ messages }}"}, "own format"),
+        ({"prompt_token_ids": [10**6]}, "token ids"),
+        ({"bad_words_token_ids": [10**6]}, "bad_words_token_ids"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"n": 10**6}, "n must be"),
+        ({"messages": saying("one two three " * 2000)}, "too long"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_refusals(server, case, fields, message):
+    server.assert_refused(case, message, **fields)
+    server.assert_recorded(case)
+
+
+def test_a_stop_string_is_found_across_tokens(server, case):
+    whole = server.text(case)
+    stop = re.search(r"(?<=..)[!-~]{3}", whole)[0]
+    before = whole.partition(stop)[0]
+    assert server.text(case, stop=[stop]) == server.streamed(case, stop=stop) == before
+    assert server.text(case, stop=[stop], include_stop_str_in_output=True) == before + stop
+    assert server.choices(case, stop=[stop])[0]["finish_reason"] == "stop"
+    assert server.text(case, stop=[stop], min_tokens=17) == whole
+
+
+def test_tokens_that_stop_or_are_banned(server, case, processor):
+    recorded, second_best = case["token_ids"], case["logprobs"][0][1][0]
+    assert server.tokens(case, stop_token_ids=[recorded[4]]) == recorded[: recorded.index(recorded[4]) + 1]
+    assert server.tokens(case, bad_words_token_ids=recorded[:1])[0] == second_best
+    assert server.tokens(case, logit_bias={recorded[0]: -100})[0] == second_best
+    assert (
+        server.tokens(case, logits_processors_args={"logit_bias": {second_best: 100}}) == [second_best] * 16
+    )
+    letter = processor.tokenizer.encode("q")[-1]
+    assert server.text(case, logit_bias={letter: 100}) == "q" * 16
+    assert "qqq" not in server.text(case, logit_bias={letter: 100}, bad_words=["qqq"])
+
+
+def test_when_a_reply_may_end(server, case, processor):
+    eager = {"logit_bias": dict.fromkeys(processor.stop_ids, 100)}
+    assert server.tokens(case, **eager) == []
+    assert server.tokens(case, min_tokens=5, **eager) == case["token_ids"][:5]
+    assert server.tokens(case, ignore_eos=True, **eager) == case["token_ids"]
+    for name in ("max_tokens", "max_completion_tokens", "response_max_tokens"):
+        assert server.tokens(case, **{name: 4}) == case["token_ids"][:3]
+
+
+def test_a_generated_image_token_is_only_a_token(server, case):
+    image_token = max(case["prompt_token_ids"], key=case["prompt_token_ids"].count)
+    assert server.tokens(case, logit_bias={image_token: 100}) == [image_token] * 16
+
+
+def test_sampling(server, case):
+    def choices(**fields):
+        replies = server.choices(case, temperature=1.5, **fields)
+        return [tuple(reply["message"]["completion_token_ids"][:-1]) for reply in replies]
+
+    assert len({*choices(n=3, seed=7), *choices(n=3, seed=7), *choices(seed=8)}) == 4
+    for narrow in ({"top_k": 1}, {"top_p": 0}, {"min_p": 1}):
+        assert choices(**narrow) == [tuple(case["token_ids"])]
+
+
+@pytest.mark.parametrize(
+    "penalty", [{"repetition_penalty": 3}, {"frequency_penalty": -2}, {"presence_penalty": -2}], ids=str
+)
+def test_penalties_are_the_predictors(server, fixture, case, penalty):
+    assert (
+        server.tokens(case, **penalty)
+        == predicted(fixture, case, **penalty)["token_ids"]
+        != case["token_ids"]
+    )
+
+
+def test_prompts_as_tokens_and_as_text(server, fixture):
+    case = cases_of(fixture)["text"]
+    ids, recorded = case["prompt_token_ids"], case["token_ids"]
+    assert server.tokens(case, prompt_token_ids=ids, messages=saying("unread")) == recorded
+    assert server.tokens(case, completion_token_ids=recorded[:6], max_tokens=11) == recorded[6:]
+    assert server.tokens(case, disable_chat_template=True, messages=saying(case["prompt"])) == recorded
+    body = {"prompt": [ids, ids + recorded[:6]], "n": 2, "temperature": 0, "max_tokens": 11}
+    choices = server.http.post(COMPLETIONS, json=body | {"return_token_ids": True}).json()["choices"]
+    assert [choice["completion_token_ids"][:-1] for choice in choices] == [recorded[:10]] * 2 + [
+        recorded[6:]
+    ] * 2
+
+
+def test_usage_in_a_stream(server, case):
+    usage = events(server.post(case, stream=True, stream_options={"include_usage": True}))[-1]["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(case["prompt_token_ids"]), 17)
+
+
+def test_mm_processor_kwargs_within_the_limit_on_pixels(server, fixture, case):
+    smaller, larger = {
+        "smolvlm": ({"do_image_splitting": False}, {"size": {"longest_edge": 4096}}),
+        "paddleocr-vl": (
+            {"min_pixels": 784, "max_pixels": 9000},
+            {"min_pixels": 3 * PIXELS, "max_pixels": 3 * PIXELS},
+        ),
+    }[fixture]
+    expected = predicted(fixture, case, smaller)
+    assert len(expected["prompt_token_ids"]) < len(case["prompt_token_ids"])
+    server.assert_recorded(case | expected, mm_processor_kwargs=smaller)
+    server.assert_refused(case, f"{PIXELS:,}", mm_processor_kwargs=larger)
+    server.assert_refused(case, "no_such_option", mm_processor_kwargs={"no_such_option": 1})
+    server.assert_recorded(case)
+
+
+def test_the_key_is_not_among_the_settings_that_anyone_may_read(server):
+    response = server.http.get("/config-info")
+    assert response.is_success
+    assert KEY not in response.text
