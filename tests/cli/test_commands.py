@@ -122,6 +122,21 @@ def test_doctor(run):
     assert "model: ok" in out
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--engine", "fastdeploy"], "needs a MODEL"),
+        (["--engine", "fastdeploy", "--quantization", "wint8", MODEL], "needs a MODEL, before"),
+        ([MODEL, "--quantization", "wint8"], "takes --quantization only with --engine fastdeploy"),
+        ([MODEL, "--engine", "fastdeploy"], "FastDeploy is not installed"),
+    ],
+)
+def test_doctor_mistakes(run, arguments, message):
+    status, out, err = run("doctor", *arguments)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
 def test_doctor_fails_on_a_wrong_op(run, monkeypatch):
     embed = dense.embed
     monkeypatch.setattr(dense, "embed", lambda *arguments: embed(*arguments) * 1.001)

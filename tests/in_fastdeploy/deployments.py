@@ -73,25 +73,13 @@ def take_steps(checkpoint, flags, settings):
 
 
 def attempt(checkpoint, flags, settings):
-    import time
-
-    t0 = time.time()
-    arguments = checkpoint, flags, settings
     try:
         plan_launch(str(checkpoint), words(settings._asdict(), "-"), ImageAccess())
     except InputError as refusal:
         return str(refusal)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        outcome = pool.submit(take_steps, *arguments)
-    r = "".join(traceback.format_exception(outcome.exception())) if outcome.exception() else outcome.result()
-    print(
-        "@@",
-        tuple(arguments[2]),
-        round(time.time() - t0, 1),
-        r[-2500:] if outcome.exception() else r[-30:],
-        flush=True,
-    )
-    return r
+        outcome = pool.submit(take_steps, checkpoint, flags, settings)
+    return "".join(traceback.format_exception(error)) if (error := outcome.exception()) else outcome.result()
 
 
 if __name__ == "__main__":

@@ -58,7 +58,6 @@ def test_each_deployment_takes_steps_or_names_one_that_does(path, architecture, 
         capture_output=True,
         text=True,
     )
-    open(f"/tmp/rw-{path.stem}-{architecture}.log", "w").write(run.stdout + run.stderr)
     for weights in tmp_path.glob("model/*.safetensors"):
         weights.unlink()
     assert run.returncode == 0, run.stderr[-3000:]

@@ -1,0 +1,100 @@
+"""Requests' fields, and replies under their rules. tests/in_fastdeploy has them in the server."""
+
+import json
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+
+from fastdeploy_vl import InputError
+from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.plugin.fields import reply_length, reply_rules, sampling_fields
+from fastdeploy_vl.plugin.replies import ReplyRules, RuledReply
+from tests.support import checkpoint_of
+
+FAMILY = open_family(checkpoint_of("smolvlm"))
+PROCESSOR, VOCABULARY = FAMILY.processor(), FAMILY.decoder.vocab_size
+ENDS = sorted(PROCESSOR.stop_ids)
+
+
+def ruled(**fields):
+    """By rules that have travelled as JSON."""
+    rules = reply_rules(fields, PROCESSOR.tokenizer, VOCABULARY, 100)
+    rules = ReplyRules(**json.loads(json.dumps(asdict(rules))))
+    return RuledReply(rules, PROCESSOR, rules.compile_grammar(PROCESSOR))
+
+
+def may_say(text, **fields):
+    reply = ruled(**fields)
+    for token in [*PROCESSOR.tokenizer.encode(text), ENDS[-1]]:
+        if not reply.allowed(VOCABULARY)[token]:
+            return False
+        reply.add(token)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("fields", "right", "wrong"),
+    [
+        ({"response_format": {"type": "json_object"}}, '{"a": 1}', "[1]"),
+        ({"guided_json": '{"type": "string"}'}, '"a     b"', '"a"   '),
+        ({"guided_regex": "a/[0-9]+"}, "a/12", "a/"),
+        ({"guided_choice": ['"a"\n', "b|.*"]}, "b|.*", "b"),
+        ({"guided_grammar": 'root ::= "a" [0-9]'}, "a1", "a12"),
+        ({"guided_grammar": 'start: "a" /[0-9]/'}, "a1", "1"),
+        ({"bad_words": ["qzq"]}, "a qz", "a qzq"),
+        ({"min_tokens": 3}, "qzq", "qz"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_what_a_reply_may_say(fields, right, wrong):
+    assert may_say(right, **fields)
+    assert not may_say(wrong, **fields)
+
+
+def test_only_an_end_token_follows_a_stop_string():
+    reply = ruled(stop="zq")
+    assert "".join(map(reply.add, PROCESSOR.tokenizer.encode("a qzq"))) == "a q"
+    assert np.flatnonzero(reply.allowed(VOCABULARY)).tolist() == ENDS
+
+
+def test_a_reply_with_no_token_left_ends_and_is_an_error():
+    reply = ruled(guided_choice=["q"], bad_words_token_ids=PROCESSOR.tokenizer.encode("q"))
+    assert np.flatnonzero(reply.allowed(VOCABULARY)).tolist() == ENDS
+    with pytest.raises(InputError, match="could not follow to its end"):
+        reply.check_complete()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"guided_json": "{"}, "not valid JSON"),
+        ({"guided_regex": "("}, "guided_regex has a pattern that cannot be enforced"),
+        ({"guided_choice": []}, "at least one"),
+        ({"guided_grammar": "start: " + "(" * 20000 + '"a"' + ")" * 20000}, "guided_grammar"),
+        ({"guided_regex": "a", "ignore_eos": True}, "decides where the reply ends"),
+        ({"stop_token_ids": [VOCABULARY]}, "stop_token_ids"),
+        ({"logit_bias": {"-1": 1}}, "logit_bias's keys"),
+        ({"logit_bias": {"1": 101}}, "each value of logit_bias"),
+        ({"bad_words": [" "]}, "bad_words"),
+        ({"min_tokens": 101}, "min_tokens"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_refusals(fields, message):
+    with pytest.raises(InputError, match=message):
+        ruled(**fields)
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-45, 1, 1e300])
+def test_the_sampler_gets_numbers_that_it_can_divide_by(temperature):
+    fields = sampling_fields({"temperature": temperature, "top_p": 0, "top_k": 10**9}, VOCABULARY)
+    assert 1e-6 < np.float32(fields["temperature"]) < np.inf
+    assert fields["top_p"] > 0
+    assert fields["top_k"] < VOCABULARY
+
+
+def test_the_length_of_a_reply():
+    assert reply_length({}, 50) == reply_length({"max_tokens": 10**9}, 50) == 50
+    assert reply_length({"max_tokens": 5, "max_completion_tokens": 9}, 50) == 9
+    assert reply_length({"max_tokens": 5, "response_max_tokens": 3}, 50) == 3
