@@ -1,5 +1,6 @@
 """The fate of every field in the body of a chat or completion request."""
 
+import functools
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -52,13 +53,12 @@ def admit_body(
     else:
         body["prompt"] = prompts = _prompts(fields.pop("prompt_token_ids", fields["prompt"]), choices)
         requests = [fields | {"prompt": prompt} for prompt in prompts]
-    admitted = [client.data_processor.admit(request, client.max_model_len) for request in requests]
+    admit = functools.partial(client.data_processor.admit, context=client.max_model_len)
+    admitted = [first := admit(requests[0]), *(admit(request, like=first) for request in requests[1:])]
     most = (client.fd_config.limit_mm_per_prompt or {}).get("image")
     for task in (prompt.task for prompt in admitted):
         if most is not None and len((task["multimodal_inputs"] or {}).get("mm_hashes", ())) > most:
             raise InputError(f"there are too many images: the limit is {most} (--limit-mm-per-prompt)")
-        if len(task["prompt_token_ids"]) + task["min_tokens"] >= client.max_model_len:
-            raise InputError("the prompt is too long: it leaves no room for min_tokens")
     return body, admitted
 
 
@@ -95,6 +95,8 @@ def _check_against_config(fields: Mapping[str, Any], config: Any) -> None:
 
 def _check_logprobs(fields: Mapping[str, Any], client: Any) -> None:
     """By FastDeploy's rules, which it would apply later and answer with a 500."""
+    if fields.get("logprobs", False) is not False and not client.enable_logprob:
+        raise ApiError(400, "logprobs need a server that was started with --enable-logprob", param="logprobs")
     try:
         client.valid_parameters({name: fields.get(name) for name in ("logprobs", "top_logprobs")})
     except (ParameterError, ValueError) as error:

@@ -41,10 +41,10 @@ def reply_length(fields: Mapping[str, Any], room: int) -> int:
     return min([room, *asked.values()])
 
 
-def reply_rules(fields: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int, length: int) -> ReplyRules:
+def reply_rules(fields: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int) -> ReplyRules:
     """Those that we apply, since FastDeploy's own ways of doing so are wrong or can stop its worker."""
     params, (grammar, subject) = _params(fields, *_FOR_THE_TEXT), guided_grammar(fields)
-    least = whole_number("min_tokens", fields.get("min_tokens", 0), 0, length)
+    least = whole_number("min_tokens", fields.get("min_tokens", 0), 0)
     if grammar and (params.ignore_eos or least > 1):
         raise InputError(
             f"{subject}, which decides where the reply ends: leave out ignore_eos and min_tokens"
@@ -84,7 +84,10 @@ def _params(fields: Mapping[str, Any], *names: str) -> SamplingParams:
 
 def _logit_bias(fields: Mapping[str, Any], vocab_size: int) -> list[tuple[int, float]]:
     """OpenAI's field, or the same among FastDeploy's `logits_processors_args`."""
-    biases = fields.get("logit_bias") or fields.get("logits_processors_args", {}).get("logit_bias") or {}
+    ours, theirs = fields.get("logit_bias"), fields.get("logits_processors_args", {}).get("logit_bias")
+    if ours and theirs:
+        raise InputError("give logit_bias once: by itself, or among logits_processors_args")
+    biases = ours or theirs or {}
     if not isinstance(biases, Mapping):
         raise InputError(f"logit_bias must map token ids to numbers, not be {brief(biases)}")
     keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key for key in biases]

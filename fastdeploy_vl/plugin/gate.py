@@ -20,7 +20,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fastdeploy_vl.plugin.admission import admit_body
-from fastdeploy_vl.plugin.exchange import CURRENT_EXCHANGE, Exchange
+from fastdeploy_vl.plugin.exchange import Exchange, attended
 from fastdeploy_vl.plugin.installation import SERVER
 from fastdeploy_vl.protocol.body import load_object, too_large
 from fastdeploy_vl.protocol.errors import ApiError
@@ -54,23 +54,15 @@ class Gate:
             return await ApiError(404, f"this model has no {path}").response()(scope, receive, send)
         if path not in _ID_PREFIXES:
             return await self._app(scope, receive, send)
-        server, prefix = scope["app"].state, _ID_PREFIXES[path]
+        server, prefix, request = scope["app"].state, _ID_PREFIXES[path], Request(scope, receive)
         try:
-            body, exchange = await self._admit(Request(scope, receive), server, chat=prefix == "chatcmpl-")
-        except ClientDisconnect:
-            return None
+            body, exchange = await self._admit(request, server, chat=prefix == "chatcmpl-")
         except Exception as error:
-            return await ApiError.of(error).response()(scope, receive, send)
-        body["request_id"] = name = prefix + body["request_id"].removeprefix(prefix)
-        connections = server.engine_client.connection_manager
-        _listen_early(connections, name)
-        token = CURRENT_EXCHANGE.set(exchange)
-        try:
-            await self._app(*_with_body(scope, receive, body), _reporting(exchange, scope, receive, send))
-        finally:
-            CURRENT_EXCHANGE.reset(token)
-            connections.request_map.pop(name, None)
-        return None
+            failure = ApiError(499, "the client has left") if isinstance(error, ClientDisconnect) else error
+            return await ApiError.of(failure).response()(scope, receive, send)
+        body["request_id"] = prefix + body["request_id"].removeprefix(prefix)
+        async with attended(server.engine_client, body["request_id"], exchange, receive):
+            return await self._app(*_with_body(scope, body), _reporting(exchange, scope, receive, send))
 
     async def _admit(self, request: Request, server: Any, *, chat: bool) -> tuple[dict[str, Any], Exchange]:
         most, data = server.engine_client.data_processor.limits.max_body_bytes, bytearray()
@@ -82,26 +74,17 @@ class Gate:
             self._image_threads if b'"image' in data else None,  # so that no text waits behind images
             lambda: admit_body(load_object(bytes(data)), server, chat=chat),
         )
+        if await request.is_disconnected():
+            raise ClientDisconnect
         return body, Exchange(prompts)
 
 
-def _listen_early(connections: Any, name: str) -> None:
-    """FastDeploy listens for a stream only once its response has begun, and drops what comes sooner."""
-
-    async def get_connection(request_id: str, _choices: int = 1) -> tuple[None, asyncio.Queue[Any]]:
-        return None, connections.request_map.setdefault(request_id, asyncio.Queue())
-
-    connections.get_connection, connections.request_map[name] = get_connection, asyncio.Queue()
-
-
-def _with_body(scope: Scope, receive: Receive, body: dict[str, Any]) -> tuple[Scope, Receive]:
-    unread = [{"type": "http.request", "body": pydantic_core.to_json(body)}]
+def _with_body(scope: Scope, body: dict[str, Any]) -> tuple[Scope, Receive]:
+    """Nothing follows the body, since `attended` deals with a client that leaves."""
+    messages: asyncio.Queue[Message] = asyncio.Queue()
+    messages.put_nowait({"type": "http.request", "body": pydantic_core.to_json(body)})
     headers = [pair for pair in scope["headers"] if pair[0] not in (b"content-type", b"content-length")]
-
-    async def receive_again() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return {**scope, "headers": [*headers, (b"content-type", b"application/json")]}, receive_again
+    return {**scope, "headers": [*headers, (b"content-type", b"application/json")]}, messages.get
 
 
 def _reporting(exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> Send:

@@ -65,7 +65,10 @@ def _from_json_object(wanted: object) -> str | None:
 
 
 def _from_regex(pattern: object) -> str:
-    return f"start: /{regex_to_lark(_text('guided_regex', pattern, MAX_PATTERN_LENGTH), '')}/"
+    text = _text("guided_regex", pattern, MAX_PATTERN_LENGTH)
+    if text.replace("\\\\", "").endswith("\\"):  # which the conversion would drop
+        raise InputError("guided_regex ends in the middle of an escape")
+    return f"start: /{regex_to_lark(text, '')}/"
 
 
 def _from_choices(choices: object) -> str:

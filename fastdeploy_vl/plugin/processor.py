@@ -9,16 +9,18 @@ from fastdeploy.input.text_processor import TextProcessor
 from transformers import PreTrainedTokenizerFast
 
 from fastdeploy_vl.checkpoint.files import read_text
-from fastdeploy_vl.errors import FastDeployVLError, InputError
+from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.messages import parse_messages
 from fastdeploy_vl.inputs.prompt import Prompt
+from fastdeploy_vl.inputs.vocabulary import token_bytes
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin.exchange import CURRENT_EXCHANGE, Admitted, Exchange
 from fastdeploy_vl.plugin.fields import reply_length, reply_rules, sampling_fields, token_ids
 from fastdeploy_vl.plugin.folder import IMAGES_KEY, check_servable
 from fastdeploy_vl.plugin.guided import GUIDED_FIELDS
 from fastdeploy_vl.plugin.replies import RULES_KEY, RuledReply
+from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.validation import brief
 
@@ -29,6 +31,20 @@ _SPENT = (
     *("messages", "prompt", "multimodal_data", "response_max_tokens", "reasoning_max_tokens"),
 )
 _IDLE_TEMPLATE_OPTIONS = ("chat_template", "enable_thinking")
+
+
+class _PartOfCharacter(str):
+    """A token's name in logprobs. FastDeploy encodes the name to get its `bytes`."""
+
+    data: bytes
+
+    def __new__(cls, data: bytes) -> "_PartOfCharacter":
+        name = super().__new__(cls, "bytes:" + "".join(f"\\x{byte:02x}" for byte in data))
+        name.data = data
+        return name
+
+    def encode(self, *_arguments: Any, **_options: Any) -> bytes:
+        return self.data
 
 
 class InputProcessor(TextProcessor):
@@ -51,7 +67,7 @@ class InputProcessor(TextProcessor):
         self._processor.options = self._processor.with_overrides(mm_processor_kwargs)
         self._processor.access = ImageAccess.from_environment()
         self._processor.limit_pixels(self.limits.max_image_pixels)
-        self._takes_images = enable_mm_runtime
+        self._takes_images, self._bytes_of = enable_mm_runtime, token_bytes(self._processor.tokenizer)
         template = family.checkpoint.folder / "chat_template.jinja"  # which FastDeploy puts in every request
         self._own_template = read_text(template).split() if template.exists() else None
         self._offline = Exchange()  # for `fastdeploy.LLM`
@@ -71,8 +87,8 @@ class InputProcessor(TextProcessor):
         roles.setdefault("pad_token", roles["eos_token"])
         return PreTrainedTokenizerFast(tokenizer_object=own.backend, **roles)
 
-    def admit(self, request: Mapping[str, Any], context: int) -> Admitted:
-        """All that can fail or take long. Any thread may call it."""
+    def admit(self, request: Mapping[str, Any], context: int, like: Admitted | None = None) -> Admitted:
+        """All that can fail or take long, on any thread. `like` differs only in its prompt."""
         fields = {name: value for name, value in request.items() if value is not None}
         fields.setdefault("top_p", 1.0)
         sampling = sampling_fields(self._apply_default_parameters(fields), self._vocab_size)
@@ -82,7 +98,9 @@ class InputProcessor(TextProcessor):
             raise InputError("this server was started for text only")
         ids = prompt.token_ids + begun
         length = reply_length(fields, context - len(ids))
-        rules = reply_rules(fields, self._processor.tokenizer, self._vocab_size, length)
+        rules = like.rules if like else reply_rules(fields, self._processor.tokenizer, self._vocab_size)
+        if rules.min_tokens > length:
+            raise InputError(f"min_tokens is more than the {length} tokens that the reply may have")
         others = {
             name: value
             for name, value in fields.get("logits_processors_args", {}).items()
@@ -96,7 +114,7 @@ class InputProcessor(TextProcessor):
             "min_tokens": min(rules.min_tokens, 1, length - 1),
             "logits_processors_args": others | ({RULES_KEY: asdict(rules)} if rules.steer else {}),
         }
-        return Admitted(task, rules, rules.compile_grammar(self._processor))
+        return Admitted(task, rules, like.grammar if like else rules.compile_grammar(self._processor))
 
     def process_request_dict(self, request: dict[str, Any], max_model_len: int, **_options: Any) -> Any:
         """Over HTTP the gate has admitted it, and FastDeploy wants it changed in place."""
@@ -122,7 +140,8 @@ class InputProcessor(TextProcessor):
         interrupted = response.get("error_msg")
         if response.get("error_code", 200) != 200:
             if not any(word in str(interrupted) for word in ("Aborted", "PD Error")):  # finish reasons
-                self._fail(exchange, FastDeployVLError(f"FastDeploy's engine failed: {interrupted}"))
+                status = 503 if "paused" in str(interrupted) else 500
+                self._fail(exchange, ApiError(status, f"FastDeploy's engine failed: {interrupted}"))
             return response
         (reply, length), outputs = exchange.replies[response["request_id"]], response["outputs"]
         text = "".join(map(reply.add, outputs["token_ids"]))
@@ -141,6 +160,11 @@ class InputProcessor(TextProcessor):
         return response
 
     process_response_dict_streaming = process_response_dict
+
+    def process_logprob_response(self, token_ids: list[int], **_options: Any) -> str:
+        data = b"".join(map(self._bytes_of, token_ids))
+        text = data.decode(errors="replace")
+        return _PartOfCharacter(data) if "\ufffd" in text else text
 
     def _fail(self, exchange: Exchange, error: Exception) -> None:
         """FastDeploy's server would answer with a traceback, or with an empty reply. The gate does better."""

@@ -52,10 +52,9 @@ class Steering:
         if not (replies := {slot: reply for slot, reply in self._replies.items() if slot < rows}):
             return logits
         if biases := [(slot, *pair) for slot, reply in replies.items() for pair in reply.rules.logit_bias]:
-            slots, tokens, values = (
-                paddle.to_tensor(column) for column in map(list, zip(*biases, strict=True))
-            )
-            logits = paddle.index_put(logits, (slots, tokens), values.astype("float32"), accumulate=True)
+            slots, tokens, values = map(np.array, zip(*biases, strict=True))
+            places = paddle.to_tensor(slots), paddle.to_tensor(tokens)
+            logits = paddle.index_put(logits, places, paddle.to_tensor(values, "float32"), accumulate=True)
         masks = np.full((rows, -(-count // 8)), 0xFF, np.uint8)  # in bits, which are quicker to upload
         for slot, reply in replies.items():
             masks[slot] = np.packbits(reply.allowed(count), bitorder="little")

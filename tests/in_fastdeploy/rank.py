@@ -1,10 +1,12 @@
 """One of two tensor-parallel ranks: `python -m tests.in_fastdeploy.rank OUTPUT FIXTURE...`."""
 
+import inspect
 import pickle
 import sys
 from pathlib import Path
 
 import paddle
+from fastdeploy.model_executor.layers.moe.ep import DeepEPEngine
 
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin import choice
@@ -45,8 +47,12 @@ def spread_experts(fixture, rank):
     decoder = open_family(checkpoint_of(fixture)).decoder
     choice._EXCHANGED_HIDDEN_SIZES = deep_ep.HIDDEN_SIZES = [decoder.hidden]
     choice._EXPERTS_PER_RANK = experts.EXPERTS_PER_RANK = [decoder.mixture.experts.count // 2]
+    inspect.getclosurevars(DeepEPEngine).nonlocals["instances"].clear()  # it keeps the last model's sizes
     config = configure(checkpoint_of(fixture), rank, tensor_parallel_size=2, enable_expert_parallel=True)
-    return Engine(config, rank).answer([chat_cases(fixture)[name] for name in CASES])
+    engine = Engine(config, rank)
+    with paddle.no_grad():
+        engine.worker.execute_model(None, 0)  # with expert parallelism a rank also steps while it is idle
+    return engine.answer([chat_cases(fixture)[name] for name in CASES])
 
 
 if __name__ == "__main__":

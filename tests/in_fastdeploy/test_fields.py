@@ -2,8 +2,10 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -12,8 +14,9 @@ from fastdeploy.entrypoints.openai.protocol import ChatCompletionRequest, Comple
 
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin import admission
+from tests.in_fastdeploy.messages import inlined
 from tests.in_fastdeploy.sandbox import ROOT
-from tests.in_fastdeploy.serving import COMPLETIONS, events, saying, serving
+from tests.in_fastdeploy.serving import CHAT, COMPLETIONS, events, saying, serving
 from tests.support import cases_of, checkpoint_of
 
 SCHEMA = {
@@ -23,7 +26,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 KEY = "a-key-from-the-environment"
-PIXELS = 2_000_000
+PIXELS, PLACES = 2_000_000, 8
 PREDICT = """
 import json, sys
 from fastdeploy_vl import Predictor, SamplingParams
@@ -55,6 +58,7 @@ def fixture(request):
 @pytest.fixture(scope="module")
 def server(fixture, tmp_path_factory):
     flags = "--enable-logprob", f"--max-image-pixels={PIXELS}", "--max-model-len=2048"
+    flags += (f"--max-concurrency={PLACES}", "--workers=1")
     with serving(checkpoint_of(fixture), tmp_path_factory.mktemp("server"), *flags, FD_API_KEY=KEY) as server:
         yield server
 
@@ -141,6 +145,7 @@ def test_guided_fields(server, case, fields, pattern):
         ({"prompt_token_ids": [10**6]}, "token ids"),
         ({"bad_words_token_ids": [10**6]}, "bad_words_token_ids"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"min_tokens": 18}, "min_tokens"),
         ({"n": 10**6}, "n must be"),
         ({"messages": saying("one two three " * 2000)}, "too long"),
     ],
@@ -241,6 +246,31 @@ def test_mm_processor_kwargs_within_the_limit_on_pixels(server, fixture, case):
     server.assert_refused(case, f"{PIXELS:,}", mm_processor_kwargs=larger)
     server.assert_refused(case, "no_such_option", mm_processor_kwargs={"no_such_option": 1})
     server.assert_recorded(case)
+
+
+def test_logprobs_have_the_bytes_of_parts_of_characters(server, case):
+    entries = server.choices(case, guided_choice=["猫"], logprobs=True)[0]["logprobs"]["content"][:-1]
+    assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == "猫"
+    reply = server.http.post(COMPLETIONS, json={"prompt": "a", "guided_choice": ["猫"], "logprobs": 0}).json()
+    assert reply["choices"][0]["logprobs"]["tokens"][:-1] == [entry["token"] for entry in entries]
+    assert entries[0]["token"] == r"bytes:\xe7"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_clients_that_leave_at_any_moment_keep_no_place_and_no_slot(server, case, stream):
+    body = json.dumps({"messages": inlined(case), "stream": stream, "ignore_eos": True, "n": 4})
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {server.key}\r\n"
+    for step in range(5 * PLACES):
+        with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as client:
+            client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+            time.sleep(0.001 * step)
+        time.sleep(0.05)
+    server.assert_recorded(case)
+    generated = re.compile(r"^fastdeploy:generation_tokens_total (.*)", re.M)
+    before = generated.search(server.http.get("/metrics").text)[1]
+    with ThreadPoolExecutor(PLACES) as pool:
+        list(pool.map(server.assert_recorded, [case] * PLACES))
+    assert float(generated.search(server.http.get("/metrics").text)[1]) - float(before) <= 17 * (PLACES + 1)
 
 
 def test_the_key_is_not_among_the_settings_that_anyone_may_read(server):

@@ -23,8 +23,8 @@ def test_each_fixture_under_default_flags(fixture, tmp_path):
             server.assert_recorded(chat_cases(fixture)[name])
 
 
-@pytest.mark.parametrize("fixture", ["deepseek-vl2-mla"])
-def test_two_ranks(fixture, tmp_path):
+def test_two_ranks(tmp_path):
+    fixture = "deepseek-vl2-mla"
     variables = {"CUDA_VISIBLE_DEVICES": "0,1", "PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo"}
     with serving(checkpoint_of(fixture), tmp_path, "--tensor-parallel-size=2", **variables) as server:
         assert WorkerSummary.read(tmp_path).ranks == 2
@@ -38,9 +38,9 @@ def test_the_real_smolvlm_reads_an_invoice(tmp_path):
     case = cases_of("smolvlm-256m")["page_default"]
     with serving(REAL_SMOLVLM, tmp_path) as server:
         server.assert_recorded(case)
-        assert server.streamed(case) == case["text"]
         small = cases_of("smolvlm-256m")["page"]
         server.assert_recorded(small, mm_processor_kwargs=small["processor_kwargs"])
+        assert server.streamed(small, mm_processor_kwargs=small["processor_kwargs"]) == small["text"]
 
 
 def doctor(fixture, folder, *flags, **variables):

@@ -102,7 +102,7 @@ def test_nothing_is_downloaded(server):
 
 
 def test_logprobs_name_the_flag_that_they_need(server):
-    server.assert_refused(TEXT, "enable_logprob", logprobs=True)
+    server.assert_refused(TEXT, "--enable-logprob", logprobs=True)
 
 
 @pytest.mark.parametrize("route", ["embeddings", "reward", "sleep", "wakeup", "update_weights"])

@@ -19,7 +19,7 @@ ENDS = sorted(PROCESSOR.stop_ids)
 
 def ruled(**fields):
     """By rules that have travelled as JSON."""
-    rules = reply_rules(fields, PROCESSOR.tokenizer, VOCABULARY, 100)
+    rules = reply_rules(fields, PROCESSOR.tokenizer, VOCABULARY)
     rules = ReplyRules(**json.loads(json.dumps(asdict(rules))))
     return RuledReply(rules, PROCESSOR, rules.compile_grammar(PROCESSOR))
 
@@ -39,6 +39,7 @@ def may_say(text, **fields):
         ({"response_format": {"type": "json_object"}}, '{"a": 1}', "[1]"),
         ({"guided_json": '{"type": "string"}'}, '"a     b"', '"a"   '),
         ({"guided_regex": "a/[0-9]+"}, "a/12", "a/"),
+        ({"guided_regex": r"a\\"}, "a\\", "a"),
         ({"guided_choice": ['"a"\n', "b|.*"]}, "b|.*", "b"),
         ({"guided_grammar": 'root ::= "a" [0-9]'}, "a1", "a12"),
         ({"guided_grammar": 'start: "a" /[0-9]/'}, "a1", "1"),
@@ -77,7 +78,9 @@ def test_a_reply_with_no_token_left_ends_and_is_an_error():
         ({"logit_bias": {"-1": 1}}, "logit_bias's keys"),
         ({"logit_bias": {"1": 101}}, "each value of logit_bias"),
         ({"bad_words": [" "]}, "bad_words"),
-        ({"min_tokens": 101}, "min_tokens"),
+        ({"min_tokens": -1}, "min_tokens"),
+        ({"guided_regex": "a\\"}, "middle of an escape"),
+        ({"logit_bias": {"1": 1}, "logits_processors_args": {"logit_bias": {"2": 1}}}, "once"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
