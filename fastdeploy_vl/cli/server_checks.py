@@ -24,7 +24,7 @@ from fastdeploy_vl.plugin.installation import check_fastdeploy
 from fastdeploy_vl.plugin.summary import WorkerSummary
 from fastdeploy_vl.predictor import Predictor
 
-# For the mean difference of a reply's logprobs. Rounding stays below them, and a wrong kernel is far above.
+# For the mean difference of a reply's logprobs. A wrong kernel is far above them.
 LIMIT_16_BITS, LIMIT_8_BITS, LIMIT_4_BITS = 0.15, 0.25, 1.0
 
 _INVOICE = "Invoice 2041\nPaper, 12 boxes: 54.00\nInk, 3 bottles: 28.50\nTotal: 82.50"
@@ -68,6 +68,10 @@ def check_server(
         with Predictor(model, device="cpu", dtype="float32", mm_processor_kwargs=overrides) as reference:
             verdicts = [_report(name, group, reference, _limit(worker)) for name, group in answers.items()]
         healthy = all(verdicts)
+        if worker.quantization and not healthy:
+            print_result(
+                "Quantizing can change a small model this much. To check the GPU, run this without it."
+            )
     except FastDeployVLError as error:
         print_result(f"FAILED: {error}")
     if healthy:
