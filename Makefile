@@ -10,7 +10,7 @@ IN_FASTDEPLOY = STAND_IN_SM=$(SM) $(FASTDEPLOY_PYTHON) -m tests.in_fastdeploy.sa
 PADDLENLP_VENV ?= .venv-paddlenlp
 PARALLEL ?= --numprocesses 2 --dist worksteal
 PORT ?= 8180
-FASTDEPLOY_TESTS = $(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(PARALLEL) $(if $(PARALLEL),--dist loadgroup)
+FASTDEPLOY_TESTS = $(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(subst worksteal,loadgroup,$(PARALLEL))
 NATIVE_SOURCES := $(shell find custom_ops tests/cuda/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test test-cuda test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format

@@ -18,6 +18,7 @@ import threading
 from pathlib import Path
 
 from fastdeploy_vl.models.registry import open_family
+from tests.support import REAL_SMOLVLM
 
 ROOT = Path(__file__).parents[2]
 SHIM = "cuda_on_cpu"
@@ -92,10 +93,12 @@ def main(source, action, *arguments):
     with tempfile.TemporaryDirectory(prefix="fastdeploy-") as scratch:
         variables = environment(source, Path(scratch))
         if action == "test":
+            if not any("not slow" in word or "not download" in word for word in arguments):
+                open_family(REAL_SMOLVLM)  # downloads it while the network can be reached
             command, folder = [sys.executable, "-m", "pytest", *arguments], ROOT
         else:
             model, port, *flags = arguments
-            open_family(model)  # downloads it while the network can be reached
+            open_family(model)  # likewise
             located = os.path.abspath(model) if os.path.exists(model) else model
             command, folder = serve_command(located, port, "--served-model-name", model, *flags), scratch
             if prefix:
