@@ -1,3 +1,4 @@
+import importlib
 import os
 from unittest import mock
 
@@ -18,6 +19,7 @@ def pytest_pycollect_makemodule(module_path, parent):
     """Outside the sandbox these files cannot even be imported."""
     if SHIM not in os.environ.get("FD_PLUGINS", ""):
         return Unavailable.from_parent(parent, path=module_path)
+    importlib.import_module("fastdeploy")  # which installs the shim, before any module that it adjusts
     return None
 
 
