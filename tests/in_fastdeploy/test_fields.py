@@ -17,7 +17,7 @@ from fastdeploy_vl.plugin import admission
 from tests.in_fastdeploy.messages import inlined
 from tests.in_fastdeploy.sandbox import ROOT
 from tests.in_fastdeploy.serving import CHAT, COMPLETIONS, events, saying, serving
-from tests.support import cases_of, checkpoint_of
+from tests.support import IMAGES, cases_of, checkpoint_of
 
 SCHEMA = {
     "type": "object",
@@ -154,6 +154,12 @@ def test_guided_fields(server, case, fields, pattern):
 def test_refusals(server, case, fields, message):
     server.assert_refused(case, message, **fields)
     server.assert_recorded(case)
+
+
+def test_a_file_is_not_opened(server, case):
+    """FastDeploy's own processor for PaddleOCR-VL would open it."""
+    image = {"type": "image_url", "image_url": {"url": (IMAGES / "tiny.png").as_uri()}}
+    server.assert_refused(case, "opens no files", messages=saying([image]))
 
 
 def test_a_stop_string_is_found_across_tokens(server, case):

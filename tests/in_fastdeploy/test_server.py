@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin.summary import WorkerSummary
 from tests.in_fastdeploy.messages import data_url, inlined
 from tests.in_fastdeploy.random_bodies import random_body
@@ -54,6 +55,14 @@ def test_the_openai_client_streams_the_same_text(server):
     text = server.openai.chat.completions.create(**request).choices[0].message.content
     chunks = server.openai.chat.completions.create(**request, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices) == text != ""
+
+
+def test_grounding_markers_survive(server):
+    """The model is random, so every other token is banned."""
+    family = open_family(checkpoint_of(FIXTURE))
+    (marker,) = family.processor().tokenizer.backend.encode("<|ref|>", add_special_tokens=False).ids
+    banned = [token for token in range(family.decoder.vocab_size) if token != marker]
+    assert server.text(TEXT, max_tokens=3, bad_words_token_ids=banned) == "<|ref|><|ref|>"
 
 
 def test_requests_with_one_id_keep_their_own_tokens(server):
