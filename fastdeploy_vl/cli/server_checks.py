@@ -1,7 +1,5 @@
 """`doctor --engine fastdeploy`: the server's logprobs, against those of float32 on the CPU."""
 
-import base64
-import io
 import json
 import re
 import shlex
@@ -19,7 +17,9 @@ from PIL import Image, ImageDraw
 
 from fastdeploy_vl.cli.terminal import print_note, print_result
 from fastdeploy_vl.cli.trial_server import last_error, trial_server
+from fastdeploy_vl.documents.backends import data_url
 from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.inputs.messages import Messages
 from fastdeploy_vl.plugin.installation import check_fastdeploy
 from fastdeploy_vl.plugin.summary import WorkerSummary
 from fastdeploy_vl.predictor import Predictor
@@ -34,8 +34,6 @@ _SCHEMA = {
     "required": ["paid"],
     "additionalProperties": False,
 }
-
-Messages = list[dict[str, Any]]
 
 
 @dataclass
@@ -107,11 +105,9 @@ def _ask_all(client: httpx.Client, worker: WorkerSummary) -> dict[str, list[Answ
 def _asking(question: str, page_size: tuple[int, int] | None = None) -> Messages:
     content: list[dict[str, Any]] = [{"type": "text", "text": question}]
     if page_size:
-        page, file = Image.new("RGB", page_size, "white"), io.BytesIO()
+        page = Image.new("RGB", page_size, "white")
         ImageDraw.Draw(page).multiline_text((20, 20), _INVOICE, "black", font_size=24, spacing=24)
-        page.save(file, "PNG")
-        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-        content.insert(0, {"type": "image_url", "image_url": {"url": url}})
+        content.insert(0, {"type": "image_url", "image_url": {"url": data_url(page)}})
     return [{"role": "user", "content": content}]
 
 

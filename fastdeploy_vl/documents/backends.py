@@ -88,7 +88,7 @@ class Server:
 
     def stream(self, image: Image.Image, prompt: str, options: Mapping[str, Any]) -> Chunks:
         content = [
-            {"type": "image_url", "image_url": {"url": _data_url(image)}},
+            {"type": "image_url", "image_url": {"url": data_url(image)}},
             {"type": "text", "text": prompt},
         ]
         body = {**self._fields, "messages": [{"role": "user", "content": content}]}
@@ -186,7 +186,7 @@ def _message(error: object) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def _data_url(image: Image.Image) -> str:
+def data_url(image: Image.Image) -> str:
     """PNG, unless a large photograph would then pass servers' limits."""
     file, kind = io.BytesIO(), "png"
     image.save(file, kind, compress_level=3)

@@ -24,6 +24,7 @@ from fastdeploy_vl.plugin.exchange import Exchange, attended
 from fastdeploy_vl.plugin.installation import SERVER
 from fastdeploy_vl.protocol.body import load_object, too_large
 from fastdeploy_vl.protocol.errors import ApiError
+from fastdeploy_vl.protocol.events import DONE, encode_events
 
 _ID_PREFIXES = {"/v1/chat/completions": "chatcmpl-", "/v1/completions": "cmpl-"}
 # These need a pooling model or dynamic weights, and would stop the worker.
@@ -100,7 +101,6 @@ def _reporting(exchange: Exchange, scope: Scope, receive: Receive, send: Send) -
             if message["type"] == "http.response.start":
                 await error.response()(scope, receive, send)
             else:
-                events = b"data: " + pydantic_core.to_json(error.body()) + b"\n\ndata: [DONE]\n\n"
-                await send({"type": "http.response.body", "body": events})
+                await send({"type": "http.response.body", "body": encode_events([error.body(), DONE])})
 
     return send_or_report

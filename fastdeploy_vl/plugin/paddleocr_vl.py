@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from fastdeploy_vl.errors import CheckpointError
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
-from fastdeploy_vl.layers.loading import check_shapes, expected_shapes
+from fastdeploy_vl.layers.loading import check_tensors
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.encoder import Inputs, scale_pixels
@@ -62,7 +62,7 @@ class PaddleOcrVlRunner(Runner):
         family, read = self._setup.family, default_loader_v1.get_weight_iterator
         if family.decoder.head != "lm_head" or family.decoder.qkv_bias:
             raise CheckpointError("FastDeploy's PaddleOCR-VL has neither tied embeddings nor biases")
-        check_shapes(expected_shapes(EmbeddedModel(family, Placement())), tensors := family.tensors())
+        check_tensors(EmbeddedModel(family, Placement()), tensors := family.tensors())
 
         def used_weights(folder: str) -> Iterator[tuple[str, Tensor]]:
             return ((name, weight) for name, weight in read(folder) if name in tensors)

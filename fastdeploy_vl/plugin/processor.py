@@ -179,8 +179,7 @@ class InputProcessor(TextProcessor):
         turns, images = (
             parse_messages(messages, processor.marker) if messages else ([], _listed_images(fields))
         )
-        if len(images) > (most := self.limits.max_images):
-            raise InputError(f"there are {len(images)} images, and the limit is {most} (--max-images)")
+        self.limits.check_image_count(len(images))
         if ids:
             return processor.from_ids(
                 token_ids("the token ids", ids, self._vocab_size), images, overrides, context

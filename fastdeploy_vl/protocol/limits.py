@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.validation import whole_number
 
 MAX_JSON_DEPTH = 64
@@ -27,6 +28,10 @@ class ServerLimits:
     max_image_pixels: int = 1 << 24  # after resizing; dots.ocr's own maximum is 11.3 million
     max_concurrency: int = 1024  # choices that are running or waiting
     held_bytes: int = 2 << 30  # for all waiting bodies and downloads; half as much again for prepared pixels
+
+    def check_image_count(self, count: int) -> None:
+        if count > self.max_images:
+            raise InputError(f"there are {count} images, and the limit is {self.max_images} (--max-images)")
 
     @classmethod
     def from_environment(cls) -> "ServerLimits":

@@ -5,13 +5,13 @@ from collections.abc import Coroutine, Iterable
 from time import monotonic
 from typing import Any, TypeVar
 
-import pydantic_core
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from fastdeploy_vl.protocol import limits
 from fastdeploy_vl.protocol.body import too_large
 from fastdeploy_vl.protocol.errors import ApiError
+from fastdeploy_vl.protocol.events import encode_events
 from fastdeploy_vl.server.budget import Share
 
 _EVENT_HEADERS = [
@@ -19,7 +19,6 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-DONE = "[DONE]"
 
 _T = TypeVar("_T")
 
@@ -72,8 +71,7 @@ class Connection:
         if not self.streaming:
             self.streaming = True
             await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        lines = (DONE.encode() if event is DONE else pydantic_core.to_json(event) for event in events)
-        body = b"".join(b"data: " + line + b"\n\n" for line in lines)
+        body = encode_events(events)
         await self._send_in_time({"type": "http.response.body", "body": body, "more_body": True})
 
     async def end_events(self) -> None:

@@ -76,10 +76,7 @@ class ServedModel(Predictor):
     async def completing(self, chat: ChatRequest, held: Share) -> AsyncIterator[Pieces]:
         """Queues the choices, and cancels those that are open on leaving. Downloads count towards `held`."""
         each, images = chat.params(), _image_parts(chat)
-        if len(images) > self.limits.max_images:
-            raise InputError(
-                f"there are {len(images)} images, and the limit is {self.limits.max_images} (--max-images)"
-            )
+        self.limits.check_image_count(len(images))
         for number, part in enumerate(images, 1):
             await self._fetch(part, number, held)
         async with contextlib.AsyncExitStack() as stack:

@@ -58,11 +58,6 @@ def environment(source, scratch):
     }
 
 
-def serve_command(model, port, *flags):
-    command = [sys.executable, "-m", "fastdeploy_vl", "serve", str(model), "--engine=fastdeploy"]
-    return [*command, "--port", str(port), *flags]
-
-
 def relay(listener):
     """Passes each connection on to the same port in this namespace."""
 
@@ -100,7 +95,8 @@ def main(source, action, *arguments):
             model, port, *flags = arguments
             open_family(model)  # likewise
             located = os.path.abspath(model) if os.path.exists(model) else model
-            command, folder = serve_command(located, port, "--served-model-name", model, *flags), scratch
+            command = [sys.executable, "-m", "fastdeploy_vl", "serve", located, "--engine=fastdeploy"]
+            command, folder = [*command, "--port", port, "--served-model-name", model, *flags], scratch
             if prefix:
                 descriptors = [socket.create_server(("127.0.0.1", int(port))).detach()]
                 command = [sys.executable, __file__, "--relay", str(descriptors[0]), *command]

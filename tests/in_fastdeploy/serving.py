@@ -58,10 +58,10 @@ class Server:
             found = [entry["logprob"] for entry in choice["logprobs"]["content"][:-1]]
             assert found == pytest.approx([top[0][1] for top in case["logprobs"]], abs=TOLERANCE)
 
-    def assert_refused(self, case, message, status=400, **fields):
+    def assert_refused(self, case, message, **fields):
         for stream in (False, True):
             response = self.post(case, stream=stream, **fields)
-            assert response.status_code == status, response.text
+            assert response.status_code == 400, response.text
             assert message in response.json()["error"]["message"]
 
 

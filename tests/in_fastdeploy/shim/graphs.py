@@ -24,7 +24,7 @@ _LAUNCHES = _VIEWS | {
     *("matmul", "bmm", "linear", "linear_v2", "embedding", "gather", "concat", "full", "full_like", "empty"),
     *("add", "subtract", "multiply", "scale", "clip", "sigmoid", "softmax", "silu", "sum", "topk", "assign"),
     *("__add__", "__sub__", "__mul__", "__rmul__", "__truediv__", "_setitem_dygraph", "copy_", "clone"),
-    *("arange", "arange_v2", "searchsorted", "_run_custom_op"),
+    *("arange", "arange_v2", "_run_custom_op"),
 }
 _READS = {"numpy", "_getitem_from_offset", "_copy_to", "get_tensor"}
 # These run through thrust, or learn their result's size from the device.
