@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from fastdeploy_vl.core.errors import CheckpointError, FastDeployVLError, InputError
+from fastdeploy_vl.core.params import SamplingParams
+from fastdeploy_vl.core.reply import Piece, Reply, Timings
 from fastdeploy_vl.documents.grounding import Grounding, find_boxes
-from fastdeploy_vl.errors import CheckpointError, FastDeployVLError, InputError
-from fastdeploy_vl.params import SamplingParams
-from fastdeploy_vl.reply import Piece, Reply, Timings
 
 if TYPE_CHECKING:
     from fastdeploy_vl.conversion.convert import convert
@@ -56,7 +56,7 @@ def __getattr__(name: str) -> object:
     """Puts off importing Paddle until something that needs it is asked for."""
     if name not in _LATE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from fastdeploy_vl.runtime import collection_paused, import_paddle
+    from fastdeploy_vl.core.runtime import collection_paused, import_paddle
 
     if not _LATE[name].startswith("documents."):  # these also work with only a server
         import_paddle()

@@ -10,14 +10,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fastdeploy_vl import host
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.errors import CheckpointError, FastDeployVLError, InputError
+from fastdeploy_vl.core.params import SamplingParams
+from fastdeploy_vl.core.quantization import check_scheme
+from fastdeploy_vl.core.reply import Piece, Reply
+from fastdeploy_vl.core.runtime import collection_paused, release_free_memory
+from fastdeploy_vl.core.validation import boolean, brief, listed, whole_number
 from fastdeploy_vl.engine.blocks import BlockManager
 from fastdeploy_vl.engine.engine import Engine
 from fastdeploy_vl.engine.memory import Limits, plan_cache
 from fastdeploy_vl.engine.request import Output, Request
 from fastdeploy_vl.engine.scheduler import Scheduler
 from fastdeploy_vl.engine.tasks import Encoding, Generation, Scoring
-from fastdeploy_vl.errors import CheckpointError, FastDeployVLError, InputError
 from fastdeploy_vl.inputs.embedding import ImageEmbedding
 from fastdeploy_vl.inputs.images import ImageSource
 from fastdeploy_vl.inputs.messages import Messages
@@ -26,11 +31,6 @@ from fastdeploy_vl.layers.loading import check_tensors, load_weights
 from fastdeploy_vl.layers.placement import choose_placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.params import SamplingParams
-from fastdeploy_vl.quantization import check_scheme
-from fastdeploy_vl.reply import Piece, Reply
-from fastdeploy_vl.runtime import collection_paused, release_free_memory
-from fastdeploy_vl.validation import boolean, brief, listed, whole_number
 
 ProcessorKwargs = Mapping[str, Any] | None
 

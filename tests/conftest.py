@@ -6,7 +6,7 @@ import PIL
 import pytest
 from hypothesis import settings
 
-from fastdeploy_vl.runtime import import_paddle
+from fastdeploy_vl.core.runtime import import_paddle
 
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
     # The kernels' threads spin while they wait, so each worker keeps to its own share of the cores.

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from fastdeploy_vl import host
+from fastdeploy_vl.core import host
 
 V1 = "4:cpu,cpuacct:/pod/job\n3:memory:/pod/job\n"
 V2 = "0::/pod/job\n"

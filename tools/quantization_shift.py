@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fastdeploy_vl import Predictor, Reply, SamplingParams
-from fastdeploy_vl.quantization import SCHEMES
+from fastdeploy_vl.core.quantization import SCHEMES
 
 QUESTIONS = ("Describe this image in detail.", "Read the text, and explain what it is for.")
 

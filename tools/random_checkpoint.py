@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.checkpoint.tensors import INDEX
-from fastdeploy_vl.dtypes import BFLOAT16, Array
-from fastdeploy_vl.runtime import import_paddle
+from fastdeploy_vl.core.dtypes import BFLOAT16, Array
+from fastdeploy_vl.core.runtime import import_paddle
 from tools.shapes import SHAPES, Shape
 
 _SHARD_BYTES = 1 << 30

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fastdeploy_vl.checkpoint.files import read_json
-from fastdeploy_vl.errors import CheckpointError
-from fastdeploy_vl.progress import progress_bar
+from fastdeploy_vl.core.errors import CheckpointError
+from fastdeploy_vl.core.progress import progress_bar
 
 CHECKSUMS = "checksums.json"
 _WRITER = "fastdeploy_vl"  # tells the file from another tool's of the same name

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core.errors import CheckpointError
 
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -13,7 +13,7 @@ import huggingface_hub.constants
 from huggingface_hub.utils.tqdm import tqdm
 
 from fastdeploy_vl.checkpoint.tensors import list_tensors
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core.errors import CheckpointError
 
 _VOCABULARIES = ("tokenizer.model", "merges.txt")  # we never read them, but a conversion carries them
 

@@ -19,9 +19,9 @@ import numpy as np
 
 from fastdeploy_vl.checkpoint.files import read_bytes
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
-from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.errors import CheckpointError
-from fastdeploy_vl.validation import brief
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import CheckpointError
+from fastdeploy_vl.core.validation import brief
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_ENTRY = struct.Struct("<4s22xHH")  # the signature, and the lengths of the two fields before the data

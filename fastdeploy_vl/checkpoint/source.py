@@ -10,9 +10,9 @@ from typing import Any
 
 from fastdeploy_vl.checkpoint.files import read_json
 from fastdeploy_vl.checkpoint.tensors import StoredTensor, list_tensors
-from fastdeploy_vl.errors import CheckpointError
-from fastdeploy_vl.quantization import SCHEMES
-from fastdeploy_vl.validation import Model, brief, parse
+from fastdeploy_vl.core.errors import CheckpointError
+from fastdeploy_vl.core.quantization import SCHEMES
+from fastdeploy_vl.core.validation import Model, brief, parse
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

@@ -12,10 +12,10 @@ from pydantic import BaseModel, PositiveInt
 from safetensors import SafetensorError, safe_open
 
 from fastdeploy_vl.checkpoint.files import read_bytes, read_json
-from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
-from fastdeploy_vl.errors import CheckpointError
-from fastdeploy_vl.quantization import WORD, word_rows
-from fastdeploy_vl.validation import parse
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from fastdeploy_vl.core.errors import CheckpointError
+from fastdeploy_vl.core.quantization import WORD, word_rows
+from fastdeploy_vl.core.validation import parse
 
 INDEX = "model.safetensors.index.json"
 LAYOUT_KEY = "fastdeploy_vl"  # in the metadata of a file that we converted

@@ -12,7 +12,7 @@ import typer
 import fastdeploy_vl
 from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.terminal import print_result
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.plugin.installation import check_fastdeploy
 
 
@@ -42,8 +42,8 @@ def doctor(
         raise InputError(f"doctor takes {flags[0]} only with --engine fastdeploy: see --help")
     overrides = options.processor_kwargs(mm_processor_kwargs)
     inherited = dict(os.environ)  # before Paddle's import changes it
-    from fastdeploy_vl import host
-    from fastdeploy_vl.runtime import import_paddle
+    from fastdeploy_vl.core import host
+    from fastdeploy_vl.core.runtime import import_paddle
 
     import_paddle()
     import paddle
@@ -95,8 +95,8 @@ def _check_gpu(gpu: str, list_all: bool) -> bool:
 
 
 def _check_files(model: str) -> bool:
-    from fastdeploy_vl import host
     from fastdeploy_vl.checkpoint import checksums
+    from fastdeploy_vl.core import host
     from fastdeploy_vl.models.registry import open_family
 
     folder = Path(os.path.expanduser(model))

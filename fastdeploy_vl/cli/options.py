@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
 
 API_KEY_VARIABLE = "FASTDEPLOY_VL_API_KEY"
 

@@ -10,11 +10,11 @@ import typer
 
 from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.options import API_KEY_VARIABLE
-from fastdeploy_vl.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.runtime import import_paddle
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.plugin.installation import check_fastdeploy
 from fastdeploy_vl.protocol.limits import REQUEST_LIMITS, ServerLimits
-from fastdeploy_vl.runtime import import_paddle
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.plugin.summary import worker_log
 
 START_SECONDS = 1800

@@ -16,8 +16,8 @@ from fastdeploy_vl.checkpoint.files import read_json
 from fastdeploy_vl.checkpoint.pickled import read_pickled
 from fastdeploy_vl.checkpoint.source import is_hub_id
 from fastdeploy_vl.checkpoint.tensors import StoredTensor, read_header
-from fastdeploy_vl.errors import CheckpointError
-from fastdeploy_vl.validation import brief, parse
+from fastdeploy_vl.core.errors import CheckpointError
+from fastdeploy_vl.core.validation import brief, parse
 
 _Value = TypeVar("_Value")
 _Rank = Annotated[int, Field(gt=0, lt=2**31)]

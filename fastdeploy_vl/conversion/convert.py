@@ -11,15 +11,15 @@ from fastdeploy_vl.conversion.language_model import language_model
 from fastdeploy_vl.conversion.lora import merge_adapter
 from fastdeploy_vl.conversion.shards import Entry, layout_metadata
 from fastdeploy_vl.conversion.writer import Contents, write_folder
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.quantization import check_scheme
+from fastdeploy_vl.core.validation import boolean
 from fastdeploy_vl.layers.loading import check_tensors, matrix_bits
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.flat_config import flat_config
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.quantization import check_scheme
-from fastdeploy_vl.validation import boolean
 
 _COPIED = ("[!.]*.json", "[!.]*.jinja", "tokenizer.model", "merges.txt")
 _NOT_COPIED = ("config.json", checksums.CHECKSUMS, "*.index.json", "adapter_config.json")

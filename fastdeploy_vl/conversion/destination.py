@@ -10,8 +10,8 @@ from typing import Literal
 import filelock
 
 from fastdeploy_vl.checkpoint import checksums
-from fastdeploy_vl.errors import CheckpointError, FastDeployVLError, InputError
-from fastdeploy_vl.validation import boolean, user_path
+from fastdeploy_vl.core.errors import CheckpointError, FastDeployVLError, InputError
+from fastdeploy_vl.core.validation import boolean, user_path
 
 _SPARE_BYTES = 1 << 20  # for the checksums and the file system's own records
 _EXPORT_FILE = "encoder.pdiparams"  # every export has it, and no conversion does

@@ -12,14 +12,14 @@ from typing import Any
 from fastdeploy_vl.checkpoint import checksums
 from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.conversion.destination import Destination
-from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.core.validation import listed
 from fastdeploy_vl.inputs.images import ImageSource, load_image
 from fastdeploy_vl.layers.loading import check_tensors, weight_bytes
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import FAMILIES, open_family
-from fastdeploy_vl.validation import listed
 
 FORMAT_VERSION = 1
 _PROCESSOR_FILES = (
@@ -38,7 +38,7 @@ _GRAPH_BYTES = 64 << 20  # an allowance for the operators and the constant table
 _TRACER = """
 import sys
 sys.path[:] = sys.argv[3:]
-from fastdeploy_vl.runtime import import_paddle
+from fastdeploy_vl.core.runtime import import_paddle
 import_paddle()
 from fastdeploy_vl.conversion.graph import main
 main(*sys.argv[1:3])

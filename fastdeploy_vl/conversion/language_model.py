@@ -6,7 +6,7 @@ from fastdeploy_vl.checkpoint.files import read_bytes
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.conversion.shards import Entry
 from fastdeploy_vl.conversion.writer import Contents
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.layers.kit import Heads
 from fastdeploy_vl.models.decoder_config import DecoderConfig

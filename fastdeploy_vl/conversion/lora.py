@@ -11,8 +11,8 @@ import numpy as np
 
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.conversion.adapter import Change, open_adapter
-from fastdeploy_vl.dtypes import FLOAT32, Array
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.models.family import Family
 
 _BLOCK_VALUES = 1 << 21  # how many are in float32 at a time

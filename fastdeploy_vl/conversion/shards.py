@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastdeploy_vl import host
 from fastdeploy_vl.checkpoint.tensors import (
     LAYOUT_KEY,
     WORD_TYPE,
@@ -18,9 +17,10 @@ from fastdeploy_vl.checkpoint.tensors import (
     StoredTensor,
     stored_shape,
 )
-from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.quantization import WORD
 from fastdeploy_vl.layers.weights import quantized
-from fastdeploy_vl.quantization import WORD
 
 SHARD_BYTES = 4 << 30
 _MAX_THREADS = 8

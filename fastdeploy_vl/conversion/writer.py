@@ -14,7 +14,7 @@ from fastdeploy_vl.checkpoint.tensors import INDEX
 from fastdeploy_vl.conversion import shards
 from fastdeploy_vl.conversion.destination import Destination
 from fastdeploy_vl.conversion.shards import Entry
-from fastdeploy_vl.progress import progress_bar
+from fastdeploy_vl.core.progress import progress_bar
 
 
 @dataclass(frozen=True)

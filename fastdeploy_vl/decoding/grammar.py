@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
-from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.inputs.vocabulary import byte_vocabulary
 

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from PIL import Image
 
-from fastdeploy_vl.errors import FastDeployVLError, InputError
-from fastdeploy_vl.params import SamplingParams
-from fastdeploy_vl.validation import brief
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.params import SamplingParams
+from fastdeploy_vl.core.validation import brief
 
 if TYPE_CHECKING:
     from fastdeploy_vl.inputs.processor import Processor

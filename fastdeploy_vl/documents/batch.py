@@ -15,13 +15,13 @@ from typing import Any
 from PIL import Image
 
 from fastdeploy_vl.checkpoint.checksums import digest_of
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.progress import progress_bar
 from fastdeploy_vl.documents.backends import Backend
 from fastdeploy_vl.documents.document import Document, ParsedDocument
 from fastdeploy_vl.documents.readers import Reader, Reading
 from fastdeploy_vl.documents.sources import Pages, open_pages
 from fastdeploy_vl.documents.storage import Slot
-from fastdeploy_vl.errors import FastDeployVLError, InputError
-from fastdeploy_vl.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import ast
 import contextlib
 import hashlib
 
-from fastdeploy_vl import host
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.errors import CheckpointError, InputError
 from fastdeploy_vl.documents.storage import write_whole
-from fastdeploy_vl.errors import CheckpointError, InputError
 from fastdeploy_vl.inputs.fetch import fetch
 
 URL = (

@@ -13,16 +13,16 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from fastdeploy_vl.checkpoint.source import open_checkpoint
+from fastdeploy_vl.core.errors import CheckpointError, InputError
+from fastdeploy_vl.core.runtime import import_paddle
+from fastdeploy_vl.core.validation import parse
 from fastdeploy_vl.documents import dots_prompt
 from fastdeploy_vl.documents.backends import processor_of
 from fastdeploy_vl.documents.elements import CHART, FORMULA, TABLE, TEXT, Element, Size
 from fastdeploy_vl.documents.layout import read_layout
 from fastdeploy_vl.documents.readers import Reader, Reading
-from fastdeploy_vl.errors import CheckpointError, InputError
 from fastdeploy_vl.inputs.patches import MAX_RATIO, AreaOptions, Patching
 from fastdeploy_vl.inputs.processor import Options
-from fastdeploy_vl.runtime import import_paddle
-from fastdeploy_vl.validation import parse
 
 if TYPE_CHECKING:
     from fastdeploy_vl.predictor import Predictor

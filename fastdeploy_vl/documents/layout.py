@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.elements import TEXT, Box, Element, Size
-from fastdeploy_vl.validation import brief
 
 _KEYS = ("bbox", "category", "text")
 _START = re.compile(r'\{\s*"(?:bbox|category|text)"\s*:')  # a string cannot hold this: its quotes are escaped

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import fastdeploy_vl
 from fastdeploy_vl.checkpoint.files import read_text
+from fastdeploy_vl.core.errors import CheckpointError, InputError
+from fastdeploy_vl.core.validation import brief, user_path, whole_number
 from fastdeploy_vl.documents import families
 from fastdeploy_vl.documents.backends import Backend, Embedded, Server, processor_of
 from fastdeploy_vl.documents.batch import Batch, Settings
 from fastdeploy_vl.documents.document import ParsedDocument
 from fastdeploy_vl.documents.sources import find_files, page_ranges
 from fastdeploy_vl.documents.storage import holds_our_pictures, locked
-from fastdeploy_vl.errors import CheckpointError, InputError
-from fastdeploy_vl.validation import brief, user_path, whole_number
 
 if TYPE_CHECKING:
     from fastdeploy_vl.predictor import Predictor

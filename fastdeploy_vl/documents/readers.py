@@ -9,12 +9,12 @@ from typing import Any
 
 from PIL import Image
 
+from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.documents.backends import Backend
 from fastdeploy_vl.documents.elements import TABLE, TEXT, Element, Size
 from fastdeploy_vl.documents.repetition import RepetitionGuard
 from fastdeploy_vl.documents.sources import MAX_PAGE_PIXELS
 from fastdeploy_vl.documents.tables import otsl_to_html
-from fastdeploy_vl.errors import FastDeployVLError
 from fastdeploy_vl.inputs.processor import Options
 
 

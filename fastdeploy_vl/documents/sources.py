@@ -12,9 +12,9 @@ from pathlib import Path
 import pypdfium2 as pdfium  # type: ignore[import-untyped]
 from PIL import Image
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief, whole_number
 from fastdeploy_vl.inputs.images import load_image
-from fastdeploy_vl.validation import brief, whole_number
 
 MAX_PAGE_PIXELS = 16_000_000  # a larger PDF page gets fewer dpi
 _MAX_PAGE_SIDE = 30_000

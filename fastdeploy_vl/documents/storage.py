@@ -13,7 +13,7 @@ from typing import Any
 import filelock
 
 from fastdeploy_vl.checkpoint.checksums import digest_of
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
 
 STATE = ".fastdeploy-vl"
 _PICTURES = "_files"

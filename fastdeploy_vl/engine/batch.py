@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from paddle import Tensor
 
-from fastdeploy_vl.arrays import to_tensor
-from fastdeploy_vl.dtypes import FLOAT32
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.dtypes import FLOAT32
 from fastdeploy_vl.engine.request import Chunk
 from fastdeploy_vl.layers.attention import StepContext
 from fastdeploy_vl.models.decoder_config import Rope

@@ -9,12 +9,12 @@ from typing import Any
 
 import paddle
 
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.engine.memory import CachePlan
 from fastdeploy_vl.engine.request import Request
 from fastdeploy_vl.engine.runner import Runner
 from fastdeploy_vl.engine.scheduler import Scheduler
 from fastdeploy_vl.engine.tasks import Encoding
-from fastdeploy_vl.errors import FastDeployVLError, InputError
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.ops import native
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import paddle
 
-from fastdeploy_vl import host
-from fastdeploy_vl.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.layers.attention import cache_block_shapes
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.layers.loading import weight_bytes

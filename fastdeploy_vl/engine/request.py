@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.inputs.prompt import Prompt
 
 Output = TypeVar("Output")

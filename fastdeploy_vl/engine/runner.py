@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fastdeploy_vl.arrays import HUGE_PAGE, aligned_zeros, to_array, to_tensor
-from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.arrays import HUGE_PAGE, aligned_zeros, to_array, to_tensor
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.engine.batch import Batch
 from fastdeploy_vl.engine.memory import CachePlan
 from fastdeploy_vl.engine.request import Chunk

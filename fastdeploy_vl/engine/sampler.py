@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.errors import FastDeployVLError
-from fastdeploy_vl.params import SamplingParams
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.core.params import SamplingParams
 
 
 def check_finite(peak: float) -> None:

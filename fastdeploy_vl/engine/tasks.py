@@ -4,16 +4,16 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from fastdeploy_vl.arrays import to_array
+from fastdeploy_vl.core.arrays import to_array
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.params import SamplingParams, json_schema
+from fastdeploy_vl.core.reply import FinishReason, Piece, Reply, Timings
 from fastdeploy_vl.decoding.grammar import Grammar, schema_grammar
 from fastdeploy_vl.decoding.text import TextStream
-from fastdeploy_vl.dtypes import Array
 from fastdeploy_vl.engine.request import Request
 from fastdeploy_vl.engine.sampler import Sampler, best_entries, log_softmax
 from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.inputs.prompt import Prompt
-from fastdeploy_vl.params import SamplingParams, json_schema
-from fastdeploy_vl.reply import FinishReason, Piece, Reply, Timings
 
 
 class Generation(Request[Piece]):

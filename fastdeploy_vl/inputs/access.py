@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.inputs import fetch as fetching
-from fastdeploy_vl.validation import brief
 
 FOLDER_VARIABLE, HOSTS_VARIABLE = "FASTDEPLOY_VL_MEDIA_PATH", "FASTDEPLOY_VL_MEDIA_DOMAINS"
 

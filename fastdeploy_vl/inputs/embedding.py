@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fastdeploy_vl.dtypes import FLOAT32, Array
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

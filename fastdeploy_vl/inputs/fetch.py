@@ -14,7 +14,7 @@ from pathlib import Path
 from time import monotonic
 from typing import IO, Any
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
 
 MAX_IMAGE_BYTES = 512 << 20
 DOWNLOAD_SECONDS = 60

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.fetch import check_size, fetch
-from fastdeploy_vl.validation import brief
 
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, TypeAlias
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.inputs.embedding import ImageEmbedding
-from fastdeploy_vl.validation import brief
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 

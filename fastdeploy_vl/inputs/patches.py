@@ -10,7 +10,7 @@ from einops import rearrange
 from PIL import Image
 from pydantic import Field, model_validator
 
-from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.inputs import positions
 from fastdeploy_vl.inputs.images import MAX_IMAGE_PIXELS
 from fastdeploy_vl.inputs.pixels import ScalingOptions

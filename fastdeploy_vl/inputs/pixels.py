@@ -7,7 +7,7 @@ from einops import rearrange
 from PIL import Image
 from pydantic import BeforeValidator, Field
 
-from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.inputs.processor import Options
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)

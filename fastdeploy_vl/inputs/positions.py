@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
 
 
 def frequencies(width: int, base: float) -> Array:

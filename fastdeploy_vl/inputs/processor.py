@@ -12,8 +12,9 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import CheckpointError, InputError
+from fastdeploy_vl.core.validation import brief, parse
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.embedding import Expansion, ImageEmbedding
 from fastdeploy_vl.inputs.images import load_image
@@ -21,7 +22,6 @@ from fastdeploy_vl.inputs.messages import Messages, Turn, parse_messages
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.inputs.workers import on_image_thread
-from fastdeploy_vl.validation import brief, parse
 
 _MAX_CHARACTERS_PER_TOKEN = 256  # text beyond this cannot fit, and is refused without tokenizing it
 

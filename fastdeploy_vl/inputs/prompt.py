@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.inputs.embedding import Expansion
 
 

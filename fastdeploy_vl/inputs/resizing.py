@@ -10,7 +10,7 @@ import math
 
 from PIL import Image
 
-from fastdeploy_vl import host
+from fastdeploy_vl.core import host
 from fastdeploy_vl.inputs.workers import share_out
 
 Size = tuple[int, int]  # width, height

@@ -10,7 +10,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fastdeploy_vl.checkpoint.files import read_text
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.core.errors import CheckpointError, InputError
 from fastdeploy_vl.inputs.messages import Turn
 
 # Templates made for training mark the answers with a block that changes no text.

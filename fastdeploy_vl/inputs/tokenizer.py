@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from fastdeploy_vl.checkpoint.files import read_text
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.errors import CheckpointError, InputError
-from fastdeploy_vl.validation import parse
+from fastdeploy_vl.core.errors import CheckpointError, InputError
+from fastdeploy_vl.core.validation import parse
 
 
 class _Token(BaseModel):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import llguidance
 import tokenizers
 
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 
 # A byte-level vocabulary writes these bytes as themselves, and the others as U+0100 and up, in order.

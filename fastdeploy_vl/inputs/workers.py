@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from fastdeploy_vl import host
+from fastdeploy_vl.core import host
 
 Result = TypeVar("Result")
 

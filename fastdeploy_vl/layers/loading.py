@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from paddle import Tensor, nn
 
-from fastdeploy_vl import host
-from fastdeploy_vl.arrays import aligned_zeros, release_pages
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
-from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.arrays import aligned_zeros, release_pages
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import CheckpointError
+from fastdeploy_vl.core.progress import progress_bar
 from fastdeploy_vl.layers.weights import MatrixLoader, WeightLoader
-from fastdeploy_vl.progress import progress_bar
 
 _CHUNK_BYTES = 64 << 20
 _CACHE_LINE = 64

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 import paddle
 
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
-from fastdeploy_vl.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.ops import native, trust
-from fastdeploy_vl.validation import brief
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 
-from fastdeploy_vl import quantization
-from fastdeploy_vl.arrays import to_tensor
-from fastdeploy_vl.dtypes import FLOAT32, Array, DType
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core import quantization
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.dtypes import FLOAT32, Array, DType
+from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 

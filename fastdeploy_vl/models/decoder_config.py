@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.inputs.positions import cos_sin, frequencies
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 

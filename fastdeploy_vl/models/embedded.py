@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from paddle import nn
 
+from fastdeploy_vl.core.quantization import SCHEMES
 from fastdeploy_vl.layers.dense import Embedding, Linear
 from fastdeploy_vl.layers.embedded import EmbeddedKit
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.decoder import Decoder
 from fastdeploy_vl.models.family import Family
-from fastdeploy_vl.quantization import SCHEMES
 
 
 class EmbeddedModel(nn.Layer):

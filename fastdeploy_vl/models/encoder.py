@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import paddle
 from paddle import Tensor, nn
 
-from fastdeploy_vl.arrays import to_array
+from fastdeploy_vl.core.arrays import to_array
 from fastdeploy_vl.ops import native
 
 _TILES_PER_PASS = 16  # on a GPU; one tile keeps a CPU busy, and in its cache

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.decoder_config import DecoderConfig

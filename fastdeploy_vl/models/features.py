@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from paddle import Tensor
 
-from fastdeploy_vl.arrays import to_tensor
-from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.inputs.prompt import PromptImage
 from fastdeploy_vl.layers.dense import Norm
 from fastdeploy_vl.layers.placement import Placement

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from fastdeploy_vl.arrays import to_tensor
+from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.layers.dense import Linear, Norm
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.encoder import ImageEncoder, Inputs

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor, nn
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import table_parameter

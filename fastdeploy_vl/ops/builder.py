@@ -16,10 +16,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fastdeploy_vl import host
-from fastdeploy_vl.errors import FastDeployVLError
-from fastdeploy_vl.progress import progress_bar
-from fastdeploy_vl.runtime import paddle_folder
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.core.progress import progress_bar
+from fastdeploy_vl.core.runtime import paddle_folder
 
 # Best first: the processor flags that each needs, and its compiler options.
 INSTRUCTION_SETS: dict[str, tuple[set[str], list[str]]] = {

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
-from fastdeploy_vl import quantization
-from fastdeploy_vl.arrays import to_array
-from fastdeploy_vl.dtypes import BFLOAT16, Array, DType
+from fastdeploy_vl.core import quantization
+from fastdeploy_vl.core.arrays import to_array
+from fastdeploy_vl.core.dtypes import BFLOAT16, Array, DType
 from fastdeploy_vl.ops import native
 
 STEP_DEPTH = 4  # FDVL_STEP_DEPTH

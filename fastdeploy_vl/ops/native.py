@@ -12,8 +12,8 @@ from typing import Any
 import paddle
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-from fastdeploy_vl import host
-from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.ops import builder
 
 logger = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 from paddle import Tensor
 
-from fastdeploy_vl import quantization
-from fastdeploy_vl.arrays import to_array, to_tensor
-from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from fastdeploy_vl.core import quantization
+from fastdeploy_vl.core.arrays import to_array, to_tensor
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from fastdeploy_vl.ops import attention, dense, moe, native, rope
 from fastdeploy_vl.ops.dense import Activation
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from paddle import Tensor
 
-from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.core.dtypes import Array
 
 BLOCK_SIZE = 64
 

@@ -12,15 +12,15 @@ from pathlib import Path
 import paddle
 from filelock import FileLock
 
-from fastdeploy_vl import quantization
-from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, DType
-from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.core import quantization
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, DType
+from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.core.progress import progress_bar
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.dense import Activation
 from fastdeploy_vl.ops.matrix import MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.selfcheck import SelfCheck
-from fastdeploy_vl.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 _checking = threading.Lock()

@@ -9,12 +9,12 @@ from fastdeploy.entrypoints.openai.protocol import ChatCompletionRequest, Comple
 from fastdeploy.utils import ParameterError
 from pydantic import ValidationError
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief, whole_number
 from fastdeploy_vl.plugin.exchange import Admitted
 from fastdeploy_vl.protocol.body import asked_fields, invalid, unsupported
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import MAX_CHOICES
-from fastdeploy_vl.validation import brief, whole_number
 
 MAX_PROMPTS = 1024  # of one completion request, each counted once for each choice
 

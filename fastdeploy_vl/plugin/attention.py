@@ -8,7 +8,7 @@ import paddle
 from fastdeploy.model_executor.layers.attention.attention import Attention
 from paddle import Tensor, nn
 
-from fastdeploy_vl.arrays import to_tensor
+from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.layers.attention import LATENT_EPSILON, StepContext
 from fastdeploy_vl.layers.kit import LatentHeads, Projections
 from fastdeploy_vl.models.decoder_config import Rope

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 from fastdeploy_vl.models.decoder_config import DecoderConfig
 from fastdeploy_vl.models.flat_config import QUERY_RATIOS

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.params import MAX_STOP_LENGTH, SamplingParams
+from fastdeploy_vl.core.validation import boolean, brief, listed, number, whole_number
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
-from fastdeploy_vl.params import MAX_STOP_LENGTH, SamplingParams
 from fastdeploy_vl.plugin.guided import guided_grammar
 from fastdeploy_vl.plugin.replies import ReplyRules
-from fastdeploy_vl.validation import boolean, brief, listed, number, whole_number
 
 MAX_BAD_WORDS = 1024
 

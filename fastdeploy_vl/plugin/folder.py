@@ -6,11 +6,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from fastdeploy_vl import host
 from fastdeploy_vl.checkpoint.checksums import CHECKSUMS
 from fastdeploy_vl.checkpoint.files import read_json
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.errors import CheckpointError, FastDeployVLError
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.errors import CheckpointError, FastDeployVLError
 from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.flat_config import ARCHITECTURE, DEFAULT_DTYPE, flat_config
 

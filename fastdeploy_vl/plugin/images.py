@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fastdeploy_vl.arrays import to_tensor
-from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.models.features import ImageFeatures
 

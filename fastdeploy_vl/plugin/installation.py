@@ -4,7 +4,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.core.errors import FastDeployVLError
 
 RELEASE = "2.6"
 SERVER = "fastdeploy.entrypoints.openai.api_server"

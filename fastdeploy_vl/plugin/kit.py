@@ -17,7 +17,7 @@ from fastdeploy.model_executor.layers.normalization import RMSNorm
 from fastdeploy.model_executor.layers.quantization import weight_only
 from paddle import nn
 
-from fastdeploy_vl.dtypes import Array
+from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.layers.attention import LatentAttention, PagedAttention
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 from fastdeploy_vl.layers.moe import RoutedExperts, Router

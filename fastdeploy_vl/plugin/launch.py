@@ -10,7 +10,8 @@ from typing import Any
 
 import yaml  # type: ignore[import-untyped, unused-ignore]
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.models.family import Family
@@ -21,7 +22,6 @@ from fastdeploy_vl.plugin.choice import Deployment, choose
 from fastdeploy_vl.plugin.folder import architecture_of, check_servable, is_native, prepare_folder
 from fastdeploy_vl.plugin.installation import SERVER
 from fastdeploy_vl.protocol.limits import REQUEST_LIMITS
-from fastdeploy_vl.validation import brief
 
 PUBLISHED = (
     "deepseek-ai/deepseek-vl2-tiny",

@@ -8,7 +8,7 @@ from fastdeploy.model_executor.graph_optimization.decorator import support_graph
 from fastdeploy.model_executor.models.model_base import ModelCategory, ModelForCasualLM, ModelRegistry
 from paddle import Tensor, nn
 
-from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.layers.attention import cache_block_shapes
 from fastdeploy_vl.layers.dense import Embedding
 from fastdeploy_vl.layers.loading import check_shapes, expected_shapes, load_weights

@@ -8,8 +8,8 @@ from typing import Any
 import paddle
 from fastdeploy import envs
 
-from fastdeploy_vl.dtypes import BY_NAME
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.dtypes import BY_NAME
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.decoder_config import DecoderConfig

@@ -10,7 +10,7 @@ from einops import rearrange
 from fastdeploy.model_executor.model_loader import default_loader_v1
 from paddle import Tensor
 
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.layers.loading import check_tensors
 from fastdeploy_vl.layers.placement import Placement

@@ -9,7 +9,8 @@ from fastdeploy.input.text_processor import TextProcessor
 from transformers import PreTrainedTokenizerFast
 
 from fastdeploy_vl.checkpoint.files import read_text
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.messages import parse_messages
 from fastdeploy_vl.inputs.prompt import Prompt
@@ -22,7 +23,6 @@ from fastdeploy_vl.plugin.guided import GUIDED_FIELDS
 from fastdeploy_vl.plugin.replies import RULES_KEY, RuledReply
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import ServerLimits
-from fastdeploy_vl.validation import brief
 
 # What has been dealt with once a request is admitted. FastDeploy must not act on it as well.
 _SPENT = (

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.decoding.grammar import Grammar
 from fastdeploy_vl.decoding.text import TextStream
-from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.errors import InputError
 from fastdeploy_vl.inputs.processor import Processor
 
 RULES_KEY = "fastdeploy_vl"  # among a request's logits_processors_args, which reach the worker as they are

@@ -9,7 +9,7 @@ from fastdeploy.model_executor.pre_and_post_process import async_set_value
 from fastdeploy.worker.gpu_model_runner import GPUModelRunner
 from paddle import Tensor
 
-from fastdeploy_vl.arrays import to_tensor
+from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.models.encoder import ImageEncoder, alone
 from fastdeploy_vl.models.features import FEATURE_CACHE_BYTES, ImageFeatures

@@ -9,8 +9,8 @@ import paddle
 from fastdeploy.model_executor.utils import default_weight_loader, process_weights_after_loading
 from paddle import nn
 
-from fastdeploy_vl.arrays import to_tensor
-from fastdeploy_vl.dtypes import BY_NAME, Array
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.dtypes import BY_NAME, Array
 
 
 @dataclass(frozen=True)

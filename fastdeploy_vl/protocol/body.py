@@ -6,9 +6,9 @@ from typing import Any
 import pydantic_core
 from pydantic import ValidationError
 
+from fastdeploy_vl.core.validation import brief, depth_exceeds
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import MAX_JSON_COMMAS, MAX_JSON_DEPTH
-from fastdeploy_vl.validation import brief, depth_exceeds
 
 # These cannot change an answer.
 _IGNORED = {

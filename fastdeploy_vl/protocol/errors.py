@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from fastdeploy_vl.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
-from fastdeploy_vl.errors import InputError
-from fastdeploy_vl.validation import whole_number
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import whole_number
 
 MAX_JSON_DEPTH = 64
 MAX_JSON_COMMAS = 1_000_000  # bounds the number of values, and so the time for which parsing holds the GIL

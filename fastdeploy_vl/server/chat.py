@@ -8,16 +8,16 @@ import pydantic_core
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from fastdeploy_vl.core.reply import Reply
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.events import DONE
-from fastdeploy_vl.reply import Reply
 from fastdeploy_vl.server.budget import Budget, Share
 from fastdeploy_vl.server.connection import ClientGone, Connection
 from fastdeploy_vl.server.metrics import Metrics
 from fastdeploy_vl.server.model import Pieces, ServedModel
 from fastdeploy_vl.server.protocol import StreamOptions, parse_request
 from fastdeploy_vl.server.replies import Completion, counts
-from fastdeploy_vl.validation import brief
 
 
 class ChatCompletions:

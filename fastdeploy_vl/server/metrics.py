@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from fastdeploy_vl.core.reply import Reply
 from fastdeploy_vl.engine.scheduler import Scheduler
-from fastdeploy_vl.reply import Reply
 from fastdeploy_vl.server.budget import Budget
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)

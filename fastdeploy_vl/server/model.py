@@ -6,18 +6,18 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from fastdeploy_vl import host
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.params import SamplingParams
+from fastdeploy_vl.core.reply import Piece
 from fastdeploy_vl.engine.engine import Engine
 from fastdeploy_vl.engine.tasks import Generation
-from fastdeploy_vl.errors import FastDeployVLError, InputError
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.inputs.vocabulary import token_bytes
-from fastdeploy_vl.params import SamplingParams
 from fastdeploy_vl.predictor import Predictor
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import ServerLimits
-from fastdeploy_vl.reply import Piece
 from fastdeploy_vl.server.budget import Budget, Share
 from fastdeploy_vl.server.protocol import ChatRequest
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from fastdeploy_vl.params import SamplingParams
+from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.protocol.body import asked_fields, invalid, load_object
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import MAX_CHOICES, MAX_TOP_LOGPROBS

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fastdeploy_vl.reply import Piece, Reply
+from fastdeploy_vl.core.reply import Piece, Reply
 
 Json = dict[str, Any]
 

@@ -9,7 +9,7 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.protocol import limits
 from fastdeploy_vl.server.model import ServedModel
 

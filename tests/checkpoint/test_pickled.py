@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from fastdeploy_vl import CheckpointError
 from fastdeploy_vl.checkpoint.pickled import read_pickled
 from fastdeploy_vl.checkpoint.tensors import list_tensors
-from fastdeploy_vl.dtypes import BFLOAT16
+from fastdeploy_vl.core.dtypes import BFLOAT16
 
 FILES = Path(__file__).parent / "pickled"
 FORMATS = ["zip.bin", "legacy.bin"]

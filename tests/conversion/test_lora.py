@@ -12,7 +12,7 @@ from fastdeploy_vl.checkpoint import hub
 from fastdeploy_vl.checkpoint.tensors import list_tensors
 from fastdeploy_vl.conversion import lora
 from fastdeploy_vl.conversion.lora import merge_adapter
-from fastdeploy_vl.dtypes import BFLOAT16
+from fastdeploy_vl.core.dtypes import BFLOAT16
 from fastdeploy_vl.models.registry import open_family
 from tests.support import checkpoint_of, copy_checkpoint, edit_json
 

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 import pytest
 
-from fastdeploy_vl.arrays import to_array, to_tensor
+from fastdeploy_vl.core.arrays import to_array, to_tensor
 from fastdeploy_vl.ops import builder, native, trust
 from fastdeploy_vl.ops.selfcheck import SelfCheck
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from fastdeploy_vl.arrays import to_tensor
-from fastdeploy_vl.dtypes import BFLOAT16
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.dtypes import BFLOAT16
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 from fastdeploy_vl.models.decoder_config import LlamaSettings, Mixture
 from fastdeploy_vl.ops import moe, rope

@@ -10,7 +10,7 @@ import paddle
 import pytest
 
 from fastdeploy_vl import Predictor
-from fastdeploy_vl.dtypes import BFLOAT16
+from fastdeploy_vl.core.dtypes import BFLOAT16
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.ops import dense, moe
 from tests.support import cases_of, checkpoint_of, greedy

@@ -5,13 +5,13 @@ from functools import partial
 import numpy as np
 import pytest
 
-from fastdeploy_vl.arrays import to_tensor
-from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from fastdeploy_vl.core.quantization import WORD
 from fastdeploy_vl.ops import dense, trust
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.selfcheck import SelfCheck
-from fastdeploy_vl.quantization import WORD
 from tests.cuda.emulation import OPS
 
 UNSUPPORTED = [

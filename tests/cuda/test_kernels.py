@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from fastdeploy_vl.arrays import to_array, to_tensor
-from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16
+from fastdeploy_vl.core.arrays import to_array, to_tensor
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16
+from fastdeploy_vl.core.quantization import WORD, dequantize, quantize
 from fastdeploy_vl.ops import dense, moe, native, rope
 from fastdeploy_vl.ops.dense import Activation
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.selfcheck import TOLERANCE, SelfCheck
 from fastdeploy_vl.ops.step import Step
-from fastdeploy_vl.quantization import WORD, dequantize, quantize
 
 STEPS = {
     "first token": [(0, 1)],

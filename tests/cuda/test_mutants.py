@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastdeploy_vl.dtypes import BFLOAT16
+from fastdeploy_vl.core.dtypes import BFLOAT16
 from fastdeploy_vl.ops.selfcheck import SelfCheck
 
 NORM = "add_norm", "norm", "norm.cu"

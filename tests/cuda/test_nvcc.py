@@ -7,7 +7,7 @@ from fastdeploy_vl.ops import builder
 
 STRICT = "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror -Werror=all-warnings"
 LOAD = """
-from fastdeploy_vl.runtime import import_paddle
+from fastdeploy_vl.core.runtime import import_paddle
 import_paddle()
 from fastdeploy_vl.ops import builder, native, selfcheck
 library = native.Library(builder.supported_instruction_sets()[0], builder.cuda_for([80, 90]))

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16
-from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16
+from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.ops import native, trust
 from fastdeploy_vl.ops.selfcheck import SelfCheck
 from tests.cuda.emulation import GPU, OPS

@@ -1,6 +1,7 @@
 import pytest
 
-from fastdeploy_vl import FastDeployVLError, InputError, Predictor, host
+from fastdeploy_vl import FastDeployVLError, InputError, Predictor
+from fastdeploy_vl.core import host
 from fastdeploy_vl.models.features import FEATURE_CACHE_BYTES
 from tests.support import checkpoint_of
 

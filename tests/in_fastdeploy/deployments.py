@@ -20,7 +20,7 @@ from typing import NamedTuple
 import paddle
 import yaml
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.plugin.launch import plan_launch
 from tests.in_fastdeploy.harness import Engine, configure, words

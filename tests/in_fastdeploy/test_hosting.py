@@ -18,7 +18,7 @@ from fastdeploy.worker.gpu_model_runner import GPUModelRunner
 from fastdeploy.worker.gpu_worker import GpuWorker
 from packaging.requirements import Requirement
 
-from fastdeploy_vl.errors import CheckpointError, InputError
+from fastdeploy_vl.core.errors import CheckpointError, InputError
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin.folder import prepare_folder
 from tests.in_fastdeploy.harness import Engine, configure, ready_signal

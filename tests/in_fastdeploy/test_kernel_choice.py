@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from fastdeploy.model_executor.layers.moe.moe import FusedMoE
 
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.layers.attention import LatentAttention, PagedAttention
 from fastdeploy_vl.layers.moe import RoutedExperts
 from fastdeploy_vl.ops import native

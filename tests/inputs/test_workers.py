@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fastdeploy_vl import host
+from fastdeploy_vl.core import host
 from fastdeploy_vl.inputs.workers import on_image_thread, share_out
 
 

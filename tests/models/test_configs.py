@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from fastdeploy_vl import CheckpointError
+from fastdeploy_vl.core.validation import parse
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.models.decoder_config import LlamaSettings, Rope
 from fastdeploy_vl.models.deepseek_vl2.config import LanguageSettings
 from fastdeploy_vl.ops.moe import Routing
-from fastdeploy_vl.validation import parse
 
 
 def decoder(schema, stored=(), **settings):

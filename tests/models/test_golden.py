@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy_vl import Predictor
-from fastdeploy_vl.dtypes import FLOAT16, FLOAT32
+from fastdeploy_vl.core.dtypes import FLOAT16, FLOAT32
 from fastdeploy_vl.engine.blocks import BlockManager
 from tests.support import (
     SMALL,

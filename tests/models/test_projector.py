@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from fastdeploy_vl.arrays import to_tensor
 from fastdeploy_vl.checkpoint.tensors import list_tensors
+from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.layers.loading import load_weights
 from fastdeploy_vl.layers.placement import Placement, choose_placement
 from fastdeploy_vl.models.projector import Projector, ProjectorSettings

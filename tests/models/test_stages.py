@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from fastdeploy_vl.arrays import to_tensor
+from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.layers.loading import expected_shapes, load_weights
 from fastdeploy_vl.layers.placement import choose_placement
 from fastdeploy_vl.models.registry import open_family

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fastdeploy_vl.arrays import to_tensor
-from fastdeploy_vl.dtypes import BFLOAT16, FLOAT32
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT32
 from fastdeploy_vl.ops import dense, moe, native
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 

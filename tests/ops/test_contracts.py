@@ -4,13 +4,13 @@ import numpy as np
 import paddle
 import pytest
 
-from fastdeploy_vl.arrays import to_array, to_tensor
-from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from fastdeploy_vl.core.arrays import to_array, to_tensor
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from fastdeploy_vl.core.quantization import WORD, dequantize, quantize
 from fastdeploy_vl.ops import attention, dense, moe, native, rope
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.selfcheck import deviation
 from fastdeploy_vl.ops.step import Step
-from fastdeploy_vl.quantization import WORD, dequantize, quantize
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

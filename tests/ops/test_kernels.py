@@ -2,12 +2,12 @@
 
 import pytest
 
-from fastdeploy_vl.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from fastdeploy_vl.core.quantization import WORD
 from fastdeploy_vl.ops.dense import Activation
 from fastdeploy_vl.ops.matrix import MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.selfcheck import QUANTIZED_TOLERANCE, TOLERANCE
-from fastdeploy_vl.quantization import WORD
 
 every_dtype = pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16, FLOAT32], ids=str)
 STEPS = {

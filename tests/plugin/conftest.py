@@ -1,6 +1,6 @@
 import pytest
 
-from fastdeploy_vl import host
+from fastdeploy_vl.core import host
 from fastdeploy_vl.ops import native
 
 

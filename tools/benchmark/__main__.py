@@ -11,9 +11,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from fastdeploy_vl import FastDeployVLError, host
-from fastdeploy_vl.quantization import SCHEMES
-from fastdeploy_vl.runtime import import_paddle
+from fastdeploy_vl import FastDeployVLError
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.quantization import SCHEMES
+from fastdeploy_vl.core.runtime import import_paddle
 from tools.benchmark import launch
 from tools.benchmark.ceilings import ceilings
 from tools.benchmark.job import OURS, Job

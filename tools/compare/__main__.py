@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from fastdeploy_vl import FastDeployVLError, Predictor, Reply, SamplingParams
-from fastdeploy_vl.quantization import SCHEMES
-from fastdeploy_vl.runtime import import_paddle
+from fastdeploy_vl.core.quantization import SCHEMES
+from fastdeploy_vl.core.runtime import import_paddle
 from tools.compare.verdict import judge
 
 _COMPARED_PER_STEP = 5

@@ -10,14 +10,14 @@ import paddle
 from paddle import Tensor
 from PIL import Image
 
-from fastdeploy_vl.arrays import to_tensor
 from fastdeploy_vl.checkpoint.source import open_checkpoint
-from fastdeploy_vl.dtypes import FLOAT32
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.dtypes import FLOAT32
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief, listed
 from fastdeploy_vl.inputs.images import ImageSource, load_image
 from fastdeploy_vl.models.deepseek_vl.config import Settings
 from fastdeploy_vl.models.deepseek_vl.processor import SYSTEM_PROMPT, DeepseekVlProcessor
-from fastdeploy_vl.validation import brief, listed
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 _OutputT = TypeVar("_OutputT", bound="_Output")

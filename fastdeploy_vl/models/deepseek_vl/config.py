@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.inputs.pixels import Deviations, Means
 from fastdeploy_vl.models.decoder_config import MAX_LAYERS, LlamaSettings
 from fastdeploy_vl.models.deepseek_vl.sam import AUTHORS_NAMES, SamConfig

@@ -8,8 +8,9 @@ from PIL import Image
 from pydantic import BaseModel, Field
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.dtypes import FLOAT32, Array
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.errors import CheckpointError
+from fastdeploy_vl.core.validation import parse
 from fastdeploy_vl.inputs.messages import Turn, refuse_late_system
 from fastdeploy_vl.inputs.pixels import CLIP_MEAN, CLIP_STD, Deviations, Means, ScalingOptions
 from fastdeploy_vl.inputs.processor import ImagePlan, Processor, stored_options
@@ -18,7 +19,6 @@ from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.deepseek_vl.config import Settings, TowerSettings
 from fastdeploy_vl.models.deepseek_vl.towers import Towers
-from fastdeploy_vl.validation import parse
 
 SYSTEM_PROMPT = (
     "You are a helpful language and vision assistant. You are able to understand the visual content "

@@ -7,9 +7,9 @@ import paddle
 from einops import rearrange
 from paddle import Tensor, nn
 
-from fastdeploy_vl.arrays import to_tensor
-from fastdeploy_vl.dtypes import FLOAT32, Array
-from fastdeploy_vl.errors import CheckpointError
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import MatrixWeight, Part, table_parameter

@@ -8,15 +8,15 @@ from PIL import Image
 from pydantic import Field, PositiveInt
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.inputs.messages import Turn, refuse_late_system
 from fastdeploy_vl.inputs.pixels import Deviations, Means, scaling, tiles_of
 from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, stored_options
 from fastdeploy_vl.inputs.resizing import resize
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.deepseek_vl2.config import Settings
-from fastdeploy_vl.validation import brief
 
 _BOS, _EOS, _PAD = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"
 _GROUNDING = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")

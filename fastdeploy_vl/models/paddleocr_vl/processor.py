@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.inputs.messages import Turn
 from fastdeploy_vl.inputs.patches import AreaOptions
 from fastdeploy_vl.inputs.processor import ImagePlan, Processor, stored_options

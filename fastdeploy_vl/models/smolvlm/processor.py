@@ -8,8 +8,8 @@ from PIL import Image
 from pydantic import Field
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.dtypes import Array
-from fastdeploy_vl.errors import InputError
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.inputs.messages import Turn
 from fastdeploy_vl.inputs.pixels import ScalingOptions, tiles_of
 from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, stored_options

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastdeploy_vl.dtypes import FLOAT32
+from fastdeploy_vl.core.dtypes import FLOAT32
 from fastdeploy_vl.ops import native, trust
 from fastdeploy_vl.ops.selfcheck import SelfCheck
 from tests.in_fastdeploy.shim.arrays import on_arrays, swiglu

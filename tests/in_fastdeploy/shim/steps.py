@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastdeploy_vl.arrays import release_pages
+from fastdeploy_vl.core.arrays import release_pages
 from tests.in_fastdeploy.shim.arrays import kernel, on_arrays
 from tests.in_fastdeploy.shim.gpu import require_multiple
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from fastdeploy_vl.errors import FastDeployVLError
+from fastdeploy_vl.core.errors import FastDeployVLError
 
 _HOW_TO_INSTALL = (
     "install the `cpu` extra (pip install 'paddlepaddle>=3.3'), or paddlepaddle-gpu 3.3 or later from "

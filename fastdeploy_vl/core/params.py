@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastdeploy_vl.errors import InputError
-from fastdeploy_vl.validation import boolean, brief, number, whole_number
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import boolean, brief, number, whole_number
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from fastdeploy_vl.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastdeploy_vl.dtypes import BFLOAT16, FLOAT32, Array, DType
-from fastdeploy_vl.errors import InputError
-from fastdeploy_vl.validation import brief
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT32, Array, DType
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief
 
 GROUP = 32
 WORD: DType = np.dtype(np.int32)

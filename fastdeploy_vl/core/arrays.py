@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 import paddle
 
-from fastdeploy_vl.dtypes import BFLOAT16, Array
+from fastdeploy_vl.core.dtypes import BFLOAT16, Array
 
 HUGE_PAGE = 2 << 20
 

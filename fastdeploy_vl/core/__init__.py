@@ -1,0 +1,1 @@
+"""Errors, types, parameters and the host: what every other folder may import."""
