@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from fastdeploy_vl.core import __version__ as __version__
 from fastdeploy_vl.core.errors import CheckpointError, FastDeployVLError, InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import Piece, Reply, Timings
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from fastdeploy_vl.models.deepseek_vl.chat_processor import VLChatProcessor, load_pil_images
     from fastdeploy_vl.predictor import Predictor
 
-__version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "FastDeployVLError",

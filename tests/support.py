@@ -1,12 +1,17 @@
 """Access to the recorded fixtures, and ways to vary them."""
 
+import contextlib
 import json
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from fastdeploy_vl import SamplingParams
+from fastdeploy_vl.inputs.builder import PromptBuilder
 
 GOLDEN = Path(__file__).parent / "golden"
 IMAGES = GOLDEN / "images"
@@ -60,6 +65,15 @@ def ask(text, *images):
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
 
 
+def prompts_of(processor, options=None, context=4096):
+    return PromptBuilder(processor, processor.options.overridden(options), context)
+
+
+def decoded(prompt):
+    """With its images' pixels."""
+    return replace(prompt, images=tuple(image.decoded() for image in prompt.images))
+
+
 def copy_checkpoint(fixture, folder):
     return Path(shutil.copytree(checkpoint_of(fixture), folder / fixture))
 
@@ -69,3 +83,16 @@ def edit_json(path, change):
     value = json.loads(path.read_text(encoding="utf-8"))
     change(value)
     path.write_text(json.dumps(value), encoding="utf-8")
+
+
+@contextlib.contextmanager
+def memory_growth():
+    """How far resident memory rose above its start, as `bytes` of what it yields. For `own_process` tests."""
+
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    growth, start = SimpleNamespace(), peak()
+    yield growth
+    growth.bytes = peak() - start

@@ -7,14 +7,14 @@ import pytest
 from fastdeploy_vl import InputError, SamplingParams
 
 BAD = {
-    "temperature": [-0.1, float("inf"), float("nan"), 10**400, "1", None, True],
+    "temperature": [-0.1, float("inf"), float("nan"), 10**400, "1", True],
     "top_p": [-0.1, 1.1],
-    "top_k": [-2, 1.5, None],
+    "top_k": [-2, 1.5],
     "min_p": [-0.1, 1.1],
     "seed": [1.5, "7", True],
     "max_tokens": [0, 2.0],
     "logprobs": [-1, True],
-    "repetition_penalty": [0, 101],
+    "repetition_penalty": [0, 101, None],
     "frequency_penalty": [2.1],
     "presence_penalty": [-2.1],
     "stop": ["", [""], [1], 5, ["a"] * 257, "a" * 4097],
@@ -39,3 +39,22 @@ def test_values_become_plain_and_immutable():
         "(3, 0.5, ('ab',), (4,))"
     )
     assert len({params, replace(params)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "choices", "temperature"),
+    [
+        ({}, 1, 0),
+        ({"max_tokens": 9, "repetition_penalty": 1.1, "logprobs": 2}, 1, 0),
+        *(({name: value}, 1, 1) for name, value in {"top_p": 1, "top_k": 0, "min_p": 0, "seed": 0}.items()),
+        ({}, 2, 1),
+        ({"temperature": 0.5}, 1, 0.5),
+        ({"temperature": 1e300}, 1, 1e30),
+        *(
+            ({name: value, "seed": 1}, 2, 0)
+            for name, value in {"temperature": 0, "top_p": 0, "top_k": 1}.items()
+        ),
+    ],
+)
+def test_a_request_is_greedy_unless_it_asks_for_sampling(given, choices, temperature):
+    assert replace(SamplingParams(), **given).effective_temperature(choices) == temperature

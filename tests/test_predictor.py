@@ -3,12 +3,13 @@ import pytest
 from PIL import Image
 
 from fastdeploy_vl import InputError, Predictor, SamplingParams
-from fastdeploy_vl.engine.runner import Runner
-from tests.support import TOLERANCE, ask, assert_recorded, cases_of, checkpoint_of, greedy, images_of
+from tests.documents.scripted import script_replies
+from tests.support import IMAGES, TOLERANCE, ask, assert_recorded, cases_of, checkpoint_of, greedy, images_of
 
 FIXTURE = "deepseek-vl2-mha"
 CASES = cases_of(FIXTURE)
 EOS = "<｜end▁of▁sentence｜>"
+CUT_OFF = (IMAGES / "page.png").read_bytes()[:2000]
 SHORT = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
 
 
@@ -27,9 +28,7 @@ def say(predictor, monkeypatch):
     """Streams a reply from a model that is bent on saying `text`."""
 
     def say(text, **params):
-        script = predictor._processor.tokenizer.encode(text)
-        rows = iter(np.eye(640, dtype=np.float32)[script, None])
-        monkeypatch.setattr(Runner, "run", lambda *_: next(rows))
+        script_replies(monkeypatch, text)
         *pieces, last = predictor.stream(ask("Hi"), SamplingParams(temperature=0, **params))
         assert not any(piece.reply for piece in pieces)
         assert "".join(piece.text for piece in (*pieces, last)) == last.reply.text
@@ -55,7 +54,7 @@ def say(predictor, monkeypatch):
 def test_endings(predictor, say, script, params, text, spoken, reason):
     reply = say(script, **params)
     assert (reply.text, reply.finish_reason) == (text, reason)
-    assert predictor._processor.tokenizer.decode(reply.token_ids) == spoken
+    assert predictor.engine.processor.tokenizer.decode(reply.token_ids) == spoken
 
 
 @pytest.mark.parametrize(
@@ -93,10 +92,10 @@ def test_the_prefix_cache_tells_apart_pixels_and_options(predictor):
 def test_generate_takes_text_and_ids(predictor):
     case = CASES["tiny"]
     ids, images = case["prompt_token_ids"], images_of(case)
-    placeholder = predictor._processor.placeholder_id
+    placeholder = predictor.engine.processor.placeholder_id
     first = ids.index(placeholder)
     collapsed = ids[:first] + ids[first + ids.count(placeholder) - 1 :]
-    for prompt in (ids, np.array(collapsed), predictor._processor.tokenizer.decode(collapsed)):
+    for prompt in (ids, np.array(collapsed), predictor.engine.processor.tokenizer.decode(collapsed)):
         assert_recorded(predictor.generate(prompt, images, greedy(case)), case)
 
 
@@ -121,14 +120,14 @@ def test_chat_batch_keeps_the_order_and_a_bounded_window(monkeypatch):
     params = [SamplingParams(temperature=0, max_tokens=9 - n, ignore_eos=True) for n in range(7)]
     with load(max_num_seqs=1) as predictor:
         alone = [predictor.chat(*pair).token_ids for pair in zip(chats, params, strict=True)]
-        submit, requests = predictor._engine.submit, []
+        submit, requests = predictor.engine._loop.submit, []
 
-        def submit_within_window(request):
+        def submit_within_window(choices):
             assert all(earlier.finished for earlier in requests[:-1])
-            requests.append(request)
-            submit(request)
+            requests.extend(choices)
+            submit(choices)
 
-        monkeypatch.setattr(predictor._engine, "submit", submit_within_window)
+        monkeypatch.setattr(predictor.engine._loop, "submit", submit_within_window)
         assert [reply.token_ids for reply in predictor.chat_batch(chats, params)] == alone
         assert predictor.chat_batch([]) == []
 
@@ -139,6 +138,8 @@ def test_chat_batch_keeps_the_order_and_a_bounded_window(monkeypatch):
         ("chat", (ask("Hi"), {"temperature": 0}), "params must be a SamplingParams"),
         ("chat_batch", ("Hi",), "conversations must be a list"),
         ("chat_batch", ([ask("Hi")] * 70 + [ask("Hi", b"text")],), r"conversations\[70\]: .*image"),
+        ("chat_batch", ([ask("Hi"), ask("Hi", CUT_OFF)],), r"conversations\[1\]: image 1: .*truncated"),
+        ("stream", (ask("Hi", CUT_OFF),), "image 1: .*truncated"),
         ("chat_batch", ([ask("Hi")], [SHORT, SHORT]), "1 conversations but 2 params"),
         ("chat_batch", ([ask("Hi")] * 2, [SHORT, 5]), "params must be a SamplingParams"),
         ("generate", ([],), "empty"),
@@ -151,7 +152,7 @@ def test_chat_batch_keeps_the_order_and_a_bounded_window(monkeypatch):
     ],
 )
 def test_a_bad_call_runs_nothing(predictor, monkeypatch, method, arguments, message):
-    monkeypatch.setattr(predictor._engine, "submit", lambda _: pytest.fail("submitted"))
+    monkeypatch.setattr(predictor.engine._loop, "submit", lambda _: pytest.fail("submitted"))
     with pytest.raises(InputError, match=message):
         getattr(predictor, method)(*arguments)
 

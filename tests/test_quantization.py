@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from fastdeploy_vl import CheckpointError, InputError, Predictor, SamplingParams
-from fastdeploy_vl.checkpoint.tensors import list_tensors
+from fastdeploy_vl.checkpoint.listing import list_tensors
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT32
 from fastdeploy_vl.core.quantization import SCHEMES, dequantize, quantize, word_rows
 from fastdeploy_vl.layers.loading import matrix_bits, weight_bytes

@@ -29,17 +29,18 @@ __attribute__((noinline)) void score_tile(const float* keys, int64_t pitch, cons
 
 template <int Rows>
 __attribute__((noinline)) void value_tile(const float* values, int64_t pitch, const float* weights, int count,
-                                          const float* fade, float* outputs) {
+                                          const float* rescale, float* outputs) {
   times_strip<Rows>([&](int r, int64_t key) FDVL_INLINE_LAMBDA { return values[key * pitch + r]; }, weights,
                     count)
       .each([&](int r, int v, Vec sum) FDVL_INLINE_LAMBDA {
         float* output = outputs + r * kPanel + v * kLanes;
-        store(output, fma(load(output), load(fade + v * kLanes), sum));
+        store(output, fma(load(output), load(rescale + v * kLanes), sum));
       });
 }
 
-// Turns a strip's [count, kPanel] scores into weights. `fade` is what earlier weights shrink by.
-__attribute__((noinline)) void soften(float* scores, int count, float* peaks, float* totals, float* fade) {
+// Turns a strip's [count, kPanel] scores into weights. `rescale` is what earlier weights shrink by.
+__attribute__((noinline)) void scores_to_weights(float* scores, int count, float* peaks, float* totals,
+                                                 float* rescale) {
   for (int lane = 0; lane < kPanel; lane += kLanes) {
     float* weights = scores + lane;
     Vec peak = load(peaks + lane), total = {};
@@ -59,9 +60,9 @@ __attribute__((noinline)) void soften(float* scores, int count, float* peaks, fl
     int key = 0;
     for (; key + kTogether <= count; key += kTogether) weigh(key, Constant<kTogether>{});
     for (; key < count; ++key) weigh(key, Constant<1>{});
-    store(fade + lane, exp2(load(peaks + lane) - peak));
+    store(rescale + lane, exp2(load(peaks + lane) - peak));
     store(peaks + lane, peak);
-    store(totals + lane, fma(load(totals + lane), load(fade + lane), total));
+    store(totals + lane, fma(load(totals + lane), load(rescale + lane), total));
   }
 }
 
@@ -118,11 +119,11 @@ void Flash::attend_copied(const float* values, int count, int position, Upcoming
                        scores_ + first * kPanel);
     });
     if (nearest < position + seen) mask(strip, seen, position);
-    float fade[kPanel];
-    soften(scores_, seen, peaks_ + strip * kPanel, totals_ + strip * kPanel, fade);
+    float rescale[kPanel];
+    scores_to_weights(scores_, seen, peaks_ + strip * kPanel, totals_ + strip * kPanel, rescale);
     for_runs<kTileRows>(value_dim_, [&](int first, auto rows) {
       upcoming.fetch();
-      value_tile<rows>(values + first, key_pitch_, scores_, seen, fade,
+      value_tile<rows>(values + first, key_pitch_, scores_, seen, rescale,
                        outputs_ + (strip * value_dim_ + first) * kPanel);
     });
   }

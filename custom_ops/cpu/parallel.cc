@@ -30,6 +30,16 @@ bool spin_briefly(Condition done) {
   return false;
 }
 
+thread_local const int32_t* own_signal = nullptr;
+
+bool signalled(const int32_t* signal, FdvlSignal value) {
+  return signal && __atomic_load_n(signal, __ATOMIC_RELAXED) == value;
+}
+
+void wait_out_pause(const int32_t* signal) {
+  while (signalled(signal, FDVL_PAUSE)) std::this_thread::sleep_for(std::chrono::microseconds(500));
+}
+
 class Pool {
  public:
   explicit Pool(int threads) : threads_(threads) {
@@ -52,6 +62,7 @@ class Pool {
     tasks_ = tasks;
     function_ = function;
     closure_ = closure;
+    signal_ = own_signal;
     unfinished_.store(tasks, std::memory_order_relaxed);
     unclaimed_ = tasks;
     if (sleepers_ > 0) wake();
@@ -64,7 +75,8 @@ class Pool {
   void drain(int thread) {
     int finished = 0;
     for (int left; (left = unclaimed_.fetch_sub(1)) > 0; ++finished) {
-      function_(closure_, tasks_ - left, thread);
+      if (!signalled(signal_, FDVL_ABANDON)) function_(closure_, tasks_ - left, thread);
+      if (signal_ && unclaimed_ > 0) wait_out_pause(signal_);  // not at the end, where the caller would spin
     }
     if (finished) unfinished_ -= finished;
   }
@@ -94,6 +106,7 @@ class Pool {
   int tasks_ = 0;
   TaskFunction function_ = nullptr;
   const void* closure_ = nullptr;
+  const int32_t* signal_ = nullptr;
   alignas(kCacheLine) std::atomic<int> unfinished_{0};
   alignas(kCacheLine) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
@@ -106,8 +119,12 @@ class Pool {
 }  // namespace
 
 void run_tasks(int threads, int tasks, TaskFunction function, const void* closure) {
+  wait_out_pause(own_signal);
   if (threads <= 1 || tasks <= 1) {
-    for (int task = 0; task < tasks; ++task) function(closure, task, 0);
+    for (int task = 0; task < tasks && !signalled(own_signal, FDVL_ABANDON); ++task) {
+      function(closure, task, 0);
+      wait_out_pause(own_signal);
+    }
     return;
   }
   thread_local std::unique_ptr<Pool> pool;  // one per caller, so that callers need no lock
@@ -116,3 +133,5 @@ void run_tasks(int threads, int tasks, TaskFunction function, const void* closur
 }
 
 }  // namespace fdvl
+
+void fdvl_cpu_obey(const int32_t* signal) { fdvl::own_signal = signal; }

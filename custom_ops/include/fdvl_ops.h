@@ -207,6 +207,36 @@ typedef struct {
   int32_t tokens, top_k;
 } FdvlMoeExperts;
 
+// How one row of logits becomes a token. Filters apply in the order top_k, top_p, min_p, and keep ties.
+typedef struct {
+  float temperature;  // 0 takes the best token, and of equals the lowest
+  float top_p, min_p;
+  int32_t top_k;                             // 0 keeps all
+  int32_t key_low, key_high;                 // 64 random bits, which alone decide the draw
+  int32_t forced;                            // the token to take whatever the logits, or -1
+  int32_t top;                               // how many of the best tokens to report; -1 for no logprobs
+  int32_t masked;                            // whether its mask applies
+  int32_t first_adjustment, end_adjustment;  // each token at most once
+} FdvlSampleRow;
+
+// logit = (logit > 0 ? logit / penalty : logit * penalty) + bias
+typedef struct {
+  int32_t token;
+  float penalty, bias;
+} FdvlAdjustment;
+
+// A draw is a race of exponential clocks, one for each token. Unlike a draw along the cumulative sum, its
+// winner seldom changes when the logits do in their last bits. Logprobs are those of the logits as given.
+typedef struct {
+  const float* logits;            // [rows, vocabulary]
+  const FdvlSampleRow* settings;  // [rows]
+  const FdvlAdjustment* adjustments;
+  const int32_t* masks;  // [rows, vocabulary / 32 rounded up]: a bit for each allowed token, lowest first
+  int32_t* ids;          // [rows, 1 + top]: the token, or -1 if the logits are not finite; then the best
+  float* logprobs;       // of `ids`. Entries that a row does not ask for are not written.
+  int32_t rows, vocabulary, top;
+} FdvlSample;
+
 #define FDVL_DECLARE_KERNEL(device, name, Args)                                    \
   FdvlStatus fdvl_##device##_##name(const Args* args, const FdvlContext* context); \
   size_t fdvl_##device##_##name##_workspace(const Args* args, int32_t threads);
@@ -225,6 +255,12 @@ FDVL_DECLARE_KERNEL(cpu, mla_rope_cache, FdvlMlaRopeCache)
 FDVL_DECLARE_KERNEL(cpu, mla_attention, FdvlMlaAttention)
 FDVL_DECLARE_KERNEL(cpu, moe_route, FdvlMoeRoute)
 FDVL_DECLARE_KERNEL(cpu, moe_experts, FdvlMoeExperts)
+FDVL_DECLARE_KERNEL(cpu, sample, FdvlSample)
+
+// The calling thread's later kernels look at `*signal` between their tasks, of some milliseconds each.
+// After FDVL_ABANDON their outputs mean nothing.
+typedef enum { FDVL_PROCEED, FDVL_PAUSE, FDVL_ABANDON } FdvlSignal;
+void fdvl_cpu_obey(const int32_t* signal);
 
 int32_t fdvl_cpu_panel_width(void);
 

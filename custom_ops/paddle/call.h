@@ -11,6 +11,7 @@
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/api/include/tensor_utils.h"
 #include "recording.h"
+#include "workspace.h"
 
 #ifdef FDVL_WITH_CUDA
 #include "gpu_tensors.h"
@@ -28,13 +29,6 @@ inline FdvlDType float_type(const Tensor& tensor) {
   if (tensor.dtype() == DataType::FLOAT16) return FDVL_FLOAT16;
   PD_CHECK(tensor.dtype() == DataType::FLOAT32, "expected float32, bfloat16 or float16");
   return FDVL_FLOAT32;
-}
-
-// A matrix's type, and the rows that it must have. Words are int32, and their `rows` tell the bits.
-inline std::pair<FdvlDType, int64_t> matrix_type(const Tensor& tensor, int64_t in, int64_t rows) {
-  if (tensor.dtype() != DataType::INT32) return {float_type(tensor), in};
-  const int64_t groups = (in + FDVL_GROUP_SIZE - 1) / FDVL_GROUP_SIZE;
-  return rows == 5 * groups ? std::pair{FDVL_UINT4, rows} : std::pair{FDVL_UINT8, 8 * groups + 1};
 }
 
 // The length of an axis of a tensor that must have `rank` axes.
@@ -110,29 +104,24 @@ class Call {
     return static_cast<const int32_t*>(pointer(tensor, DataType::INT32, shape, name));
   }
 
-  FdvlMatrix matrix(const Tensor& tensor, int32_t in, int32_t out, bool gated, const char* name) {
-    PD_CHECK(in > 0 && out > 0, name, " is empty");
-    const int64_t width = fdvl_cpu_panel_width(), panels = (out + width - 1) / width * (1 + gated);
-    if (tensor.dims().size() == 2) {  // [groups, room for the directory and the plain panels]
-      PD_CHECK(in % FDVL_STEP_DEPTH == 0, name, " cannot be compact with ", in, " inputs");
-      const int32_t groups = extent(tensor, 2, 0, name);
-      const int64_t length = fdvl_cpu_directory_bytes(panels, in) / 2 + panels * in * width;
-      const void* data = pointer(tensor, DataType::BFLOAT16, {groups, length}, name);
-      return {data, FDVL_BFLOAT16, FDVL_COMPACT_PANELS, groups, in, out, gated};
+  // `bits` is 0 unless the matrix is quantized. The tensor's shape must be what these imply.
+  FdvlMatrix matrix(const Tensor& tensor, int32_t in, int32_t out, bool gated, int layout, int bits,
+                    const char* name) {
+    PD_CHECK(in > 0 && out > 0 && tensor.dims().size() > 0, name, " is empty");
+    const FdvlDType dtype = bits == 4 ? FDVL_UINT4 : bits ? FDVL_UINT8 : float_type(tensor);
+    const int32_t groups = static_cast<int32_t>(tensor.dims()[0]),
+                  input_groups = divide_up(in, FDVL_GROUP_SIZE);
+    const int64_t rows = bits == 4 ? 5 * input_groups : bits ? 8 * input_groups + 1 : in;
+    const int32_t width = fdvl_cpu_panel_width(), run = dtype == FDVL_BFLOAT16 ? 2 : 1;
+    const int64_t panels = divide_up(out, width) * (1 + gated);
+    Shape shape = {groups, rows, out * (1 + gated)};
+    if (layout == FDVL_PANELS) shape = {groups, panels, divide_up(rows, run), width, run};
+    if (layout == FDVL_COMPACT_PANELS) {  // room for the directory and the plain panels
+      PD_CHECK(dtype == FDVL_BFLOAT16 && in % FDVL_STEP_DEPTH == 0, name, " cannot be compact");
+      shape = {groups, int64_t(fdvl_cpu_directory_bytes(panels, in) / 2) + panels * in * width};
     }
-    const bool packed = tensor.dims().size() != 3;
-    const int32_t groups = extent(tensor, packed ? 5 : 3, 0, name);
-    const auto [dtype, rows] = matrix_type(tensor, in, tensor.dims()[1 + packed]);
-    const int64_t run = dtype == FDVL_BFLOAT16 ? 2 : 1;
-    const Shape shape = packed ? Shape{groups, panels, (rows + run - 1) / run, width, run}
-                               : Shape{groups, rows, out * (1 + gated)};
-    return {pointer(tensor, tensor.dtype(), shape, name),
-            dtype,
-            packed ? FDVL_PANELS : FDVL_IN_OUT,
-            groups,
-            in,
-            out,
-            gated};
+    const void* data = pointer(tensor, bits ? DataType::INT32 : tensor.dtype(), shape, name);
+    return {data, dtype, static_cast<FdvlLayout>(layout), groups, in, out, gated};
   }
 
   void* output(const Shape& shape) { return output(shape, first_.dtype()); }

@@ -40,10 +40,11 @@ Tensors embed(const Tensor& ids, const Tensor& table) {
 }
 
 Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-               const OptionalTensor& residual, int in, int out, bool gated, int activation, bool mix_rows) {
+               const OptionalTensor& residual, int in, int out, bool gated, int layout, int bits,
+               int activation, bool mix_rows) {
   Call call(x);
   FdvlLinear args{};
-  args.weight = call.matrix(weight, in, out, gated, "weight");
+  args.weight = call.matrix(weight, in, out, gated, layout, bits, "weight");
   const int64_t groups = args.weight.groups;
   args.rows = extent(x, 2, 0, "x");
   args.dtype = float_type(x);
@@ -209,15 +210,16 @@ Tensors moe_route(const Tensor& logits, const OptionalTensor& bias, int top_k, i
 }
 
 Tensors moe_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& gate_up,
-                    const Tensor& down, const OptionalTensor& shared, int inner) {
+                    const Tensor& down, const OptionalTensor& shared, int inner, int gate_up_layout,
+                    int down_layout, int bits) {
   Call call(x);
   FdvlMoeExperts args{};
   const int32_t hidden = extent(x, 2, 1, "x");
   args.tokens = extent(x, 2, 0, "x");
   args.top_k = extent(ids, 2, 1, "ids");
   args.dtype = float_type(x);
-  args.gate_up = call.matrix(gate_up, hidden, inner, true, "gate_up");
-  args.down = call.matrix(down, inner, hidden, false, "down");
+  args.gate_up = call.matrix(gate_up, hidden, inner, true, gate_up_layout, bits, "gate_up");
+  args.down = call.matrix(down, inner, hidden, false, down_layout, bits, "down");
   PD_CHECK(args.gate_up.groups == args.down.groups, "gate_up and down differ in their number of experts");
   args.x = call.activations(x, x.shape(), "x");
   args.ids = call.ints(ids, {args.tokens, args.top_k}, "ids");
@@ -225,6 +227,26 @@ Tensors moe_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, c
   args.shared = call.activations(shared, x.shape(), "shared");
   args.out = call.output(x.shape());
   return call.launch(args, FDVL_KERNEL(moe_experts));
+}
+
+Tensors sample(const Tensor& logits, const Tensor& settings, const Tensor& adjustments, const Tensor& masks,
+               int top) {
+  Call call(logits);
+  const int32_t rows = extent(logits, 2, 0, "logits"), count = extent(logits, 2, 1, "logits");
+  PD_CHECK(0 <= top && top <= count, "top must be between 0 and the size of the vocabulary");
+  const Shape listed = {extent(adjustments, 2, 0, "adjustments"), sizeof(FdvlAdjustment) / 4};
+  const FdvlSample args{
+      call.floats(logits, logits.shape(), "logits"),
+      reinterpret_cast<const FdvlSampleRow*>(
+          call.ints(settings, {rows, sizeof(FdvlSampleRow) / 4}, "settings")),
+      reinterpret_cast<const FdvlAdjustment*>(call.ints(adjustments, listed, "adjustments")),
+      call.ints(masks, {rows, divide_up(count, 32)}, "masks"),
+      static_cast<int32_t*>(call.output({rows, 1 + top}, DataType::INT32)),
+      static_cast<float*>(call.output({rows, 1 + top})),
+      rows,
+      count,
+      top};
+  return call.launch(args, FDVL_CPU_KERNEL(sample));
 }
 
 }  // namespace
@@ -237,7 +259,8 @@ PD_BUILD_OP(fdvl_embed).Inputs({"ids", "table"}).Outputs({"out"}).SetKernelFn(PD
 
 PD_BUILD_OP(fdvl_linear)
     .Inputs({"x", "weight", Optional("bias"), Optional("residual")})
-    .Attrs({"in_features: int", "out_features: int", "gated: bool", "activation: int", "mix_rows: bool"})
+    .Attrs({"in_features: int", "out_features: int", "gated: bool", "layout: int", "bits: int",
+            "activation: int", "mix_rows: bool"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fdvl::linear));
 
@@ -293,6 +316,12 @@ PD_BUILD_OP(fdvl_moe_route)
 
 PD_BUILD_OP(fdvl_moe_experts)
     .Inputs({"x", "ids", "weights", "gate_up", "down", Optional("shared")})
-    .Attrs({"inner: int"})
+    .Attrs({"inner: int", "gate_up_layout: int", "down_layout: int", "bits: int"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fdvl::moe_experts));
+
+PD_BUILD_OP(fdvl_sample)
+    .Inputs({"logits", "settings", "adjustments", "masks"})
+    .Attrs({"top: int"})
+    .Outputs({"ids", "logprobs"})
+    .SetKernelFn(PD_KERNEL(fdvl::sample));

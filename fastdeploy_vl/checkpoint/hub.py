@@ -12,7 +12,7 @@ from typing import Any
 import huggingface_hub.constants
 from huggingface_hub.utils.tqdm import tqdm
 
-from fastdeploy_vl.checkpoint.tensors import list_tensors
+from fastdeploy_vl.checkpoint.listing import list_tensors
 from fastdeploy_vl.core.errors import CheckpointError
 
 _VOCABULARIES = ("tokenizer.model", "merges.txt")  # we never read them, but a conversion carries them

@@ -1,12 +1,11 @@
 """The tensors of files that `torch.save` wrote, read without torch and without running their code.
 
-Such a file is a pickle that describes each tensor as a view of a storage, and the storages' raw bytes:
-entries of a zip archive since torch 1.6, and one after another behind the pickle before that.
+Such a file is a pickle that describes each tensor as a view of a storage, and the storages' raw bytes,
+as entries of a zip archive.
 """
 
 import io
 import math
-import mmap
 import pickle
 import struct
 import zipfile
@@ -23,7 +22,6 @@ from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.core.validation import brief
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_ENTRY = struct.Struct("<4s22xHH")  # the signature, and the lengths of the two fields before the data
 
 
@@ -63,9 +61,12 @@ class PickledTensor(StoredTensor):
 
 def read_pickled(path: Path) -> dict[str, StoredTensor]:
     """The tensors of a state dict. Reads the pickle only, and checks that the file is whole."""
-    layout = _zip_layout if read_bytes(path, 64).startswith(b"PK") else _legacy_layout
+    if read_bytes(path, 64).startswith(pickle.PROTO):
+        raise CheckpointError(
+            f"{path} has the format of torch before 1.6: load it in torch, and save it again"
+        )
     try:
-        state, extents = layout(path)
+        state, extents = _zip_layout(path)
         if not isinstance(state, dict):
             raise _Unsupported("holds no dictionary of tensors")
         return {name: _located(name, view, path, extents) for name, view in dict.items(state)}
@@ -113,7 +114,6 @@ def _view(
 
 _BUILDERS: dict[tuple[str, str], Callable[..., object]] = {
     ("collections", "OrderedDict"): _StateDict,
-    ("torch._utils", "_rebuild_tensor"): _view,
     ("torch._utils", "_rebuild_tensor_v2"): _view,
     ("torch._utils", "_rebuild_parameter"): lambda view, *_: view,
     ("torch._utils", "_rebuild_parameter_with_state"): lambda view, *_: view,
@@ -137,8 +137,8 @@ class _Unpickler(pickle._Unpickler):
         )
 
     def persistent_load(self, pid: Any) -> _Storage:
-        kind, element, key, _device, _count, *window = pid
-        if kind != "storage" or not isinstance(element, _Element) or any(window):
+        kind, element, key, _device, _count = pid
+        if kind != "storage" or not isinstance(element, _Element):
             raise _Unsupported("has a storage of an unsupported kind")
         self.elements[key] = element
         return _Storage(key, element)
@@ -163,32 +163,6 @@ def _zip_layout(path: Path) -> tuple[object, dict[str, range]]:
             if signature != b"PK\3\4" or start + entry.file_size > length:
                 raise ValueError(f"storage {key} is not where the archive says")
             extents[key] = range(start, start + entry.file_size)
-    return state, extents
-
-
-class _Map(mmap.mmap):
-    """Unlike a file, a map does not allocate the length that a damaged pickle asks to read."""
-
-    def readline(self) -> bytes:
-        if not (line := super().readline()).endswith(b"\n"):  # or half a name would pass for a foreign one
-            raise EOFError
-        return line
-
-
-def _legacy_layout(path: Path) -> tuple[object, dict[str, range]]:
-    """Five pickles, then each storage behind its count of elements."""
-    with path.open("rb") as file, _Map(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if _Unpickler(data).load() != _LEGACY_MAGIC:
-            raise ValueError("torch.save did not write it")
-        _version, system = _Unpickler(data).load(), _Unpickler(data).load()
-        if not system["little_endian"]:
-            raise _Unsupported("is big-endian, which is unsupported")
-        unpickler = _Unpickler(data)
-        state, extents = unpickler.load(), {}
-        for key in _Unpickler(data).load():
-            (count,) = struct.unpack("<Q", data.read(8))
-            extents[key] = range(data.tell(), data.tell() + count * unpickler.elements[key].size)
-            data.seek(extents[key].stop)  # raises past the end
     return state, extents
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fastdeploy_vl.checkpoint.files import read_json
-from fastdeploy_vl.checkpoint.tensors import StoredTensor, list_tensors
+from fastdeploy_vl.checkpoint.listing import list_tensors
+from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.core.quantization import SCHEMES
 from fastdeploy_vl.core.validation import Model, brief, parse
@@ -20,6 +21,16 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 WRAPPED_KEY = "fastdeploy_vl"
 # The format versions: the original's tensors, or those that `convert` wrote.
 _PREPARED, _CONVERTED = 1, 2
+PROCESSOR_FILES = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+)
 
 
 @dataclass(frozen=True)

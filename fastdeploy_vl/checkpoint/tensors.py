@@ -1,8 +1,7 @@
-"""The tensors of a folder of safetensors files."""
+"""A stored tensor, and the header of a safetensors file."""
 
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, PositiveInt
 from safetensors import SafetensorError, safe_open
 
-from fastdeploy_vl.checkpoint.files import read_bytes, read_json
+from fastdeploy_vl.checkpoint.files import read_bytes
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.core.quantization import WORD, word_rows
@@ -72,42 +71,6 @@ def stored_shape(shape: tuple[int, ...], transposed: bool, bits: int | None) -> 
     if bits:
         return word_rows(shape[1], bits), shape[0]
     return shape[::-1] if transposed else shape
-
-
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Reads the headers only, and checks that every file is whole."""
-    tensors: dict[str, StoredTensor] = {}
-    for tensor in _stored_tensors(folder):
-        if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
-            raise CheckpointError(f"{tensor.name} is in both {first.path} and {tensor.path.name}")
-    return tensors
-
-
-def _stored_tensors(folder: Path) -> Iterator[StoredTensor]:
-    if shards := _shards(folder, "model.safetensors", INDEX, "[!.]*.safetensors"):
-        for path in shards:
-            yield from read_header(path)
-    elif shards := _shards(folder, "pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model*.bin"):
-        from fastdeploy_vl.checkpoint.pickled import read_pickled  # which imports this module
-
-        for path in shards:
-            yield from read_pickled(path).values()
-    else:
-        raise CheckpointError(f"{folder} has no weights in the safetensors format, nor pytorch_model.bin")
-
-
-def _shards(folder: Path, single: str, index: str, pattern: str) -> list[Path]:
-    """The single file, else those that the index names, else any that match."""
-    if (folder / single).exists():  # wins over a stale index, as in transformers
-        return [folder / single]
-    if (folder / index).exists():
-        files = read_json(folder / index).get("weight_map")
-        if not isinstance(files, dict) or not all(
-            isinstance(n, str) and Path(n).name == n for n in files.values()
-        ):
-            raise CheckpointError(f"{folder / index} needs a weight_map that names files of its own folder")
-        return [folder / name for name in sorted(set(files.values()))]
-    return sorted(folder.glob(pattern))
 
 
 def read_header(path: Path) -> list[StoredTensor]:

@@ -20,10 +20,8 @@ if TYPE_CHECKING:
 Message = dict[str, Any]
 
 
-def _sampling(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Sampling")
-
-
+@options.flag_group("engine", options.ENGINE, without=("max_num_seqs", "enable_prefix_caching"))
+@options.flag_group("sampling", options.SAMPLING, without=("logprobs", "response_format"))
 def chat(
     model: options.Model,
     prompt: Annotated[
@@ -36,70 +34,23 @@ def chat(
     draw: Annotated[
         Path | None, typer.Option(help="Save the last image here, with DeepSeek-VL2's boxes drawn on it.")
     ] = None,
-    temperature: Annotated[
-        float | None,
-        _sampling("0 is greedy, and the default unless --top-p, --top-k, --min-p or --seed is given."),
-    ] = None,
-    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens that add up to this.")] = None,
-    top_k: Annotated[int | None, _sampling("Keep this many tokens.")] = None,
-    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest.")] = None,
-    seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
-    max_tokens: Annotated[int | None, _sampling("By default, until the context is full.")] = None,
-    stop: Annotated[list[str] | None, _sampling("End before this text; may be repeated.")] = None,
-    stop_token_ids: Annotated[list[int] | None, _sampling("End at this token; may be repeated.")] = None,
-    ignore_eos: Annotated[bool, _sampling("Go on past the model's own end.")] = False,
-    repetition_penalty: Annotated[float, _sampling("Above 1, discourages tokens seen so far.")] = 1.0,
-    frequency_penalty: Annotated[float, _sampling("Subtracted for each use of a token in the reply.")] = 0.0,
-    presence_penalty: Annotated[float, _sampling("Subtracted for any use of a token in the reply.")] = 0.0,
-    skip_special_tokens: Annotated[
-        bool | None, _sampling("By default only grounding markers are shown.")
-    ] = None,
-    device: options.Device = "auto",
-    dtype: options.DType = "auto",
-    quantization: options.Quantization = None,
-    max_model_len: options.MaxModelLen = None,
-    max_num_batched_tokens: options.MaxNumBatchedTokens = 2048,
-    kv_cache_bytes: options.KvCacheBytes = None,
-    num_threads: options.NumThreads = None,
-    mm_processor_kwargs: options.MmProcessorKwargs = None,
+    *,
+    sampling: dict[str, Any],
+    engine: dict[str, Any],
 ) -> None:
     """Ask a model about images, and stream its answer."""
-    filters: dict[str, Any] = {"top_p": top_p, "top_k": top_k, "min_p": min_p, "seed": seed}
-    filters = {name: value for name, value in filters.items() if value is not None}
-    params = SamplingParams(
-        temperature=float(bool(filters)) if temperature is None else temperature,
-        max_tokens=max_tokens,
-        stop=stop,
-        stop_token_ids=stop_token_ids,
-        ignore_eos=ignore_eos,
-        repetition_penalty=repetition_penalty,
-        frequency_penalty=frequency_penalty,
-        presence_penalty=presence_penalty,
-        skip_special_tokens=skip_special_tokens,
-        **filters,
-    )
-    overrides = options.processor_kwargs(mm_processor_kwargs)
+    params = SamplingParams(**sampling)
+    engine["mm_processor_kwargs"] = options.processor_kwargs(engine.get("mm_processor_kwargs"))
     # A bad image fails here, before the model loads.
     attachments = [_attachment(location) for location in image or ()]
     if draw:
         if prompt is not None and not attachments:
             raise InputError("--draw needs an --image to draw on")
-        if skip_special_tokens:
+        if params.skip_special_tokens:
             raise InputError("--draw needs the markers that --skip-special-tokens drops")
         check_drawing(draw, image or ())
     opening = [] if system is None else [{"role": "system", "content": system}]
-    with fastdeploy_vl.Predictor(
-        model,
-        device=device,
-        dtype=dtype,
-        quantization=quantization,
-        max_model_len=max_model_len,
-        max_num_seqs=1,
-        max_num_batched_tokens=max_num_batched_tokens,
-        kv_cache_bytes=kv_cache_bytes,
-        num_threads=num_threads,
-        mm_processor_kwargs=overrides,
-    ) as predictor:
+    with fastdeploy_vl.Predictor(model, max_num_seqs=1, **engine) as predictor:
         if prompt is None:
             _converse(predictor, params, opening, attachments, draw)
         else:

@@ -1,30 +1,62 @@
-"""The predictor's options as flags, under FastDeploy's names."""
+"""The flags that commands share: the predictor's options, under FastDeploy's names, and sampling."""
 
+import functools
 import json
-from typing import Annotated, Any
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import fields
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any, TypeAlias, cast
 
 import typer
 
 from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.params import SamplingParams
 
 API_KEY_VARIABLE = "FASTDEPLOY_VL_API_KEY"
-
-
-def engine_flag(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Engine")
-
-
 Model = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.", show_default=False)]
-Device = Annotated[str, engine_flag("auto, cpu, gpu or gpu:N.")]
-DType = Annotated[str, engine_flag("auto, float32, bfloat16 or float16.")]
-Quantization = Annotated[str | None, engine_flag("wint8 or wint4: quantize the decoder while loading.")]
-MaxModelLen = Annotated[int | None, engine_flag("The context in tokens; by default the model's.")]
-MaxNumBatchedTokens = Annotated[int, engine_flag("The most tokens in one step.")]
-KvCacheBytes = Annotated[int | None, engine_flag("The size of the KV cache.")]
-NumThreads = Annotated[int | None, engine_flag("By default, the cores that this process may use.")]
-MmProcessorKwargs = Annotated[
-    str | None, engine_flag("Image options as JSON, such as '{\"do_image_splitting\": false}'.")
-]
+Flags: TypeAlias = Mapping[str, tuple[Any, str]]  # by name, each one's type and help
+Command: TypeAlias = Callable[..., None]
+
+ENGINE: Flags = {
+    "device": (str, "auto, cpu, gpu or gpu:N."),
+    "dtype": (str, "auto, float32, bfloat16 or float16."),
+    "quantization": (str, "wint8 or wint4: quantize the decoder while loading."),
+    "max_model_len": (int, "The context in tokens; by default the model's."),
+    "max_num_seqs": (int, "Requests that run at once."),
+    "max_num_batched_tokens": (int, "The most tokens in one step."),
+    "enable_prefix_caching": (bool, "Reuse the cache for prompts that begin alike."),
+    "kv_cache_bytes": (int, "The size of the KV cache."),
+    "num_threads": (int, "By default, the cores that this process may use."),
+    "mm_processor_kwargs": (str, "Image options as JSON, such as '{\"do_image_splitting\": false}'."),
+}
+SAMPLING: Flags = {
+    each.name: (each.metadata["kind"], each.metadata["text"]) for each in fields(SamplingParams)
+}
+MmProcessorKwargs = Annotated[str | None, typer.Option(help=ENGINE["mm_processor_kwargs"][1])]
+
+
+def flag_group(
+    group: str, flags: Flags, without: Collection[str] = (), **more: Any
+) -> Callable[[Command], Command]:
+    """Gives a command these flags. Those that the user gives arrive as a dict, in its parameter `group`."""
+    added, annotated = [], cast(Any, Annotated)
+    for name, (kind, text) in flags.items():
+        hint = annotated[kind | None, typer.Option(help=text, rich_help_panel=group.capitalize(), **more)]
+        if name not in without:
+            added.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=hint))
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_flags(*arguments: Any, **named: Any) -> None:
+            given = {flag.name: value for flag in added if (value := named.pop(flag.name, None)) is not None}
+            command(*arguments, **named, **{group: given})
+
+        own = [parameter for name, parameter in signature(command).parameters.items() if name != group]
+        with_flags.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *added]}
+        return with_flags
+
+    return decorate
 
 
 def processor_kwargs(text: str | None) -> Any:

@@ -13,6 +13,7 @@ def _flag(text: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, show_default=False, **more)
 
 
+@options.flag_group("engine", options.ENGINE)
 def parse(
     model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or the server's name for it.")],
     files: Annotated[list[str], typer.Argument(help="PDFs, images and folders.", show_default=False)],
@@ -31,23 +32,10 @@ def parse(
     headers_footers: Annotated[bool, _flag("Keep them in the Markdown.", "--headers-footers")] = False,
     max_tokens: Annotated[int | None, _flag("The longest reply to a page.")] = None,
     batch_size: Annotated[int, typer.Option(help="Pages that are with the model at once.")] = 8,
-    mm_processor_kwargs: options.MmProcessorKwargs = None,
-    device: options.Device = "auto",
-    dtype: options.DType = "auto",
-    quantization: options.Quantization = None,
-    max_model_len: options.MaxModelLen = None,
-    kv_cache_bytes: options.KvCacheBytes = None,
-    num_threads: options.NumThreads = None,
+    *,
+    engine: dict[str, Any],
 ) -> None:
     """Turn PDFs and images into Markdown and JSON. Running it again resumes."""
-    engine = {
-        "device": device,
-        "dtype": dtype,
-        "quantization": quantization,
-        "max_model_len": max_model_len,
-        "kv_cache_bytes": kv_cache_bytes,
-        "num_threads": num_threads,
-    }
     documents = fastdeploy_vl.parse(
         model,
         files,
@@ -64,8 +52,8 @@ def parse(
         headers_footers=headers_footers,
         max_tokens=max_tokens,
         batch_size=batch_size,
-        mm_processor_kwargs=options.processor_kwargs(mm_processor_kwargs),
-        predictor_options={name: value for name, value in engine.items() if value not in (None, "auto")},
+        mm_processor_kwargs=options.processor_kwargs(engine.pop("mm_processor_kwargs", None)),
+        predictor_options={name: value for name, value in engine.items() if value != "auto"},
     )
     for document in documents:
         for kind, messages in (("warning", document.warnings), ("error", document.errors)):

@@ -1,5 +1,6 @@
 """`fastdeploy-vl serve`."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -22,24 +23,31 @@ _FASTDEPLOY_KEY_VARIABLE = "FD_API_KEY"
 _EMBEDDED_ONLY = ("device", "kv_cache_bytes", "num_threads")
 
 
-class Engine(str, Enum):
+class EngineKind(str, Enum):
     AUTO = "auto"
     EMBEDDED = "embedded"
     FASTDEPLOY = "fastdeploy"
 
 
-def _limit(text: str, name: str) -> Any:
-    return typer.Option(
-        min=1, help=text, show_default=str(getattr(ServerLimits, name)), rich_help_panel="Limits"
-    )
+_LIMITS: options.Flags = {
+    name: (int, f"{text}; by default {getattr(ServerLimits, name)}.")
+    for name, text in {
+        "max_concurrency": "Choices, running or waiting",
+        "max_body_bytes": "Of a body, or a download",
+        "max_images": "In a request",
+        "max_image_pixels": "Of an image after resizing",
+    }.items()
+}
 
 
+@options.flag_group("limits", _LIMITS, min=1)
+@options.flag_group("settings", options.ENGINE)
 def serve(
     context: typer.Context,
     model: options.Model,
     engine: Annotated[
-        Engine, typer.Option(help="auto is FastDeploy where it and a GPU are present.")
-    ] = Engine.AUTO,
+        EngineKind, typer.Option(help="auto is FastDeploy where it and a GPU are present.")
+    ] = EngineKind.AUTO,
     host: Annotated[str | None, typer.Option(help="The address to bind; by default 127.0.0.1.")] = None,
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="By default 8000; 0 takes a free one.")
@@ -60,22 +68,13 @@ def serve(
     allowed_media_domains: Annotated[
         list[str] | None, typer.Option(metavar="HOST", help="Clients may name its URLs; may be repeated.")
     ] = None,
-    device: Annotated[str | None, options.engine_flag("auto, cpu, gpu or gpu:N.")] = None,
-    dtype: options.DType = "auto",
-    quantization: options.Quantization = None,
-    max_model_len: options.MaxModelLen = None,
-    max_num_seqs: Annotated[int | None, options.engine_flag("Requests that run at once.")] = None,
-    max_num_batched_tokens: Annotated[int | None, options.engine_flag("The most tokens in one step.")] = None,
-    enable_prefix_caching: Annotated[
-        bool | None, options.engine_flag("Reuse the cache for prompts that begin alike.")
+    allowed_hosts: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A proxy's name for this server; may be repeated."),
     ] = None,
-    kv_cache_bytes: options.KvCacheBytes = None,
-    num_threads: options.NumThreads = None,
-    mm_processor_kwargs: options.MmProcessorKwargs = None,
-    max_concurrency: Annotated[int | None, _limit("Choices, running or waiting.", "max_concurrency")] = None,
-    max_body_bytes: Annotated[int | None, _limit("Of a body, or a download.", "max_body_bytes")] = None,
-    max_images: Annotated[int | None, _limit("In a request.", "max_images")] = None,
-    max_image_pixels: Annotated[int | None, _limit("Of an image after resizing.", "max_image_pixels")] = None,
+    *,
+    settings: dict[str, Any],
+    limits: dict[str, Any],
 ) -> None:
     """Start an OpenAI-compatible server. With FastDeploy as the engine, other flags after MODEL go to it."""
     if model.startswith("-"):
@@ -84,44 +83,32 @@ def serve(
     address = _given(host=host, port=port, served_model_name=served_model_name)
     _refuse_empty(address, keys)
     access = ImageAccess.allowing(allowed_local_media_path, allowed_media_domains or ())
-    tuning = _given(
-        device=device,
-        quantization=quantization,
-        max_model_len=max_model_len,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-        enable_prefix_caching=enable_prefix_caching,
-        kv_cache_bytes=kv_cache_bytes,
-        num_threads=num_threads,
-        mm_processor_kwargs=mm_processor_kwargs,
-    )
-    limits = _given(
-        max_concurrency=max_concurrency,
-        max_body_bytes=max_body_bytes,
-        max_images=max_images,
-        max_image_pixels=max_image_pixels,
-    )
-    own = [_flag(name) for name in tuning if name in _EMBEDDED_ONLY]
+    own = [_flag(name) for name in settings if name in _EMBEDDED_ONLY]
     inherited = dict(os.environ)  # before Paddle's import changes it
-    if engine is Engine.AUTO:
-        engine = Engine.FASTDEPLOY if dry_run else _choose_engine(context.args, own)
-    if engine is Engine.FASTDEPLOY:
+    if engine is EngineKind.AUTO:
+        engine = EngineKind.FASTDEPLOY if dry_run else _choose_engine(context.args, own)
+    if engine is EngineKind.FASTDEPLOY:
         if own:
             raise InputError(f"{own[0]} is for --engine embedded")
         ours = {name: limits.pop(name) for name in REQUEST_LIMITS if name in limits}
-        flags = [word for item in (address | tuning | limits).items() for word in _words(*item)]
+        dtype = settings.pop("dtype", "auto")
+        flags = [word for item in (address | settings | limits).items() for word in _words(*item)]
         flags += context.args
         flags += [word for key in api_key or () for word in _words("api_key", key)]
         secret = None if api_key else inherited.get(API_KEY_VARIABLE)
-        return _serve_with_fastdeploy(model, flags, access, dtype, dry_run, inherited, secret, ours)
+        return _serve_with_fastdeploy(
+            model, flags, access, dtype, dry_run, inherited, secret, ours, allowed_hosts or []
+        )
     if dry_run or context.args:
         raise InputError(
             f"the embedded engine has no {'--dry-run' if dry_run else context.args[0]}: see --help"
         )
-    tuning |= {"dtype": dtype, "mm_processor_kwargs": options.processor_kwargs(mm_processor_kwargs)}
+    settings["mm_processor_kwargs"] = options.processor_kwargs(settings.get("mm_processor_kwargs"))
     # Whoever set FastDeploy's variable must not get an open server from `--engine auto`.
     keys = keys or list(filter(None, inherited.get(_FASTDEPLOY_KEY_VARIABLE, "").split(",")))
-    return _serve_embedded(model, access, ServerLimits(**limits), tuning, keys, **address)
+    return _serve_embedded(
+        model, access, ServerLimits(**limits), settings, keys, allowed_hosts or [], **address
+    )
 
 
 def _refuse_empty(address: dict[str, Any], keys: list[str]) -> None:
@@ -145,9 +132,9 @@ def _words(name: str, value: object) -> list[str]:
     return [f"{_flag(name)}={value}"] if str(value).startswith("-") else [_flag(name), str(value)]
 
 
-def _choose_engine(its_flags: list[str], our_flags: list[str]) -> Engine:
+def _choose_engine(its_flags: list[str], our_flags: list[str]) -> EngineKind:
     """And says why. A flag that only one engine has decides."""
-    engine = Engine.EMBEDDED
+    engine = EngineKind.EMBEDDED
     try:
         check_fastdeploy()
     except FastDeployVLError as error:
@@ -156,9 +143,9 @@ def _choose_engine(its_flags: list[str], our_flags: list[str]) -> Engine:
         if our_flags:
             reason = f"{our_flags[0]} was given"
         elif its_flags:
-            engine, reason = Engine.FASTDEPLOY, f"{its_flags[0]} was given"
+            engine, reason = EngineKind.FASTDEPLOY, f"{its_flags[0]} was given"
         elif _has_gpu():
-            engine, reason = Engine.FASTDEPLOY, "it and a GPU are present"
+            engine, reason = EngineKind.FASTDEPLOY, "it and a GPU are present"
         else:
             reason = "there is no GPU"
     logger.info("Engine: %s, since %s", engine.value, reason)
@@ -176,20 +163,29 @@ def _serve_embedded(
     model: str,
     access: ImageAccess,
     limits: ServerLimits,
-    tuning: dict[str, Any],
+    settings: dict[str, Any],
     keys: list[str],
+    allowed_hosts: list[str],
     host: str = "127.0.0.1",
     port: int = 8000,
     served_model_name: str | None = None,
 ) -> None:
     import_paddle()
-    from fastdeploy_vl.server import run
-    from fastdeploy_vl.server.app import create_app
-    from fastdeploy_vl.server.model import ServedModel
+    from fastdeploy_vl.engine.engine import Engine, EngineOptions
+    from fastdeploy_vl.protocol.callers import HostRule
+    from fastdeploy_vl.server import app, run, service
 
-    with run.bind(host, port) as listener, ServedModel(model, access, limits, **tuning) as served:
-        app = create_app(served, [served_model_name or model], any_name=not served_model_name, api_keys=keys)
-        run.run(app, served, listener)
+    with (
+        run.bind(host, port) as listener,
+        contextlib.closing(Engine(model, EngineOptions(**settings))) as engine,
+    ):
+        hosts = HostRule(listener.getsockname()[0], allowed_hosts, has_key=bool(keys), own_name=host)
+        served, name = service.Service(engine, access, limits), served_model_name or model
+        run.run(
+            app.create_app(served, [name], any_name=not served_model_name, api_keys=keys, hosts=hosts),
+            engine,
+            listener,
+        )
 
 
 def _serve_with_fastdeploy(
@@ -201,6 +197,7 @@ def _serve_with_fastdeploy(
     inherited: dict[str, str],
     secret: str | None,
     limits: dict[str, int],
+    allowed_hosts: list[str],
 ) -> None:
     """FastDeploy replaces this process, so signals and the exit status are its own.
 
@@ -215,7 +212,7 @@ def _serve_with_fastdeploy(
     import_paddle()
     from fastdeploy_vl.plugin.launch import plan_launch
 
-    launch = plan_launch(model, flags, access, dtype, **limits)
+    launch = plan_launch(model, flags, access, dtype, allowed_hosts, **limits)
     if dry_run:
         assignment = f'{_FASTDEPLOY_KEY_VARIABLE}="${{{API_KEY_VARIABLE}:?}}" ' if secret else ""
         print(assignment + launch.shell_line())

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastdeploy_vl.checkpoint import checksums
-from fastdeploy_vl.checkpoint.source import open_checkpoint
+from fastdeploy_vl.checkpoint.source import PROCESSOR_FILES, open_checkpoint
 from fastdeploy_vl.conversion.destination import Destination
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import FastDeployVLError
@@ -22,17 +22,6 @@ from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import FAMILIES, open_family
 
 FORMAT_VERSION = 1
-_PROCESSOR_FILES = (
-    "config.json",
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-)
 _GRAPH_BYTES = 64 << 20  # an allowance for the operators and the constant tables
 # The path is set before any import, since `python -c` would search the current folder first.
 _TRACER = """
@@ -52,7 +41,9 @@ def export_encoder(
     destination = Destination(output, "export", overwrite=overwrite)
     family = open_family(model)
     checkpoint = family.checkpoint
-    files = [path for name in _PROCESSOR_FILES if (path := checkpoint.folder / name).is_file()]
+    files = [
+        path for name in ("config.json", *PROCESSOR_FILES) if (path := checkpoint.folder / name).is_file()
+    ]
     destination.protect({*files, *(tensor.path for tensor in checkpoint.tensors.values())})
     family.processor()  # its files must load too
     check_tensors(EmbeddedModel(family, Placement(), checkpoint.quantization), family.tensors())
@@ -96,7 +87,7 @@ def encoder_inputs(
     listed("images", images)
     checkpoint = open_checkpoint(model, FAMILIES, weights=False)
     processor = FAMILIES[checkpoint.config["model_type"]](checkpoint).processor()
-    options = processor.with_overrides(mm_processor_kwargs)
+    options = processor.options.overridden(mm_processor_kwargs)
     loaded = (load_image(source, f"image {number}") for number, source in enumerate(images, 1))
     each = (processor.plan(image.size, options, 1).inputs(image) for image in loaded)
     # Paddle's predictor wants contiguous arrays.

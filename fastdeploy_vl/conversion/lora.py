@@ -87,16 +87,16 @@ class _Names:
         if family.decoder.head == table and f"{table}.weight" in self.tensors:
             self.tied = ("lm_head.weight", f"{table}.weight")
             self.tensors["lm_head.weight"] = replace(self.tensors[f"{table}.weight"], name="lm_head.weight")
-        self._by_essence: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        self._by_bare_name: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for name in self.tensors:
-            self._by_essence[self._essence(name)].append(name)
+            self._by_bare_name[self._bare_name(name)].append(name)
 
-    def _essence(self, name: str) -> tuple[str, ...]:
+    def _bare_name(self, name: str) -> tuple[str, ...]:
         levels = self.family.canonical_name(name).split(".")
         return tuple(_RENAMED.get(level, level) for level in levels if level not in _WRAPPERS)
 
     def find(self, name: str) -> str:
-        found = [name] if name in self.tensors else self._by_essence[self._essence(name)]
+        found = [name] if name in self.tensors else self._by_bare_name[self._bare_name(name)]
         if not found:
             raise CheckpointError(
                 f"the adapter changes {name}, which the checkpoint lacks: was it trained on this model?"

@@ -1,64 +1,60 @@
-"""How a reply is generated."""
+"""How a reply is generated. The server's fields and the command line's flags are made from these."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.schemas import json_schema
 from fastdeploy_vl.core.validation import boolean, brief, number, whole_number
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
-# The schema compiler recurses along references, properties and patterns. A stack overflow ends the process.
-MAX_SCHEMA_LENGTH = 1 << 17
-MAX_SCHEMA_VALUES = 4000
-MAX_SCHEMA_NODES = 1000
-MAX_PATTERNS = 10  # compiling an intersection of 20 takes seconds at least
-MAX_PATTERN_LENGTH = 2000
+_HOTTEST = 1e30  # a temperature must be finite in float32
 
-_RANGES = {
-    "temperature": (0, math.inf),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "frequency_penalty": (-2, 2),
-    "presence_penalty": (-2, 2),
-}
-_LEAST = {"seed": -(2**63), "max_tokens": 1, "logprobs": 0}
+
+def _option(default: object, kind: object, text: str, **bounds: float) -> Any:
+    """`kind` is the type that HTTP and the command line take, and `bounds` are `ge` and `le`."""
+    metadata = {"kind": kind, "text": text, "bounds": bounds}
+    return field(default=default, metadata=metadata, hash=False if kind == dict[str, Any] else None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Penalties apply first, then the temperature, `top_k`, `top_p` and `min_p`."""
+    """Greedy unless one of the first five fields is given. Penalties apply first, then those in order."""
 
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 and -1 keep all
-    min_p: float = 0.0
-    seed: int | None = None
-    max_tokens: int | None = None  # None: until the context is full
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    repetition_penalty: float = 1.0  # counts the prompt and the reply
-    frequency_penalty: float = 0.0  # these two count the reply alone
-    presence_penalty: float = 0.0
-    skip_special_tokens: bool | None = None  # None: skip them, but for markers such as grounding's
-    response_format: Mapping[str, Any] | None = field(default=None, hash=False)  # as OpenAI's API takes it
+    temperature: float | None = _option(
+        None, float, "0 is greedy, and the default unless top-k, top-p, min-p or a seed is given.", ge=0
+    )
+    top_k: int | None = _option(None, int, "Keep this many tokens; 0 and -1 keep all.", ge=-1)
+    top_p: float | None = _option(None, float, "Keep the likeliest tokens that add up to this.", ge=0, le=1)
+    min_p: float | None = _option(None, float, "Drop tokens below this share of the likeliest.", ge=0, le=1)
+    seed: int | None = _option(None, int, "Makes sampling repeatable.", ge=-(2**63))
+    max_tokens: int | None = _option(None, int, "By default, until the context is full.", ge=1)
+    stop: str | Sequence[str] | None = _option(None, list[str], "End before any of these texts.")
+    stop_token_ids: Sequence[int] | None = _option(None, list[int], "End at any of these tokens.")
+    ignore_eos: bool = _option(False, bool, "Go on past the model's own end.")
+    logprobs: int | None = _option(None, int, "How many of each step's best tokens to report.", ge=0)
+    repetition_penalty: float = _option(
+        1.0, float, "Above 1, discourages tokens seen so far.", ge=0.01, le=100
+    )
+    frequency_penalty: float = _option(0.0, float, "Subtracted for each use in the reply.", ge=-2, le=2)
+    presence_penalty: float = _option(0.0, float, "Subtracted for any use in the reply.", ge=-2, le=2)
+    skip_special_tokens: bool | None = _option(None, bool, "By default only grounding markers are shown.")
+    response_format: Mapping[str, Any] | None = _option(None, dict[str, Any], "As OpenAI's API takes it.")
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _RANGES.items():
-            object.__setattr__(self, name, number(name, getattr(self, name), least, most))
-        for name, lowest in _LEAST.items():
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), lowest))
-        object.__setattr__(self, "top_k", whole_number("top_k", self.top_k, -1))
-        for name in ("ignore_eos", "skip_special_tokens"):
-            if getattr(self, name) is not None:
-                boolean(name, getattr(self, name))
+        for option in fields(self):
+            name, kind, bounds = option.name, option.metadata["kind"], option.metadata["bounds"]
+            if (value := getattr(self, name)) is None and (option.default is None or kind is bool):
+                continue
+            if kind is float:
+                object.__setattr__(self, name, number(name, value, bounds["ge"], bounds.get("le", math.inf)))
+            elif kind is int:
+                object.__setattr__(self, name, whole_number(name, value, bounds["ge"]))
+            elif kind is bool:
+                boolean(name, value)
         object.__setattr__(self, "stop", _stop_strings(self.stop))
         if not isinstance(self.stop_token_ids, list | tuple | set | frozenset | None):
             raise InputError(f"stop_token_ids must be a list of ids, not {brief(self.stop_token_ids)}")
@@ -67,61 +63,11 @@ class SamplingParams:
         if json_schema(self.response_format) is not None and self.ignore_eos:
             raise InputError("ignore_eos cannot go with a JSON response_format: nothing may follow the JSON")
 
-    @property
-    def greedy(self) -> bool:
-        return self.temperature < 1e-5 or self.top_p == 0 or self.top_k == 1
-
-
-def json_schema(response_format: object) -> dict[str, Any] | None:
-    """A copy of the schema that a `response_format` asks for; None for free text."""
-    if response_format is None:
-        return None
-    kind = response_format.get("type") if isinstance(response_format, Mapping) else None
-    if not isinstance(response_format, Mapping) or kind not in ("text", "json_object", "json_schema"):
-        raise InputError(
-            f"response_format needs the type text, json_object or json_schema; got {brief(response_format)}"
-        )
-    for key, value in response_format.items():
-        if value is not None and key not in ("type", kind):
-            raise InputError(f"response_format of the type {kind} has no {brief(key)}")
-    if kind != "json_schema":
-        return None if kind == "text" else {"type": "object"}
-    wrapper = response_format.get("json_schema")
-    if not isinstance(wrapper, Mapping) or not isinstance(wrapper.get("schema"), Mapping):
-        raise InputError('response_format needs "json_schema": {"schema": {...}}')
-    try:
-        text = json.dumps(dict(wrapper["schema"]), allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"response_format has a schema that is not JSON: {error}") from None
-    if len(text) > MAX_SCHEMA_LENGTH:
-        raise InputError(
-            f"response_format has too long a schema: the limit is {MAX_SCHEMA_LENGTH:,} characters"
-        )
-    schema: dict[str, Any] = json.loads(text)
-    schema.pop("x-guidance", None)  # options for the compiler, which could loosen the schema
-    _check_schema_size(schema)
-    return schema
-
-
-def _check_schema_size(schema: dict[str, Any]) -> None:
-    values: list[tuple[str, Any]] = [("", schema)]
-    patterns: list[str] = []
-    for key, value in values:  # it grows
-        if isinstance(value, dict):
-            values += value.items()
-            patterns += value if key == "patternProperties" else ()
-        elif isinstance(value, list):  # an enum's plain choices are cheap
-            values += [("", item) for item in value if key != "enum" or isinstance(item, dict | list)]
-        elif isinstance(value, str) and key == "pattern":
-            patterns.append(value)
-    for size, most, unit in (
-        (len(values), MAX_SCHEMA_VALUES, "JSON values"),
-        (sum(isinstance(value, dict | list) for _, value in values), MAX_SCHEMA_NODES, "objects and arrays"),
-        (len(patterns), MAX_PATTERNS, "patterns"),
-        (max(map(len, patterns), default=0), MAX_PATTERN_LENGTH, "characters in a pattern"),
-    ):
-        if size > most:
-            raise InputError(f"response_format has too large a schema: the limit is {most:,} {unit}")
+    def effective_temperature(self, choices: int = 1) -> float:
+        """0 for greedy decoding. Asking for several choices also asks for sampling."""
+        asked = choices > 1 or (self.top_k, self.top_p, self.min_p, self.seed) != (None,) * 4
+        temperature = float(asked) if self.temperature is None else min(self.temperature, _HOTTEST)
+        return 0.0 if temperature < 1e-5 or self.top_p == 0 or self.top_k == 1 else temperature
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

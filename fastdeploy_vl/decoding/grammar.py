@@ -12,7 +12,6 @@ from llguidance import LLMatcher, LLParserLimits
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.inputs.processor import Processor
-from fastdeploy_vl.inputs.vocabulary import byte_vocabulary
 
 SCHEMA_SUBJECT = "response_format has a schema"
 
@@ -52,7 +51,7 @@ class Grammar:
         self._ends = sorted(processor.stop_ids)  # llguidance 1.3 knows only one
         self._matchers = [
             LLMatcher(
-                byte_vocabulary(processor.tokenizer, self._ends[0]),
+                processor.tokenizer.byte_vocabulary(self._ends[0]),
                 LLMatcher.grammar_from_lark(_OPTIONS + text),
                 log_level=0,
                 limits=LLParserLimits(verbose_errors=False),
@@ -64,7 +63,7 @@ class Grammar:
     def copy(self) -> "Grammar":
         """For another reply, without compiling again."""
         other = copy.copy(self)
-        other._matchers = [matcher.deep_copy() for matcher in self._matchers]
+        other._matchers = [matcher.deep_copy() for matcher in self._matchers]  # noqa: SLF001
         return other
 
     def allowed(self, count: int) -> Array:

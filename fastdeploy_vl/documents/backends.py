@@ -2,25 +2,24 @@
 
 import base64
 import contextlib
-import http.client
 import io
+import itertools
 import json
 import time
-import urllib.error
 import urllib.parse
-import urllib.request
 from collections.abc import Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
+import httpx
 from PIL import Image
 
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.validation import brief
+from fastdeploy_vl.inputs.fetch import system_certificates
 
 if TYPE_CHECKING:
-    from fastdeploy_vl.inputs.processor import Processor
-    from fastdeploy_vl.predictor import Predictor
+    from fastdeploy_vl.engine.engine import Engine
 
 Chunks: TypeAlias = Generator[tuple[str, str | None], None, None]  # text, and at the end the finish reason
 
@@ -29,7 +28,6 @@ _CONTACT_SECONDS = 30
 _BUSY = (429, 502, 503, 504)
 _RETRY_SECONDS = (1, 4, 15)
 _MAX_PNG_BYTES = 16 << 20
-_MAX_LINE_BYTES = 16 << 20
 
 
 class Backend(Protocol):
@@ -39,67 +37,57 @@ class Backend(Protocol):
         """A greedy reply; `options` are `mm_processor_kwargs`. Closing it stops the decoding."""
 
 
-def processor_of(predictor: "Predictor") -> "Processor[Any]":
-    """All that documents need of a predictor beyond its public interface."""
-    return predictor._processor
-
-
 class Embedded:
-    def __init__(self, predictor: "Predictor", max_tokens: int | None) -> None:
-        self._predictor, self._params = predictor, SamplingParams(temperature=0, max_tokens=max_tokens)
-        processor = processor_of(predictor)
-        # The scores tell decoders apart (adapters, quantization) without hashing gigabytes.
-        scores = predictor.score([{"role": "user", "content": "Hi"}], [10, 20, 30, 40])
-        self.identity: object = [
-            processor.encoder_fingerprint.hex(),
-            [round(score, 3) for score in scores],
-            processor.options.model_dump(mode="json"),
-            predictor.max_model_len,
-        ]
+    def __init__(self, engine: "Engine", max_tokens: int | None) -> None:
+        self._engine, self._params = engine, SamplingParams(max_tokens=max_tokens)
+        # As saved pages of version 1 have it. The scores tell decoders apart.
+        scores = engine.score(engine.prepare([{"role": "user", "content": "Hi"}]), [10, 20, 30, 40])
+        rounded, options = [round(score, 3) for score in scores], engine.image_options.model_dump(mode="json")
+        self.identity: object = [engine.fingerprint_v1.hex(), rounded, options, engine.max_model_len]
 
     def stream(self, image: Image.Image, prompt: str, options: Mapping[str, Any]) -> Chunks:
-        content = [{"type": "image", "image": image}, {"type": "text", "text": prompt}]
-        messages = [{"role": "user", "content": content}]
-        pieces = self._predictor.stream(messages, self._params, mm_processor_kwargs=options)
-        with contextlib.closing(pieces):
-            for piece in pieces:
-                yield piece.text, piece.reply.finish_reason if piece.reply else None
+        messages = _question({"type": "image", "image": image}, prompt)
+        job, reply = self._engine.submit(self._engine.prepare(messages, options), self._params), None
+        try:
+            while not reply:
+                _, piece = job.receive()
+                yield piece.text, reply.finish_reason if (reply := piece.reply) else None
+        finally:
+            job.cancel()
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would take the API key along to any host."""
+class Server(contextlib.AbstractContextManager["Server"]):
+    """It follows no redirect, which could take the API key to another host."""
 
-    def redirect_request(self, *_arguments: Any) -> None:
-        return None
-
-
-class Server:
     def __init__(self, url: str, model: str, api_key: str | None, max_tokens: int | None) -> None:
         self._url = _api_root(url)
         self._fields = {"model": model, "temperature": 0, "stream": True}
-        if max_tokens is not None:
-            self._fields["max_tokens"] = max_tokens
-        self._headers = {"Content-Type": "application/json", "User-Agent": "fastdeploy-vl"}
-        if api_key:
-            if not (api_key.isascii() and api_key.isprintable()):
-                raise InputError("the API key must be printable ASCII")
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._fields |= {} if max_tokens is None else {"max_tokens": max_tokens}
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise InputError("the API key must be printable ASCII")
+        headers = {"Content-Type": "application/json", "User-Agent": "fastdeploy-vl"}
+        headers |= {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        # No connection is kept, since the server might close it just as a page is sent.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._client = httpx.Client(
+            base_url=self._url, headers=headers, limits=limits, verify=system_certificates()
+        )
         self.identity: object = [self._url, model, self._served_models()]
 
+    def __exit__(self, *_exception: object) -> None:
+        self._client.close()
+
     def stream(self, image: Image.Image, prompt: str, options: Mapping[str, Any]) -> Chunks:
-        content = [
-            {"type": "image_url", "image_url": {"url": data_url(image)}},
-            {"type": "text", "text": prompt},
-        ]
-        body = {**self._fields, "messages": [{"role": "user", "content": content}]}
-        if options:
-            body["mm_processor_kwargs"] = dict(options)
+        messages = _question({"type": "image_url", "image_url": {"url": data_url(image)}}, prompt)
+        body = {**self._fields, "messages": messages} | (
+            {"mm_processor_kwargs": dict(options)} if options else {}
+        )
         try:
             data = json.dumps(body).encode()
         except (TypeError, ValueError) as error:
             raise InputError(f"mm_processor_kwargs cannot be sent as JSON: {error}") from None
-        with self._explained(), self._post(data) as response:
-            for event in _events(response):
+        with self._explained(), contextlib.closing(self._post(data)) as response:
+            for event in _events(self._successful(response)):
                 if event is None:
                     yield "", "stop"
                     return
@@ -112,55 +100,50 @@ class Server:
     def _served_models(self) -> list[str]:
         """Also finds a wrong address or key before any page is rendered. The route is optional."""
         with self._explained():
-            try:
-                with self._open("models", None, _CONTACT_SECONDS) as response:
-                    listing = response.read(_MAX_LINE_BYTES)
-            except urllib.error.HTTPError as error:
-                if error.code == 401:
-                    raise
-                error.close()
-                return []
+            if (response := self._client.get("models", timeout=_CONTACT_SECONDS)).status_code == 401:
+                self._successful(response)
         try:
-            return sorted(f"{model['id']} {model.get('root')}" for model in json.loads(listing)["data"])
+            return sorted(f"{model['id']} {model.get('root')}" for model in response.json()["data"])
         except (ValueError, LookupError, TypeError):
             return []
 
-    def _post(self, body: bytes) -> Any:
-        for pause in _RETRY_SECONDS:
-            try:
-                return self._open("chat/completions", body, _SILENCE_SECONDS)
-            except urllib.error.HTTPError as error:
-                if error.code not in _BUSY:
-                    raise
-                error.close()
-            time.sleep(pause)
-        return self._open("chat/completions", body, _SILENCE_SECONDS)
+    def _post(self, body: bytes) -> httpx.Response:
+        request = self._client.build_request(
+            "POST", "chat/completions", content=body, timeout=_SILENCE_SECONDS
+        )
+        pauses = list(_RETRY_SECONDS)
+        while (response := self._client.send(request, stream=True)).status_code in _BUSY and pauses:
+            response.close()
+            time.sleep(pauses.pop(0))
+        return response
 
-    def _open(self, route: str, body: bytes | None, timeout: float) -> Any:
-        request = urllib.request.Request(f"{self._url}/{route}", body, self._headers)
-        return urllib.request.build_opener(_NoRedirects).open(request, timeout=timeout)
+    def _successful(self, response: httpx.Response) -> httpx.Response:
+        if response.is_success:
+            return response
+        detail: object = response.reason_phrase
+        with contextlib.suppress(ValueError, httpx.HTTPError):
+            detail = json.loads(response.read())
+        raise FastDeployVLError(f"{self._url} answered {response.status_code}: {_message(detail)}")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except urllib.error.HTTPError as error:
-            detail: object = error.reason
-            with error, contextlib.suppress(OSError, ValueError, http.client.HTTPException):
-                detail = json.loads(error.read(1 << 16))
-            raise FastDeployVLError(f"{self._url} answered {error.code}: {_message(detail)}") from None
-        except (OSError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            raise FastDeployVLError(f"the connection to {self._url} failed: {cause}") from None
+        except httpx.HTTPError as error:
+            raise FastDeployVLError(f"the connection to {self._url} failed: {error}") from None
         except (ValueError, TypeError, AttributeError) as error:
             raise FastDeployVLError(f"{self._url} did not answer in OpenAI's format ({error})") from None
+
+
+def _question(image: dict[str, Any], prompt: str) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": [image, {"type": "text", "text": prompt}]}]
 
 
 def _api_root(url: str) -> str:
     try:
         parts = urllib.parse.urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except (ValueError, TypeError, AttributeError):
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and httpx.URL(url)
+    except (ValueError, TypeError, AttributeError, httpx.InvalidURL):
         valid = False
     if valid and parts.username is not None:
         raise InputError("the server's URL cannot hold a user or a password: give an API key")
@@ -170,14 +153,18 @@ def _api_root(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path}"
 
 
-def _events(response: http.client.HTTPResponse) -> Iterator[Any]:
+def _events(response: httpx.Response) -> Iterator[Any]:
     """The JSON of each server-sent event, and None for `[DONE]`. A server may also not stream."""
-    if response.headers.get_content_type() == "application/json":
-        yield json.loads(response.read(_MAX_LINE_BYTES))
+    if response.headers.get("Content-Type", "").lower().startswith("application/json"):
+        yield json.loads(response.read())
         return
-    while line := response.readline(_MAX_LINE_BYTES):
-        if line.startswith(b"data:") and (data := line[5:].strip()):
-            yield None if data == b"[DONE]" else json.loads(data)
+    line = b""
+    for chunk in itertools.chain(
+        response.iter_bytes(), [b"\n"]
+    ):  # `iter_lines` also cuts at U+2028 in a text
+        *lines, line = (line + chunk).split(b"\n")
+        for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+            yield from [None if data == b"[DONE]" else json.loads(data)] if data else ()
 
 
 def _message(error: object) -> str:

@@ -21,7 +21,7 @@ from fastdeploy_vl.documents.backends import Backend
 from fastdeploy_vl.documents.document import Document, ParsedDocument
 from fastdeploy_vl.documents.readers import Reader, Reading
 from fastdeploy_vl.documents.sources import Pages, open_pages
-from fastdeploy_vl.documents.storage import Slot
+from fastdeploy_vl.documents.storage import Slots
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Batch:
         self._ended: queue.SimpleQueue[tuple[Document, int, Image.Image, Reading | Exception]] = (
             queue.SimpleQueue()
         )
-        self._stop = threading.Event()
+        self._stop, self._slots = threading.Event(), Slots(settings.output)
         self._running = 0
         self._done: Counter[Path] = Counter()
         self._advance: Callable[[float], None] = lambda _pages: None
@@ -85,7 +85,7 @@ class Batch:
             result.warnings.append(f"it ends at page {pages.count}, before some that were asked for")
         digest = digest_of(result.source)
         causes = [digest, self._backend.identity, repr(self._reader), settings.dpi, settings.max_tokens]
-        slot = Slot(settings.output, result.source, hashlib.sha256(json.dumps(causes).encode()).hexdigest())
+        slot = self._slots.take(result.source, hashlib.sha256(json.dumps(causes).encode()).hexdigest())
         header = {"source": str(result.source), "sha256": digest, "page_count": pages.count}
         header |= settings.described
         return Document(result, slot, self._reader, numbers, header, settings.draw, settings.margins)

@@ -14,10 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.core.errors import CheckpointError, InputError
-from fastdeploy_vl.core.runtime import import_paddle
 from fastdeploy_vl.core.validation import parse
 from fastdeploy_vl.documents import dots_prompt
-from fastdeploy_vl.documents.backends import processor_of
 from fastdeploy_vl.documents.elements import CHART, FORMULA, TABLE, TEXT, Element, Size
 from fastdeploy_vl.documents.layout import read_layout
 from fastdeploy_vl.documents.readers import Reader, Reading
@@ -25,7 +23,7 @@ from fastdeploy_vl.inputs.patches import MAX_RATIO, AreaOptions, Patching
 from fastdeploy_vl.inputs.processor import Options
 
 if TYPE_CHECKING:
-    from fastdeploy_vl.predictor import Predictor
+    from fastdeploy_vl.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -55,18 +53,12 @@ def served_family(model: str) -> str:
     return DOTS_OCR if re.search("dotsm?ocr", name) else PADDLEOCR_VL if "paddleocrvl" in name else OTHER
 
 
-def local_family(model: "str | os.PathLike[str] | Predictor") -> str:
-    import_paddle()
-    from fastdeploy_vl.models import registry
-    from fastdeploy_vl.models.dots_ocr.processor import DotsOcrProcessor
-    from fastdeploy_vl.models.paddleocr_vl.processor import PaddleOcrVlProcessor
+def local_family(model: "str | os.PathLike[str] | Engine") -> str:
+    if not isinstance(model, str | os.PathLike):
+        return _MODEL_TYPES.get(model.model_type, OTHER)
+    from fastdeploy_vl.models.registry import FAMILIES
 
-    if isinstance(model, str | os.PathLike):
-        config = open_checkpoint(model, registry.FAMILIES, weights=False).config
-        return _MODEL_TYPES.get(config["model_type"], OTHER)
-    if isinstance(processor := processor_of(model), DotsOcrProcessor):
-        return DOTS_OCR
-    return PADDLEOCR_VL if isinstance(processor, PaddleOcrVlProcessor) else OTHER
+    return _MODEL_TYPES.get(open_checkpoint(model, FAMILIES, weights=False).config["model_type"], OTHER)
 
 
 def prompt_in_file(text: str) -> str:
@@ -104,7 +96,7 @@ class LayoutReader(Reader):
 
     def fitted(self, resolved: Options | None) -> "LayoutReader":
         if not isinstance(resolved, AreaOptions):
-            given = AreaOptions.respelled(self.options)
+            given = AreaOptions.from_aliases(self.options)
             limits = {name: value for name, value in given.items() if "_pixels" in name}
             resolved = parse(AreaOptions, _DOTS_AREA.merged_with(limits), "mm_processor_kwargs", InputError)
         return replace(self, area=resolved)
@@ -121,6 +113,6 @@ class LayoutReader(Reader):
             "min_pixels": min(self.area.min_pixels, width * height),
             "max_pixels": max(self.area.max_pixels, width * height),
         }
-        options = AreaOptions.respelled(self.options) | limits
+        options = AreaOptions.from_aliases(self.options) | limits
         # Without the marker, vLLM puts a newline before the prompt.
         return (width, height), _DOTS_MARKER + self.prompt.removeprefix(_DOTS_MARKER), options

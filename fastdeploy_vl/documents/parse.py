@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import fastdeploy_vl
 from fastdeploy_vl.checkpoint.files import read_text
 from fastdeploy_vl.core.errors import CheckpointError, InputError
+from fastdeploy_vl.core.runtime import import_paddle
 from fastdeploy_vl.core.validation import brief, user_path, whole_number
 from fastdeploy_vl.documents import families
-from fastdeploy_vl.documents.backends import Backend, Embedded, Server, processor_of
+from fastdeploy_vl.documents.backends import Backend, Embedded, Server
 from fastdeploy_vl.documents.batch import Batch, Settings
 from fastdeploy_vl.documents.document import ParsedDocument
 from fastdeploy_vl.documents.sources import find_files, page_ranges
@@ -48,7 +48,8 @@ def parse(
     A file or a page that fails is reported in the result's `errors`, and raises nothing.
     """
     named = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-    if named is None and (server is not None or not isinstance(model, fastdeploy_vl.Predictor)):
+    engine = None if named is not None else getattr(model, "engine", None)
+    if named is None and (server is not None or engine is None):
         raise InputError(f"model must be a name, or without a server a Predictor, not {brief(model)}")
     if predictor_options and (server is not None or named is None):
         raise InputError(f"{', '.join(predictor_options)}: only for a model that parse itself loads")
@@ -63,18 +64,25 @@ def parse(
     prompt, options = _given_prompt(prompt, prompt_file), dict(mm_processor_kwargs or {})
 
     served = server is not None
-    family = family or (families.served_family(str(named)) if served else families.local_family(model))
+    if not served:
+        import_paddle()
+    family = family or (
+        families.served_family(str(named)) if served else families.local_family(engine or str(named))
+    )
     reader = families.reader_for(family, task, prompt, options, served=served)
     dpi = dpi or families.DPI[family]
 
     with locked(folder), contextlib.ExitStack() as stack:
         backend: Backend
         if server is not None:
-            backend, resolved = Server(server, str(named), api_key, max_tokens), None
+            backend, resolved = stack.enter_context(Server(server, str(named), api_key, max_tokens)), None
         else:
-            if isinstance(model, str | os.PathLike):
-                model = stack.enter_context(fastdeploy_vl.Predictor(model, **predictor_options or {}))
-            backend, resolved = Embedded(model, max_tokens), processor_of(model).with_overrides(options)
+            from fastdeploy_vl.engine.engine import Engine, EngineOptions
+
+            engine = engine or stack.enter_context(
+                contextlib.closing(Engine(str(named), EngineOptions(**predictor_options or {})))
+            )
+            backend, resolved = Embedded(engine, max_tokens), engine.image_options.overridden(options)
         described = {"model": named, "family": family, "dpi": dpi}
         settings = Settings(folder, ranges, dpi, draw, headers_footers, batch_size, described, max_tokens)
         return Batch(backend, reader.fitted(resolved), settings).run(find_files(paths, holds_our_pictures))

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import secrets
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -53,22 +54,45 @@ def write_whole(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-class Slot:
-    """One source's files. It takes the first of `stem`, `stem-2`... that is its own or free."""
+class Slots:
+    """Gives each source the first of `stem`, `stem-2`... that is its own or free, looking at each once."""
 
-    def __init__(self, output: Path, source: Path, key: str) -> None:
+    def __init__(self, output: Path) -> None:
+        self._output = output
+        self._seen = Counter[str]()  # by stem, how many names
+        self._owned = defaultdict[tuple[str, str], list[str]](list)  # those among them, by stem and source
+
+    def take(self, source: Path, key: str) -> "Slot":
         """`key` stands for the source's content and the settings. Pages of another key are dropped."""
         owner = os.path.realpath(source)
         stem = os.fsencode(source.stem)[:_MAX_STEM_BYTES].decode(errors="ignore").lstrip(".") or "document"
-        for number in itertools.count(1):
-            name = stem if number == 1 else f"{stem}-{number}"
-            self.markdown, self.json = output / f"{name}.md", output / f"{name}.json"
-            self.pictures, self._state = output / f"{name}{_PICTURES}", output / STATE / name
-            self._record = _read(self._state / "owner.json") or {}
-            if self._record.get("source") == owner and self._unedited():
-                break
-            if not self._record and not any(map(os.path.lexists, (self.markdown, self.json, self.pictures))):
-                break
+        names = itertools.chain(self._owned.pop((stem, owner), ()), self._unseen(stem))
+        while not (slot := Slot(self._output, name := next(names))).is_open_to(owner):
+            self._owned[stem, str(slot.owner)].append(name)
+        slot.claim(owner, key)
+        return slot
+
+    def _unseen(self, stem: str) -> Iterator[str]:
+        while True:
+            self._seen[stem] += 1
+            yield stem if self._seen[stem] == 1 else f"{stem}-{self._seen[stem]}"
+
+
+class Slot:
+    """One source's files."""
+
+    def __init__(self, output: Path, name: str) -> None:
+        self.markdown, self.json = output / f"{name}.md", output / f"{name}.json"
+        self.pictures, self._state = output / f"{name}{_PICTURES}", output / STATE / name
+        self._record = _read(self._state / "owner.json") or {}
+        self.owner = self._record.get("source")
+
+    def is_open_to(self, owner: str) -> bool:
+        if self._record:
+            return self.owner == owner and self._unedited()
+        return not any(map(os.path.lexists, (self.markdown, self.json, self.pictures)))
+
+    def claim(self, owner: str, key: str) -> None:
         if self._record.get("key") != key:
             stale = [path for path in self.pictures.glob("page-*") if _PICTURE_NAME.fullmatch(path.name)]
             for path in (*self._state.glob("page-*.json"), *stale):

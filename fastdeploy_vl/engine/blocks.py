@@ -23,13 +23,17 @@ class BlockManager:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def admit(self, request: Request[Any]) -> bool:
-        """Gives a waiting request blocks for all its tokens, cached ones first, or else nothing."""
+    def cached_blocks(self, request: Request[Any]) -> list[int]:
+        """Those that hold a beginning of a waiting request's tokens."""
         hits = []
         for index in range(request.next_logits // BLOCK_SIZE if self._prefix_caching else 0):
             if (block := self._by_hash.get(_block_hash(request, index))) is None:
                 break
             hits.append(block)
+        return hits
+
+    def admit(self, request: Request[Any], hits: list[int]) -> bool:
+        """Gives a request its `cached_blocks` and blocks for all its other tokens, or else nothing."""
         if _needed(request) - len(hits) > self.free - sum(block in self._idle for block in hits):
             return False
         for block in hits:
@@ -81,11 +85,11 @@ def _needed(request: Request[Any]) -> int:
 
 
 def _block_hash(request: Request[Any], index: int) -> bytes:
-    """Covers all tokens up to the block's end, and the images among them with their places."""
+    """Covers the cache scope, all tokens up to the block's end, and their images with their places."""
     hashes = request.block_hashes
     while len(hashes) <= index:
         start = len(hashes) * BLOCK_SIZE
-        digest = hashlib.sha256(hashes[-1] if hashes else bytes(32))
+        digest = hashlib.sha256(hashes[-1] if hashes else hashlib.sha256(request.prompt.cache_scope).digest())
         digest.update(array("i", request.token_ids[start : start + BLOCK_SIZE]))
         for image in request.prompt.images_in(start, start + BLOCK_SIZE):
             digest.update(image.key + image.start.to_bytes(4, "little"))

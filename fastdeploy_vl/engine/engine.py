@@ -1,123 +1,170 @@
-"""The thread that schedules and runs all requests."""
+"""The engine's whole interface: `prepare` a prompt, and `submit` it. Any thread may use it."""
 
-import contextlib
-import logging
-import queue
-import threading
-from collections.abc import Iterable, Iterator
-from typing import Any
+import gc
+import itertools
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import paddle
+import numpy as np
 
-from fastdeploy_vl.core.errors import FastDeployVLError, InputError
-from fastdeploy_vl.engine.memory import CachePlan
-from fastdeploy_vl.engine.request import Request
-from fastdeploy_vl.engine.runner import Runner
+from fastdeploy_vl.checkpoint.identity import encoder_identity, model_identity
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.errors import CheckpointError, InputError
+from fastdeploy_vl.core.params import SamplingParams
+from fastdeploy_vl.core.reply import Piece
+from fastdeploy_vl.core.runtime import collection_paused, release_free_memory
+from fastdeploy_vl.core.validation import brief, whole_number
+from fastdeploy_vl.engine.blocks import BlockManager
+from fastdeploy_vl.engine.loop import Loop
+from fastdeploy_vl.engine.memory import plan_memory
+from fastdeploy_vl.engine.options import EngineOptions
+from fastdeploy_vl.engine.request import Job, Output, Request
 from fastdeploy_vl.engine.scheduler import Scheduler
-from fastdeploy_vl.engine.tasks import Encoding
+from fastdeploy_vl.engine.tasks import Encoding, Generation, ReplyPlan, Scoring
+from fastdeploy_vl.inputs.builder import Caller, Overrides, PromptBuilder
+from fastdeploy_vl.inputs.embedding import ImageEmbedding
+from fastdeploy_vl.inputs.messages import Messages
+from fastdeploy_vl.inputs.prompt import Prompt
+from fastdeploy_vl.layers.loading import check_tensors, expected_shapes, load_weights
+from fastdeploy_vl.layers.placement import choose_placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
-from fastdeploy_vl.ops import native
+from fastdeploy_vl.models.registry import open_family
 
-logger = logging.getLogger(__name__)
+__all__ = ["Engine", "EngineOptions", "Job", "Usage"]
+
+_IMAGES_AT_ONCE = 8  # in `encode`: bounds the files that are held
+
+
+class Usage(NamedTuple):
+    running: int  # requests that hold blocks
+    waiting: int
+    blocks: int
+    free_blocks: int
+    preemptions: int
 
 
 class Engine:
-    """`submit` and `close` may be called, and `stopped` read, from any thread."""
-
-    def __init__(self, model: EmbeddedModel, plan: CachePlan, scheduler: Scheduler, threads: int) -> None:
-        self.scheduler = scheduler
-        self._inbox: queue.SimpleQueue[Request[Any] | None] = queue.SimpleQueue()  # None only wakes
-        self._encodings: list[Encoding] = []  # they need no cache, so they bypass the scheduler
-        self.stopped = ""  # why, once it has
-        self._thread = threading.Thread(
-            target=self._serve, args=(model, plan, threads), name="engine", daemon=True
-        )
-        self._thread.start()
-
-    def submit(self, request: Request[Any]) -> None:
-        self._check_running()
-        self._inbox.put(request)
-        self._check_running()  # the thread may just have emptied the inbox for the last time
-
-    def close(self) -> None:
-        """Fails the requests that are still open, and frees the model."""
-        self.stopped = self.stopped or "the predictor is closed"
-        for request in [*self.scheduler.running, *self._encodings]:
-            request.fail(self.stopped)  # now, to cut short an image's encoding
-        self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-
-    def _check_running(self) -> None:
-        if not self._thread.is_alive() or self.stopped:
-            raise FastDeployVLError(
-                self.stopped or "a predictor does not survive a fork: make one in each process"
+    @collection_paused()
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
+        family = open_family(model)
+        self.processor, tensors = family.processor(), family.tensors()
+        self.image_options = self.processor.options.overridden(options.mm_processor_kwargs)
+        checkpoint, stored = family.checkpoint, family.checkpoint.quantization
+        if stored and options.quantization not in (None, stored):
+            raise InputError(
+                f"{model} is already quantized to {stored}: for {options.quantization}, use the original"
             )
+        scheme = stored or options.quantization
+        network = EmbeddedModel(family, choose_placement(options.device, options.dtype, tensors), scheme)
+        check_tensors(network, tensors)  # first, or a wrong size in config.json would read as short memory
+        plan = plan_memory(network, options)
+        self.identity = model_identity(checkpoint, scheme)
+        self._encoder = encoder_identity(
+            checkpoint, {name: tensors[name] for name in expected_shapes(network.image_encoder)}
+        )
+        load_weights(network, tensors)
+        self.fingerprint_v1 = network.image_encoder.fingerprint_v1()
+        gc.collect(1)  # errors that the hub's client caught leave young cycles, which hold the model
+        release_free_memory()  # parsing the tokenizer leaves tens of megabytes
 
-    def _serve(self, model: EmbeddedModel, plan: CachePlan, threads: int) -> None:
-        scheduler = self.scheduler
+        self.model_type: str = checkpoint.config["model_type"]
+        self.max_model_len, self.max_num_seqs = plan.context, options.max_num_seqs
+        self._vocab_size = family.decoder.vocab_size
+        encoders = self._encoder, self.fingerprint_v1
+        self._prompts = PromptBuilder(self.processor, self.image_options, plan.context, Caller(), encoders)
+        blocks = BlockManager(plan.blocks, prefix_caching=options.enable_prefix_caching)
+        scheduler = Scheduler(blocks, options.max_num_seqs, plan.step_tokens)
+        self._loop = Loop(network, plan, scheduler, options.num_threads or host.usable_cores())
+        self.close = weakref.finalize(self, self._loop.close)  # open jobs fail, and the model is freed
+
+    @property
+    def stopped(self) -> str:
+        """Why, once it has."""
+        return self._loop.stopped
+
+    def usage(self) -> Usage:
+        scheduler = self._loop.scheduler
+        counts = len(scheduler.running), len(scheduler.waiting), scheduler.blocks.count, scheduler.blocks.free
+        return Usage(*counts, scheduler.preemptions)
+
+    def prepare(
+        self, messages: Messages, overrides: Overrides = None, caller: Caller | None = None
+    ) -> Prompt:
+        """Checks a prompt's cost, from its text and its images' headers."""
+        return replace(self._prompts, caller=caller or Caller()).overridden(overrides).from_messages(messages)
+
+    def prepare_formatted(
+        self, prompt: str | Sequence[int], images: Sequence[Any], overrides: Overrides
+    ) -> Prompt:
+        """The same for text in the model's format, or token ids."""
+        builder = self._prompts.overridden(overrides)
+        if isinstance(prompt, str):
+            return builder.from_text([prompt], images)
+        return builder.from_ids(self._token_ids("prompt", prompt), images)
+
+    def check_images(self, prompt: Prompt, job: Job[Any] | None = None) -> None:
+        """Decodes those that are new, until `job` is cancelled. Submitting a prompt does this too."""
+        for image in prompt.images:
+            if image.pending and image.key not in self._loop.encoded:
+                image.pending.check(lambda: job is not None and job.failed)
+
+    def submit(
+        self, prompt: Prompt, params: SamplingParams, choices: int = 1, job: Job[Piece] | None = None
+    ) -> Job[Piece]:
+        """Waits for the schema and the images. A caller that may leave meanwhile brings its own `job`."""
+        job, plan = (
+            job or Job(),
+            ReplyPlan(params, choices, self.processor, self.max_model_len, self._vocab_size),
+        )
+        self._queue([Generation(prompt, job, plan, choice) for choice in range(choices)])
+        return job
+
+    def score(self, prompt: Prompt, token_ids: Sequence[int]) -> list[float]:
+        """Waits for the log-probability of each token, taken as the reply."""
+        targets = self._token_ids("token_ids", token_ids)
+        if (length := len(prompt.token_ids) + len(targets)) > self.max_model_len:
+            raise self._too_long("the prompt with token_ids", length)
+        return self._result(Scoring(prompt, targets)) if targets else []
+
+    def encode(self, images: Sequence[Any], overrides: Overrides) -> list[ImageEmbedding]:
+        """Waits for an embedding of each."""
+        builder, embeddings = self._prompts.overridden(overrides), []
+        for first in range(0, len(images), _IMAGES_AT_ONCE):
+            numbered = enumerate(images[first : first + _IMAGES_AT_ONCE], first + 1)
+            forms = [builder.without_prompt(image, f"image {number}") for number, image in numbered]
+            features = iter(self._result(Encoding(Prompt([], tuple(itertools.chain(*forms))), Job())))
+            for own in forms:
+                embeddings.append(
+                    ImageEmbedding.of([(next(features), f.expansion) for f in own], self._encoder)
+                )
+        return embeddings
+
+    def _queue(self, requests: Sequence[Request[Any]]) -> None:
+        prompt = requests[0].prompt
+        if (largest := max(prompt.token_ids, default=0)) >= self._vocab_size:  # the kernels trust ids
+            raise CheckpointError(
+                f"the tokenizer gave id {largest}, but the model has {self._vocab_size} embeddings"
+            )
+        self.check_images(prompt, requests[0].job)
+        self._loop.submit(requests)
+
+    def _result(self, request: Request[Output]) -> Output:
         try:
-            paddle.set_device(model.placement.device)
-            native.set_threads(threads)
-            runner = Runner(model, plan)
-            with paddle.no_grad():
-                while not self.stopped:
-                    self._collect(wait=not (scheduler.running or scheduler.waiting or self._encodings))
-                    self._encode(runner)
-                    self._step(runner)
-                    scheduler.retire()
-        except BaseException as error:
-            self.stopped = f"the engine stopped: {error!r}"
-            raise
+            self._queue([request])
+            return request.job.receive()[1]
         finally:
-            self._collect(wait=False)
-            for request in (*scheduler.running, *scheduler.waiting, *self._encodings):
-                request.fail(self.stopped)
-            scheduler.retire()
+            request.job.cancel()
 
-    def _collect(self, *, wait: bool) -> None:
-        while wait or not self._inbox.empty():
-            request, wait = self._inbox.get(), False
-            if isinstance(request, Encoding):
-                self._encodings.append(request)
-            elif request:
-                self.scheduler.waiting.append(request)
+    def _token_ids(self, name: str, ids: object) -> list[int]:
+        ids = ids.tolist() if isinstance(ids, np.ndarray) else ids
+        if not isinstance(ids, list | tuple | range):
+            raise InputError(f"{name} must be a list of token ids, not {brief(ids)}")
+        if len(ids) > self.max_model_len:
+            raise self._too_long(name, len(ids))
+        return [whole_number(f"each token id of {name}", token, 0, self._vocab_size - 1) for token in ids]
 
-    def _encode(self, runner: Runner) -> None:
-        """One between two steps, so that replies keep coming."""
-        for request in self._encodings[:1]:
-            with _failing([request]):
-                runner.images.provide(request.features, request.prompt.images, request.is_finished)
-                request.deliver()
-            self._encodings.remove(request)
-
-    def _step(self, runner: Runner) -> None:
-        chunks = self.scheduler.schedule()
-        for request, start, end in chunks:
-            if images := request.prompt.images_in(start, end):
-                with _failing([request]):
-                    runner.images.provide(request.features, images, request.is_finished)
-        if not (chunks := [chunk for chunk in chunks if not chunk.request.finished]):
-            return
-        with _failing(chunk.request for chunk in chunks):
-            rows = iter(runner.run(chunks))
-            for chunk in chunks:
-                request, own_rows = chunk.request, [next(rows) for _ in range(chunk.logit_count)]
-                self.scheduler.blocks.mark_computed(request, chunk.end)
-                with _failing([request]):
-                    for logits in own_rows:
-                        request.accept(logits)
-                        request.next_logits += 1
-
-
-@contextlib.contextmanager
-def _failing(requests: Iterable[Request[Any]]) -> Iterator[None]:
-    """An error ends these requests, and no others."""
-    try:
-        yield
-    except Exception as error:
-        # Callers get only the message, since the traceback would keep the weights alive.
-        logger.debug("A request failed", exc_info=True)
-        reason = str(error) if isinstance(error, FastDeployVLError) else f"the model failed: {error!r}"
-        for request in requests:
-            request.fail(reason, InputError if isinstance(error, InputError) else FastDeployVLError)
+    def _too_long(self, subject: str, tokens: int) -> InputError:
+        return InputError(f"{subject} is too long: {tokens} tokens, in a context of {self.max_model_len}")

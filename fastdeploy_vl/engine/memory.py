@@ -8,6 +8,7 @@ import paddle
 
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.engine.options import EngineOptions
 from fastdeploy_vl.layers.attention import cache_block_shapes
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.layers.loading import weight_bytes
@@ -23,22 +24,14 @@ _CPU_CACHE_BYTES = 2 << 30  # the default's ceiling, as a CPU's memory is shared
 
 
 @dataclass(frozen=True)
-class Limits:
-    """The predictor's options of the same names."""
-
-    max_model_len: int | None
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    kv_cache_bytes: int | None
-
-
-@dataclass(frozen=True)
-class CachePlan:
+class MemoryPlan:
     context: int
     blocks: int  # at least one context's worth
+    step_slots: int  # the most requests in a step
+    step_tokens: int
 
 
-def plan_cache(model: EmbeddedModel, limits: Limits) -> CachePlan:
+def plan_memory(model: EmbeddedModel, limits: EngineOptions) -> MemoryPlan:
     config, placement = model.config, model.placement
     block_bytes = (
         config.layers * sum(map(math.prod, cache_block_shapes(config.attention))) * placement.cache.itemsize
@@ -68,10 +61,10 @@ def plan_cache(model: EmbeddedModel, limits: Limits) -> CachePlan:
             f"The weights need {_size(weights)}, the KV cache {_size(cache)} and working space "
             f"{_size(working)}, but {_size(available)} is available; free some, or {hint}"
         )
-    return CachePlan(context, cache // block_bytes)
+    return MemoryPlan(context, cache // block_bytes, min(limits.max_num_seqs, tokens), tokens)
 
 
-def _context(config: DecoderConfig, limits: Limits, block_bytes: int) -> int:
+def _context(config: DecoderConfig, limits: EngineOptions, block_bytes: int) -> int:
     """The model's own unless told otherwise, or unless the given cache is smaller than that."""
     context = limits.max_model_len or config.context
     if context > config.context:

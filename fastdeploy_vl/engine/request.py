@@ -1,65 +1,97 @@
-"""A request as the scheduler sees it."""
+"""A job as its caller sees it, and each of its requests as the scheduler does."""
 
+import contextlib
+import logging
 import queue
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.inputs.prompt import Prompt
+from fastdeploy_vl.ops.sampling import RowSettings
 
+logger = logging.getLogger(__name__)
 Output = TypeVar("Output")
 
 
-class Request(Generic[Output]):
-    """Only `fail`, `cancel`, `receive` and `received` may be called from outside the engine's thread."""
+class Job(Generic[Output]):
+    """The handle on submitted work, for any thread. Outputs come with the number of their choice."""
 
-    def __init__(self, prompt: Prompt) -> None:
-        self.prompt = prompt
-        self.token_ids = list(prompt.token_ids)  # all that the model is to read
-        self.next_logits = len(prompt.token_ids) - 1  # the position whose logits `accept` wants next
-        self.finished = False  # once set, it stays set
-        self.queued_at = time.perf_counter()
+    def __init__(self, listener: Callable[[bool], object] = bool) -> None:
+        """`listener` is told of each output, and whether it is a choice's last."""
+        self.failed = False  # or cancelled
+        self._listener = listener
+        self._outputs: queue.SimpleQueue[tuple[int, Output] | FastDeployVLError] = queue.SimpleQueue()
 
-        self.num_computed = 0  # tokens whose keys and values are in `blocks`
-        self.num_cached: int | None = None  # of those, how many the prefix cache supplied at the start
-        self.blocks: list[int] = []
-        self.block_hashes: list[bytes] = []
-        self.features: dict[bytes, Any] = {}  # by image key, until the image's last row has been read
-        self._outputs: queue.SimpleQueue[Output | FastDeployVLError] = queue.SimpleQueue()
-        self.listener: Callable[[bool], object] = bool  # told of each output, and whether it is the last
-
-    def accept(self, logits: Array) -> None:
-        """Takes the logits at `next_logits`; may extend `token_ids`, emit output, and finish."""
-        raise NotImplementedError
-
-    def is_finished(self) -> bool:
-        return self.finished
-
-    def emit(self, output: Output) -> None:
-        self._outputs.put(output)
-        self.listener(self.finished)
-
-    def fail(self, reason: str, kind: type[FastDeployVLError] = FastDeployVLError) -> None:
-        self.finished = True
-        self._outputs.put(kind(reason))
-        self.listener(True)
-
-    def cancel(self) -> None:
-        self.fail("the request was cancelled")
-
-    def receive(self) -> Output:
+    def receive(self) -> tuple[int, Output]:
         """Waits for the next output."""
         output = self._outputs.get()
         if isinstance(output, FastDeployVLError):
             raise type(output)(*output.args)  # a new one: this frame would keep the old one in a cycle
         return output
 
-    def received(self) -> Iterator[Output]:
+    def received(self) -> Iterator[tuple[int, Output]]:
         """The outputs that are there already."""
         while not self._outputs.empty():
             yield self.receive()
+
+    def cancel(self) -> None:
+        self.fail("the request was cancelled")
+
+    def fail(self, reason: str, kind: type[FastDeployVLError] = FastDeployVLError) -> None:
+        self.failed = True
+        self.put(kind(reason), last=True)
+
+    def put(self, output: tuple[int, Output] | FastDeployVLError, *, last: bool) -> None:
+        self._outputs.put(output)
+        self._listener(last)
+
+
+class Draw(NamedTuple):
+    """What a request wants of one row of logits."""
+
+    settings: RowSettings
+    adjustments: Array | None = None  # of `ops.sampling.ADJUSTMENT`
+    allowed: Array | None = None  # for each token
+
+
+class Sample(NamedTuple):
+    """The draw's token and then the best ones, as many as it asked for."""
+
+    ids: list[int]
+    logprobs: list[float]
+
+
+class Request(Generic[Output]):
+    """One sequence. It belongs to the engine's thread."""
+
+    def __init__(self, prompt: Prompt, job: Job[Output]) -> None:
+        self.prompt, self.job = prompt, job
+        self.token_ids = list(prompt.token_ids)  # all that the model is to read
+        self.next_logits = len(prompt.token_ids) - 1  # the position whose sample `accept` wants next
+        self.answered = False
+        self.queued_at = 0.0
+
+        self.num_computed = 0  # tokens whose keys and values are in `blocks`
+        self.num_cached: int | None = None  # of those, how many the prefix cache supplied at the start
+        self.blocks: list[int] = []
+        self.block_hashes: list[bytes] = []
+        self.features: dict[bytes, Any] = {}  # by image key, until the image's last row has been read
+        self.encoding_seconds = 0.0
+
+    @property
+    def finished(self) -> bool:
+        """Once it is, it stays so."""
+        return self.answered or self.job.failed
+
+    def draws(self, count: int) -> list[Draw]:
+        """For the logits from `next_logits` on."""
+        raise NotImplementedError
+
+    def accept(self, sample: Sample) -> None:
+        """May extend `token_ids`, put output, and finish."""
+        raise NotImplementedError
 
 
 class Chunk(NamedTuple):
@@ -77,3 +109,16 @@ class Chunk(NamedTuple):
     def logit_count(self) -> int:
         """For how many of its last tokens the request wants logits."""
         return max(self.end - self.request.next_logits, 0)
+
+
+@contextlib.contextmanager
+def failing(requests: Iterable[Request[Any]], caught: type[BaseException] = Exception) -> Iterator[None]:
+    """An error ends these requests' jobs, and no others."""
+    try:
+        yield
+    except caught as error:
+        # Callers get only the message, since the traceback would keep the weights alive.
+        logger.debug("A request failed", exc_info=True)
+        reason = str(error) if isinstance(error, FastDeployVLError) else f"the model failed: {error!r}"
+        for request in requests:
+            request.job.fail(reason, InputError if isinstance(error, InputError) else FastDeployVLError)

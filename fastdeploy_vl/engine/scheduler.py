@@ -1,12 +1,22 @@
 """Decides which tokens each step computes. First come, first served; it touches no tensor."""
 
+import itertools
+import math
 from collections import deque
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 from fastdeploy_vl.engine.blocks import BlockManager
 from fastdeploy_vl.engine.request import Chunk, Request
+from fastdeploy_vl.inputs.prompt import PromptImage
+from fastdeploy_vl.ops.step import BLOCK_SIZE
 
 MAX_LOGIT_ROWS = 64  # per request and step: scoring wants a vocabulary-wide row for every token
+# While others stream, a chunk of an image's prompt may take this share of the time that its encoding took.
+_PAUSE_SHARE = 1 / 20
+_LEAST_CHUNK = 96  # tokens; fewer would wait for memory
+
+HasFeatures: TypeAlias = Callable[[Request[Any], list[PromptImage]], bool]
 
 
 class Scheduler:
@@ -16,6 +26,7 @@ class Scheduler:
         self.waiting: deque[Request[Any]] = deque()
         self.running: list[Request[Any]] = []  # oldest first
         self.preemptions = 0
+        self.seconds_per_token = math.inf  # in the latest step that read a prompt
 
     def retire(self) -> None:
         """Drops the requests that are over, and frees their blocks."""
@@ -24,17 +35,21 @@ class Scheduler:
             self.blocks.release(request)
         self.waiting = deque(request for request in self.waiting if not request.finished)
 
-    def schedule(self) -> list[Chunk]:
-        """Never empty while there are requests, given that each fits the cache alone."""
+    def schedule(self, has_features: HasFeatures) -> list[Chunk]:
+        """Empty only if all requests wait for features, given that each fits the cache alone."""
         self._make_room()
+        streaming = any(len(request.token_ids) > len(request.prompt.token_ids) for request in self.running)
         chunks: list[Chunk] = []
         budget = self._token_budget
-        while budget and (len(chunks) < len(self.running) or self._admit(chunks)):
-            request = self.running[len(chunks)]
-            start = request.num_computed
-            end = min(len(request.token_ids), start + budget, request.next_logits + MAX_LOGIT_ROWS)
+        for request in itertools.chain(self.running[:], self._admissions(chunks, has_features)):
+            start, most = request.num_computed, budget
+            if streaming and request.encoding_seconds:
+                affordable = request.encoding_seconds * _PAUSE_SHARE / self.seconds_per_token
+                most = min(most, max(int(affordable), _LEAST_CHUNK))
+            end = min(len(request.token_ids), start + most, request.next_logits + MAX_LOGIT_ROWS)
             chunks.append(Chunk(request, start, end))
-            budget -= end - start
+            if not (budget := budget - (end - start)):
+                break
         return chunks
 
     def _make_room(self) -> None:
@@ -49,16 +64,21 @@ class Scheduler:
             self.waiting.appendleft(youngest)
             self.preemptions += 1
 
-    def _admit(self, chunks: list[Chunk]) -> bool:
-        if not self.waiting or len(self.running) >= self._max_num_seqs:
-            return False
-        # One request's images per step: its first token does not wait for the others' towers, and
-        # those with the same image then find it in the prefix cache.
-        if self.waiting[0].prompt.images and any(r.prompt.images_in(start, end) for r, start, end in chunks):
-            return False
-        if not self.blocks.admit(request := self.waiting[0]):
-            return False
-        if request.num_cached is None:
-            request.num_cached = request.num_computed
-        self.running.append(self.waiting.popleft())
-        return True
+    def _admissions(self, chunks: list[Chunk], has_features: HasFeatures) -> Iterator[Request[Any]]:
+        """A request that waits for its images keeps its place, while later ones take the other places."""
+        for request in list(itertools.islice(self.waiting, self._max_num_seqs - len(self.running))):
+            # One request's images at a time: those with the same image then find it in the prefix cache.
+            if request.prompt.images and any(r.prompt.images_in(start, end) for r, start, end in chunks):
+                continue
+            hits = self.blocks.cached_blocks(request)
+            if not has_features(
+                request, request.prompt.images_in(len(hits) * BLOCK_SIZE, len(request.token_ids))
+            ):
+                continue
+            if not self.blocks.admit(request, hits):
+                return
+            if request.num_cached is None:
+                request.num_cached = request.num_computed
+            self.waiting.remove(request)
+            self.running.append(request)
+            yield request

@@ -1,71 +1,92 @@
 """What a request can ask for: a reply, the likelihood of a given one, or images' features."""
 
+import random
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fastdeploy_vl.core.arrays import to_array
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.core.params import SamplingParams, json_schema
+from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import FinishReason, Piece, Reply, Timings
+from fastdeploy_vl.core.schemas import json_schema
 from fastdeploy_vl.decoding.grammar import Grammar, schema_grammar
 from fastdeploy_vl.decoding.text import TextStream
-from fastdeploy_vl.engine.request import Request
-from fastdeploy_vl.engine.sampler import Sampler, best_entries, log_softmax
+from fastdeploy_vl.engine.request import Draw, Job, Request, Sample
 from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.inputs.prompt import Prompt
+from fastdeploy_vl.ops.sampling import ADJUSTMENT, RowSettings
+
+
+class ReplyPlan:
+    """What a job's choices share. Making it compiles the schema, so do that on the caller's thread."""
+
+    def __init__(
+        self, params: SamplingParams, choices: int, processor: Processor[Any], context: int, vocab_size: int
+    ) -> None:
+        self.params, self.context, self.vocab_size = params, context, vocab_size
+        self.processor, self.hidden_ids = processor, processor.hidden_ids(params.skip_special_tokens)
+        self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else processor.stop_ids)}
+        schema = json_schema(params.response_format)
+        self.grammar = None if schema is None else Grammar(schema_grammar(schema), processor, self.hidden_ids)
+        self.settings = RowSettings(
+            params.effective_temperature(choices),
+            params.top_p or 1,
+            params.min_p or 0,
+            params.top_k if params.top_k and 0 < params.top_k < vocab_size else 0,
+            top=-1 if params.logprobs is None else min(params.logprobs, vocab_size),
+        )
 
 
 class Generation(Request[Piece]):
-    """Emits a piece per token."""
+    """Puts a piece per token. It has random numbers of its own, so other requests cannot affect its draws."""
 
-    def __init__(
-        self, prompt: Prompt, params: SamplingParams, processor: Processor[Any], context: int
-    ) -> None:
-        super().__init__(prompt)
-        self._top = params.logprobs
-        self._max_length = min(context, len(prompt.token_ids) + (params.max_tokens or context))
-        self._stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else processor.stop_ids)}
-        self._hidden_ids = processor.hidden_ids(params.skip_special_tokens)
-        schema = json_schema(params.response_format)
-        self._grammar = (
-            None if schema is None else Grammar(schema_grammar(schema), processor, self._hidden_ids)
-        )
-        self._sampler = Sampler(params, prompt.token_ids)
-        self._text = TextStream(processor.tokenizer.decode, params.stop or ())
+    def __init__(self, prompt: Prompt, job: Job[Piece], plan: ReplyPlan, choice: int) -> None:
+        super().__init__(prompt, job)
+        params, self._plan, self._choice = plan.params, plan, choice
+        self._max_length = min(plan.context, len(prompt.token_ids) + (params.max_tokens or plan.context))
+        self._grammar = plan.grammar and plan.grammar.copy()
+        self._random = random.Random(None if params.seed is None else (params.seed + choice) % 2**64)
+        # Of the tokens that a penalty applies to: how often the reply has each.
+        self._counts = Counter(dict.fromkeys(prompt.token_ids if params.repetition_penalty != 1 else (), 0))
+        self._text = TextStream(plan.processor.tokenizer.decode, params.stop or ())
         self._logprobs: list[dict[int, float]] = []
         self._token_logprobs: list[float] = []
         self._first_token = 0.0
 
-    def accept(self, logits: Array) -> None:
-        token = self._sampler.sample(logits, self._grammar.allowed(len(logits)) if self._grammar else None)
-        self.token_ids.append(token)
-        self._first_token = self._first_token or time.perf_counter() - self.queued_at
-        if self._top is not None:
-            logprobs = log_softmax(logits)
-            self._logprobs.append(best_entries(logprobs, self._top))
-            self._token_logprobs.append(float(logprobs[token]))
-
-        is_stop = token in self._stop_ids
-        text = "" if is_stop or token in self._hidden_ids else self._text.add(token)
-        if not (is_stop or self._text.stopped or len(self.token_ids) >= self._max_length):
-            if self._grammar:
-                self._grammar.advance(token)
-            return self._emit_piece(text)
-        self.finished = True
-        text += self._text.flush()
-        return self._emit_piece(text, self._reply("stop" if is_stop or self._text.stopped else "length"))
-
-    def _emit_piece(self, text: str, reply: Reply | None = None) -> None:
-        self.emit(
-            Piece(
-                text,
-                self.token_ids[-1:],
-                reply,
-                self._logprobs[-1:] or None,
-                self._token_logprobs[-1:] or None,
+    def draws(self, count: int) -> list[Draw]:
+        params, settings, adjustments = self._plan.params, self._plan.settings, None
+        if params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty:
+            adjustments, uses = (
+                np.empty(len(self._counts), ADJUSTMENT),
+                np.fromiter(self._counts.values(), int),
             )
-        )
+            adjustments["token"], adjustments["penalty"] = list(self._counts), params.repetition_penalty
+            adjustments["bias"] = -params.frequency_penalty * uses - params.presence_penalty * (uses > 0)
+        if settings.temperature:
+            settings = settings._replace(key=self._random.getrandbits(64))
+        allowed = self._grammar.allowed(self._plan.vocab_size) if self._grammar else None
+        return [Draw(settings, adjustments, allowed)]
+
+    def accept(self, sample: Sample) -> None:
+        self.token_ids.append(token := sample.ids[0])
+        self._counts[token] += 1
+        self._first_token = self._first_token or time.perf_counter() - self.queued_at
+        if sample.logprobs:
+            self._logprobs.append(dict(zip(sample.ids[1:], sample.logprobs[1:], strict=True)))
+            self._token_logprobs.append(sample.logprobs[0])
+        is_stop, reply = token in self._plan.stop_ids, None
+        text = "" if is_stop or token in self._plan.hidden_ids else self._text.add(token)
+        if is_stop or self._text.stopped or len(self.token_ids) >= self._max_length:
+            text += self._text.flush()
+            self.answered, reply = True, self._reply("stop" if is_stop or self._text.stopped else "length")
+        elif self._grammar:
+            self._grammar.advance(token)
+        piece = Piece(text, [token], reply, self._logprobs[-1:] or None, self._token_logprobs[-1:] or None)
+        self.job.put((self._choice, piece), last=self.answered)
 
     def _reply(self, finish_reason: FinishReason) -> Reply:
         return Reply(
@@ -73,32 +94,37 @@ class Generation(Request[Piece]):
             token_ids=self.token_ids[len(self.prompt.token_ids) :],
             prompt_token_ids=self.prompt.token_ids,
             finish_reason=finish_reason,
-            logprobs=None if self._top is None else self._logprobs,
-            token_logprobs=None if self._top is None else self._token_logprobs,
+            logprobs=self._logprobs or None,
+            token_logprobs=self._token_logprobs or None,
             num_cached_tokens=self.num_cached or 0,
             timings=Timings(self._first_token, time.perf_counter() - self.queued_at),
         )
 
 
 class Scoring(Request[list[float]]):
-    """Emits, once, the log-probability of each target token."""
+    """Puts, once, the log-probability of each target token."""
 
     def __init__(self, prompt: Prompt, targets: Sequence[int]) -> None:
-        super().__init__(prompt)
+        super().__init__(prompt, Job())
         self.token_ids += targets[:-1]
         self._targets = targets
         self._scores: list[float] = []
 
-    def accept(self, logits: Array) -> None:
-        self._scores.append(float(log_softmax(logits)[self._targets[len(self._scores)]]))
+    def draws(self, count: int) -> list[Draw]:
+        done = len(self._scores)
+        return [Draw(RowSettings(forced=token, top=0)) for token in self._targets[done : done + count]]
+
+    def accept(self, sample: Sample) -> None:
+        self._scores.append(sample.logprobs[0])
         if len(self._scores) == len(self._targets):
-            self.finished = True
-            self.emit(self._scores)
+            self.answered = True
+            self.job.put((0, self._scores), last=True)
 
 
 class Encoding(Request[list[Array]]):
-    """Emits, once, the float32 features of each of its prompt's images. The decoder never sees it."""
+    """Puts, once, the float32 features of each of its prompt's images. The decoder never sees it."""
 
     def deliver(self) -> None:
-        self.finished = True
-        self.emit([to_array(self.features[image.key].astype("float32")) for image in self.prompt.images])
+        features = [to_array(self.features[image.key].astype("float32")) for image in self.prompt.images]
+        self.answered = True
+        self.job.put((0, features), last=True)

@@ -1,6 +1,6 @@
-"""An image that has been encoded ahead of time."""
+"""An image that has been encoded ahead of time. Users' pickles name this module and these classes."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,24 +26,28 @@ class ImageEmbedding:
     features: Array = field(repr=False)  # float32 [rows, hidden]
     _expansion: Expansion = field(repr=False)
     _shape: tuple[int, ...]  # that `features` had when they were made
-    _encoder: bytes = field(repr=False)  # a fingerprint of the weights that made it
-    _crowded: "ImageEmbedding | None" = field(default=None, repr=False)  # see `Processor.crowd`
+    _encoder: bytes = field(repr=False)  # names the weights that made it
+    _among_many: "ImageEmbedding | None" = field(default=None, repr=False)  # see `Processor.many_images`
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of version 1 have another name for the last field."""
+        vars(self).update({name.replace("_crowded", "_among_many"): value for name, value in state.items()})
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.features, dtype) if copy else np.asarray(self.features, dtype)
 
     @classmethod
     def of(cls, forms: Sequence[tuple[Array, Expansion]], encoder: bytes) -> "ImageEmbedding":
-        """From an image's features and expansion alone, followed by those in a crowd if they differ."""
-        (features, expansion), *crowded = forms
-        return cls(
-            features, expansion, features.shape, encoder, cls.of(crowded, encoder) if crowded else None
-        )
+        """From an image's features and expansion, followed by those among many images if they differ."""
+        (features, expansion), *rest = forms
+        return cls(features, expansion, features.shape, encoder, cls.of(rest, encoder) if rest else None)
 
-    def checked_features(self, label: str, encoder: bytes) -> Array:
-        """A copy, which the caller can no longer change."""
-        if self._encoder != encoder:
-            raise InputError(f"{label}: this embedding was made by another model")
+    def checked(self, label: str, encoders: Container[bytes], *, many: bool) -> tuple[Array, Expansion]:
+        """The features are a copy, which the caller can no longer change."""
+        if many and self._among_many:
+            return self._among_many.checked(label, encoders, many=False)
+        if self._encoder not in encoders:
+            raise InputError(f"{label}: this embedding was made by another model, or with other weights")
         features = self.features
         if (
             not isinstance(features, np.ndarray)
@@ -55,4 +59,4 @@ class ImageEmbedding:
             features = features.astype(FLOAT32)
         if not np.isfinite(features).all():
             raise InputError(f"{label}: the embedding's features hold NaN or infinity as float32")
-        return features
+        return features, self._expansion

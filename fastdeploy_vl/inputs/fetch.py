@@ -1,23 +1,24 @@
 """The bytes behind an image's path or URL."""
 
+import asyncio
 import base64
 import binascii
 import contextlib
-import http.client
+import functools
 import os
-import socket
-import threading
+import ssl
 import urllib.parse
-import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from time import monotonic
-from typing import IO, Any
 
 from fastdeploy_vl.core.errors import InputError
 
 MAX_IMAGE_BYTES = 512 << 20
 DOWNLOAD_SECONDS = 60
+_MAX_REDIRECTS = 10
+
+system_certificates = functools.cache(ssl.create_default_context)  # httpx would trust only its own list
 
 
 def fetch(
@@ -35,7 +36,10 @@ def fetch(
         if scheme == "data":
             return _decode_data_url(str(location))
         if scheme in ("http", "https"):
-            return _download(str(location), check_url, download_bytes)
+            # Only a coroutine can be given a deadline. It gets a thread, since this one may run a loop.
+            download = asyncio.wait_for(_download(str(location), check_url, download_bytes), DOWNLOAD_SECONDS)
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(asyncio.run, download).result()
         if scheme == "file":
             location = _file_url_path(str(location))
         elif scheme and "://" in str(location):
@@ -45,7 +49,9 @@ def fetch(
         return (read_file or _read_file)(os.fspath(location))
     except InputError:
         raise
-    except (OSError, ValueError, http.client.HTTPException) as error:
+    except asyncio.TimeoutError:
+        raise InputError(f"the download took more than {DOWNLOAD_SECONDS} seconds") from None
+    except (OSError, ValueError) as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split())
         raise InputError(f"cannot be read: {cause}") from None
 
@@ -85,85 +91,27 @@ def _decode_data_url(url: str) -> bytes:
         raise InputError("the data: URL is not valid base64") from None
 
 
-class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
-    def __init__(self, check_url: Callable[[str], None], deadline: float) -> None:
-        self._check_url, self._deadline = check_url, deadline
+async def _download(url: str, check_url: Callable[[str], None], most: int | None) -> bytes:
+    import httpx  # slow to import
 
-    def redirect_request(
-        self, req: urllib.request.Request, fp: IO[bytes], code: int, msg: str, headers: Any, newurl: str
-    ) -> urllib.request.Request | None:
-        fp.close()  # or urllib reads the redirect's body, however long
-        _check_time(self._deadline)
-        self._check_url(newurl)
-        return super().redirect_request(req, fp, code, msg, headers, newurl)
-
-
-class _Watchdog(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
-    """Cuts its connections when time is up. A timeout alone starts anew with every byte."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._sockets: list[socket.socket] = []
-        self._expired = False
-        self._timer = threading.Timer(DOWNLOAD_SECONDS, self._cut)
-        self._timer.daemon = True
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        self._timer.start()
-        try:
-            yield
-        finally:
-            self._timer.cancel()
-            self._timer.join()
-            for own in self._sockets:
-                own.close()
-
-    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> Any:
-        def connection(*arguments: Any, **keywords: Any) -> Any:
-            made = http_class(*arguments, **keywords)
-            made._create_connection = self._connect
-            return made
-
-        return super().do_open(connection, req, **options)
-
-    def _connect(self, *arguments: Any) -> socket.socket:
-        made = socket.create_connection(*arguments)
-        self._sockets.append(made.dup())  # TLS takes the original over
-        if self._expired:
-            self._cut()
-        return made
-
-    def _cut(self) -> None:
-        self._expired = True
-        for own in self._sockets:
-            with contextlib.suppress(OSError):
-                own.shutdown(socket.SHUT_RDWR)
-
-
-def _check_time(deadline: float) -> None:
-    if monotonic() > deadline:
-        raise InputError(f"the download took more than {DOWNLOAD_SECONDS} seconds")
-
-
-def _download(url: str, check_url: Callable[[str], None], most: int | None) -> bytes:
-    quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
-    check_url(quoted)
-    request = urllib.request.Request(quoted, headers={"User-Agent": "fastdeploy-vl"})
-    deadline = monotonic() + DOWNLOAD_SECONDS
-    data = bytearray()
-    watchdog = _Watchdog()
-    opener = urllib.request.build_opener(_CheckedRedirects(check_url, deadline), watchdog)
+    headers = {"User-Agent": "fastdeploy-vl", "Accept-Encoding": "identity"}
     try:
-        with watchdog.watching(), opener.open(request, timeout=DOWNLOAD_SECONDS) as response:
-            promised = int(response.headers.get("Content-Length", 0))
-            check_size(promised, most)
-            while chunk := response.read1(1 << 20):
-                data += chunk
-                check_size(len(data), most)
-                _check_time(deadline)
-    finally:
-        _check_time(deadline)  # a cut connection looks like any other failure, or like the end
-    if len(data) < promised:
-        raise InputError(f"the download broke off after {len(data)} of {promised} bytes")
-    return bytes(data)
+        async with httpx.AsyncClient(headers=headers, timeout=None, verify=system_certificates()) as client:
+            request = client.build_request("GET", url)
+            for _ in range(_MAX_REDIRECTS):  # httpx would read a redirect's body, however long
+                check_url(str(request.url))
+                async with contextlib.aclosing(await client.send(request, stream=True)) as response:
+                    if response.next_request:
+                        request = response.next_request
+                        continue
+                    if not response.is_success:
+                        break
+                    check_size(int(response.headers.get("Content-Length", 0)), most)
+                    data = bytearray()
+                    async for chunk in response.aiter_raw():
+                        data += chunk
+                        check_size(len(data), most)
+                    return bytes(data)
+    except (httpx.HTTPError, httpx.InvalidURL, OverflowError) as error:
+        raise OSError(str(error) or type(error).__name__) from None
+    raise OSError(f"HTTP status {response.status_code} {response.reason_phrase}")

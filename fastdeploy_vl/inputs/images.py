@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.fetch import check_size, fetch
 
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image
+Size: TypeAlias = tuple[int, int]  # width, height
 
 MAX_IMAGE_PIXELS = 128_000_000
 MAX_IMAGE_SIDE = 1_000_000  # resizing takes tens of bytes per pixel of a side, however thin the image
@@ -21,6 +23,9 @@ MAX_IMAGE_SIDE = 1_000_000  # resizing takes tens of bytes per pixel of a side, 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "JPEG2000", "PPM")
 
 _JPEG2000_END = b"\xff\xd9"
+_PNG_HEADER_BYTES, _PNG_METADATA = 33, (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+_STRIP_PIXELS = 1 << 20
 _WHITE_IS_ZERO = 0  # in a TIFF; Pillow inverts such greys only up to 8 bits
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -33,31 +38,47 @@ _UPRIGHT = {
 }
 
 
-def load_image(
-    source: ImageSource, label: str = "the image", access: ImageAccess | None = None
-) -> Image.Image:
+def load_image(source: ImageSource, label: str = "the image") -> Image.Image:
     """A new image; of an animation or a multi-page file, the first frame. Errors begin with `label`."""
-    if isinstance(source, str | os.PathLike) and str(source)[:5].lower() != "data:":
-        label += f" ({brief(os.fspath(source))})"
-    try:
-        image = _open(source, access)
-        _check_pixels(image)
-        image.load()
-        turn = _UPRIGHT.get(_orientation(image))
-        rgb = _to_rgb(image)
-    except InputError as error:
-        raise InputError(f"{label}: {error}") from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InputError(f"{label}: too large: the limit is {MAX_IMAGE_PIXELS:,} pixels") from None
-    except Exception as error:  # decoders raise almost anything on damaged files
-        raise InputError(f"{label}: the file is truncated or damaged ({error})") from error
-    rgb.info = {}
-    return rgb if turn is None else rgb.transpose(turn)
+    return ImageFile(source, label).decode()
 
 
-def _open(source: ImageSource, access: ImageAccess | None) -> Image.Image:
-    if isinstance(source, Image.Image):
-        return source
+class ImageFile:
+    """An image whose bytes and header have been read, and no pixel. `size` is the upright one."""
+
+    def __init__(self, source: ImageSource, label: str, access: ImageAccess | None = None) -> None:
+        named = isinstance(source, str | os.PathLike) and str(source)[:5].lower() != "data:"
+        self._label = f"{label} ({brief(os.fspath(source))})" if named else label  # type: ignore[arg-type]
+        with self._explained():
+            self.content = source if isinstance(source, Image.Image) else _read(source, access)
+            image = _open(self.content)
+            _check_pixels(image)
+            if image is source:
+                image.load()
+            self._orientation = _orientation(image, self.content)
+        self.size: Size = (image.height, image.width) if self._orientation in _SIDEWAYS else image.size
+
+    def decode(self) -> Image.Image:
+        with self._explained():
+            image = _open(self.content)
+            image.load()
+            image = _to_rgb(image)
+        image.info = {}
+        return image.transpose(_UPRIGHT[self._orientation]) if self._orientation in _UPRIGHT else image
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self._label}: {error}") from None
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            raise InputError(f"{self._label}: too large: the limit is {MAX_IMAGE_PIXELS:,} pixels") from None
+        except Exception as error:  # decoders raise almost anything on damaged files
+            raise InputError(f"{self._label}: the file is truncated or damaged ({error})") from error
+
+
+def _read(source: object, access: ImageAccess | None) -> bytes:
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise InputError(f"must be a path, a URL, bytes or a PIL image, not {type(source).__name__}")
     read = access.fetch if access else fetch
@@ -65,6 +86,12 @@ def _open(source: ImageSource, access: ImageAccess | None) -> Image.Image:
     check_size(len(data))
     if not data:
         raise InputError("the file is empty")
+    return data
+
+
+def _open(data: bytes | Image.Image) -> Image.Image:
+    if isinstance(data, Image.Image):
+        return data
     Image.init()
     try:
         image = Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
@@ -95,12 +122,25 @@ def _check_pixels(image: Image.Image) -> None:
         raise InputError(f"empty: it has {width}x{height} pixels")
 
 
-def _orientation(image: Image.Image) -> int:
-    """Damaged EXIF data does not spoil the picture."""
+def _orientation(image: Image.Image, content: bytes | Image.Image) -> int:
+    """What remains to be turned: Pillow turns a TIFF itself. Damaged EXIF data does not spoil the picture."""
     try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+        if image.format == "PNG" and isinstance(content, bytes):
+            image = Image.open(io.BytesIO(_png_metadata(content)))
+            return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+        return 1 if image.format == "TIFF" else int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
         return 1
+
+
+def _png_metadata(data: bytes) -> bytes:
+    """The file without its pixels, which Pillow would decode to reach the metadata behind them."""
+    kept, start = [data[:_PNG_HEADER_BYTES]], _PNG_HEADER_BYTES
+    while start < len(data) and (kind := data[start + 4 : start + 8]) != b"IEND":
+        end = start + 12 + int.from_bytes(data[start : start + 4], "big")
+        kept += [data[start:end]] if kind in _PNG_METADATA else []
+        start = end
+    return b"".join([*kept, bytes(4), b"IDAT"])
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
@@ -113,19 +153,26 @@ def _to_rgb(image: Image.Image) -> Image.Image:
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     if not image.has_transparency_data:
         return image.convert("RGB")
-    rgba = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), rgba).convert("RGB")
+    rgb, lines = Image.new("RGB", image.size), max(_STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, lines):  # or there would be three more copies of it all
+        strip = image.crop((0, top, image.width, min(top + lines, image.height)))
+        rgba = (strip.convert("LA") if strip.mode == "La" else strip).convert("RGBA")
+        rgb.paste(
+            Image.alpha_composite(Image.new("RGBA", strip.size, "white"), rgba).convert("RGB"), (0, top)
+        )
+    return rgb
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow would clip deep greys instead of scaling them."""
-    values = np.asarray(image, dtype=np.float32)
+    values = np.array(image, dtype=np.float32)
     white = _white_level(image, float(values.max(initial=0, where=np.isfinite(values))))
-    grey = np.rint(np.nan_to_num(values).clip(0, white) * (255 / white)).astype(np.uint8)
+    clear = values == key if isinstance(key := image.info.get("transparency"), int) else False
+    np.fmin(np.fmax(values, 0, out=values), white, out=values)  # NaN becomes 0
+    grey = np.rint(np.multiply(values, 255 / white, out=values), out=values).astype(np.uint8)
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
         grey = 255 - grey
-    if isinstance(transparent := image.info.get("transparency"), int):
-        grey[values == transparent] = 255
+    grey[clear] = 255
     return Image.fromarray(grey)
 
 

@@ -12,9 +12,8 @@ from pydantic import Field, model_validator
 
 from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.inputs import positions
-from fastdeploy_vl.inputs.images import MAX_IMAGE_PIXELS
+from fastdeploy_vl.inputs.images import MAX_IMAGE_PIXELS, Size
 from fastdeploy_vl.inputs.pixels import ScalingOptions
-from fastdeploy_vl.inputs.resizing import Size, resize
 
 MAX_RATIO = 200  # the makers refuse anything narrower
 
@@ -24,7 +23,7 @@ class AreaOptions(ScalingOptions):
     max_pixels: int = Field(gt=0, le=MAX_IMAGE_PIXELS)
 
     @classmethod
-    def respelled(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+    def from_aliases(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         """transformers also keeps the two areas under `size`, where it calls them edges."""
         values = {name: value for name, value in given.items() if value is not None}
         if isinstance(size := values.get("size"), Mapping):
@@ -41,7 +40,7 @@ class AreaOptions(ScalingOptions):
         )
         return super().merged_with({**lowered, **overrides})
 
-    def widened(self, pixels: int) -> "AreaOptions":
+    def for_largest_image(self, pixels: int) -> "AreaOptions":
         return self.model_copy(update={"min_pixels": 1, "max_pixels": pixels})
 
     @model_validator(mode="after")
@@ -110,10 +109,10 @@ def _resized(image: Image.Image, target: Size, resample: Image.Resampling) -> Im
     """A sliver is centred on white. It is resized first, since padded it could be huge."""
     padded = _padded(image.size)
     if padded == image.size:
-        return resize(image, target, resample)
+        return image.resize(target, resample)
     width, height = (max(round(image.size[i] * target[i] / padded[i]), 1) for i in range(2))
     canvas = Image.new("RGB", target, "white")
     canvas.paste(
-        resize(image, (width, height), resample), ((target[0] - width) // 2, (target[1] - height) // 2)
+        image.resize((width, height), resample), ((target[0] - width) // 2, (target[1] - height) // 2)
     )
     return canvas

@@ -1,7 +1,7 @@
 """What a processor hands to an engine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,15 +9,21 @@ import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.inputs.embedding import Expansion
+from fastdeploy_vl.inputs.pending import PendingImage
 
 
 @dataclass(frozen=True)
 class PromptImage:
     offset: int  # where its expansion begins in the prompt
     expansion: Expansion
-    key: bytes  # a hash of the inputs, so of the pixels and of every option that matters
-    inputs: Mapping[str, Array]  # the image encoder's arguments; none if `features` are given
+    key: bytes  # a hash of the image, of every option that matters, and of the caller's cache scope
+    # One of these three:
+    inputs: Mapping[str, Array] = field(default_factory=dict)  # the image encoder's arguments
     features: Array | None = None
+    pending: PendingImage | None = None
+
+    def decoded(self) -> "PromptImage":
+        return replace(self, inputs=self.pending.take_inputs(), pending=None) if self.pending else self
 
     @cached_property
     def rows(self) -> Array:
@@ -37,6 +43,7 @@ class PromptImage:
 class Prompt:
     token_ids: list[int]
     images: tuple[PromptImage, ...] = ()
+    cache_scope: bytes = b""  # prompts share cached work only within one
 
     def images_in(self, start: int, end: int) -> list[PromptImage]:
         return [image for image in self.images if image.start < end and start < image.end]

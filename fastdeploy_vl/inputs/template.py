@@ -37,13 +37,15 @@ class ChatTemplate:
             prompt = self._template.render(messages=messages, add_generation_prompt=True)
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"the model's chat template refuses these messages: {error}") from None
+        found = 0  # each search goes on from the last, so that a long conversation takes linear time
         for index, message in enumerate(messages):
             content = message["content"]
             texts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
-            if not all(text.strip() in prompt for text in texts):
-                raise InputError(
-                    f"messages[{index}]: the model's chat template would drop this {message['role']} text"
-                )
+            for text in map(str.strip, texts):
+                if (found := prompt.find(text, found)) < 0 and (found := prompt.find(text)) < 0:
+                    raise InputError(
+                        f"messages[{index}]: the model's chat template would drop this {message['role']} text"
+                    )
         return prompt
 
 

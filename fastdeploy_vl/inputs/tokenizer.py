@@ -1,7 +1,10 @@
 """A checkpoint's tokenizer.json, with the special tokens that its other files declare."""
 
+import itertools
+import threading
 from collections.abc import Mapping, Sequence
 
+import llguidance
 import tokenizers
 from pydantic import BaseModel
 
@@ -9,6 +12,9 @@ from fastdeploy_vl.checkpoint.files import read_text
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.core.errors import CheckpointError, InputError
 from fastdeploy_vl.core.validation import parse
+
+_WINDOW = 1 << 16  # characters; tokenizing takes over 100 bytes of memory for each
+_TOKENS_PER_CUT = 256  # far more than cutting a text in two can add
 
 
 class _Token(BaseModel):
@@ -54,6 +60,8 @@ class Tokenizer:
         }
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        self._byte_vocabularies: dict[int, llguidance.LLTokenizer] = {}
+        self._building = threading.Lock()
 
     def id_of(self, token: str) -> int:
         index: int | None = self.backend.token_to_id(token)
@@ -73,7 +81,27 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
+    def certainly_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a long text has well over so many tokens. It stops early, and takes little memory."""
+        starts = range(0, len(text), _WINDOW) if len(text) > max(_WINDOW, tokens // 4) else ()
+        counts = (len(self.encode(text[start : start + _WINDOW])) - _TOKENS_PER_CUT for start in starts)
+        return any(total > tokens for total in itertools.accumulate(counts))
+
     def decode(self, ids: Sequence[int]) -> str:
         """Ids past the tokenizer's vocabulary, which models have as padding, give no text."""
         text: str = self.backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def byte_vocabulary(self, end_id: int) -> llguidance.LLTokenizer:
+        """Built on first use, which takes up to a second."""
+        with self._building:
+            if end_id not in self._byte_vocabularies:
+                try:
+                    self._byte_vocabularies[end_id] = llguidance.LLTokenizer(
+                        self.backend.to_str(), eos_token=end_id
+                    )
+                except ValueError as error:
+                    raise CheckpointError(
+                        f"the bytes of this model's tokens cannot be told: {error}"
+                    ) from None
+            return self._byte_vocabularies[end_id]

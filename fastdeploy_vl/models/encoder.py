@@ -15,10 +15,10 @@ _TILES_PER_PASS = 16  # on a GPU; one tile keeps a CPU busy, and in its cache
 
 Inputs = Mapping[str, Tensor]
 # Given how many tiles or images there are and a function that encodes some, gives all their features.
-Share = Callable[[int, Callable[[Sequence[int]], list[Tensor]]], list[Tensor]]
+WorkSplit = Callable[[int, Callable[[Sequence[int]], list[Tensor]]], list[Tensor]]
 
 
-def alone(count: int, encode: Callable[[Sequence[int]], list[Tensor]]) -> list[Tensor]:
+def unsplit(count: int, encode: Callable[[Sequence[int]], list[Tensor]]) -> list[Tensor]:
     return encode(range(count))
 
 
@@ -28,9 +28,9 @@ class ImageEncoder(nn.Layer):
     working_bytes = 256 << 20  # roughly what encoding an ordinary image needs besides the weights
     fixed_inputs: tuple[str, ...] = ("scaling",)  # the first axis of the others varies with the image
 
-    def encode(self, images: Sequence[Inputs], share: Share = alone) -> list[Tensor]:
+    def encode(self, images: Sequence[Inputs], split: WorkSplit = unsplit) -> list[Tensor]:
         """`forward` for each image, with the work divided as suits speed and memory."""
-        return share(len(images), lambda indices: self._encode_whole([images[index] for index in indices]))
+        return split(len(images), lambda indices: self._encode_whole([images[index] for index in indices]))
 
     def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
         return [self(**inputs) for inputs in images]
@@ -39,8 +39,8 @@ class ImageEncoder(nn.Layer):
         """How many images like this one fill a pass on a GPU."""
         return 1
 
-    def fingerprint(self) -> bytes:
-        """Tells loaded encoders apart by their biases and norms, which are small and never repacked."""
+    def fingerprint_v1(self) -> bytes:
+        """A hash of the biases and norms alone. Embeddings and saved pages of version 1 carry it."""
         vectors = (to_array(p.astype("float32")) for p in self.parameters() if p.ndim == 1)
         return hashlib.sha256(b"".join(vector.tobytes() for vector in vectors)).digest()
 
@@ -59,11 +59,11 @@ class TiledEncoder(ImageEncoder):
     def forward(self, pixels: Tensor, scaling: Tensor, **others: Tensor) -> Tensor:
         return self.arrange(self.embed_tiles(scale_pixels(pixels, scaling)), **others)
 
-    def encode(self, images: Sequence[Inputs], share: Share = alone) -> list[Tensor]:
+    def encode(self, images: Sequence[Inputs], split: WorkSplit = unsplit) -> list[Tensor]:
         """The images have the same `scaling`."""
         tiles = [tile for inputs in images for tile in inputs["pixels"].unbind()]
         features = iter(
-            share(len(tiles), lambda own: self._embed([tiles[i] for i in own], images[0]["scaling"]))
+            split(len(tiles), lambda own: self._embed([tiles[i] for i in own], images[0]["scaling"]))
         )
         return [
             self.arrange(

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.progress import progress_bar
@@ -117,20 +118,32 @@ def build(instruction_set: str, cuda: Cuda | None = None) -> Path:
     options = [*_OPTIONS, *INSTRUCTION_SETS[instruction_set][1], *_arguments_in("FASTDEPLOY_VL_CXXFLAGS")]
     folder = host.cache_folder() / "ops"
     library = folder / f"{instruction_set}{'-cuda' if cuda else ''}-{_fingerprint(options, cuda)}.so"
-    if library.exists():
+    if _is_whole(library):
         return library
     compiler = _find_compiler()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(library.with_suffix(".lock")):
-            if not library.exists():
+        with FileLock(folder / "build.lock"):
+            for leftover in folder.glob("tmp*"):  # of a build that was killed
+                shutil.rmtree(leftover, ignore_errors=True)
+            if not _is_whole(library):
                 with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                    _compile([*compiler, *options], cuda, Path(scratch)).replace(library)
+                    built = _compile([*compiler, *options], cuda, Path(scratch))
+                    library.with_suffix(".sha256").write_text(digest_of(built))
+                    built.replace(library)
     except OSError as error:
         raise BuildError(
             f"cannot build in {folder} ({error}); set FASTDEPLOY_VL_CACHE to another folder"
         ) from error
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading one that a full disk or a crash has cut off would kill the process."""
+    try:
+        return library.with_suffix(".sha256").read_bytes() == digest_of(library).encode()
+    except OSError:
+        return False
 
 
 def _fingerprint(options: Sequence[str], cuda: Cuda | None) -> str:
@@ -183,20 +196,21 @@ def _compile(compiler: Sequence[str], cuda: Cuda | None, scratch: Path) -> Path:
 
         def compile_one(source: Path) -> str:
             target = str(scratch / f"{source.parent.name}_{source.stem}.o")
-            _run([*commands[source], f"-I{root / 'include'}", "-c", str(source), "-o", target])
+            _run([*commands[source], f"-I{root / 'include'}", "-c", str(source), "-o", target], scratch)
             advance(1)
             return target
 
         with ThreadPoolExecutor(min(host.usable_cores(), _MAX_JOBS)) as pool:
             objects = list(pool.map(compile_one, commands))
-        _run([*compiler, "-shared", *objects, *linking, "-o", str(library)])
+        _run([*compiler, "-shared", *objects, *linking, "-o", str(library)], scratch)
     return library
 
 
-def _run(command: Sequence[str]) -> str:
-    """Returns what the command wrote to stderr."""
+def _run(command: Sequence[str], scratch: Path | None = None) -> str:
+    """Returns what the command wrote to stderr. Its temporary files go to `scratch`."""
+    variables = os.environ | ({"TMPDIR": str(scratch)} if scratch else {})
     try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", env=variables)
     except OSError as error:
         raise BuildError(f"cannot run {command[0]}: {error.strerror}") from error
     if result.returncode:

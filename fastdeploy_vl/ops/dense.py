@@ -51,8 +51,8 @@ def linear(
     affect each other's rounding.
     """
     layout = weight.layout
-    attributes = layout.in_features, layout.out_features, layout.gated, int(activation), mix_rows
-    arguments = x, weight.tensor, bias, residual, *attributes
+    attributes = layout.in_features, layout.out_features, layout.gated, layout.tag, layout.bits or 0
+    arguments = x, weight.tensor, bias, residual, *attributes, int(activation), mix_rows
     if weight.packed:
         return native.call("linear", *arguments)[0]
     if layout.bits and native.gpu_of(x) and (outputs := native.attempt("linear", *arguments)):

@@ -29,6 +29,11 @@ class MatrixLayout:
     compact: bool = False  # only where `compactable`
 
     @property
+    def tag(self) -> int:
+        """Its `FdvlLayout`."""
+        return 0 if self.panel_width is None else 2 if self.compact else 1
+
+    @property
     def rows(self) -> int:
         return quantization.word_rows(self.in_features, self.bits) if self.bits else self.in_features
 

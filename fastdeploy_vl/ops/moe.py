@@ -55,7 +55,8 @@ def experts(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, shared: Tensor | None
 ) -> Tensor:
     """[tokens, hidden] -> `shared` plus the weighted sum of each token's SwiGLU experts."""
-    arguments = x, ids, weights, gate_up.tensor, down.tensor, shared, down.layout.in_features
+    attributes = down.layout.in_features, gate_up.layout.tag, down.layout.tag, down.layout.bits or 0
+    arguments = x, ids, weights, gate_up.tensor, down.tensor, shared, *attributes
     outputs = native.attempt("moe_experts", *arguments) if gate_up.packed or native.gpu_of(x) else None
     return outputs[0] if outputs else experts_reference(x, ids, weights, gate_up, down, shared)
 

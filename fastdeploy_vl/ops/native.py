@@ -1,12 +1,12 @@
-"""Loads the compiled ops into Paddle, and records and replays their calls."""
+"""Loads the compiled ops into Paddle, and calls them."""
 
 import ctypes
 import functools
 import logging
 import os
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import paddle
@@ -131,9 +131,16 @@ def _announce_reference(name: str, reason: str) -> None:
     logger.warning("%s runs on Paddle's built-in operators, which are slower: %s", name, reason)
 
 
-def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
+def run_custom_op(name: str, *arguments: Any) -> list[paddle.Tensor]:
     outputs: list[paddle.Tensor] = paddle._C_ops._run_custom_op(f"fdvl_{name}", *arguments)
     return outputs
+
+
+RUN_OP = ContextVar("run_op", default=run_custom_op)  # a recording puts its checks around it
+
+
+def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
+    return RUN_OP.get()(name, *arguments)
 
 
 def set_threads(count: int) -> None:
@@ -142,25 +149,3 @@ def set_threads(count: int) -> None:
         kernels.functions.fdvl_set_threads(count)
     else:
         paddle.base.core.set_num_threads(count)
-
-
-class Recording:
-    """The kernel calls of one run of `function`, which `replay` repeats on the same buffers.
-
-    Only our kernels are recorded: `function` may use no other Paddle operator on changing data.
-    """
-
-    def __init__(self, kernels: Library, function: Callable[[], paddle.Tensor]) -> None:
-        self._functions = kernels.functions
-        self._handle = ctypes.c_void_p(self._functions.fdvl_begin_recording())
-        # Freed with the GIL held, since the tensors that it keeps may wrap NumPy arrays.
-        free = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("fdvl_free_recording", self._functions))
-        weakref.finalize(self, free, self._handle).atexit = False
-        try:
-            self.output = function()
-        finally:
-            self._functions.fdvl_end_recording()
-
-    def replay(self) -> None:
-        """Recomputes `output` in place from the inputs' present contents."""
-        self._functions.fdvl_replay(self._handle)

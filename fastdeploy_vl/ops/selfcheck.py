@@ -10,7 +10,7 @@ from paddle import Tensor
 from fastdeploy_vl.core import quantization
 from fastdeploy_vl.core.arrays import to_array, to_tensor
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
-from fastdeploy_vl.ops import attention, dense, moe, native, rope
+from fastdeploy_vl.ops import attention, dense, moe, native, rope, sampling
 from fastdeploy_vl.ops.dense import Activation
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
@@ -239,6 +239,20 @@ class SelfCheck:
         """Without `bits`, the worse of both schemes."""
         sizes = tokens, experts, top_k, hidden, inner
         return max(self.moe_experts(*sizes, bits=one) for one in ([bits] if bits else [4, 8]))
+
+    def sample(self, rows: int = 24, vocabulary: int = 1001, top: int = 5) -> float:
+        random, settings = self._random, np.zeros(rows, sampling.ROW)
+        for row in range(rows):
+            options = (0, 0.5, 1, 4), (1, 0.9, 0.2), (0, 0.1), (0, 3, 50), [random.integers(2**63)]
+            others = -(row % 7 > 0), top, row % 2, 0, random.integers(min(vocabulary, 40))
+            settings[row] = (*(each[random.integers(len(each))] for each in options), *others)
+        adjustments = np.zeros(vocabulary, sampling.ADJUSTMENT)
+        adjustments["token"], adjustments["penalty"] = random.permutation(vocabulary), 1.5
+        adjustments["bias"] = 4 * self._noise(vocabulary)
+        masks = random.integers(2**32, size=(rows, math.ceil(vocabulary / 32)), dtype=np.uint32) | 1
+        words = map(self._put, (*map(sampling.as_words, (settings, adjustments)), masks.view(np.int32)))
+        arguments = self._put(2 * self._noise(rows, vocabulary)), *words, top
+        return max(map(deviation, sampling.sample(*arguments), sampling.sample_reference(*arguments)))
 
     def _noise(self, *shape: int) -> Array:
         return self._random.standard_normal(shape, dtype=FLOAT32)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief, whole_number
-from fastdeploy_vl.plugin.exchange import Admitted
+from fastdeploy_vl.plugin.exchange import Exchange
 from fastdeploy_vl.protocol.body import asked_fields, invalid, unsupported
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import MAX_CHOICES
@@ -33,10 +33,8 @@ IDLE = {"reasoning_effort", "reasoning_max_tokens", "include_draft_logprobs", "v
 REFUSED = {"tools", "structural_tag", "suffix", "best_of", "prompt_logprobs"}
 
 
-def admit_body(
-    values: Mapping[str, Any], server: Any, *, chat: bool
-) -> tuple[dict[str, Any], list[Admitted]]:
-    """The body for FastDeploy, and each prompt. `server` is the state of its app."""
+def admit_body(values: Mapping[str, Any], server: Any, exchange: Exchange, *, chat: bool) -> dict[str, Any]:
+    """The body for FastDeploy. The prompts go into `exchange`, and `server` is the state of its app."""
     fields, client = _typed_fields(values, chat), server.engine_client
     if not server.model_handler.is_supported_model(model := fields.get("model", "default"))[0]:
         raise ApiError(404, f"the model {brief(model)} is not served here", "model_not_found", "model")
@@ -53,13 +51,16 @@ def admit_body(
     else:
         body["prompt"] = prompts = _prompts(fields.pop("prompt_token_ids", fields["prompt"]), choices)
         requests = [fields | {"prompt": prompt} for prompt in prompts]
-    admit = functools.partial(client.data_processor.admit, context=client.max_model_len)
-    admitted = [first := admit(requests[0]), *(admit(request, like=first) for request in requests[1:])]
+    admit = functools.partial(client.data_processor.admit, context=client.max_model_len, exchange=exchange)
+    first = admit(requests[0])
+    exchange.prompts = [
+        first,
+        *(admit(request, like=first) for request in requests[1:]),
+    ]
     most = (client.fd_config.limit_mm_per_prompt or {}).get("image")
-    for task in (prompt.task for prompt in admitted):
-        if most is not None and len((task["multimodal_inputs"] or {}).get("mm_hashes", ())) > most:
-            raise InputError(f"there are too many images: the limit is {most} (--limit-mm-per-prompt)")
-    return body, admitted
+    if most is not None and any(len(prompt.images) > most for prompt in exchange.prompts):
+        raise InputError(f"there are too many images: the limit is {most} (--limit-mm-per-prompt)")
+    return body
 
 
 def _typed_fields(values: Mapping[str, Any], chat: bool) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from fastdeploy_vl.decoding.grammar import Grammar
+from fastdeploy_vl.inputs.prompt import PromptImage
+from fastdeploy_vl.plugin.folder import IMAGES_KEY
 from fastdeploy_vl.plugin.replies import ReplyRules, RuledReply
 
 
@@ -23,6 +25,10 @@ class Admitted:
     rules: ReplyRules
     grammar: Grammar | None
 
+    @property
+    def images(self) -> Sequence[PromptImage]:
+        return (self.task["multimodal_inputs"] or {}).get(IMAGES_KEY, ())  # type: ignore[no-any-return]
+
 
 @dataclass
 class Exchange:
@@ -31,6 +37,8 @@ class Exchange:
     prompts: list[Admitted] = field(default_factory=list)  # those that FastDeploy has yet to ask for
     replies: dict[str, tuple[RuledReply, int]] = field(default_factory=dict)  # by id, each with max_tokens
     failure: Exception | None = None
+    cache_scope: bytes = b""  # its API key, where there are several
+    abandoned: bool = False  # by its client, while it was being admitted
 
 
 CURRENT_EXCHANGE: ContextVar[Exchange | None] = ContextVar("exchange", default=None)

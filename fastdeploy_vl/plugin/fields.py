@@ -12,23 +12,22 @@ from fastdeploy_vl.plugin.replies import ReplyRules
 
 MAX_BAD_WORDS = 1024
 
-_FOR_THE_SAMPLER = ("temperature", "top_p", "top_k", "min_p")
+_FOR_THE_SAMPLER = ("temperature", "top_p", "top_k", "min_p", "seed")
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _FOR_THE_TEXT = ("stop", "stop_token_ids", "ignore_eos", "skip_special_tokens")
-_HOTTEST = 1e30  # a temperature must be finite in float32
 
 
 def sampling_fields(fields: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     """Those that FastDeploy's sampler applies, within what its kernels take."""
     params = _params(fields, *_FOR_THE_SAMPLER, *_PENALTIES)
     values = {name: getattr(params, name) for name in _PENALTIES}
-    if params.greedy:
+    if not (temperature := params.effective_temperature(fields.get("n", 1))):
         return values | {"temperature": 1.0, "top_p": 1.0, "top_k": 1, "min_p": 0.0}
     return values | {
-        "temperature": min(params.temperature, _HOTTEST),
-        "top_p": max(params.top_p, 1e-5),
-        "top_k": params.top_k if 0 < params.top_k < vocab_size else 0,
-        "min_p": params.min_p,
+        "temperature": temperature,
+        "top_p": max(params.top_p or 1.0, 1e-5),
+        "top_k": params.top_k if 0 < (params.top_k or 0) < vocab_size else 0,
+        "min_p": params.min_p or 0.0,
     }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.core.params import MAX_PATTERN_LENGTH, MAX_SCHEMA_LENGTH, json_schema
+from fastdeploy_vl.core.schemas import MAX_PATTERN_LENGTH, MAX_SCHEMA_LENGTH, json_schema
 from fastdeploy_vl.core.validation import brief, listed
 from fastdeploy_vl.decoding.grammar import SCHEMA_SUBJECT, schema_grammar
 

@@ -21,6 +21,7 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE
 from fastdeploy_vl.plugin.choice import Deployment, choose
 from fastdeploy_vl.plugin.folder import architecture_of, check_servable, is_native, prepare_folder
 from fastdeploy_vl.plugin.installation import SERVER
+from fastdeploy_vl.protocol.callers import ALLOWED_HOSTS_VARIABLE
 from fastdeploy_vl.protocol.limits import REQUEST_LIMITS
 
 PUBLISHED = (
@@ -57,7 +58,12 @@ def shipped_config(model: str) -> Path | None:
 
 
 def plan_launch(
-    model: str, flags: Sequence[str], access: ImageAccess, dtype: str = "auto", **limits: int
+    model: str,
+    flags: Sequence[str],
+    access: ImageAccess,
+    dtype: str = "auto",
+    allowed_hosts: Sequence[str] = (),
+    **limits: int,
 ) -> Launch:
     """Prepares the folder. `flags` are FastDeploy's: they win over the YAML, and that over our defaults."""
     if dtype not in _DTYPES:
@@ -86,6 +92,7 @@ def plan_launch(
     variables = _variables(family, access) | {
         REQUEST_LIMITS[name]: str(most) for name, most in limits.items()
     }
+    variables[ALLOWED_HOSTS_VARIABLE] = ",".join(allowed_hosts)
     if _setting(flags, settings, "enable_logprob"):
         variables["FD_USE_GET_SAVE_OUTPUT_V1"] = "1"  # they do not fit the messages of its default queue
     return Launch(variables, [*command, *flags])

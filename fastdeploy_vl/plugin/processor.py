@@ -1,6 +1,7 @@
 """FastDeploy's input processor, over a family's own."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,9 +13,9 @@ from fastdeploy_vl.checkpoint.files import read_text
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.inputs.access import ImageAccess
+from fastdeploy_vl.inputs.builder import Caller, PromptBuilder
 from fastdeploy_vl.inputs.messages import parse_messages
-from fastdeploy_vl.inputs.prompt import Prompt
-from fastdeploy_vl.inputs.vocabulary import token_bytes
+from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin.exchange import CURRENT_EXCHANGE, Admitted, Exchange
 from fastdeploy_vl.plugin.fields import reply_length, reply_rules, sampling_fields, token_ids
@@ -48,7 +49,7 @@ class _PartOfCharacter(str):
 
 
 class InputProcessor(TextProcessor):
-    """Prompts, stops and text are ours. The defaults of sampling are FastDeploy's."""
+    """Prompts, the defaults of sampling, stops and text are ours."""
 
     def __init__(
         self,
@@ -64,10 +65,8 @@ class InputProcessor(TextProcessor):
         check_servable(family.checkpoint)
         self.limits = ServerLimits.from_environment()
         self._processor, self._vocab_size = family.processor(), family.decoder.vocab_size
-        self._processor.options = self._processor.with_overrides(mm_processor_kwargs)
-        self._processor.access = ImageAccess.from_environment()
-        self._processor.limit_pixels(self.limits.max_image_pixels)
-        self._takes_images, self._bytes_of = enable_mm_runtime, token_bytes(self._processor.tokenizer)
+        self._options = self._processor.options.overridden(mm_processor_kwargs)
+        self._access, self._takes_images = ImageAccess.from_environment(), enable_mm_runtime
         template = family.checkpoint.folder / "chat_template.jinja"  # which FastDeploy puts in every request
         self._own_template = read_text(template).split() if template.exists() else None
         self._offline = Exchange()  # for `fastdeploy.LLM`
@@ -87,13 +86,14 @@ class InputProcessor(TextProcessor):
         roles.setdefault("pad_token", roles["eos_token"])
         return PreTrainedTokenizerFast(tokenizer_object=own.backend, **roles)
 
-    def admit(self, request: Mapping[str, Any], context: int, like: Admitted | None = None) -> Admitted:
+    def admit(
+        self, request: Mapping[str, Any], context: int, exchange: Exchange, like: Admitted | None = None
+    ) -> Admitted:
         """All that can fail or take long, on any thread. `like` differs only in its prompt."""
         fields = {name: value for name, value in request.items() if value is not None}
-        fields.setdefault("top_p", 1.0)
-        sampling = sampling_fields(self._apply_default_parameters(fields), self._vocab_size)
+        sampling = sampling_fields(fields, self._vocab_size)
         begun = token_ids("completion_token_ids", fields.get("completion_token_ids", ()), self._vocab_size)
-        prompt = self._prompt(fields, context - len(begun))
+        prompt = self._prompt(fields, context - len(begun), exchange.cache_scope)
         if prompt.images and not self._takes_images:
             raise InputError("this server was started for text only")
         ids = prompt.token_ids + begun
@@ -108,13 +108,18 @@ class InputProcessor(TextProcessor):
         }
         task = sampling | {
             "prompt_token_ids": ids,
-            "multimodal_inputs": _multimodal_inputs(prompt),
             "eos_token_ids": self.eos_token_ids,
             "max_tokens": length,
             "min_tokens": min(rules.min_tokens, 1, length - 1),
             "logits_processors_args": others | ({RULES_KEY: asdict(rules)} if rules.steer else {}),
         }
-        return Admitted(task, rules, like.grammar if like else rules.compile_grammar(self._processor))
+        grammar = like.grammar if like else rules.compile_grammar(self._processor)
+        if fields.get("logprobs", False) is not False:
+            self._processor.token_bytes(0)  # slow at first, so not left to the event loop
+        images = tuple(image.decoded() for image in prompt.images if not exchange.abandoned)
+        return Admitted(
+            task | {"multimodal_inputs": _multimodal_inputs(images, prompt.cache_scope)}, rules, grammar
+        )
 
     def process_request_dict(self, request: dict[str, Any], max_model_len: int, **_options: Any) -> Any:
         """Over HTTP the gate has admitted it, and FastDeploy wants it changed in place."""
@@ -124,7 +129,14 @@ class InputProcessor(TextProcessor):
             choices = request.get("n", 1)
             ids = [f"{name}_{int(number) * choices + choice}" for choice in range(choices)]
         else:
-            exchange, admitted, request = self._offline, self.admit(request, max_model_len), dict(request)
+            # FastDeploy's SamplingParams fills these in, so they do not show that sampling was asked for.
+            asked = {
+                "seed": None,
+                "top_k": request.get("top_k") or None,
+                "min_p": request.get("min_p") or None,
+            }
+            exchange, request = self._offline, dict(request)
+            admitted = self.admit(request | asked, max_model_len, exchange)
             ids = [request["request_id"]]
         for name in _SPENT:
             request.pop(name, None)
@@ -162,7 +174,7 @@ class InputProcessor(TextProcessor):
     process_response_dict_streaming = process_response_dict
 
     def process_logprob_response(self, token_ids: list[int], **_options: Any) -> str:
-        data = b"".join(map(self._bytes_of, token_ids))
+        data = b"".join(map(self._processor.token_bytes, token_ids))
         text = data.decode(errors="replace")
         return _PartOfCharacter(data) if "\ufffd" in text else text
 
@@ -172,24 +184,24 @@ class InputProcessor(TextProcessor):
             raise error
         exchange.failure = error
 
-    def _prompt(self, fields: Mapping[str, Any], context: int) -> Prompt:
-        processor, overrides = self._processor, fields.get("mm_processor_kwargs")
+    def _prompt(self, fields: Mapping[str, Any], context: int, cache_scope: bytes) -> Prompt:
+        options = self._options.overridden(fields.get("mm_processor_kwargs"))
+        caller = Caller(self._access, self.limits.max_image_pixels, cache_scope)
+        builder = PromptBuilder(self._processor, options, context, caller)
         text, messages = fields.get("prompt"), fields.get("messages")
         ids = fields.get("prompt_token_ids") or (text if isinstance(text, list) else None)
         turns, images = (
-            parse_messages(messages, processor.marker) if messages else ([], _listed_images(fields))
+            parse_messages(messages, self._processor.marker) if messages else ([], _listed_images(fields))
         )
         self.limits.check_image_count(len(images))
         if ids:
-            return processor.from_ids(
-                token_ids("the token ids", ids, self._vocab_size), images, overrides, context
-            )
+            return builder.from_ids(token_ids("the token ids", ids, self._vocab_size), images)
         if isinstance(text, str):
-            return processor.from_text([text], images, overrides, context)
+            return builder.from_text([text], images)
         if not turns:
             raise InputError("the request needs messages, a prompt or prompt_token_ids")
         self._check_own_format(fields)
-        return processor.from_text(processor.render(turns), images, overrides, context)
+        return builder.from_messages(messages or ())
 
     def _check_own_format(self, fields: Mapping[str, Any]) -> None:
         options = fields.get("chat_template_kwargs", {})
@@ -205,15 +217,19 @@ class InputProcessor(TextProcessor):
             )
 
 
-def _multimodal_inputs(prompt: Prompt) -> dict[str, Any] | None:
-    """With these keys alone the scheduler may cut through an image, and the prefix cache tells them apart."""
-    if not prompt.images:
+def _multimodal_inputs(images: Sequence[PromptImage], cache_scope: bytes) -> dict[str, Any] | None:
+    """With these keys alone the scheduler may cut through an image, and the prefix cache tells them apart.
+
+    That cache knows no scopes. So one enters its hashes as if it were an image on the first token.
+    """
+    marks = [(0, 1, hashlib.sha256(cache_scope).digest())] if cache_scope else []
+    if not (marks := marks + [(image.start, image.end - image.start, image.key) for image in images]):
         return None
     return {
-        IMAGES_KEY: prompt.images,
-        "mm_positions": [ImagePosition(image.start, image.end - image.start) for image in prompt.images],
-        "mm_hashes": [image.key.hex() for image in prompt.images],
-        "num_input_image_tokens": sum(len(image.rows) for image in prompt.images),
+        IMAGES_KEY: images,
+        "mm_positions": [ImagePosition(start, length) for start, length, _ in marks],
+        "mm_hashes": [key.hex() for *_, key in marks],
+        "num_input_image_tokens": sum(len(image.rows) for image in images),
     }
 
 

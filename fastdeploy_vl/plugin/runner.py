@@ -10,15 +10,16 @@ from fastdeploy.worker.gpu_model_runner import GPUModelRunner
 from paddle import Tensor
 
 from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.inputs.builder import PromptBuilder
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
-from fastdeploy_vl.models.encoder import ImageEncoder, alone
+from fastdeploy_vl.models.encoder import ImageEncoder, unsplit
 from fastdeploy_vl.models.features import FEATURE_CACHE_BYTES, ImageFeatures
 from fastdeploy_vl.plugin.folder import IMAGES_KEY
 from fastdeploy_vl.plugin.images import Chunk, StepImages
 from fastdeploy_vl.plugin.model_setup import ModelSetup
 from fastdeploy_vl.plugin.overrides import overridden
 from fastdeploy_vl.plugin.steering import Steering
-from fastdeploy_vl.plugin.towers import RankShare
+from fastdeploy_vl.plugin.towers import RankSplit
 from fastdeploy_vl.protocol.limits import ServerLimits
 
 
@@ -35,8 +36,8 @@ class Runner(GPUModelRunner):
 
     def _use_encoder(self, encoder: ImageEncoder) -> None:
         placement, parallel = self._setup.placement, self.parallel_config
-        share = RankShare(parallel, self._setup.decoder.hidden, placement.activations.name)
-        features = ImageFeatures(encoder, placement, share if parallel.tensor_parallel_size > 1 else alone)
+        split = RankSplit(parallel, self._setup.decoder.hidden, placement.activations.name)
+        features = ImageFeatures(encoder, placement, split if parallel.tensor_parallel_size > 1 else unsplit)
         self.image_encoder = encoder
         self._images = StepImages(features, self.scheduler_config.max_num_batched_tokens)
 
@@ -46,7 +47,9 @@ class Runner(GPUModelRunner):
     def profile_run(self) -> None:
         """Makes the peak of memory include the encoder's fullest pass, and the features that are kept."""
         context, pixels = self.model_config.max_model_len, ServerLimits.from_environment().max_image_pixels
-        largest = self._for_encoder(self._processor.largest_image(context, pixels))
+        largest = self._for_encoder(
+            PromptBuilder(self._processor, self._processor.options, context).largest_image(pixels)
+        )
         # A request's own, a step's, and those of the images that are encoded together.
         rows = context + 3 * self.scheduler_config.max_num_batched_tokens
         row_bytes = self._setup.decoder.hidden * self._setup.placement.activations.itemsize

@@ -11,8 +11,8 @@ from paddle.nn.functional.flash_attention import flash_attn_unpadded
 from fastdeploy_vl.models.vit import VitBlock
 
 
-class RankShare:
-    """`encoder.Share` for a group: each rank encodes every n-th tile or image, and all get every result."""
+class RankSplit:
+    """A `WorkSplit`: each rank encodes every n-th tile or image, and all get every result."""
 
     def __init__(self, parallel_config: Any, hidden: int, dtype: str) -> None:
         self._rank, self._ranks = parallel_config.tensor_parallel_rank, parallel_config.tensor_parallel_size

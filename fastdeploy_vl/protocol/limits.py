@@ -10,7 +10,7 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_COMMAS = 1_000_000  # bounds the number of values, and so the time for which parsing holds the GIL
 MAX_CHOICES = 32
 MAX_TOP_LOGPROBS = 20
-IDLE_SECONDS = 60  # for which a client may stop sending its body, or stop reading its reply
+IDLE_SECONDS = 60  # for which a client may take over its headers, stop sending, or stop reading its reply
 MIN_BODY_RATE = 500  # bytes a second; a body may fall behind it by IDLE_SECONDS
 
 # The limits that also hold under FastDeploy, whose processes get them as variables.
@@ -27,7 +27,7 @@ class ServerLimits:
     max_images: int = 32
     max_image_pixels: int = 1 << 24  # after resizing; dots.ocr's own maximum is 11.3 million
     max_concurrency: int = 1024  # choices that are running or waiting
-    held_bytes: int = 2 << 30  # for all waiting bodies and downloads; half as much again for prepared pixels
+    held_bytes: int = 2 << 30  # for the bodies and image files of all open requests; under FastDeploy, pixels
 
     def check_image_count(self, count: int) -> None:
         if count > self.max_images:

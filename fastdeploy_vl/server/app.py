@@ -7,34 +7,34 @@ from typing import Any
 
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fastdeploy_vl import __version__
+from fastdeploy_vl.core import __version__
+from fastdeploy_vl.protocol.callers import HostRule, bearer_token
 from fastdeploy_vl.protocol.errors import ApiError
-from fastdeploy_vl.server.chat import ChatCompletions
-from fastdeploy_vl.server.model import ServedModel
+from fastdeploy_vl.server.chat import CACHE_SCOPE, ChatCompletions
 from fastdeploy_vl.server.page import page_routes
 from fastdeploy_vl.server.protocol import ChatRequest
+from fastdeploy_vl.server.service import Service
 
 CHAT_PATH = "/v1/chat/completions"
 
 
 def create_app(
-    model: ServedModel, names: Sequence[str], *, any_name: bool, api_keys: Sequence[str]
+    service: Service, names: Sequence[str], *, any_name: bool, api_keys: Sequence[str], hosts: HostRule
 ) -> FastAPI:
     """With `any_name`, a request may call the model what it likes."""
     app = FastAPI(title="fastdeploy_vl", version=__version__, docs_url=None, redoc_url=None)
-    chat, created = ChatCompletions(model, names, any_name=any_name), int(time.time())
+    chat, created = ChatCompletions(service, names, any_name=any_name), int(time.time())
     app.router.add_route(CHAT_PATH, chat, ["POST"])  # type: ignore[arg-type]
     app.router.routes.extend(page_routes())
 
     def card(name: str) -> dict[str, Any]:
-        owner = {"owned_by": "fastdeploy_vl", "max_model_len": model.max_model_len}
-        return {"id": name, "object": "model", "created": created, **owner}
+        ours = {"max_model_len": service.engine.max_model_len, "identity": service.engine.identity}
+        return {"id": name, "object": "model", "created": created, "owned_by": "fastdeploy_vl", **ours}
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
@@ -48,7 +48,7 @@ def create_app(
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        if reason := model.engine.stopped:
+        if reason := service.engine.stopped:
             raise ApiError(503, reason)
         return {"status": "ok"}
 
@@ -58,8 +58,7 @@ def create_app(
 
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    if api_keys:
-        app.add_middleware(_RequireKey, keys=api_keys)
+    app.add_middleware(_Guard, keys=api_keys, hosts=hosts)
     _describe_chat(app)
     return app
 
@@ -90,20 +89,22 @@ def _describe_chat(app: FastAPI) -> None:
     app.openapi = lambda: description  # type: ignore[method-assign]
 
 
-class _RequireKey:
-    """Guards /v1, before any body is read."""
+class _Guard:
+    """Checks the Host, and for /v1 the key, before any body is read."""
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app, self._keys = app, [key.encode(errors="surrogateescape") for key in keys]
+    def __init__(self, app: ASGIApp, keys: Sequence[str], hosts: HostRule) -> None:
+        self._app, self._keys, self._hosts = (
+            app,
+            [key.encode(errors="surrogateescape") for key in keys],
+            hosts,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"].startswith("/v1") and not self._admits(scope):
-            complaint = "send this server's API key as `Authorization: Bearer KEY`"
-            app = ApiError(401, complaint, "invalid_api_key").response()
-        await app(scope, receive, send)
-
-    def _admits(self, scope: Scope) -> bool:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        token = given.encode("latin-1").strip()
-        return scheme.lower() == "bearer" and any(hmac.compare_digest(token, key) for key in self._keys)
+        refusal = self._hosts.refusal(scope)
+        if self._keys and scope["type"] == "http" and scope["path"].startswith("/v1"):
+            scope[CACHE_SCOPE] = token = bearer_token(scope)
+            if not any(hmac.compare_digest(token, key) for key in self._keys):
+                refusal = ApiError(
+                    401, "send this server's API key as `Authorization: Bearer KEY`", "invalid_api_key"
+                )
+        await (refusal.response() if refusal else self._app)(scope, receive, send)

@@ -24,17 +24,12 @@ class Share:
     def __init__(self, budget: Budget) -> None:
         self._budget, self.amount = budget, 0
 
-    def try_take(self, amount: int) -> bool:
-        if self._budget.used + amount > self._budget.total:
-            return False
-        self._budget.used += amount
-        self.amount += amount
-        return True
-
     def take(self, amount: int) -> None:
         if self.amount + amount > self._budget.total:  # no retry could succeed
             raise ApiError(
                 413, f"the request is too large: the limit is {self._budget.total:,} {self._budget.unit}"
             )
-        if not self.try_take(amount):
+        if self._budget.used + amount > self._budget.total:
             raise ApiError(429, f"{self._budget.complaint}; try again shortly", "queue_full")
+        self._budget.used += amount
+        self.amount += amount

@@ -15,17 +15,19 @@ from fastdeploy_vl.protocol.events import DONE
 from fastdeploy_vl.server.budget import Budget, Share
 from fastdeploy_vl.server.connection import ClientGone, Connection
 from fastdeploy_vl.server.metrics import Metrics
-from fastdeploy_vl.server.model import Pieces, ServedModel
 from fastdeploy_vl.server.protocol import StreamOptions, parse_request
 from fastdeploy_vl.server.replies import Completion, counts
+from fastdeploy_vl.server.service import Pieces, Service
+
+CACHE_SCOPE = "cache_scope"  # in an ASGI scope: the API key, so that no cache tells one key of another
 
 
 class ChatCompletions:
     """An ASGI application, since it must watch for a disconnect whether it streams or not."""
 
-    def __init__(self, model: ServedModel, names: Sequence[str], *, any_name: bool) -> None:
-        self._model, self._names, self._any_name = model, names, any_name
-        limits = model.limits
+    def __init__(self, service: Service, names: Sequence[str], *, any_name: bool) -> None:
+        self._service, self._names, self._any_name = service, names, any_name
+        limits = service.limits
         self._places = Budget(
             limits.max_concurrency,
             "choices",
@@ -33,17 +35,17 @@ class ChatCompletions:
         )
         self._bytes = Budget(
             max(limits.held_bytes, 2 * limits.max_body_bytes),
-            "bytes with its downloads",
+            "bytes with its images' files",
             "the waiting requests fill their memory",
         )
-        self.metrics = Metrics(model.engine.scheduler, self._places)
+        self.metrics = Metrics(service.engine, self._places)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection, status = Connection(scope, receive, send), 200
         try:
             with self._places.share() as place, self._bytes.share() as held:
                 place.take(1)
-                most = self._model.limits.max_body_bytes
+                most = self._service.limits.max_body_bytes
                 work = self._answer(await connection.read_body(most, held), connection, place, held)
                 response = await connection.unless_gone(work)
         except ClientGone as error:
@@ -79,11 +81,11 @@ class ChatCompletions:
         """None once it has been streamed."""
         chat = await asyncio.to_thread(parse_request, body)
         del body  # or a waiting request would be held twice
-        completion = Completion(self._name_for(chat.model), self._model.token_bytes)
+        completion = Completion(self._name_for(chat.model), self._service.engine.processor.token_bytes)
         if chat.n > self._places.total:
             raise ApiError(400, f"n is above --max-concurrency, {self._places.total}", param="n")
         place.take(chat.n - 1)
-        async with self._model.completing(chat, held) as pieces:
+        async with self._service.completing(chat, held, connection.scope.get(CACHE_SCOPE, b"")) as pieces:
             if chat.stream:
                 await connection.send_events(map(completion.opening, range(chat.n)))
                 self.metrics.finished(await _stream(pieces, completion, connection, chat.stream_options))

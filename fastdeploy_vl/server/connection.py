@@ -29,11 +29,11 @@ class ClientGone(Exception):
 
 class Connection:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._headers, self._receive, self._send = Headers(scope=scope), receive, send
+        self.scope, self._receive, self._send = scope, receive, send
         self.streaming = False  # once it is, the status cannot change
 
     async def read_body(self, most: int, held: Share) -> bytes:
-        headers = self._headers
+        headers = Headers(scope=self.scope)
         # Any web page can make a browser post other types here without asking first.
         foreign = "origin" in headers and not headers.get("content-type", "").startswith("application/json")
         if foreign or headers.get("content-encoding", "identity") != "identity":

@@ -5,25 +5,25 @@ from collections.abc import Callable, Sequence
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from fastdeploy_vl.core.reply import Reply
-from fastdeploy_vl.engine.scheduler import Scheduler
+from fastdeploy_vl.engine.engine import Engine
 from fastdeploy_vl.server.budget import Budget
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler, places: Budget) -> None:
+    def __init__(self, engine: Engine, places: Budget) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
-            "requests_running": ("Choices that hold cache blocks.", lambda: len(scheduler.running)),
+            "requests_running": ("Choices that hold cache blocks.", lambda: engine.usage().running),
             "requests_waiting": (
                 "Choices that are being prepared, or wait for their turn.",
-                lambda: max(places.used - len(scheduler.running), 0),
+                lambda: max(places.used - engine.usage().running, 0),
             ),
-            "kv_blocks": ("Blocks of the KV cache.", lambda: scheduler.blocks.count),
-            "kv_blocks_free": ("Blocks that no request holds.", lambda: scheduler.blocks.free),
-            "preemptions": ("Times that a request had to give up its blocks.", lambda: scheduler.preemptions),
+            "kv_blocks": ("Blocks of the KV cache.", lambda: engine.usage().blocks),
+            "kv_blocks_free": ("Blocks that no request holds.", lambda: engine.usage().free_blocks),
+            "preemptions": ("Times that a request gave up its blocks.", lambda: engine.usage().preemptions),
         }
         for name, (text, read) in gauges.items():
             Gauge(f"fastdeploy_vl_{name}", text, registry=registry).set_function(read)

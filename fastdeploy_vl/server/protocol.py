@@ -1,9 +1,9 @@
 """The body of a chat completion request."""
 
-from dataclasses import replace
-from typing import Annotated, Any
+from dataclasses import fields
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.protocol.body import asked_fields, invalid, load_object
@@ -27,7 +27,17 @@ class StreamOptions(_Body):
     include_obfuscation: bool = False  # padding alone, and never sent
 
 
-class ChatRequest(_Body):
+_SAMPLING: dict[str, Any] = {
+    each.name: (
+        each.metadata["kind"] | None,
+        Field(each.default, description=each.metadata["text"], **each.metadata["bounds"]),
+    )
+    for each in fields(SamplingParams)
+}
+_Sampling: Any = create_model("Sampling", __base__=_Body, **_SAMPLING)
+
+
+class ChatRequest(_Sampling):
     model: str | None = None
     messages: list[dict[str, Any]] = Field(
         min_length=1, examples=[[{"role": "user", "content": "Describe a cat."}]]
@@ -36,38 +46,22 @@ class ChatRequest(_Body):
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     max_completion_tokens: int | None = Field(default=None, ge=1, examples=[16])
-    max_tokens: int | None = Field(default=None, ge=1)
-    temperature: float = Field(default=1, ge=0)
-    top_p: float = Field(default=1, ge=0, le=1)
-    top_k: int = Field(default=0, ge=-1)
-    min_p: float = Field(default=0, ge=0, le=1)
-    seed: int | None = None
-    stop: Annotated[Any, Field(description="A string or a list of them.")] = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
+    stop: Any = Field(default=None, description="A string or a list of them.")
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-    repetition_penalty: float = 1
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
-    skip_special_tokens: bool | None = None
-    response_format: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
 
-    def params(self) -> list[SamplingParams]:
-        """One per choice. The first has the request's seed, and the others count up from it."""
+    def params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        values = {name: getattr(self, name) for name in SamplingParams.__dataclass_fields__}
-        values["max_tokens"] = self.max_completion_tokens or self.max_tokens
+        values = {option.name: getattr(self, option.name) for option in fields(SamplingParams)}
+        values["max_tokens"] = self.max_completion_tokens or values["max_tokens"]
         values["logprobs"] = self.top_logprobs if self.logprobs else None
-        seeds = [None if self.seed is None else self.seed + index for index in range(self.n)]
-        first = SamplingParams(**values)
-        return [replace(first, seed=seed) for seed in seeds]
+        return SamplingParams(**values)
 
 
 def parse_request(body: bytes) -> ChatRequest:
     try:
-        return ChatRequest.model_validate(asked_fields(load_object(body)))
+        return ChatRequest.model_validate(asked_fields(load_object(body)))  # type: ignore[no-any-return]
     except ValidationError as failure:
         raise invalid(failure) from None

@@ -8,10 +8,11 @@ import socket
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.engine.engine import Engine
 from fastdeploy_vl.protocol import limits
-from fastdeploy_vl.server.model import ServedModel
 
 logger = logging.getLogger(__name__)
 
@@ -38,13 +39,34 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Http(H11Protocol):
+    """uvicorn would wait for a request's headers for ever."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._deadline = self.loop.call_later(limits.IDLE_SECONDS, transport.close)
+
+    def handle_events(self) -> None:
+        earlier = self.cycle
+        super().handle_events()
+        if self._deadline and self.cycle is not earlier:
+            self._deadline = self._deadline.cancel()  # type: ignore[func-returns-value]
+
+    def data_received(self, data: bytes) -> None:
+        if not self._deadline and self.cycle.response_complete:
+            self._deadline = self.loop.call_later(limits.IDLE_SECONDS, self.transport.close)
+        super().data_received(data)
+
+
 class Server(uvicorn.Server):
     """On SIGTERM or Ctrl-C it takes no new requests, and ends after the accepted ones."""
 
-    def __init__(self, app: ASGIApp, model: ServedModel) -> None:
+    def __init__(self, app: ASGIApp, engine: Engine) -> None:
         options = {"log_level": "warning", "lifespan": "off", "ws": "none", "server_header": False}
-        super().__init__(uvicorn.Config(app, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **options))  # type: ignore[arg-type]
-        self._model = model
+        super().__init__(uvicorn.Config(app, http=_Http, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **options))  # type: ignore[arg-type]
+        self._engine = engine
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         dropping = asyncio.ensure_future(self._drop_stalled_clients())
@@ -55,21 +77,21 @@ class Server(uvicorn.Server):
 
     async def _drop_stalled_clients(self) -> None:
         """A client that never reads its finished reply would keep the process alive."""
-        scheduler, idle = self._model.engine.scheduler, 0.0
+        idle = 0.0
         while idle <= limits.IDLE_SECONDS:
             await asyncio.sleep(0.25)
-            idle = 0 if scheduler.running or scheduler.waiting else idle + 0.25
+            idle = 0 if (usage := self._engine.usage()).running or usage.waiting else idle + 0.25
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
 
-def run(app: ASGIApp, model: ServedModel, listener: socket.socket) -> None:
+def run(app: ASGIApp, engine: Engine, listener: socket.socket) -> None:
     _allow_more_connections()
     try:
         listener.listen(2048)
     except OSError as error:  # another server took the port while the model loaded
         raise InputError(f"cannot listen on {url_of(listener)}: {error}") from None
-    server = Server(app, model)
+    server = Server(app, engine)
     # uvicorn raises the signal again once it has shut down; this handler makes that a clean exit.
     signal.signal(signal.SIGTERM, server.handle_exit)
     logger.info("Serving on %s", url_of(listener))

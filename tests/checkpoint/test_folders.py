@@ -5,7 +5,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from fastdeploy_vl import CheckpointError, Predictor
-from fastdeploy_vl.checkpoint.tensors import INDEX, list_tensors
+from fastdeploy_vl.checkpoint.listing import list_tensors
+from fastdeploy_vl.checkpoint.tensors import INDEX
 from tests.support import assert_recorded, cases_of, copy_checkpoint, edit_json, greedy
 
 SHARD = "model-00002-of-000004.safetensors"

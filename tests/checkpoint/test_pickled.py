@@ -11,12 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdeploy_vl import CheckpointError
+from fastdeploy_vl.checkpoint.listing import list_tensors
 from fastdeploy_vl.checkpoint.pickled import read_pickled
-from fastdeploy_vl.checkpoint.tensors import list_tensors
 from fastdeploy_vl.core.dtypes import BFLOAT16
 
 FILES = Path(__file__).parent / "pickled"
-FORMATS = ["zip.bin", "legacy.bin"]
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
 VALUES = {
     "float32": GRID,
@@ -39,22 +38,21 @@ def rezipped(path, changes, compression=zipfile.ZIP_STORED):
     return path
 
 
-@pytest.mark.parametrize("file", FORMATS)
-def test_reads_what_torch_wrote(file, tmp_path):
-    shutil.copy(FILES / file, tmp_path / "pytorch_model.bin")
+def test_reads_what_torch_wrote(tmp_path):
+    shutil.copy(FILES / "zip.bin", tmp_path / "pytorch_model.bin")
     tensors = list_tensors(tmp_path)
     assert set(tensors) == {*VALUES, "odd", "position_ids"}
     for name, values in VALUES.items():
         found = tensors[name].read()
         assert (tensors[name].shape, found.shape, found.dtype) == (values.shape, values.shape, values.dtype)
         assert found.tobytes() == values.tobytes()
-    assert not tensors["float16"].read().flags.writeable or file == "legacy.bin"  # mapped if aligned
+    assert not tensors["float16"].read().flags.writeable  # mapped
     assert (tensors["position_ids"].type_name, tensors["position_ids"].shape) == ("I64", (1, 5))
 
 
 def test_shards(tmp_path):
     names = ["pytorch_model-00001-of-00002.bin", "pytorch_model-00002-of-00002.bin"]
-    shutil.copy(FILES / "legacy.bin", tmp_path / names[0])
+    shutil.copy(FILES / "zip.bin", tmp_path / names[0])
     shutil.copy(FILES / "other.bin", tmp_path / names[1])
     shutil.copy(FILES / "other.bin", tmp_path / "pytorch_model-stale.bin")
     with pytest.raises(CheckpointError, match="other is in both"):
@@ -71,14 +69,13 @@ def test_shards(tmp_path):
         list_tensors(tmp_path)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_runs_no_code(zipped, tmp_path):
+def test_runs_no_code(tmp_path):
     class MakesAFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
     path, data = tmp_path / "weights.bin", pickle.dumps({"weight": MakesAFolder()})
-    rezipped(path, {"data.pkl": data}) if zipped else path.write_bytes(data)
+    rezipped(path, {"data.pkl": data})
     with pytest.raises(CheckpointError, match=r"refers to .*mkdir.* no code is run"):
         read_pickled(path)
     assert not (tmp_path / "made").exists()
@@ -98,25 +95,28 @@ def test_unusable_archives(changes, compression, message, tmp_path):
         read_pickled(rezipped(tmp_path / "weights.bin", changes, compression))
 
 
+def test_the_format_before_torch_1_6_is_named():
+    with pytest.raises(CheckpointError, match=r"before 1\.6: .* save it again"):
+        read_pickled(FILES / "legacy.bin")
+
+
 def test_training_state_is_refused():
     with pytest.raises(CheckpointError, match="its entry 'model' is something else"):
         read_pickled(FILES / "nested.bin")
 
 
-@pytest.mark.parametrize("file", FORMATS)
-def test_truncated_anywhere(file, tmp_path):
-    data, path = (FILES / file).read_bytes(), tmp_path / file
+def test_truncated_anywhere(tmp_path):
+    data, path = (FILES / "zip.bin").read_bytes(), tmp_path / "zip.bin"
     for length in [*range(0, len(data), 41), len(data) - 1]:
         path.write_bytes(data[:length])
         with pytest.raises(CheckpointError, match="truncated or damaged"):
             read_pickled(path)
 
 
-@pytest.mark.parametrize("file", FORMATS)
 @settings(max_examples=50)
 @given(position=st.integers(0, 1 << 16), byte=st.integers(0, 255))
-def test_a_changed_byte_is_refused_or_stays_inside_the_file(file, position, byte, tmp_path_factory):
-    data, path = bytearray((FILES / file).read_bytes()), tmp_path_factory.getbasetemp() / file
+def test_a_changed_byte_is_refused_or_stays_inside_the_file(position, byte, tmp_path_factory):
+    data, path = bytearray((FILES / "zip.bin").read_bytes()), tmp_path_factory.getbasetemp() / "zip.bin"
     data[position % len(data)] = byte
     path.write_bytes(data)
     try:

@@ -56,7 +56,7 @@ def test_chat_prints_the_reply_piece_by_piece(run, monkeypatch):
     [
         ("", {}),
         ("--temperature 0.5 --top-p 0.9", {"temperature": 0.5, "top_p": 0.9}),
-        ("--top-k 3 --min-p 0.1 --seed 0", {"temperature": 1, "top_k": 3, "min_p": 0.1, "seed": 0}),
+        ("--top-k 3 --min-p 0.1 --seed 0", {"top_k": 3, "min_p": 0.1, "seed": 0}),
         ("--stop a --stop b --stop-token-ids 7", {"stop": ["a", "b"], "stop_token_ids": [7]}),
         ("--ignore-eos --no-skip-special-tokens", {"ignore_eos": True, "skip_special_tokens": False}),
         ("--repetition-penalty 2 --presence-penalty 1", {"repetition_penalty": 2, "presence_penalty": 1}),
@@ -65,7 +65,7 @@ def test_chat_prints_the_reply_piece_by_piece(run, monkeypatch):
 )
 def test_sampling_flags(run, requests, flags, expected):
     assert run("chat", MODEL, "Hi", "--max-tokens=2", *flags.split())[0] == 0
-    assert requests[0][1] == SamplingParams(**{"temperature": 0, "max_tokens": 2} | expected)
+    assert requests[0][1] == SamplingParams(**{"max_tokens": 2} | expected)
 
 
 def test_piped_conversation(run, requests):

@@ -10,7 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 from fastdeploy_vl import CheckpointError, InputError, Predictor, convert
 from fastdeploy_vl.checkpoint import checksums
-from fastdeploy_vl.checkpoint.tensors import INDEX, LAYOUT_KEY, list_tensors
+from fastdeploy_vl.checkpoint.listing import list_tensors
+from fastdeploy_vl.checkpoint.tensors import INDEX, LAYOUT_KEY
 from fastdeploy_vl.conversion import shards
 from fastdeploy_vl.models.registry import open_family
 from tests.support import (

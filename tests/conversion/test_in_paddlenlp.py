@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from fastdeploy_vl import Predictor, SamplingParams, convert
-from fastdeploy_vl.checkpoint.tensors import list_tensors
+from fastdeploy_vl.checkpoint.listing import list_tensors
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.registry import open_family
 from tests.support import REAL_SMOLVLM, TOLERANCE, ask, checkpoint_of, copy_checkpoint, edit_json

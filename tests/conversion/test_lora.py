@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from fastdeploy_vl import CheckpointError, convert
 from fastdeploy_vl.checkpoint import hub
-from fastdeploy_vl.checkpoint.tensors import list_tensors
+from fastdeploy_vl.checkpoint.listing import list_tensors
 from fastdeploy_vl.conversion import lora
 from fastdeploy_vl.conversion.lora import merge_adapter
 from fastdeploy_vl.core.dtypes import BFLOAT16

@@ -48,7 +48,7 @@ def chat_in_bfloat16(emulator, fixture, cases, **options):
     with emulator.as_gpu(), pytest.MonkeyPatch.context() as patch:
         placement = GpuPlacement("cpu", BFLOAT16, BFLOAT16)
         patch.setattr(
-            "fastdeploy_vl.predictor.choose_placement",
+            "fastdeploy_vl.engine.engine.choose_placement",
             lambda device, dtype, stored: dataclasses.replace(placement, stored=stored),
         )
         patch.setattr(dense, "linear_reference", like_cublas(dense.linear_reference))

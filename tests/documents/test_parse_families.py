@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from fastdeploy_vl import CheckpointError, InputError, Predictor, SamplingParams, parse
 from fastdeploy_vl.cli.main import app
 from fastdeploy_vl.documents import dots_prompt, families
+from fastdeploy_vl.engine.engine import Engine
 from tests.documents.replaying import ending, pages_of, replaying, write_pdf
 from tests.support import IMAGES, REAL_SMOLVLM, ask, checkpoint_of
 
@@ -121,25 +122,26 @@ def test_the_embedded_engine_gives_its_chat_reply_and_resumes(tmp_path, monkeypa
     with Predictor(folder, **SMALL) as predictor:
         reply = predictor.chat(ask("OCR:", page), SamplingParams(temperature=0, max_tokens=6))
         assert pages_of(document)[0]["elements"][0]["text"] == reply.text.strip()
-        monkeypatch.delattr(Predictor, "stream")
+        monkeypatch.delattr(Engine, "submit")
         assert not parse(predictor, page, tmp_path, max_tokens=6)[0].errors
         with pytest.raises(InputError, match="num_threads"):
             parse(predictor, page, tmp_path, predictor_options=SMALL)
     quantized = SMALL | {"quantization": "wint8"}
-    assert "stream" in parse(folder, page, tmp_path, max_tokens=6, predictor_options=quantized)[0].errors[0]
+    assert "submit" in parse(folder, page, tmp_path, max_tokens=6, predictor_options=quantized)[0].errors[0]
 
 
 @pytest.mark.parametrize("size", [(1000, 700), (5, 5), (9000, 3), (333, 77)])
 def test_dots_ocr_sees_the_size_that_is_sent(tmp_path, monkeypatch, size):
-    sent, stream = [], Predictor.stream
+    sent, prepare = [], Engine.prepare
 
-    def watched(self, messages, params, mm_processor_kwargs):
-        image, processor = messages[0]["content"][0]["image"], self._processor
-        plan = processor.plan(image.size, processor.with_overrides(mm_processor_kwargs), 1)
-        sent.append((plan.pixels, image.width * image.height))
-        return stream(self, messages, params, mm_processor_kwargs=mm_processor_kwargs)
+    def watched(self, messages, overrides=None):
+        if overrides:
+            image = messages[0]["content"][0]["image"]
+            plan = self.processor.plan(image.size, self.image_options.overridden(overrides), 1)
+            sent.append((plan.pixels, image.width * image.height))
+        return prepare(self, messages, overrides)
 
-    monkeypatch.setattr(Predictor, "stream", watched)
+    monkeypatch.setattr(Engine, "prepare", watched)
     Image.new("RGB", size).save(source := tmp_path / "a.png")
     with Predictor(checkpoint_of("dots-ocr"), **SMALL) as predictor:
         assert not parse(predictor, source, tmp_path, prompt="Go.", max_tokens=2)[0].errors

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from fastdeploy_vl import FastDeployVLError, Predictor, SamplingParams
-from fastdeploy_vl.engine.request import Request
+from fastdeploy_vl.engine.request import Job
 from fastdeploy_vl.engine.runner import Runner
 from fastdeploy_vl.engine.scheduler import Scheduler
 from fastdeploy_vl.models.deepseek_vl2.model import DeepseekVl2Encoder
@@ -50,7 +50,7 @@ class Gate:
 def assert_nothing_is_held(predictor):
     """Once a later request is answered, the engine has dealt with the earlier ones."""
     predictor.chat(ask("Last"), SHORT)
-    scheduler = predictor._engine.scheduler
+    scheduler = predictor.engine._loop.scheduler
     assert all(request.finished for request in (*scheduler.running, *scheduler.waiting))
     predictor.close()
     assert scheduler.blocks.free == scheduler.blocks.count
@@ -64,7 +64,7 @@ def broken(*_):
 def test_an_abandoned_stream_gives_its_blocks_back(predictor, ending):
     held = [predictor.stream(ask("Hi"), ENDLESS)]
     next(held[0])
-    (request,) = predictor._engine.scheduler.running
+    (request,) = predictor.engine._loop.scheduler.running
     ending(held)
     predictor.chat(ask("Next"), SHORT)
     assert request.blocks == []
@@ -74,7 +74,7 @@ def test_an_abandoned_stream_gives_its_blocks_back(predictor, ending):
 
 def test_closing_from_another_thread_ends_the_reader_and_the_encoding(predictor, monkeypatch):
     tile = Gate(monkeypatch, DeepseekVl2Encoder, "embed_tiles")
-    reading = Gate(monkeypatch, Request, "receive")
+    reading = Gate(monkeypatch, Job, "receive")
     reading.opened.set()
     stream = predictor.stream(PICTURE, ENDLESS)
     with ThreadPoolExecutor() as pool:
@@ -82,8 +82,9 @@ def test_closing_from_another_thread_ends_the_reader_and_the_encoding(predictor,
         assert tile.reached.wait(PATIENCE)
         assert reading.reached.wait(PATIENCE)
         stream.close()
-        tile.opened.set()
         assert pieces.result(PATIENCE) == []
+        predictor.chat(ask("Meanwhile"), SHORT)
+        tile.opened.set()
     with pytest.raises(FastDeployVLError, match="closed"):
         stream.wait()
     assert_nothing_is_held(predictor)
@@ -105,7 +106,7 @@ def test_close_fails_running_waiting_and_later_requests():
     ):
         with pytest.raises(FastDeployVLError, match="the predictor is closed"):
             use()
-    assert predictor._engine._inbox.empty()
+    assert predictor.engine._loop._inbox.empty()
 
 
 @pytest.mark.parametrize("ending", ["close", "drop", "close after a failure"])
@@ -122,7 +123,7 @@ def test_weights_and_cache_are_freed_without_the_garbage_collector(monkeypatch, 
         return open_family(model)
 
     monkeypatch.setattr(Runner, "__init__", watch)
-    monkeypatch.setattr("fastdeploy_vl.predictor.open_family", open_leaving_a_cycle)
+    monkeypatch.setattr("fastdeploy_vl.engine.engine.open_family", open_leaving_a_cycle)
     gc.disable()
     request.addfinalizer(gc.enable)
     predictor = Predictor(CHECKPOINT, kv_cache_bytes=1 << 22)
@@ -164,14 +165,14 @@ def test_threads_get_the_seeded_replies_that_they_would_get_alone(predictor, mon
     alone = list(map(reply, range(8)))
     assert len(set(map(tuple, alone))) == 8
     step = Gate(monkeypatch, Runner, "run")
-    queued, receive = threading.Barrier(8, step.opened.set), Request.receive
+    queued, receive = threading.Barrier(8, step.opened.set), Job.receive
 
     def receive_once_all_are_queued(request):
         if not step.opened.is_set():
             queued.wait(PATIENCE)
         return receive(request)
 
-    monkeypatch.setattr(Request, "receive", receive_once_all_are_queued)
+    monkeypatch.setattr(Job, "receive", receive_once_all_are_queued)
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(reply, range(8))) == alone
     assert step.calls <= 21
@@ -208,7 +209,7 @@ def test_a_failed_step_leaves_nothing_in_the_prefix_cache(predictor, monkeypatch
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("kind", [RuntimeError, BaseException])  # a panic in Rust is no Exception
 def test_a_dead_engine_says_why(predictor, monkeypatch, kind):
-    def schedule(_):
+    def schedule(*_):
         raise kind("out of order")
 
     monkeypatch.setattr(Scheduler, "schedule", schedule)

@@ -10,7 +10,6 @@ import pytest
 
 from fastdeploy_vl import InputError, Predictor, SamplingParams
 from fastdeploy_vl.decoding.grammar import Grammar, schema_grammar
-from fastdeploy_vl.inputs.vocabulary import token_bytes
 from tests.support import ask, checkpoint_of
 
 SCHEMA = {
@@ -66,7 +65,7 @@ def test_fixed_text_may_spell_an_added_token(each):
 
 
 def test_every_stop_token_ends_the_json_and_none_comes_early(each):
-    processor = each._processor
+    processor = each.engine.processor
     size = processor.tokenizer.backend.get_vocab_size()
     grammar = Grammar(schema_grammar({"type": "string"}), processor, frozenset())
     quote = processor.tokenizer.encode('"')[0]
@@ -79,8 +78,8 @@ def test_every_stop_token_ends_the_json_and_none_comes_early(each):
 
 
 def test_token_bytes_add_up_to_the_text(each):
-    tokenizer = each._processor.tokenizer
-    bytes_of, size = token_bytes(tokenizer), tokenizer.backend.get_vocab_size()
+    tokenizer = each.engine.processor.tokenizer
+    bytes_of, size = each.engine.processor.token_bytes, tokenizer.backend.get_vocab_size()
     text = "".join(map(chr, range(300))) + " the 猫🙂<fcel><tool_call>"
     assert b"".join(map(bytes_of, tokenizer.encode(text))) == text.encode()
     for token in range(size):
@@ -94,7 +93,7 @@ def test_token_bytes_add_up_to_the_text(each):
     ids=["spaces", "lines", "indent", "tabs"],
 )
 def test_white_space_is_bounded(predictor, space, most):
-    processor = predictor._processor
+    processor = predictor.engine.processor
     grammar = Grammar(schema_grammar({"type": "object"}), processor, frozenset())
     grammar.advance(processor.tokenizer.encode("{")[0])
     tokens = [processor.tokenizer.id_of(f"<0x{byte:02X}>") for byte in (space * 99).encode()[:99]]
@@ -160,7 +159,7 @@ def test_a_remote_reference_is_not_fetched(predictor, monkeypatch):
 def test_the_vocabulary_does_not_keep_the_tokenizer_alive():
     with load("smolvlm") as predictor:
         predictor.chat(ask("Hi"), following({"type": "null"}))
-        tokenizer = weakref.ref(predictor._processor.tokenizer)
+        tokenizer = weakref.ref(predictor.engine.processor.tokenizer)
     del predictor
     gc.collect()
     assert tokenizer() is None

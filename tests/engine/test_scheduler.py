@@ -1,9 +1,12 @@
+from collections import Counter
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_vl.engine.blocks import BlockManager
-from fastdeploy_vl.engine.request import Request
+from fastdeploy_vl.engine.request import Job, Request
 from fastdeploy_vl.engine.scheduler import MAX_LOGIT_ROWS, Scheduler
 from fastdeploy_vl.inputs.embedding import Expansion
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
@@ -13,17 +16,17 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE
 class Fake(Request):
     """Wants `count` rows of logits. Prompts of one `kind` differ in length, image and from `fork` on."""
 
-    def __init__(self, length, count=1, kind=0, fork=1000, image=None, scoring=False):
+    def __init__(self, length, count=1, kind=0, fork=1000, image=None, scoring=False, scope=b""):
         ids = [kind + (place >= fork) for place in range(length)]
         rows = np.arange(length)[image[1] : image[1] + 80] if image else []
         images = (PromptImage(0, Expansion(ids, rows, None), image[0], {}),) if len(rows) else ()
-        super().__init__(Prompt(ids, images))
+        super().__init__(Prompt(ids, images, scope), Job())
         self.left, self.scoring = count, scoring
         self.token_ids += [0] * (count - 1) * scoring
 
     def accept(self, logits):
         self.left -= 1
-        self.finished = not self.left
+        self.answered = not self.left
         self.token_ids += [0] * (not self.scoring)
 
     def cache_entries(self, end):
@@ -40,14 +43,21 @@ class Simulation:
         self.scheduler = Scheduler(BlockManager(blocks, prefix_caching=prefix_caching), seqs, budget)
         self.cache = np.zeros((blocks, BLOCK_SIZE), np.int64)
         self.seqs, self.budget = seqs, budget
+        self.slow_images = Counter()  # by key: for how many looks the encoder is still at it
+
+    def has_features(self, _request, images):
+        self.slow_images.subtract(image.key for image in images)
+        self.encoding |= (missing := any(self.slow_images[image.key] >= 0 for image in images))
+        return not missing
 
     @property
     def busy(self):
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def step(self):
-        busy, chunks = self.busy, self.scheduler.schedule()
-        assert bool(chunks) == busy
+        self.encoding = False
+        busy, chunks = self.busy, self.scheduler.schedule(self.has_features)
+        assert bool(chunks or self.encoding) == busy
         assert len(self.scheduler.running) <= self.seqs
         assert sum(end - start for _, start, end in chunks) <= self.budget
         for request, start, end in chunks:
@@ -70,7 +80,7 @@ class Simulation:
     def run(self, *requests):
         self.scheduler.waiting += requests
         for _ in range(5000):
-            if not self.step():
+            if not (self.step() or self.encoding):
                 break
         assert not self.busy
         assert self.scheduler.blocks.free == self.scheduler.blocks.count
@@ -94,12 +104,13 @@ requests = st.builds(
 )
 def test_the_cache_holds_the_right_tokens_and_every_request_ends(simulation, arrivals):
     cancelled = set()
+    simulation.slow_images[b"a"] = 5
     for number, (request, steps, victim) in enumerate(arrivals):
         simulation.scheduler.waiting.append(request)
         for _ in range(steps):
             simulation.step()
         if victim is not None and victim <= number:
-            arrivals[victim][0].cancel()
+            arrivals[victim][0].job.cancel()
             cancelled.add(victim)
     simulation.run()
     assert all(request.left == 0 for n, (request, *_) in enumerate(arrivals) if n not in cancelled)
@@ -127,3 +138,37 @@ def test_a_prefix_hit_ends_where_the_images_differ():
 
 def test_eviction_takes_a_tail_before_its_head():
     assert Simulation(3, seqs=1).run(Fake(129), Fake(65, kind=1), Fake(129)) == [0, 0, 64]
+
+
+def test_cache_scopes_share_no_block():
+    assert Simulation(16, seqs=1).run(*(Fake(150, scope=scope) for scope in (b"a", b"b", b"", b"a"))) == [
+        0,
+        0,
+        0,
+        128,
+    ]
+
+
+def test_a_request_keeps_its_place_while_others_pass_its_image():
+    simulation = Simulation(16, seqs=2)
+    simulation.slow_images[b"a"] = 2
+    page, first, second = Fake(100, image=(b"a", 0)), Fake(5, 70), Fake(5, 70)
+    simulation.scheduler.waiting += [page, first, second]
+    assert [[chunk.request for chunk in simulation.step()] for _ in range(4)] == [
+        [first],
+        [first],
+        [first, page],
+        [first, second],
+    ]
+
+
+@pytest.mark.parametrize(("streaming", "chunks"), [(True, [200, 200, 50]), (False, [450])])
+def test_an_image_s_prompt_is_read_in_short_chunks_only_while_others_stream(streaming, chunks):
+    simulation, page = Simulation(16), Fake(450, kind=1, image=(b"a", 0))
+    simulation.scheduler.seconds_per_token, page.encoding_seconds = 1 / 1024, 4000 / 1024
+    simulation.scheduler.waiting += [Fake(5, 70 if streaming else 1)]
+    simulation.step()
+    simulation.scheduler.waiting += [page]
+    assert [
+        end - start for _ in range(5) for request, start, end in simulation.step() if request is page
+    ] == chunks

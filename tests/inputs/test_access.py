@@ -1,5 +1,6 @@
 import os
 import threading
+import time
 import urllib.parse
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -151,11 +152,11 @@ def test_the_size_limit_holds(site, access, monkeypatch):
 
 
 def test_redirects_count_towards_the_deadline(site, monkeypatch):
-    clock = iter([0])
-    monkeypatch.setattr(fetching, "monotonic", lambda: next(clock, fetching.DOWNLOAD_SECONDS + 1))
+    answer = Handler.do_GET
+    monkeypatch.setattr(Handler, "do_GET", lambda handler: time.sleep(0.3) or answer(handler))
+    monkeypatch.setattr(fetching, "DOWNLOAD_SECONDS", 0.5)
     with pytest.raises(InputError, match="took more than"):
         LOOPBACK.fetch(f"{site.url}/to?/a.png")
-    assert site.paths == ["/to?/a.png"]
 
 
 def test_the_rule_travels_in_the_environment(tmp_path, monkeypatch):

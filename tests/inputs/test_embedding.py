@@ -7,7 +7,7 @@ from fastdeploy_vl.inputs.embedding import Expansion, ImageEmbedding
 
 def checked(value):
     embedding = ImageEmbedding.of([(np.array([[value]]), Expansion([7], np.arange(1), None))], b"encoder")
-    return embedding.checked_features("image 1", b"encoder")
+    return embedding.checked("image 1", [b"encoder"], many=False)[0]
 
 
 def test_wide_features_must_be_finite_once_narrowed():

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import contextlib
 import socket
@@ -87,7 +88,7 @@ def test_downloads(site, path):
 
 @pytest.mark.parametrize(
     ("path", "cause"),
-    [("/missing", "404"), ("/loop", "302"), ("/cut", "256 of 300 bytes"), ("/huge", "too large")],
+    [("/missing", "404"), ("/loop", "302"), ("/cut", "256 bytes, expected 300"), ("/huge", "too large")],
 )
 def test_failed_downloads(site, path, cause):
     with pytest.raises(InputError, match=cause) as failure:
@@ -95,11 +96,11 @@ def test_failed_downloads(site, path, cause):
     assert "\n" not in str(failure.value)
 
 
-def test_a_download_has_a_deadline(site, monkeypatch):
-    clock = iter(range(0, 10**6, fetching.DOWNLOAD_SECONDS + 1))
-    monkeypatch.setattr(fetching, "monotonic", lambda: next(clock))
-    with pytest.raises(InputError, match="took more than"):
-        fetch(f"{site}/image")
+def test_a_download_works_beside_a_running_event_loop(site):
+    async def download():
+        return fetch(f"{site}/image")
+
+    assert asyncio.run(download()) == DATA
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,7 @@ def test_every_source_has_the_size_limit(site, tmp_path, monkeypatch):
         pytest.param("A" * 5000, "too long", id="long"),
         ("unknown://image.png", "only file:, data:, http: and https:"),
         ("file://folder/image.png", "file:///absolute/path"),
-        ("http://", "no host"),
+        ("http://", "cannot be read"),
         ("data:image/png;base64", "must have the form"),
         ("data:image/png;base64,!!!!", "not valid base64"),
         ("data:image/png;base64,", "empty"),

@@ -9,7 +9,16 @@ from PIL import Image, ImageOps
 from fastdeploy_vl import CheckpointError, InputError
 from fastdeploy_vl.models.deepseek_vl2.processor import _letterbox
 from fastdeploy_vl.models.registry import open_family
-from tests.support import ask, cases_of, checkpoint_of, copy_checkpoint, edit_json, images_of
+from tests.support import (
+    ask,
+    cases_of,
+    checkpoint_of,
+    copy_checkpoint,
+    decoded,
+    edit_json,
+    images_of,
+    prompts_of,
+)
 
 DEEPSEEK, SMOLVLM = "deepseek-vl2-mha", "smolvlm"
 CONTEXT = 8192
@@ -23,7 +32,7 @@ def processor_of(family):
 
 
 def prompt_of(family, messages, context=CONTEXT, **options):
-    return processor_of(family).from_messages(messages, options, context)
+    return decoded(prompts_of(processor_of(family), options, context).from_messages(messages))
 
 
 def summary(prompt):
@@ -40,7 +49,7 @@ def test_recorded_prompts_from_messages_and_from_ids(family, name):
     assert prompt.token_ids == ids
     rows = [row for image in prompt.images for row in image.rows]
     assert rows == [place for place, token in enumerate(ids) if token == processor.placeholder_id]
-    assert summary(processor.from_ids(ids, images_of(case), None, CONTEXT)) == summary(prompt)
+    assert summary(prompts_of(processor, None, CONTEXT).from_ids(ids, images_of(case))) == summary(prompt)
 
 
 @each_family
@@ -48,9 +57,11 @@ def test_collapsed_and_expanded_placeholders_agree(family):
     processor = processor_of(family)
     place, images = processor.placeholder_id, [RED, BLUE]
     first, second = (processor.plan(image.size, processor.options, 2).token_ids for image in images)
-    collapsed = processor.from_ids([20, place, place, 21], images, None, CONTEXT)
+    collapsed = prompts_of(processor, None, CONTEXT).from_ids([20, place, place, 21], images)
     assert collapsed.token_ids == [20, *first, *second, 21]
-    assert summary(processor.from_ids(collapsed.token_ids, images, None, CONTEXT)) == summary(collapsed)
+    assert summary(prompts_of(processor, None, CONTEXT).from_ids(collapsed.token_ids, images)) == summary(
+        collapsed
+    )
     assert collapsed.images_in(0, 1) == []
     assert [image.key for image in collapsed.images_in(0, 1 + len(first))] == [collapsed.images[0].key]
 
@@ -59,7 +70,7 @@ def test_collapsed_and_expanded_placeholders_agree(family):
 def test_placeholders_that_do_not_match(family):
     processor = processor_of(family)
     place = processor.placeholder_id
-    expanded = processor.from_ids([place], [RED], None, CONTEXT).token_ids
+    expanded = prompts_of(processor, None, CONTEXT).from_ids([place], [RED]).token_ids
     for ids, images in [
         ([20], [RED]),
         ([place], [RED, BLUE]),
@@ -71,12 +82,12 @@ def test_placeholders_that_do_not_match(family):
         with pytest.raises(
             InputError, match=rf"{ids.count(place)} <image> placeholder.* {len(images)} image"
         ):
-            processor.from_ids(ids, images, None, CONTEXT)
+            prompts_of(processor, None, CONTEXT).from_ids(ids, images)
     with pytest.raises(InputError, match=rf"image 1 takes 1, or {expanded.count(place)} when expanded"):
-        processor.from_ids(expanded[:-1], [RED], None, CONTEXT)
+        prompts_of(processor, None, CONTEXT).from_ids(expanded[:-1], [RED])
     for text, images in [("x", [RED]), ("<image>", []), ("<image><image>", [RED])]:
         with pytest.raises(InputError, match="placeholder"):
-            processor.from_text([text], images, None, CONTEXT)
+            prompts_of(processor, None, CONTEXT).from_text([text], images)
 
 
 @pytest.mark.parametrize(("family", "typed"), [(DEEPSEEK, "<image>\nWhat?"), (SMOLVLM, "<image>What?")])
@@ -111,7 +122,7 @@ def test_refused_prompts(family, messages, cause):
 
 def test_an_empty_prompt_is_refused():
     with pytest.raises(InputError, match="empty"):
-        processor_of(SMOLVLM).from_text([""], [], None, CONTEXT)
+        prompts_of(processor_of(SMOLVLM), None, CONTEXT).from_text([""], [])
 
 
 @pytest.mark.parametrize(
@@ -135,7 +146,7 @@ def test_an_empty_prompt_is_refused():
 )
 def test_bad_options(family, options, cause):
     with pytest.raises(InputError, match=cause):
-        processor_of(family).from_messages(ask("x", RED), options, CONTEXT)
+        prompts_of(processor_of(family), options, CONTEXT).from_messages(ask("x", RED))
 
 
 def test_bad_stored_options_are_the_checkpoints_fault(tmp_path):
@@ -206,7 +217,7 @@ def test_deepseek_chat_format():
         "<｜begin▁of▁sentence｜>S<|User|>: a\n\n<|Assistant|>:b<｜end▁of▁sentence｜>"
         "<|User|>: c\n\n<|Assistant|>:d"
     )
-    assert processor.from_text([text], [], None, CONTEXT).token_ids.count(0) == 1
+    assert prompts_of(processor, None, CONTEXT).from_text([text], []).token_ids.count(0) == 1
     with pytest.raises(InputError, match=r"messages\[4\].*only at the start"):
         prompt_of(DEEPSEEK, messages[::-1])
 

@@ -6,7 +6,7 @@ import pytest
 from paddle import nn
 from safetensors.numpy import save_file
 
-from fastdeploy_vl.checkpoint.tensors import list_tensors
+from fastdeploy_vl.checkpoint.listing import list_tensors
 from fastdeploy_vl.core.arrays import HUGE_PAGE, aligned_zeros, release_pages, to_tensor
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from fastdeploy_vl.layers import loading

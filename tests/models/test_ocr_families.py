@@ -6,8 +6,8 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy_vl import CheckpointError, InputError, Predictor, SamplingParams
-from fastdeploy_vl.engine.sampler import Sampler
 from fastdeploy_vl.models.registry import open_family
+from tests.documents.scripted import script_replies
 from tests.support import (
     IMAGES,
     ask,
@@ -15,15 +15,17 @@ from tests.support import (
     chat_cases,
     checkpoint_of,
     copy_checkpoint,
+    decoded,
     edit_json,
     greedy,
+    prompts_of,
 )
 
 both = pytest.mark.parametrize("fixture", ["dots-ocr", "paddleocr-vl"])
 
 
 def prompt_of(model, messages, **options):
-    return open_family(model).processor().from_messages(messages, options, 100_000)
+    return decoded(prompts_of(open_family(model).processor(), options, 100_000).from_messages(messages))
 
 
 def answer(folder, fixture, name="landscape"):
@@ -181,8 +183,7 @@ def test_a_template_that_would_drop_text_is_an_error(tmp_path):
 
 def test_table_tokens_survive_skipping_special_tokens(monkeypatch):
     table = "<fcel>A<lcel><nl><fcel>文<ecel><nl>"
-    script = iter(open_family(checkpoint_of("paddleocr-vl")).processor().tokenizer.encode(table + "</s>"))
-    monkeypatch.setattr(Sampler, "sample", lambda *_: next(script))
+    script_replies(monkeypatch, table)
     with Predictor(checkpoint_of("paddleocr-vl")) as predictor:
         assert predictor.chat(ask("?"), SamplingParams(skip_special_tokens=True)).text == table
 

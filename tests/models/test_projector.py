@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from fastdeploy_vl.checkpoint.tensors import list_tensors
+from fastdeploy_vl.checkpoint.listing import list_tensors
 from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.layers.loading import load_weights
 from fastdeploy_vl.layers.placement import Placement, choose_placement

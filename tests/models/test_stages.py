@@ -8,7 +8,7 @@ from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.layers.loading import expected_shapes, load_weights
 from fastdeploy_vl.layers.placement import choose_placement
 from fastdeploy_vl.models.registry import open_family
-from tests.support import GOLDEN, SMALL, cases_of, checkpoint_of
+from tests.support import GOLDEN, SMALL, cases_of, checkpoint_of, decoded, prompts_of
 
 
 @pytest.mark.parametrize("fixture", SMALL)
@@ -18,7 +18,7 @@ def test_image_embeddings(fixture, case):
     tensors = family.tensors()
     encoder = family.image_encoder(choose_placement("cpu", "float32", tensors))
     load_weights(encoder, {name: tensors[name] for name in expected_shapes(encoder)})
-    prompt = family.processor().from_messages(cases_of(fixture)[case]["messages"], None, 4096)
+    prompt = decoded(prompts_of(family.processor()).from_messages(cases_of(fixture)[case]["messages"]))
 
     outputs = [
         encoder(**{name: to_tensor(array) for name, array in image.inputs.items()}) for image in prompt.images

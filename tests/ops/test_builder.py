@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -102,3 +103,23 @@ def test_without_a_compiler_the_references_answer_after_one_warning(monkeypatch,
 def test_importing_the_builder_does_not_import_paddle():
     code = "import sys, fastdeploy_vl.ops.builder; print('paddle' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("damage", [b"", b"bui", b"built!"])
+def test_a_damaged_library_is_built_again(damage):
+    builder.build("portable").write_bytes(damage)
+    assert builder.build("portable").read_text() == "built\n"
+
+
+def test_the_next_build_removes_what_a_killed_one_left(tmp_path, compiler):
+    compiler.write_text(WORKING + 'touch "$TMPDIR/own.s"; kill -KILL $PPID')
+    folders = f"builder.source_folder = lambda: Path({str(tmp_path / 'sources')!r})"
+    code = (
+        f"from pathlib import Path; from fastdeploy_vl.ops import builder; {folders}; builder.build('avx2')"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -9
+    assert list(tmp_path.glob("cache/ops/*/own.s"))
+    compiler.write_text(WORKING)
+    time.sleep(0.2)  # for the other source's compiler
+    builder.build("portable")
+    assert {path.suffix for path in (tmp_path / "cache" / "ops").iterdir()} <= {".lock", ".so", ".sha256"}

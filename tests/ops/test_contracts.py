@@ -1,5 +1,7 @@
 """What the kernels promise beyond agreeing with the references."""
 
+from dataclasses import replace
+
 import numpy as np
 import paddle
 import pytest
@@ -9,6 +11,7 @@ from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from fastdeploy_vl.core.quantization import WORD, dequantize, quantize
 from fastdeploy_vl.ops import attention, dense, moe, native, rope
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
+from fastdeploy_vl.ops.recording import NotReplayable, Recording
 from fastdeploy_vl.ops.selfcheck import deviation
 from fastdeploy_vl.ops.step import Step
 
@@ -128,12 +131,42 @@ def test_a_recording_replays_on_new_inputs(kernels):
     tensor = to_tensor(x)
 
     def twice():
-        return dense.linear(dense.linear(tensor, weight), weight)
+        return [dense.linear(dense.linear(tensor, weight).reshape([2, 40]), weight)]
 
-    recording = native.Recording(kernels, twice)
+    recording = Recording(kernels, twice, [tensor, weight.tensor])
     x *= -3
     recording.replay()
-    np.testing.assert_array_equal(recording.output.numpy(), twice().numpy())
+    np.testing.assert_array_equal(recording.outputs[0].numpy(), twice()[0].numpy())
+
+
+@pytest.mark.parametrize("place", ["input", "middle", "output"])
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        lambda x: x * 2,
+        lambda x: x.clip_(-1e9, 1e9),
+        lambda x: paddle.assign(-x, x),
+        lambda x: to_tensor(x.numpy()),
+        lambda x: x.transpose([1, 0]),
+    ],
+    ids=["new", "in place", "copied into", "through the host", "strided"],
+)
+def test_a_recording_refuses_what_it_cannot_replay(kernels, foreign, place):
+    tensor, weight = to_tensor(noise(40, 40)), packed(noise(40, 40))
+
+    def function():
+        at = {name: foreign if name == place else lambda x: x for name in ("input", "middle", "output")}
+        return [at["output"](dense.linear(at["middle"](dense.linear(at["input"](tensor), weight)), weight))]
+
+    with pytest.raises(NotReplayable):
+        Recording(kernels, function, [tensor, weight.tensor])
+    assert function()  # nothing is being recorded any more
+
+
+def test_a_layout_is_a_tag_that_the_shape_must_fit():
+    weight = packed(noise(64, 40), bits=4)
+    with pytest.raises(OSError, match="weight has shape"):
+        dense.linear(to_tensor(noise(2, 64)), Matrix(weight.tensor, replace(weight.layout, bits=8)))
 
 
 @pytest.mark.parametrize(

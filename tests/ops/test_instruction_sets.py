@@ -12,7 +12,7 @@ from fastdeploy_vl.ops.builder import supported_instruction_sets
 TESTS = Path(__file__).parents[1]
 # Without the hybrid models, whose SAM tower would take minutes.
 GOLDEN_CASES = [f"{TESTS}/models/test_golden.py::test_batched", "-m", "not download", "-k", "not hybrid"]
-OP_TESTS = [f"{TESTS}/ops/test_{name}.py" for name in ("kernels", "contracts", "compact")]
+OP_TESTS = [f"{TESTS}/ops/test_{name}.py" for name in ("kernels", "contracts", "compact", "sampling")]
 SMALL_SIZES = "not (896 or long or 729)"  # emulated wide vectors are slow
 
 

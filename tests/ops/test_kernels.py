@@ -153,3 +153,8 @@ def test_quantized_linear(check, rows, size, bits, gated):
 @pytest.mark.parametrize("shape", [(72, 6, 97, 17), (4, 2, 272, 896)], ids=str)
 def test_quantized_experts(check, tokens, shape, bits):
     assert check.quantized_experts(tokens, *shape, bits=bits) < QUANTIZED_TOLERANCE
+
+
+@pytest.mark.parametrize(("vocabulary", "top"), [(1, 1), (7, 0), (33, 33), (1001, 5), (151_936, 20)])
+def test_sample(check, vocabulary, top):
+    assert check.sample(24, vocabulary, top) < 1e-6  # so no id differs

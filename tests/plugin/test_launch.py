@@ -52,6 +52,7 @@ def test_defaults(cache, monkeypatch):
         "DO_NOT_TRACK": "1",
         "FASTDEPLOY_VL_MEDIA_PATH": "",
         "FASTDEPLOY_VL_MEDIA_DOMAINS": "",
+        "FASTDEPLOY_VL_ALLOWED_HOSTS": "",
     }
     assert plan(MLA)[1] == variables | {"FD_ATTENTION_BACKEND": "MLA_ATTN"}
 

@@ -13,11 +13,13 @@ import httpx
 import openai
 from PIL import Image
 
+from fastdeploy_vl import Predictor
 from fastdeploy_vl.inputs.access import ImageAccess
+from fastdeploy_vl.protocol.callers import HostRule
 from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.server import run
 from fastdeploy_vl.server.app import CHAT_PATH, create_app
-from fastdeploy_vl.server.model import ServedModel
+from fastdeploy_vl.server.service import Service
 from tests.support import checkpoint_of
 
 NAME = "small"
@@ -27,7 +29,7 @@ PATIENCE = 60  # seconds; only a failing test waits that long
 @dataclass
 class Served:
     url: str
-    model: ServedModel  # a Predictor too, so it gives the expected replies
+    model: Predictor  # on the server's engine, so it gives the expected replies
     http: httpx.Client
     client: openai.OpenAI
 
@@ -46,7 +48,7 @@ class Served:
 
     def wait_until_idle(self):
         """No request is left, and every block is free."""
-        scheduler = self.model.engine.scheduler
+        scheduler = self.model.engine._loop.scheduler
         wait_until(
             lambda: (
                 not (self.metric("requests_waiting") or scheduler.running or scheduler.waiting)
@@ -56,19 +58,22 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(fixture="smolvlm", *, access=None, limits=None, api_keys=(), any_name=True, **options):
+def serving(
+    fixture="smolvlm", *, access=None, limits=None, api_keys=(), any_name=True, allowed_hosts=(), **options
+):
     """`fixture` may be a checkpoint's Path. `limits` is a dict, and `options` are the predictor's."""
     checkpoint = checkpoint_of(fixture) if isinstance(fixture, str) else fixture
     options = {"device": "cpu", "num_threads": 1, "kv_cache_bytes": 16 << 20} | options
     with (
         run.bind("127.0.0.1", 0) as listener,
-        ServedModel(
-            str(checkpoint), access or ImageAccess(), ServerLimits(**limits or {}), **options
-        ) as model,
+        Predictor(checkpoint, **options) as model,
     ):
         listener.listen(2048)
         url = run.url_of(listener)
-        server = run.Server(create_app(model, [NAME], any_name=any_name, api_keys=api_keys), model)
+        service = Service(model.engine, access or ImageAccess(), ServerLimits(**limits or {}))
+        hosts = HostRule("127.0.0.1", allowed_hosts, has_key=bool(api_keys))
+        app = create_app(service, [NAME], any_name=any_name, api_keys=api_keys, hosts=hosts)
+        server = run.Server(app, model.engine)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

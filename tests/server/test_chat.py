@@ -113,11 +113,11 @@ def test_sampling_fields_have_their_effect(ocr, fields):
 def test_fields_for_special_tokens_have_their_effect(ocr, monkeypatch):
     first, second = ocr.model.chat(HELLO, SamplingParams(temperature=0, max_tokens=2)).token_ids
     assert ocr.post(stop_token_ids=[second]).json()["usage"]["completion_tokens"] == 2
-    processor = ocr.model._processor
+    processor = ocr.model.engine.processor
     monkeypatch.setattr(processor.tokenizer, "special_ids", frozenset([first]))
     shown = [text_of(ocr.create(max_tokens=1, extra_body={"skip_special_tokens": s})) for s in (True, False)]
     assert shown == ["", processor.tokenizer.decode([first])]
-    monkeypatch.setattr(processor, "stop_ids", [second])
+    monkeypatch.setitem(vars(processor), "stop_ids", [second])
     assert [ocr.post(ignore_eos=on).json()["usage"]["completion_tokens"] for on in (False, True)] == [2, 4]
 
 
@@ -157,3 +157,18 @@ def test_unsupported_fields_are_refused(ocr, field, value):
 )
 def test_a_bad_value_is_named_before_any_stream_starts(ocr, field, value):
     assert field in refusal(ocr.post(stream=True, **{field: value}))["message"]
+
+
+def test_a_request_is_greedy_unless_it_asks_for_sampling(ocr):
+    def texts(**fields):
+        reply = ocr.post(**{"temperature": None, "max_tokens": 24, "ignore_eos": True} | fields).json()
+        return [choice["message"]["content"] for choice in reply["choices"]]
+
+    assert texts() == texts(temperature=0) != texts(seed=1) == texts(seed=1, temperature=1)
+    assert texts(seed=1, n=2) == texts(seed=1) + texts(seed=2)
+    assert len(set(texts(n=4))) > 1 == len(set(texts(n=4, temperature=0)))
+
+
+def test_the_models_route_shows_the_identity(ocr, served):
+    shown = [server.http.get("/v1/models").json()["data"][0]["identity"] for server in (ocr, served)]
+    assert ocr.model.engine.identity == shown[0] != shown[1]

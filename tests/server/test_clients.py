@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from fastdeploy_vl import SamplingParams
+from tests.documents.scripted import script_replies
 from tests.server.serving import data_url, png, serving, user
 from tests.support import IMAGES, ask
 
@@ -42,7 +43,7 @@ def test_dots_ocr_types_the_image_marker_itself(serve):
     )
     reply = served.model.chat(ask("Read.", url), SamplingParams(temperature=0.1, seed=0))
     assert_same(completion, reply)
-    prompt = served.model._processor.tokenizer.decode(reply.prompt_token_ids)
+    prompt = served.model.engine.processor.tokenizer.decode(reply.prompt_token_ids)
     assert prompt.count("<|img|>") == 1
     assert "<|endofimg|>Read." in prompt
 
@@ -66,7 +67,6 @@ def test_both_paddleocr_backends_get_the_greedy_reply(paddleocr, jpeg, sampling,
 
 def test_table_tokens_survive_skip_special_tokens(paddleocr, jpeg, monkeypatch):
     table = "<fcel>A<lcel><nl><ucel><xcel><ecel><nl>"
-    tokens = iter(paddleocr.model._processor.tokenizer.encode(f"<s>{table}</s>"))
-    monkeypatch.setattr("fastdeploy_vl.engine.sampler.Sampler.sample", lambda *_: next(tokens))
+    script_replies(monkeypatch, f"<s>{table}</s>")
     response = paddleocr.post(user("Table Recognition:", jpeg), max_tokens=99, skip_special_tokens=True)
     assert response.json()["choices"][0]["message"]["content"] == table

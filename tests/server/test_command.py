@@ -68,11 +68,11 @@ def test_shared_flags_reach_fastdeploy(start):
 
 def test_flags_reach_the_embedded_engine(start, monkeypatch):
     monkeypatch.setenv(serve.API_KEY_VARIABLE, "secret")
-    _, (_, _, limits, tuning, keys), address = start(
-        '--engine embedded --port 0 --max-images 2 --mm-processor-kwargs {"a":1}'
+    _, (_, _, limits, tuning, keys, hosts), address = start(
+        '--engine embedded --port 0 --max-images 2 --allowed-hosts a.test --mm-processor-kwargs {"a":1}'
     )
     assert (limits, keys, address) == (ServerLimits(max_images=2), ["secret"], {"port": 0})
-    assert tuning == {"dtype": "auto", "mm_processor_kwargs": {"a": 1}}
+    assert (tuning, hosts) == ({"mm_processor_kwargs": {"a": 1}}, ["a.test"])
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_the_embedded_engine_falls_back_on_fastdeploys_keys(start, monkeypatch, 
     monkeypatch.setenv("FD_API_KEY", theirs)
     if ours:
         monkeypatch.setenv(serve.API_KEY_VARIABLE, ours)
-    engine, (*_, found), _ = start(line)
+    engine, (*_, found, _), _ = start(line)
     assert (engine, found) == ("embedded", keys)
 
 

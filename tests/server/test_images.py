@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from fastdeploy_vl.inputs import processor
 from fastdeploy_vl.inputs.access import ImageAccess
+from fastdeploy_vl.inputs.images import ImageFile
 from tests.server.serving import Gate, data_url, finish, png, refusal, serving, user
 
 MOST = 10_000
@@ -82,11 +82,12 @@ def test_an_allowed_host(allowing, site):
 
 
 def test_downloads_that_could_never_fit_are_not_told_to_try_again(allowing, site):
-    assert "downloads" in refusal(allowing.post(user("?", *[f"{site.url}/full"] * 2)), 413)["message"]
+    assert "files" in refusal(allowing.post(user("?", *[f"{site.url}/full"] * 2)), 413)["message"]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(processor, "load_image"), (Pictures, "do_GET")])
+@pytest.mark.parametrize(("owner", "name"), [(ImageFile, "decode"), (Pictures, "do_GET")])
 def test_a_slow_image_stalls_no_other_stream(allowing, site, monkeypatch, owner, name):
+    monkeypatch.setattr(allowing.model.engine._loop, "encoded", ())  # so that it is decoded again
     with Gate() as gate:
         monkeypatch.setattr(owner, name, gate.before(getattr(owner, name)))
         slow = [allowing.begin(user("?", f"{site.url}/a")) for _ in range(5)]

@@ -26,7 +26,7 @@ def single():
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_ends_queued_and_running_requests(single, sampling, stream):
-    scheduler, before = single.model.engine.scheduler, single.metric(GONE)
+    scheduler, before = single.model.engine._loop.scheduler, single.metric(GONE)
     running = single.begin(stream=stream, n=2, max_tokens=None, ignore_eos=True)
     sampling.wait_until_reached()
     [request] = scheduler.running
@@ -70,7 +70,7 @@ def test_a_dead_engine_fails_every_request_and_health(serve, sampling, monkeypat
     running = server.begin()
     sampling.wait_until_reached()
     queued, streaming = server.begin(), server.begin(stream=True).getresponse()
-    monkeypatch.setattr(server.model.engine.scheduler, "schedule", lambda: 1 / 0)
+    monkeypatch.setattr(server.model.engine._loop.scheduler, "schedule", lambda _: 1 / 0)
     sampling.open()
     assert [finish(running)[0], finish(queued)[0]] == [503, 503]
     assert b"the engine stopped" in streaming.read()

@@ -6,6 +6,8 @@ import tracemalloc
 
 import pytest
 
+from fastdeploy_vl.inputs import pending
+from fastdeploy_vl.inputs.patches import Patching
 from fastdeploy_vl.protocol import limits
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.server.app import CHAT_PATH
@@ -19,7 +21,7 @@ IMAGE = data_url(png())
 
 @pytest.fixture(scope="module")
 def tight():
-    """No image's pixels fit its `held_bytes`, and only two full bodies do."""
+    """Only two full bodies fit its `held_bytes`."""
     own = {"max_body_bytes": MOST, "max_images": 2, "max_concurrency": 4, "held_bytes": 2}
     with serving("dots-ocr", limits=own, max_num_seqs=1) as server:
         yield server
@@ -100,7 +102,7 @@ def test_bad_json(ocr, content, words):
 
 
 @pytest.mark.parametrize(
-    "headers", [{"origin": "null", "content-type": "text/plain"}, {"content-encoding": "gzip"}]
+    "headers", [{"origin": "http://localhost", "content-type": "text/plain"}, {"content-encoding": "gzip"}]
 )
 def test_forms_of_web_pages_and_compressed_bodies(ocr, headers):
     refusal(ocr.http.post(CHAT_PATH, json=body(), headers=headers), 415)
@@ -164,17 +166,24 @@ def test_waiting_bodies_share_their_memory(tight, sampling):
     assert tight.post(user=padding).is_success
 
 
-def test_pixels_that_do_not_fit_are_made_again_in_their_turn(ocr, tight, sampling, monkeypatch):
-    prepared, prepare = [], tight.model._chat_prompt
-    monkeypatch.setattr(tight.model, "_chat_prompt", lambda *given: prepared.append(1) or prepare(*given))
-    begun = [tight.begin(user("?", IMAGE)) for _ in range(3)]
-    wait_until(lambda: len(prepared) >= 5)
-    refusal(tight.post(user("?", data_url(b"no image"))))  # it needs no turn
-    assert len(prepared) == 6  # there are two turns
+def test_images_that_find_no_room_wait_as_files(ocr, tight, sampling, monkeypatch):
+    monkeypatch.setattr(pending, "READY_PIXELS", 0)
+    resized, inputs = [], Patching.inputs
+    monkeypatch.setattr(Patching, "inputs", lambda *given: resized.append(1) or inputs(*given))
+    urls, running = [data_url(png(shade)) for shade in (101, 102)], tight.begin()
+    sampling.wait_until_reached()
+    begun = [tight.begin(user("?", url), stream=True).getresponse() for url in urls]
+    assert (
+        "truncated"
+        in refusal(tight.post(user("?", data_url(png(size=(99, 99))[:99])), stream=True))["message"]
+    )
+    assert resized == []
     sampling.open()
-    choices = [json.loads(finish(connection)[1])["choices"] for connection in begun]
-    assert choices == [ocr.post(user("?", IMAGE)).json()["choices"]] * 3
-    assert len(prepared) == 7
+    assert finish(running)[0] == 200
+    for url, response in zip(urls, begun, strict=True):
+        events = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
+        text = "".join(event["choices"][0]["delta"]["content"] for event in events)
+        assert text == ocr.create(user("?", url)).choices[0].message.content
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from fastdeploy_vl import FastDeployVLError
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.quantization import SCHEMES
 from fastdeploy_vl.core.runtime import import_paddle
+from fastdeploy_vl.inputs.builder import PromptBuilder
 from tools.benchmark import launch
 from tools.benchmark.ceilings import ceilings
 from tools.benchmark.job import OURS, Job
@@ -113,7 +114,8 @@ def _our_job(args: argparse.Namespace, scratch: Path) -> Job:
     longest = max([job.prompt_tokens, *job.scaling.get("context", [])])
     if not job.prompt_tokens or "tiles" in job.scaling:
         (request,) = Workload(job).requests(job.point("tiles", job.most_images))
-        prompt = processor.from_messages(conversation(request), options, job.context)
+        builder = PromptBuilder(processor, processor.options.overridden(options), job.context)
+        prompt = builder.from_messages(conversation(request))
         longest = max(longest, len(prompt.token_ids))
     if (needed := longest + job.tokens) > job.context:
         raise SystemExit(f"the longest request has {needed} tokens, but the model's context is {job.context}")

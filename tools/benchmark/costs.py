@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 
+from fastdeploy_vl.inputs.builder import PromptBuilder
 from fastdeploy_vl.inputs.messages import Messages
 from fastdeploy_vl.layers.attention import cache_block_shapes
 from fastdeploy_vl.layers.kit import Heads
@@ -81,8 +82,9 @@ def tower_flop(model: str, messages: Messages, options: dict[str, Any]) -> int:
         placement = choose_placement("cpu", "auto", tensors)
         encoder = family.image_encoder(placement)  # a new one, since its layers keep the ops they find
         load_weights(encoder, {name: tensors[name] for name in expected_shapes(encoder)})
-        prompt = family.processor().from_messages(messages, options, family.decoder.context)
-        ImageFeatures(encoder, placement).provide({}, prompt.images)
+        processor = family.processor()
+        builder = PromptBuilder(processor, processor.options.overridden(options), family.decoder.context)
+        ImageFeatures(encoder, placement).encode(builder.from_messages(messages).images)
     return sum(counts)
 
 

@@ -15,6 +15,7 @@ from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.core.dtypes import FLOAT32
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief, listed
+from fastdeploy_vl.inputs.builder import Overrides, PromptBuilder
 from fastdeploy_vl.inputs.images import ImageSource, load_image
 from fastdeploy_vl.models.deepseek_vl.config import Settings
 from fastdeploy_vl.models.deepseek_vl.processor import SYSTEM_PROMPT, DeepseekVlProcessor
@@ -89,8 +90,12 @@ class VLChatProcessor:
     sft_format = "deepseek"
     image_tag = DeepseekVlProcessor.placeholder
 
-    def __init__(self, processor: DeepseekVlProcessor, context: int) -> None:
-        self._processor, self._context = processor, context
+    def __init__(self, processor: DeepseekVlProcessor, context: int, overrides: Overrides = None) -> None:
+        self._processor, self._context, self._options = (
+            processor,
+            context,
+            processor.options.overridden(overrides),
+        )
         self.tokenizer = ChatTokenizer(processor)
         self.image_id = processor.placeholder_id
         self.pad_id = processor.tokenizer.id_of(processor.tokenizer.roles.get("pad_token", processor.eos))
@@ -98,14 +103,13 @@ class VLChatProcessor:
 
     @classmethod
     def from_pretrained(
-        cls, model: str | os.PathLike[str], mm_processor_kwargs: Mapping[str, Any] | None = None
+        cls, model: str | os.PathLike[str], mm_processor_kwargs: Overrides = None
     ) -> "VLChatProcessor":
         """From a folder or a hub id in the authors' layout. No weights are read or downloaded."""
         checkpoint = open_checkpoint(model, ["multi_modality"], weights=False)
         settings = checkpoint.settings(Settings)
-        processor = DeepseekVlProcessor(checkpoint, settings)
-        processor.options = processor.with_overrides(mm_processor_kwargs)
-        return cls(processor, settings.language_config.max_position_embeddings)
+        context = settings.language_config.max_position_embeddings
+        return cls(DeepseekVlProcessor(checkpoint, settings), context, mm_processor_kwargs)
 
     def apply_sft_template_for_multi_turn_prompts(
         self, conversations: Conversation, sft_format: str = "deepseek", system_prompt: str = ""
@@ -122,7 +126,7 @@ class VLChatProcessor:
         prompt: str | None = None,
         conversations: Conversation | None = None,
         images: Sequence[ImageSource] | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Overrides = None,
     ) -> VLChatProcessorOutput:
         """Takes a formatted prompt or a conversation. Without `images`, loads those that the latter names."""
         if conversations is not None and prompt is None:
@@ -133,14 +137,16 @@ class VLChatProcessor:
         elif conversations is not None or not isinstance(prompt, str):
             raise InputError("give either prompt, as a string, or conversations")
         images = [] if images is None else listed("images", images)
-        built = self._processor.from_text([prompt], images, mm_processor_kwargs, self._context)
+        options = self._options.overridden(mm_processor_kwargs)
+        built = PromptBuilder(self._processor, options, self._context).from_text([prompt], images)
 
         # The authors' pixels are the largest square, before any normalizing of the towers' own.
-        factor, offset = self._processor.with_overrides(mm_processor_kwargs).scaling()
+        factor, offset = options.scaling()
         side = self._processor.image_size
         pixels = np.empty((len(built.images), 3, side, side), FLOAT32)
         for row, image in zip(pixels, built.images, strict=True):
-            square = image.inputs.get("high_res_pixels", image.inputs["pixels"])[0]
+            inputs = image.decoded().inputs
+            square = inputs.get("high_res_pixels", inputs["pixels"])[0]
             row[:] = (square * factor + offset).transpose(2, 0, 1)
         return VLChatProcessorOutput(
             sft_format=prompt,
@@ -156,7 +162,7 @@ class VLChatProcessor:
         conversations: Conversation | None = None,
         images: Sequence[ImageSource] | None = None,
         force_batchify: bool = True,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Overrides = None,
     ) -> VLChatProcessorOutput | BatchedVLChatProcessorOutput:
         output = self.process_one(prompt, conversations, images, mm_processor_kwargs)
         return self.batchify([output]) if force_batchify else output

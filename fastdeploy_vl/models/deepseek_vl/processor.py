@@ -14,7 +14,6 @@ from fastdeploy_vl.core.validation import parse
 from fastdeploy_vl.inputs.messages import Turn, refuse_late_system
 from fastdeploy_vl.inputs.pixels import CLIP_MEAN, CLIP_STD, Deviations, Means, ScalingOptions
 from fastdeploy_vl.inputs.processor import ImagePlan, Processor, stored_options
-from fastdeploy_vl.inputs.resizing import resize
 from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.deepseek_vl.config import Settings, TowerSettings
@@ -139,9 +138,7 @@ def _square(image: Image.Image, size: tuple[int, int], side: int, options: Squar
     width, height = (min(max(edge, options.min_size), side) for edge in size)
     red, green, blue = (min(int(255 * mean), 255) for mean in options.image_mean)
     square = Image.new("RGB", (side, side), (red, green, blue))
-    square.paste(
-        resize(image, (width, height), options.resample), ((side - width) // 2, (side - height) // 2)
-    )
+    square.paste(image.resize((width, height), options.resample), ((side - width) // 2, (side - height) // 2))
     return square
 
 

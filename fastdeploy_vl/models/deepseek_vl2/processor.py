@@ -14,7 +14,6 @@ from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.inputs.messages import Turn, refuse_late_system
 from fastdeploy_vl.inputs.pixels import Deviations, Means, scaling, tiles_of
 from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, stored_options
-from fastdeploy_vl.inputs.resizing import resize
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.deepseek_vl2.config import Settings
 
@@ -37,7 +36,7 @@ class TilingOptions(Options):
 class DeepseekVl2Processor(Processor[TilingOptions]):
     placeholder = marker = "<image>"
     markers_kept = _GROUNDING
-    crowd = _MAX_TILED_IMAGES + 1
+    many_images = _MAX_TILED_IMAGES + 1
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         # The authors' processor appends whichever of these a tokenizer lacks, in this order.
@@ -125,5 +124,5 @@ def _letterbox(image: Image.Image, size: tuple[int, int], colour: tuple[int, int
         width = max(round(image.width / image.height * height), 1)
     canvas = Image.new("RGB", size, colour)
     corner = round((size[0] - width) / 2), round((size[1] - height) / 2)
-    canvas.paste(resize(image, (width, height), Image.Resampling.BICUBIC), corner)
+    canvas.paste(image.resize((width, height), Image.Resampling.BICUBIC), corner)
     return canvas

@@ -13,7 +13,6 @@ from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.inputs.messages import Turn
 from fastdeploy_vl.inputs.pixels import ScalingOptions, tiles_of
 from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, stored_options
-from fastdeploy_vl.inputs.resizing import resize
 from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.smolvlm.config import Settings
@@ -64,9 +63,9 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
 
         def inputs(image: Image.Image) -> dict[str, Array]:
             grid = columns * tile, rows * tile
-            views = [resize(resize(image, resized, options.resample), grid, options.resample)]
+            views = [image.resize(resized, options.resample).resize(grid, options.resample)]
             if split:
-                views.append(resize(views[0], (tile, tile), options.resample))
+                views.append(views[0].resize((tile, tile), options.resample))
             return {
                 "pixels": np.concatenate([tiles_of(view, tile) for view in views]),
                 "scaling": options.scaling(),

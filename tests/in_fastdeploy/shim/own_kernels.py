@@ -28,7 +28,7 @@ _on_cpu = native.call
 
 
 @on_arrays
-def moe_experts(x, ids, weights, gate_up, down, shared, _inner):
+def moe_experts(x, ids, weights, gate_up, down, shared, *_attributes):
     """The CPU's kernel takes only panels."""
     out = np.zeros_like(x) if shared is None else shared.copy()
     for expert in np.unique(ids):

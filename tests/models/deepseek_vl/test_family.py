@@ -11,14 +11,14 @@ from fastdeploy_vl.layers.loading import check_tensors, expected_shapes
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import open_family
-from tests.support import ask, checkpoint_of, copy_checkpoint, edit_json
+from tests.support import ask, checkpoint_of, copy_checkpoint, edit_json, prompts_of
 
 FIXTURES = ["deepseek-vl", "deepseek-vl-hf", "deepseek-vl-hybrid", "deepseek-vl-hybrid-hf"]
 
 
 def inputs_of(fixture, size, **options):
     processor = open_family(checkpoint_of(fixture)).processor()
-    prompt = processor.from_messages(ask("Hi", Image.new("RGB", size, "white")), options, 4096)
+    prompt = prompts_of(processor, options).from_messages(ask("Hi", Image.new("RGB", size, "white")))
     return prompt.images[0].inputs
 
 
@@ -71,10 +71,10 @@ def test_bad_options(options):
 def test_system_messages_and_continued_answers():
     processor = open_family(checkpoint_of("deepseek-vl")).processor()
     system, answer = {"role": "system", "content": ""}, {"role": "assistant", "content": "It is"}
-    prompt = processor.from_messages([system, *ask("Hi"), answer], None, 4096)
+    prompt = prompts_of(processor).from_messages([system, *ask("Hi"), answer])
     assert processor.tokenizer.decode(prompt.token_ids[1:]) == "User: Hi\n\nAssistant: It is"
     with pytest.raises(InputError, match="only at the start"):
-        processor.from_messages([*ask("Hi"), system], None, 4096)
+        prompts_of(processor).from_messages([*ask("Hi"), system])
 
 
 @pytest.mark.parametrize(("selected", "layers"), [(-1, 2), (0, 2), (-2, 1), (1, 1), (9, 2)])

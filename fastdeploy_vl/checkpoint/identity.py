@@ -1,0 +1,97 @@
+"""Digests that tell models apart. Weights are hashed once, and then known by their files' sizes and times."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from fastdeploy_vl.checkpoint import checksums
+from fastdeploy_vl.checkpoint.source import PROCESSOR_FILES, Checkpoint
+from fastdeploy_vl.checkpoint.tensors import StoredTensor
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.errors import CheckpointError
+from fastdeploy_vl.core.progress import progress_bar
+
+_ABOUT_THE_SAVING = ("_name_or_path", "transformers_version")  # keys of config.json
+
+
+def model_identity(checkpoint: Checkpoint, quantization: str | None) -> str:
+    """Covers the config, the tokenizer and its like, every byte of the weights, and their quantization."""
+    weights = sorted({tensor.path for tensor in checkpoint.tensors.values()})
+    others = [
+        checksums.digest_of(path) for name in PROCESSOR_FILES if (path := checkpoint.folder / name).is_file()
+    ]
+    return _digest(_config(checkpoint), others, _remembered("files", weights, _hash_files), quantization)
+
+
+def encoder_identity(checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor]) -> bytes:
+    """Covers the config and the values of `tensors`, so it stays the same when a model is converted."""
+
+    def hash_values(_paths: Iterable[Path]) -> str:
+        digest = hashlib.sha256()
+        for name in sorted(tensors):
+            digest.update(np.ascontiguousarray(tensors[name].read()).view(np.uint8).data)
+        return digest.hexdigest()
+
+    types = {name: tensor.type_name for name, tensor in tensors.items()}
+    values = _remembered(types, sorted({tensor.path for tensor in tensors.values()}), hash_values)
+    return bytes.fromhex(_digest(_config(checkpoint), types, values))
+
+
+def _config(checkpoint: Checkpoint) -> dict[str, object]:
+    return {key: value for key, value in checkpoint.config.items() if key not in _ABOUT_THE_SAVING}
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def _remembered(subject: object, paths: list[Path], compute: Callable[[list[Path]], str]) -> str:
+    """The time of a file's last change counts too, since no program can set that one back."""
+    record = host.cache_folder() / "digests" / _digest(subject, list(map(os.path.realpath, paths)))
+    try:
+        stamp = _digest([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, paths)])
+        with contextlib.suppress(OSError, ValueError):
+            if known := re.fullmatch(f"{stamp} ([0-9a-f]{{64}})", record.read_text()):
+                return known[1]
+        digest = compute(paths)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from None
+    with contextlib.suppress(OSError):  # a read-only cache only means hashing at every start
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(f"{stamp} {digest}")
+    return digest
+
+
+def _hash_files(paths: list[Path]) -> str:
+    digests = {path: _held_digest(path) for path in paths}
+    if rest := [path for path, digest in digests.items() if not digest]:
+        size = sum(map(os.path.getsize, rest))
+        with (
+            progress_bar("Hashing the weights (first use only)", size) as advance,
+            ThreadPoolExecutor(4) as pool,
+        ):
+            digests.update(zip(rest, pool.map(checksums.digest_of, rest, [advance] * len(rest)), strict=True))
+    return _digest(list(digests.values()))
+
+
+def _held_digest(path: Path) -> str | None:
+    """From the hub's cache or our converter, unless the file has changed since they noted it."""
+    real = path.resolve()
+    if path.is_symlink() and real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
+        link = path.parent / os.readlink(path)  # a prepared folder links to the hub's link
+        return (
+            real.name
+            if real.stat().st_mtime_ns <= (link if link.is_symlink() else path).lstat().st_mtime_ns
+            else None
+        )
+    with contextlib.suppress(CheckpointError, OSError):
+        if real.stat().st_ctime_ns < real.with_name(checksums.CHECKSUMS).stat().st_mtime_ns:
+            return checksums.read(real.parent).get(real.name)
+    return None

@@ -1,0 +1,37 @@
+"""The predictor's options, which docs/api.md describes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fastdeploy_vl.core.quantization import check_scheme
+from fastdeploy_vl.core.validation import boolean, whole_number
+
+_BOUNDS = {
+    "max_model_len": (2,),
+    "max_num_seqs": (1,),
+    "max_num_batched_tokens": (1,),
+    "kv_cache_bytes": (1,),
+    "num_threads": (1, 1024),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    device: str = "auto"
+    dtype: str = "auto"
+    quantization: str | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 32
+    max_num_batched_tokens: int = 2048
+    enable_prefix_caching: bool = True
+    kv_cache_bytes: int | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    num_threads: int | None = None
+
+    def __post_init__(self) -> None:
+        check_scheme(self.quantization)
+        boolean("enable_prefix_caching", self.enable_prefix_caching)
+        for name, bounds in _BOUNDS.items():
+            if (value := getattr(self, name)) is not None or getattr(EngineOptions, name) is not None:
+                object.__setattr__(self, name, whole_number(name, value, *bounds))

@@ -1,0 +1,115 @@
+"""Images are encoded between the decoder's steps."""
+
+import ctypes
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fastdeploy_vl import Predictor, SamplingParams
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.engine.runner import Runner
+from fastdeploy_vl.models.dots_ocr.model import DotsOcrEncoder
+from fastdeploy_vl.ops import attention, native
+from tests.server.serving import PATIENCE, Gate
+from tests.support import IMAGES, ask, checkpoint_of
+
+SHORT = SamplingParams(max_tokens=6, ignore_eos=True, logprobs=2)
+PAGE, OTHER = (ask("?", IMAGES / name) for name in ("page.png", "landscape.png"))
+
+
+@pytest.fixture
+def predictor():
+    with Predictor(checkpoint_of("dots-ocr"), device="cpu", dtype="float32") as predictor:
+        yield predictor
+
+
+@pytest.fixture
+def tower(predictor, monkeypatch):
+    """Holds up the tower, from the time that it is called."""
+    with Gate() as gate:
+        yield (
+            lambda: (
+                monkeypatch.setattr(DotsOcrEncoder, "forward", gate.before(DotsOcrEncoder.forward)) or gate
+            )
+        )
+
+
+def test_only_new_images_wait_for_the_tower(predictor, tower):
+    expected = [predictor.chat(chat, SHORT).logprobs for chat in (ask("Hi"), OTHER)]
+    gate = tower()
+    pages = [predictor.stream(chat, SHORT) for chat in (PAGE, ask("?", IMAGES / "tiny.png"))]
+    gate.wait_until_reached()
+    assert [predictor.chat(chat, SHORT).logprobs for chat in (ask("Hi"), OTHER)] == expected
+    assert predictor.encode_images([IMAGES / "landscape.png"])
+    gate.open()
+    assert [len(page.wait().token_ids) for page in pages] == [6, 6]
+
+
+def test_a_page_gets_the_same_reply_beside_a_stream(predictor):
+    stream = predictor.stream(ask("Hi"), SamplingParams(ignore_eos=True))
+    next(stream)
+    beside = predictor.chat(PAGE, SHORT, mm_processor_kwargs={"min_pixels": 500_000, "max_pixels": 600_000})
+    stream.close()
+    with Predictor(checkpoint_of("dots-ocr"), device="cpu", dtype="float32") as idle:
+        alone = idle.chat(PAGE, SHORT, mm_processor_kwargs={"min_pixels": 500_000, "max_pixels": 600_000})
+    assert beside.logprobs == alone.logprobs
+
+
+def test_an_abandoned_pass_leaves_nothing_in_the_cache(predictor, monkeypatch):
+    with Predictor(checkpoint_of("dots-ocr"), device="cpu", dtype="float32") as fresh:
+        expected = fresh.chat(PAGE, SHORT).logprobs
+    forward = DotsOcrEncoder.forward
+    with Gate() as gate, monkeypatch.context() as patch:
+        patch.setattr(
+            DotsOcrEncoder, "forward", lambda *a, **k: gate.before(lambda x: x * 0)(forward(*a, **k))
+        )
+        stream = predictor.stream(PAGE, SHORT)
+        gate.wait_until_reached()
+        stream.close()
+        predictor.chat(ask("Hi"), SHORT)  # by its end the engine has noticed
+    assert predictor.chat(PAGE, SHORT).logprobs == expected
+
+
+def test_the_tower_s_kernels_stand_still_during_a_step(predictor, tower, monkeypatch):
+    gate = tower()
+    page = predictor.stream(ask("?", Image.new("RGB", (56, 56))), SHORT)
+    gate.wait_until_reached()
+    ended = threading.Event()
+    with Gate() as step:
+        monkeypatch.setattr(Runner, "run", step.before(Runner.run))
+        text = predictor.stream(ask("Hi"), SHORT)
+        step.wait_until_reached()
+        call = native.call
+        monkeypatch.setattr(native, "call", lambda *given: (call(*given), ended.set())[0])
+        gate.open()
+        assert not ended.wait(0.3)
+    assert [len(stream.wait().token_ids) for stream in (page, text)] == [6, 6]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("then", [0, 2], ids=["proceed", "abandon"])
+def test_a_kernel_can_be_paused_and_abandoned_in_its_middle(threads, then):
+    signal, begun = ctypes.c_int32(0), threading.Event()
+    qkv = to_tensor(np.ones((40_000 if then else 6000, 3 * 128), np.float32))
+    starts = to_tensor(np.array([0, qkv.shape[0]], np.int32))
+
+    def attend():
+        native.set_threads(threads)
+        native.library().functions.fdvl_cpu_obey(ctypes.byref(signal))
+        begun.set()
+        return attention.varlen_attention(qkv, starts, 1, 1.0).numpy()
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(attend)
+        begun.wait()
+        threading.Event().wait(0.01)
+        signal.value = 1
+        try:
+            with pytest.raises(TimeoutError):
+                running.result(1)
+        finally:
+            signal.value = then
+        assert np.allclose(running.result(PATIENCE)[-1], 1) != bool(then)
