@@ -87,9 +87,8 @@ class Predictor:
 
         def prepare(index: int) -> Prompt:
             try:
-                self.engine.check_images(
-                    prompt := self.engine.prepare(conversations[index], mm_processor_kwargs)
-                )
+                prompt = self.engine.prepare(conversations[index], mm_processor_kwargs)
+                self.engine.check_images(prompt)
             except InputError as error:
                 raise InputError(f"conversations[{index}]: {error}") from None
             return prompt

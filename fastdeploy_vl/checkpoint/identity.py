@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from fastdeploy_vl.checkpoint import checksums
-from fastdeploy_vl.checkpoint.source import PROCESSOR_FILES, Checkpoint
+from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import CheckpointError
@@ -24,9 +24,7 @@ _ABOUT_THE_SAVING = ("_name_or_path", "transformers_version")  # keys of config.
 def model_identity(checkpoint: Checkpoint, quantization: str | None) -> str:
     """Covers the config, the tokenizer and its like, every byte of the weights, and their quantization."""
     weights = sorted({tensor.path for tensor in checkpoint.tensors.values()})
-    others = [
-        checksums.digest_of(path) for name in PROCESSOR_FILES if (path := checkpoint.folder / name).is_file()
-    ]
+    others = [checksums.digest_of(path) for path in checkpoint.processor_files()]
     return _digest(_config(checkpoint), others, _remembered("files", weights, _hash_files), quantization)
 
 
@@ -70,15 +68,12 @@ def _remembered(subject: object, paths: list[Path], compute: Callable[[list[Path
 
 
 def _hash_files(paths: list[Path]) -> str:
-    digests = {path: _held_digest(path) for path in paths}
-    if rest := [path for path, digest in digests.items() if not digest]:
-        size = sum(map(os.path.getsize, rest))
-        with (
-            progress_bar("Hashing the weights (first use only)", size) as advance,
-            ThreadPoolExecutor(4) as pool,
-        ):
-            digests.update(zip(rest, pool.map(checksums.digest_of, rest, [advance] * len(rest)), strict=True))
-    return _digest(list(digests.values()))
+    held = {path: _held_digest(path) for path in paths}
+    size = sum(os.path.getsize(path) for path in paths if not held[path])
+    if not size:
+        return _digest(list(held.values()))
+    with progress_bar("Hashing the weights (first use only)", size) as advance, ThreadPoolExecutor() as pool:
+        return _digest(list(pool.map(lambda path: held[path] or checksums.digest_of(path, advance), paths)))
 
 
 def _held_digest(path: Path) -> str | None:
@@ -86,11 +81,8 @@ def _held_digest(path: Path) -> str | None:
     real = path.resolve()
     if path.is_symlink() and real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
         link = path.parent / os.readlink(path)  # a prepared folder links to the hub's link
-        return (
-            real.name
-            if real.stat().st_mtime_ns <= (link if link.is_symlink() else path).lstat().st_mtime_ns
-            else None
-        )
+        linked_at = (link if link.is_symlink() else path).lstat().st_mtime_ns
+        return real.name if real.stat().st_mtime_ns <= linked_at else None
     with contextlib.suppress(CheckpointError, OSError):
         if real.stat().st_ctime_ns < real.with_name(checksums.CHECKSUMS).stat().st_mtime_ns:
             return checksums.read(real.parent).get(real.name)

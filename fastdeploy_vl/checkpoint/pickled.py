@@ -62,9 +62,7 @@ class PickledTensor(StoredTensor):
 def read_pickled(path: Path) -> dict[str, StoredTensor]:
     """The tensors of a state dict. Reads the pickle only, and checks that the file is whole."""
     if read_bytes(path, 64).startswith(pickle.PROTO):
-        raise CheckpointError(
-            f"{path} has the format of torch before 1.6: load it in torch, and save it again"
-        )
+        raise CheckpointError(f"{path} is from torch before 1.6: load it in torch, and save it again")
     try:
         state, extents = _zip_layout(path)
         if not isinstance(state, dict):

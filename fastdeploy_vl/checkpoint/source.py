@@ -21,15 +21,9 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 WRAPPED_KEY = "fastdeploy_vl"
 # The format versions: the original's tensors, or those that `convert` wrote.
 _PREPARED, _CONVERTED = 1, 2
-PROCESSOR_FILES = (
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
+_PROCESSOR_FILES = (
+    *("generation_config.json", "preprocessor_config.json", "processor_config.json", "chat_template.jinja"),
+    *("chat_template.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
 )
 
 
@@ -48,6 +42,9 @@ class Checkpoint:
         for key, value in settings.model_dump().items():
             _check_range(value, f"{source}: {key}")
         return settings
+
+    def processor_files(self) -> list[Path]:
+        return [path for name in _PROCESSOR_FILES if (path := self.folder / name).is_file()]
 
     def json(self, name: str) -> dict[str, Any]:
         """An optional file of settings."""

@@ -12,6 +12,7 @@ import fastdeploy_vl
 from fastdeploy_vl import InputError, SamplingParams
 from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.boxes import check_drawing, save_drawing
+from fastdeploy_vl.cli.options import flag
 from fastdeploy_vl.cli.terminal import print_error, printable
 
 if TYPE_CHECKING:
@@ -24,16 +25,10 @@ Message = dict[str, Any]
 @options.flag_group("sampling", options.SAMPLING, without=("logprobs", "response_format"))
 def chat(
     model: options.Model,
-    prompt: Annotated[
-        str | None, typer.Argument(help="Leave it out for a conversation.", show_default=False)
-    ] = None,
-    image: Annotated[
-        list[str] | None, typer.Option("--image", "-i", help="A path or URL; may be repeated.")
-    ] = None,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    draw: Annotated[
-        Path | None, typer.Option(help="Save the last image here, with DeepSeek-VL2's boxes drawn on it.")
-    ] = None,
+    prompt: Annotated[str | None, typer.Argument(help="Leave it out for a conversation.")] = None,
+    image: Annotated[list[str] | None, flag("A path or URL; may be repeated.", "--image", "-i")] = None,
+    system: Annotated[str | None, flag("A system message.")] = None,
+    draw: Annotated[Path | None, flag("Save the last image here, with DeepSeek-VL2's boxes on it.")] = None,
     *,
     sampling: dict[str, Any],
     engine: dict[str, Any],

@@ -3,7 +3,6 @@
 import os
 import platform
 from collections.abc import Mapping
-from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,28 +10,26 @@ import typer
 
 import fastdeploy_vl
 from fastdeploy_vl.cli import options
+from fastdeploy_vl.cli.options import EngineKind, flag
 from fastdeploy_vl.cli.terminal import print_result
+from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.runtime import import_paddle
 from fastdeploy_vl.plugin.installation import check_fastdeploy
-
-
-class Engine(str, Enum):
-    EMBEDDED = "embedded"
-    FASTDEPLOY = "fastdeploy"
 
 
 def doctor(
     context: typer.Context,
     model: Annotated[
-        str | None, typer.Argument(help="Also verify this model's checksums, and run it.", show_default=False)
+        str | None, typer.Argument(help="Also verify this model's checksums, and run it.")
     ] = None,
     engine: Annotated[
-        Engine, typer.Option(help="What runs MODEL. fastdeploy starts its server, with any flags of `serve`.")
-    ] = Engine.EMBEDDED,
+        EngineKind, flag("fastdeploy tests MODEL's server, with `serve`'s flags.")
+    ] = EngineKind.EMBEDDED,
     mm_processor_kwargs: options.MmProcessorKwargs = None,
 ) -> None:
     """Build the kernels, and check each against its reference. Exits with 1 if any is missing or wrong."""
-    served = engine is Engine.FASTDEPLOY
+    served = engine is EngineKind.FASTDEPLOY
     flags = [model] if model and model.startswith("-") else context.args
     if served:
         if not model or model.startswith("-"):
@@ -42,9 +39,6 @@ def doctor(
         raise InputError(f"doctor takes {flags[0]} only with --engine fastdeploy: see --help")
     overrides = options.processor_kwargs(mm_processor_kwargs)
     inherited = dict(os.environ)  # before Paddle's import changes it
-    from fastdeploy_vl.core import host
-    from fastdeploy_vl.core.runtime import import_paddle
-
     import_paddle()
     import paddle
 
@@ -96,7 +90,6 @@ def _check_gpu(gpu: str, list_all: bool) -> bool:
 
 def _check_files(model: str) -> bool:
     from fastdeploy_vl.checkpoint import checksums
-    from fastdeploy_vl.core import host
     from fastdeploy_vl.models.registry import open_family
 
     folder = Path(os.path.expanduser(model))

@@ -11,7 +11,7 @@ from fastdeploy_vl.cli.terminal import print_result
 
 def export(
     model: options.Model,
-    output: Annotated[str, typer.Argument(help="The folder to write.", show_default=False)],
+    output: options.Output,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
 ) -> None:
     """Save the image encoder as a static graph for paddle.inference."""

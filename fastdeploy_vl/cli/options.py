@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
+from enum import Enum
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any, TypeAlias, cast
 
@@ -14,6 +15,7 @@ from fastdeploy_vl.core.params import SamplingParams
 
 API_KEY_VARIABLE = "FASTDEPLOY_VL_API_KEY"
 Model = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.", show_default=False)]
+Output = Annotated[str, typer.Argument(help="The folder to write.", show_default=False)]
 Flags: TypeAlias = Mapping[str, tuple[Any, str]]  # by name, each one's type and help
 Command: TypeAlias = Callable[..., None]
 
@@ -35,13 +37,23 @@ SAMPLING: Flags = {
 MmProcessorKwargs = Annotated[str | None, typer.Option(help=ENGINE["mm_processor_kwargs"][1])]
 
 
+class EngineKind(str, Enum):
+    AUTO = "auto"
+    EMBEDDED = "embedded"
+    FASTDEPLOY = "fastdeploy"
+
+
+def flag(text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, **more)
+
+
 def flag_group(
     group: str, flags: Flags, without: Collection[str] = (), **more: Any
 ) -> Callable[[Command], Command]:
     """Gives a command these flags. Those that the user gives arrive as a dict, in its parameter `group`."""
     added, annotated = [], cast(Any, Annotated)
     for name, (kind, text) in flags.items():
-        hint = annotated[kind | None, typer.Option(help=text, rich_help_panel=group.capitalize(), **more)]
+        hint = annotated[kind | None, flag(text, rich_help_panel=group.capitalize(), **more)]
         if name not in without:
             added.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=hint))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastdeploy_vl.checkpoint import checksums
-from fastdeploy_vl.checkpoint.source import PROCESSOR_FILES, open_checkpoint
+from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.conversion.destination import Destination
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import FastDeployVLError
@@ -41,9 +41,7 @@ def export_encoder(
     destination = Destination(output, "export", overwrite=overwrite)
     family = open_family(model)
     checkpoint = family.checkpoint
-    files = [
-        path for name in ("config.json", *PROCESSOR_FILES) if (path := checkpoint.folder / name).is_file()
-    ]
+    files = [checkpoint.folder / "config.json", *checkpoint.processor_files()]
     destination.protect({*files, *(tensor.path for tensor in checkpoint.tensors.values())})
     family.processor()  # its files must load too
     check_tensors(EmbeddedModel(family, Placement(), checkpoint.quantization), family.tensors())

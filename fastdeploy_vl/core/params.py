@@ -25,7 +25,7 @@ class SamplingParams:
     """Greedy unless one of the first five fields is given. Penalties apply first, then those in order."""
 
     temperature: float | None = _option(
-        None, float, "0 is greedy, and the default unless top-k, top-p, min-p or a seed is given.", ge=0
+        None, float, "Default: 0, or 1 given top-k, top-p, min-p or seed.", ge=0
     )
     top_k: int | None = _option(None, int, "Keep this many tokens; 0 and -1 keep all.", ge=-1)
     top_p: float | None = _option(None, float, "Keep the likeliest tokens that add up to this.", ge=0, le=1)
@@ -36,9 +36,7 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = _option(None, list[int], "End at any of these tokens.")
     ignore_eos: bool = _option(False, bool, "Go on past the model's own end.")
     logprobs: int | None = _option(None, int, "How many of each step's best tokens to report.", ge=0)
-    repetition_penalty: float = _option(
-        1.0, float, "Above 1, discourages tokens seen so far.", ge=0.01, le=100
-    )
+    repetition_penalty: float = _option(1.0, float, "Above 1, discourages repeats.", ge=0.01, le=100)
     frequency_penalty: float = _option(0.0, float, "Subtracted for each use in the reply.", ge=-2, le=2)
     presence_penalty: float = _option(0.0, float, "Subtracted for any use in the reply.", ge=-2, le=2)
     skip_special_tokens: bool | None = _option(None, bool, "By default only grounding markers are shown.")

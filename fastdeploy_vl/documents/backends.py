@@ -69,9 +69,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         headers |= {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         # No connection is kept, since the server might close it just as a page is sent.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._client = httpx.Client(
-            base_url=self._url, headers=headers, limits=limits, verify=system_certificates()
-        )
+        self._client = httpx.Client(headers=headers, limits=limits, verify=system_certificates())
         self.identity: object = [self._url, model, self._served_models()]
 
     def __exit__(self, *_exception: object) -> None:
@@ -79,9 +77,8 @@ class Server(contextlib.AbstractContextManager["Server"]):
 
     def stream(self, image: Image.Image, prompt: str, options: Mapping[str, Any]) -> Chunks:
         messages = _question({"type": "image_url", "image_url": {"url": data_url(image)}}, prompt)
-        body = {**self._fields, "messages": messages} | (
-            {"mm_processor_kwargs": dict(options)} if options else {}
-        )
+        body = {**self._fields, "messages": messages}
+        body |= {"mm_processor_kwargs": dict(options)} if options else {}
         try:
             data = json.dumps(body).encode()
         except (TypeError, ValueError) as error:
@@ -100,7 +97,8 @@ class Server(contextlib.AbstractContextManager["Server"]):
     def _served_models(self) -> list[str]:
         """Also finds a wrong address or key before any page is rendered. The route is optional."""
         with self._explained():
-            if (response := self._client.get("models", timeout=_CONTACT_SECONDS)).status_code == 401:
+            response = self._client.get(f"{self._url}/models", timeout=_CONTACT_SECONDS)
+            if response.status_code == 401:
                 self._successful(response)
         try:
             return sorted(f"{model['id']} {model.get('root')}" for model in response.json()["data"])
@@ -108,10 +106,8 @@ class Server(contextlib.AbstractContextManager["Server"]):
             return []
 
     def _post(self, body: bytes) -> httpx.Response:
-        request = self._client.build_request(
-            "POST", "chat/completions", content=body, timeout=_SILENCE_SECONDS
-        )
-        pauses = list(_RETRY_SECONDS)
+        url, pauses = f"{self._url}/chat/completions", list(_RETRY_SECONDS)
+        request = self._client.build_request("POST", url, content=body, timeout=_SILENCE_SECONDS)
         while (response := self._client.send(request, stream=True)).status_code in _BUSY and pauses:
             response.close()
             time.sleep(pauses.pop(0))
@@ -158,10 +154,8 @@ def _events(response: httpx.Response) -> Iterator[Any]:
     if response.headers.get("Content-Type", "").lower().startswith("application/json"):
         yield json.loads(response.read())
         return
-    line = b""
-    for chunk in itertools.chain(
-        response.iter_bytes(), [b"\n"]
-    ):  # `iter_lines` also cuts at U+2028 in a text
+    line = b""  # not with `iter_lines`, which also cuts at a U+2028 in the text
+    for chunk in itertools.chain(response.iter_bytes(), [b"\n"]):
         *lines, line = (line + chunk).split(b"\n")
         for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
             yield from [None if data == b"[DONE]" else json.loads(data)] if data else ()

@@ -64,11 +64,11 @@ def parse(
     prompt, options = _given_prompt(prompt, prompt_file), dict(mm_processor_kwargs or {})
 
     served = server is not None
-    if not served:
+    if served:
+        family = family or families.served_family(str(named))
+    else:
         import_paddle()
-    family = family or (
-        families.served_family(str(named)) if served else families.local_family(engine or str(named))
-    )
+        family = family or families.local_family(engine or str(named))
     reader = families.reader_for(family, task, prompt, options, served=served)
     dpi = dpi or families.DPI[family]
 
@@ -79,9 +79,8 @@ def parse(
         else:
             from fastdeploy_vl.engine.engine import Engine, EngineOptions
 
-            engine = engine or stack.enter_context(
-                contextlib.closing(Engine(str(named), EngineOptions(**predictor_options or {})))
-            )
+            tuning = EngineOptions(**predictor_options or {})
+            engine = engine or stack.enter_context(contextlib.closing(Engine(str(named), tuning)))
             backend, resolved = Embedded(engine, max_tokens), engine.image_options.overridden(options)
         described = {"model": named, "family": family, "dpi": dpi}
         settings = Settings(folder, ranges, dpi, draw, headers_footers, batch_size, described, max_tokens)

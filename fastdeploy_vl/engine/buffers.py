@@ -69,13 +69,8 @@ class StepBuffers:
         """On the CPU they are views of the buffers. Sampling's stay there, as it has no CUDA kernel."""
         slots, tokens, draws, _ = shape
         arrays = self._starts[: slots + 1], *self._lengths[:, :slots], self._tables[:slots]
-        words = (
-            *map(sampling.as_words, (self._settings[:draws], self._adjustments)),
-            self._masks[:draws].view(np.int32),
-        )
-        return StepTensors(
-            to_tensor(self._ids[:tokens], device),
-            to_tensor(self._cos_sin[:tokens], device),
-            Step(*(to_tensor(array, device) for array in arrays)),
-            list(map(to_tensor, words)) if draws else [],
-        )
+        step = Step(*(to_tensor(array, device) for array in arrays))
+        records = self._settings[:draws], self._adjustments, self._masks[:draws]
+        words = [to_tensor(sampling.as_words(array)) for array in records] if draws else []
+        ids, cos_sin = (to_tensor(array[:tokens], device) for array in (self._ids, self._cos_sin))
+        return StepTensors(ids, cos_sin, step, words)

@@ -40,9 +40,7 @@ class EncoderStage:
             if isinstance(layer, Norm):
                 layer.register_forward_pre_hook(stop_if_abandoned)
         arguments = model.placement.device, threads, wake
-        self._thread = threading.Thread(
-            target=self._serve, args=arguments, name="engine-encoder", daemon=True
-        )
+        self._thread = threading.Thread(None, self._serve, "engine-encoder", arguments, daemon=True)
         self._thread.start()
 
     def has_features(self, request: Request[Any], images: Sequence[PromptImage]) -> bool:

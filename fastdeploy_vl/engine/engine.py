@@ -27,6 +27,7 @@ from fastdeploy_vl.engine.tasks import Encoding, Generation, ReplyPlan, Scoring
 from fastdeploy_vl.inputs.builder import Caller, Overrides, PromptBuilder
 from fastdeploy_vl.inputs.embedding import ImageEmbedding
 from fastdeploy_vl.inputs.messages import Messages
+from fastdeploy_vl.inputs.pending import PendingImage
 from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.layers.loading import check_tensors, expected_shapes, load_weights
 from fastdeploy_vl.layers.placement import choose_placement
@@ -62,9 +63,8 @@ class Engine:
         check_tensors(network, tensors)  # first, or a wrong size in config.json would read as short memory
         plan = plan_memory(network, options)
         self.identity = model_identity(checkpoint, scheme)
-        self._encoder = encoder_identity(
-            checkpoint, {name: tensors[name] for name in expected_shapes(network.image_encoder)}
-        )
+        tower = {name: tensors[name] for name in expected_shapes(network.image_encoder)}
+        self._encoder = encoder_identity(checkpoint, tower)
         load_weights(network, tensors)
         self.fingerprint_v1 = network.image_encoder.fingerprint_v1()
         gc.collect(1)  # errors that the hub's client caught leave young cycles, which hold the model
@@ -105,11 +105,10 @@ class Engine:
             return builder.from_text([prompt], images)
         return builder.from_ids(self._token_ids("prompt", prompt), images)
 
-    def check_images(self, prompt: Prompt, job: Job[Any] | None = None) -> None:
-        """Decodes those that are new, until `job` is cancelled. Submitting a prompt does this too."""
-        for image in prompt.images:
-            if image.pending and image.key not in self._loop.encoded:
-                image.pending.check(lambda: job is not None and job.failed)
+    def check_images(self, prompt: Prompt) -> None:
+        """Raises for a damaged one, as submitting the prompt would."""
+        for image in self._new_images(prompt):
+            image.check(keep=False)
 
     def submit(
         self, prompt: Prompt, params: SamplingParams, choices: int = 1, job: Job[Piece] | None = None
@@ -136,10 +135,8 @@ class Engine:
             numbered = enumerate(images[first : first + _IMAGES_AT_ONCE], first + 1)
             forms = [builder.without_prompt(image, f"image {number}") for number, image in numbered]
             features = iter(self._result(Encoding(Prompt([], tuple(itertools.chain(*forms))), Job())))
-            for own in forms:
-                embeddings.append(
-                    ImageEmbedding.of([(next(features), f.expansion) for f in own], self._encoder)
-                )
+            pairs = ([(next(features), form.expansion) for form in own] for own in forms)
+            embeddings += [ImageEmbedding.of(own, self._encoder) for own in pairs]
         return embeddings
 
     def _queue(self, requests: Sequence[Request[Any]]) -> None:
@@ -148,8 +145,14 @@ class Engine:
             raise CheckpointError(
                 f"the tokenizer gave id {largest}, but the model has {self._vocab_size} embeddings"
             )
-        self.check_images(prompt, requests[0].job)
+        for image in self._new_images(prompt):
+            image.check(lambda: requests[0].job.failed)
         self._loop.submit(requests)
+
+    def _new_images(self, prompt: Prompt) -> list[PendingImage]:
+        return [
+            image.pending for image in prompt.images if image.pending and image.key not in self._loop.encoded
+        ]
 
     def _result(self, request: Request[Output]) -> Output:
         try:

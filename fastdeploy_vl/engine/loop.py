@@ -19,8 +19,8 @@ from fastdeploy_vl.engine.tasks import Encoding
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.ops import native
 
-# After each step a busy encoder gets the time of this many decode steps. Streams then go on slowly, and
-# most of their tokens wait for the larger batch that the images' requests will make.
+# After each step a busy encoder gets the time of this many decode steps for each waiting request. Streams
+# then go on slowly, and most of their tokens wait for the larger batch that those requests will make.
 _STEPS_PER_TURN = 19
 _LONGEST_TURN = 1.0  # seconds
 _CANCELLATION_SECONDS = 0.05  # how often an encoder that runs by itself is asked whether it is still wanted
@@ -37,9 +37,7 @@ class Loop:
         self._inbox: queue.SimpleQueue[Sequence[Request[Any]]] = queue.SimpleQueue()
         self._encodings: list[Encoding] = []  # they need no cache, so they bypass the scheduler
         self._decode_seconds = deque([1e-3], maxlen=8)  # of the latest steps
-        self._thread = threading.Thread(
-            target=self._serve, args=(model, plan, threads), name="engine", daemon=True
-        )
+        self._thread = threading.Thread(None, self._serve, "engine", (model, plan, threads), daemon=True)
         self._thread.start()
 
     def submit(self, requests: Sequence[Request[Any]]) -> None:
@@ -88,8 +86,8 @@ class Loop:
         """How long to leave the device to the encoder, unless it ends or a request arrives."""
         if not encoding:
             return 0 if stepped else None
-        turn = min(_STEPS_PER_TURN * min(self._decode_seconds), _LONGEST_TURN)
-        return turn if stepped else _CANCELLATION_SECONDS
+        turn = _STEPS_PER_TURN * max(len(self.scheduler.waiting), 1) * min(self._decode_seconds)
+        return min(turn, _LONGEST_TURN) if stepped else _CANCELLATION_SECONDS
 
     def _collect(self, timeout: float | None) -> None:
         try:

@@ -37,6 +37,7 @@ class Runner:
         self._lasting = [*model.parameters(), *(cache for layer in self._caches for cache in layer)]
         self._kernels = native.library() if model.placement.panel_width else None  # None: nothing is recorded
         self._recordings: OrderedDict[StepShape, Recording] = OrderedDict()
+        self._replayable: set[StepShape] = set()
 
     def run(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> list[Sample]:
         """`draws` are `logit_count` for each chunk, in order. The requests hold their images' features."""
@@ -80,11 +81,16 @@ class Runner:
         tensors = self._buffers.tensors(shape, self._device)
         inputs = *self._lasting, tensors.ids, tensors.cos_sin, *tensors.step, *tensors.draws
         try:
-            self._recordings[shape] = Recording(self._kernels, lambda: self._forward(shape, tensors), inputs)
+            self._recordings[shape] = Recording(
+                self._kernels,
+                lambda: self._forward(shape, tensors),
+                None if shape in self._replayable else inputs,
+            )
         except NotReplayable as error:
             logger.warning("Decoding is slower, since its steps cannot be replayed: %s", str(error))
             self._kernels = None
             return ()
+        self._replayable.add(shape)
         return self._recordings[shape].outputs
 
     def _cache(self, blocks: int, shape: tuple[int, ...]) -> Tensor:

@@ -13,7 +13,7 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE
 
 MAX_LOGIT_ROWS = 64  # per request and step: scoring wants a vocabulary-wide row for every token
 # While others stream, a chunk of an image's prompt may take this share of the time that its encoding took.
-_PAUSE_SHARE = 1 / 20
+_PAUSE_SHARE = 1 / 25
 _LEAST_CHUNK = 96  # tokens; fewer would wait for memory
 
 HasFeatures: TypeAlias = Callable[[Request[Any], list[PromptImage]], bool]
@@ -71,9 +71,8 @@ class Scheduler:
             if request.prompt.images and any(r.prompt.images_in(start, end) for r, start, end in chunks):
                 continue
             hits = self.blocks.cached_blocks(request)
-            if not has_features(
-                request, request.prompt.images_in(len(hits) * BLOCK_SIZE, len(request.token_ids))
-            ):
+            unread = request.prompt.images_in(len(hits) * BLOCK_SIZE, len(request.token_ids))
+            if not has_features(request, unread):
                 continue
             if not self.blocks.admit(request, hits):
                 return

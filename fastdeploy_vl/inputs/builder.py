@@ -114,9 +114,8 @@ class PromptBuilder:
         """The image as it is in prompts with each of these numbers of images."""
         if not isinstance(source, ImageEmbedding):
             file = ImageFile(source, label, self.caller.access)
-            return [
-                self._planned(file, self.processor.plan(file.size, self.options, n), label) for n in counts
-            ]
+            plans = (self.processor.plan(file.size, self.options, count) for count in counts)
+            return [self._planned(file, plan, label) for plan in plans]
         many = counts[0] >= (self.processor.many_images or np.inf)
         features, expansion = source.checked(label, self.encoders, many=many)
         grid = {} if expansion.positions is None else {"positions": expansion.positions}

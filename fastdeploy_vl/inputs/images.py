@@ -157,9 +157,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     for top in range(0, image.height, lines):  # or there would be three more copies of it all
         strip = image.crop((0, top, image.width, min(top + lines, image.height)))
         rgba = (strip.convert("LA") if strip.mode == "La" else strip).convert("RGBA")
-        rgb.paste(
-            Image.alpha_composite(Image.new("RGBA", strip.size, "white"), rgba).convert("RGB"), (0, top)
-        )
+        opaque = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), rgba)
+        rgb.paste(opaque.convert("RGB"), (0, top))
     return rgb
 
 

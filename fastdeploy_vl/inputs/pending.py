@@ -27,14 +27,16 @@ class PendingImage:
         self._file, self._plan, self._checked = file, plan, False
         self.pixels = max(plan.pixels, _LEAST_PIXELS)
 
-    def check(self, cancelled: Callable[[], bool]) -> None:
+    def check(self, cancelled: Callable[[], bool] = bool, *, keep: bool = True) -> None:
         """Decodes it, so that a damaged file is refused at once. The result is kept only if there is room."""
-        if self._checked:
-            return
-        shared, self._checked = _shared(os.getpid()), True
+        shared = _shared(os.getpid())
         with shared.changed:
-            if room := self.pixels + sum(image.pixels for image in shared.ready) <= READY_PIXELS:
+            room = self.pixels + sum(image.pixels for image in shared.ready) <= READY_PIXELS
+            if room := room and keep and self not in shared.ready:
                 shared.ready[self] = None
+            elif self._checked:
+                return
+        self._checked = True
         inputs = shared.decode(self._file, self._plan.inputs if room else lambda _image: None, cancelled)
         with shared.changed:
             if self in shared.ready:
@@ -52,9 +54,7 @@ class _Shared:
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.ready: weakref.WeakKeyDictionary[PendingImage, dict[str, Array] | None] = (
-            weakref.WeakKeyDictionary()
-        )
+        self.ready = weakref.WeakKeyDictionary[PendingImage, dict[str, Array] | None]()
         self._threads, self._decoding = ThreadPoolExecutor(host.usable_cores(), "images"), 0
 
     def decode(

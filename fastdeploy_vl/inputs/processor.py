@@ -36,9 +36,8 @@ class Options(BaseModel):
             return self
         if not isinstance(overrides, Mapping):
             raise InputError(f"mm_processor_kwargs must be a dict, not {brief(overrides)}")
-        return parse(
-            type(self), self.merged_with(self.from_aliases(overrides)), "mm_processor_kwargs", InputError
-        )
+        merged = self.merged_with(self.from_aliases(overrides))
+        return parse(type(self), merged, "mm_processor_kwargs", InputError)
 
     def for_largest_image(self: "OptionsT", pixels: int) -> "OptionsT":
         """The options that give the encoder most to do in one pass, for images of at most `pixels`."""

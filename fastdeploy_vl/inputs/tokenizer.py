@@ -95,13 +95,10 @@ class Tokenizer:
     def byte_vocabulary(self, end_id: int) -> llguidance.LLTokenizer:
         """Built on first use, which takes up to a second."""
         with self._building:
-            if end_id not in self._byte_vocabularies:
-                try:
-                    self._byte_vocabularies[end_id] = llguidance.LLTokenizer(
-                        self.backend.to_str(), eos_token=end_id
-                    )
-                except ValueError as error:
-                    raise CheckpointError(
-                        f"the bytes of this model's tokens cannot be told: {error}"
-                    ) from None
-            return self._byte_vocabularies[end_id]
+            built = self._byte_vocabularies
+            try:
+                if end_id not in built:
+                    built[end_id] = llguidance.LLTokenizer(self.backend.to_str(), eos_token=end_id)
+            except ValueError as error:
+                raise CheckpointError(f"the bytes of this model's tokens cannot be told: {error}") from None
+            return built[end_id]

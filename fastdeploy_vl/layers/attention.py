@@ -73,7 +73,7 @@ class LatentAttention(nn.Layer):
             (0, 0),
             (0, shape.rope_dim),
             (0, 0),
-        )  # zeros for a query's rotary part, so that it needs no cut
+        )  # zeros for a query's rotary part, which then needs no cut
         keys = Part(*up, view=lambda weight: np.pad(weight.reshape(heads, -1, rank)[own, :nope], spare))
         values = Part(*up, view=lambda weight: weight.reshape(heads, -1, rank)[own, nope:].transpose(0, 2, 1))
         self.key_up = MatrixWeight(placement, [keys], nope + shape.rope_dim, rank, groups=len(own))
@@ -84,15 +84,7 @@ class LatentAttention(nn.Layer):
         (cache,) = context.caches[self.index]
         projected = self.query(x if self.query_down is None else self.query_norm(self.query_down(x))[0])
         absorbed = dense.linear(projected, self.key_up.matrix)
-        query = rope.mla_rope_cache(
-            projected,
-            absorbed,
-            self.latent(x),
-            self.latent_norm,
-            context.cos_sin,
-            cache,
-            context.step,
-            LATENT_EPSILON,
-        )
+        inputs = projected, absorbed, self.latent(x), self.latent_norm, context.cos_sin
+        query = rope.mla_rope_cache(*inputs, cache, context.step, LATENT_EPSILON)
         mixed = attention.mla_attention(query, cache, context.step, self.rank, self.scale)
         return self.out(dense.linear(mixed, self.value_up.matrix))

@@ -1,5 +1,7 @@
 """The transformer block that the towers share."""
 
+from collections.abc import Callable
+
 import paddle
 from paddle import Tensor, nn
 
@@ -37,7 +39,7 @@ class VitBlock(nn.Layer):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads, self.scale = heads, (width // heads) ** -0.5
-        self.attention = varlen_attention  # a runtime may bring its own
+        self.attention: Callable[[Tensor, Tensor, int, float], Tensor] = varlen_attention  # or a runtime's
 
     def forward(self, x: Tensor, cu_seqlens: Tensor, cos_sin: Tensor | None = None) -> Tensor:
         x = self.out(self._attend(self.qkv(self.attention_norm(x)[0]), cu_seqlens, cos_sin), x)

@@ -12,13 +12,9 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE, Sequence, Step
 _REFERENCE_QUERIES = 256  # at a time, so that the references' memory is linear in the keys too
 
 
+@native.Op
 def varlen_attention(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) -> Tensor:
     """[tokens, 3 * heads * head_dim] -> [tokens, heads * head_dim]; a token sees its whole sequence."""
-    outputs = native.attempt("varlen_attention", qkv, cu_seqlens, heads, scale)
-    return outputs[0] if outputs else varlen_attention_reference(qkv, cu_seqlens, heads, scale)
-
-
-def varlen_attention_reference(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) -> Tensor:
     if native.in_graph(qkv):
         return _varlen_attention_graph(qkv, cu_seqlens, heads, scale)
     query, key, value = qkv.reshape([qkv.shape[0], 3, heads, -1]).unbind(1)
@@ -39,15 +35,9 @@ def _varlen_attention_graph(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: 
     return paddle.concat(outputs, axis=2).reshape([qkv.shape[0], width])
 
 
+@native.Op
 def paged_attention(query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float) -> Tensor:
     """[tokens, heads * head_dim] -> the same, over caches that already hold this step's tokens."""
-    outputs = native.attempt("paged_attention", query, keys, values, list(step), scale)
-    return outputs[0] if outputs else paged_attention_reference(query, keys, values, step, scale)
-
-
-def paged_attention_reference(
-    query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float
-) -> Tensor:
     out = paddle.zeros_like(query)
     query = query.reshape([query.shape[0], -1, keys.shape[-1]])
     for sequence in step.sequences():
@@ -56,14 +46,10 @@ def paged_attention_reference(
     return out
 
 
+@native.Op
 def mla_attention(query: Tensor, cache: Tensor, step: Step, rank: int, scale: float) -> Tensor:
     """[tokens, heads * (rank + rope)] -> [tokens, heads * rank]; a cached row is both key and value."""
-    outputs = native.attempt("mla_attention", query, cache, list(step), rank, scale)
-    return outputs[0] if outputs else mla_attention_reference(query, cache, step, rank, scale)
-
-
-def mla_attention_reference(query: Tensor, cache: Tensor, step: Step, rank: int, scale: float) -> Tensor:
-    out = paged_attention_reference(query, cache, cache, step, scale)
+    out = paged_attention.reference(query, cache, cache, step, scale)
     return out.reshape([query.shape[0], -1, cache.shape[-1]])[:, :, :rank].flatten(1)
 
 

@@ -5,9 +5,9 @@ import functools
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Generic, ParamSpec
 
 import paddle
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
@@ -15,8 +15,10 @@ from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.ops import builder
+from fastdeploy_vl.ops.step import Step
 
 logger = logging.getLogger(__name__)
+Arguments = ParamSpec("Arguments")
 _loading = threading.Lock()
 
 OLDEST_GPU = 80  # compute capability
@@ -118,6 +120,18 @@ def attempt(name: str, *arguments: Any) -> list[paddle.Tensor] | None:
     kernels.declined.add(_signature(name, arguments))
     _announce_reference(name, f"its kernel does not take {first.dtype} with these sizes")
     return None
+
+
+class Op(Generic[Arguments]):
+    """Makes a reference into the op of its name, for a kernel that takes the same arguments."""
+
+    def __init__(self, reference: Callable[Arguments, paddle.Tensor]) -> None:
+        self.reference, self.__name__ = reference, reference.__name__
+
+    def __call__(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> paddle.Tensor:
+        plain = (list(value) if isinstance(value, Step) else value for value in arguments)
+        outputs = attempt(self.__name__, *plain)
+        return outputs[0] if outputs else self.reference(*arguments, **named)
 
 
 def _signature(name: str, arguments: Sequence[Any]) -> tuple[Any, ...]:

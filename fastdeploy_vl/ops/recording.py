@@ -1,6 +1,7 @@
 """Records the kernel calls of a function on the CPU, to replay them in one call as a CUDA graph would."""
 
 import ctypes
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,19 +17,26 @@ class NotReplayable(Exception):
 
 class Recording:
     def __init__(
-        self, kernels: native.Library, function: Callable[[], Sequence[Tensor]], inputs: Iterable[Tensor]
+        self,
+        kernels: native.Library,
+        function: Callable[[], Sequence[Tensor]],
+        inputs: Iterable[Tensor] | None,
     ) -> None:
-        """Runs `function` once. It may read `inputs`, which must never move, and its kernels' results."""
+        """Runs `function` once. It may read `inputs`, which must never move, and its kernels' results.
+
+        Checking that takes longer than the function. Pass None if it has passed with the same shapes.
+        """
         self._functions = kernels.functions
         self._handle = ctypes.c_void_p(self._functions.fdvl_begin_recording())
         # Freed with the GIL held, since the tensors that it keeps may wrap NumPy arrays.
         free = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("fdvl_free_recording", self._functions))
         weakref.finalize(self, free, self._handle).atexit = False
-        self._known = {tensor.data_ptr(): (tensor, _state(tensor)) for tensor in inputs}
-        token = native.RUN_OP.set(self._checked_call)
+        self._known = {tensor.data_ptr(): (tensor, _state(tensor)) for tensor in inputs or ()}
+        token = native.RUN_OP.set(native.run_custom_op if inputs is None else self._checked_call)
         try:
             self.outputs = function()
-            self._check("the recording", [*self.outputs, *(tensor for tensor, _ in self._known.values())])
+            if inputs is not None:
+                self._check("the recording", [*self.outputs, *(tensor for tensor, _ in self._known.values())])
         finally:
             native.RUN_OP.reset(token)
             self._functions.fdvl_end_recording()
@@ -48,11 +56,9 @@ class Recording:
         for tensor in tensors:
             original, state = self._known.get(tensor.data_ptr(), (tensor, None))
             if state != _state(original) or not tensor.is_contiguous():  # Paddle would pass a copy
-                raise NotReplayable(
-                    f"{user} has a {tensor.shape} tensor that another operator made or changed"
-                )
+                raise NotReplayable(f"another operator has made or changed a tensor of {user}")
 
 
 def _state(tensor: Tensor) -> tuple[int, bytes]:
     """Paddle counts a tensor's changes, except for whole copies into it. Those show in its first bytes."""
-    return tensor.inplace_version, ctypes.string_at(tensor.data_ptr(), min(int(tensor.size), 64))
+    return tensor.inplace_version, ctypes.string_at(tensor.data_ptr(), min(math.prod(tensor.shape), 64))

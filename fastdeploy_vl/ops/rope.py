@@ -13,13 +13,9 @@ from fastdeploy_vl.ops.step import Step
 _FLOAT16_MAX = 65504.0
 
 
+@native.Op
 def rotate_qk(qkv: Tensor, cos_sin: Tensor) -> Tensor:
     """[tokens, 3 * heads * head_dim] with queries and keys rotated. It may overwrite `qkv`."""
-    outputs = native.attempt("rotate_qk", qkv, cos_sin)
-    return outputs[0] if outputs else rotate_qk_reference(qkv, cos_sin)
-
-
-def rotate_qk_reference(qkv: Tensor, cos_sin: Tensor) -> Tensor:
     head_dim = cos_sin.shape[1]
     query, key, value = paddle.chunk(qkv.reshape([-1, qkv.shape[1] // head_dim, head_dim]), 3, axis=1)
     return paddle.concat(
@@ -27,16 +23,12 @@ def rotate_qk_reference(qkv: Tensor, cos_sin: Tensor) -> Tensor:
     ).flatten(1)
 
 
+@native.Op
 def rope_cache(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
     """Rotates queries and keys, appends keys and values to their caches, and returns the queries.
 
     qkv: [tokens, (heads + 2 * kv_heads) * head_dim]. Caches: [blocks, kv_heads, 64, head_dim].
     """
-    outputs = native.attempt("rope_cache", qkv, cos_sin, keys, values, list(step))
-    return outputs[0] if outputs else rope_cache_reference(qkv, cos_sin, keys, values, step)
-
-
-def rope_cache_reference(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
     _, kv_heads, _, head_dim = keys.shape
     query, key, value = paddle.split(
         qkv.reshape([qkv.shape[0], -1, head_dim]), [-1, kv_heads, kv_heads], axis=1
@@ -46,6 +38,7 @@ def rope_cache_reference(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Ten
     return _without_padding(_rotate_halves(query, cos_sin).flatten(1), step)
 
 
+@native.Op
 def mla_rope_cache(
     projected: Tensor,
     absorbed: Tensor,
@@ -61,21 +54,6 @@ def mla_rope_cache(
     projected: [tokens, heads * (nope + rope)]. absorbed: [tokens, heads * rank].
     latent: [tokens, rank + rope]. cache: [blocks, 1, 64, rank + rope].
     """
-    arguments = projected, absorbed, latent, norm_weight, cos_sin, cache
-    outputs = native.attempt("mla_rope_cache", *arguments, list(step), epsilon)
-    return outputs[0] if outputs else mla_rope_cache_reference(*arguments, step, epsilon)
-
-
-def mla_rope_cache_reference(
-    projected: Tensor,
-    absorbed: Tensor,
-    latent: Tensor,
-    norm_weight: Tensor,
-    cos_sin: Tensor,
-    cache: Tensor,
-    step: Step,
-    epsilon: float,
-) -> Tensor:
     (tokens, rope), (rank,) = cos_sin.shape, norm_weight.shape
     compressed, _ = add_norm_reference(latent[:, :rank], None, norm_weight, None, epsilon)
     key = _rotate_pairs(latent[:, None, rank:], cos_sin)

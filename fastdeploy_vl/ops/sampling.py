@@ -30,8 +30,8 @@ ADJUSTMENT = np.dtype([("token", "i4"), ("penalty", "f4"), ("bias", "f4")])
 
 
 def as_words(records: Array) -> Array:
-    """A view of [n] ROW or ADJUSTMENT as int32 [n, words], which is how the op takes them."""
-    return records.view(np.int32).reshape(len(records), records.itemsize // 4)
+    """A view of n rows of ROW, ADJUSTMENT or bytes as int32 [n, words], which is how the op takes them."""
+    return records.view(np.int32).reshape(len(records), -1)
 
 
 def sample(logits: Tensor, settings: Tensor, adjustments: Tensor, masks: Tensor, top: int) -> list[Tensor]:
@@ -50,10 +50,8 @@ def sample_reference(
     ids, logprobs = np.full((len(rows), 1 + top), -1, np.int32), np.zeros((len(rows), 1 + top), np.float32)
     for index, (row, values) in enumerate(zip(map(RowSettings._make, rows), to_array(logits), strict=True)):
         adjusted, own = values.copy(), changes[row.first_adjustment : row.end_adjustment]
-        seen = values[own["token"]]
-        adjusted[own["token"]] = (
-            np.where(seen > 0, seen / own["penalty"], seen * own["penalty"]) + own["bias"]
-        )
+        seen, penalty = values[own["token"]], own["penalty"]
+        adjusted[own["token"]] = np.where(seen > 0, seen / penalty, seen * penalty) + own["bias"]
         if row.masked:
             adjusted[np.unpackbits(bits[index], count=len(values), bitorder="little") == 0] = -np.inf
         if not np.isfinite([peak := values.max(), adjusted.max()]).all():

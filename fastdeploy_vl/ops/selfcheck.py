@@ -40,6 +40,11 @@ def deviation(result: Tensor, expected: Tensor) -> float:
     return max(float(excess.max()), 0.0) / (float(np.nanmax(np.abs(wanted))) or 1.0)
 
 
+def _compared(op: native.Op[...], *arguments: object) -> float:
+    expected = op.reference(*arguments)  # first, since a kernel may overwrite an input
+    return deviation(op(*arguments), expected)
+
+
 class SelfCheck:
     """Each public method returns the `deviation` of one op from its reference."""
 
@@ -116,14 +121,12 @@ class SelfCheck:
     ) -> float:
         starts = self._put(np.cumsum([0, *lengths], dtype=np.int32))
         arguments = self._tensor(sum(lengths), 3 * heads * head_dim), starts, heads, 2 / math.sqrt(head_dim)
-        return deviation(
-            attention.varlen_attention(*arguments), attention.varlen_attention_reference(*arguments)
-        )
+        return _compared(attention.varlen_attention, *arguments)
 
     def rotate_qk(self, tokens: int = 17, heads: int = 2, head_dim: int = 72) -> float:
-        qkv, cos_sin = self._tensor(tokens, 3 * heads * head_dim), self._cos_sin(tokens, head_dim)
-        expected = rope.rotate_qk_reference(qkv, cos_sin)
-        return deviation(rope.rotate_qk(qkv, cos_sin), expected)
+        return _compared(
+            rope.rotate_qk, self._tensor(tokens, 3 * heads * head_dim), self._cos_sin(tokens, head_dim)
+        )
 
     def rope_cache(
         self,
@@ -134,13 +137,11 @@ class SelfCheck:
         dtype: DType | None = None,
     ) -> float:
         step, tokens = self._step(lengths)
-        qkv, cos_sin = (
-            self._tensor(tokens, (heads + 2 * kv_heads) * head_dim),
-            self._cos_sin(tokens, head_dim),
-        )
+        qkv = self._tensor(tokens, (heads + 2 * kv_heads) * head_dim)
+        cos_sin = self._cos_sin(tokens, head_dim)
         cache = self._cache(step, kv_heads, head_dim, dtype, filled=False)
         outcomes = []
-        for op in (rope.rope_cache, rope.rope_cache_reference):
+        for op in (rope.rope_cache, rope.rope_cache.reference):
             keys, values = self._put(cache.copy()), self._put(cache.copy())
             outcomes.append((op(qkv, cos_sin, keys, values, step), keys, values))
         return max(map(deviation, *outcomes))
@@ -158,9 +159,7 @@ class SelfCheck:
             self._put(self._cache(step, kv_heads, head_dim, dtype, filled=True)) for _ in range(2)
         )
         arguments = self._tensor(tokens, heads * head_dim), keys, values, step, 2 / math.sqrt(head_dim)
-        return deviation(
-            attention.paged_attention(*arguments), attention.paged_attention_reference(*arguments)
-        )
+        return _compared(attention.paged_attention, *arguments)
 
     def mla_rope_cache(
         self,
@@ -171,18 +170,12 @@ class SelfCheck:
         dtype: DType | None = None,
     ) -> float:
         step, tokens = self._step(lengths)
-        projected, absorbed = (
-            self._tensor(tokens, heads * (40 + rope_dim)),
-            self._tensor(tokens, heads * rank),
-        )
-        latent, weight, cos_sin = (
-            self._tensor(tokens, rank + rope_dim),
-            self._floats(rank),
-            self._cos_sin(tokens, rope_dim),
-        )
+        widths = heads * (40 + rope_dim), heads * rank, rank + rope_dim
+        projected, absorbed, latent = (self._tensor(tokens, width) for width in widths)
+        weight, cos_sin = self._floats(rank), self._cos_sin(tokens, rope_dim)
         before = self._cache(step, 1, rank + rope_dim, dtype, filled=False)
         outcomes = []
-        for op in (rope.mla_rope_cache, rope.mla_rope_cache_reference):
+        for op in (rope.mla_rope_cache, rope.mla_rope_cache.reference):
             cache = self._put(before.copy())
             outcomes.append((op(projected, absorbed, latent, weight, cos_sin, cache, step, 1e-2), cache))
         return max(map(deviation, *outcomes))
@@ -198,7 +191,7 @@ class SelfCheck:
         step, tokens = self._step(lengths)
         cache = self._put(self._cache(step, 1, rank + rope_dim, dtype, filled=True))
         arguments = self._tensor(tokens, heads * (rank + rope_dim)), cache, step, rank, 2 / math.sqrt(rank)
-        return deviation(attention.mla_attention(*arguments), attention.mla_attention_reference(*arguments))
+        return _compared(attention.mla_attention, *arguments)
 
     def moe_route(
         self, tokens: int = 17, experts: int = 72, routing: Routing = _NOAUX, *, biased: bool = True
@@ -226,19 +219,9 @@ class SelfCheck:
         expected = moe.experts_reference(x.astype("float32"), ids, weights, gate_up[1], down[1], shared)
         return deviation(result, expected.astype(x.dtype))
 
-    def quantized_experts(
-        self,
-        tokens: int = 97,
-        experts: int = 9,
-        top_k: int = 3,
-        hidden: int = 80,
-        inner: int = 48,
-        *,
-        bits: int | None = None,
-    ) -> float:
-        """Without `bits`, the worse of both schemes."""
-        sizes = tokens, experts, top_k, hidden, inner
-        return max(self.moe_experts(*sizes, bits=one) for one in ([bits] if bits else [4, 8]))
+    def quantized_experts(self, *sizes: int, bits: int | None = None) -> float:
+        """With the sizes of `moe_experts`. Without `bits`, the worse of both schemes."""
+        return max(self.moe_experts(*sizes, bits=one) for one in ([bits] if bits else [4, 8]))  # type: ignore[arg-type, misc]
 
     def sample(self, rows: int = 24, vocabulary: int = 1001, top: int = 5) -> float:
         random, settings = self._random, np.zeros(rows, sampling.ROW)

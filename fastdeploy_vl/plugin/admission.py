@@ -53,10 +53,7 @@ def admit_body(values: Mapping[str, Any], server: Any, exchange: Exchange, *, ch
         requests = [fields | {"prompt": prompt} for prompt in prompts]
     admit = functools.partial(client.data_processor.admit, context=client.max_model_len, exchange=exchange)
     first = admit(requests[0])
-    exchange.prompts = [
-        first,
-        *(admit(request, like=first) for request in requests[1:]),
-    ]
+    exchange.prompts = [first, *(admit(request, like=first) for request in requests[1:])]
     most = (client.fd_config.limit_mm_per_prompt or {}).get("image")
     if most is not None and any(len(prompt.images) > most for prompt in exchange.prompts):
         raise InputError(f"there are too many images: the limit is {most} (--limit-mm-per-prompt)")

@@ -43,10 +43,8 @@ class StepImages:
     def add(self, chunks: Sequence[Chunk]) -> None:
         for group in self._groups([chunk for chunk in chunks if chunk.images]):
             known = {key: rows for chunk in group for key, rows in self._held.get(chunk.slot, {}).items()}
-            missing = self._features.provide_known(
-                known, [image for chunk in group for image in chunk.images]
-            )
-            self._features.keep(known, self._features.encode(missing))
+            images = [image for chunk in group for image in chunk.images]
+            self._features.keep(known, self._features.encode(self._features.provide_known(known, images)))
             for chunk in group:
                 held = self._held[chunk.slot] = dict(known)  # taking lets go of the others' images
                 parts = chunk.prompt.take_features(held, chunk.start, chunk.end)

@@ -117,9 +117,8 @@ class InputProcessor(TextProcessor):
         if fields.get("logprobs", False) is not False:
             self._processor.token_bytes(0)  # slow at first, so not left to the event loop
         images = tuple(image.decoded() for image in prompt.images if not exchange.abandoned)
-        return Admitted(
-            task | {"multimodal_inputs": _multimodal_inputs(images, prompt.cache_scope)}, rules, grammar
-        )
+        task["multimodal_inputs"] = _multimodal_inputs(images, prompt.cache_scope)
+        return Admitted(task, rules, grammar)
 
     def process_request_dict(self, request: dict[str, Any], max_model_len: int, **_options: Any) -> Any:
         """Over HTTP the gate has admitted it, and FastDeploy wants it changed in place."""
@@ -130,11 +129,7 @@ class InputProcessor(TextProcessor):
             ids = [f"{name}_{int(number) * choices + choice}" for choice in range(choices)]
         else:
             # FastDeploy's SamplingParams fills these in, so they do not show that sampling was asked for.
-            asked = {
-                "seed": None,
-                "top_k": request.get("top_k") or None,
-                "min_p": request.get("min_p") or None,
-            }
+            asked = {"seed": None} | {name: request.get(name) or None for name in ("top_k", "min_p")}
             exchange, request = self._offline, dict(request)
             admitted = self.admit(request | asked, max_model_len, exchange)
             ids = [request["request_id"]]

@@ -47,9 +47,8 @@ class Runner(GPUModelRunner):
     def profile_run(self) -> None:
         """Makes the peak of memory include the encoder's fullest pass, and the features that are kept."""
         context, pixels = self.model_config.max_model_len, ServerLimits.from_environment().max_image_pixels
-        largest = self._for_encoder(
-            PromptBuilder(self._processor, self._processor.options, context).largest_image(pixels)
-        )
+        builder = PromptBuilder(self._processor, self._processor.options, context)
+        largest = self._for_encoder(builder.largest_image(pixels))
         # A request's own, a step's, and those of the images that are encoded together.
         rows = context + 3 * self.scheduler_config.max_num_batched_tokens
         row_bytes = self._setup.decoder.hidden * self._setup.placement.activations.itemsize

@@ -26,9 +26,8 @@ class HostRule:
     def __init__(self, bound: str, allowed: Iterable[str], *, has_key: bool, own_name: str = "") -> None:
         """`bound` is the address of --host, `own_name`. Each of `allowed` may be a list with commas."""
         self._names = {_name_in(name) for listed in allowed for name in listed.split(",")} - {""}
-        self._applies = "*" not in self._names and bool(
-            self._names or (_is_local(_name_in(bound)) and not has_key)
-        )
+        exposed = _is_local(_name_in(bound)) and not has_key
+        self._applies = "*" not in self._names and (exposed or bool(self._names))
         self._names.add(_name_in(own_name or bound))
 
     def refusal(self, scope: Scope) -> ApiError | None:
@@ -37,10 +36,8 @@ class HostRule:
         # A bare address cannot be made to point elsewhere. A page at another one is still foreign.
         for name in {_name_in(headers.get("origin", host)), *([] if _address(host) else [host])}:
             if not (name in self._names or _is_local(name) or (name == host and _address(name))):
-                complaint = f"this server does not answer to the Host or Origin {brief(name)}"
-                return ApiError(
-                    403, f"{complaint}; if that is yours, add it to --allowed-hosts", "host_not_allowed"
-                )
+                complaint = f"the Host or Origin {brief(name)} is foreign: if it is yours, add it to"
+                return ApiError(403, f"{complaint} --allowed-hosts", "host_not_allowed")
         return None
 
 

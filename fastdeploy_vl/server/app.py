@@ -93,18 +93,14 @@ class _Guard:
     """Checks the Host, and for /v1 the key, before any body is read."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str], hosts: HostRule) -> None:
-        self._app, self._keys, self._hosts = (
-            app,
-            [key.encode(errors="surrogateescape") for key in keys],
-            hosts,
-        )
+        self._app, self._hosts = app, hosts
+        self._keys = [key.encode(errors="surrogateescape") for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._hosts.refusal(scope)
         if self._keys and scope["type"] == "http" and scope["path"].startswith("/v1"):
             scope[CACHE_SCOPE] = token = bearer_token(scope)
             if not any(hmac.compare_digest(token, key) for key in self._keys):
-                refusal = ApiError(
-                    401, "send this server's API key as `Authorization: Bearer KEY`", "invalid_api_key"
-                )
+                complaint = "send this server's API key as `Authorization: Bearer KEY`"
+                refusal = ApiError(401, complaint, "invalid_api_key")
         await (refusal.response() if refusal else self._app)(scope, receive, send)

@@ -28,11 +28,9 @@ class StreamOptions(_Body):
 
 
 _SAMPLING: dict[str, Any] = {
-    each.name: (
-        each.metadata["kind"] | None,
-        Field(each.default, description=each.metadata["text"], **each.metadata["bounds"]),
-    )
+    each.name: (about["kind"] | None, Field(each.default, description=about["text"], **about["bounds"]))
     for each in fields(SamplingParams)
+    for about in [each.metadata]
 }
 _Sampling: Any = create_model("Sampling", __base__=_Body, **_SAMPLING)
 

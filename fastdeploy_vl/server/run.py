@@ -3,16 +3,23 @@
 import asyncio
 import contextlib
 import logging
+import resource
 import signal
 import socket
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.engine.engine import Engine
+from fastdeploy_vl.engine.engine import Engine, EngineOptions
+from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.protocol import limits
+from fastdeploy_vl.protocol.callers import HostRule
+from fastdeploy_vl.server.app import create_app
+from fastdeploy_vl.server.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -85,23 +92,36 @@ class Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def run(app: ASGIApp, engine: Engine, listener: socket.socket) -> None:
-    _allow_more_connections()
-    try:
-        listener.listen(2048)
-    except OSError as error:  # another server took the port while the model loaded
-        raise InputError(f"cannot listen on {url_of(listener)}: {error}") from None
-    server = Server(app, engine)
-    # uvicorn raises the signal again once it has shut down; this handler makes that a clean exit.
-    signal.signal(signal.SIGTERM, server.handle_exit)
-    logger.info("Serving on %s", url_of(listener))
-    server.run([listener])
+def serve(
+    model: str,
+    access: ImageAccess,
+    own_limits: limits.ServerLimits,
+    options: Mapping[str, Any],
+    keys: Sequence[str],
+    allowed_hosts: Sequence[str],
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    served_model_name: str | None = None,
+) -> None:
+    with bind(host, port) as listener, contextlib.closing(Engine(model, EngineOptions(**options))) as engine:
+        hosts = HostRule(listener.getsockname()[0], allowed_hosts, has_key=bool(keys), own_name=host)
+        service, names = Service(engine, access, own_limits), [served_model_name or model]
+        server = Server(
+            create_app(service, names, any_name=not served_model_name, api_keys=keys, hosts=hosts), engine
+        )
+        _allow_more_connections()
+        try:
+            listener.listen(2048)
+        except OSError as error:  # another server took the port while the model loaded
+            raise InputError(f"cannot listen on {url_of(listener)}: {error}") from None
+        # uvicorn raises the signal again once it has shut down; this handler makes that a clean exit.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        logger.info("Serving on %s", url_of(listener))
+        server.run([listener])
 
 
 def _allow_more_connections() -> None:
     """The usual soft limit of 1,024 files is below the queue's length."""
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))

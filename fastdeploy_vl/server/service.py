@@ -16,9 +16,7 @@ from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.server.budget import Share
 from fastdeploy_vl.server.protocol import ChatRequest
 
-_THREADS = (
-    64  # for files and for images. They mostly wait, so a slow host or a large image holds up no other.
-)
+_THREADS = 64  # they mostly wait, so a slow host or a large image holds up no other request
 
 
 class Pieces:

@@ -165,7 +165,7 @@ def test_a_request_keeps_its_place_while_others_pass_its_image():
 @pytest.mark.parametrize(("streaming", "chunks"), [(True, [200, 200, 50]), (False, [450])])
 def test_an_image_s_prompt_is_read_in_short_chunks_only_while_others_stream(streaming, chunks):
     simulation, page = Simulation(16), Fake(450, kind=1, image=(b"a", 0))
-    simulation.scheduler.seconds_per_token, page.encoding_seconds = 1 / 1024, 4000 / 1024
+    simulation.scheduler.seconds_per_token, page.encoding_seconds = 1 / 1024, 5000 / 1024
     simulation.scheduler.waiting += [Fake(5, 70 if streaming else 1)]
     simulation.step()
     simulation.scheduler.waiting += [page]

@@ -34,7 +34,7 @@ from fastdeploy import LLM, SamplingParams
 if __name__ == "__main__":
     try:
         llm = LLM(sys.argv[1], max_model_len=2048)
-        (output,) = llm.chat(json.load(sys.stdin), SamplingParams(temperature=0, max_tokens=17))
+        (output,) = llm.chat(json.load(sys.stdin), SamplingParams(max_tokens=17))
         with open("tokens.json", "w") as file:
             json.dump(output.outputs.token_ids, file)
     except BaseException:

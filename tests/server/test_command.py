@@ -8,6 +8,7 @@ from fastdeploy_vl.cli import serve
 from fastdeploy_vl.cli.main import app
 from fastdeploy_vl.plugin import launch
 from fastdeploy_vl.protocol.limits import ServerLimits
+from fastdeploy_vl.server import run as run_module
 
 
 @pytest.fixture
@@ -18,9 +19,7 @@ def start(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(serve, "check_fastdeploy", lambda: None)
     monkeypatch.setattr(serve, "_has_gpu", lambda: True)
-    monkeypatch.setattr(
-        serve, "_serve_embedded", lambda *given, **named: calls.append(("embedded", given, named))
-    )
+    monkeypatch.setattr(run_module, "serve", lambda *given, **named: calls.append(("embedded", given, named)))
     monkeypatch.setattr(
         launch, "plan_launch", lambda _, flags, *rest, **limits: launch.Launch({}, ["python", *flags])
     )

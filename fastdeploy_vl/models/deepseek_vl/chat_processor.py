@@ -91,11 +91,8 @@ class VLChatProcessor:
     image_tag = DeepseekVlProcessor.placeholder
 
     def __init__(self, processor: DeepseekVlProcessor, context: int, overrides: Overrides = None) -> None:
-        self._processor, self._context, self._options = (
-            processor,
-            context,
-            processor.options.overridden(overrides),
-        )
+        self._processor, self._context = processor, context
+        self._options = processor.options.overridden(overrides)
         self.tokenizer = ChatTokenizer(processor)
         self.image_id = processor.placeholder_id
         self.pad_id = processor.tokenizer.id_of(processor.tokenizer.roles.get("pad_token", processor.eos))

@@ -7,6 +7,7 @@
 
 #include <cstring>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -202,6 +203,8 @@ void land_copies(size_t pending_groups) {
 }
 
 bool launch(const std::function<void()>& kernel, dim3 grid, int threads, int shared_bytes) {
+  static std::mutex mutex;  // the engine's threads share the one device
+  const std::lock_guard lock(mutex);
   if ((fault = refusal(grid, threads, shared_bytes))) {
     error = fault;
     return false;
