@@ -85,10 +85,12 @@ class Predictor:
         if len(each) != len(conversations):
             raise InputError(f"there are {len(conversations)} conversations but {len(each)} params")
 
+        sound: set[bytes] = set()
+
         def prepare(index: int) -> Prompt:
             try:
                 prompt = self.engine.prepare(conversations[index], mm_processor_kwargs)
-                self.engine.check_images(prompt)
+                self.engine.check_images(prompt, sound)
             except InputError as error:
                 raise InputError(f"conversations[{index}]: {error}") from None
             return prompt

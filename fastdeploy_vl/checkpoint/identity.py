@@ -42,6 +42,12 @@ def encoder_identity(checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor]
     return bytes.fromhex(_digest(_config(checkpoint), types, values))
 
 
+def note_written(folder: Path) -> None:
+    """Spares a folder that has just been written its hashing. Later, its checksums vouch for nothing."""
+    digests, weights = checksums.read(folder), sorted(folder.glob("*.safetensors"))
+    _remembered("files", weights, lambda paths: _digest([digests[path.name] for path in paths]))
+
+
 def _config(checkpoint: Checkpoint) -> dict[str, object]:
     return {key: value for key, value in checkpoint.config.items() if key not in _ABOUT_THE_SAVING}
 
@@ -77,13 +83,10 @@ def _hash_files(paths: list[Path]) -> str:
 
 
 def _held_digest(path: Path) -> str | None:
-    """From the hub's cache or our converter, unless the file has changed since they noted it."""
+    """From the hub's cache, unless the file has changed since it was put there."""
     real = path.resolve()
     if path.is_symlink() and real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
         link = path.parent / os.readlink(path)  # a prepared folder links to the hub's link
         linked_at = (link if link.is_symlink() else path).lstat().st_mtime_ns
         return real.name if real.stat().st_mtime_ns <= linked_at else None
-    with contextlib.suppress(CheckpointError, OSError):
-        if real.stat().st_ctime_ns < real.with_name(checksums.CHECKSUMS).stat().st_mtime_ns:
-            return checksums.read(real.parent).get(real.name)
     return None

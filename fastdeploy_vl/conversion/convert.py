@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from fastdeploy_vl.checkpoint import checksums
+from fastdeploy_vl.checkpoint import checksums, identity
 from fastdeploy_vl.checkpoint.files import read_bytes
 from fastdeploy_vl.conversion.destination import Destination
 from fastdeploy_vl.conversion.language_model import language_model
@@ -64,6 +64,7 @@ def convert(
         contents = _whole_model(family, matrix_bits(network))
     checksums.check_source(checkpoint.folder)
     write_folder(contents, destination)
+    identity.note_written(destination.folder)
     return destination.folder
 
 

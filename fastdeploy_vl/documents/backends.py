@@ -16,7 +16,7 @@ from PIL import Image
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.validation import brief
-from fastdeploy_vl.inputs.fetch import system_certificates
+from fastdeploy_vl.inputs.fetch import client_options
 
 if TYPE_CHECKING:
     from fastdeploy_vl.engine.engine import Engine
@@ -69,7 +69,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         headers |= {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         # No connection is kept, since the server might close it just as a page is sent.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._client = httpx.Client(headers=headers, limits=limits, verify=system_certificates())
+        self._client = httpx.Client(headers=headers, limits=limits, **client_options(self._url))
         self.identity: object = [self._url, model, self._served_models()]
 
     def __exit__(self, *_exception: object) -> None:

@@ -105,10 +105,12 @@ class Engine:
             return builder.from_text([prompt], images)
         return builder.from_ids(self._token_ids("prompt", prompt), images)
 
-    def check_images(self, prompt: Prompt) -> None:
-        """Raises for a damaged one, as submitting the prompt would."""
-        for image in self._new_images(prompt):
-            image.check(keep=False)
+    def check_images(self, prompt: Prompt, sound: set[bytes]) -> None:
+        """Raises for a damaged one, as submitting would. `sound` gathers the keys of those that passed."""
+        for image in prompt.images:
+            if image.pending and image.key not in self._loop.encoded:
+                image.pending.check(keep=False, passed=image.key in sound)
+                sound.add(image.key)
 
     def submit(
         self, prompt: Prompt, params: SamplingParams, choices: int = 1, job: Job[Piece] | None = None
@@ -150,9 +152,8 @@ class Engine:
         self._loop.submit(requests)
 
     def _new_images(self, prompt: Prompt) -> list[PendingImage]:
-        return [
-            image.pending for image in prompt.images if image.pending and image.key not in self._loop.encoded
-        ]
+        pending = {image.key: image.pending for image in prompt.images if image.pending}
+        return [image for key, image in pending.items() if key not in self._loop.encoded]
 
     def _result(self, request: Request[Output]) -> Output:
         try:

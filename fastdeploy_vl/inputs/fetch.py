@@ -11,6 +11,7 @@ import urllib.parse
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from fastdeploy_vl.core.errors import InputError
 
@@ -18,7 +19,7 @@ MAX_IMAGE_BYTES = 512 << 20
 DOWNLOAD_SECONDS = 60
 _MAX_REDIRECTS = 10
 
-system_certificates = functools.cache(ssl.create_default_context)  # httpx would trust only its own list
+_system_certificates = functools.cache(ssl.create_default_context)  # httpx would trust only its own list
 
 
 def fetch(
@@ -91,27 +92,40 @@ def _decode_data_url(url: str) -> bytes:
         raise InputError("the data: URL is not valid base64") from None
 
 
+def client_options(url: str) -> dict[str, Any]:
+    """For httpx, whose own reading of the proxy variables fails on common values such as `[::1]`."""
+    import urllib.request  # slow to import
+
+    parts = urllib.parse.urlsplit(url)
+    proxy = None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
+    proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
+    if proxy and not proxy.startswith(("http://", "https://")):
+        raise InputError(f"{parts.scheme}_proxy must name an HTTP proxy")
+    return {"proxy": proxy, "trust_env": False, "verify": _system_certificates()}
+
+
 async def _download(url: str, check_url: Callable[[str], None], most: int | None) -> bytes:
     import httpx  # slow to import
 
     headers = {"User-Agent": "fastdeploy-vl", "Accept-Encoding": "identity"}
     try:
-        async with httpx.AsyncClient(headers=headers, timeout=None, verify=system_certificates()) as client:
-            request = client.build_request("GET", url)
-            for _ in range(_MAX_REDIRECTS):  # httpx would read a redirect's body, however long
-                check_url(str(request.url))
-                async with contextlib.aclosing(await client.send(request, stream=True)) as response:
-                    if response.next_request:
-                        request = response.next_request
-                        continue
-                    if not response.is_success:
-                        break
-                    check_size(int(response.headers.get("Content-Length", 0)), most)
-                    data = bytearray()
-                    async for chunk in response.aiter_raw():
-                        data += chunk
-                        check_size(len(data), most)
-                    return bytes(data)
+        for _ in range(_MAX_REDIRECTS):  # httpx would read a redirect's body, however long
+            check_url(url := str(httpx.URL(url)))
+            async with (
+                httpx.AsyncClient(headers=headers, timeout=None, **client_options(url)) as client,
+                client.stream("GET", url) as response,
+            ):
+                if response.next_request:
+                    url = str(response.next_request.url)
+                    continue
+                if not response.is_success:
+                    break
+                check_size(int(response.headers.get("Content-Length", 0)), most)
+                data = bytearray()
+                async for chunk in response.aiter_raw():
+                    data += chunk
+                    check_size(len(data), most)
+                return bytes(data)
     except (httpx.HTTPError, httpx.InvalidURL, OverflowError) as error:
         raise OSError(str(error) or type(error).__name__) from None
     raise OSError(f"HTTP status {response.status_code} {response.reason_phrase}")

@@ -27,14 +27,18 @@ class PendingImage:
         self._file, self._plan, self._checked = file, plan, False
         self.pixels = max(plan.pixels, _LEAST_PIXELS)
 
-    def check(self, cancelled: Callable[[], bool] = bool, *, keep: bool = True) -> None:
-        """Decodes it, so that a damaged file is refused at once. The result is kept only if there is room."""
+    def check(self, cancelled: Callable[[], bool] = bool, *, keep: bool = True, passed: bool = False) -> None:
+        """Decodes it, so that a damaged file is refused at once, unless an equal one has `passed`.
+
+        The result is kept only if there is room.
+        """
         shared = _shared(os.getpid())
         with shared.changed:
             room = self.pixels + sum(image.pixels for image in shared.ready) <= READY_PIXELS
             if room := room and keep and self not in shared.ready:
                 shared.ready[self] = None
-            elif self._checked:
+            elif passed or self._checked:
+                self._checked = True
                 return
         self._checked = True
         inputs = shared.decode(self._file, self._plan.inputs if room else lambda _image: None, cancelled)

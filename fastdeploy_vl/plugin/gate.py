@@ -62,11 +62,12 @@ class Gate:
         self._image_threads, self._pixel_bytes = ThreadPoolExecutor(_IMAGE_THREADS, "admit"), 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"].removeprefix(scope.get("root_path", "")) if scope.get("method") == "POST" else ""
+        route = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        path = route if scope.get("method") == "POST" else ""
         closed = ApiError(404, f"this model has no {path}") if path in _CLOSED else None
         if refusal := self._hosts.refusal(scope) or closed:
             return await refusal.response()(scope, receive, send)
-        if scope.get("method") == "GET" and scope["path"].endswith("/v1/models"):
+        if scope.get("method") == "GET" and route == "/v1/models":
             listing = (await scope["app"].state.model_handler.list_models()).model_dump()
             listing["data"] = [card | {"identity": self._identity} for card in listing["data"]]
             return await JSONResponse(listing)(scope, receive, send)

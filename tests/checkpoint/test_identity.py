@@ -96,10 +96,15 @@ def in_the_hubs_layout(folder, tmp_path):
 
 
 def converted(folder, tmp_path):
-    output = convert(folder, tmp_path / "converted")
+    return convert(folder, tmp_path / "converted")
+
+
+def test_checksums_that_were_copied_last_do_not_vouch_for_changed_weights(folder, tmp_path):
+    before = identity(output := converted(folder, tmp_path))
+    tune(copy := shutil.copytree(output, tmp_path / "copy"), TOWER_MATRIX)
     time.sleep(0.02)
-    os.utime(output / checksums.CHECKSUMS)  # a real model takes longer to write than a tick of file times
-    return output
+    os.utime(copy / checksums.CHECKSUMS)
+    assert identity(copy) != before
 
 
 @pytest.mark.parametrize("stored", [in_the_hubs_layout, converted])

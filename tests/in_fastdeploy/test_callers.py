@@ -108,3 +108,8 @@ def test_images_wait_as_files_while_the_queue_holds_too_many_pixels(monkeypatch)
 
     assert asyncio.run(asyncio.wait_for(scenario(), 20)) == {"first": 200, "patient": 200, "leaving": 499}
     assert decoded == ["first", "patient"]
+
+
+@pytest.mark.parametrize("path", ["/v1/models", "/x/v1/models"])
+def test_no_path_gives_the_listing_without_a_key(server, path):
+    assert server.http.get(path, headers={"Authorization": "Bearer wrong"}).status_code in (401, 404)

@@ -163,3 +163,20 @@ def test_bad_locations(location, cause, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=cause) as failure:
         load_image(location)
     assert len(str(failure.value)) < 200
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"all_proxy": "socks5://127.0.0.1:1"}, {"no_proxy": "::1/128,[::1],127.0.0.1", "http_proxy": "127.0.0.1:1"}],
+)
+def test_common_proxy_variables_do_no_harm(site, monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert fetch(f"{site}/moved") == DATA
+
+
+def test_a_proxy_is_used(site, monkeypatch):
+    monkeypatch.setitem(REPLIES, "http://127.0.0.1:1/far", REPLIES["/image"])
+    monkeypatch.setenv("no_proxy", "other.example")
+    monkeypatch.setenv("http_proxy", site)
+    assert fetch("http://127.0.0.1:1/far") == DATA
