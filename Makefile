@@ -8,12 +8,13 @@ FASTDEPLOY_INSTALLED := $(if $(filter file,$(origin FASTDEPLOY_PYTHON)),$(FASTDE
 SM ?= 90
 IN_FASTDEPLOY = STAND_IN_SM=$(SM) $(FASTDEPLOY_PYTHON) -m tests.in_fastdeploy.sandbox '$(FASTDEPLOY_SOURCE)'
 PADDLENLP_VENV ?= .venv-paddlenlp
+GPU_CHECK_VENV ?= .venv-gpu-check
 PARALLEL ?= --numprocesses 2 --dist worksteal
 PORT ?= 8180
 FASTDEPLOY_TESTS = $(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(subst worksteal,loadgroup,$(PARALLEL))
-NATIVE_SOURCES := $(shell find custom_ops tests/cuda/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+NATIVE_SOURCES := $(shell find custom_ops tests/cuda/emulator tools/gpu_check -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-cuda test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
+.PHONY: demo test test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
 
 demo: $(VENV)/installed  ## Read an invoice with the real SmolVLM
 	$(BIN)/fastdeploy-vl chat HuggingFaceTB/SmolVLM-256M-Instruct "Read the text." -i tests/golden/images/page.png
@@ -23,6 +24,9 @@ test: $(VENV)/installed  ## Offline: make test TESTS='-m "not download"'
 
 test-cuda: $(VENV)/installed  ## Compile and emulate the CUDA kernels: needs nvcc and g++ 12, but no GPU
 	$(BIN)/python -m pytest tests/cuda $(TESTS)
+
+test-gpu-check: $(GPU_CHECK_VENV)/installed  ## All of tools.gpu_check on the emulator, and faults that it must find
+	$(GPU_CHECK_VENV)/bin/python -m pytest --confcutdir tests/gpu_check tests/gpu_check $(TESTS)
 
 ifneq ($(filter test-fastdeploy test-fastdeploy-quick serve-fastdeploy-cpu,$(MAKECMDGOALS)),)
 $(if $(FASTDEPLOY_SOURCE),,$(error Set FASTDEPLOY_SOURCE to a checkout of FastDeploy's release/2.6; it need not be built))
@@ -70,6 +74,12 @@ $(PADDLENLP_VENV)/installed: pyproject.toml setup.py
 	$(PADDLENLP_VENV)/bin/python -m pip install --quiet --editable '.[cpu,test,paddlenlp]'
 	@# The tests would be skipped if this failed.
 	$(PADDLENLP_VENV)/bin/python -c 'import paddlenlp'
+	@touch $@
+
+# Without Paddle and the package's other dependencies, as on a GPU machine that has only torch.
+$(GPU_CHECK_VENV)/installed: tools/gpu_check/requirements.txt
+	$(PYTHON) -m venv $(GPU_CHECK_VENV)
+	$(GPU_CHECK_VENV)/bin/python -m pip install --quiet -r $< torch==2.13.0 pytest
 	@touch $@
 
 $(FASTDEPLOY_VENV)/installed: pyproject.toml setup.py tests/in_fastdeploy/requirements.txt

@@ -8,9 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from fastdeploy_vl import SamplingParams
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT32
 from fastdeploy_vl.inputs.builder import PromptBuilder
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -96,3 +98,15 @@ def memory_growth():
     growth, start = SimpleNamespace(), peak()
     yield growth
     growth.bytes = peak() - start
+
+
+def dequantize(words, in_features, bits):
+    """Words [rows, out] -> float32 [in, out]."""
+    width = words.shape[1]
+    runs = words.view(np.uint32).reshape(-1, 5 if bits == 4 else len(words), 1, width)
+    shifts = np.arange(0, 32, bits, dtype=np.uint32)[:, None]
+    codes = (runs[:, :-1] >> shifts & np.uint32(2**bits - 1)).astype(FLOAT32)
+    scale, offset = (
+        (runs[:, -1:] >> shift).astype(np.uint16).view(BFLOAT16).astype(FLOAT32) for shift in (0, 16)
+    )
+    return (codes * scale + offset).reshape(-1, width)[:in_features]

@@ -9,12 +9,12 @@ from safetensors.numpy import save_file
 from fastdeploy_vl import CheckpointError, InputError, Predictor, SamplingParams
 from fastdeploy_vl.checkpoint.listing import list_tensors
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT32
-from fastdeploy_vl.core.quantization import SCHEMES, dequantize, quantize, word_rows
+from fastdeploy_vl.core.quantization import SCHEMES, quantize, word_rows
 from fastdeploy_vl.layers.loading import matrix_bits, weight_bytes
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import open_family
-from tests.support import IMAGES, REAL_SMOLVLM, TOLERANCE, ask, checkpoint_of, copy_checkpoint
+from tests.support import IMAGES, REAL_SMOLVLM, TOLERANCE, ask, checkpoint_of, copy_checkpoint, dequantize
 from tools.quantization_shift import QUESTIONS, answer, mean_shift
 
 MESSAGES = ask("What is this?", IMAGES / "tiny.png")

@@ -1,10 +1,12 @@
 """Writes a checkpoint of a published model's size with random weights, to measure speed and memory."""
 
 import argparse
+import itertools
 import json
 import math
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +15,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.checkpoint.tensors import INDEX
+from fastdeploy_vl.core import host
 from fastdeploy_vl.core.dtypes import BFLOAT16, Array
 from fastdeploy_vl.core.runtime import import_paddle
 from tools.shapes import SHAPES, Shape
 
 _SHARD_BYTES = 1 << 30
+_MAX_THREADS = 16  # each holds a shard, twice
 _NOISE_VALUES = 4_000_037  # a prime, so that the rows of a tensor that repeats them still differ
 
 Shapes = dict[str, tuple[int, ...]]
@@ -33,13 +37,16 @@ def write_checkpoint(shape: Shape, folder: Path, seed: int = 0) -> int:
     if shutil.disk_usage(folder).free < 2 * parameters:
         raise SystemExit(f"{folder} needs {2 * parameters / 1e9:.1f} GB of free disk")
 
-    random = np.random.default_rng(seed)
-    noise = random.standard_normal(_NOISE_VALUES, np.float32)
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(_shards(tensors), 1):
-        file = f"model-{number:05}.safetensors"
+    noise = np.random.default_rng(seed).standard_normal(_NOISE_VALUES, np.float32)
+
+    def write_shard(number: int, shard: Shapes) -> dict[str, str]:
+        file, random = f"model-{number:05}.safetensors", np.random.default_rng([seed, number])
         save_file({name: _values(name, size, noise, random) for name, size in shard.items()}, folder / file)
-        weight_map |= dict.fromkeys(shard, file)
+        return dict.fromkeys(shard, file)
+
+    with ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS)) as pool:
+        shards = pool.map(write_shard, itertools.count(1), _shards(tensors))
+        weight_map = {name: file for shard in shards for name, file in shard.items()}
     _byte_tokenizer(shape.special_tokens).save(str(folder / "tokenizer.json"))
     files = {
         INDEX: {"weight_map": weight_map},
@@ -77,7 +84,7 @@ def _shards(tensors: Shapes) -> Iterator[Shapes]:
 def _values(name: str, size: tuple[int, ...], noise: Array, random: np.random.Generator) -> Array:
     """Scaled so that activations keep their size from layer to layer."""
     count = math.prod(size)
-    drawn = noise.take(np.arange(min(count, len(noise))) + random.integers(len(noise)), mode="wrap")
+    drawn = np.roll(noise, -random.integers(len(noise)))[:count]
     if len(size) == 1:
         drawn = 0.02 * drawn + name.endswith(".weight")  # a norm's gain is near 1
     elif "embed_tokens" not in name:

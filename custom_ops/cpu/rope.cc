@@ -85,14 +85,15 @@ size_t fdvl_cpu_mla_rope_cache_workspace(const FdvlMlaRopeCache* args, int32_t t
 FdvlStatus fdvl_cpu_mla_rope_cache(const FdvlMlaRopeCache* args, const FdvlContext* context) {
   if (args->dtype != FDVL_FLOAT32) return FDVL_UNSUPPORTED;
   const int heads = args->heads, rank = args->rank, nope = args->nope_dim, rope = args->rope_dim;
-  const int width = rank + rope;
+  const int width = rank + rope, query_dim = (args->absorbed ? rank : nope) + rope;
   with_type(args->cache_dtype, [&](auto type) {
     const auto append = [&](int64_t token, TokenPlace place, float* query, int thread) {
       const float* cos_sin = args->cos_sin + token * rope;
-      for (int64_t head = token * heads; head < (token + 1) * heads; ++head, query += width) {
-        convert(static_cast<const float*>(args->absorbed) + head * rank, query, rank);
+      for (int64_t head = token * heads; head < (token + 1) * heads; ++head, query += query_dim) {
         const float* projected = static_cast<const float*>(args->projected) + head * (nope + rope);
-        rotate_pairs(projected + nope, cos_sin, rope, query + rank);
+        const float* absorbed = static_cast<const float*>(args->absorbed);
+        convert(absorbed ? absorbed + head * rank : projected, query, query_dim - rope);
+        rotate_pairs(projected + nope, cos_sin, rope, query + query_dim - rope);
       }
       const float* latent = static_cast<const float*>(args->latent) + token * width;
       auto* row = static_cast<decltype(type)*>(args->cache) +
@@ -105,7 +106,7 @@ FdvlStatus fdvl_cpu_mla_rope_cache(const FdvlMlaRopeCache* args, const FdvlConte
       rotate_pairs(latent + rank, cos_sin, rope, rotated);
       convert(rotated, row + rank, rope);
     };
-    for_tokens(args->step, args->query, heads * width, context->threads, append);
+    for_tokens(args->step, args->query, heads * query_dim, context->threads, append);
   });
   return FDVL_OK;
 }

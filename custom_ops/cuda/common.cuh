@@ -12,7 +12,8 @@ namespace fdvl::cuda {
 
 constexpr int kWarp = 32;
 constexpr int kBlock = FDVL_BLOCK_SIZE;
-constexpr int kChunk = 8;  // 16-bit values in a 16-byte access
+constexpr int kChunk = FDVL_CUDA_WIDTH_MULTIPLE;  // 16-bit values in a 16-byte access
+constexpr int kMultiprocessors = 132;  // of an H100; fixed, so that results do not depend on the GPU
 constexpr float kLog2E = 1.44269504089f;
 
 FDVL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }

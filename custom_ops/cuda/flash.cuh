@@ -32,35 +32,36 @@ struct Tiling {
 template <int Dim>
 constexpr int kFlashKeys = Dim > 80 ? kBlock / 2 : kBlock;
 
-template <class T, int Dim>
-constexpr int kFlashBytes = SharedTile<T, Dim>::bytes(kFlashRows + 2 * kFlashKeys<Dim>);
+template <class T, int Dim, int ValueDim = Dim>
+constexpr int kFlashBytes =
+    SharedTile<T, Dim>::bytes(kFlashRows + kFlashKeys<Dim>) + SharedTile<T, ValueDim>::bytes(kFlashKeys<Dim>);
 
 // `Work` describes the block's tile:
-//   rows, dim                   its queries, and their unpadded size
+//   rows, dim, value_dim        its queries, and the unpadded sizes of a key and a value
 //   query(r), out(r)            pointers to a row
 //   horizon(r)                  how many keys a row sees; it never falls as r grows
-//   keys(first), values(first)  pointers to the keys that start there, with rows `stride` apart
-template <class T, int Dim, class Work>
+//   keys(first), values(first)  those that start there, as sources for `SharedTile::fill`
+template <class T, int Dim, int ValueDim = Dim, class Work>
 FDVL_DEVICE void flash_attention(const Work& work, float scale) {
   constexpr int kKeys = kFlashKeys<Dim>;
-  const SharedTile<T, Dim> queries{reinterpret_cast<T*>(shared_memory())};
-  const auto keys = queries.from(kFlashRows), values = keys.from(kKeys);
+  const SharedTile<T, Dim> queries{reinterpret_cast<T*>(shared_memory())}, keys = queries.from(kFlashRows);
+  const SharedTile<T, ValueDim> values{keys.at(kKeys, 0)};
   const int first_row = warp_index() * 16 * kFlashStrips;
   const int nearest = work.horizon(0), end = work.horizon(work.rows - 1);
-  const auto fetch = [&](SharedTile<T, Dim> tile, const T* source, int first) {
-    tile.template fill<kKeys, kFlashThreads>(end - first, work.dim,
-                                             [&](int r) { return source + r * work.stride; });
+  const auto fetch = [&](auto tile, auto source, int first, int columns) {
+    tile.template fill<kKeys, kFlashThreads>(end - first, columns, source);
     commit_copies();
   };
 
-  queries.template fill<kFlashRows, kFlashThreads>(work.rows, work.dim, [&](int r) { return work.query(r); });
-  fetch(keys, work.keys(0), 0);
-  RunningSoftmax<kFlashStrips, Dim> softmax;
+  queries.template fill<kFlashRows, kFlashThreads>(work.rows, work.dim,
+                                                   [&](int r, int column) { return work.query(r) + column; });
+  fetch(keys, work.keys(0), 0, work.dim);
+  RunningSoftmax<kFlashStrips, ValueDim> softmax;
   // Values arrive while the scores are computed, and the next keys while the values are added.
   for (int first = 0; first < end; first += kKeys) {
     wait_for_copies<0>();
     sync_block();
-    fetch(values, work.values(first), first);
+    fetch(values, work.values(first), first, work.value_dim);
     Sums<kFlashStrips, kKeys> scores = {};
     FDVL_UNROLL for (int depth = 0; depth < Dim; depth += 16) {
       uint32_t left[kFlashStrips][4];
@@ -74,7 +75,7 @@ FDVL_DEVICE void flash_attention(const Work& work, float scale) {
     }
     wait_for_copies<0>();
     sync_block();
-    if (first + kKeys < end) fetch(keys, work.keys(first + kKeys), first + kKeys);
+    if (first + kKeys < end) fetch(keys, work.keys(first + kKeys), first + kKeys, work.dim);
     softmax.add(scores, scale, values);
   }
 
@@ -84,9 +85,9 @@ FDVL_DEVICE void flash_attention(const Work& work, float scale) {
     store_pair(queries.at(first_row + row, column), left, right);
   });
   sync_warp();
-  for (int i = lane_index(); i < 16 * kFlashStrips * Dim / kChunk; i += kWarp) {
-    const int row = first_row + i / (Dim / kChunk), column = i % (Dim / kChunk) * kChunk;
-    if (row < work.rows && column < work.dim)
+  for (int i = lane_index(); i < 16 * kFlashStrips * ValueDim / kChunk; i += kWarp) {
+    const int row = first_row + i / (ValueDim / kChunk), column = i % (ValueDim / kChunk) * kChunk;
+    if (row < work.rows && column < work.value_dim)
       store_chunk(work.out(row) + column, load_chunk(queries.at(row, column)));
   }
 }

@@ -1,7 +1,7 @@
 // What a GEMM is given, how it is tiled, and what becomes of its sums.
 //
-// A pick is one of a token's top_k experts, numbered token * top_k + k; in a dense layer it is a row.
-// Results are stored by pick, so they do not depend on where a pick falls in its tile.
+// A pick is one of a token's top_k experts, numbered token * top_k + k; in a dense layer it is
+// row * groups + group. Results are stored by pick, so they do not depend on where a pick falls in its tile.
 #pragma once
 
 #include "tiles.cuh"
@@ -26,6 +26,7 @@ struct Gemm {
   const RowTile* tiles = nullptr;
   const float* bias = nullptr;
   const void* residual = nullptr;
+  bool float_out = false;
   // With the depth split among several blocks, they write only `partial`:
   // [splits, picks, halves, weights.out in whole chunks].
   int splits = 1;
@@ -113,16 +114,21 @@ FDVL_DEVICE void finish_chunk(const Gemm& gemm, int pick, int column, ChunkSums&
   const int64_t at = int64_t{pick} * width + column;
   const T* residual = static_cast<const T*>(gemm.residual);
   T* out = static_cast<T*>(gemm.out) + at;
+  float* floats = static_cast<float*>(gemm.out) + at;
   if (width % kChunk == 0) {
     ChunkSums added = {};
     if (residual) widen<T>(load_chunk(residual + at), added);
     FDVL_UNROLL for (int i = 0; i < kChunk; ++i) sums[i] += added[i];
-    return store_chunk(out, narrow<T>(sums));
+    return gemm.float_out ? store_floats(floats, sums) : store_chunk(out, narrow<T>(sums));
   }
   FDVL_UNROLL for (int i = 0; i < kChunk; ++i) {  // rows are not aligned
     if (column + i >= width) break;
     const float added = residual ? unpack(T{}, residual[at + i].bits).x : 0;
-    out[i].bits = static_cast<uint16_t>(pack(T{}, sums[i] + added, 0));
+    if (gemm.float_out) {
+      floats[i] = sums[i] + added;
+    } else {
+      out[i].bits = static_cast<uint16_t>(pack(T{}, sums[i] + added, 0));
+    }
   }
 }
 
@@ -130,7 +136,14 @@ inline bool quantized(const FdvlMatrix& matrix) {
   return matrix.dtype == FDVL_UINT8 || matrix.dtype == FDVL_UINT4;
 }
 
-// For tiles of 16, 64 or 128 rows. It is in linear.cu, so that its kernels are compiled once.
-FdvlStatus launch_quantized_gemm(const Gemm& gemm, void* stream);
+inline bool takes(const FdvlMatrix& matrix, FdvlDType activations) {
+  return matrix.layout == FDVL_IN_OUT && (matrix.dtype == activations || quantized(matrix)) &&
+         matrix.in % kChunk == 0 && aligned(matrix.data);
+}
+
+constexpr int kFewRows = 16, kSomeRows = 64, kManyRows = 128;  // what a tile may have
+
+// It is in linear.cu, so that its kernels are compiled once.
+FdvlStatus launch_gemm(const Gemm& gemm, void* stream);
 
 }  // namespace fdvl::cuda

@@ -18,15 +18,18 @@ class PlainWeights {
   static constexpr int kDepth = 16, kXPitch = SharedTile<T, Shape::kDepth>::kPitch;
   static constexpr int kStageBytes = Tile::bytes(Shape::kDepth);
 
-  FDVL_DEVICE PlainWeights(const FdvlMatrix& matrix, int expert, int) : pitch_(matrix.out << matrix.gated) {
+  FDVL_DEVICE PlainWeights(const FdvlMatrix& matrix, int expert, int)
+      : pitch_(matrix.out << matrix.gated), aligned_(matrix.out % kChunk == 0) {
     const TileColumn<Shape> column(matrix, thread_index() % kRowChunks * kChunk);
-    const bool inside = column.out < matrix.out;
+    columns_ = matrix.out - column.out;
+    const bool inside = columns_ > 0;
     rows_ = inside ? matrix.in : 0;
     source_ = static_cast<const T*>(matrix.data) + int64_t{expert} * matrix.in * pitch_ +
               (inside ? column.stored : 0);
   }
 
   FDVL_DEVICE void fetch(void* stage, int step) const {
+    if (!aligned_) return fetch_by_value(Tile{static_cast<T*>(stage)}, step);
     FDVL_UNROLL for (int first = 0; first < Shape::kDepth; first += Shape::kThreads / kRowChunks) {
       const int row = first + thread_index() / kRowChunks, depth = step * Shape::kDepth + row;
       copy_async(Tile{static_cast<T*>(stage)}.at(row, thread_index() % kRowChunks * kChunk),
@@ -45,8 +48,21 @@ class PlainWeights {
   }
 
  private:
+  // Slow, but no published model has such a width.
+  FDVL_DEVICE void fetch_by_value(Tile tile, int step) const {
+    FDVL_NO_UNROLL for (int row = thread_index() / kRowChunks; row < Shape::kDepth;
+                        row += Shape::kThreads / kRowChunks) {
+      const int depth = step * Shape::kDepth + row;
+      T* to = tile.at(row, thread_index() % kRowChunks * kChunk);
+      FDVL_NO_UNROLL for (int i = 0; i < kChunk; ++i) {
+        to[i] = depth < rows_ && i < columns_ ? source_[int64_t{depth} * pitch_ + i] : T{};
+      }
+    }
+  }
+
   const T* source_;
-  int pitch_, rows_;
+  int pitch_, rows_, columns_;  // of the matrix: values in a row, rows to copy, columns from source_ on
+  bool aligned_;
 };
 
 // FDVL_UINT8 or FDVL_UINT4. Words stay packed in shared memory; a weight is computed in float32, in

@@ -1,4 +1,5 @@
-// A tensor-core GEMM in which every tile of rows meets its own expert's matrix. A dense layer is one expert.
+// A tensor-core GEMM in which every tile of rows meets its own expert's matrix. A dense layer's experts
+// are its groups.
 #pragma once
 
 #include "gemm_weights.cuh"
@@ -29,7 +30,13 @@ struct GemmMemory {
 FDVL_DEVICE RowTile row_tile(const Gemm& gemm, int index) {
   if (gemm.sorted) return gemm.tiles[index];
   if (gemm.ids) return {gemm.ids[index], index, 1};
-  return {0, index * gemm.tile_rows, min(gemm.tile_rows, gemm.picks - index * gemm.tile_rows)};
+  const int groups = gemm.weights.groups, first = index / groups * gemm.tile_rows;
+  return {index % groups, first, min(gemm.tile_rows, gemm.picks / groups - first)};
+}
+
+FDVL_DEVICE int pick_at(const Gemm& gemm, RowTile tile, int row) {
+  const int place = tile.first + row;
+  return gemm.sorted ? gemm.sorted[place] : gemm.ids ? place : place * gemm.weights.groups + tile.expert;
 }
 
 // From the warps' sums in shared memory, a thread per chunk of the result.
@@ -71,8 +78,7 @@ __global__ void __launch_bounds__(Shape::kThreads) grouped_gemm(Gemm gemm) {
 
   int32_t* picks = Memory::picks();
   for (int r = thread_index(); r < Shape::kRows; r += kThreads) {
-    const int place = tile.first + min(r, tile.rows - 1);
-    picks[r] = gemm.sorted ? gemm.sorted[place] : place;
+    picks[r] = pick_at(gemm, tile, min(r, tile.rows - 1));
   }
   sync_block();
 
@@ -126,8 +132,8 @@ __global__ void __launch_bounds__(Shape::kThreads) grouped_gemm(Gemm gemm) {
   write_tile<T, Shape, Memory>(gemm, tile.rows);
 }
 
-template <class T, class Shape, class Weights = PlainWeights<T, Shape>>
-FdvlStatus launch_gemm(const Gemm& gemm, void* stream) {
+template <class T, class Shape, class Weights>
+FdvlStatus launch_tiles(const Gemm& gemm, void* stream) {
   const dim3 grid(Shape::column_tiles(gemm.weights), gemm.row_tiles, gemm.splits);
   return launch(grouped_gemm<T, Shape, Weights>, grid, Shape::kThreads, GemmMemory<Shape, Weights>::kBytes,
                 stream, gemm);

@@ -1,44 +1,56 @@
-// Products with quantized weights: dense layers, and the GEMMs that the experts share with them.
+// Dense layers, and the GEMMs that the experts share with them.
 #include <algorithm>
+#include <type_traits>
 
 #include "grouped_gemm.cuh"
 
 namespace fdvl::cuda {
 namespace {
 
-// A warp has all of a tile's rows, so that a block expands each weight once. For decoding, tiles are
-// narrow and stages deep: a block has 15 or 24 KiB of weights on their way at any time.
-using FewRows = GemmShape<1, 2, 1, 32, 128, 4, 2>;
-using SomeRows = GemmShape<1, 4, 4, 32, 32, 5>;
-using ManyRows = GemmShape<1, 4, 8, 32, 32, 5>;
+// With few rows the weights' bandwidth is the limit, so narrow tiles with deep pipelines spread the reads
+// over the whole GPU. Sorted experts have enough tiles for wider ones.
+using PlainFew = GemmShape<1, 2, 1, 32, 64, 6>;
+using PlainFewSorted = GemmShape<1, 4, 1, 32, 64, 3>;
+using PlainSome = GemmShape<2, 2, 2, 64, 32, 4>;
+using PlainMany = GemmShape<2, 2, 4, 64, 32, 4>;
+// A warp has all of a tile's rows, so that a block expands each weight once.
+using PackedFew = GemmShape<1, 2, 1, 32, 128, 4, 2>;
+using PackedSome = GemmShape<1, 4, 4, 32, 32, 5>;
+using PackedMany = GemmShape<1, 4, 8, 32, 32, 5>;
 
-constexpr int kMultiprocessors = 132;  // of an H100; fixed, so that results do not depend on the GPU
 constexpr int kLeastSplitDepth = 256, kFinishThreads = 128;
 
-// Calls `body` with the smallest shape that has this many rows, or else the largest.
+// Calls `body` with the shape of the GEMM's tiles, and whether its weights are packed.
 template <class Body>
-auto with_shape(int rows, Body body) {
-  return rows <= FewRows::kRows    ? body(FewRows{})
-         : rows <= SomeRows::kRows ? body(SomeRows{})
-                                   : body(ManyRows{});
+auto with_shape(const Gemm& gemm, Body body) {
+  const int rows = gemm.tile_rows;
+  if (constexpr std::true_type packed{}; quantized(gemm.weights)) {
+    return rows == kFewRows    ? body(PackedFew{}, packed)
+           : rows == kSomeRows ? body(PackedSome{}, packed)
+                               : body(PackedMany{}, packed);
+  }
+  constexpr std::false_type packed{};
+  if (rows == kFewRows) return gemm.sorted ? body(PlainFewSorted{}, packed) : body(PlainFew{}, packed);
+  return rows == kSomeRows ? body(PlainSome{}, packed) : body(PlainMany{}, packed);
 }
 
 struct Plan {
   Plan(Workspace& workspace, const FdvlLinear& args) {
     const FdvlMatrix& weight = args.weight;
-    const int tile_rows = with_shape(args.rows, [](auto shape) { return shape.kRows; });
-    const int row_tiles = divide_up(args.rows, tile_rows);
-    gemm = {args.x, weight, args.out, args.dtype, args.activation, args.rows, tile_rows, row_tiles};
+    const int tile_rows = args.rows <= kFewRows ? kFewRows : args.rows <= kSomeRows ? kSomeRows : kManyRows;
+    const int picks = args.rows * weight.groups, row_tiles = divide_up(args.rows, tile_rows) * weight.groups;
+    gemm = {args.x, weight, args.out, args.dtype, args.activation, picks, tile_rows, row_tiles};
     gemm.bias = args.bias;
     gemm.residual = args.residual;
+    gemm.float_out = args.float_out;
 
     // If the tiles alone cannot fill the GPU, the depth is split as far as one wave of blocks allows.
-    const int wave = kMultiprocessors * (tile_rows == FewRows::kRows ? 4 : 2);
-    const int column_tiles = with_shape(args.rows, [&](auto shape) { return shape.column_tiles(weight); });
+    const int wave = kMultiprocessors * (tile_rows > kFewRows ? 2 : quantized(weight) ? 4 : 3);
+    const int column_tiles = with_shape(gemm, [&](auto shape, auto) { return shape.column_tiles(weight); });
     gemm.splits =
         std::max(1, std::min(wave / column_tiles / std::max(1, row_tiles), weight.in / kLeastSplitDepth));
     if (gemm.splits > 1) {
-      const size_t rows = size_t{1} * gemm.splits * args.rows << weight.gated;
+      const size_t rows = size_t{1} * gemm.splits * picks << weight.gated;
       gemm.partial = workspace.take<float>(rows * round_up(weight.out, kChunk));
     }
   }
@@ -60,16 +72,24 @@ __global__ void __launch_bounds__(kFinishThreads) finish_splits(Gemm gemm) {
   finish_chunk<T>(gemm, pick, column, sums, partners);
 }
 
+template <class T, class Shape, bool Packed>
+FdvlStatus launch_shape(const Gemm& gemm, void* stream) {
+  if constexpr (Packed) {
+    return gemm.weights.dtype == FDVL_UINT4
+               ? launch_tiles<T, Shape, PackedWeights<T, Shape, 4>>(gemm, stream)
+               : launch_tiles<T, Shape, PackedWeights<T, Shape, 8>>(gemm, stream);
+  } else {
+    return launch_tiles<T, Shape, PlainWeights<T, Shape>>(gemm, stream);
+  }
+}
+
 }  // namespace
 
-FdvlStatus launch_quantized_gemm(const Gemm& gemm, void* stream) {
+FdvlStatus launch_gemm(const Gemm& gemm, void* stream) {
   return with_type(gemm.dtype, [&](auto type) {
     using T = decltype(type);
-    const FdvlStatus status = with_shape(gemm.tile_rows, [&](auto shape) {
-      using Shape = decltype(shape);
-      return gemm.weights.dtype == FDVL_UINT4
-                 ? launch_gemm<T, Shape, PackedWeights<T, Shape, 4>>(gemm, stream)
-                 : launch_gemm<T, Shape, PackedWeights<T, Shape, 8>>(gemm, stream);
+    const FdvlStatus status = with_shape(gemm, [&](auto shape, auto packed) {
+      return launch_shape<T, decltype(shape), decltype(packed)::value>(gemm, stream);
     });
     if (status != FDVL_OK || gemm.splits == 1) return status;
     const dim3 grid(divide_up(gemm.weights.out, kFinishThreads * kChunk), gemm.picks);
@@ -86,12 +106,11 @@ size_t fdvl_cuda_linear_workspace(const FdvlLinear* args, int32_t) {
 }
 
 FdvlStatus fdvl_cuda_linear(const FdvlLinear* args, const FdvlContext* context) {
-  const FdvlMatrix& weight = args->weight;
   fdvl::Workspace workspace(context->workspace);
   const Plan plan(workspace, *args);
-  if (!quantized(weight) || weight.layout != FDVL_IN_OUT || weight.groups != 1 || weight.in % kChunk ||
-      !aligned(args->x, weight.data, args->residual, args->out) || plan.gemm.row_tiles > 65535) {
+  if (!takes(args->weight, args->dtype) || !aligned(args->x, args->residual, args->out) ||
+      plan.gemm.row_tiles > 65535) {
     return FDVL_UNSUPPORTED;
   }
-  return launch_quantized_gemm(plan.gemm, context->stream);
+  return launch_gemm(plan.gemm, context->stream);
 }

@@ -1,4 +1,4 @@
-// Attention on MLA's latent cache, for any number of heads, in decode and in prefill.
+// Attention on MLA's latent cache, for any number of heads, in decode and for a few new tokens.
 //
 // A strip of 16 queries is too wide for one warp's registers, so four share it by columns. Each
 // scores a quarter of the keys' width; they add those up, and each takes a quarter of the values.
@@ -7,7 +7,7 @@
 namespace fdvl::cuda {
 namespace {
 
-constexpr int kRank = 512, kRope = 64, kWidth = kRank + kRope;
+constexpr int kRank = FDVL_CUDA_LATENT_RANK, kRope = FDVL_CUDA_LATENT_ROPE_DIM, kWidth = kRank + kRope;
 constexpr int kKeys = 32;  // at a time: two such tiles fit the 99 KiB that every supported GPU has
 constexpr int kShares = 4, kKeyShare = kWidth / kShares, kValueShare = kRank / kShares;
 
@@ -45,9 +45,7 @@ __global__ void __launch_bounds__(Strips * kShares * kWarp) attend(Paged problem
   const auto stage = [&](int first) { return stages.from(first / kKeys % 2 * kKeys); };
   const auto fetch = [&](int first) {
     if (const int count = work.end_key - first; count > 0) {
-      const T* keys = work.keys(first);
-      stage(first).template fill<kKeys, Strips * kShares * kWarp>(count, kWidth,
-                                                                  [&](int r) { return keys + r * kWidth; });
+      stage(first).template fill<kKeys, Strips * kShares * kWarp>(count, kWidth, work.keys(first));
     }
     commit_copies();
   };
@@ -102,8 +100,8 @@ FdvlStatus launch_attend(const Paged& problem, void* stream) {
 }
 
 Paged describe(const FdvlMlaAttention& args) {
-  return {args.query, args.cache, nullptr, args.out, args.step,
-          args.heads, 1,          kWidth,  kRank,    args.scale * kLog2E};
+  return {args.query, args.cache,          nullptr, args.out, args.step, args.heads, 1, kWidth,
+          kRank,      args.scale * kLog2E, kKeys};
 }
 
 }  // namespace

@@ -1,19 +1,12 @@
 // The routed experts: sort the picks, two grouped GEMMs, and a weighted sum in a fixed order.
 #include <algorithm>
 
-#include "grouped_gemm.cuh"
+#include "gemm.cuh"
 
 namespace fdvl::cuda {
 namespace {
 
-constexpr int kMaxExperts = 256, kSortThreads = 512, kCombineThreads = 128;
-
-// With few rows per expert the weights' bandwidth is the limit. For a few tokens, narrow tiles with
-// deep pipelines spread the reads over the whole GPU, and sorting would cost more than it saves.
-using FewTokens = GemmShape<1, 2, 1, 32, 64, 6>;
-using FewRows = GemmShape<1, 4, 1, 32, 64, 3>;
-using SomeRows = GemmShape<2, 2, 2, 64, 32, 4>;
-using ManyRows = GemmShape<2, 2, 4, 64, 32, 4>;
+constexpr int kMaxExperts = FDVL_CUDA_MAX_EXPERTS, kSortThreads = 512, kCombineThreads = 128;
 
 struct Plan {
   Plan(Workspace& workspace, const FdvlMoeExperts& given)
@@ -21,9 +14,9 @@ struct Plan {
         picks(args.tokens * args.top_k),
         experts(args.down.groups),
         sorting(args.tokens > 2),
-        tile_rows(!sorting || picks <= 16 * experts ? FewRows::kRows
-                  : picks <= 96 * experts           ? SomeRows::kRows
-                                                    : ManyRows::kRows),
+        tile_rows(!sorting || picks <= 16 * experts ? kFewRows
+                  : picks <= 96 * experts           ? kSomeRows
+                                                    : kManyRows),
         row_tiles(sorting ? picks / tile_rows + std::min(experts, picks) : picks),
         sorted(workspace.take<int32_t>(picks)),
         tiles(workspace.take<RowTile>(row_tiles)),
@@ -32,7 +25,7 @@ struct Plan {
 
   FdvlMoeExperts args;
   int picks, experts;
-  bool sorting;
+  bool sorting;              // for a few tokens it would cost more than it saves
   int tile_rows, row_tiles;  // enough tiles for any routing
   int32_t* sorted;
   RowTile* tiles;
@@ -81,17 +74,12 @@ __global__ void __launch_bounds__(kCombineThreads) combine(Plan plan) {
   store_chunk(static_cast<T*>(args.out) + token * hidden + column, narrow<T>(sums));
 }
 
-template <class T>
 FdvlStatus multiply(const Plan& plan, Gemm gemm, int picks_per_row, void* stream) {
   gemm.picks_per_row = picks_per_row;
   gemm.ids = plan.args.ids;
   gemm.sorted = plan.sorting ? plan.sorted : nullptr;
   gemm.tiles = plan.tiles;
-  return quantized(gemm.weights)             ? launch_quantized_gemm(gemm, stream)
-         : !plan.sorting                     ? launch_gemm<T, FewTokens>(gemm, stream)
-         : plan.tile_rows == FewRows::kRows  ? launch_gemm<T, FewRows>(gemm, stream)
-         : plan.tile_rows == SomeRows::kRows ? launch_gemm<T, SomeRows>(gemm, stream)
-                                             : launch_gemm<T, ManyRows>(gemm, stream);
+  return launch_gemm(gemm, stream);
 }
 
 template <class T>
@@ -104,8 +92,8 @@ FdvlStatus run(const Plan& plan, void* stream) {
                 FDVL_SILU, plan.picks,   plan.tile_rows, plan.row_tiles};
   Gemm down = up;
   down.x = plan.inner, down.weights = args.down, down.out = plan.results, down.activation = FDVL_IDENTITY;
-  status = multiply<T>(plan, up, args.top_k, stream);
-  if (status == FDVL_OK) status = multiply<T>(plan, down, 1, stream);
+  status = multiply(plan, up, args.top_k, stream);
+  if (status == FDVL_OK) status = multiply(plan, down, 1, stream);
   if (status != FDVL_OK) return status;
   const dim3 grid(args.tokens, divide_up(args.down.out, kCombineThreads * kChunk));
   return launch(combine<T>, grid, kCombineThreads, 0, stream, plan);
@@ -121,14 +109,10 @@ size_t fdvl_cuda_moe_experts_workspace(const FdvlMoeExperts* args, int32_t) {
 }
 
 FdvlStatus fdvl_cuda_moe_experts(const FdvlMoeExperts* args, const FdvlContext* context) {
-  const auto takes = [&](const FdvlMatrix& matrix) {
-    return matrix.layout == FDVL_IN_OUT && (matrix.dtype == args->dtype || quantized(matrix)) &&
-           matrix.groups <= kMaxExperts && matrix.in % kChunk == 0 && aligned(matrix.data);
-  };
   fdvl::Workspace workspace(context->workspace);
   const Plan plan(workspace, *args);
-  if (!takes(args->gate_up) || !takes(args->down) || !aligned(args->x, args->shared, args->out) ||
-      plan.row_tiles > 65535) {
+  if (!takes(args->gate_up, args->dtype) || !takes(args->down, args->dtype) || plan.experts > kMaxExperts ||
+      !aligned(args->x, args->shared, args->out) || plan.row_tiles > 65535) {
     return FDVL_UNSUPPORTED;
   }
   return with_type(args->dtype, [&](auto type) { return run<decltype(type)>(plan, context->stream); });

@@ -4,7 +4,7 @@
 namespace fdvl::cuda {
 namespace {
 
-constexpr int kWarps = 4, kMaxExperts = 256;
+constexpr int kWarps = 4, kMaxExperts = FDVL_CUDA_MAX_EXPERTS;
 constexpr int kScratch = 3 * kMaxExperts;  // floats per warp
 constexpr float kLowest = -3e38f;          // stands in for NaN, so that a choice is always in range
 

@@ -4,7 +4,8 @@
 namespace fdvl::cuda {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / kWarp, kChunksPerThread = 4;
+constexpr int kThreads = 256, kWarps = kThreads / kWarp,
+              kChunksPerThread = FDVL_CUDA_MAX_NORM_WIDTH / kThreads / kChunk;
 
 // `scratch` has a place per warp, and serves one call only.
 FDVL_DEVICE float block_sum(float value, float* scratch) {
@@ -70,7 +71,7 @@ using namespace fdvl::cuda;
 size_t fdvl_cuda_norm_workspace(const FdvlNorm*, int32_t) { return 0; }
 
 FdvlStatus fdvl_cuda_norm(const FdvlNorm* args, const FdvlContext* context) {
-  if (args->width % kChunk || args->width > kThreads * kChunksPerThread * kChunk ||
+  if (args->width % kChunk || args->width > FDVL_CUDA_MAX_NORM_WIDTH ||
       !aligned(args->x, args->residual, args->weight, args->bias, args->out,
                args->residual ? args->sum : nullptr)) {
     return FDVL_UNSUPPORTED;
@@ -80,5 +81,3 @@ FdvlStatus fdvl_cuda_norm(const FdvlNorm* args, const FdvlContext* context) {
                   context->stream, *args);
   });
 }
-
-const char* fdvl_cuda_last_error(void) { return last_error_text(); }

@@ -10,7 +10,7 @@
 
 namespace fdvl::cuda {
 
-constexpr int kMaxSpans = kWarp;  // merging takes a lane for each
+constexpr int kMaxSpans = 4 * kWarp;  // about one for each multiprocessor
 
 struct Paged {
   const void* query;
@@ -19,7 +19,8 @@ struct Paged {
   void* out;
   FdvlStep step;
   int heads, kv_heads, key_dim, value_dim;
-  float scale;  // times log2(e)
+  float scale;    // times log2(e)
+  int span_unit;  // the keys that the decode kernel takes at a time
   int max_spans = 0;
   float* log_totals = nullptr;  // [decoders, heads, max_spans]
   float* partials = nullptr;    // [decoders, heads, max_spans, value_dim]
@@ -35,15 +36,15 @@ struct Paged {
   }
 
   FDVL_DEVICE int span_length(int keys_seen) const {
-    return kBlock * max(2, divide_up(divide_up(keys_seen, kBlock), max_spans));
+    return span_unit * max(1, divide_up(divide_up(keys_seen, span_unit), max_spans));
   }
 
   // Chooses the spans from what the host knows, and takes their arrays.
   void plan(Workspace& workspace) {
-    constexpr int kWantedBlocks = 2048;  // several rounds on the largest GPUs, so that the last costs little
-    const int most = std::clamp(divide_up(step.max_blocks, 2), 1, kMaxSpans);
-    max_spans = std::min(divide_up(kWantedBlocks, std::max(decoders() * kv_heads, 1)), most);
-    if (!values) max_spans = divide_up(max_spans, 4);  // MLA's blocks are larger, and so are their results
+    // Several rounds of blocks, so that the last costs little. But MLA's results are as large as 30 keys.
+    const int wanted_blocks = kMultiprocessors * (values ? 16 : decoders() > 8 ? 4 : 2);
+    const int most = std::clamp(step.max_blocks * (kBlock / span_unit), 1, kMaxSpans);
+    max_spans = std::clamp(wanted_blocks / std::max(decoders() * kv_heads, 1), 1, most);
     const size_t results = size_t{1} * decoders() * heads * max_spans;
     log_totals = workspace.take<float>(results);
     partials = workspace.take<float>(results * value_dim);
@@ -63,7 +64,7 @@ template <class T>
 struct PagedWork {
   const Paged& problem;
   int slot, kv_head, first_row, rows, cached, first_key, end_key;
-  int dim, stride;
+  int dim, value_dim;
 
   // The block's tile in a grid of (tiles, kv_heads). Late tiles see the most keys, so they go first.
   static FDVL_DEVICE PagedWork prefill(const Paged& problem, int rows_per_tile) {
@@ -75,9 +76,16 @@ struct PagedWork {
     const int rows =
         tokens > 1 && first_row >= 0 ? min(rows_per_tile, tokens * problem.group() - first_row) : 0;
     const int end_key = cached + (first_row + rows - 1) / problem.group() + 1;
-    return {
-        problem,         slot,           static_cast<int>(blockIdx.y), first_row, rows, cached, 0, end_key,
-        problem.key_dim, problem.key_dim};
+    return {problem,
+            slot,
+            static_cast<int>(blockIdx.y),
+            first_row,
+            rows,
+            cached,
+            0,
+            end_key,
+            problem.key_dim,
+            problem.value_dim};
   }
 
   // The block's span in a grid of (kv_heads * tiles of the group, spans, slots).
@@ -96,7 +104,7 @@ struct PagedWork {
             first_key,
             min(first_key + length, cached + 1),
             problem.key_dim,
-            problem.key_dim};
+            problem.value_dim};
   }
 
   FDVL_DEVICE int token(int r) const { return (first_row + r) / problem.group(); }
@@ -115,9 +123,11 @@ struct PagedWork {
   }
   FDVL_DEVICE const T* query(int r) const { return static_cast<const T*>(problem.query) + index(r) * dim; }
   FDVL_DEVICE T* out(int r) const { return static_cast<T*>(problem.out) + index(r) * problem.value_dim; }
-  FDVL_DEVICE const T* keys(int first) const { return static_cast<const T*>(problem.keys) + offset(first); }
-  FDVL_DEVICE const T* values(int first) const {
-    return static_cast<const T*>(problem.values) + offset(first);
+  FDVL_DEVICE Rows<T> keys(int first) const {
+    return {static_cast<const T*>(problem.keys) + offset(first), dim};
+  }
+  FDVL_DEVICE Rows<T> values(int first) const {
+    return {static_cast<const T*>(problem.values) + offset(first), dim};
   }
 };
 
@@ -132,41 +142,62 @@ inline dim3 decode_grid(const Paged& problem, int rows_per_tile) {
               problem.step.slots);
 }
 
-constexpr int kMergeWarps = 4;
+constexpr int kMergeWarps = 8, kMergeColumns = 4 * kWarp;
 
-// Grid: tokens, heads / kMergeWarps. A warp takes one head.
-template <class T>
+// Grid: tokens, then the pieces of kMergeColumns of all heads. `Team` warps share a piece's spans.
+template <class T, int Team>
 __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_spans(Paged problem) {
-  const int token = static_cast<int>(blockIdx.x),
-            head = static_cast<int>(blockIdx.y) * kMergeWarps + warp_index();
-  const int slot = slot_of(problem.step, token), dim = problem.value_dim;
+  const int token = static_cast<int>(blockIdx.x), slot = slot_of(problem.step, token),
+            dim = problem.value_dim;
+  const int piece = (static_cast<int>(blockIdx.y) * kMergeWarps + warp_index()) / Team;
+  const int head = piece / divide_up(dim, kMergeColumns);
+  const int column = piece % divide_up(dim, kMergeColumns) * kMergeColumns + 4 * lane_index();
   if (head >= problem.heads || (slot >= 0 && problem.step.seq_lens_this_time[slot] > 1)) return;
   const int keys = slot < 0 ? 0 : problem.step.seq_lens_decoder[slot] + 1;
   const int spans = divide_up(keys, problem.span_length(keys));
   const int64_t first = slot < 0 ? 0 : problem.partial(slot, head, 0);
 
-  float* shares = reinterpret_cast<float*>(shared_memory()) + warp_index() * kMaxSpans;
-  const float log_total = lane_index() < spans ? problem.log_totals[first + lane_index()] : kNoPeak;
-  const float share = fast_exp2(log_total - warp_max(log_total));
-  shares[lane_index()] = share / warp_sum(share);
-  sync_warp();
-  T* out = static_cast<T*>(problem.out) + (int64_t{token} * problem.heads + head) * dim;
-  for (int column = 2 * lane_index(); column < dim; column += 2 * kWarp) {
-    float2 sum = {0, 0};
-    for (int span = 0; span < spans; ++span) {
-      const float2 partial =
-          *reinterpret_cast<const float2*>(problem.partials + (first + span) * dim + column);
-      sum = {sum.x + shares[span] * partial.x, sum.y + shares[span] * partial.y};
+  const float* log_totals = problem.log_totals + first;
+  float peak = kNoPeak, total = 0;
+  for (int span = lane_index(); span < spans; span += kWarp) peak = fmaxf(peak, log_totals[span]);
+  peak = warp_max(peak);
+  for (int span = lane_index(); span < spans; span += kWarp) total += fast_exp2(log_totals[span] - peak);
+  total = warp_sum(total);
+
+  float4 sum = {0, 0, 0, 0};
+  const auto add = [&](float share, float4 part) {
+    sum = {sum.x + share * part.x, sum.y + share * part.y, sum.z + share * part.z, sum.w + share * part.w};
+  };
+  if (column < dim) {
+    FDVL_UNROLL_8 for (int span = warp_index() % Team; span < spans; span += Team) {
+      add(fast_divide(fast_exp2(log_totals[span] - peak), total),
+          *reinterpret_cast<const float4*>(problem.partials + (first + span) * dim + column));
     }
-    store_pair(out + column, sum.x, sum.y);
   }
+  if constexpr (Team > 1) {
+    static_assert(Team == kMergeWarps, "all warps must reach the barrier");
+    float4* sums = reinterpret_cast<float4*>(shared_memory());
+    sums[thread_index()] = sum;
+    sync_block();
+    if (warp_index() > 0) return;
+    FDVL_UNROLL for (int warp = 1; warp < Team; ++warp) add(1, sums[warp * kWarp + lane_index()]);
+  }
+  if (column >= dim) return;
+  T* out = static_cast<T*>(problem.out) + (int64_t{token} * problem.heads + head) * dim + column;
+  store_pair(out, sum.x, sum.y);
+  store_pair(out + 2, sum.z, sum.w);
 }
 
+// A few tokens have many spans, and too few pieces to fill the GPU with a warp for each.
 template <class T>
 FdvlStatus launch_merge(const Paged& problem, void* stream) {
-  const dim3 grid(problem.step.tokens, divide_up(problem.heads, kMergeWarps));
-  return launch(merge_spans<T>, grid, kMergeWarps * kWarp, kMergeWarps * kMaxSpans * int{sizeof(float)},
-                stream, problem);
+  constexpr int kThreads = kMergeWarps * kWarp;
+  const int tokens = problem.step.tokens,
+            pieces = problem.heads * divide_up(problem.value_dim, kMergeColumns);
+  return tokens <= 16 ? launch(merge_spans<T, kMergeWarps>, dim3(tokens, pieces), kThreads,
+                               kThreads * int{sizeof(float4)}, stream, problem)
+                      : launch(merge_spans<T, 1>, dim3(tokens, divide_up(pieces, kMergeWarps)), kThreads, 0,
+                               stream, problem);
 }
 
 inline bool takes(const Paged& problem) {

@@ -51,11 +51,8 @@ __global__ void __launch_bounds__(kDecodeThreads) decode(Paged problem) {
   const auto stage = [&](int first) { return stages.from(first / kBlock % 2 * 2 * kBlock); };
   const auto fetch = [&](int first) {
     if (const int count = work.end_key - first; count > 0) {
-      const T *keys = work.keys(first), *values = work.values(first);
-      stage(first).template fill<kBlock, kDecodeThreads>(count, work.dim,
-                                                         [&](int r) { return keys + r * work.dim; });
-      stage(first).from(kBlock).template fill<kBlock, kDecodeThreads>(
-          count, work.dim, [&](int r) { return values + r * work.dim; });
+      stage(first).template fill<kBlock, kDecodeThreads>(count, work.dim, work.keys(first));
+      stage(first).from(kBlock).template fill<kBlock, kDecodeThreads>(count, work.dim, work.values(first));
     }
     commit_copies();
   };
@@ -82,8 +79,8 @@ __global__ void __launch_bounds__(kDecodeThreads) decode(Paged problem) {
 }
 
 Paged describe(const FdvlPagedAttention& args) {
-  return {args.query, args.key_cache, args.value_cache, args.out,      args.step,
-          args.heads, args.kv_heads,  args.head_dim,    args.head_dim, args.scale * kLog2E};
+  return {args.query,    args.key_cache, args.value_cache,    args.out, args.step, args.heads, args.kv_heads,
+          args.head_dim, args.head_dim,  args.scale * kLog2E, kBlock};
 }
 
 template <class T, int Dim>

@@ -82,20 +82,22 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) mla_rope_cache(FdvlMlaRopeCache args) {
   const int token = static_cast<int>(blockIdx.x), slot = slot_of(args.step, token);
   const int heads = args.heads, rank = args.rank, rope = args.rope_dim, width = rank + rope;
-  T* query = static_cast<T*>(args.query) + int64_t{token} * heads * width;
+  const int projected_dim = args.nope_dim + rope, query_dim = args.absorbed ? width : projected_dim;
+  T* query = static_cast<T*>(args.query) + int64_t{token} * heads * query_dim;
   if (slot < 0)
-    return for_pairs(1, heads * width, [&](int, int column) { store_pair(query + column, 0, 0); });
+    return for_pairs(1, heads * query_dim, [&](int, int column) { store_pair(query + column, 0, 0); });
 
   const float* cos_sin = args.cos_sin + int64_t{token} * rope;
-  const T* absorbed = static_cast<const T*>(args.absorbed) + int64_t{token} * heads * rank;
-  const T* projected =
-      static_cast<const T*>(args.projected) + int64_t{token} * heads * (args.nope_dim + rope);
-  for_pairs(heads, rank, [&](int head, int column) {
-    copy_pair(absorbed + head * rank + column, query + head * width + column);
+  const T* projected = static_cast<const T*>(args.projected) + int64_t{token} * heads * projected_dim;
+  const T* unrotated =
+      args.absorbed ? static_cast<const T*>(args.absorbed) + int64_t{token} * heads * rank : projected;
+  for_pairs(heads, query_dim - rope, [&](int head, int column) {
+    copy_pair(unrotated + head * (args.absorbed ? rank : projected_dim) + column,
+              query + head * query_dim + column);
   });
   for_pairs(heads, rope, [&](int head, int column) {
-    rotate_pair(projected + head * (args.nope_dim + rope) + args.nope_dim, cos_sin, rope, column,
-                query + head * width + rank);
+    rotate_pair(projected + head * projected_dim + args.nope_dim, cos_sin, rope, column,
+                query + (head + 1) * query_dim - rope);
   });
 
   // Every warp sums the whole latent, which is cheaper than a barrier.
@@ -126,14 +128,14 @@ size_t fdvl_cuda_rope_cache_workspace(const FdvlRopeCache*, int32_t) { return 0;
 size_t fdvl_cuda_mla_rope_cache_workspace(const FdvlMlaRopeCache*, int32_t) { return 0; }
 
 FdvlStatus fdvl_cuda_rotate_qk(const FdvlRotateQk* args, const FdvlContext* context) {
-  if (args->head_dim % 4 || !aligned(args->qkv)) return FDVL_UNSUPPORTED;
+  if (args->head_dim % FDVL_CUDA_ROTARY_MULTIPLE || !aligned(args->qkv)) return FDVL_UNSUPPORTED;
   return with_type(args->dtype, [&](auto type) {
     return launch(rotate_qk<decltype(type)>, dim3(args->tokens), kThreads, 0, context->stream, *args);
   });
 }
 
 FdvlStatus fdvl_cuda_rope_cache(const FdvlRopeCache* args, const FdvlContext* context) {
-  if (args->cache_dtype != args->dtype || args->head_dim % 4 ||
+  if (args->cache_dtype != args->dtype || args->head_dim % FDVL_CUDA_ROTARY_MULTIPLE ||
       !aligned(args->qkv, args->query, args->key_cache, args->value_cache)) {
     return FDVL_UNSUPPORTED;
   }

@@ -98,10 +98,10 @@ FDVL_DEVICE void load_queries(uint32_t (&to)[Steps][1][4], int columns, Row row)
 // Calls `body` with the least padded head size, as an integral_constant, that holds `head_dim`.
 template <class Body>
 FdvlStatus with_head_size(int head_dim, Body body) {
-  if (head_dim <= 0 || head_dim % kChunk || head_dim > 128) return FDVL_UNSUPPORTED;
+  if (head_dim <= 0 || head_dim % kChunk || head_dim > FDVL_CUDA_MAX_HEAD_DIM) return FDVL_UNSUPPORTED;
   if (head_dim <= 64) return body(std::integral_constant<int, 64>{});
   if (head_dim <= 80) return body(std::integral_constant<int, 80>{});
-  return body(std::integral_constant<int, 128>{});
+  return body(std::integral_constant<int, FDVL_CUDA_MAX_HEAD_DIM>{});
 }
 
 }  // namespace fdvl::cuda

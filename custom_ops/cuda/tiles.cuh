@@ -11,6 +11,15 @@ namespace fdvl::cuda {
 FDVL_DEVICE int fragment_row() { return lane_index() / 4; }
 FDVL_DEVICE int fragment_column() { return lane_index() % 4 * 2; }
 
+// Rows in global memory, as a source for `SharedTile::fill`.
+template <class T>
+struct Rows {
+  const T* first;
+  int stride;
+
+  FDVL_DEVICE const T* operator()(int row, int column) const { return first + row * stride + column; }
+};
+
 // Rows of `Width` values, a multiple of 16. Their pitch is an odd number of chunks, so any eight
 // rows lie in different banks.
 template <class T, int Width>
@@ -23,18 +32,18 @@ struct SharedTile {
   FDVL_DEVICE T* at(int row, int column) const { return data + row * kPitch + column; }
   FDVL_DEVICE SharedTile from(int row, int column = 0) const { return {at(row, column)}; }
 
-  // The block starts copying `Rows` rows, row r from source(r). Past `rows` and `columns` it writes
-  // zeros and reads nothing, which keeps whatever lies in unused cache slots out of the products.
-  template <int Rows, int Threads, class Source>
+  // The block starts copying `Count` rows, a chunk from source(row, column). Past `rows` and `columns` it
+  // writes zeros and reads nothing, which keeps whatever lies in unused cache slots out of the products.
+  template <int Count, int Threads, class Source>
   FDVL_DEVICE void fill(int rows, int columns, Source source) const {
     constexpr int kPerRow = Width / kChunk;
     constexpr int kRowsAtOnce = Threads / kPerRow;
     const int column = thread_index() % kPerRow * kChunk;
     if (thread_index() >= kRowsAtOnce * kPerRow) return;
     // Unrolled, its addresses would be kept in registers, which the callers do not have to spare.
-    FDVL_NO_UNROLL for (int row = thread_index() / kPerRow; row < Rows; row += kRowsAtOnce) {
+    FDVL_NO_UNROLL for (int row = thread_index() / kPerRow; row < Count; row += kRowsAtOnce) {
       const bool valid = row < rows && column < columns;
-      copy_async(at(row, column), source(valid ? row : 0) + (valid ? column : 0), valid);
+      copy_async(at(row, column), source(valid ? row : 0, valid ? column : 0), valid);
     }
   }
 

@@ -8,11 +8,11 @@ template <class T>
 struct ImageWork {
   const T* qkv;  // this head's, at the sequence's first token
   T* result;     // this head's, at the tile's first token
-  int first_row, rows, length, dim, width, stride;
+  int first_row, rows, length, dim, value_dim, width, stride;
 
   FDVL_DEVICE const T* query(int r) const { return qkv + int64_t{first_row + r} * stride; }
-  FDVL_DEVICE const T* keys(int first) const { return qkv + int64_t{first} * stride + width; }
-  FDVL_DEVICE const T* values(int first) const { return keys(first) + width; }
+  FDVL_DEVICE Rows<T> keys(int first) const { return {qkv + int64_t{first} * stride + width, stride}; }
+  FDVL_DEVICE Rows<T> values(int first) const { return {keys(first).first + width, stride}; }
   FDVL_DEVICE T* out(int r) const { return result + r * width; }
   FDVL_DEVICE int horizon(int) const { return length; }
 };
@@ -32,6 +32,7 @@ __global__ void __launch_bounds__(kFlashThreads) attend(FdvlVarlenAttention args
                           first_row,
                           min(kFlashRows, length - first_row),
                           length,
+                          args.head_dim,
                           args.head_dim,
                           width,
                           3 * width};

@@ -97,7 +97,8 @@ typedef struct {
   FdvlDType dtype;
   FdvlActivation activation;
   int32_t rows;
-  int32_t mix_rows;  // allows a faster scheme, in which a row's rounding errors, and NaN, reach another
+  int32_t mix_rows;   // allows a faster scheme, in which a row's rounding errors, and NaN, reach another
+  int32_t float_out;  // `out` is float32, whatever `dtype` is
 } FdvlLinear;
 
 // sum = x + residual; out = norm(sum) * weight + bias
@@ -122,6 +123,20 @@ typedef struct {
   int32_t tokens, sequences, heads, head_dim;
   float scale;
 } FdvlVarlenAttention;
+
+// Attention in which a key is a head's own part and then a part that all heads share: MLA with its keys
+// and values expanded, and SAM. If causal, a sequence's queries are its last tokens.
+typedef struct {
+  const void* query;            // [tokens, heads, own_dim + shared_dim]
+  const void* keys_values;      // [keys, heads, own_dim + value_dim]
+  const void* shared_keys;      // [keys, shared_width], of which the last shared_dim count
+  const int32_t* cu_seqlens_q;  // [sequences + 1], from 0 to tokens
+  const int32_t* cu_seqlens_k;  // [sequences + 1], from 0 to keys
+  void* out;                    // [tokens, heads, value_dim]
+  FdvlDType dtype;
+  int32_t tokens, sequences, heads, own_dim, shared_dim, shared_width, value_dim, causal;
+  float scale;
+} FdvlSharedKeyAttention;
 
 // Rotates the halves of each query and key head in place, for the towers.
 typedef struct {
@@ -159,11 +174,11 @@ typedef struct {
 // MLA's counterpart of FdvlRopeCache. It rotates neighbouring pairs, and normalises the latent.
 typedef struct {
   const void* projected;     // [tokens, heads, nope_dim + rope_dim]: the rotary part is read
-  const void* absorbed;      // [tokens, heads, rank]: the other part, times the key up-projection
+  const void* absorbed;      // [tokens, heads, rank]: the other part, times the key up-projection; or null
   const void* latent;        // [tokens, rank + rope_dim]
   const float* norm_weight;  // [rank]
   const float* cos_sin;      // [tokens, 2, rope_dim / 2]
-  void* query;               // [tokens, heads, rank + rope_dim]
+  void* query;               // [tokens, heads, rank + rope_dim]; without `absorbed`, like `projected`
   void* cache;               // [blocks, 1, FDVL_BLOCK_SIZE, rank + rope_dim]
   FdvlStep step;
   FdvlDType dtype, cache_dtype;
@@ -270,21 +285,49 @@ size_t fdvl_cpu_directory_bytes(int32_t panels, int32_t in);
 // in place, and returns how many of its bytes are still in use.
 size_t fdvl_cpu_compact(void* matrix, int32_t groups, int32_t panels, int32_t in);
 
-// The CUDA kernels need sm_80 or newer. They take bfloat16 or float16 (one type for activations,
-// cache and unquantized weights), FDVL_IN_OUT, pointers aligned to 16 bytes, and the sizes noted here.
-// None waits for the device or sizes a launch from device data, so all can be captured in a CUDA graph.
-FDVL_DECLARE_KERNEL(cuda, linear, FdvlLinear)                     // quantized, one group; in: a multiple of 8
-FDVL_DECLARE_KERNEL(cuda, norm, FdvlNorm)                         // width: a multiple of 8, up to 8192
-FDVL_DECLARE_KERNEL(cuda, varlen_attention, FdvlVarlenAttention)  // head_dim: a multiple of 8, up to 128
-FDVL_DECLARE_KERNEL(cuda, rotate_qk, FdvlRotateQk)                // head_dim: a multiple of 4
-FDVL_DECLARE_KERNEL(cuda, rope_cache, FdvlRopeCache)              // head_dim: a multiple of 4
-FDVL_DECLARE_KERNEL(cuda, paged_attention, FdvlPagedAttention)    // head_dim: a multiple of 8, up to 128
-FDVL_DECLARE_KERNEL(cuda, mla_rope_cache, FdvlMlaRopeCache)       // even sizes
-FDVL_DECLARE_KERNEL(cuda, mla_attention, FdvlMlaAttention)        // rank 512, rope_dim 64
-FDVL_DECLARE_KERNEL(cuda, moe_route, FdvlMoeRoute)                // up to 256 experts
-FDVL_DECLARE_KERNEL(cuda, moe_experts, FdvlMoeExperts)            // up to 256 experts; widths: multiples of 8
+// The sizes that the CUDA kernels take. The kernels and fastdeploy_vl/ops/limits.py read them here.
+enum {
+  FDVL_CUDA_WIDTH_MULTIPLE = 8,   // of inputs, embeddings, norms, experts, heads and their parts
+  FDVL_CUDA_ROTARY_MULTIPLE = 4,  // of a head whose halves are rotated; MLA's rotary sizes are even
+  FDVL_CUDA_MAX_NORM_WIDTH = 8192,
+  FDVL_CUDA_MAX_HEAD_DIM = 128,  // and value_dim
+  FDVL_CUDA_MAX_KEY_DIM = 192,   // own_dim + shared_dim
+  FDVL_CUDA_LATENT_RANK = 512,   // mla_attention takes just these two
+  FDVL_CUDA_LATENT_ROPE_DIM = 64,
+  FDVL_CUDA_MAX_EXPERTS = 256,
+};
 
-// Why the calling thread's last launch failed.
+// The CUDA kernels need sm_80 or newer. They take bfloat16 or float16 (one type for activations,
+// cache and unquantized weights), FDVL_IN_OUT, and pointers aligned to 16 bytes.
+// None waits for the device or sizes a launch from device data, so all can be captured in a CUDA graph.
+FDVL_DECLARE_KERNEL(cuda, embed, FdvlEmbed)
+FDVL_DECLARE_KERNEL(cuda, linear, FdvlLinear)
+FDVL_DECLARE_KERNEL(cuda, norm, FdvlNorm)
+FDVL_DECLARE_KERNEL(cuda, varlen_attention, FdvlVarlenAttention)
+FDVL_DECLARE_KERNEL(cuda, shared_key_attention, FdvlSharedKeyAttention)
+FDVL_DECLARE_KERNEL(cuda, rotate_qk, FdvlRotateQk)
+FDVL_DECLARE_KERNEL(cuda, rope_cache, FdvlRopeCache)
+FDVL_DECLARE_KERNEL(cuda, paged_attention, FdvlPagedAttention)
+FDVL_DECLARE_KERNEL(cuda, mla_rope_cache, FdvlMlaRopeCache)
+FDVL_DECLARE_KERNEL(cuda, mla_attention, FdvlMlaAttention)
+FDVL_DECLARE_KERNEL(cuda, moe_route, FdvlMoeRoute)
+FDVL_DECLARE_KERNEL(cuda, moe_experts, FdvlMoeExperts)
+FDVL_DECLARE_KERNEL(cuda, sample, FdvlSample)
+
+// Each thread has a current device, which must be that of the streams and graphs that it uses.
+FdvlStatus fdvl_cuda_use_device(int32_t device);
+
+// Makes a graph of the kernels that `calls` starts on the stream that it is given. They do not run, and
+// the stream is a new one, so other threads may go on using the device.
+FdvlStatus fdvl_cuda_capture(FdvlStatus (*calls)(void* stream, void* data), void* data, void** graph);
+FdvlStatus fdvl_cuda_replay(void* graph, void* stream);
+void fdvl_cuda_free_graph(void* graph);
+
+// Copies in the stream's order. On return the host's side is done with, so a download waits for the stream.
+FdvlStatus fdvl_cuda_upload(void* to, const void* from, size_t bytes, void* stream);
+FdvlStatus fdvl_cuda_download(void* to, const void* from, size_t bytes, void* stream);
+
+// Why the calling thread's last call failed.
 const char* fdvl_cuda_last_error(void);
 
 #ifdef __cplusplus

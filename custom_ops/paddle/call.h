@@ -48,18 +48,15 @@ struct Kernels {
   Kernel<Args> cpu, gpu;
 };
 
-#define FDVL_CPU_KERNEL(name)                          \
-  {                                                    \
-    {fdvl_cpu_##name, fdvl_cpu_##name##_workspace}, {} \
-  }
+#define FDVL_KERNEL_ON(device, name) {fdvl_##device##_##name, fdvl_##device##_##name##_workspace}
 #ifdef FDVL_WITH_CUDA
-#define FDVL_KERNEL(name)                                                                              \
-  {                                                                                                    \
-    {fdvl_cpu_##name, fdvl_cpu_##name##_workspace}, { fdvl_cuda_##name, fdvl_cuda_##name##_workspace } \
-  }
+#define FDVL_GPU_KERNEL(name) FDVL_KERNEL_ON(cuda, name)
 #else
-#define FDVL_KERNEL FDVL_CPU_KERNEL
+#define FDVL_GPU_KERNEL(name) \
+  {                           \
+  }
 #endif
+#define FDVL_KERNEL(name) {FDVL_KERNEL_ON(cpu, name), FDVL_GPU_KERNEL(name)}
 
 // The Python side looks for these words, and then runs the reference.
 constexpr const char* kUnsupported = "the kernel does not take these types or shapes";
@@ -81,7 +78,18 @@ inline std::shared_ptr<void> cpu_workspace(size_t bytes) {
 class Call {
  public:
   // `first` sets the device and the type of the activations.
-  explicit Call(const Tensor& first) : first_(first) {}
+  explicit Call(const Tensor& first) : first_(first) {
+#ifdef FDVL_WITH_CUDA
+    PD_CHECK(!on_gpu(first) || fdvl_cuda_use_device(device_of(first)) == FDVL_OK, fdvl_cuda_last_error());
+#endif
+  }
+
+  bool on_cpu() const {
+#ifdef FDVL_WITH_CUDA
+    if (on_gpu(first_)) return false;
+#endif
+    return first_.is_cpu();
+  }
 
   void* pointer(const Tensor& tensor, DataType dtype, const Shape& shape, const char* name) {
     PD_CHECK(tensor.place() == first_.place(), name, " is on another device");
@@ -137,20 +145,29 @@ class Call {
 #ifdef FDVL_WITH_CUDA
     if (on_gpu(first_)) return launch_on_gpu(args, kernels.gpu);
 #endif
-    PD_CHECK(first_.is_cpu(), kUnsupported);
     const Kernel<Args> kernel = kernels.cpu;
+    PD_CHECK(first_.is_cpu() && kernel.run, kUnsupported);
     const int32_t threads = thread_count();
-    const std::shared_ptr<void> workspace = cpu_workspace(kernel.workspace(&args, threads));
+    const size_t bytes = kernel.workspace(&args, threads);
+    const std::shared_ptr<void> workspace = cpu_workspace(bytes);
     const FdvlContext context{nullptr, workspace.get(), threads};
     PD_CHECK(kernel.run(&args, &context) == FDVL_OK, kUnsupported);
-    if (Recording* recording = active_recording()) {
-      recording->push_back(
-          [args, kernel, context, workspace, tensors = tensors_] { kernel.run(&args, &context); });
-    }
+    record(args, kernel, context, workspace, bytes);
     return outputs_;
   }
 
  private:
+  template <class Args>
+  void record(const Args& args, Kernel<Args> kernel, const FdvlContext& context,
+              std::shared_ptr<void> workspace, size_t bytes) const {
+    Recording* recording = active_recording();
+    if (!recording) return;
+    recording->calls.push_back(
+        [args, kernel, tensors = tensors_](const FdvlContext* given) { return kernel.run(&args, given); });
+    if (bytes < recording->workspace_bytes) return;
+    recording->context = context, recording->workspace_bytes = bytes, recording->workspace_owner = workspace;
+  }
+
   Tensor allocate(const Shape& shape, DataType dtype) const {
 #ifdef FDVL_WITH_CUDA
     if (on_gpu(first_)) return gpu_empty(shape, dtype, first_);
@@ -165,13 +182,16 @@ class Call {
 #ifdef FDVL_WITH_CUDA
   template <class Args>
   std::vector<Tensor> launch_on_gpu(const Args& args, Kernel<Args> kernel) {
-    PD_CHECK(kernel.run != nullptr, kUnsupported);
     const int64_t bytes = static_cast<int64_t>(kernel.workspace(&args, 0));
     Tensor workspace = bytes ? allocate({bytes}, DataType::UINT8) : Tensor();
     const FdvlContext context{stream_of(first_), bytes ? workspace.data() : nullptr, 0};
     const FdvlStatus status = kernel.run(&args, &context);
     PD_CHECK(status != FDVL_UNSUPPORTED, kUnsupported);
     PD_CHECK(status == FDVL_OK, "a CUDA launch failed: ", fdvl_cuda_last_error());
+    if (Recording* recording = active_recording()) {
+      recording->device = device_of(first_);
+      record(args, kernel, context, std::make_shared<Tensor>(workspace), bytes);
+    }
     return outputs_;
   }
 #endif

@@ -26,22 +26,22 @@ void* cache_pointer(Call& call, const Tensor& cache, const Tensor& like, int32_t
   return call.pointer(cache, like.dtype(), shape, "cache");
 }
 
-Tensors embed(const Tensor& ids, const Tensor& table) {
+Tensors embed(const Tensor& table, const Tensor& ids) {
   Call call(table);
   FdvlEmbed args{};
   args.rows = extent(ids, 1, 0, "ids");
   args.width = extent(table, 2, 1, "table");
-  args.dtype = FDVL_FLOAT32;
   args.table_dtype = float_type(table);
+  args.dtype = call.on_cpu() ? FDVL_FLOAT32 : args.table_dtype;
   args.ids = call.ints(ids, {args.rows}, "ids");
   args.table = call.activations(table, table.shape(), "table");
-  args.out = call.output({args.rows, args.width}, DataType::FLOAT32);
-  return call.launch(args, FDVL_CPU_KERNEL(embed));
+  args.out = call.output({args.rows, args.width}, call.on_cpu() ? DataType::FLOAT32 : table.dtype());
+  return call.launch(args, FDVL_KERNEL(embed));
 }
 
 Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                const OptionalTensor& residual, int in, int out, bool gated, int layout, int bits,
-               int activation, bool mix_rows) {
+               int activation, bool mix_rows, bool float_out) {
   Call call(x);
   FdvlLinear args{};
   args.weight = call.matrix(weight, in, out, gated, layout, bits, "weight");
@@ -50,10 +50,11 @@ Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
   args.dtype = float_type(x);
   args.activation = static_cast<FdvlActivation>(activation);
   args.mix_rows = mix_rows;
+  args.float_out = float_out;
   args.x = call.activations(x, {args.rows, groups * in}, "x");
   args.bias = call.floats(bias, {out * (1 + gated)}, "bias");
   args.residual = call.activations(residual, {args.rows, groups * out}, "residual");
-  args.out = call.output({args.rows, groups * out});
+  args.out = call.output({args.rows, groups * out}, float_out ? DataType::FLOAT32 : x.dtype());
   return call.launch(args, FDVL_KERNEL(linear));
 }
 
@@ -88,6 +89,31 @@ Tensors varlen_attention(const Tensor& qkv, const Tensor& cu_seqlens, int heads,
   args.cu_seqlens = call.ints(cu_seqlens, cu_seqlens.shape(), "cu_seqlens");
   args.out = call.output({args.tokens, heads * args.head_dim});
   return call.launch(args, FDVL_KERNEL(varlen_attention));
+}
+
+Tensors shared_key_attention(const Tensor& query, const Tensor& keys_values, const Tensor& shared_keys,
+                             const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k, int heads, int value_dim,
+                             float scale, bool causal) {
+  PD_CHECK(heads > 0 && value_dim > 0, "heads and value_dim must be positive");
+  Call call(query);
+  FdvlSharedKeyAttention args{};
+  const int32_t keys = extent(keys_values, 2, 0, "keys_values");
+  args.tokens = extent(query, 2, 0, "query");
+  args.sequences = extent(cu_seqlens_q, 1, 0, "cu_seqlens_q") - 1;
+  args.heads = heads, args.value_dim = value_dim, args.scale = scale, args.causal = causal;
+  args.own_dim = extent(keys_values, 2, 1, "keys_values") / heads - value_dim;
+  args.shared_dim = extent(query, 2, 1, "query") / heads - args.own_dim;
+  args.shared_width = extent(shared_keys, 2, 1, "shared_keys");
+  PD_CHECK(args.own_dim > 0 && 0 < args.shared_dim && args.shared_dim <= args.shared_width,
+           "the keys' two parts do not fit the query");
+  args.dtype = float_type(query);
+  args.query = call.activations(query, {args.tokens, heads * (args.own_dim + args.shared_dim)}, "query");
+  args.keys_values = call.activations(keys_values, {keys, heads * (args.own_dim + value_dim)}, "keys_values");
+  args.shared_keys = call.activations(shared_keys, {keys, args.shared_width}, "shared_keys");
+  args.cu_seqlens_q = call.ints(cu_seqlens_q, cu_seqlens_q.shape(), "cu_seqlens_q");
+  args.cu_seqlens_k = call.ints(cu_seqlens_k, cu_seqlens_q.shape(), "cu_seqlens_k");
+  args.out = call.output({args.tokens, heads * value_dim});
+  return call.launch(args, {{}, FDVL_GPU_KERNEL(shared_key_attention)});
 }
 
 void rotate_qk(Tensor& qkv, const Tensor& cos_sin) {
@@ -157,14 +183,15 @@ Args describe_latent(Call& call, const Tensor& x, int rank, const Tensor& cache,
   return args;
 }
 
-Tensors mla_rope_cache(const Tensor& projected, const Tensor& absorbed, const Tensor& latent,
+Tensors mla_rope_cache(const Tensor& projected, const OptionalTensor& absorbed, const Tensor& latent,
                        const Tensor& norm_weight, const Tensor& cos_sin, Tensor& cache, const Tensors& step,
-                       float epsilon) {
+                       int heads, float epsilon) {
+  PD_CHECK(heads > 0, "heads must be positive");
   Call call(projected);
   auto args = describe_latent<FdvlMlaRopeCache>(call, projected, extent(norm_weight, 1, 0, "norm_weight"),
                                                 cache, step);
   const int64_t tokens = args.step.tokens, width = args.rank + args.rope_dim;
-  args.heads = std::max(1, extent(absorbed, 2, 1, "absorbed") / args.rank);
+  args.heads = heads;
   args.nope_dim = std::max(0, extent(projected, 2, 1, "projected") / args.heads - args.rope_dim);
   args.epsilon = epsilon;
   args.projected =
@@ -173,7 +200,7 @@ Tensors mla_rope_cache(const Tensor& projected, const Tensor& absorbed, const Te
   args.latent = call.activations(latent, {tokens, width}, "latent");
   args.norm_weight = call.floats(norm_weight, {args.rank}, "norm_weight");
   args.cos_sin = call.floats(cos_sin, {tokens, args.rope_dim}, "cos_sin");
-  args.query = call.output({tokens, args.heads * width});
+  args.query = call.output(absorbed ? Shape{tokens, args.heads * width} : projected.shape());
   return call.launch(args, FDVL_KERNEL(mla_rope_cache));
 }
 
@@ -246,7 +273,7 @@ Tensors sample(const Tensor& logits, const Tensor& settings, const Tensor& adjus
       rows,
       count,
       top};
-  return call.launch(args, FDVL_CPU_KERNEL(sample));
+  return call.launch(args, FDVL_KERNEL(sample));
 }
 
 }  // namespace
@@ -255,12 +282,12 @@ Tensors sample(const Tensor& logits, const Tensor& settings, const Tensor& adjus
 using paddle::Optional;
 using paddle::Vec;
 
-PD_BUILD_OP(fdvl_embed).Inputs({"ids", "table"}).Outputs({"out"}).SetKernelFn(PD_KERNEL(fdvl::embed));
+PD_BUILD_OP(fdvl_embed).Inputs({"table", "ids"}).Outputs({"out"}).SetKernelFn(PD_KERNEL(fdvl::embed));
 
 PD_BUILD_OP(fdvl_linear)
     .Inputs({"x", "weight", Optional("bias"), Optional("residual")})
     .Attrs({"in_features: int", "out_features: int", "gated: bool", "layout: int", "bits: int",
-            "activation: int", "mix_rows: bool"})
+            "activation: int", "mix_rows: bool", "float_out: bool"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fdvl::linear));
 
@@ -275,6 +302,12 @@ PD_BUILD_OP(fdvl_varlen_attention)
     .Attrs({"heads: int", "scale: float"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fdvl::varlen_attention));
+
+PD_BUILD_OP(fdvl_shared_key_attention)
+    .Inputs({"query", "keys_values", "shared_keys", "cu_seqlens_q", "cu_seqlens_k"})
+    .Attrs({"heads: int", "value_dim: int", "scale: float", "causal: bool"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::shared_key_attention));
 
 PD_BUILD_OP(fdvl_rotate_qk)
     .Inputs({"qkv", "cos_sin"})
@@ -295,8 +328,8 @@ PD_BUILD_OP(fdvl_paged_attention)
     .SetKernelFn(PD_KERNEL(fdvl::paged_attention));
 
 PD_BUILD_OP(fdvl_mla_rope_cache)
-    .Inputs({"projected", "absorbed", "latent", "norm_weight", "cos_sin", "cache", Vec("step")})
-    .Attrs({"epsilon: float"})
+    .Inputs({"projected", Optional("absorbed"), "latent", "norm_weight", "cos_sin", "cache", Vec("step")})
+    .Attrs({"heads: int", "epsilon: float"})
     .Outputs({"query", "cache_out"})
     .SetInplaceMap({{"cache", "cache_out"}})
     .SetKernelFn(PD_KERNEL(fdvl::mla_rope_cache));

@@ -1,22 +1,73 @@
 #include "recording.h"
 
+#include <utility>
+
+using fdvl::Recording;
+
 namespace {
 
 int32_t default_threads = 1;
 thread_local int32_t own_threads = 0;
-thread_local fdvl::Recording* active = nullptr;
+thread_local Recording* active = nullptr;
+
+FdvlStatus run_calls(void* stream, void* data) {
+  const Recording& recording = *static_cast<Recording*>(data);
+  FdvlContext context = recording.context;
+  context.stream = stream;
+  for (const auto& call : recording.calls) {
+    if (const FdvlStatus status = call(&context); status != FDVL_OK) return status;
+  }
+  return FDVL_OK;
+}
+
+#ifdef FDVL_WITH_CUDA
+template <class Body>
+const char* on_device(const Recording* recording, Body body) {
+  const bool done =
+      fdvl_cuda_use_device(recording->device) == FDVL_OK && body(recording->context.stream) == FDVL_OK;
+  return done ? nullptr : fdvl_cuda_last_error();
+}
+#endif
 
 }  // namespace
 
-fdvl::Recording* fdvl::active_recording() { return active; }
+Recording* fdvl::active_recording() { return active; }
 int32_t fdvl::thread_count() { return own_threads > 0 ? own_threads : default_threads; }
 
 void fdvl_set_default_threads(int32_t threads) { default_threads = threads; }
 void fdvl_set_threads(int32_t threads) { own_threads = threads; }
-fdvl::Recording* fdvl_begin_recording() { return active = new fdvl::Recording; }
-void fdvl_end_recording() { active = nullptr; }
-void fdvl_free_recording(fdvl::Recording* recording) { delete recording; }
+Recording* fdvl_begin_recording() { return active = new Recording; }
+void fdvl_free_recording(Recording* recording) { delete recording; }
 
-void fdvl_replay(const fdvl::Recording* recording) {
-  for (const auto& call : *recording) call();
+const char* fdvl_end_recording() {
+  [[maybe_unused]] Recording* recording = std::exchange(active, nullptr);
+#ifdef FDVL_WITH_CUDA
+  if (recording->device >= 0) {
+    void* graph = nullptr;
+    const char* error =
+        on_device(recording, [&](void*) { return fdvl_cuda_capture(run_calls, recording, &graph); });
+    if (!error) recording->graph.reset(graph, fdvl_cuda_free_graph);
+    return error;
+  }
+#endif
+  return nullptr;
 }
+
+const char* fdvl_replay(Recording* recording) {
+#ifdef FDVL_WITH_CUDA
+  if (void* graph = recording->graph.get()) {
+    return on_device(recording, [&](void* stream) { return fdvl_cuda_replay(graph, stream); });
+  }
+#endif
+  return run_calls(nullptr, recording) == FDVL_OK ? nullptr : "a kernel refused its call";
+}
+
+#ifdef FDVL_WITH_CUDA
+const char* fdvl_upload(const Recording* recording, void* to, const void* from, size_t bytes) {
+  return on_device(recording, [&](void* stream) { return fdvl_cuda_upload(to, from, bytes, stream); });
+}
+
+const char* fdvl_download(const Recording* recording, void* to, const void* from, size_t bytes) {
+  return on_device(recording, [&](void* stream) { return fdvl_cuda_download(to, from, bytes, stream); });
+}
+#endif

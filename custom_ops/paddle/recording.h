@@ -1,26 +1,38 @@
-// Records the kernel calls that a thread makes, to replay them in one call, as a CUDA graph does.
+// Records the kernel calls that a thread makes, to replay them in one call: as a CUDA graph on a GPU.
 #pragma once
 
-#include <cstdint>
 #include <functional>
+#include <memory>
 #include <vector>
+
+#include "fdvl_ops.h"
 
 namespace fdvl {
 
-// Each call owns the tensors that it reads and writes.
-using Recording = std::vector<std::function<void()>>;
+struct Recording {
+  // Each call owns the tensors that it reads and writes.
+  std::vector<std::function<FdvlStatus(const FdvlContext*)>> calls;
+  FdvlContext context = {};  // with the largest of the calls' workspaces, which serves them all
+  size_t workspace_bytes = 0;
+  std::shared_ptr<void> workspace_owner;
+  int32_t device = -1;  // the GPU, if any
+  std::shared_ptr<void> graph;
+};
 
 Recording* active_recording();  // the calling thread's, or null
 int32_t thread_count();         // for the calling thread's kernels
 
 }  // namespace fdvl
 
-// Called through ctypes.
+// Called through ctypes. Those that give text give null, or why they failed.
 extern "C" {
 void fdvl_set_default_threads(int32_t threads);
 void fdvl_set_threads(int32_t threads);
 fdvl::Recording* fdvl_begin_recording();
-void fdvl_end_recording();
-void fdvl_replay(const fdvl::Recording* recording);
+const char* fdvl_end_recording();
+const char* fdvl_replay(fdvl::Recording* recording);  // does not wait for a GPU
 void fdvl_free_recording(fdvl::Recording* recording);
+// Between the host and a recording's GPU, in the order of its replays.
+const char* fdvl_upload(const fdvl::Recording* recording, void* to, const void* from, size_t bytes);
+const char* fdvl_download(const fdvl::Recording* recording, void* to, const void* from, size_t bytes);
 }

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT32, Array, DType
+from fastdeploy_vl.core.dtypes import FLOAT32, Array, DType
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief
 
@@ -78,16 +78,3 @@ def _bfloat16_above(values: Array) -> Array:
     bits = values.view(np.uint32)
     rounded: Array = (np.where(values > 0, bits + 0xFFFF, bits) & np.uint32(0xFFFF0000)).view(FLOAT32)
     return rounded
-
-
-def dequantize(words: Array, in_features: int, bits: int) -> Array:
-    """Words [rows, out] -> float32 [in, out]."""
-    width = words.shape[1]
-    runs = words.view(np.uint32).reshape(-1, 5 if bits == 4 else len(words), 1, width)
-    shifts = np.arange(0, 32, bits, dtype=np.uint32)[:, None]
-    codes = (runs[:, :-1] >> shifts & np.uint32(2**bits - 1)).astype(FLOAT32)
-    scale, offset = (
-        (runs[:, -1:] >> shift).astype(np.uint16).view(BFLOAT16).astype(FLOAT32) for shift in (0, 16)
-    )
-    values: Array = (codes * scale + offset).reshape(-1, width)[:in_features]
-    return values

@@ -42,9 +42,9 @@ class BlockManager:
         request.blocks, request.num_computed = hits, len(hits) * BLOCK_SIZE
         return self.grow(request)
 
-    def grow(self, request: Request[Any]) -> bool:
-        """Makes room for all of a request's tokens, if there is any."""
-        missing = _needed(request) - len(request.blocks)
+    def grow(self, request: Request[Any], awaited: int = 0) -> bool:
+        """Makes room for all of a request's tokens and the `awaited` ones, if there is any."""
+        missing = _needed(request, awaited) - len(request.blocks)
         if missing > self.free:
             return False
         for _ in range(missing):
@@ -80,8 +80,8 @@ class BlockManager:
         return block
 
 
-def _needed(request: Request[Any]) -> int:
-    return math.ceil(len(request.token_ids) / BLOCK_SIZE)
+def _needed(request: Request[Any], awaited: int = 0) -> int:
+    return math.ceil((len(request.token_ids) + awaited) / BLOCK_SIZE)
 
 
 def _block_hash(request: Request[Any], index: int) -> bytes:

@@ -8,12 +8,15 @@ import numpy as np
 from paddle import Tensor
 
 from fastdeploy_vl.core.arrays import to_tensor
-from fastdeploy_vl.core.dtypes import FLOAT32
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.engine.memory import MemoryPlan
 from fastdeploy_vl.engine.request import Chunk, Draw
 from fastdeploy_vl.models.decoder_config import DecoderConfig
 from fastdeploy_vl.ops import sampling
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
+
+_USUAL_TOP = 20  # OpenAI's limit
+_LEAST_ADJUSTMENTS = 4096
 
 
 class StepShape(NamedTuple):
@@ -21,6 +24,7 @@ class StepShape(NamedTuple):
     tokens: int
     draws: int
     top: int  # the most best tokens that a draw reports
+    adjustments: int  # room for those of all draws
 
 
 class StepTensors(NamedTuple):
@@ -29,13 +33,17 @@ class StepTensors(NamedTuple):
     step: Step
     draws: list[Tensor]  # the arguments of `sampling.sample` that follow the logits
 
+    def flat(self) -> list[Tensor]:
+        return [self.ids, self.cos_sin, *self.step, *self.draws]
+
 
 class StepBuffers:
     """Sized for the largest step. Their pages take memory only once they are used."""
 
     def __init__(self, config: DecoderConfig, plan: MemoryPlan) -> None:
         slots, tokens, self._rope = plan.step_slots, plan.step_tokens, config.rope
-        self._ids, self._positions = np.zeros(tokens, np.int32), np.zeros((3, tokens), np.int32)
+        self._vocab_size = config.vocab_size
+        self.ids, self._positions = np.zeros(tokens, np.int32), np.zeros((3, tokens), np.int32)
         self._cos_sin = np.zeros((tokens, config.rope.width), FLOAT32)
         self._starts = np.zeros(slots + 1, np.int32)
         self._lengths = np.zeros((3, slots), np.int32)  # this time, encoder, decoder
@@ -45,11 +53,12 @@ class StepBuffers:
         self._masks = np.zeros((tokens, 4 * math.ceil(config.vocab_size / 32)), np.uint8)
 
     def fill(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepShape:
+        """A token that is still awaited gets the id 0."""
         row = used = 0
         for slot, chunk in enumerate(chunks):
             request, start, end = chunk
             count = end - start
-            self._ids[row : row + count] = request.token_ids[start:end]
+            self.ids[row : row + count] = request.token_ids[start:end] or 0
             self._positions[:, row : row + count] = request.prompt.positions(start, end)
             self._lengths[:, slot] = count, 0 if chunk.decoding else count, start
             self._tables[slot, : len(request.blocks)] = request.blocks
@@ -63,14 +72,28 @@ class StepBuffers:
                 settings, bits = settings._replace(masked=True), np.packbits(allowed, bitorder="little")
                 self._masks[index, : len(bits)] = bits
             self._settings[index] = settings
-        return StepShape(len(chunks), row, len(draws), max([0, *(draw.settings.top for draw in draws)]))
+        room = min(max(1 << used.bit_length(), _LEAST_ADJUSTMENTS), len(self._adjustments)) if used else 1
+        return StepShape(len(chunks), row, len(draws), max([0, *(draw.settings.top for draw in draws)]), room)
+
+    def pad(self, shape: StepShape) -> StepShape:
+        """Adds idle slots to a decode step, up to one of a few sizes: 1, 2, 4, 8, 16, 32, 48, 64, 96, ..."""
+        busy, size = shape.slots, 1 << (shape.slots - 1).bit_length()
+        size = min(size * 3 // 4 if 32 < busy <= size * 3 // 4 else size, len(self._tables))
+        self.ids[busy:size] = self._lengths[:, busy:size] = 0
+        self._starts[busy + 1 : size + 1], self._settings[busy:size] = busy, sampling.RowSettings()
+        top = max(shape.top, min(_USUAL_TOP, self._vocab_size)) if shape.top else 0
+        return StepShape(size, size, size, top, shape.adjustments)
+
+    def arrays(self, shape: StepShape) -> list[Array]:
+        """Contiguous views, in the order of `StepTensors.flat`. The masks come last."""
+        slots, tokens, draws, _, adjustments = shape
+        step = self._starts[: slots + 1], *self._lengths[:, :slots], self._tables[:slots]
+        records = (
+            (self._settings[:draws], self._adjustments[:adjustments], self._masks[:draws]) if draws else ()
+        )
+        return [self.ids[:tokens], self._cos_sin[:tokens], *step, *map(sampling.as_words, records)]
 
     def tensors(self, shape: StepShape, device: str) -> StepTensors:
-        """On the CPU they are views of the buffers. Sampling's stay there, as it has no CUDA kernel."""
-        slots, tokens, draws, _ = shape
-        arrays = self._starts[: slots + 1], *self._lengths[:, :slots], self._tables[:slots]
-        step = Step(*(to_tensor(array, device) for array in arrays))
-        records = self._settings[:draws], self._adjustments, self._masks[:draws]
-        words = [to_tensor(sampling.as_words(array)) for array in records] if draws else []
-        ids, cos_sin = (to_tensor(array[:tokens], device) for array in (self._ids, self._cos_sin))
-        return StepTensors(ids, cos_sin, step, words)
+        """On the CPU they are views of the buffers, and on a GPU copies."""
+        ids, cos_sin, *others = (to_tensor(array, device) for array in self.arrays(shape))
+        return StepTensors(ids, cos_sin, Step(*others[:5]), others[5:])

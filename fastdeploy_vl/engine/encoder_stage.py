@@ -5,8 +5,8 @@ import ctypes
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import paddle
 
@@ -19,17 +19,20 @@ from fastdeploy_vl.models.features import ImageFeatures
 from fastdeploy_vl.ops import native
 
 _PROCEED, _PAUSE, _ABANDON = range(3)  # FdvlSignal
-_ROWS_AT_ONCE = 5000  # a request's images share a pass up to about a page's, which bounds the pixels held
+_ROWS_AT_ONCE = 5000  # images share a pass up to about a page's, which bounds the pixels held
+
+Work: TypeAlias = dict[Request[Any], list[PromptImage]]
 
 
 class EncoderStage:
-    """Works for one request at a time. Its methods belong to the engine's thread."""
+    """A pass serves one request on the CPU, and several on a GPU. The methods are the engine thread's."""
 
     def __init__(self, model: EmbeddedModel, threads: int, wake: Callable[[], None]) -> None:
         self.features = ImageFeatures(model.image_encoder, model.placement)
-        self.request: Request[Any] | None = None
+        self.requests: Work = {}  # that the pass is for
+        self._started, self._shares_passes = False, model.placement.on_gpu
         self._signal = signal = ctypes.c_int32(_PROCEED)
-        self._work: queue.SimpleQueue[tuple[Request[Any], list[PromptImage]] | None] = queue.SimpleQueue()
+        self._work: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[dict[bytes, paddle.Tensor]] = queue.SimpleQueue()
 
         def stop_if_abandoned(*_arguments: object) -> None:
@@ -39,30 +42,37 @@ class EncoderStage:
         for layer in model.image_encoder.sublayers():
             if isinstance(layer, Norm):
                 layer.register_forward_pre_hook(stop_if_abandoned)
-        arguments = model.placement.device, threads, wake
-        self._thread = threading.Thread(None, self._serve, "engine-encoder", arguments, daemon=True)
+        self._thread = threading.Thread(None, self._serve, "engine-encoder", (threads, wake), daemon=True)
         self._thread.start()
 
     def has_features(self, request: Request[Any], images: Sequence[PromptImage]) -> bool:
-        """Whether the request now holds those of all these images. If not, a free encoder starts on them."""
-        if request is self.request:
+        """Whether the request now holds those of all these images. If not, it may join the next pass."""
+        if request in self.requests:
             return False
         missing = self.features.provide_known(request.features, images)
-        if missing and self.request is None:
-            rows = 0
+        if missing and not self._started and (self._shares_passes or not self.requests):
+            rows = sum(len(image.rows) for group in self.requests.values() for image in group)
             group = [image for image in missing if (rows := rows + len(image.rows)) <= _ROWS_AT_ONCE]
-            self.request = request
-            self._work.put((request, group or missing[:1]))
+            if group or not self.requests:
+                self.requests[request] = group or missing[:1]
         return not missing
 
+    def start(self) -> None:
+        """Begins the pass that requests have joined."""
+        if self.requests and not self._started:
+            self._started = True
+            self._work.put(self.requests)
+
     def collect(self) -> None:
-        """Hands finished features to their request, or gives up on a request that is over."""
-        if self.request and not self._results.empty():
+        """Hands finished features to their requests, or gives up on a pass that nobody waits for."""
+        if self._started and not self._results.empty():
             encoded = self._results.get()
             if self._signal.value != _ABANDON:
-                self.features.keep(self.request.features, encoded)
-            self.request, self._signal.value = None, _PROCEED
-        elif self.request and self.request.finished:
+                self.features.keep({}, encoded)
+                for request, images in self.requests.items():
+                    request.features.update({i.key: encoded[i.key] for i in images if i.key in encoded})
+            self.requests, self._started, self._signal.value = {}, False, _PROCEED
+        elif self._started and all(request.finished for request in self.requests):
             self._signal.value = _ABANDON
 
     @contextlib.contextmanager
@@ -79,19 +89,39 @@ class EncoderStage:
         self._work.put(None)
         self._thread.join()
 
-    def _serve(self, device: str, threads: int, wake: Callable[[], None]) -> None:
-        paddle.set_device(device)
+    def _serve(self, threads: int, wake: Callable[[], None]) -> None:
         native.set_threads(threads)
         if kernels := native.library():
             kernels.functions.fdvl_cpu_obey(ctypes.byref(self._signal))
         while work := self._work.get():
-            self._results.put(self._encode(*work))
+            self._results.put(self._encode(work))
             del work  # it holds pixels
             wake()
 
-    def _encode(self, request: Request[Any], images: list[PromptImage]) -> dict[bytes, paddle.Tensor]:
-        encoded, start = {}, time.perf_counter()
-        with failing([request], BaseException), paddle.no_grad():
-            encoded = self.features.encode(images)
-        request.encoding_seconds += time.perf_counter() - start
+    def _encode(self, work: Work) -> dict[bytes, paddle.Tensor]:
+        start, decoded, encoded = (
+            time.perf_counter(),
+            dict[bytes, PromptImage](),
+            dict[bytes, paddle.Tensor](),
+        )
+        for request, images in work.items():
+            with failing([request], BaseException):
+                for image in images:
+                    if not request.finished and image.key not in decoded:
+                        decoded[image.key] = image.decoded()
+
+        def encode_for(requests: Iterable[Request[Any]]) -> None:
+            wanted = {
+                image.key: None for request in requests if not request.finished for image in work[request]
+            }
+            with paddle.no_grad():
+                encoded.update(self.features.encode([decoded[key] for key in wanted if key not in encoded]))
+
+        if len(work) > 1:
+            with contextlib.suppress(Exception):  # then each is tried alone, so that one cannot fail another
+                encode_for(work)
+        for request in work:
+            with failing([request], BaseException):
+                encode_for([request])
+            request.encoding_seconds += time.perf_counter() - start
         return encoded

@@ -76,7 +76,9 @@ class Engine:
         encoders = self._encoder, self.fingerprint_v1
         self._prompts = PromptBuilder(self.processor, self.image_options, plan.context, Caller(), encoders)
         blocks = BlockManager(plan.blocks, prefix_caching=options.enable_prefix_caching)
-        scheduler = Scheduler(blocks, options.max_num_seqs, plan.step_tokens)
+        scheduler = Scheduler(
+            blocks, options.max_num_seqs, plan.step_tokens, mixes_images=network.placement.on_gpu
+        )
         self._loop = Loop(network, plan, scheduler, options.num_threads or host.usable_cores())
         self.close = weakref.finalize(self, self._loop.close)  # open jobs fail, and the model is freed
 

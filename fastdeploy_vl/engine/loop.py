@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import paddle
@@ -12,7 +12,7 @@ import paddle
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.engine.encoder_stage import EncoderStage
 from fastdeploy_vl.engine.memory import MemoryPlan
-from fastdeploy_vl.engine.request import Chunk, Draw, Request, failing
+from fastdeploy_vl.engine.request import Chunk, Draw, Request, Sample, failing
 from fastdeploy_vl.engine.runner import Runner
 from fastdeploy_vl.engine.scheduler import Scheduler
 from fastdeploy_vl.engine.tasks import Encoding
@@ -37,6 +37,7 @@ class Loop:
         self._inbox: queue.SimpleQueue[Sequence[Request[Any]]] = queue.SimpleQueue()
         self._encodings: list[Encoding] = []  # they need no cache, so they bypass the scheduler
         self._decode_seconds = deque([1e-3], maxlen=8)  # of the latest steps
+        self._prompt_seconds = 0.0  # of the last step, if it read a prompt
         self._thread = threading.Thread(None, self._serve, "engine", (model, plan, threads), daemon=True)
         self._thread.start()
 
@@ -64,12 +65,11 @@ class Loop:
     def _serve(self, model: EmbeddedModel, plan: MemoryPlan, threads: int) -> None:
         encoder = EncoderStage(model, threads, lambda: self._inbox.put(()))
         try:
-            paddle.set_device(model.placement.device)
             native.set_threads(threads)
             runner, self.encoded, stepped = Runner(model, plan), encoder.features.cached_keys, False
             with paddle.no_grad():
                 while not self.stopped:
-                    self._collect(self._patience(stepped=stepped, encoding=encoder.request is not None))
+                    self._collect(self._patience(stepped=stepped, encoding=bool(encoder.requests)))
                     stepped = self._advance(runner, encoder)
         except BaseException as error:
             self.stopped = f"the engine stopped: {error!r}"
@@ -87,7 +87,8 @@ class Loop:
         if not encoding:
             return 0 if stepped else None
         turn = _STEPS_PER_TURN * max(len(self.scheduler.waiting), 1) * min(self._decode_seconds)
-        return min(turn, _LONGEST_TURN) if stepped else _CANCELLATION_SECONDS
+        # Never less than a prompt's step has taken, or a stream of prompts would starve it.
+        return max(min(turn, _LONGEST_TURN), self._prompt_seconds) if stepped else _CANCELLATION_SECONDS
 
     def _collect(self, timeout: float | None) -> None:
         try:
@@ -110,9 +111,10 @@ class Loop:
         self._deliver_encodings(encoder, queued_before=oldest)
         chunks = self.scheduler.schedule(encoder.has_features)
         self._deliver_encodings(encoder, queued_before=float("inf"))
+        encoder.start()
         if chunks:
             with encoder.paused():
-                self._step(runner, chunks)
+                self._step(runner, chunks, encoding=bool(encoder.requests))
             self.scheduler.retire()
         return bool(chunks)
 
@@ -123,25 +125,42 @@ class Loop:
                 if request.queued_at < queued_before and encoder.has_features(request, request.prompt.images):
                     request.deliver()
 
-    def _step(self, runner: Runner, planned: Sequence[Chunk]) -> None:
+    def _step(self, runner: Runner, planned: Sequence[Chunk], *, encoding: bool) -> None:
+        """On a GPU, decoding goes on from here for as long as nothing else happens."""
         start, chunks, draws = time.perf_counter(), list[Chunk](), list[Draw]()
         for chunk in planned:
             with failing([chunk.request]):
                 draws += chunk.request.draws(chunk.logit_count) if chunk.logit_count else ()
                 chunks.append(chunk)
-        with failing(chunk.request for chunk in chunks):
-            samples = iter(runner.run(chunks, draws) if chunks else ())
-            for chunk in chunks:
-                request, own = chunk.request, [next(samples) for _ in range(chunk.logit_count)]
-                self.scheduler.blocks.mark_computed(request, chunk.end)
-                with failing([request]):
-                    for sample in own:
-                        if sample.ids[0] < 0:
-                            raise FastDeployVLError(_NOT_FINITE)
-                        request.accept(sample)
-                        request.next_logits += 1
-        seconds = time.perf_counter() - start
-        if all(chunk.decoding for chunk in planned):
+        with failing([chunk.request for chunk in chunks]):
+            if chunks:
+                runner.start(chunks, draws)
+            while chunks:
+                undisturbed = runner.leaves_host_free and not encoding and self._inbox.empty()
+                following = self.scheduler.following(chunks) if undisturbed else []
+                draws = [draw for chunk in following for draw in chunk.request.draws(1)]
+                self._commit(chunks, iter(runner.finish(following, draws)))
+                chunks, before, start = following, start, time.perf_counter()
+                self._note_time(planned, start - before)
+
+    def _commit(self, chunks: Sequence[Chunk], samples: Iterator[Sample]) -> None:
+        for chunk in chunks:
+            if (request := chunk.request).answered or chunk.end > len(request.token_ids):
+                next(samples)  # planned ahead, for a request that has ended since
+                continue
+            own = [next(samples) for _ in range(chunk.logit_count)]
+            self.scheduler.blocks.mark_computed(request, chunk.end)
+            with failing([request]):
+                for sample in own:
+                    if sample.ids[0] < 0:
+                        raise FastDeployVLError(_NOT_FINITE)
+                    request.accept(sample)
+                    request.next_logits += 1
+
+    def _note_time(self, chunks: Sequence[Chunk], seconds: float) -> None:
+        if all(chunk.decoding for chunk in chunks):
             self._decode_seconds.append(seconds)
+            self._prompt_seconds = 0
         else:
-            self.scheduler.seconds_per_token = seconds / sum(end - start for _, start, end in planned)
+            self._prompt_seconds = seconds
+            self.scheduler.seconds_per_token = seconds / sum(end - start for _, start, end in chunks)

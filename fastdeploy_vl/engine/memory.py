@@ -10,6 +10,7 @@ from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.engine.options import EngineOptions
 from fastdeploy_vl.layers.attention import cache_block_shapes
+from fastdeploy_vl.layers.expansion import EXPANDED_KEYS
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.layers.loading import weight_bytes
 from fastdeploy_vl.models.decoder_config import DecoderConfig
@@ -20,6 +21,7 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE
 logger = logging.getLogger(__name__)
 
 _LEAST_CONTEXT = 8192  # a longer default shrinks to fit the memory, but not below this
+GRAPH_ROWS_PER_SLOT = 4  # the kept graphs have at most these rows together
 _CPU_CACHE_BYTES = 2 << 30  # the default's ceiling, as a CPU's memory is shared with other programs
 
 
@@ -41,6 +43,7 @@ def plan_memory(model: EmbeddedModel, limits: EngineOptions) -> MemoryPlan:
     images = model.image_encoder.working_bytes + FEATURE_CACHE_BYTES
     tokens = min(limits.max_num_batched_tokens, context * limits.max_num_seqs)
     working = images + tokens * _values_per_token(config) * placement.activations.itemsize
+    working += _gpu_extras(config, min(limits.max_num_seqs, tokens)) if placement.on_gpu else 0
     spare = available - weights - working
 
     affordable = max(spare * 4 // 5 // block_bytes * BLOCK_SIZE, _LEAST_CONTEXT)
@@ -88,6 +91,15 @@ def _values_per_token(config: DecoderConfig) -> int:
     width = shape.rank + shape.rope_dim if isinstance(shape, LatentHeads) else shape.head_dim
     experts = mixture.experts.routing.top_k * (mixture.experts.inner + config.hidden) if mixture else 0
     return 6 * config.hidden + 4 * shape.heads * width + 2 * config.inner + experts
+
+
+def _gpu_extras(config: DecoderConfig, slots: int) -> int:
+    """Bytes for the graphs, which keep every layer's activations, and for MLA's expanded keys."""
+    row = 2 * config.layers * _values_per_token(config) + 8 * config.vocab_size
+    shape, key = config.attention, 0
+    if isinstance(shape, LatentHeads):
+        key = 2 * (shape.heads * (shape.nope_dim + shape.value_dim) + shape.rank + shape.rope_dim)
+    return GRAPH_ROWS_PER_SLOT * slots * row + EXPANDED_KEYS * key
 
 
 def _available(device: str) -> int:

@@ -85,6 +85,11 @@ class Request(Generic[Output]):
         """Once it is, it stays so."""
         return self.answered or self.job.failed
 
+    @property
+    def plans_ahead(self) -> bool:
+        """Whether a draw follows the one that is awaited, and does not depend on its outcome."""
+        return False
+
     def draws(self, count: int) -> list[Draw]:
         """For the logits from `next_logits` on."""
         raise NotImplementedError

@@ -20,8 +20,16 @@ HasFeatures: TypeAlias = Callable[[Request[Any], list[PromptImage]], bool]
 
 
 class Scheduler:
-    def __init__(self, blocks: BlockManager, max_num_seqs: int, max_num_batched_tokens: int) -> None:
-        self.blocks = blocks
+    def __init__(
+        self,
+        blocks: BlockManager,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        *,
+        mixes_images: bool = False,
+    ) -> None:
+        """`mixes_images` lets a step read several requests' images, which a GPU needs to be busy."""
+        self.blocks, self._mixes_images = blocks, mixes_images
         self._max_num_seqs, self._token_budget = max_num_seqs, max_num_batched_tokens
         self.waiting: deque[Request[Any]] = deque()
         self.running: list[Request[Any]] = []  # oldest first
@@ -52,6 +60,14 @@ class Scheduler:
                 break
         return chunks
 
+    def following(self, chunks: list[Chunk]) -> list[Chunk]:
+        """The decode step after this one, if it can be planned before this one's tokens are known."""
+        requests = [chunk.request for chunk in chunks]
+        steady = not any(request.finished for request in self.running) and all(
+            request.plans_ahead and self.blocks.grow(request, awaited=1) for request in requests
+        )
+        return [Chunk(request, end, end + 1) for request, _, end in chunks] if steady else []
+
     def _make_room(self) -> None:
         """Gives running requests blocks for their new tokens. The youngest yield theirs, to be recomputed."""
         index = 0
@@ -67,8 +83,9 @@ class Scheduler:
     def _admissions(self, chunks: list[Chunk], has_features: HasFeatures) -> Iterator[Request[Any]]:
         """A request that waits for its images keeps its place, while later ones take the other places."""
         for request in list(itertools.islice(self.waiting, self._max_num_seqs - len(self.running))):
-            # One request's images at a time: those with the same image then find it in the prefix cache.
-            if request.prompt.images and any(r.prompt.images_in(start, end) for r, start, end in chunks):
+            # One that has an image which is being read waits, and then finds it in the prefix cache.
+            read = {image.key for r, start, end in chunks for image in r.prompt.images_in(start, end)}
+            if read and any(not self._mixes_images or image.key in read for image in request.prompt.images):
                 continue
             hits = self.blocks.cached_blocks(request)
             unread = request.prompt.images_in(len(hits) * BLOCK_SIZE, len(request.token_ids))

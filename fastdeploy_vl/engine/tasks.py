@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from fastdeploy_vl.core.arrays import to_array
-from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import FinishReason, Piece, Reply, Timings
 from fastdeploy_vl.core.schemas import json_schema
-from fastdeploy_vl.decoding.grammar import Grammar, schema_grammar
 from fastdeploy_vl.decoding.text import TextStream
 from fastdeploy_vl.engine.request import Draw, Job, Request, Sample
 from fastdeploy_vl.inputs.processor import Processor
@@ -30,8 +29,17 @@ class ReplyPlan:
         self.params, self.context, self.vocab_size = params, context, vocab_size
         self.processor, self.hidden_ids = processor, processor.hidden_ids(params.skip_special_tokens)
         self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else processor.stop_ids)}
-        schema = json_schema(params.response_format)
-        self.grammar = None if schema is None else Grammar(schema_grammar(schema), processor, self.hidden_ids)
+        self.grammar = None
+        if (schema := json_schema(params.response_format)) is not None:
+            from fastdeploy_vl.decoding.grammar import (  # so that a GPU's check needs no llguidance
+                Grammar,
+                schema_grammar,
+            )
+
+            self.grammar = Grammar(schema_grammar(schema), processor, self.hidden_ids)
+        self.penalized = bool(
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        )
         self.settings = RowSettings(
             params.effective_temperature(choices),
             params.top_p or 1,
@@ -57,9 +65,13 @@ class Generation(Request[Piece]):
         self._token_logprobs: list[float] = []
         self._first_token = 0.0
 
+    @property
+    def plans_ahead(self) -> bool:
+        return not (self._grammar or self._plan.penalized) and len(self.token_ids) + 1 < self._max_length
+
     def draws(self, count: int) -> list[Draw]:
         params, settings, adjustments = self._plan.params, self._plan.settings, None
-        if params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty:
+        if self._plan.penalized:
             adjustments, uses = (
                 np.empty(len(self._counts), ADJUSTMENT),
                 np.fromiter(self._counts.values(), int),
@@ -125,6 +137,6 @@ class Encoding(Request[list[Array]]):
     """Puts, once, the float32 features of each of its prompt's images. The decoder never sees it."""
 
     def deliver(self) -> None:
-        features = [to_array(self.features[image.key].astype("float32")) for image in self.prompt.images]
+        features = [to_array(self.features[image.key]).astype(FLOAT32) for image in self.prompt.images]
         self.answered = True
         self.job.put((0, features), last=True)

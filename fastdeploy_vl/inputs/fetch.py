@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import binascii
-import contextlib
 import functools
 import os
 import ssl
@@ -97,7 +96,9 @@ def client_options(url: str) -> dict[str, Any]:
     import urllib.request  # slow to import
 
     parts = urllib.parse.urlsplit(url)
-    proxy = None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
+    proxy = (
+        None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
+    )
     proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
     if proxy and not proxy.startswith(("http://", "https://")):
         raise InputError(f"{parts.scheme}_proxy must name an HTTP proxy")

@@ -3,8 +3,8 @@
 import itertools
 import threading
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-import llguidance
 import tokenizers
 from pydantic import BaseModel
 
@@ -12,6 +12,9 @@ from fastdeploy_vl.checkpoint.files import read_text
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.core.errors import CheckpointError, InputError
 from fastdeploy_vl.core.validation import parse
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 _WINDOW = 1 << 16  # characters; tokenizing takes over 100 bytes of memory for each
 _TOKENS_PER_CUT = 256  # far more than cutting a text in two can add
@@ -60,7 +63,7 @@ class Tokenizer:
         }
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
-        self._byte_vocabularies: dict[int, llguidance.LLTokenizer] = {}
+        self._byte_vocabularies: dict[int, LLTokenizer] = {}
         self._building = threading.Lock()
 
     def id_of(self, token: str) -> int:
@@ -92,13 +95,15 @@ class Tokenizer:
         text: str = self.backend.decode(ids, skip_special_tokens=False)
         return text
 
-    def byte_vocabulary(self, end_id: int) -> llguidance.LLTokenizer:
+    def byte_vocabulary(self, end_id: int) -> "LLTokenizer":
         """Built on first use, which takes up to a second."""
+        from llguidance import LLTokenizer  # so that a GPU's check needs no llguidance
+
         with self._building:
             built = self._byte_vocabularies
             try:
                 if end_id not in built:
-                    built[end_id] = llguidance.LLTokenizer(self.backend.to_str(), eos_token=end_id)
+                    built[end_id] = LLTokenizer(self.backend.to_str(), eos_token=end_id)
             except ValueError as error:
                 raise CheckpointError(f"the bytes of this model's tokens cannot be told: {error}") from None
             return built[end_id]

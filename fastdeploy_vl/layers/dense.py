@@ -23,6 +23,7 @@ class Linear(nn.Layer):
         bias: bool,
         activation: Activation = Activation.IDENTITY,
         gated: bool = False,
+        float_out: bool = False,
     ) -> None:
         super().__init__()
         parts = side_by_side({f"{prefix}.weight": (width, in_features) for prefix, width in widths.items()})
@@ -30,12 +31,10 @@ class Linear(nn.Layer):
             placement, parts, in_features, sum(widths.values()) // (1 + gated), gated=gated
         )
         self.bias = bias_parameter(placement, widths) if bias else None
-        self.activation, self.mix_rows = activation, placement.mix_rows
+        self.activation, self.options = activation, {"mix_rows": placement.mix_rows, "float_out": float_out}
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return dense.linear(
-            x, self.weight.matrix, self.bias, self.activation, residual, mix_rows=self.mix_rows
-        )
+        return dense.linear(x, self.weight.matrix, self.bias, self.activation, residual, **self.options)
 
 
 class PatchProjection(nn.Layer):

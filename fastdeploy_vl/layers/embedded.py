@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 from paddle import nn
 
-from fastdeploy_vl.layers.attention import LatentAttention, PagedAttention
+from fastdeploy_vl.layers.attention import PagedAttention
 from fastdeploy_vl.layers.dense import Linear, Norm
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
+from fastdeploy_vl.layers.latent import LatentAttention
 from fastdeploy_vl.layers.moe import RoutedExperts, Router
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.ops.dense import Activation

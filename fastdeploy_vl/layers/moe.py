@@ -12,7 +12,7 @@ from fastdeploy_vl.ops import moe
 class Router(nn.Layer):
     def __init__(self, placement: Placement, prefix: str, hidden: int, experts: Experts) -> None:
         super().__init__()
-        self.gate = Linear(placement, hidden, {prefix: experts.count}, bias=False)
+        self.gate = Linear(placement, hidden, {prefix: experts.count}, bias=False, float_out=True)
         correction = f"{prefix}.e_score_correction_bias"
         self.correction = (
             table_parameter(placement, correction, [experts.count]) if experts.corrected else None
@@ -21,7 +21,7 @@ class Router(nn.Layer):
 
     def logits(self, x: Tensor) -> Tensor:
         """Always in float32: two experts' scores can be closer than 16 bits tell apart."""
-        return self.gate(x.astype("float32"))
+        return self.gate(x)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return moe.route(self.logits(x), self.correction, self.routing)

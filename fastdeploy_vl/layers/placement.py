@@ -25,9 +25,13 @@ class Placement:
     mix_rows: bool = False  # as in `ops.dense.linear`: only where all rows of a call belong to one image
     compact: bool = False  # bfloat16 panels in 12 bits a weight: for matrices that often meet few rows
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
     def weight_dtype(self, names: Iterable[str]) -> DType:
         """For a matrix made of these tensors. On the CPU it keeps their stored type."""
-        if self.device != "cpu":
+        if self.on_gpu:
             return self.activations
         types = {self.stored[name].dtype for name in names if name in self.stored}
         return types.pop() if len(types) == 1 else FLOAT32

@@ -28,4 +28,4 @@ class EmbeddedModel(nn.Layer):
                 replace(placement, bits=bits) for bits in (scheme.decoder_bits, scheme.head_bits)
             )
         self.decoder = Decoder(EmbeddedKit(decoder), config)
-        self.head = Linear(head, config.hidden, {config.head: config.vocab_size}, bias=False)
+        self.head = Linear(head, config.hidden, {config.head: config.vocab_size}, bias=False, float_out=True)

@@ -9,9 +9,10 @@ import paddle
 from paddle import Tensor, nn
 
 from fastdeploy_vl.core.arrays import to_array
+from fastdeploy_vl.core.dtypes import FLOAT32
 from fastdeploy_vl.ops import native
 
-_TILES_PER_PASS = 16  # on a GPU; one tile keeps a CPU busy, and in its cache
+TILES_PER_PASS = 16  # on a GPU; one tile keeps a CPU busy, and in its cache
 
 Inputs = Mapping[str, Tensor]
 # Given how many tiles or images there are and a function that encodes some, gives all their features.
@@ -29,7 +30,7 @@ class ImageEncoder(nn.Layer):
     fixed_inputs: tuple[str, ...] = ("scaling",)  # the first axis of the others varies with the image
 
     def encode(self, images: Sequence[Inputs], split: WorkSplit = unsplit) -> list[Tensor]:
-        """`forward` for each image, with the work divided as suits speed and memory."""
+        """`forward` for each image, divided as suits speed and memory. They share a `scaling`."""
         return split(len(images), lambda indices: self._encode_whole([images[index] for index in indices]))
 
     def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
@@ -41,7 +42,7 @@ class ImageEncoder(nn.Layer):
 
     def fingerprint_v1(self) -> bytes:
         """A hash of the biases and norms alone. Embeddings and saved pages of version 1 carry it."""
-        vectors = (to_array(p.astype("float32")) for p in self.parameters() if p.ndim == 1)
+        vectors = (to_array(p).astype(FLOAT32) for p in self.parameters() if p.ndim == 1)
         return hashlib.sha256(b"".join(vector.tobytes() for vector in vectors)).digest()
 
 
@@ -60,7 +61,6 @@ class TiledEncoder(ImageEncoder):
         return self.arrange(self.embed_tiles(scale_pixels(pixels, scaling)), **others)
 
     def encode(self, images: Sequence[Inputs], split: WorkSplit = unsplit) -> list[Tensor]:
-        """The images have the same `scaling`."""
         tiles = [tile for inputs in images for tile in inputs["pixels"].unbind()]
         features = iter(
             split(len(tiles), lambda own: self._embed([tiles[i] for i in own], images[0]["scaling"]))
@@ -74,10 +74,10 @@ class TiledEncoder(ImageEncoder):
         ]
 
     def images_per_pass(self, inputs: Inputs) -> int:
-        return math.ceil(_TILES_PER_PASS / len(inputs["pixels"]))
+        return math.ceil(TILES_PER_PASS / len(inputs["pixels"]))
 
     def _embed(self, tiles: list[Tensor], scaling: Tensor) -> list[Tensor]:
-        together = _TILES_PER_PASS if native.gpu_of(scaling) else 1
+        together = TILES_PER_PASS if native.gpu_of(scaling) else 1
         features: list[Tensor] = []
         for start in range(0, len(tiles), together):
             pixels = paddle.stack(tiles[start : start + together])

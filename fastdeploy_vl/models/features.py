@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from paddle import Tensor
 
+from fastdeploy_vl.core import devices
 from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.inputs.prompt import PromptImage
 from fastdeploy_vl.layers.placement import Placement
@@ -26,8 +27,8 @@ class ImageFeatures:
         """Adds the features that take no encoding to `held`, and returns the other images, each once."""
         for image in (image for image in images if image.key not in held):
             if image.features is not None:
-                features = to_tensor(image.features, self._placement.device)
-                held[image.key] = features.astype(self._placement.activations.name)
+                features = image.features.astype(self._placement.activations)
+                held[image.key] = to_tensor(features, self._placement.device)
             elif image.key in self._recent:
                 self._recent.move_to_end(image.key)
                 held[image.key] = self._recent[image.key]
@@ -35,13 +36,19 @@ class ImageFeatures:
 
     def encode(self, images: Sequence[PromptImage]) -> dict[bytes, Tensor]:
         """It leaves the cache alone, so another thread may call it."""
-        inputs = [
-            {name: to_tensor(array, self._placement.device) for name, array in image.decoded().inputs.items()}
-            for image in images
-        ]
-        encoded = self._encoder.encode(inputs, self._split) if images else []
-        # Copies, since a view would keep its whole pass alive.
-        return {image.key: features.clone() for image, features in zip(images, encoded, strict=True)}
+        by_scaling: dict[bytes, list[PromptImage]] = {}  # a request may bring its own
+        for image in (image.decoded() for image in images):
+            by_scaling.setdefault(image.inputs["scaling"].tobytes(), []).append(image)
+        device, encoded = self._placement.device, dict[bytes, Tensor]()
+        with devices.using(device):
+            for alike in by_scaling.values():
+                inputs = [
+                    {name: to_tensor(array, device) for name, array in image.inputs.items()}
+                    for image in alike
+                ]
+                for image, features in zip(alike, self._encoder.encode(inputs, self._split), strict=True):
+                    encoded[image.key] = features.clone()  # a view would keep its whole pass alive
+        return encoded
 
     def keep(self, held: dict[bytes, Tensor], encoded: dict[bytes, Tensor]) -> None:
         held.update(encoded)

@@ -142,7 +142,10 @@ class SiglipTower(nn.Layer):
         tiles = paddle.shape(pixels)[0].astype("int32") if native.in_graph(pixels) else pixels.shape[0]
         patches = squares(pixels[:, : grid * size, : grid * size], size)
         positions = self.positions.reshape([grid * grid, -1]).tile([tiles, 1])
-        return self.encode_patches(patches, positions, paddle.arange(tiles + 1, dtype="int32") * grid**2)
+        starts = paddle.arange(
+            tiles + 1, dtype="int32", device=None if native.in_graph(pixels) else pixels.place
+        )
+        return self.encode_patches(patches, positions, starts * grid**2)
 
     def encode_patches(
         self, patches: Tensor, positions: Tensor, cu_seqlens: Tensor, cos_sin: Tensor | None = None

@@ -36,6 +36,36 @@ def _varlen_attention_graph(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: 
 
 
 @native.Op
+def shared_key_attention(
+    query: Tensor,
+    keys_values: Tensor,
+    shared_keys: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    heads: int,
+    value_dim: int,
+    scale: float,
+    causal: bool,
+) -> Tensor:
+    """For GPUs only. A key is a head's own part, and then the end of its row of `shared_keys`.
+
+    [tokens, heads * (own + shared)] against [keys, heads * (own + value_dim)] -> [tokens, heads * value_dim]
+    """
+    query, both = (part.reshape([part.shape[0], heads, -1]) for part in (query, keys_values))
+    own, value = both[:, :, :-value_dim], both[:, :, -value_dim:]
+    shared = shared_keys[:, own.shape[2] - query.shape[2] :].astype("float32").unsqueeze(1)
+    key = paddle.concat([own.astype("float32"), shared.tile([1, heads, 1])], axis=2)
+    spans = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
+    return paddle.concat(
+        [
+            _attend(query[start:end], key[first:last], value[first:last], scale, causal=causal)
+            for (start, end), (first, last) in spans
+            if end > start
+        ]
+    )
+
+
+@native.Op
 def paged_attention(query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float) -> Tensor:
     """[tokens, heads * head_dim] -> the same, over caches that already hold this step's tokens."""
     out = paddle.zeros_like(query)
@@ -56,13 +86,13 @@ def mla_attention(query: Tensor, cache: Tensor, step: Step, rank: int, scale: fl
 def _cached_rows(cache: Tensor, sequence: Sequence) -> Tensor:
     """[positions, kv_heads, width], by way of `embedding`: `gather` has no float16 on the CPU."""
     _, kv_heads, _, width = cache.shape
-    heads = paddle.arange(kv_heads) * BLOCK_SIZE
+    heads = paddle.arange(kv_heads, device=cache.place) * BLOCK_SIZE
     starts = paddle.to_tensor(sequence.blocks * kv_heads * BLOCK_SIZE + sequence.offsets, place=cache.place)
     return F.embedding(starts.unsqueeze(1) + heads, cache.reshape([-1, width]))
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: bool) -> Tensor:
-    """[n, heads, d] against [m, kv_heads, d] -> [n, heads * d]. Causal queries are the last n of m."""
+    """[n, heads, d] against [m, kv_heads, d] -> [n, heads * v]. Causal queries are the last n of m."""
     (count, heads, width), (length, kv_heads, _) = query.shape, key.shape
     key = key.astype("float32").transpose([1, 2, 0]).contiguous()
     value = value.astype("float32").transpose([1, 0, 2]).contiguous()
@@ -71,9 +101,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: 
         rows = query[start : start + _REFERENCE_QUERIES].astype("float32").transpose([1, 0, 2])
         scores = paddle.matmul(rows.reshape([kv_heads, -1, width]) * scale, key).reshape([heads, -1, length])
         if causal:
-            scores += paddle.full(scores.shape[1:], -float("inf"), "float32").triu(length - count + start + 1)
+            hidden = paddle.full(scores.shape[1:], -float("inf"), "float32", device=scores.place)
+            scores += hidden.triu(length - count + start + 1)
         weights = F.softmax(scores).reshape([kv_heads, -1, length])
         outputs.append(
-            paddle.matmul(weights, value).reshape([heads, -1, width]).transpose([1, 0, 2]).flatten(1)
+            paddle.matmul(weights, value).reshape([heads, -1, value.shape[2]]).transpose([1, 0, 2]).flatten(1)
         )
     return paddle.concat(outputs).astype(query.dtype)

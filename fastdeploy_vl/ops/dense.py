@@ -6,8 +6,10 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops import limits, native
 from fastdeploy_vl.ops.matrix import Matrix
+
+_FEW_ROWS = 64  # up to these a GPU waits for the weights, and our kernel runs; beyond them, cuBLAS
 
 
 class Activation(IntEnum):
@@ -27,8 +29,9 @@ class Activation(IntEnum):
 def embed(ids: Tensor, table: Tensor) -> Tensor:
     """[rows] int32 ids -> [rows, width]: float32 on the CPU, elsewhere of the table's type."""
     if not native.gpu_of(table) and native.library():
-        return native.call("embed", ids, table)[0]
-    return embed_reference(ids, table)
+        return native.call("embed", table, ids)[0]
+    outputs = native.attempt("embed", table, ids)
+    return outputs[0] if outputs else embed_reference(ids, table)
 
 
 def embed_reference(ids: Tensor, table: Tensor) -> Tensor:
@@ -44,19 +47,25 @@ def linear(
     residual: Tensor | None = None,
     *,
     mix_rows: bool = False,
+    float_out: bool = False,
 ) -> Tensor:
     """activation(x @ weight + bias) + residual; with a gate, activation(gate half) * other half.
 
     [rows, groups * in] -> [rows, groups * out]. `mix_rows` allows a faster scheme, in which the rows
-    affect each other's rounding.
+    affect each other's rounding. `float_out` gives float32, without rounding to the type of `x` first.
     """
     layout = weight.layout
     attributes = layout.in_features, layout.out_features, layout.gated, layout.tag, layout.bits or 0
-    arguments = x, weight.tensor, bias, residual, *attributes, int(activation), mix_rows
+    arguments = x, weight.tensor, bias, residual, *attributes, int(activation), mix_rows, float_out
     if weight.packed:
         return native.call("linear", *arguments)[0]
-    if layout.bits and native.gpu_of(x) and (outputs := native.attempt("linear", *arguments)):
-        return outputs[0]
+    if not native.in_graph(x) and native.gpu_of(x):
+        preferred = float_out or x.shape[0] <= _FEW_ROWS or native.RECORDING.get()
+        fits = x.dtype != paddle.float32 and limits.widths(layout.in_features)
+        if (layout.bits or (preferred and fits)) and (outputs := native.attempt("linear", *arguments)):
+            return outputs[0]
+    if float_out:
+        x, residual = x.astype("float32"), None if residual is None else residual.astype("float32")
     return linear_reference(x, weight, bias, activation, residual)
 
 

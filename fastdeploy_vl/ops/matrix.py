@@ -8,7 +8,6 @@ import numpy as np
 import paddle
 
 from fastdeploy_vl.core import quantization
-from fastdeploy_vl.core.arrays import to_array
 from fastdeploy_vl.core.dtypes import BFLOAT16, Array, DType
 from fastdeploy_vl.ops import native
 
@@ -113,8 +112,23 @@ class Matrix:
         return self.layout.panel_width is not None
 
     def group(self, index: int, dtype: paddle.dtype) -> paddle.Tensor:
-        """One [in, out] matrix, for the references. A quantized one is expanded on the host at each call."""
-        if not (bits := self.layout.bits):
-            return self.tensor[index].astype(dtype)
-        values = quantization.dequantize(to_array(self.tensor[index]), self.layout.in_features, bits)
-        return paddle.to_tensor(values, place=self.tensor.place).astype(dtype)
+        """One [in, out] matrix, for the references. A quantized one is expanded where it lies."""
+        stored, bits = self.tensor[index], self.layout.bits
+        if not bits:
+            return stored.astype(dtype)
+        runs = stored.reshape([-1, 5 if bits == 4 else stored.shape[0], self.tensor.shape[2]])
+        words, pairs = runs[:, :-1], runs[:, -1:]
+
+        def constant(value: int) -> paddle.Tensor:
+            return paddle.full([1], value, "int32", device=stored.place)
+
+        def field(source: paddle.Tensor, shift: int, mask: int) -> paddle.Tensor:
+            return paddle.bitwise_and(paddle.bitwise_right_shift(source, constant(shift)), constant(mask))
+
+        codes = paddle.stack([field(words, shift, 2**bits - 1) for shift in range(0, 32, bits)], axis=2)
+        scale, offset = (
+            half.unsqueeze(2).view("float32")
+            for half in (paddle.bitwise_left_shift(pairs, constant(16)), field(pairs, 0, -(1 << 16)))
+        )
+        values = codes.astype("float32") * scale + offset
+        return values.flatten(0, 2)[: self.layout.in_features].astype(dtype)

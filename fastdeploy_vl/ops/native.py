@@ -40,6 +40,8 @@ class Library:
             raise builder.BuildError(f"{error}; delete that file to have it built again") from error
         load_op_meta_info_and_register_op(str(self.path))
         self.functions.fdvl_begin_recording.restype = ctypes.c_void_p
+        for name in ("end_recording", "replay", *(("upload", "download") if cuda else ())):
+            getattr(self.functions, f"fdvl_{name}").restype = ctypes.c_char_p
         self.functions.fdvl_cpu_directory_bytes.restype = ctypes.c_size_t
         self.functions.fdvl_cpu_compact.restype = ctypes.c_size_t
         self.functions.fdvl_set_default_threads(host.usable_cores())
@@ -100,6 +102,12 @@ def in_graph(tensor: paddle.Tensor) -> bool:
     return type(tensor) is paddle.pir.Value
 
 
+def has_gpu_kernel(name: str, tensor: paddle.Tensor) -> bool:
+    """Whether the tensor is on a GPU, and the op's kernel works there."""
+    gpu = None if in_graph(tensor) else gpu_of(tensor)
+    return bool(gpu and (kernels := library()) and name in kernels.trusted.get(gpu, ()))
+
+
 def attempt(name: str, *arguments: Any) -> list[paddle.Tensor] | None:
     """The op's outputs, or None if its reference must run. The first argument decides the device."""
     if in_graph(first := arguments[0]):
@@ -107,7 +115,7 @@ def attempt(name: str, *arguments: Any) -> list[paddle.Tensor] | None:
     kernels = library()
     if (gpu := gpu_of(first)) is None:
         return call(name, *arguments) if kernels and first.dtype == paddle.float32 else None
-    if kernels is None or name not in kernels.trusted.get(gpu, ()):
+    if kernels is None or not has_gpu_kernel(name, first):
         _announce_reference(name, f"{gpu} has no working kernel for it (they need nvcc, and sm_80 or newer)")
         return None
     if kernels.declined and _signature(name, arguments) in kernels.declined:
@@ -151,6 +159,7 @@ def run_custom_op(name: str, *arguments: Any) -> list[paddle.Tensor]:
 
 
 RUN_OP = ContextVar("run_op", default=run_custom_op)  # a recording puts its checks around it
+RECORDING = ContextVar("recording", default=False)
 
 
 def call(name: str, *arguments: Any) -> list[paddle.Tensor]:

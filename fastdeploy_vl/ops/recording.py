@@ -1,4 +1,4 @@
-"""Records the kernel calls of a function on the CPU, to replay them in one call as a CUDA graph would."""
+"""Records the kernel calls of a function, to replay them in one call: on a GPU, as a CUDA graph."""
 
 import ctypes
 import math
@@ -6,8 +6,11 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from paddle import Tensor
 
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.ops import native
 
 
@@ -33,17 +36,36 @@ class Recording:
         weakref.finalize(self, free, self._handle).atexit = False
         self._known = {tensor.data_ptr(): (tensor, _state(tensor)) for tensor in inputs or ()}
         token = native.RUN_OP.set(native.run_custom_op if inputs is None else self._checked_call)
+        active = native.RECORDING.set(True)
         try:
             self.outputs = function()
             if inputs is not None:
                 self._check("the recording", [*self.outputs, *(tensor for tensor, _ in self._known.values())])
         finally:
             native.RUN_OP.reset(token)
-            self._functions.fdvl_end_recording()
+            native.RECORDING.reset(active)
+            error = self._functions.fdvl_end_recording()
+        if error:
+            raise NotReplayable(f"CUDA did not capture them: {error.decode()}")
 
     def replay(self) -> None:
-        """Recomputes `outputs` in place from the inputs' present contents."""
-        self._functions.fdvl_replay(self._handle)
+        """Recomputes `outputs` in place from the inputs' present contents. It does not wait for a GPU."""
+        _checked(self._functions.fdvl_replay(self._handle))
+
+    def upload(self, tensor: Tensor, values: Array) -> None:
+        """Overwrites the start of an input on the GPU, after the replays that are under way."""
+        self._copy(self._functions.fdvl_upload, tensor.data_ptr(), values.ctypes.data, values.nbytes)
+
+    def download(self, tensor: Tensor, dtype: type[np.generic]) -> Array:
+        """An output, once the replays on the GPU have ended."""
+        values = np.empty(tensor.shape, dtype)
+        self._copy(self._functions.fdvl_download, values.ctypes.data, tensor.data_ptr(), values.nbytes)
+        return values
+
+    def _copy(self, function: Callable[..., bytes | None], target: int, source: int, size: int) -> None:
+        _checked(
+            function(self._handle, ctypes.c_void_p(target), ctypes.c_void_p(source), ctypes.c_size_t(size))
+        )
 
     def _checked_call(self, name: str, *arguments: Any) -> list[Tensor]:
         listed = (value for each in arguments for value in (each if isinstance(each, list) else [each]))
@@ -59,6 +81,12 @@ class Recording:
                 raise NotReplayable(f"another operator has made or changed a tensor of {user}")
 
 
+def _checked(error: bytes | None) -> None:
+    if error:
+        raise FastDeployVLError(f"a recorded step failed: {error.decode()}")
+
+
 def _state(tensor: Tensor) -> tuple[int, bytes]:
     """Paddle counts a tensor's changes, except for whole copies into it. Those show in its first bytes."""
-    return tensor.inplace_version, ctypes.string_at(tensor.data_ptr(), min(math.prod(tensor.shape), 64))
+    readable = 0 if native.gpu_of(tensor) else min(math.prod(tensor.shape), 64)
+    return tensor.inplace_version, ctypes.string_at(tensor.data_ptr(), readable)

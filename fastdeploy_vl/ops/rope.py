@@ -41,26 +41,28 @@ def rope_cache(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step:
 @native.Op
 def mla_rope_cache(
     projected: Tensor,
-    absorbed: Tensor,
+    absorbed: Tensor | None,
     latent: Tensor,
     norm_weight: Tensor,
     cos_sin: Tensor,
     cache: Tensor,
     step: Step,
+    heads: int,
     epsilon: float,
 ) -> Tensor:
     """Appends the normalised latent and its rotated key, and returns queries that match such rows.
 
-    projected: [tokens, heads * (nope + rope)]. absorbed: [tokens, heads * rank].
-    latent: [tokens, rank + rope]. cache: [blocks, 1, 64, rank + rope].
+    projected: [tokens, heads * (nope + rope)]. absorbed: [tokens, heads * rank]; without it, the
+    queries match expanded keys. latent: [tokens, rank + rope]. cache: [blocks, 1, 64, rank + rope].
     """
     (tokens, rope), (rank,) = cos_sin.shape, norm_weight.shape
     compressed, _ = add_norm_reference(latent[:, :rank], None, norm_weight, None, epsilon)
     key = _rotate_pairs(latent[:, None, rank:], cos_sin)
     _append(cache, paddle.concat([compressed[:, None], key], axis=-1), step)
-    absorbed = absorbed.reshape([tokens, -1, rank])
-    rotary = _rotate_pairs(projected.reshape([tokens, absorbed.shape[1], -1])[:, :, -rope:], cos_sin)
-    return _without_padding(paddle.concat([absorbed, rotary], axis=-1).flatten(1), step)
+    projected = projected.reshape([tokens, heads, -1])
+    unrotated = projected[:, :, :-rope] if absorbed is None else absorbed.reshape([tokens, heads, rank])
+    rotary = _rotate_pairs(projected[:, :, -rope:], cos_sin)
+    return _without_padding(paddle.concat([unrotated, rotary], axis=-1).flatten(1), step)
 
 
 def _rotate(first: Tensor, second: Tensor, cos_sin: Tensor) -> list[Tensor]:
@@ -82,7 +84,7 @@ def _append(cache: Tensor, rows: Tensor, step: Step) -> None:
     """Writes [tokens, kv_heads, width] rows to their places."""
     if cache.dtype == paddle.float16:
         rows = rows.astype("float32").clip(-_FLOAT16_MAX, _FLOAT16_MAX)
-    heads = paddle.arange(cache.shape[1]).unsqueeze(0)
+    heads = paddle.arange(cache.shape[1], device=cache.place).unsqueeze(0)
     for tokens, cached, blocks, offsets in step.sequences():
         block, offset = (
             paddle.to_tensor(index[cached:, None], place=cache.place) for index in (blocks, offsets)

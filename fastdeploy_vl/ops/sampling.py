@@ -36,9 +36,8 @@ def as_words(records: Array) -> Array:
 
 def sample(logits: Tensor, settings: Tensor, adjustments: Tensor, masks: Tensor, top: int) -> list[Tensor]:
     """Float32 [rows, vocabulary] -> ids and logprobs, [rows, 1 + top]: the chosen token, then the best."""
-    if not native.gpu_of(logits) and native.library():
-        return native.call("sample", logits, settings, adjustments, masks, top)
-    return sample_reference(logits, settings, adjustments, masks, top)
+    arguments = logits, settings, adjustments, masks, top
+    return native.attempt("sample", *arguments) or sample_reference(*arguments)
 
 
 def sample_reference(

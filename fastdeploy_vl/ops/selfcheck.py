@@ -1,8 +1,12 @@
-"""Runs each op beside its reference on random inputs. `doctor` uses the defaults, the tests many sizes."""
+"""Runs each op beside its reference on random inputs. `doctor` uses the defaults, the tests many sizes.
+
+The references always run on the CPU, where no setting such as TF32 coarsens them.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
@@ -27,11 +31,13 @@ _NOAUX = Routing(top_k=6, groups=4, top_groups=2, sigmoid=True, normalize=True, 
 
 
 def deviation(result: Tensor, expected: Tensor) -> float:
-    """The largest difference relative to the largest value; infinite if NaN differ in place.
+    """The largest difference relative to the largest value; infinite if NaN or integers differ.
 
     A 16-bit value may be off by one step, which a tiny difference before rounding can cause.
     """
     found, wanted = to_array(result), to_array(expected)
+    if wanted.dtype.kind == "i":
+        return 0.0 if np.array_equal(found, wanted) else math.inf
     step = {BFLOAT16: 2**-7, FLOAT16: 2**-10}.get(wanted.dtype, 0.0)
     found, wanted = found.astype(np.float64), wanted.astype(np.float64)
     if found.shape != wanted.shape or (np.isnan(found) != np.isnan(wanted)).any():
@@ -40,8 +46,17 @@ def deviation(result: Tensor, expected: Tensor) -> float:
     return max(float(excess.max()), 0.0) / (float(np.nanmax(np.abs(wanted))) or 1.0)
 
 
+def _on_host(*arguments: Any) -> list[Any]:
+    def moved(value: Any) -> Any:
+        if isinstance(value, Step):
+            return Step(*map(moved, value))
+        return to_tensor(to_array(value)) if isinstance(value, Tensor) else value
+
+    return list(map(moved, arguments))
+
+
 def _compared(op: native.Op[...], *arguments: object) -> float:
-    expected = op.reference(*arguments)  # first, since a kernel may overwrite an input
+    expected = op.reference(*_on_host(*arguments))  # first, since a kernel may overwrite an input
     return deviation(op(*arguments), expected)
 
 
@@ -50,21 +65,24 @@ class SelfCheck:
 
     def __init__(self, seed: int = 0, device: str = "cpu", dtype: DType = FLOAT32) -> None:
         """`dtype` is that of the activations. A 16-bit one is also the default for caches and weights."""
-        self._random, self._device, self._dtype = np.random.default_rng(seed), device, dtype
+        self._random, self._device = np.random.default_rng(seed), device
         self._stored = FLOAT16 if dtype == FLOAT32 else dtype
-        self.tolerance = _TOLERANCES[dtype]
+        self.dtype, self.tolerance = dtype, _TOLERANCES[dtype]
 
     def all_ops(self) -> dict[str, Callable[[], float]]:
-        names = [name for name in vars(SelfCheck) if not name.startswith(("_", "all_", "tolerance"))]
+        """Those that have a kernel on the CPU."""
+        names = [
+            name for name in vars(SelfCheck) if not name.startswith(("_", "all_", "tolerance", "shared_"))
+        ]
         return {name: getattr(self, name) for name in names}
 
     def tolerance_of(self, name: str) -> float:
         return max(self.tolerance, QUANTIZED_TOLERANCE if name.startswith("quantized") else 0)
 
-    def embed(self, rows: int = 17, width: int = 97, dtype: DType = BFLOAT16) -> float:
-        table = self._put(self._noise(50, width).astype(dtype))
+    def embed(self, rows: int = 17, width: int = 104, dtype: DType | None = None) -> float:
+        table = self._put(self._noise(50, width).astype(dtype or self._stored))
         ids = self._put(self._random.integers(50, size=rows, dtype=np.int32))
-        return deviation(dense.embed(ids, table), dense.embed_reference(ids, table))
+        return deviation(dense.embed(ids, table), dense.embed_reference(*_on_host(ids, table)))
 
     def linear(
         self,
@@ -74,6 +92,7 @@ class SelfCheck:
         *,
         extras: bool = True,
         mix_rows: bool = False,
+        float_out: bool = False,
     ) -> float:
         """`extras` adds a bias and a residual."""
         layout = layout or MatrixLayout(301, 97, BFLOAT16, gated=True)
@@ -81,10 +100,11 @@ class SelfCheck:
         x = self._tensor(rows, layout.groups * layout.in_features)
         bias = self._floats(layout.out_features * (1 + layout.gated)) if extras else None
         residual = self._tensor(rows, layout.groups * layout.out_features) if extras else None
-        result = dense.linear(x, packed, bias, activation, residual, mix_rows=mix_rows)
+        result = dense.linear(x, packed, bias, activation, residual, mix_rows=mix_rows, float_out=float_out)
+        x, bias, residual = _on_host(x, bias, residual)
         wide = None if residual is None else residual.astype("float32")
         expected = dense.linear_reference(x.astype("float32"), plain, bias, activation, wide)
-        return deviation(result, expected.astype(x.dtype))
+        return deviation(result, expected if float_out else expected.astype(x.dtype))
 
     def mixed_linear(self) -> float:
         return self.linear(197, MatrixLayout(403, 391, self._stored, gated=True), mix_rows=True)
@@ -111,10 +131,12 @@ class SelfCheck:
     def add_norm(
         self, rows: int = 17, width: int = 104, *, centred: bool = True, added: bool = True
     ) -> float:
-        x = self._put((self._noise(rows, width) + 1).astype(self._dtype))
+        x = self._put((self._noise(rows, width) + 1).astype(self.dtype))
         residual = self._tensor(rows, width) if added else None
         arguments = x, residual, self._floats(width), self._floats(width) if centred else None, 1e-2
-        return max(map(deviation, dense.add_norm(*arguments), dense.add_norm_reference(*arguments)))
+        return max(
+            map(deviation, dense.add_norm(*arguments), dense.add_norm_reference(*_on_host(*arguments)))
+        )
 
     def varlen_attention(
         self, lengths: Sequence[int] = (1, 17, 197), heads: int = 2, head_dim: int = 72
@@ -122,6 +144,22 @@ class SelfCheck:
         starts = self._put(np.cumsum([0, *lengths], dtype=np.int32))
         arguments = self._tensor(sum(lengths), 3 * heads * head_dim), starts, heads, 2 / math.sqrt(head_dim)
         return _compared(attention.varlen_attention, *arguments)
+
+    def shared_key_attention(
+        self,
+        lengths: Lengths = ((0, 17), (5, 0), (70, 131)),
+        sizes: tuple[int, int, int] = (128, 64, 128),
+        *,
+        causal: bool = True,
+        heads: int = 2,
+    ) -> float:
+        """`sizes` are those of a key's own part, its shared part, and a value."""
+        (own, shared, value), (cached, new) = sizes, np.array(lengths).T
+        starts = [self._put(np.cumsum([0, *counts], dtype=np.int32)) for counts in (new, cached + new)]
+        query, keys = self._tensor(new.sum(), heads * (own + shared)), (cached + new).sum()
+        rows = self._tensor(keys, heads * (own + value)), self._tensor(keys, 16 + shared)
+        scale = 2 / math.sqrt(own + shared)
+        return _compared(attention.shared_key_attention, query, *rows, *starts, heads, value, scale, causal)
 
     def rotate_qk(self, tokens: int = 17, heads: int = 2, head_dim: int = 72) -> float:
         return _compared(
@@ -140,11 +178,10 @@ class SelfCheck:
         qkv = self._tensor(tokens, (heads + 2 * kv_heads) * head_dim)
         cos_sin = self._cos_sin(tokens, head_dim)
         cache = self._cache(step, kv_heads, head_dim, dtype, filled=False)
-        outcomes = []
-        for op in (rope.rope_cache, rope.rope_cache.reference):
-            keys, values = self._put(cache.copy()), self._put(cache.copy())
-            outcomes.append((op(qkv, cos_sin, keys, values, step), keys, values))
-        return max(map(deviation, *outcomes))
+        arguments = qkv, cos_sin, self._put(cache.copy()), self._put(cache), step
+        theirs = _on_host(*arguments)
+        expected = rope.rope_cache.reference(*theirs), *theirs[2:4]
+        return max(map(deviation, (rope.rope_cache(*arguments), *arguments[2:4]), expected))
 
     def paged_attention(
         self,
@@ -168,17 +205,28 @@ class SelfCheck:
         rank: int = 512,
         rope_dim: int = 64,
         dtype: DType | None = None,
+        *,
+        absorbing: bool = True,
     ) -> float:
         step, tokens = self._step(lengths)
         widths = heads * (40 + rope_dim), heads * rank, rank + rope_dim
         projected, absorbed, latent = (self._tensor(tokens, width) for width in widths)
         weight, cos_sin = self._floats(rank), self._cos_sin(tokens, rope_dim)
-        before = self._cache(step, 1, rank + rope_dim, dtype, filled=False)
-        outcomes = []
-        for op in (rope.mla_rope_cache, rope.mla_rope_cache.reference):
-            cache = self._put(before.copy())
-            outcomes.append((op(projected, absorbed, latent, weight, cos_sin, cache, step, 1e-2), cache))
-        return max(map(deviation, *outcomes))
+        cache = self._put(self._cache(step, 1, rank + rope_dim, dtype, filled=False))
+        arguments = (
+            projected,
+            absorbed if absorbing else None,
+            latent,
+            weight,
+            cos_sin,
+            cache,
+            step,
+            heads,
+            1e-2,
+        )
+        theirs = _on_host(*arguments)
+        expected = rope.mla_rope_cache.reference(*theirs), theirs[5]
+        return max(map(deviation, (rope.mla_rope_cache(*arguments), cache), expected))
 
     def mla_attention(
         self,
@@ -197,7 +245,7 @@ class SelfCheck:
         self, tokens: int = 17, experts: int = 72, routing: Routing = _NOAUX, *, biased: bool = True
     ) -> float:
         arguments = self._floats(tokens, experts), self._floats(experts) if biased else None, routing
-        return max(map(deviation, moe.route(*arguments), moe.route_reference(*arguments)))
+        return max(map(deviation, moe.route(*arguments), moe.route_reference(*_on_host(*arguments))))
 
     def moe_experts(
         self,
@@ -213,9 +261,12 @@ class SelfCheck:
         gate_up = self._matrices(MatrixLayout(hidden, inner, dtype, experts, gated=True, bits=bits))
         down = self._matrices(MatrixLayout(inner, hidden, dtype, experts, bits=bits))
         uneven = self._noise(tokens, experts) + 2 * self._noise(experts)
-        ids, weights = moe.route_reference(self._put(uneven), None, Routing(top_k))
+        ids, weights = (
+            self._put(to_array(part)) for part in moe.route_reference(to_tensor(uneven), None, Routing(top_k))
+        )
         x, shared = self._tensor(tokens, hidden), self._tensor(tokens, hidden) if tokens % 2 else None
         result = moe.experts(x, ids, weights, gate_up[0], down[0], shared)
+        x, ids, weights, shared = _on_host(x, ids, weights, shared)
         expected = moe.experts_reference(x.astype("float32"), ids, weights, gate_up[1], down[1], shared)
         return deviation(result, expected.astype(x.dtype))
 
@@ -227,7 +278,7 @@ class SelfCheck:
         random, settings = self._random, np.zeros(rows, sampling.ROW)
         for row in range(rows):
             options = (0, 0.5, 1, 4), (1, 0.9, 0.2), (0, 0.1), (0, 3, 50), [random.integers(2**63)]
-            others = -(row % 7 > 0), top, row % 2, 0, random.integers(min(vocabulary, 40))
+            others = -(row % 7 > 0), top, row % 2, 0, random.integers(vocabulary) * (row % 3 > 0)
             settings[row] = (*(each[random.integers(len(each))] for each in options), *others)
         adjustments = np.zeros(vocabulary, sampling.ADJUSTMENT)
         adjustments["token"], adjustments["penalty"] = random.permutation(vocabulary), 1.5
@@ -235,7 +286,9 @@ class SelfCheck:
         masks = random.integers(2**32, size=(rows, math.ceil(vocabulary / 32)), dtype=np.uint32) | 1
         words = map(self._put, (*map(sampling.as_words, (settings, adjustments)), masks.view(np.int32)))
         arguments = self._put(2 * self._noise(rows, vocabulary)), *words, top
-        return max(map(deviation, sampling.sample(*arguments), sampling.sample_reference(*arguments)))
+        return max(
+            map(deviation, sampling.sample(*arguments), sampling.sample_reference(*_on_host(*arguments)))
+        )
 
     def _noise(self, *shape: int) -> Array:
         return self._random.standard_normal(shape, dtype=FLOAT32)
@@ -247,14 +300,14 @@ class SelfCheck:
         return self._put(self._noise(*shape))
 
     def _tensor(self, *shape: int) -> Tensor:
-        return self._put(self._noise(*shape).astype(self._dtype))
+        return self._put(self._noise(*shape).astype(self.dtype))
 
     def _cos_sin(self, tokens: int, width: int) -> Tensor:
         angles = 3 * self._noise(tokens, width // 2)
         return self._put(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
 
     def _matrices(self, layout: MatrixLayout) -> tuple[Matrix, Matrix]:
-        """The same random weights as the kernel takes them, and as [in, out]."""
+        """The same random weights as the kernel takes them, and as [in, out] on the host."""
         plain = replace(layout, compact=False)
         values = self._noise(layout.groups, layout.in_features, plain.shape[2]) / math.sqrt(
             layout.in_features
@@ -264,14 +317,14 @@ class SelfCheck:
         values = values.astype(layout.dtype)
         kernels = native.library()
         panels = (
-            replace(layout, panel_width=kernels.panel_width) if kernels and self._dtype == FLOAT32 else plain
+            replace(layout, panel_width=kernels.panel_width) if kernels and self.dtype == FLOAT32 else plain
         )
         storage = np.zeros(panels.shape, layout.dtype)
         for group in range(layout.groups):
             for column in range(0, values.shape[2], layout.out_features):
                 panels.write(storage, values[group, :, column : column + layout.out_features], group, column)
         panels.finish(storage)
-        return Matrix(self._put(storage), panels), Matrix(self._put(values), plain)
+        return Matrix(self._put(storage), panels), Matrix(to_tensor(values), plain)
 
     def _step(self, lengths: Lengths) -> tuple[Step, int]:
         """A step over shuffled blocks, and its number of rows, the last two being padding."""

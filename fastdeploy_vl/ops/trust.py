@@ -12,7 +12,7 @@ from pathlib import Path
 import paddle
 from filelock import FileLock
 
-from fastdeploy_vl.core import quantization
+from fastdeploy_vl.core import devices, quantization
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, DType
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.progress import progress_bar
@@ -32,30 +32,39 @@ def cases(check: SelfCheck) -> dict[str, list[Callable[[], float]]]:
     """For each op with a CUDA kernel, inputs that reach every compiled variant."""
     head_dims, latent_heads = (64, 72, 128), (16, 32)
     head = MatrixLayout(520, 67, quantization.WORD, bits=8)  # a split depth, and rows that are not aligned
+    plain = MatrixLayout(520, 72, check.dtype, gated=True), MatrixLayout(40, 67, check.dtype, groups=3)
+    key_parts = (128, 64, 128), (64, 128, 64), (64, 32, 64)
     return {
+        "embed": [check.embed],
         "linear": [
+            *(partial(check.linear, rows, layout) for rows in (1, 17) for layout in plain),
+            partial(check.linear, 97, plain[0], float_out=True),
             partial(check.quantized_linear, 3, head, Activation.GELU),
             *(partial(check.quantized_linear, rows) for rows in (1, 17, 97)),
         ],
         "add_norm": [check.add_norm, partial(check.add_norm, width=2560, centred=False, added=False)],
         "varlen_attention": [partial(check.varlen_attention, head_dim=size) for size in head_dims],
+        "shared_key_attention": [
+            partial(check.shared_key_attention, sizes=sizes, causal=sizes[0] > 64) for sizes in key_parts
+        ],
         "rotate_qk": [check.rotate_qk],
         "rope_cache": [check.rope_cache],
         "paged_attention": [partial(check.paged_attention, head_dim=size) for size in head_dims],
-        "mla_rope_cache": [check.mla_rope_cache],
+        "mla_rope_cache": [check.mla_rope_cache, partial(check.mla_rope_cache, absorbing=False)],
         "mla_attention": [partial(check.mla_attention, ((200, 1), (9, 0), (60, 7)), n) for n in latent_heads],
         "moe_route": [check.moe_route, partial(check.moe_route, 17, 64, Routing(6), biased=False)],
         "moe_experts": [
             *(partial(check.moe_experts, tokens, hidden=200, inner=104) for tokens in (1, 17, 97, 401)),
             *(partial(check.quantized_experts, tokens, 3, 2, 136, 40) for tokens in (1, 17, 33, 150)),
         ],
+        "sample": [partial(check.sample, 12, 2501)],
     }
 
 
 def vet(gpu: str, *, again: bool = False) -> Verdicts:
     """Decides which kernels `gpu` may run. Verdicts are kept beside the build; `again` renews them."""
     kernels = native.library()
-    with _checking, paddle.device.device_guard(gpu):
+    with _checking, devices.using(gpu):
         properties = paddle.device.cuda.get_device_properties(gpu)
         if kernels is None or not kernels.has_cuda or properties.major < native.OLDEST_GPU // 10:
             return {}

@@ -9,9 +9,11 @@ from fastdeploy.model_executor.layers.attention.attention import Attention
 from paddle import Tensor, nn
 
 from fastdeploy_vl.core.arrays import to_tensor
-from fastdeploy_vl.layers.attention import LATENT_EPSILON, StepContext
+from fastdeploy_vl.layers.attention import StepContext, cache_block_shapes
+from fastdeploy_vl.layers.expansion import Expansion, plan_expansion
 from fastdeploy_vl.layers.kit import LatentHeads, Projections
-from fastdeploy_vl.models.decoder_config import Rope
+from fastdeploy_vl.layers.latent import LATENT_EPSILON
+from fastdeploy_vl.models.decoder_config import DecoderConfig
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 from fastdeploy_vl.plugin.overrides import overridden
 from fastdeploy_vl.plugin.sources import Source
@@ -26,12 +28,13 @@ class PluginStep:
 class StepBuffers:
     """Describes all slots in arrays of fixed size and place, so that a captured graph fits any batch."""
 
-    def __init__(self, rope: Rope, slots: int, context: int, caches_per_layer: int) -> None:
-        self._table = to_tensor(rope.cos_sin(np.arange(context)[None]), paddle.get_device())
+    def __init__(self, config: DecoderConfig, slots: int, context: int) -> None:
+        self._table = to_tensor(config.rope.cos_sin(np.arange(context)[None]), paddle.get_device())
         self._cos_sin = self._graph_cos_sin = paddle.zeros([slots, self._table.shape[1]], "float32")
         shapes = [slots + 1], [slots], [slots], [slots], [slots, context // BLOCK_SIZE]
         self._step = Step(*(paddle.zeros(shape, "int32") for shape in shapes))
-        self._caches_per_layer = caches_per_layer
+        self._shape = config.attention
+        self._expansion: Expansion | None = None
 
     def update(self, forward_meta: Any) -> None:
         """Outside the graph: FastDeploy cuts its arrays to the running requests, and the rest goes stale.
@@ -53,13 +56,15 @@ class StepBuffers:
         self._cos_sin = paddle.gather(self._table, positions.clip(0, self._table.shape[0] - 1))
         if forward_meta.step_use_cudagraph:
             self._graph_cos_sin[:tokens] = self._cos_sin
-            self._cos_sin = self._graph_cos_sin
+            self._cos_sin, self._expansion = self._graph_cos_sin, None
+        else:
+            self._expansion = plan_expansion(self._shape, self._step, self._cos_sin)
 
     def context(self, forward_meta: Any, tokens: int) -> StepContext:
         """Inside the graph, where it only names the buffers."""
-        caches, each = forward_meta.caches, self._caches_per_layer
+        caches, each = forward_meta.caches, len(cache_block_shapes(self._shape))
         by_layer = [caches[first : first + each] for first in range(0, len(caches), each)]
-        return StepContext(self._step, self._cos_sin[:tokens], by_layer)
+        return StepContext(self._step, self._cos_sin[:tokens], by_layer, self._expansion)
 
 
 class OnOwnStep(nn.Layer):

@@ -9,6 +9,7 @@ from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 from fastdeploy_vl.models.decoder_config import DecoderConfig
 from fastdeploy_vl.models.flat_config import QUERY_RATIOS
+from fastdeploy_vl.ops import limits
 
 # What FastDeploy's kernels are compiled for.
 _HEAD_SIZES = (64, 128)
@@ -116,27 +117,23 @@ def _choose(config: DecoderConfig, deployment: Deployment, working: Container[st
 
 
 def declined_ops(config: DecoderConfig) -> set[str]:
-    """Of the ops that `choose` asks about, those whose CUDA kernels do not take this model's sizes.
-
-    fdvl_ops.h lists the sizes, and tests/cuda/test_declined_ops.py holds this to the kernels.
-    """
+    """Of the ops that `choose` asks about, those whose CUDA kernels do not take this model's sizes."""
     shape = config.attention
     if isinstance(shape, LatentHeads):
-        query_rank = shape.query_rank or 0
         takes = {
-            "add_norm": query_rank % 8 == 0 and query_rank <= 8192,
+            "add_norm": limits.norm(shape.query_rank or 0),
             "mla_rope_cache": all(size % 2 == 0 for size in (shape.rank, shape.nope_dim, shape.rope_dim)),
-            "mla_attention": shape.rank == 512 and shape.rope_dim == 64,
+            "mla_attention": limits.latent(shape.rank, shape.rope_dim),
         }
     else:
         takes = {
-            "rope_cache": shape.head_dim % 4 == 0,
-            "paged_attention": shape.head_dim % 8 == 0 and shape.head_dim <= 128,
+            "rope_cache": limits.rotation(shape.head_dim),
+            "paged_attention": limits.head(shape.head_dim),
         }
     if config.mixture:
         experts = config.mixture.experts
-        takes["moe_route"] = experts.count <= 256
-        takes["moe_experts"] = experts.count <= 256 and experts.inner % 8 == 0 and config.hidden % 8 == 0
+        takes["moe_route"] = limits.experts(experts.count)
+        takes["moe_experts"] = limits.experts(experts.count) and limits.widths(experts.inner, config.hidden)
     return {op for op, taken in takes.items() if not taken}
 
 

@@ -63,12 +63,10 @@ class StepImages:
         return paddle.gather(starts, slots) + rows, paddle.concat([features for *_, features in parts])
 
     def _groups(self, chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
-        """An encoder takes one scaling of pixels at a time, and a request may bring its own."""
         group: list[Chunk] = []
         for chunk in chunks:
             images = [image for member in (*group, chunk) for image in member.images]
-            scalings = {image.inputs["scaling"].tobytes() for image in images if image.inputs}
-            if group and (len(scalings) > 1 or sum(len(image.rows) for image in images) > self._rows_at_once):
+            if group and sum(len(image.rows) for image in images) > self._rows_at_once:
                 yield group
                 group = []
             group.append(chunk)

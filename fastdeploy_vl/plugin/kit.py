@@ -18,8 +18,9 @@ from fastdeploy.model_executor.layers.quantization import weight_only
 from paddle import nn
 
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.layers.attention import LatentAttention, PagedAttention
+from fastdeploy_vl.layers.attention import PagedAttention
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
+from fastdeploy_vl.layers.latent import LatentAttention
 from fastdeploy_vl.layers.moe import RoutedExperts, Router
 from fastdeploy_vl.plugin.attention import AppendAttention, NativeLatentAttention, OnOwnStep
 from fastdeploy_vl.plugin.choice import QUANTIZED_MULTIPLE

@@ -9,7 +9,6 @@ from fastdeploy.model_executor.models.model_base import ModelCategory, ModelForC
 from paddle import Tensor, nn
 
 from fastdeploy_vl.core.errors import FastDeployVLError
-from fastdeploy_vl.layers.attention import cache_block_shapes
 from fastdeploy_vl.layers.dense import Embedding
 from fastdeploy_vl.layers.loading import check_shapes, expected_shapes, load_weights
 from fastdeploy_vl.models.decoder import Decoder, MixtureOfExperts
@@ -34,8 +33,7 @@ class Trunk(nn.Layer):
         )
         self.decoder = Decoder(kit, config)
         sizes = fd_config.scheduler_config.max_num_seqs, fd_config.model_config.max_model_len
-        caches = len(cache_block_shapes(config.attention))
-        self.step_buffers = StepBuffers(config.rope, *sizes, caches) if setup.choice.own_attention else None
+        self.step_buffers = StepBuffers(config, *sizes) if setup.choice.own_attention else None
 
     def forward(self, ids_remove_padding: Tensor, forward_meta: Any, images: ImageRows | None) -> Tensor:
         x = self.embed(ids_remove_padding.astype("int32").clip(min=0))  # padding may be -1

@@ -19,7 +19,15 @@ from fastdeploy_vl.ops.selfcheck import SelfCheck
 GPU = "emulator"
 OPS = set(trust.cases(SelfCheck()))
 PLATFORM = Path(__file__).parent / "emulator"
-_SUBSTITUTABLE = ("linear", "norm", "varlen_attention")  # as in substitutes.cc
+_SUBSTITUTABLE = (
+    "embed",
+    "linear",
+    "mla_attention",
+    "norm",
+    "sample",
+    "shared_key_attention",
+    "varlen_attention",
+)  # as in substitutes.cc
 _WRITTEN_ARGUMENTS = {"rotate_qk": {0}, "rope_cache": {2, 3}, "mla_rope_cache": {5}}
 _LARGEST_GUARDED = 1 << 30  # elements; a larger tensor is a mapping that must stay untouched
 
@@ -34,7 +42,10 @@ def compiler():
 class Controls(ctypes.Structure):
     """`EmulatorControls` of device.h."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in ("enabled", "descending", "launches", "refused_launch")]
+    _fields_ = [
+        (name, ctypes.c_int64)
+        for name in ("enabled", "descending", "launches", "refused_launch", "device", "replays", "widest")
+    ]
 
 
 class Emulator:
@@ -53,7 +64,7 @@ class Emulator:
         """Every tensor is on a GPU that trusts all its kernels."""
         self.library.trusted, self.library.declined = {GPU: set(OPS)}, set()
         self.ran.clear()
-        self.controls.launches = 0
+        self.controls.launches = self.controls.replays = self.controls.widest = 0
         native._announce_reference.cache_clear()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(native, "gpu_of", lambda tensor: GPU)
@@ -62,7 +73,9 @@ class Emulator:
             try:
                 yield self
             finally:
-                self.controls.enabled = self.controls.descending = self.controls.refused_launch = 0
+                self.controls.enabled = self.controls.descending = self.controls.refused_launch = (
+                    self.controls.device
+                ) = 0
 
     @contextlib.contextmanager
     def mutated(self, kernel, edited, old, new, folder):
@@ -84,7 +97,10 @@ class Emulator:
 
     def _guarded_call(self, name, *arguments):
         """Runs the op on guarded copies of its inputs, of which it may change only those it owns."""
-        copies, launches = list(map(self._guarded, arguments)), self.controls.launches
+        copies = (
+            arguments if native.RECORDING.get() else list(map(self._guarded, arguments))
+        )  # a graph keeps addresses
+        launches = self.controls.launches
         outputs = self._call(name, *copies)
         self.ran[name] += self.controls.launches > launches
         for index, (original, copy) in enumerate(zip(arguments, copies, strict=True)):

@@ -40,7 +40,7 @@ def test_latent_attention(gpu, query_rank, rank, nope_dim, rope_dim):
     step, tokens = check._step(ONE_TOKEN)
     rows = (check._tensor(tokens, width) for width in (nope_dim + rope_dim, rank, rank + rope_dim))
     cache = to_tensor(check._cache(step, 1, rank + rope_dim, None, filled=False))
-    rope.mla_rope_cache(*rows, check._floats(rank), check._cos_sin(tokens, rope_dim), cache, step, 1e-6)
+    rope.mla_rope_cache(*rows, check._floats(rank), check._cos_sin(tokens, rope_dim), cache, step, 1, 1e-6)
     shape = LatentHeads(1, query_rank, rank, nope_dim, rope_dim, 8)
     assert_foreseen(gpu, {"add_norm", "mla_rope_cache", "mla_attention"}, attention=shape)
 

@@ -3,25 +3,28 @@
 Paddle's matmul, tile and scatter take bfloat16 only on a GPU, so they have stand-ins.
 """
 
+import contextlib
 import dataclasses
 
 import numpy as np
 import paddle
 import pytest
 
-from fastdeploy_vl import Predictor
+from fastdeploy_vl import Predictor, SamplingParams
+from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.core.dtypes import BFLOAT16
+from fastdeploy_vl.engine import buffers
+from fastdeploy_vl.engine.replays import Replays
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.ops import dense, moe
 from tests.support import cases_of, checkpoint_of, greedy
 
-SHARED_OPS = {"add_norm", "varlen_attention", "moe_route", "moe_experts"}
+SHARED_OPS = {"embed", "linear", "sample", "add_norm", "varlen_attention", "moe_route", "moe_experts"}
 OPTIONS = {"max_model_len": 512, "max_num_seqs": 2}
 
 
 class GpuPlacement(Placement):
-    def weight_dtype(self, names):
-        return self.activations
+    on_gpu = True
 
 
 def like_cublas(linear):
@@ -44,7 +47,8 @@ def scatter_any_type(x, rows, updates):
     paddle.index_put_(x, (rows,), updates)
 
 
-def chat_in_bfloat16(emulator, fixture, cases, **options):
+@contextlib.contextmanager
+def in_bfloat16(emulator, fixture, **options):
     with emulator.as_gpu(), pytest.MonkeyPatch.context() as patch:
         placement = GpuPlacement("cpu", BFLOAT16, BFLOAT16)
         patch.setattr(
@@ -54,8 +58,14 @@ def chat_in_bfloat16(emulator, fixture, cases, **options):
         patch.setattr(dense, "linear_reference", like_cublas(dense.linear_reference))
         patch.setattr(paddle.Tensor, "tile", tile_any_type)
         patch.setattr(paddle, "scatter_", scatter_any_type)
-        with Predictor(checkpoint_of(fixture), max_num_batched_tokens=150, **OPTIONS, **options) as predictor:
-            return predictor.chat_batch([case["messages"] for case in cases], list(map(greedy, cases)))
+        patch.setattr(buffers, "to_tensor", lambda array, _device: to_tensor(array.copy()))  # as on a GPU
+        with Predictor(checkpoint_of(fixture), max_num_batched_tokens=150, **OPTIONS | options) as predictor:
+            yield predictor
+
+
+def chat_in_bfloat16(emulator, fixture, cases, **options):
+    with in_bfloat16(emulator, fixture, **options) as predictor:
+        return predictor.chat_batch([case["messages"] for case in cases], list(map(greedy, cases)))
 
 
 def assert_float32_agrees(fixture, cases, replies, **options):
@@ -72,7 +82,7 @@ def assert_float32_agrees(fixture, cases, replies, **options):
     ("fixture", "attention_ops"),
     [
         ("deepseek-vl2-mha", {"rope_cache", "paged_attention"}),
-        ("deepseek-vl2-mla", {"mla_rope_cache", "mla_attention"}),
+        ("deepseek-vl2-mla", {"mla_rope_cache", "mla_attention", "shared_key_attention"}),
     ],
 )
 def test_bfloat16_agrees_with_float32(emulator, caplog, fixture, attention_ops):
@@ -80,6 +90,7 @@ def test_bfloat16_agrees_with_float32(emulator, caplog, fixture, attention_ops):
     cases = [cases_of(fixture)[name] for name in ("text", "tiny")]
     replies = chat_in_bfloat16(emulator, fixture, cases)
     assert set(+emulator.ran) == SHARED_OPS | attention_ops
+    assert emulator.controls.replays >= 14
     assert not caplog.messages
     assert_float32_agrees(fixture, cases, replies)
 
@@ -91,10 +102,10 @@ def test_quantized_bfloat16_agrees_with_float32(emulator, caplog, monkeypatch):
     """
     fixture, route, routes = "deepseek-vl2-mla", moe.route, []
     cases = [cases_of(fixture)["text"]]
+    monkeypatch.setattr(Replays, "start", lambda *_, masked: None)
     monkeypatch.setattr(moe, "route", lambda *arguments: routes.append(route(*arguments)) or routes[-1])
     replies = chat_in_bfloat16(emulator, fixture, cases, quantization="wint4")
     assert set(+emulator.ran) == SHARED_OPS - {"varlen_attention"} | {
-        "linear",
         "mla_rope_cache",
         "mla_attention",
     }
@@ -104,3 +115,29 @@ def test_quantized_bfloat16_agrees_with_float32(emulator, caplog, monkeypatch):
     whole = (tuple(map(paddle.concat, zip(*routes[layer::layers], strict=True))) for layer in range(layers))
     monkeypatch.setattr(moe, "route", lambda *_: next(whole))
     assert_float32_agrees(fixture, cases, replies, quantization="wint4")
+
+
+@pytest.mark.parametrize("fixture", ["deepseek-vl2-mha", "deepseek-vl2-mla"])
+def test_graphs_give_the_replies_of_plain_steps(emulator, caplog, monkeypatch, fixture):
+    """Three requests are padded to four. They end one by one, and one crosses into a new block."""
+    kinds = [
+        {"max_tokens": 5, "repetition_penalty": 1.5, "logprobs": 2},
+        {"max_tokens": 9, "response_format": {"type": "json_object"}},
+        {"max_tokens": 14, "seed": 1, "top_p": 0.9, "logprobs": 0},
+        {"max_tokens": 20, "ignore_eos": True},
+    ]
+
+    def replies():
+        with in_bfloat16(emulator, fixture, max_num_seqs=4) as predictor:
+            prompts = [list(range(20, 20 + count)) for count in (5, 3, 9, 55)]
+            jobs = [
+                predictor._start(predictor.engine.prepare_formatted(prompt, (), None), SamplingParams(**kind))
+                for prompt, kind in zip(prompts, kinds, strict=True)
+            ]
+            return [(reply.token_ids, reply.logprobs) for reply in (job.wait() for job in jobs)]
+
+    graphed, replays = replies(), emulator.controls.replays
+    assert replays >= 12
+    assert not caplog.messages
+    monkeypatch.setattr(Replays, "start", lambda *_, masked: None)
+    assert replies() == graphed

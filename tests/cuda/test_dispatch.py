@@ -1,5 +1,6 @@
 """What happens when a kernel does not take a call, or cannot be launched."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,12 @@ from fastdeploy_vl.ops.selfcheck import SelfCheck
 from tests.cuda.emulation import OPS
 
 UNSUPPORTED = [
-    *((op, FLOAT32, {}) for op in sorted(OPS - {"linear", "moe_route", "moe_experts"})),
+    *((op, FLOAT32, {}) for op in sorted(OPS - {"embed", "linear", "moe_route", "moe_experts", "sample"})),
+    ("embed", FLOAT32, {"dtype": FLOAT32}),
+    ("embed", BFLOAT16, {"width": 97}),
+    ("shared_key_attention", BFLOAT16, {"sizes": (128, 72, 64)}),
+    ("shared_key_attention", BFLOAT16, {"sizes": (64, 64, 136)}),
+    ("shared_key_attention", BFLOAT16, {"sizes": (20, 12, 16)}),
     ("add_norm", BFLOAT16, {"width": 97}),
     ("add_norm", BFLOAT16, {"width": 8200}),
     ("varlen_attention", BFLOAT16, {"head_dim": 20}),
@@ -59,14 +65,14 @@ def test_the_experts_reference_takes_over(gpu, caplog, monkeypatch, options):
     [
         (FLOAT32, MatrixLayout(32, 8, WORD, bits=4), 1),
         (BFLOAT16, MatrixLayout(36, 8, WORD, bits=4), 1),
-        (BFLOAT16, MatrixLayout(32, 8, WORD, groups=2, bits=8), 1),
-        (BFLOAT16, MatrixLayout(32, 8, BFLOAT16), 0),  # cuBLAS is meant to have it
+        (BFLOAT16, MatrixLayout(36, 8, BFLOAT16), 0),  # cuBLAS is meant to have these
+        (BFLOAT16, MatrixLayout(32, 8, BFLOAT16), 0),
     ],
     ids=str,
 )
 def test_the_linear_reference_takes_over(gpu, caplog, monkeypatch, dtype, layout, warnings):
     monkeypatch.setattr(dense, "linear_reference", lambda *_: "the reference")
-    x = to_tensor(np.zeros((3, layout.groups * layout.in_features), dtype))
+    x = to_tensor(np.zeros((3 if layout.in_features == 36 else 65, layout.in_features), dtype))
     weight = Matrix(to_tensor(np.zeros(layout.shape, layout.dtype)), layout)
     assert [dense.linear(x, weight) for _ in range(2)] == ["the reference"] * 2
     assert gpu.controls.launches == 0
@@ -90,3 +96,10 @@ def test_every_failed_launch_is_an_error(gpu, op):
             gpu.controls.launches, gpu.controls.refused_launch = 0, launch + 1
             with pytest.raises(OSError, match="a CUDA launch failed: refused on request"):
                 case()
+
+
+def test_a_new_thread_launches_on_the_tensors_device(gpu):
+    gpu.controls.device, check = 1, SelfCheck(dtype=BFLOAT16)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(check.add_norm).result() <= check.tolerance
+    assert gpu.ran == {"add_norm": 1}

@@ -5,13 +5,14 @@ import pytest
 
 from fastdeploy_vl.core.arrays import to_array, to_tensor
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16
-from fastdeploy_vl.core.quantization import WORD, dequantize, quantize
+from fastdeploy_vl.core.quantization import WORD, quantize
 from fastdeploy_vl.ops import dense, moe, native, rope
 from fastdeploy_vl.ops.dense import Activation
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.selfcheck import TOLERANCE, SelfCheck
 from fastdeploy_vl.ops.step import Step
+from tests.support import dequantize
 
 STEPS = {
     "first token": [(0, 1)],
@@ -19,6 +20,7 @@ STEPS = {
     "prefill over a cache": [(1, 17), (64, 33), (190, 2), (127, 131)],
     "decode": [(1, 1), (63, 1), (64, 1), (127, 1), (128, 1), (700, 1)],
     "long decode": [(4095, 1)],
+    "long decode beside a prompt": [(2200, 1), (0, 20)],
     "idle slots": [(9, 0), (30, 1), (0, 0), (0, 0), (5, 20), (70, 0)],
     "many slots": [(index, index % 3) for index in range(70)],
 }
@@ -45,10 +47,11 @@ def agrees(request, gpu, monkeypatch):
         for gpu.controls.descending in (False, True):
             check = SelfCheck(dtype=request.param)
             deviation = getattr(check, op)(*arguments, **options)
-            assert deviation <= (TOLERANCE if op == "moe_route" else check.tolerance)
+            assert deviation <= (TOLERANCE if op in ("moe_route", "sample") else check.tolerance)
         assert gpu.ran == {op: 2}
         assert len(set(outputs)) == 1
 
+    agrees.dtype = request.param
     yield agrees
     monkeypatch.undo()
 
@@ -188,3 +191,55 @@ def test_quantized_weights_are_rounded_once(gpu, bits, dtype):
 )
 def test_quantized_experts(agrees, bits, sizes):
     agrees("moe_experts", *sizes, bits=bits)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 8), (17, 1280), (3, 2056)])
+def test_embed(agrees, rows, width):
+    agrees("embed", rows, width)
+
+
+@pytest.mark.parametrize("float_out", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "groups", "gated", "activation", "extras"),
+    [
+        (1, 8, 1, 1, False, Activation.IDENTITY, True),
+        (1, 1280, 64, 1, False, Activation.IDENTITY, False),  # a router
+        (16, 264, 72, 1, True, Activation.SILU, True),
+        (3, 776, 67, 1, True, Activation.GELU, True),  # split unevenly, with neither half aligned
+        (17, 200, 136, 1, False, Activation.GELU_TANH, True),
+        (64, 552, 13, 1, True, Activation.SILU, False),
+        (2, 512, 128, 3, False, Activation.IDENTITY, False),  # MLA's heads
+        (33, 192, 72, 2, False, Activation.SILU, True),
+    ],
+)
+def test_plain_linear(agrees, float_out, rows, inputs, outputs, groups, gated, activation, extras):
+    layout = MatrixLayout(inputs, outputs, agrees.dtype, groups, gated)
+    agrees("linear", rows, layout, activation, extras=extras, float_out=float_out)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_float32_results_are_not_rounded(gpu, bits):
+    layout = MatrixLayout(264, 72, WORD if bits else BFLOAT16, bits=bits)
+    deviation = SelfCheck(dtype=BFLOAT16).linear(131, layout, float_out=True)
+    assert deviation <= (6e-3 if bits else TOLERANCE)
+    assert gpu.ran == {"linear": 1}
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    "sizes", [(128, 64, 128), (64, 128, 64), (64, 32, 64), (8, 8, 8), (24, 16, 72)], ids=str
+)
+@pytest.mark.parametrize("lengths", [[(0, 1)], [(0, 17), (9, 0), (0, 0), (100, 131), (31, 2)]], ids=len)
+def test_shared_key_attention(agrees, lengths, sizes, causal):
+    agrees("shared_key_attention", lengths, sizes, causal=causal)
+
+
+def test_latent_queries_for_expanded_keys(agrees):
+    agrees("mla_rope_cache", heads=3, absorbing=False)
+
+
+@pytest.mark.parametrize(("op", "sizes"), [("mla_attention", [16]), ("paged_attention", [12, 2, 128])])
+def test_one_sequence_fills_an_h100(gpu, op, sizes):
+    check = SelfCheck(dtype=BFLOAT16)
+    assert getattr(check, op)([(4095, 1)], *sizes) <= check.tolerance
+    assert gpu.controls.widest >= 128

@@ -3,11 +3,24 @@
 import pytest
 
 from fastdeploy_vl.core.dtypes import BFLOAT16
+from fastdeploy_vl.ops.matrix import MatrixLayout
 from fastdeploy_vl.ops.selfcheck import SelfCheck
 
 NORM = "add_norm", "norm", "norm.cu"
 FLASH = "varlen_attention", "varlen_attention", "flash.cuh"
 GEMM = "quantized_linear", "linear", "grouped_gemm.cuh"
+PLAIN = "plain_linear", "linear", "gemm_weights.cuh"
+GROUPS = "plain_linear", "linear", "grouped_gemm.cuh"
+EMBED = "embed", "embed", "embed.cu"
+SAMPLE = "sample", "sample", "sample.cu"
+SHARED = "shared_key_attention", "shared_key_attention", "shared_key_attention.cu"
+MERGE = "mla_attention", "mla_attention", "paged.cuh"
+ARGUMENTS = {
+    "plain_linear": ("linear", 3, MatrixLayout(72, 67, BFLOAT16, groups=2)),
+    "sample": ("sample", 14, 1100),
+    "shared_key_attention": ("shared_key_attention", [(70, 31)]),
+    "mla_attention": ("mla_attention", [(300, 1)], 2),
+}
 WRONG = "a wrong result"
 BEFORE_VALUES = "wait_for_copies<0>();\n    sync_block();\n    if"
 MUTANTS = {
@@ -28,13 +41,29 @@ MUTANTS = {
     "past shared memory": (*NORM, "scratch + kWarps", "scratch + kWarps + 1", "out of bounds"),
     "misaligned read": (*NORM, "args.weight + column + i", "args.weight + 1", "misaligned"),
     "sums written over live stages": (*GEMM, "sync_block();  // every copy", "//", WRONG),
+    "weights past a ragged row": (*PLAIN, "depth < rows_ && i < columns_", "depth < rows_", "out of bounds"),
+    "rows of another group": (*GROUPS, "groups + tile.expert", "groups", WRONG),
+    "embedding past the row": (*EMBED, "column >= args.width", "column > args.width", "out of bounds"),
+    "results overwritten while read": (*SAMPLE, "sync_block();  // the last", "//", "same barrier"),
+    "adjusted before the copy": (*SAMPLE, "sync_block();  // any thread", "//", WRONG),
+    "read before the adjustment": (*SAMPLE, "sync_block();  // and now", "//", WRONG),
+    "mask of another row": (*SAMPLE, "masks + int64_t{blockIdx.x} *", "masks + 0 *", WRONG),
+    "horizon one too near": (*SHARED, "first_row + 1 : keys", "first_row : keys", WRONG),
+    "shared keys from the row's start": (
+        *SHARED,
+        "row_end - args.shared_dim",
+        "row_end - args.shared_width",
+        WRONG,
+    ),
+    "spans merged before they are summed": (*MERGE, "    sync_block();", "", WRONG),
 }
 
 
 def outcome(op):
     check = SelfCheck(dtype=BFLOAT16)
     try:
-        return "right" if getattr(check, op)() <= check.tolerance else WRONG
+        name, *arguments = ARGUMENTS.get(op, [op])
+        return "right" if getattr(check, name)(*arguments) <= check.tolerance else WRONG
     except OSError as error:
         return str(error)
 

@@ -2,15 +2,19 @@
 
 import ctypes
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from fastdeploy_vl import Predictor, SamplingParams
+from fastdeploy_vl import FastDeployVLError, Predictor, SamplingParams
 from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.engine.encoder_stage import EncoderStage
+from fastdeploy_vl.engine.loop import Loop
 from fastdeploy_vl.engine.runner import Runner
+from fastdeploy_vl.inputs import images, pending
 from fastdeploy_vl.models.dots_ocr.model import DotsOcrEncoder
 from fastdeploy_vl.ops import attention, native
 from tests.server.serving import PATIENCE, Gate
@@ -79,7 +83,7 @@ def test_the_tower_s_kernels_stand_still_during_a_step(predictor, tower, monkeyp
     gate.wait_until_reached()
     ended = threading.Event()
     with Gate() as step:
-        monkeypatch.setattr(Runner, "run", step.before(Runner.run))
+        monkeypatch.setattr(Runner, "start", step.before(Runner.start))
         text = predictor.stream(ask("Hi"), SHORT)
         step.wait_until_reached()
         call = native.call
@@ -113,3 +117,71 @@ def test_a_kernel_can_be_paused_and_abandoned_in_its_middle(threads, then):
         finally:
             signal.value = then
         assert np.allclose(running.result(PATIENCE)[-1], 1) != bool(then)
+
+
+def test_a_prompt_s_step_is_followed_by_as_long_a_turn(predictor, tower, monkeypatch):
+    gate, turns, patience, start = tower(), [], Loop._patience, Runner.start
+    page = predictor.stream(PAGE, SHORT)
+    gate.wait_until_reached()
+    monkeypatch.setattr(Loop, "_patience", lambda *a, **k: turns.append(patience(*a, **k)) or turns[-1])
+    monkeypatch.setattr(Runner, "start", lambda *given: (time.sleep(0.2), start(*given)))
+    for _ in range(2):
+        predictor.chat(ask("Hi"), SamplingParams(max_tokens=1))
+    assert max(turns) >= 0.2
+    page.close()
+
+
+def test_a_cancelled_request_s_other_images_are_not_decoded(predictor, monkeypatch):
+    monkeypatch.setattr(pending, "READY_PIXELS", 0)
+    monkeypatch.setattr(pending.PendingImage, "check", lambda *_: None)
+    decoded, decode = [], images.ImageFile.decode
+    with Gate() as gate:
+        monkeypatch.setattr(images.ImageFile, "decode", gate.before(lambda f: decoded.append(f) or decode(f)))
+        stream = predictor.stream(ask("?", *(Image.new("L", (56, 56), n) for n in range(9))), SHORT)
+        gate.wait_until_reached()
+        stream.close()
+    predictor.chat(PAGE, SHORT)
+    assert len(decoded) == 2
+
+
+def test_equal_images_are_checked_once(predictor, monkeypatch):
+    decoded, decode = [], images.ImageFile.decode
+    monkeypatch.setattr(images.ImageFile, "decode", lambda file: decoded.append(file) or decode(file))
+    predictor.chat(ask("?", *[IMAGES / "tiny.png"] * 4), SHORT)
+    assert len(decoded) == 1
+
+
+def test_one_spoilt_request_does_not_fail_a_shared_pass(monkeypatch):
+    initialize, encode, passes = EncoderStage.__init__, DotsOcrEncoder.encode, []
+
+    def sharing(stage, *arguments):
+        initialize(stage, *arguments)
+        stage._shares_passes = True
+
+    def failing_on_black(encoder, inputs, split):
+        passes.append(len(inputs))
+        assert all(image["patches"].numpy().any() for image in inputs), "black"
+        return encode(encoder, inputs, split)
+
+    chats = [ask("?", Image.new("L", (56, 56), shade)) for shade in (9, 0, 200, 200)]
+    overrides = [None, None, None, {"image_std": [1, 1, 1]}]
+    with Predictor(checkpoint_of("dots-ocr"), device="cpu", dtype="float32") as predictor:
+        expected = [
+            predictor.chat(chats[n], SHORT, mm_processor_kwargs=overrides[n]).logprobs for n in (0, 2, 3)
+        ]
+    monkeypatch.setattr(EncoderStage, "__init__", sharing)
+    monkeypatch.setattr(DotsOcrEncoder, "encode", failing_on_black)
+    with Predictor(checkpoint_of("dots-ocr"), device="cpu", dtype="float32") as predictor:
+        with Gate() as gate:
+            monkeypatch.setattr(Runner, "start", gate.before(Runner.start))
+            busy = predictor.stream(ask("Hi"), SHORT)
+            gate.wait_until_reached()
+            streams = [
+                predictor.stream(c, SHORT, mm_processor_kwargs=o)
+                for c, o in zip(chats, overrides, strict=True)
+            ]
+        with pytest.raises(FastDeployVLError, match="black"):
+            streams.pop(1).wait()
+        assert [stream.wait().logprobs for stream in streams] == expected
+        busy.close()
+    assert passes == [3, 1, 1, 1, 1]

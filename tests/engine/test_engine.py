@@ -164,7 +164,7 @@ def test_threads_get_the_seeded_replies_that_they_would_get_alone(predictor, mon
 
     alone = list(map(reply, range(8)))
     assert len(set(map(tuple, alone))) == 8
-    step = Gate(monkeypatch, Runner, "run")
+    step = Gate(monkeypatch, Runner, "start")
     queued, receive = threading.Barrier(8, step.opened.set), Job.receive
 
     def receive_once_all_are_queued(request):
@@ -187,7 +187,7 @@ def spoil_image(_encoder, features, order):
 )
 def test_a_failure_spares_the_other_requests(predictor, monkeypatch, arrange, message):
     expected = predictor.chat(ask("Hi"), SHORT).token_ids
-    step = Gate(monkeypatch, Runner, "run")
+    step = Gate(monkeypatch, Runner, "start")
     monkeypatch.setattr(DeepseekVl2Encoder, "arrange" if arrange else "embed_tiles", arrange or broken)
     before, doomed, after = [predictor.stream(chat, SHORT) for chat in (ask("Hi"), PICTURE, ask("Hi"))]
     step.opened.set()
@@ -200,7 +200,7 @@ def test_a_failure_spares_the_other_requests(predictor, monkeypatch, arrange, me
 
 def test_a_failed_step_leaves_nothing_in_the_prefix_cache(predictor, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "run", broken)
+        patch.setattr(Runner, "start", broken)
         with pytest.raises(FastDeployVLError, match="out of order"):
             predictor.chat(PICTURE, SHORT)
     assert predictor.chat(PICTURE, SHORT).num_cached_tokens == 0

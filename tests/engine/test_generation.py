@@ -3,7 +3,7 @@
 import pytest
 
 from fastdeploy_vl import Predictor, SamplingParams
-from fastdeploy_vl.engine.runner import Runner
+from fastdeploy_vl.engine.replays import Replays
 from fastdeploy_vl.ops import sampling
 from tests.support import ask, checkpoint_of
 
@@ -50,7 +50,7 @@ def test_penalties_follow_their_definitions(predictor, repetition, frequency, pr
     }
     logits = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Runner, "_replay", lambda *_: ())
+        patch.setattr(Replays, "start", lambda *_, masked: None)
         sample = sampling.sample
         patch.setattr(
             sampling, "sample", lambda rows, *rest: logits.append(rows.numpy()[0]) or sample(rows, *rest)

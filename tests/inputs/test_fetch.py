@@ -167,7 +167,10 @@ def test_bad_locations(location, cause, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "variables",
-    [{"all_proxy": "socks5://127.0.0.1:1"}, {"no_proxy": "::1/128,[::1],127.0.0.1", "http_proxy": "127.0.0.1:1"}],
+    [
+        {"all_proxy": "socks5://127.0.0.1:1"},
+        {"no_proxy": "::1/128,[::1],127.0.0.1", "http_proxy": "127.0.0.1:1"},
+    ],
 )
 def test_common_proxy_variables_do_no_harm(site, monkeypatch, variables):
     for name, value in variables.items():

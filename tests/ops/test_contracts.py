@@ -8,12 +8,13 @@ import pytest
 
 from fastdeploy_vl.core.arrays import to_array, to_tensor
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from fastdeploy_vl.core.quantization import WORD, dequantize, quantize
+from fastdeploy_vl.core.quantization import WORD, quantize
 from fastdeploy_vl.ops import attention, dense, moe, native, rope
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.recording import NotReplayable, Recording
 from fastdeploy_vl.ops.selfcheck import deviation
 from fastdeploy_vl.ops.step import Step
+from tests.support import dequantize
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -187,3 +188,13 @@ def test_the_binding_refuses_what_does_not_fit(x, bias, complaint):
 @pytest.mark.parametrize(("wrong", "least"), [(1.001, 4e-4), (np.nan, np.inf), (np.inf, 1e30)])
 def test_the_self_check_notices_one_wrong_value(wrong, least):
     assert deviation(paddle.to_tensor([2.0, wrong]), paddle.to_tensor([2.0, 1.0])) >= least
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_reference_expands_quantized_weights_where_they_lie(monkeypatch, bits):
+    words = np.stack([quantize(noise(13, 72) + shift, bits) for shift in (0, 3)])
+    matrix = Matrix(to_tensor(words), MatrixLayout(72, 13, WORD, groups=2, bits=bits))
+    with monkeypatch.context() as patch:
+        patch.setattr(paddle.Tensor, "numpy", lambda _: pytest.fail("read by the host"))
+        expanded = matrix.group(1, paddle.float32)
+    np.testing.assert_array_equal(expanded.numpy(), dequantize(words[1], 72, bits))

@@ -110,6 +110,10 @@ def test_latent_ops(check, op, lengths, shape):
     assert getattr(check, op)(lengths, *shape) < TOLERANCE
 
 
+def test_latent_queries_for_expanded_keys(check):
+    assert check.mla_rope_cache(absorbing=False) < TOLERANCE
+
+
 @pytest.mark.parametrize("tokens", [1, 17, 97])
 @pytest.mark.parametrize(
     ("experts", "routing", "biased"),

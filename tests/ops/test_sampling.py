@@ -10,17 +10,21 @@ from fastdeploy_vl.ops.sampling import RowSettings
 LOGITS = np.log(np.float32([0.1, 0.4, 0.2, 0.3]))
 
 
-@pytest.fixture(params=[sampling.sample, sampling.sample_reference])
-def sample(request, kernels):
+def sampler(op):
     def run(logits, rows, adjustments=(), allowed=None):
         masks = np.zeros((len(rows), -(-len(logits) // 32)), np.int32)
         masks[:, 0] = sum(1 << token for token in allowed or ())
         words = np.array(rows, sampling.ROW), np.array([*adjustments, (0, 1, 0)], sampling.ADJUSTMENT)
         arrays = np.tile(np.float32(logits), (len(rows), 1)), *map(sampling.as_words, words), masks
-        ids, logprobs = request.param(*map(to_tensor, arrays), max(0, *(row.top for row in rows)))
+        ids, logprobs = op(*map(to_tensor, arrays), max(0, *(row.top for row in rows)))
         return ids.numpy(), logprobs.numpy()
 
     return run
+
+
+@pytest.fixture(params=[sampling.sample, sampling.sample_reference])
+def sample(request, kernels):
+    return sampler(request.param)
 
 
 def drawing(count, **settings):

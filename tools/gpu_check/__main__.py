@@ -1,33 +1,45 @@
-"""Builds the CUDA kernels, compares them with float64, runs compute-sanitizer and times them.
+"""Checks and times the CUDA kernels, and whole models on them. docs/gpu.md describes the parts.
 
-The exit status is 1 for a wrong result, a sanitizer's finding or a part that could not run.
+The exit status is 1 if a case is wrong, crashes or is not run. A missed target is only reported.
 """
 
 import argparse
+import json
+import math
 import sys
 import tempfile
 import time
-import traceback
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from tools.gpu_check import build, cases
-from tools.gpu_check.benchmark import benchmark
-from tools.gpu_check.compare import compare
-from tools.gpu_check.launch import Kernels
-from tools.gpu_check.sanitize import sanitize
+from tools.gpu_check import benchmark, build, compare, models, sanitize, summary
+from tools.gpu_check.isolation import Part, outcomes
+from tools.gpu_check.run import Run
 
-_PARTS = ("compare", "sanitize", "time")
+PARTS = {
+    "compare": Part(compare.checks, 60),
+    "models": Part(models.checks, 600, process_each=True),
+    "time": Part(benchmark.checks, 60),
+    "sanitize": Part(sanitize.checks, 600, process_each=True),
+}
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description=__doc__)
-    choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--only", choices=_PARTS, action="append", help="run this part; may be repeated")
-    choice.add_argument("--emulate", action="store_true", help="without a GPU: compare at small sizes")
-    choice.add_argument("--sanitized", action="store_true", help=argparse.SUPPRESS)  # the sanitizer's child
-    parser.add_argument("--library", type=Path, help="kernels that are already built")
+    parser.add_argument("--only", choices=PARTS, action="append", help="run this part; may be repeated")
+    parser.add_argument(
+        "--case", action="append", metavar="TEXT", help="only cases whose name has this; may be repeated"
+    )
+    parser.add_argument("--emulate", action="store_true", help="without a GPU: small sizes on the emulator")
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="rewritten with all results as each arrives"
+    )
+    parser.add_argument("--seconds", type=float, default=285, help="that a part may take (default: 285)")
+    parser.add_argument(
+        "--library", type=Path, metavar="FILE", help="keep the build here, or take it from here"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the random inputs")
     options = parser.parse_args()
     if not options.emulate and not (torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8):
@@ -35,39 +47,50 @@ def _parse() -> argparse.Namespace:
     return options
 
 
-def _check_gpu(options: argparse.Namespace, folder: Path) -> bool:
-    start = time.monotonic()
-    major, minor = torch.cuda.get_device_capability()
-    print(f"{torch.cuda.get_device_name()} (sm_{major}{minor}), torch {torch.__version__}", flush=True)
-    library = (options.library or build.for_gpu(10 * major + minor, folder)).resolve()
-    kernels = Kernels(library, "cuda")
-    parts = {
-        "compare": lambda: compare(kernels, cases.published(), "cuda", options.seed),
-        "sanitize": lambda: sanitize(library, options.seed),
-        "time": lambda: benchmark(kernels, options.seed),
-    }
-    passed = {}
-    for part in options.only or _PARTS:
-        print(f"\n== {part}, from {time.monotonic() - start:.0f} s", flush=True)
-        try:
-            passed[part] = parts[part]()
-        except (RuntimeError, OSError):  # the sanitizer has its own process, and can say where a fault lies
-            traceback.print_exc()
-            passed[part] = False
-    verdicts = ", ".join(f"{part} {'ok' if ok else 'FAILED'}" for part, ok in passed.items())
-    print(f"\n{verdicts}; {time.monotonic() - start:.0f} s in all")
-    return all(passed.values())
+def _library(options: argparse.Namespace, scratch: Path) -> Path:
+    library: Path = (options.library or scratch / "library.so").resolve()
+    if not library.exists():
+        major, minor = (0, 0) if options.emulate else torch.cuda.get_device_capability()
+        built = build.for_emulator(scratch) if options.emulate else build.for_gpu(10 * major + minor, scratch)
+        _replace(library, built.read_bytes())
+    return library
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """A reader, or a run that is cut off, never leaves or sees half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (partial := path.with_name(f"{path.name}.partial")).write_bytes(content)
+    partial.replace(path)
 
 
 def main() -> bool:
-    options = _parse()
-    if options.sanitized:  # with the references on the CPU, only our kernels are instrumented
-        return compare(Kernels(options.library, "cuda"), cases.small(), "cpu", options.seed)
-    with tempfile.TemporaryDirectory() as folder:
-        if not options.emulate:
-            return _check_gpu(options, Path(folder))
-        library = options.library or build.for_emulator(Path(folder))
-        return compare(Kernels(library, "cpu"), cases.small(), "cpu", options.seed)
+    options, start = _parse(), time.monotonic()
+    machine = "The emulator, whose times mean nothing" if options.emulate else torch.cuda.get_device_name()
+    report: dict[str, Any] = {
+        "machine": machine,
+        "torch": torch.__version__,
+        "seed": options.seed,
+        "results": [],
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Run(_library(options, Path(scratch)), Path(scratch), options.emulate, options.seed)
+        print(f"{machine}; torch {torch.__version__}; built in {time.monotonic() - start:.0f} s", flush=True)
+        for name in options.only or PARTS:
+            cases = [
+                case for case in PARTS[name].checks(run) if any(text in case for text in options.case or [""])
+            ]
+            results, start = [], time.monotonic()
+            for case, outcome in outcomes(PARTS[name], run, cases, options.seconds):
+                figures = {
+                    key: None if value in (math.inf, -math.inf) or value != value else value
+                    for key, value in outcome.figures.items()
+                }
+                results.append({"part": name, "case": case, "fault": outcome.fault, **figures})
+                report["results"].append(results[-1])
+                if options.json:
+                    _replace(options.json, json.dumps(report, indent=1).encode())
+            print(*summary.lines(name, results, time.monotonic() - start), sep="\n", flush=True)
+    return bool(report["results"]) and not any(result["fault"] for result in report["results"])
 
 
 if __name__ == "__main__":

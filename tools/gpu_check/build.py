@@ -1,4 +1,4 @@
-"""Compiles the CUDA kernels alone into a shared library."""
+"""Compiles the kernels, and their binding against the stand-in for Paddle, into a shared library."""
 
 import os
 import shutil
@@ -10,6 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 INCLUDE = ROOT / "custom_ops" / "include"
 _KERNELS = ROOT / "custom_ops" / "cuda"
+_STAND_IN = Path(__file__).parent / "stand_in"
+_PADDLE_HEADERS = "ext/op_meta_info.h", "ext/tensor_compat.h", "include/api.h", "include/tensor_utils.h"
 _EMULATOR = ROOT / "tests" / "cuda" / "emulator"
 
 
@@ -31,18 +33,34 @@ def for_gpu(architecture: int, folder: Path) -> Path:
 
 
 def for_emulator(folder: Path) -> Path:
-    compiler = ["g++", "-x", "c++", "-O2", "-fPIC", "-fno-strict-aliasing", f"-I{_EMULATOR}"]
+    compiler = ["g++", "-x", "c++", "-O2", "-march=native", "-fPIC", "-fno-strict-aliasing", f"-I{_EMULATOR}"]
     return _build(compiler, ["g++"], [_EMULATOR / "device.cc", _EMULATOR / "memory.cc"], folder)
 
 
 def _build(compiler: Sequence[str], linker: Sequence[str], extras: Sequence[Path], folder: Path) -> Path:
+    for name in _PADDLE_HEADERS:
+        (header := folder / "paddle" / "phi" / "api" / name).parent.mkdir(parents=True, exist_ok=True)
+        header.write_text('#include "paddle_api.h"\n')
+    host = [
+        "g++",
+        "-O1",
+        "-fPIC",
+        "-DFDVL_WITH_CUDA",
+        *(f"-I{path}" for path in (folder, _STAND_IN, _KERNELS / "platform")),
+    ]
+    commands = dict.fromkeys([*sorted(_KERNELS.glob("*.cu")), *extras], compiler)
+    for sources in (_KERNELS.with_name("paddle"), _KERNELS.with_name("cpu"), _STAND_IN):
+        commands |= dict.fromkeys(sorted(sources.glob("*.cc")), host)
+
     def compile_one(source: Path) -> str:
-        target = str(folder / f"{source.name}.o")
-        subprocess.run([*compiler, "-std=c++17", f"-I{INCLUDE}", "-c", str(source), "-o", target], check=True)
+        target = str(folder / f"{source.parent.name}_{source.name}.o")
+        subprocess.run(
+            [*commands[source], "-std=c++17", f"-I{INCLUDE}", "-c", str(source), "-o", target], check=True
+        )
         return target
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        objects = list(pool.map(compile_one, [*sorted(_KERNELS.glob("*.cu")), *extras]))
+        objects = list(pool.map(compile_one, commands))
     library = folder / "kernels.so"
     subprocess.run([*linker, "-shared", *objects, "-o", str(library)], check=True)
     return library

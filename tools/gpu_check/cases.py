@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
-from tools.gpu_check.inputs import Batch, Routing
+from tools.gpu_check.inputs import Batch, Routing, Rule
 
 # heads, head_dim
 TOWERS = {"DeepSeek-VL": (16, 64), "VL2, PaddleOCR-VL": (16, 72), "dots.ocr": (12, 128)}
@@ -30,6 +30,19 @@ LAYERS = {
     "VL2-small head": (2048, 102400, False),
 }
 BITS = 8, 4
+# heads, then a key's own part, its shared part and a value, and whether it is causal
+SHARED_KEYS = {
+    "VL2-small": (16, 128, 64, 128, True),
+    "SAM global": (12, 64, 128, 64, False),
+    "SAM windows": (12, 64, 32, 64, False),
+}
+RULES = {
+    "greedy": Rule(),
+    "greedy, steered, 20 logprobs": Rule(top=20, steered=True),
+    "temperature": Rule(0.8, top=0),
+    "top_p": Rule(1, 0.9),
+    "every filter": Rule(1.5, 0.95, 0.01, 50, 3, True),
+}
 _ROUTINGS = {
     "greedy": Routing(),
     "greedy, normalised": Routing(normalize=True),
@@ -47,11 +60,26 @@ class Case(NamedTuple):
 
 def published() -> Iterator[Case]:
     layers = LAYERS | {"odd vocabulary": (576, 49155, False)}
-    for (name, layer), rows, bits in product(layers.items(), (1, 16, 50, 1031), BITS):
+    for (name, layer), rows, bits in product(layers.items(), (1, 16, 50, 1031), (None, *BITS)):
         sizes = rows, *layer, bits, "SILU" if layer[2] else "IDENTITY", rows > 1
-        yield Case("linear", f"{name}, {rows} rows, {bits} bits", sizes)
+        yield Case("linear", f"{name}, {rows} rows, {bits or 16} bits", sizes)
+    for rows in (1, 64, 1031):
+        yield Case(
+            "linear", f"router, {rows} rows", (rows, 2048, 64, False, None, "IDENTITY", False, 1, True)
+        )
+        yield Case(
+            "linear", f"MLA's values, {rows} rows", (rows, 512, 128, False, None, "IDENTITY", False, 16)
+        )
+        yield Case("embed", f"VL2-tiny, {rows} rows", (rows, 129280, 1280))
+    for (name, rule), rows in product(RULES.items(), (1, 64)):
+        yield Case("sample", f"{name}, {rows} rows", (rows, 129280, rule))
+    steps = [(0, 2048), (70, 0), (1500, 1031)], [(0, 4096)], [(0, 196)] * 25
+    for (name, sizes), own in zip(SHARED_KEYS.items(), steps, strict=True):
+        yield Case("shared_key_attention", name, (own, *sizes))
     for width, rows in product((576, 1024, 1152, 1280, 1536, 2048, 2560, 4096), (1, 1031)):
         yield from _norms(rows, width)
+    for patches in (10_000, 20_000):
+        yield Case("varlen_attention", f"dots.ocr, {patches}", ([patches], *TOWERS["dots.ocr"]))
     for name, tower in TOWERS.items():
         yield Case("rotate_qk", name, (4099, *tower))
         for label, lengths in {"tiles": [729] * 5, "ragged": [1, 17, 0, 576, 4099, 128, 1024]}.items():
@@ -59,6 +87,7 @@ def published() -> Iterator[Case]:
     mixed = [(0, 729), (4000, 1), (5, 0), (1500, 1031), (63, 1), (0, 1), (64, 64), (0, 0), (127, 2)]
     batches = {
         "decode 1": Batch([(4000, 1)]),
+        "decode 8": Batch([(500 * slot + 9, 1) for slot in range(8)]),
         "decode 64 x 4k": Batch([(4095, 1)] * 64),
         "decode ragged": Batch([(1 + 131 * slot, int(slot % 5 > 0)) for slot in range(32)], padding=7),
         "prefill": Batch([(0, 2048)]),
@@ -85,10 +114,16 @@ def published() -> Iterator[Case]:
 def small() -> Iterator[Case]:
     """Quick enough for the sanitizer and the emulator."""
     layers = {"SILU": (328, 200, True), "GELU": (776, 67, True), "GELU_TANH": (520, 136, False)}
-    for (activation, layer), rows, bits in product(layers.items(), (3, 17, 131), BITS):
+    for (activation, layer), rows, bits in product(layers.items(), (3, 17, 131), (None, *BITS)):
         yield Case(
-            "linear", f"{activation}, {rows} rows, {bits} bits", (rows, *layer, bits, activation, True)
+            "linear", f"{activation}, {rows} rows, {bits or 16} bits", (rows, *layer, bits, activation, True)
         )
+    yield Case("linear", "groups, float32 out", (5, 520, 72, False, None, "IDENTITY", False, 3, True))
+    yield Case("embed", "5 rows", (5, 50, 1032))
+    for name, rule in RULES.items():
+        yield Case("sample", name, (2, 2501, rule))
+    for name, (_, *sizes) in SHARED_KEYS.items():
+        yield Case("shared_key_attention", name, ([(0, 17), (9, 0), (40, 131)], 2, *sizes))
     for width in (104, 2560):
         yield from _norms(5, width)
     batches = {
@@ -121,7 +156,8 @@ def _paged(label: str, batch: Batch, decoder: tuple[int, int, int]) -> list[Case
 
 
 def _latent(label: str, batch: Batch, heads: int) -> list[Case]:
-    return [Case(op, label, (batch, heads)) for op in ("mla_rope_cache", "mla_attention")]
+    expanding = Case("mla_rope_cache", f"{label}, for expanded keys", (batch, heads, False))
+    return [expanding, *(Case(op, label, (batch, heads)) for op in ("mla_rope_cache", "mla_attention"))]
 
 
 def _routes(tokens: int) -> Iterator[Case]:

@@ -1,18 +1,17 @@
 """Runs each kernel beside its float64 reference, again for identical bits, and from a CUDA graph."""
 
 import math
-from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from tools.gpu_check import references
+from tools.gpu_check import cases, references
 from tools.gpu_check.cases import Case
-from tools.gpu_check.header import ARGUMENTS
 from tools.gpu_check.inputs import Inputs
-from tools.gpu_check.launch import Kernels, Launch, LaunchError
-from tools.gpu_check.timer import capture
+from tools.gpu_check.launch import Kernels, Launch
+from tools.gpu_check.run import Checks, Outcome, Run
 
 # Those of fastdeploy_vl/ops/selfcheck.py: one step of the type is free, and then this much may remain.
 _STEPS = {torch.bfloat16: 2**-7, torch.float16: 2**-10}
@@ -20,25 +19,18 @@ _TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 2e-5, t
 _ROWS = 512  # at a time, since a cache in float64 takes gigabytes
 
 
-def compare(kernels: Kernels, cases: Iterable[Case], home: str, seed: int) -> bool:
-    """Inputs and references are computed on `home`; graphs are tried if that is the GPU."""
-    errors: dict[str, list[float]] = {op: [] for op in ARGUMENTS}
-    for index, (case, dtype) in enumerate(product(cases, _STEPS)):
-        name = f"{case.op} ({case.label}; {dtype})"
-        try:
-            error, fault = _check(kernels, case, Inputs(home, dtype, seed + index), graphed=home == "cuda")
-        except (LaunchError, torch.OutOfMemoryError) as failure:
-            error, fault = math.inf, str(failure)
-        except RuntimeError as failure:  # a fault on the device spoils all that would follow
-            raise RuntimeError(f"stopped at {name}") from failure
-        errors[case.op].append(error)
-        if error > 1:
-            print(f"WRONG {name}: {fault}", flush=True)
-    print(f"{'op':<18}{'cases':>6}{'wrong':>6}  worst error / tolerance")
-    for op, found in errors.items():
-        wrong = sum(error > 1 for error in found)
-        print(f"{op:<18}{len(found):>6}{wrong:>6}  {max(found, default=math.nan):.2f}", flush=True)
-    return all(found and max(found) <= 1 for found in errors.values())
+def checks(run: Run) -> Checks:
+    listed = product(cases.small() if run.emulated else cases.published(), _STEPS)
+    return {
+        f"{case.op}, {case.label}, {str(dtype).removeprefix('torch.')}": partial(
+            _on_the_device, run, case, dtype, index
+        )
+        for index, (case, dtype) in enumerate(listed)
+    }
+
+
+def _on_the_device(run: Run, case: Case, dtype: torch.dtype, index: int) -> Outcome:
+    return check(Kernels(run.library, run.device), case, Inputs(run.device, dtype, run.seed + index))
 
 
 def deviation(result: Tensor, expected: Tensor) -> float:
@@ -58,8 +50,8 @@ def _deviation(result: Tensor, expected: Tensor) -> float:
     return float((excess.amax(1) / largest).max().clamp(min=0))
 
 
-def _check(kernels: Kernels, case: Case, inputs: Inputs, *, graphed: bool) -> tuple[float, str]:
-    """The worst error as a multiple of its tolerance, and what it is in words."""
+def check(kernels: Kernels, case: Case, inputs: Inputs) -> Outcome:
+    """Its `error` is the worst, as a multiple of its tolerance. The reference runs where the inputs are."""
     fields = getattr(inputs, case.op)(*case.sizes)
     expected = references.BY_OP[case.op](fields)
     launch = Launch(kernels, case.op, fields)
@@ -77,12 +69,11 @@ def _check(kernels: Kernels, case: Case, inputs: Inputs, *, graphed: bool) -> tu
     first = take_results()
     error, worst = max((deviation(first[n], expected[n]) / _TOLERANCES[first[n].dtype], n) for n in first)
     if error <= 1:
-        repeats: dict[str, Callable[[], None]] = {"a second run": launch}
-        if graphed:
-            repeats["a graph's replay"] = capture(launch).replay
-        for what, run in repeats.items():
-            run()
+        for what, repeat in {"a second run": launch.__call__, "a graph's replay": launch.as_a_graph}.items():
+            repeat()
             for name, result in take_results().items():
                 if not torch.equal(result.view(torch.uint8), first[name].view(torch.uint8)):
-                    return math.inf, f"{what} gave other bits in `{name}`"
-    return error, f"`{worst}` is off by {error:.3g} times the tolerance"
+                    return Outcome(f"{what} gave other bits in `{name}`", {"error": error})
+    return Outcome(
+        "" if error <= 1 else f"`{worst}` is off by {error:.3g} times the tolerance", {"error": error}
+    )

@@ -30,6 +30,15 @@ class Routing(NamedTuple):
     scale: float = 1.0
 
 
+class Rule(NamedTuple):
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+    top: int = -1
+    steered: bool = False  # by a mask, penalties and biases
+
+
 class Inputs:
     """Has a method for each op."""
 
@@ -38,19 +47,43 @@ class Inputs:
         self._generator = torch.Generator(device).manual_seed(seed)
 
     def linear(
-        self, rows: int, inputs: int, outputs: int, gated: bool, bits: int, activation: str, extras: bool
+        self,
+        rows: int,
+        inputs: int,
+        outputs: int,
+        gated: bool,
+        bits: int | None,
+        activation: str,
+        extras: bool,
+        groups: int = 1,
+        float_out: bool = False,
     ) -> Fields:
         """`extras` adds a bias and a residual."""
         return Fields(
-            x=self._noise(rows, inputs),
-            weight=self._matrix(1, inputs, outputs, bits, gated=gated),
+            x=self._noise(rows, groups, inputs),
+            weight=self._matrix(groups, inputs, outputs, bits, gated=gated),
             bias=self._floats(outputs * (1 + gated)) if extras else None,
-            residual=self._noise(rows, outputs) if extras else None,
-            out=self._nan(rows, outputs),
+            residual=self._noise(rows, groups, outputs) if extras else None,
+            out=self._nan(rows, groups, outputs).to(torch.float32 if float_out else self._dtype),
             dtype=self._dtype,
             activation=CONSTANTS[f"FDVL_{activation}"],
             rows=rows,
             mix_rows=0,
+            float_out=float_out,
+        )
+
+    def embed(self, rows: int, vocabulary: int, width: int) -> Fields:
+        ids = torch.randint(
+            vocabulary, (rows,), dtype=torch.int32, device=self._device, generator=self._generator
+        )
+        types = {"dtype": self._dtype, "table_dtype": self._dtype}
+        return Fields(
+            ids=ids,
+            table=self._noise(vocabulary, width),
+            out=self._nan(rows, width),
+            rows=rows,
+            width=width,
+            **types,
         )
 
     def norm(self, rows: int, width: int, centred: bool, added: bool) -> Fields:
@@ -79,6 +112,30 @@ class Inputs:
             heads=heads,
             head_dim=head_dim,
             scale=2 / math.sqrt(head_dim),
+        )
+
+    def shared_key_attention(
+        self, lengths: Sequence[tuple[int, int]], heads: int, own: int, shared: int, value: int, causal: bool
+    ) -> Fields:
+        """`lengths` are as a batch's. Only MLA's rows of shared keys, which are causal, hold more."""
+        new, keys = [count for _, count in lengths], list(map(sum, lengths))
+        return Fields(
+            query=self._noise(sum(new), heads, own + shared),
+            keys_values=self._noise(sum(keys), heads, own + value),
+            shared_keys=torch.cat([self._nan(sum(keys), RANK * causal), self._noise(sum(keys), shared)], 1),
+            cu_seqlens_q=self._integers([0, *accumulate(new)]),
+            cu_seqlens_k=self._integers([0, *accumulate(keys)]),
+            out=self._nan(sum(new), heads, value),
+            dtype=self._dtype,
+            tokens=sum(new),
+            sequences=len(lengths),
+            heads=heads,
+            own_dim=own,
+            shared_dim=shared,
+            shared_width=RANK * causal + shared,
+            value_dim=value,
+            causal=causal,
+            scale=2 / math.sqrt(own + shared),
         )
 
     def rotate_qk(self, tokens: int, heads: int, head_dim: int) -> Fields:
@@ -119,15 +176,15 @@ class Inputs:
             scale=2 / math.sqrt(head_dim),
         )
 
-    def mla_rope_cache(self, batch: Batch, heads: int) -> Fields:
+    def mla_rope_cache(self, batch: Batch, heads: int, absorbing: bool = True) -> Fields:
         step = self._step(batch, RANK + ROPE_DIM)
         return self._paged(
             projected=self._rows(batch, heads, NOPE_DIM + ROPE_DIM),
-            absorbed=self._rows(batch, heads, RANK),
+            absorbed=self._rows(batch, heads, RANK) if absorbing else None,
             latent=self._rows(batch, RANK + ROPE_DIM),
             norm_weight=self._floats(RANK),
             cos_sin=self._cos_sin(step.tokens, ROPE_DIM),
-            query=self._nan(step.tokens, heads, RANK + ROPE_DIM),
+            query=self._nan(step.tokens, heads, (RANK if absorbing else NOPE_DIM) + ROPE_DIM),
             cache=self._cache(batch, step, 1, RANK + ROPE_DIM, filled=False),
             step=step,
             heads=heads,
@@ -198,6 +255,32 @@ class Inputs:
             top_k=top_k,
         )
 
+    def sample(self, rows: int, vocabulary: int, rule: Rule) -> Fields:
+        top, adjusted = max(rule.top, 0), min(vocabulary, 1500) * rule.steered
+        settings = self._words_of(rows, 11)  # FdvlSampleRow; its key stays random
+        settings[:, :3] = torch.tensor(rule[:3], dtype=torch.float32, device=self._device).view(torch.int32)
+        settings[:, 3], settings[:, 6:] = (
+            rule.top_k,
+            self._integers([-1, rule.top, rule.steered, 0, adjusted]),
+        )
+        tokens = torch.randperm(vocabulary, dtype=torch.int32, device=self._device, generator=self._generator)
+        changes = torch.stack([self._floats(vocabulary).exp(), self._floats(vocabulary)], 1)
+        return Fields(
+            logits=3 * self._floats(rows, vocabulary),
+            settings=settings,
+            adjustments=torch.cat([tokens[:, None], changes.view(torch.int32)], 1),
+            masks=self._words_of(rows, math.ceil(vocabulary / 32)) | 1,
+            ids=torch.full((rows, 1 + top), -1, dtype=torch.int32, device=self._device),
+            logprobs=self._nan(rows, 1 + top).float(),
+            rows=rows,
+            vocabulary=vocabulary,
+            top=top,
+        )
+
+    def _words_of(self, *shape: int) -> Tensor:
+        words = torch.empty(shape, dtype=torch.int32, device=self._device)
+        return words.random_(-(2**31), 2**31, generator=self._generator)
+
     def _noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self._dtype, device=self._device, generator=self._generator)
 
@@ -225,8 +308,7 @@ class Inputs:
         """Random codes, the padding's too, with scales and offsets that give weights like `_matrix`'s."""
         count, top = math.ceil(inputs / GROUP_SIZE), 2**bits - 1
         runs, rows = (count, 5) if bits == 4 else (1, 8 * count + 1)
-        words = torch.empty((groups, runs, rows, columns), dtype=torch.int32, device=self._device)
-        words.random_(-(2**31), 2**31, generator=self._generator)
+        words = self._words_of(groups, runs, rows, columns)
         spread, shift = 1 + 0.2 * self._floats(2, groups, runs, columns)
         scale = spread * math.sqrt(12 / inputs) / top
         pairs = torch.stack([scale, scale * top * (0.1 * (shift - 1) - 0.5)], -1).bfloat16()

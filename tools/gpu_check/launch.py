@@ -10,6 +10,7 @@ import torch
 from tools.gpu_check.header import ARGUMENTS, CONSTANTS, TYPES
 
 _DTYPES = {torch.bfloat16: CONSTANTS["FDVL_BFLOAT16"], torch.float16: CONSTANTS["FDVL_FLOAT16"]}
+_Calls = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class LaunchError(Exception):
@@ -18,9 +19,19 @@ class LaunchError(Exception):
 
 class Kernels:
     def __init__(self, path: Path, device: str) -> None:
+        """On the device `cpu` they are the emulator's."""
         self.device = device
         self.functions = ctypes.CDLL(str(path.resolve()))
         self.functions.fdvl_cuda_last_error.restype = ctypes.c_char_p
+
+    def placed(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.contiguous().to(self.device)
+
+    def raise_for(self, status: int) -> None:
+        if status == CONSTANTS["FDVL_UNSUPPORTED"]:
+            raise LaunchError("the kernel does not take these arguments")
+        if status != CONSTANTS["FDVL_OK"]:
+            raise LaunchError(self.functions.fdvl_cuda_last_error().decode())
 
     def stream(self) -> int:
         if self.device == "cuda":
@@ -43,17 +54,23 @@ class Launch:
         size = workspace_size(ctypes.byref(self._arguments), 1)
         home = next(value.device for value in vars(fields).values() if isinstance(value, torch.Tensor))
         # All bits set: NaN as any float, and -1 as an index.
-        self._workspace = torch.full((size,), 255, dtype=torch.uint8, device=home).to(kernels.device)
+        self._workspace = kernels.placed(torch.full((size,), 255, dtype=torch.uint8, device=home))
 
     def __call__(self) -> None:
-        context = TYPES["FdvlContext"](stream=self._kernels.stream(), workspace=self._workspace.data_ptr())
-        functions = self._kernels.functions
-        kernel = getattr(functions, f"fdvl_cuda_{self._op}")
-        status = kernel(ctypes.byref(self._arguments), ctypes.byref(context))
-        if status == CONSTANTS["FDVL_UNSUPPORTED"]:
-            raise LaunchError("the kernel does not take these arguments")
-        if status != CONSTANTS["FDVL_OK"]:
-            raise LaunchError(functions.fdvl_cuda_last_error().decode())
+        self._kernels.raise_for(self._start(self._kernels.stream()))
+
+    def as_a_graph(self) -> None:
+        """Captures the call as the engine would, and replays it once."""
+        kernels, graph = self._kernels, ctypes.c_void_p()
+        calls = _Calls(lambda stream, _data: self._start(stream))
+        kernels.raise_for(kernels.functions.fdvl_cuda_capture(calls, None, ctypes.byref(graph)))
+        kernels.raise_for(kernels.functions.fdvl_cuda_replay(graph, ctypes.c_void_p(kernels.stream())))
+        kernels.functions.fdvl_cuda_free_graph(graph)
+
+    def _start(self, stream: int) -> int:
+        context = TYPES["FdvlContext"](stream=stream, workspace=self._workspace.data_ptr())
+        kernel = getattr(self._kernels.functions, f"fdvl_cuda_{self._op}")
+        return int(kernel(ctypes.byref(self._arguments), ctypes.byref(context)))
 
     def _struct(self, struct: Any, fields: Fields, prefix: str = "") -> Any:
         values, types = vars(fields), dict(struct._fields_)
@@ -65,6 +82,6 @@ class Launch:
         if isinstance(value, Fields):
             return self._struct(field_type, value, f"{name}.")
         if isinstance(value, torch.Tensor):
-            self.tensors[name] = value.contiguous().to(self._kernels.device)
+            self.tensors[name] = self._kernels.placed(value)
             return self.tensors[name].data_ptr()
         return _DTYPES[value] if isinstance(value, torch.dtype) else value

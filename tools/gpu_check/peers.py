@@ -1,6 +1,7 @@
-"""The ops as torch does them. Each lays its inputs out as torch likes, then returns the work to time."""
+"""The ops as torch does them. Each lays its inputs out as torch likes, then returns its ways by name."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace as Fields
 
 import torch
@@ -8,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tools.gpu_check.references import expanded, sequences
+from tools.gpu_check.references import expanded, joined_keys, sequences
 
-Peer = Callable[[], Tensor]  # gives the op's output, in any shape that has its order
+Peer = dict[str, Callable[[], Tensor]]  # each gives the op's output, in any shape that has its order
 
 
 def bfloat16_linear(op: Fields) -> Peer:
@@ -18,34 +19,40 @@ def bfloat16_linear(op: Fields) -> Peer:
     weight = expanded(op.weight, op.dtype)
 
     def run() -> Tensor:
-        out: Tensor = op.x @ weight
-        return F.silu(out[:, : op.weight.out]) * out[:, op.weight.out :] if op.weight.gated else out
+        out: Tensor = op.x[:, 0] @ weight
+        return swiglu(out) if op.weight.gated else out
 
-    return run
+    return {"matmul": run}
 
 
-def flash_tower(op: Fields) -> Peer:
+def tower(op: Fields) -> Peer:
     """For sequences of one length."""
     query, key, value = op.qkv.unflatten(0, (op.sequences, -1)).unbind(2)
-    return _flash(query, key, value, op.scale, causal=False)
+    return _attention(query, key, value, op.scale, causal=False)
 
 
-def flash_prefill(op: Fields) -> Peer:
+def prefill(op: Fields) -> Peer:
     """For sequences of one length with nothing cached. It is spared the paging."""
     key, value = (_unpaged(cache, op.step) for cache in (op.key_cache, op.value_cache))
-    return _flash(op.query.unflatten(0, (op.step.slots, -1)), key, value, op.scale, causal=True)
+    return _attention(op.query.unflatten(0, (op.step.slots, -1)), key, value, op.scale, causal=True)
 
 
-def latent_prefill(op: Fields) -> Peer:
-    """For one sequence, by plain products: FlashAttention takes no heads this wide."""
-    rows = _unpaged(op.cache, op.step)[0, :, 0]
-    tokens, length = len(op.query), len(rows)
-    mask = rows.new_full((tokens, length), -torch.inf).triu(length - tokens + 1)[:, None]
-    return lambda: torch.add(mask, op.query @ rows.T, alpha=op.scale).softmax(-1) @ rows[:, : op.rank]
+def shared_keys(op: Fields) -> Peer:
+    """For sequences of one length with nothing cached. FlashAttention wants values as wide as the keys."""
+    query, key, value = (part.unflatten(0, (op.sequences, -1)) for part in (op.query, *joined_keys(op)))
+    widened = F.pad(value, (0, key.shape[-1] - op.value_dim))
+    flash = _attention(query, key, widened, op.scale, causal=bool(op.causal))["flash"]
+    return _attention(query, key, value, op.scale, causal=bool(op.causal)) | {
+        "flash": lambda: flash()[..., : op.value_dim]
+    }
+
+
+def greedy_sample(op: Fields) -> Peer:
+    return {"argmax": lambda: op.logits.argmax(-1)}
 
 
 def greedy_route(op: Fields) -> Peer:
-    return lambda: op.logits.softmax(-1).topk(op.top_k).values
+    return {"topk": lambda: op.logits.softmax(-1).topk(op.top_k).values}
 
 
 def grouped_experts(op: Fields) -> Peer:
@@ -54,20 +61,29 @@ def grouped_experts(op: Fields) -> Peer:
         torch.stack([expanded(matrix, op.dtype, group).T for group in range(matrix.groups)]).contiguous().mT
         for matrix in (op.gate_up, op.down)
     )
-    experts = torch.arange(len(down), dtype=torch.int32, device=down.device)
-    rows = torch.arange(op.ids.numel(), device=down.device)
-    weights = op.weights.to(op.dtype)[:, None]
+    return {"grouped matmul": lambda: grouped_swiglu(op.x, op.ids, op.weights, gate_up, down, op.shared)}
 
-    def run() -> Tensor:
-        ids, order = op.ids.flatten().sort()
-        ends = torch.searchsorted(ids, experts, right=True, out_int32=True)
-        gate, up = torch._grouped_mm(op.x.index_select(0, order // op.top_k), gate_up, offs=ends).chunk(2, -1)
-        results = torch._grouped_mm(F.silu(gate) * up, down, offs=ends)
-        places = torch.empty_like(order).scatter_(0, order, rows)
-        picks = results.index_select(0, places).unflatten(0, (-1, op.top_k))
-        return weights @ picks if op.shared is None else torch.baddbmm(op.shared[:, None], weights, picks)
 
-    return run
+def swiglu(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def grouped_swiglu(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, shared: Tensor | None
+) -> Tensor:
+    """The matrices are [experts, in, out], stored transposed."""
+    picked, order = ids.flatten().sort()
+    ends = torch.searchsorted(
+        picked, torch.arange(len(down), dtype=ids.dtype, device=x.device), right=True, out_int32=True
+    )
+    inner = swiglu(torch._grouped_mm(x.index_select(0, order // ids.shape[1]), gate_up, offs=ends))
+    results = torch._grouped_mm(inner, down, offs=ends)
+    picks, shares = (
+        torch.empty_like(results).index_copy_(0, order, results).unflatten(0, ids.shape),
+        weights.to(x.dtype)[:, None],
+    )
+    return (shares @ picks if shared is None else torch.baddbmm(shared[:, None], shares, picks))[:, 0]
 
 
 def _unpaged(cache: Tensor, step: Fields) -> Tensor:
@@ -75,16 +91,19 @@ def _unpaged(cache: Tensor, step: Fields) -> Tensor:
     return torch.stack([cache[blocks, :, offsets] for _, _, blocks, offsets in sequences(step)])
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: bool) -> Peer:
-    """Of [sequences, positions, heads, head_dim] each."""
+def _attention(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: bool) -> Peer:
+    """Of [sequences, positions, heads, head_dim] each. The CPU has no cuDNN."""
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))
     grouped = query.shape[1] != key.shape[1]
 
-    def run() -> Tensor:
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    def run(backend: SDPBackend) -> Tensor:
+        with sdpa_kernel(backend):
             out = F.scaled_dot_product_attention(
                 query, key, value, is_causal=causal, scale=scale, enable_gqa=grouped
             )
         return out.transpose(1, 2)
 
-    return run
+    return {
+        "flash": partial(run, SDPBackend.FLASH_ATTENTION),
+        "cuDNN": partial(run, SDPBackend.CUDNN_ATTENTION),
+    }

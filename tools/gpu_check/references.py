@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from types import SimpleNamespace as Fields
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,12 +23,17 @@ _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
 
 
 def linear(op: Fields) -> Outputs:
-    out = op.x.double() @ expanded(op.weight, op.dtype).double()
+    weights = torch.stack([expanded(op.weight, op.dtype, group) for group in range(op.weight.groups)])
+    out = torch.einsum("rgi,gio->rgo", op.x.double(), weights.double())
     if op.bias is not None:
         out += op.bias
     activation = _ACTIVATIONS[op.activation]
-    out = activation(out[:, : op.weight.out]) * (out[:, op.weight.out :] if op.weight.gated else 1)
+    out = activation(out[..., : op.weight.out]) * (out[..., op.weight.out :] if op.weight.gated else 1)
     return {"out": out if op.residual is None else out + op.residual}
+
+
+def embed(op: Fields) -> Outputs:
+    return {"out": op.table[op.ids.long()].double()}
 
 
 def norm(op: Fields) -> Outputs:
@@ -42,6 +48,15 @@ def norm(op: Fields) -> Outputs:
 def varlen_attention(op: Fields) -> Outputs:
     spans = [op.qkv[start:end].unbind(1) for start, end in pairwise(op.cu_seqlens.tolist()) if end > start]
     return {"out": torch.cat([_attend(q, k, v, op.scale, causal=False) for q, k, v in spans])}
+
+
+def shared_key_attention(op: Fields) -> Outputs:
+    key, value = joined_keys(op)
+    spans = zip(pairwise(op.cu_seqlens_q.tolist()), pairwise(op.cu_seqlens_k.tolist()), strict=True)
+    parts = [
+        (op.query[start:end], key[first:last], value[first:last]) for (start, end), (first, last) in spans
+    ]
+    return {"out": torch.cat([_attend(q, k, v, op.scale, causal=op.causal) for q, k, v in parts if len(q)])}
 
 
 def rotate_qk(op: Fields) -> Outputs:
@@ -67,7 +82,9 @@ def mla_rope_cache(op: Fields) -> Outputs:
     compressed, key = op.latent.double()[:, None].split([op.rank, op.rope_dim], -1)
     rows = torch.cat([_unit_rms(compressed, op.epsilon) * op.norm_weight, _rotate_pairs(key, op.cos_sin)], -1)
     rotary = _rotate_pairs(op.projected[..., op.nope_dim :].double(), op.cos_sin)
-    query = torch.cat([op.absorbed.double(), rotary], -1)
+    query = torch.cat(
+        [(op.projected[..., : op.nope_dim] if op.absorbed is None else op.absorbed).double(), rotary], -1
+    )
     return {"query": _without_padding(query, op.step), "cache": _appended(op.cache, rows, op.step)}
 
 
@@ -94,11 +111,42 @@ def moe_experts(op: Fields) -> Outputs:
     return {"out": out}
 
 
+def sample(op: Fields) -> Outputs:
+    """By sorting. All rows have the same settings, but for their keys."""
+    logits, rows = op.logits.double(), op.settings
+    (temperature, top_p, min_p), top_k = rows[0, :3].view(torch.float32).tolist(), int(rows[0, 3])
+    top, masked, _, adjusted = rows[0, 7:].tolist()
+    values, tokens = logits.clone(), op.adjustments[:adjusted, 0].long()
+    penalty, bias = op.adjustments[:adjusted, 1:].contiguous().view(torch.float32).double().unbind(1)
+    values[:, tokens] = torch.where((seen := values[:, tokens]) > 0, seen / penalty, seen * penalty) + bias
+    if masked:
+        places = torch.arange(op.vocabulary, device=values.device)
+        values[op.masks[:, places // 32] >> places % 32 & 1 == 0] = -torch.inf
+    if temperature:
+        weights = ((values - values.amax(1, keepdim=True)) / temperature).exp()
+        best = weights.sort(descending=True).values[:, : top_k or None]
+        needed = (best.cumsum(1) < top_p * best.sum(1, keepdim=True)).sum(1, keepdim=True)
+        floor = best.gather(1, needed.clamp(max=best.shape[1] - 1)).clamp(min=min_p)
+        values = torch.where(weights >= floor, weights / _clocks(rows[:, 4:6], op.vocabulary), -1)
+    ids = torch.cat([values.argmax(1, keepdim=True), _best(logits, op.top)], 1)
+    return {"ids": ids.double()} | ({} if top < 0 else {"logprobs": logits.log_softmax(1).gather(1, ids)})
+
+
+def _clocks(keys: Tensor, count: int) -> Tensor:
+    """Exponential variates from SplitMix64, for keys of two words."""
+    z = keys.cpu().contiguous().numpy().view(np.uint64) + np.arange(
+        1, count + 1, dtype=np.uint64
+    ) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        z = (z ^ z >> np.uint64(shift)) * np.uint64(factor)
+    return torch.from_numpy(-np.log1p(-((z >> np.uint64(12)) + 0.5) * 2.0**-52)).to(keys.device)
+
+
 BY_OP: dict[str, Callable[[Fields], Outputs]] = {
     reference.__name__: reference
     for reference in (
         *(linear, norm, varlen_attention, rotate_qk, rope_cache, paged_attention),
-        *(mla_rope_cache, mla_attention, moe_route, moe_experts),
+        *(mla_rope_cache, mla_attention, moe_route, moe_experts, embed, shared_key_attention, sample),
     )
 }
 
@@ -113,6 +161,12 @@ def expanded(matrix: Fields, dtype: torch.dtype, group: int = 0) -> Tensor:
     codes = (runs[:, :-1] >> shifts) & (2**bits - 1)
     scale, offset = runs[:, -1:, ..., None].contiguous().view(torch.bfloat16).float().unbind(-1)
     return (codes * scale).add_(offset).flatten(0, 2)[: vars(matrix)["in"]].to(dtype)
+
+
+def joined_keys(op: Fields) -> tuple[Tensor, Tensor]:
+    """Each head's whole keys, and its values."""
+    own, value = op.keys_values.split([op.own_dim, op.value_dim], -1)
+    return torch.cat([own, op.shared_keys[:, None, -op.shared_dim :].expand(-1, op.heads, -1)], -1), value
 
 
 def routing_scores(op: Fields) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,6 +6,9 @@
 namespace fdvl {
 
 inline bool on_gpu(const paddle::Tensor& tensor) { return tensor.is_gpu(); }
+inline int32_t device_of(const paddle::Tensor& tensor) { return tensor.place().GetDeviceId(); }
+
+// Of the thread's current device, whichever the tensor is on.
 inline void* stream_of(const paddle::Tensor& tensor) { return tensor.stream(); }
 
 // Paddle's allocator follows stream order, so a workspace may be dropped right after its launch.

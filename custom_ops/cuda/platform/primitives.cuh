@@ -12,6 +12,7 @@
 
 #define FDVL_DEVICE __device__ __forceinline__
 #define FDVL_UNROLL _Pragma("unroll")
+#define FDVL_UNROLL_8 _Pragma("unroll 8")
 #define FDVL_NO_UNROLL _Pragma("unroll 1")
 
 namespace fdvl::cuda {
@@ -44,6 +45,9 @@ FDVL_DEVICE float2 unpack(Float16, uint32_t pair) { return __half22float2(reinte
 FDVL_DEVICE float float_of_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return __uint_as_float(__byte_perm(low, high, selector));
 }
+
+FDVL_DEVICE float float_of_bits(int bits) { return __int_as_float(bits); }
+FDVL_DEVICE int bits_of(float value) { return __float_as_int(value); }
 
 FDVL_DEVICE float fast_divide(float x, float by) { return __fdividef(x, by); }  // `by` is below 2^126
 
@@ -123,6 +127,47 @@ FDVL_DEVICE void wait_for_copies() {
 inline thread_local cudaError_t last_error = cudaSuccess;
 
 inline const char* last_error_text() { return cudaGetErrorString(last_error); }
+
+inline FdvlStatus status_of(cudaError_t error) {
+  return (last_error = error) == cudaSuccess ? FDVL_OK : FDVL_LAUNCH_FAILED;
+}
+
+inline FdvlStatus use_device(int device) { return status_of(cudaSetDevice(device)); }
+
+template <class Calls>
+FdvlStatus capture(Calls calls, void** graph) {
+  cudaStream_t stream;
+  FdvlStatus status = status_of(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  if (status != FDVL_OK) return status;
+  cudaGraph_t nodes = nullptr;
+  status = status_of(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+  if (status == FDVL_OK) {
+    status = calls(stream);
+    const cudaError_t ended = cudaStreamEndCapture(stream, &nodes);
+    if (status == FDVL_OK) status = status_of(ended);
+  }
+  if (status == FDVL_OK) {
+    status = status_of(cudaGraphInstantiateWithFlags(reinterpret_cast<cudaGraphExec_t*>(graph), nodes, 0));
+  }
+  if (nodes) cudaGraphDestroy(nodes);
+  cudaStreamDestroy(stream);
+  return status;
+}
+
+inline FdvlStatus replay(void* graph, void* stream) {
+  return status_of(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), static_cast<cudaStream_t>(stream)));
+}
+
+inline void free_graph(void* graph) { cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(graph)); }
+
+// Pageable memory has been read by the time that this returns.
+inline FdvlStatus copy_memory(void* to, const void* from, size_t bytes, void* stream) {
+  return status_of(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)));
+}
+
+inline FdvlStatus wait_for(void* stream) {
+  return status_of(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
+}
 
 // Blocks are one-dimensional, of whole warps. An empty grid launches nothing.
 template <class Parameters>

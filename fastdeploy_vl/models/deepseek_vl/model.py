@@ -1,5 +1,8 @@
 """DeepSeek-VL's image encoder and its place among the families."""
 
+from collections.abc import Sequence
+
+import paddle
 from paddle import Tensor
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
@@ -11,10 +14,11 @@ from fastdeploy_vl.models.deepseek_vl.processor import DeepseekVlProcessor, Tran
 from fastdeploy_vl.models.deepseek_vl.sam import SamTower
 from fastdeploy_vl.models.deepseek_vl.towers import Towers
 from fastdeploy_vl.models.deepseek_vl.transformers_config import SIGLIP_PREFIX, TransformersSettings
-from fastdeploy_vl.models.encoder import ImageEncoder, scale_pixels
+from fastdeploy_vl.models.encoder import TILES_PER_PASS, ImageEncoder, Inputs, scale_pixels
 from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.projector import Aligner
 from fastdeploy_vl.models.siglip import SiglipTower
+from fastdeploy_vl.ops import native
 
 _SAM_PEAK_MAPS = 40  # memory peaks in a global block, whose widened heads take this many feature maps
 
@@ -40,7 +44,28 @@ class DeepseekVlEncoder(ImageEncoder):
         high_res_pixels: Tensor | None = None,
         high_res_scaling: Tensor | None = None,
     ) -> Tensor:
-        features = self.siglip(scale_pixels(pixels, scaling))
+        return self._align(self.siglip(scale_pixels(pixels, scaling)), high_res_pixels, high_res_scaling)
+
+    def images_per_pass(self, inputs: Inputs) -> int:
+        return TILES_PER_PASS
+
+    def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
+        """On a GPU they share SigLIP's passes. One image fills SAM's."""
+        if not (images and native.gpu_of(images[0]["pixels"])):
+            return super()._encode_whole(images)
+        encoded = []
+        for start in range(0, len(images), TILES_PER_PASS):
+            group = images[start : start + TILES_PER_PASS]
+            pixels = scale_pixels(paddle.concat([image["pixels"] for image in group]), group[0]["scaling"])
+            for image, features in zip(group, self.siglip(pixels).chunk(len(group)), strict=True):
+                encoded.append(
+                    self._align(features, image.get("high_res_pixels"), image.get("high_res_scaling"))
+                )
+        return encoded
+
+    def _align(
+        self, features: Tensor, high_res_pixels: Tensor | None, high_res_scaling: Tensor | None
+    ) -> Tensor:
         if self.sam is None or high_res_pixels is None or high_res_scaling is None:
             return self.aligner(features)
         return self.aligner(self.sam(scale_pixels(high_res_pixels, high_res_scaling)), features)

@@ -15,7 +15,7 @@ from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import MatrixWeight, Part, table_parameter
 from fastdeploy_vl.models.vit import squares
 from fastdeploy_vl.ops import native
-from fastdeploy_vl.ops.attention import varlen_attention
+from fastdeploy_vl.ops.attention import shared_key_attention, varlen_attention
 from fastdeploy_vl.ops.dense import Activation, linear
 
 _MAX_GRID = 128
@@ -142,8 +142,9 @@ class SamAttention(nn.Layer):
     """Attention within square windows; a global block has a single one.
 
     A score gains query . table[offset] for the key's row, and likewise for its column. So each head is
-    widened: a query by these terms for every row and column, a key by its own row and column, one-hot,
-    and a value by zeros. Plain attention then does the rest, and no matrix of scores is kept.
+    widened: a query by these terms for every row and column, a key by its own row and column, one-hot.
+    Attention then does the rest, and no matrix of scores is kept. On a GPU the heads share that part of a
+    key; elsewhere each gets a copy, and a value is widened by zeros.
     """
 
     def __init__(self, placement: Placement, prefix: str, config: SamConfig, window: int) -> None:
@@ -175,19 +176,30 @@ class SamAttention(nn.Layer):
         # Padding is not masked: it attends, and is attended to, with the biases as its key and value.
         qkv = paddle.gather(self.qkv(_with_zero_row(x)), self.to_windows)
         query, key, value = qkv.reshape([-1, 3, self.heads, self.head_dim]).unbind(1)
-        places = self.places.tile([1, self.heads, 1])
-        zeros = paddle.zeros_like(places)
         terms = [
             self._terms(query, self.row_table, "h", "w"),
             self._terms(query, self.column_table, "w", "h"),
         ]
         if self.spare:
-            terms.append(zeros[:, :, : self.spare])
-        widened = [[query * self.head_dim**-0.5, *terms], [key, places], [value, zeros]]
-        qkv = paddle.concat([paddle.concat(parts, axis=2) for parts in widened], axis=1).flatten(1)
-        mixed = paddle.gather(varlen_attention(qkv, self.cu_seqlens, self.heads, 1.0), self.from_windows)
+            terms.append(paddle.zeros_like(query[:, :, :1]).tile([1, 1, self.spare]))
+        query = paddle.concat([query * self.head_dim**-0.5, *terms], axis=2)
+        mixed = paddle.gather(self._attend(query, key, value), self.from_windows)
         mixed = mixed.reshape([x.shape[0], self.heads, -1])[:, :, : self.head_dim]
         return self.out(mixed.flatten(1), residual)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if not native.in_graph(query) and native.gpu_of(query):
+            rows = query.flatten(1), paddle.concat([key, value], axis=2).flatten(1), self.places.flatten(1)
+            return shared_key_attention(
+                *rows, self.cu_seqlens, self.cu_seqlens, self.heads, self.head_dim, 1.0, False
+            )
+        places = self.places.tile([1, self.heads, 1])
+        widened = [
+            paddle.concat(parts, axis=2) for parts in ([key, places], [value, paddle.zeros_like(places)])
+        ]
+        return varlen_attention(
+            paddle.concat([query, *widened], axis=1).flatten(1), self.cu_seqlens, self.heads, 1.0
+        )
 
     def _terms(self, query: Tensor, table: Tensor, axis: str, other: str) -> Tensor:
         """[tokens, heads, window]: what the unscaled query adds for a key at each place along `axis`."""

@@ -50,7 +50,8 @@ const std::function<void()>* running_kernel;
 char* shared;
 size_t shared_size;
 const char* fault;
-std::string error;
+thread_local std::string error;
+bool block_has_copied;
 
 [[noreturn, gnu::noipa]] void jump(Context to) { __builtin_longjmp(to, 1); }
 
@@ -140,14 +141,18 @@ void run_grid() {
   action.sa_handler = on_signal;
   action.sa_flags = SA_NODEFER;  // the handler does not return
   for (size_t i = 0; i < std::size(kSignals); ++i) sigaction(kSignals[i], &action, previous + i);
+  int64_t copying = 0;
   for (unsigned z = 0; z < gridDim.z && !fault; ++z) {
     for (unsigned y = 0; y < gridDim.y && !fault; ++y) {
       for (unsigned x = 0; x < gridDim.x && !fault; ++x) {
         blockIdx = {in_order(x, gridDim.x), in_order(y, gridDim.y), in_order(z, gridDim.z)};
+        block_has_copied = false;
         run_block();
+        copying += block_has_copied;
       }
     }
   }
+  if (copying > emulator_controls.widest) emulator_controls.widest = copying;
   for (size_t i = 0; i < std::size(kSignals); ++i) sigaction(kSignals[i], previous + i, nullptr);
 }
 
@@ -185,6 +190,7 @@ void check_shared_row(const void* row, size_t size) {
 void start_copy(void* to, const void* from_or_null, size_t size) {
   check_shared_row(to, size);
   if (reinterpret_cast<uintptr_t>(from_or_null) & (size - 1)) fail("a misaligned source of a copy");
+  block_has_copied = true;
   Copy copy{to, current->committed_groups, size, {}};
   if (from_or_null) std::memcpy(copy.bytes, from_or_null, size);
   current->copies.push_back(copy);
@@ -202,7 +208,21 @@ void land_copies(size_t pending_groups) {
   copies.erase(copies.begin(), copy);
 }
 
-bool launch(const std::function<void()>& kernel, dim3 grid, int threads, int shared_bytes) {
+thread_local int current_device = 0;
+thread_local Graph* capturing = nullptr;
+
+bool submit(const std::function<bool()>& work, void* stream) {
+  if (current_device != emulator_controls.device) {
+    error = "the stream belongs to another device";
+  } else if (stream != (capturing ? static_cast<void*>(capturing) : &emulator_controls)) {
+    error = "work was given to another stream";
+  } else {
+    return capturing ? (capturing->push_back(work), true) : work();
+  }
+  return false;
+}
+
+bool run(const std::function<void()>& kernel, dim3 grid, int threads, int shared_bytes) {
   static std::mutex mutex;  // the engine's threads share the one device
   const std::lock_guard lock(mutex);
   if ((fault = refusal(grid, threads, shared_bytes))) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 struct dim3 {
   unsigned x, y, z;
@@ -18,6 +19,9 @@ struct EmulatorControls {
   int64_t descending;  // the order of blocks, warps and lanes
   int64_t launches;
   int64_t refused_launch;  // fails when `launches` reaches it
+  int64_t device;          // that the one stream, which is this struct's address, belongs to
+  int64_t replays;         // of graphs
+  int64_t widest;          // the most blocks of one launch that have copied into shared memory
 };
 
 extern "C" {
@@ -48,7 +52,14 @@ void start_copy(void* to, const void* from_or_null, size_t size);
 void commit_copies();
 void land_copies(size_t pending_groups);
 
-bool launch(const std::function<void()>& kernel, dim3 grid, int threads, int shared_bytes);
+bool run(const std::function<void()>& kernel, dim3 grid, int threads, int shared_bytes);
+
+// A capturing stream is a graph, which keeps launches with their parameters and runs none.
+using Graph = std::vector<std::function<bool()>>;
+bool submit(const std::function<bool()>& work, void* stream);
+extern thread_local int current_device;
+extern thread_local Graph* capturing;
+
 const char* last_error();
 bool guard_zones_intact();
 

@@ -8,6 +8,7 @@
 namespace fdvl {
 
 inline bool on_gpu(const paddle::Tensor&) { return emulator_controls.enabled; }
+inline int32_t device_of(const paddle::Tensor&) { return emulator_controls.device; }
 inline void* stream_of(const paddle::Tensor&) { return &emulator_controls; }
 
 inline paddle::Tensor gpu_empty(const std::vector<int64_t>& shape, paddle::DataType dtype,

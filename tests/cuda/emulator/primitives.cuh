@@ -17,6 +17,7 @@
 #define __launch_bounds__(...)
 #define FDVL_DEVICE inline
 #define FDVL_UNROLL
+#define FDVL_UNROLL_8
 #define FDVL_NO_UNROLL
 
 struct alignas(8) float2 {
@@ -169,6 +170,9 @@ inline float float_of_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return emulated::same_bits<float>(bits);
 }
 
+inline float float_of_bits(int bits) { return emulated::same_bits<float>(bits); }
+inline int bits_of(float value) { return emulated::same_bits<int>(value); }
+
 inline float fast_divide(float x, float by) { return x / by; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }  // flushes subnormals
 
@@ -221,12 +225,40 @@ void wait_for_copies() {
 
 inline const char* last_error_text() { return emulator::last_error(); }
 
+inline FdvlStatus status_of(bool done) { return done ? FDVL_OK : FDVL_LAUNCH_FAILED; }
+inline FdvlStatus use_device(int device) { return emulator::current_device = device, FDVL_OK; }
+
+template <class Calls>
+FdvlStatus capture(Calls calls, void** graph) {
+  emulator::Graph launches;
+  const FdvlStatus status = calls(emulator::capturing = &launches);
+  emulator::capturing = nullptr;
+  if (status == FDVL_OK) *graph = new emulator::Graph(launches);
+  return status;
+}
+
+inline FdvlStatus replay(void* graph, void* stream) {
+  ++emulator_controls.replays;
+  for (const auto& launch : *static_cast<emulator::Graph*>(graph)) {
+    if (!emulator::submit(launch, stream)) return FDVL_LAUNCH_FAILED;
+  }
+  return FDVL_OK;
+}
+
+inline void free_graph(void* graph) { delete static_cast<emulator::Graph*>(graph); }
+
+inline FdvlStatus copy_memory(void* to, const void* from, size_t bytes, void* stream) {
+  return status_of(emulator::submit([=] { return std::memmove(to, from, bytes), true; }, stream));
+}
+
+inline FdvlStatus wait_for(void* stream) { return status_of(stream == &emulator_controls); }
+
 template <class Parameters>
 FdvlStatus launch(void (*kernel)(Parameters), dim3 grid, int threads, int shared_bytes, void* stream,
                   Parameters parameters) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return FDVL_OK;
-  const bool ran = emulator::launch([&] { kernel(parameters); }, grid, threads, shared_bytes);
-  return ran && stream == &emulator_controls ? FDVL_OK : FDVL_LAUNCH_FAILED;
+  const auto work = [=] { return emulator::run([&] { kernel(parameters); }, grid, threads, shared_bytes); };
+  return status_of(emulator::submit(work, stream));
 }
 
 }  // namespace fdvl::cuda

@@ -8,7 +8,11 @@
   }
 
 extern "C" {
+SUBSTITUTABLE(embed, FdvlEmbed)
 SUBSTITUTABLE(linear, FdvlLinear)
+SUBSTITUTABLE(mla_attention, FdvlMlaAttention)
+SUBSTITUTABLE(sample, FdvlSample)
+SUBSTITUTABLE(shared_key_attention, FdvlSharedKeyAttention)
 SUBSTITUTABLE(norm, FdvlNorm)
 SUBSTITUTABLE(varlen_attention, FdvlVarlenAttention)
 }

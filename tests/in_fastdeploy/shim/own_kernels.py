@@ -3,25 +3,29 @@
 import numpy as np
 
 from fastdeploy_vl.core.dtypes import FLOAT32
-from fastdeploy_vl.ops import native, trust
+from fastdeploy_vl.ops import attention, limits, native, trust
 from fastdeploy_vl.ops.selfcheck import SelfCheck
 from tests.in_fastdeploy.shim.arrays import on_arrays, swiglu
 from tests.in_fastdeploy.shim.gpu import GPU, SIXTEEN_BITS
 
 DEVICE = "gpu:0"
 
-# From fdvl_ops.h. Each gets its op's arguments.
+# Each gets its op's arguments.
 _TAKES = {
-    "add_norm": lambda x, *_: x.shape[1] % 8 == 0 and x.shape[1] <= 8192,
-    "varlen_attention": lambda qkv, _starts, heads, _scale: qkv.shape[1] // 3 // heads in range(8, 129, 8),
-    "rotate_qk": lambda _qkv, cos_sin: cos_sin.shape[1] % 4 == 0,
-    "rope_cache": lambda _qkv, cos_sin, *_: cos_sin.shape[1] % 4 == 0,
-    "paged_attention": lambda _query, keys, *_: keys.shape[3] in range(8, 129, 8),
+    "embed": lambda table, _ids: limits.widths(table.shape[1]),
+    "add_norm": lambda x, *_: limits.norm(x.shape[1]),
+    "varlen_attention": lambda qkv, _starts, heads, _scale: limits.head(qkv.shape[1] // 3 // heads),
+    "shared_key_attention": lambda query, both, _shared, _q, _k, heads, value, *_: limits.shared_keys(
+        own := both.shape[1] // heads - value, query.shape[1] // heads - own, value
+    ),
+    "rotate_qk": lambda _qkv, cos_sin: limits.rotation(cos_sin.shape[1]),
+    "rope_cache": lambda _qkv, cos_sin, *_: limits.rotation(cos_sin.shape[1]),
+    "paged_attention": lambda _query, keys, *_: limits.head(keys.shape[3]),
     "mla_rope_cache": lambda _projected, _absorbed, latent, *_: latent.shape[1] % 2 == 0,
-    "mla_attention": lambda _query, cache, _step, rank, _scale: (rank, cache.shape[3]) == (512, 576),
-    "moe_route": lambda logits, *_: logits.shape[1] <= 256,
+    "mla_attention": lambda _query, cache, _step, rank, _scale: limits.latent(rank, cache.shape[3] - rank),
+    "moe_route": lambda logits, *_: limits.experts(logits.shape[1]),
     "moe_experts": lambda _x, _ids, _weights, _gate_up, down, *_: (
-        down.shape[0] <= 256 and down.shape[1] % 8 == down.shape[2] % 8 == 0
+        limits.experts(down.shape[0]) and limits.widths(*down.shape[1:])
     ),
 }
 _on_cpu = native.call
@@ -42,6 +46,8 @@ def _call(name, *arguments):
         raise OSError("the kernel does not take these types or shapes")
     if name == "moe_experts":
         return [moe_experts(*arguments)]
+    if name == "shared_key_attention":  # it has no kernel on the CPU
+        return [attention.shared_key_attention.reference(*arguments)]
     if name == "varlen_attention" and GPU.warming_up:
         return [arguments[0][:, : arguments[0].shape[1] // 3].contiguous()]
     return _on_cpu(name, *arguments)

@@ -1,17 +1,22 @@
 """DeepSeek-VL's prompts, options and configs."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from fastdeploy_vl import CheckpointError, InputError
-from fastdeploy_vl.layers.loading import check_tensors, expected_shapes
+from fastdeploy_vl.layers.loading import check_tensors, expected_shapes, load_weights
 from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.models.deepseek_vl import model, sam
 from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.models.features import ImageFeatures
 from fastdeploy_vl.models.registry import open_family
-from tests.support import ask, checkpoint_of, copy_checkpoint, edit_json, prompts_of
+from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.selfcheck import deviation
+from tests.support import IMAGES, ask, checkpoint_of, copy_checkpoint, edit_json, prompts_of
 
 FIXTURES = ["deepseek-vl", "deepseek-vl-hf", "deepseek-vl-hybrid", "deepseek-vl-hybrid-hf"]
 
@@ -132,3 +137,26 @@ def test_another_prompt_format_is_refused(tmp_path):
     edit_json(folder / "processor_config.json", lambda settings: settings.update(sft_format="plain"))
     with pytest.raises(CheckpointError, match="sft_format"):
         open_family(folder).processor()
+
+
+@pytest.mark.parametrize("fixture", ["deepseek-vl", "deepseek-vl-hybrid-hf"])
+def test_a_gpu_s_way_gives_the_same_features(monkeypatch, fixture):
+    """There SigLIP takes several images at once, and SAM's heads share part of their keys."""
+    files, shared, reference = (
+        [IMAGES / "tiny.png", IMAGES / "landscape.png"],
+        [],
+        sam.shared_key_attention.reference,
+    )
+    family = open_family(checkpoint_of(fixture))
+    encoder, tensors = family.image_encoder(Placement()), family.tensors()
+    load_weights(encoder, {name: tensors[name] for name in expected_shapes(encoder)})
+    images = prompts_of(family.processor()).from_messages(ask("?", *files)).images
+    expected = ImageFeatures(encoder, Placement()).encode(images)
+    monkeypatch.setattr(sam, "shared_key_attention", lambda *given: shared.append(1) or reference(*given))
+    for module in (sam, model):
+        monkeypatch.setattr(
+            module, "native", SimpleNamespace(gpu_of=lambda _: "gpu:0", in_graph=native.in_graph)
+        )
+    for key, features in ImageFeatures(encoder, Placement()).encode(images).items():
+        assert deviation(features, expected[key]) < 1e-4
+    assert bool(shared) == ("hybrid" in fixture)

@@ -1,0 +1,94 @@
+// Attention whose keys end in a part that all heads share. The parts are joined in shared memory.
+#include "flash.cuh"
+
+namespace fdvl::cuda {
+namespace {
+
+template <class T>
+struct JoinedRows {
+  Rows<T> own, shared;
+  int own_dim;
+
+  FDVL_DEVICE const T* operator()(int row, int column) const {
+    return column < own_dim ? own(row, column) : shared(row, column - own_dim);
+  }
+};
+
+template <class T>
+struct HeadWork {
+  const FdvlSharedKeyAttention& args;
+  int first_token, first_key;  // the tile's and its sequence's, among all
+  int rows, first_horizon, dim, value_dim;
+
+  FDVL_DEVICE int64_t of_head(int token) const { return int64_t{token} * args.heads + blockIdx.y; }
+  FDVL_DEVICE int horizon(int r) const { return first_horizon + (args.causal ? r : 0); }
+
+  FDVL_DEVICE const T* query(int r) const {
+    return static_cast<const T*>(args.query) + of_head(first_token + r) * dim;
+  }
+
+  FDVL_DEVICE T* out(int r) const { return static_cast<T*>(args.out) + of_head(first_token + r) * value_dim; }
+
+  FDVL_DEVICE Rows<T> own(int first, int column) const {
+    const int width = args.own_dim + value_dim;
+    return {static_cast<const T*>(args.keys_values) + of_head(first_key + first) * width + column,
+            args.heads * width};
+  }
+
+  FDVL_DEVICE JoinedRows<T> keys(int first) const {
+    const T* row_end =
+        static_cast<const T*>(args.shared_keys) + int64_t{first_key + first + 1} * args.shared_width;
+    return {own(first, 0), {row_end - args.shared_dim, args.shared_width}, args.own_dim};
+  }
+
+  FDVL_DEVICE Rows<T> values(int first) const { return own(first, args.own_dim); }
+};
+
+// Grid: tiles, heads. If causal, late tiles see the most keys, so they go first.
+template <class T, int Dim, int ValueDim>
+__global__ void __launch_bounds__(kFlashThreads) attend(FdvlSharedKeyAttention args) {
+  const Tiling tiling{args.cu_seqlens_q, 1, kFlashRows};
+  const int tile = static_cast<int>(gridDim.x - 1 - blockIdx.x),
+            sequence = tiling.sequence_of(tile, args.sequences);
+  const int start = args.cu_seqlens_q[sequence], tokens = args.cu_seqlens_q[sequence + 1] - start;
+  const int first_key = args.cu_seqlens_k[sequence], keys = args.cu_seqlens_k[sequence + 1] - first_key;
+  const int first_row = (tile - tiling.first_tile(sequence)) * kFlashRows;
+  if (first_row >= tokens) return;
+  const HeadWork<T> work{args,
+                         start + first_row,
+                         first_key,
+                         min(kFlashRows, tokens - first_row),
+                         args.causal ? keys - tokens + first_row + 1 : keys,
+                         args.own_dim + args.shared_dim,
+                         args.value_dim};
+  flash_attention<T, Dim, ValueDim>(work, args.scale * kLog2E);
+}
+
+template <class T, int Dim, int ValueDim>
+FdvlStatus launch_attend(const FdvlSharedKeyAttention& args, void* stream) {
+  const dim3 grid(Tiling{nullptr, 1, kFlashRows}.tiles(args.tokens, args.sequences), args.heads);
+  return launch(attend<T, Dim, ValueDim>, grid, kFlashThreads, kFlashBytes<T, Dim, ValueDim>, stream, args);
+}
+
+}  // namespace
+}  // namespace fdvl::cuda
+
+using namespace fdvl::cuda;
+
+size_t fdvl_cuda_shared_key_attention_workspace(const FdvlSharedKeyAttention*, int32_t) { return 0; }
+
+FdvlStatus fdvl_cuda_shared_key_attention(const FdvlSharedKeyAttention* args, const FdvlContext* context) {
+  const int dim = args->own_dim + args->shared_dim;
+  if ((args->own_dim | args->shared_dim | args->shared_width | args->value_dim) % kChunk ||
+      dim > FDVL_CUDA_MAX_KEY_DIM || args->value_dim > FDVL_CUDA_MAX_HEAD_DIM || !(args->scale > 0) ||
+      !aligned(args->query, args->keys_values, args->shared_keys, args->out)) {
+    return FDVL_UNSUPPORTED;
+  }
+  return with_type(args->dtype, [&](auto type) {  // the sizes of MLA, SAM's global blocks, and its windows
+    using T = decltype(type);
+    return args->value_dim > 64
+               ? launch_attend<T, FDVL_CUDA_MAX_KEY_DIM, FDVL_CUDA_MAX_HEAD_DIM>(*args, context->stream)
+           : dim > 96 ? launch_attend<T, FDVL_CUDA_MAX_KEY_DIM, 64>(*args, context->stream)
+                      : launch_attend<T, 96, 64>(*args, context->stream);
+  });
+}

@@ -1,0 +1,36 @@
+"""The sizes that the CUDA kernels take, read from fdvl_ops.h. For callers that must know before they call."""
+
+import re
+
+from fastdeploy_vl.ops.builder import source_folder
+
+_HEADER = (source_folder() / "include" / "fdvl_ops.h").read_text()
+_LIMITS = {name: int(value) for name, value in re.findall(r"FDVL_CUDA_(\w+) = (\d+)", _HEADER)}
+
+
+def widths(*sizes: int) -> bool:
+    return all(size % _LIMITS["WIDTH_MULTIPLE"] == 0 for size in sizes)
+
+
+def norm(width: int) -> bool:
+    return widths(width) and width <= _LIMITS["MAX_NORM_WIDTH"]
+
+
+def rotation(head_dim: int) -> bool:
+    return head_dim % _LIMITS["ROTARY_MULTIPLE"] == 0
+
+
+def head(head_dim: int) -> bool:
+    return widths(head_dim) and head_dim <= _LIMITS["MAX_HEAD_DIM"]
+
+
+def shared_keys(own_dim: int, shared_dim: int, value_dim: int) -> bool:
+    return widths(own_dim, shared_dim) and own_dim + shared_dim <= _LIMITS["MAX_KEY_DIM"] and head(value_dim)
+
+
+def latent(rank: int, rope_dim: int) -> bool:
+    return (rank, rope_dim) == (_LIMITS["LATENT_RANK"], _LIMITS["LATENT_ROPE_DIM"])
+
+
+def experts(count: int) -> bool:
+    return count <= _LIMITS["MAX_EXPERTS"]

@@ -1,0 +1,98 @@
+"""The part `models`: the unchanged predictor on random checkpoints. Paddle is imported by the case alone."""
+
+import contextlib
+import importlib.metadata
+import shutil
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tools.gpu_check.run import Checks, Outcome, Run
+from tools.shapes import SHAPES, Shape
+
+_TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 328}
+_VL2 = {
+    "candidate_resolutions": [[56, 56], [56, 112], [112, 112]],
+    "vision_config": {"width": 144, "heads": 2, "layers": 1, "image_size": 56, "mlp_ratio": 0.5},
+    "projector_config": {"input_dim": 144, "n_embed": 64},
+    "language_config": _TEXT
+    | {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 8,
+    },
+}
+_TOWER = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+_OCR = _TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2}
+# What makes each small enough for the emulator. The largest comes last, in case time runs out.
+SMALL: dict[str, dict[str, Any]] = {
+    "deepseek-vl2-tiny": _VL2,
+    "paddleocr-vl": _OCR | {"vision_config": _TOWER | {"hidden_size": 144}},
+    "dots-ocr": _OCR | {"vision_config": _TOWER | {"embed_dim": 64, "hidden_size": 64}},
+    "deepseek-vl2-small": _VL2,
+}
+_SCHEMES = None, "wint4"  # which has 8-bit layers too
+
+
+def checks(run: Run) -> Checks:
+    return {
+        f"{name}, {scheme or 'plain'}": partial(check, run, name, scheme)
+        for name in SMALL
+        for scheme in _SCHEMES
+    }
+
+
+def use_a_gpu(run: Run) -> tuple[str, str]:
+    """Makes Paddle importable. Returns the device, and what stands behind that name."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        if not run.emulated:
+            return "gpu:0", f"paddlepaddle-gpu {importlib.metadata.version('paddlepaddle-gpu')}"
+    from tools.gpu_check import stand_in
+
+    return stand_in.install(run.library, emulated=run.emulated), "the stand-in for Paddle"
+
+
+def check(run: Run, name: str, scheme: str | None, gpu: tuple[str, str] | None = None) -> Outcome:
+    """`gpu` is from `use_a_gpu`, if that has been called."""
+    (device, framework), start = gpu or use_a_gpu(run), time.monotonic()
+    from fastdeploy_vl import Predictor
+    from fastdeploy_vl.models.registry import open_family
+    from tools.gpu_check import model_answers, model_speed
+    from tools.random_checkpoint import write_checkpoint
+
+    if not ((folder := run.scratch / "models" / name) / "config.json").exists():
+        shutil.rmtree(folder.parent, ignore_errors=True)  # the disk need hold only one
+        write_checkpoint(_small(name) if run.emulated else SHAPES[name], folder, run.seed)
+    load = model_speed.SMALL_LOAD if run.emulated else model_speed.FULL_LOAD
+    with (
+        model_answers.watching() as watch,
+        Predictor(
+            folder,
+            device=device,
+            quantization=scheme,
+            max_model_len=load.context,
+            max_num_seqs=max(*load.requests, model_answers.BATCH),
+            max_num_batched_tokens=load.step_tokens,
+            enable_prefix_caching=False,
+            mm_processor_kwargs={"min_pixels": 3136} if run.emulated and "ocr" in name else None,
+        ) as predictor,
+    ):
+        figures: dict[str, Any] = {"framework": framework, "loading_seconds": time.monotonic() - start}
+        fault, errors = model_answers.compare(predictor, device, load, watch, run.seed)
+        if fault:
+            return Outcome(fault, figures | errors)
+        first_token = model_speed.first_token_seconds(predictor, load)
+        rates = {count: model_speed.decoding_rate(predictor, load, count) for count in load.requests}
+    decoding = model_speed.beside_peers(rates, open_family(folder).decoder, scheme, load, run.device)
+    return Outcome(
+        "; ".join(watch.warnings), figures | errors | {"first_token": first_token, "decoding": decoding}
+    )
+
+
+def _small(name: str) -> Shape:
+    config = dict(SHAPES[name].config)
+    for key, value in SMALL[name].items():
+        config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+    return replace(SHAPES[name], config=config)

@@ -1,0 +1,136 @@
+"""The module `paddle`."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastdeploy_vl.core.dtypes import Array
+from tools.gpu_check.stand_in import binding
+from tools.gpu_check.stand_in import layers as nn  # noqa: F401
+from tools.gpu_check.stand_in.tensor import Place, Tensor, from_array, machine, run, type_of
+
+dtype, float32, float16, bfloat16 = torch.dtype, torch.float32, torch.float16, torch.bfloat16
+no_grad = LazyGuard = contextlib.nullcontext
+CPUPlace = partial(Place, "cpu")
+pir = SimpleNamespace(Value=None)
+split, chunk = Tensor.split, Tensor.chunk
+zeros_like, rsqrt = partial(run, torch.zeros_like), partial(run, torch.rsqrt)
+bitwise_and = partial(run, torch.bitwise_and)
+bitwise_left_shift = partial(run, torch.bitwise_left_shift)
+bitwise_right_shift = partial(run, torch.bitwise_right_shift)
+Device = Place | str | None
+
+
+def is_tensor(value: object) -> bool:
+    """einops asks this of every array."""
+    return isinstance(value, Tensor)
+
+
+def get_device() -> str:
+    return str(machine.current)
+
+
+def set_device(name: str) -> None:
+    machine.current = name
+
+
+def to_tensor(array: Array, place: Device = None) -> Tensor:
+    place = Place.of(place)
+    return Tensor(from_array(np.ascontiguousarray(array)).to(place.device, copy=True), place)
+
+
+def _made(function: Callable[..., torch.Tensor], dtype: str, device: Device, *arguments: Any) -> Any:
+    place = Place.of(device)
+    return run(partial(function, dtype=type_of(dtype), device=place.device), *arguments, place=place)
+
+
+def empty(shape: Sequence[int], dtype: str, device: Device = None) -> Any:
+    """NaN, as it might be."""
+    return full(shape, float("nan"), dtype, device)
+
+
+def full(shape: Sequence[int], value: float, dtype: str, device: Device = None) -> Any:
+    return _made(torch.full, dtype, device, shape, value)
+
+
+def arange(count: int, dtype: str = "int64", device: Device = None) -> Any:
+    return _made(torch.arange, dtype, device, count)
+
+
+def concat(tensors: Sequence[Tensor], axis: int = 0) -> Any:
+    return run(torch.cat, _of_one_type(tensors), axis)
+
+
+def stack(tensors: Sequence[Tensor], axis: int = 0) -> Any:
+    return run(torch.stack, _of_one_type(tensors), axis)
+
+
+def _of_one_type(tensors: Sequence[Tensor]) -> list[Tensor]:
+    if len({tensor.dtype for tensor in tensors}) != 1:
+        raise TypeError("Paddle joins only tensors of one type")
+    return list(tensors)
+
+
+def matmul(x: Tensor, y: Tensor, transpose_y: bool = False) -> Any:
+    def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        if machine.emulated and x.place.is_gpu_place() and left.dtype == float32:  # TF32 has 10 bits
+            left, right = (
+                (part.contiguous().view(torch.int32) & -(1 << 13)).view(float32) for part in (left, right)
+            )
+        return left @ (right.mT if transpose_y else right)
+
+    return run(product, x, y)
+
+
+def gather(x: Tensor, rows: Tensor) -> Any:
+    return run(torch.index_select, x, 0, rows)
+
+
+def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Any:
+    return run(torch.gather, x, axis, indices)
+
+
+def scatter_(x: Tensor, rows: Tensor, updates: Tensor) -> None:
+    index_put_(x, (rows,), updates)
+
+
+def index_put_(x: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> None:
+    run(torch.index_put_, x, indices, values)
+
+
+def index_add(x: Tensor, indices: Tensor, axis: int, values: Tensor) -> Any:
+    return run(torch.index_add, x, axis, indices, values)
+
+
+def argsort(x: Tensor, *, descending: bool, stable: bool) -> Any:
+    return run(partial(torch.argsort, dim=-1, descending=descending, stable=stable), x)
+
+
+def _properties(_gpu: str) -> Any:
+    return (
+        SimpleNamespace(name="emulator", major=8) if machine.emulated else torch.cuda.get_device_properties(0)
+    )
+
+
+def _on_the_gpu(function: Callable[[], Any], emulated: Any) -> Callable[[int], Any]:
+    return lambda _index: emulated if machine.emulated else function()
+
+
+_C_ops = SimpleNamespace(
+    empty=lambda shape, _dtype, place: Tensor(torch.empty(shape), place), _run_custom_op=binding.run_custom_op
+)
+cuda = SimpleNamespace(mem_get_info=_on_the_gpu(torch.cuda.mem_get_info, (16 << 30, 16 << 30)))
+device = SimpleNamespace(
+    is_compiled_with_cuda=lambda: True,
+    cuda=SimpleNamespace(
+        device_count=lambda: 1 + machine.emulated,
+        get_device_properties=_properties,
+        memory_reserved=_on_the_gpu(torch.cuda.memory_reserved, 0),
+        memory_allocated=_on_the_gpu(torch.cuda.memory_allocated, 0),
+    ),
+)

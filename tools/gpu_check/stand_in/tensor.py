@@ -1,0 +1,182 @@
+"""Tensors that know their place, and refuse what Paddle would get wrong."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fastdeploy_vl.core.dtypes import Array
+
+machine = SimpleNamespace(emulated=False, current="gpu:0")  # as in Paddle, all threads share `current`
+
+
+class Place(NamedTuple):
+    name: str
+
+    @classmethod
+    def of(cls, given: "Place | str | None") -> "Place":
+        return given if isinstance(given, Place) else cls(given or machine.current)
+
+    @property
+    def device(self) -> str:
+        return "cpu" if machine.emulated else self.name.replace("gpu", "cuda")
+
+    def is_gpu_place(self) -> bool:
+        return self.name != "cpu"
+
+    def gpu_device_id(self) -> int:
+        return int(self.name.removeprefix("gpu:"))
+
+
+def type_of(dtype: str | torch.dtype) -> torch.dtype:
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
+
+def from_array(array: Array) -> torch.Tensor:
+    """Paddle takes uint16 for bfloat16."""
+    return (
+        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        if array.dtype == np.uint16
+        else torch.from_numpy(array)
+    )
+
+
+def run(function: Callable[..., Any], *arguments: Any, place: Place | None = None) -> Any:
+    """One operator. Paddle runs it on the current GPU, whichever its tensors are on."""
+    places = {place} if place else set()
+
+    def unwrapped(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            places.add(value.place)
+            return value.data
+        return type(value)(map(unwrapped, value)) if type(value) in (list, tuple) else value
+
+    given = unwrapped(arguments)
+    place = places.pop()
+    if places or place.name not in ("cpu", machine.current):
+        raise ValueError(f"an operator on {machine.current} was given tensors from elsewhere")
+    result = function(*given)
+    if isinstance(result, tuple):
+        return [Tensor(part, place) for part in result]
+    return None if result is None else Tensor(result, place)
+
+
+def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[["Tensor", Any], "Tensor"]:
+    def method(self: "Tensor", other: Any) -> "Tensor":
+        if isinstance(other, Tensor) and self.dtype.is_floating_point != other.dtype.is_floating_point:
+            raise TypeError("Paddle does not mix integers and floats")
+        result: Tensor = run(function, self, other)
+        return result
+
+    return method
+
+
+class Tensor:
+    def __init__(self, data: torch.Tensor, place: Place) -> None:
+        self.data, self.place = data, place
+
+    dtype = property(lambda self: self.data.dtype)
+    shape = property(lambda self: list(self.data.shape))
+    ndim = property(lambda self: self.data.ndim)
+    size = property(lambda self: self.data.numel())
+    inplace_version = property(lambda self: self.data._version)
+
+    __add__ = __radd__ = _arithmetic(operator.add)
+    __mul__ = __rmul__ = _arithmetic(operator.mul)
+    __sub__, __truediv__ = _arithmetic(operator.sub), _arithmetic(operator.truediv)
+    __floordiv__ = _arithmetic(operator.floordiv)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        yield from self.unbind()
+
+    def __getitem__(self, index: Any) -> Any:
+        return run(operator.getitem, self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        run(operator.setitem, self, index, value)
+
+    def data_ptr(self) -> int:
+        return int(self.data.data_ptr())
+
+    def element_size(self) -> int:
+        return int(self.data.element_size())
+
+    def is_contiguous(self) -> bool:
+        return bool(self.data.is_contiguous())
+
+    def numpy(self) -> Array:
+        data = self.data.to("cpu", copy=True).contiguous()
+        array: Array = (
+            data.view(torch.int16).numpy().view(np.uint16) if self.dtype == torch.bfloat16 else data.numpy()
+        )
+        return array
+
+    def tolist(self) -> Any:
+        return self.data.tolist()
+
+    def get_tensor(self) -> SimpleNamespace:
+        return SimpleNamespace(set=lambda array, _place, _zero_copy: setattr(self, "data", from_array(array)))
+
+    def _share_buffer_to(self, other: "Tensor") -> None:
+        other.data, other.place = self.data, self.place
+
+    def astype(self, dtype: str | torch.dtype) -> Any:
+        return run(torch.Tensor.to, self, type_of(dtype))
+
+    def view(self, dtype: str) -> Any:
+        if not self.is_contiguous():
+            raise ValueError("only a contiguous tensor can be viewed as another type")
+        return run(torch.Tensor.view, self, type_of(dtype))
+
+    def reshape(self, shape: Sequence[int]) -> Any:
+        return run(torch.reshape, self, shape)
+
+    def flatten(self, start_axis: int = 0, stop_axis: int = -1) -> Any:
+        return run(torch.flatten, self, start_axis, stop_axis)
+
+    def transpose(self, order: Sequence[int]) -> Any:
+        return run(torch.permute, self, order)
+
+    def unsqueeze(self, axis: int) -> Any:
+        return run(torch.unsqueeze, self, axis)
+
+    def contiguous(self) -> Any:
+        return run(torch.Tensor.contiguous, self)
+
+    def clone(self) -> Any:
+        return run(torch.clone, self)
+
+    def tile(self, counts: Sequence[int]) -> Any:
+        return run(torch.tile, self, counts)
+
+    def unbind(self, axis: int = 0) -> Any:
+        return run(torch.unbind, self, axis)
+
+    def split(self, sizes: int | Sequence[int], axis: int = 0) -> Any:
+        """Into so many equal parts, or into these sizes, of which one may be -1."""
+        length = self.shape[axis]
+        sizes = [length // sizes] * sizes if isinstance(sizes, int) else sizes
+        return run(torch.split, self, [length - sum(sizes) - 1 if size < 0 else size for size in sizes], axis)
+
+    chunk = split
+
+    def sum(self, axis: int, keepdim: bool = False) -> Any:
+        return run(torch.sum, self, axis, keepdim)
+
+    def mean(self, axis: int, keepdim: bool = False) -> Any:
+        return run(torch.mean, self, axis, keepdim)
+
+    def clip(self, low: float, high: float) -> Any:
+        return run(torch.clamp, self, low, high)
+
+    def triu(self, diagonal: int) -> Any:
+        return run(torch.triu, self, diagonal)
+
+    def topk(self, count: int) -> Any:
+        return run(torch.topk, self, count)
