@@ -84,7 +84,10 @@ def _shards(tensors: Shapes) -> Iterator[Shapes]:
 def _values(name: str, size: tuple[int, ...], noise: Array, random: np.random.Generator) -> Array:
     """Scaled so that activations keep their size from layer to layer."""
     count = math.prod(size)
-    drawn = np.roll(noise, -random.integers(len(noise)))[:count]
+    start = random.integers(len(noise))
+    drawn = np.concatenate(
+        [noise[start : start + count], noise[: min(start, max(start + count - len(noise), 0))]]
+    )
     if len(size) == 1:
         drawn = 0.02 * drawn + name.endswith(".weight")  # a norm's gain is near 1
     elif "embed_tokens" not in name:

@@ -18,7 +18,7 @@ from fastdeploy_vl.layers.weights import MatrixLoader, WeightLoader
 
 _CHUNK_BYTES = 64 << 20
 _CACHE_LINE = 64
-_MAX_THREADS = 4  # each maps one tensor at a time
+_CPU_THREADS, _GPU_THREADS = 4, 8  # each maps one tensor at a time, which on the CPU adds to the peak
 
 
 def _own_parameters(model: nn.Layer) -> list[Tensor]:
@@ -82,7 +82,8 @@ def load_weights(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
     check_tensors(model, tensors)
     # The largest first: mapping them then adds nothing to the peak of memory.
     parameters = sorted(_own_parameters(model), key=lambda parameter: -parameter.weight_loader.nbytes)
-    arena, pool = _Arena(), ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS))
+    threads = _CPU_THREADS if all(p.weight_loader.device == "cpu" for p in parameters) else _GPU_THREADS
+    arena, pool = _Arena(), ThreadPoolExecutor(min(host.usable_cores(), threads))
     try:
         with progress_bar("Loading the weights", weight_bytes(model)) as advance:
 

@@ -17,7 +17,7 @@ from fastdeploy_vl.engine.runner import Runner
 from fastdeploy_vl.inputs import images, pending
 from fastdeploy_vl.models.dots_ocr.model import DotsOcrEncoder
 from fastdeploy_vl.ops import attention, native
-from tests.server.serving import PATIENCE, Gate
+from tests.server.serving import PATIENCE, Gate, png
 from tests.support import IMAGES, ask, checkpoint_of
 
 SHORT = SamplingParams(max_tokens=6, ignore_eos=True, logprobs=2)
@@ -137,7 +137,7 @@ def test_a_cancelled_request_s_other_images_are_not_decoded(predictor, monkeypat
     decoded, decode = [], images.ImageFile.decode
     with Gate() as gate:
         monkeypatch.setattr(images.ImageFile, "decode", gate.before(lambda f: decoded.append(f) or decode(f)))
-        stream = predictor.stream(ask("?", *(Image.new("L", (56, 56), n) for n in range(9))), SHORT)
+        stream = predictor.stream(ask("?", *map(png, range(9))), SHORT)
         gate.wait_until_reached()
         stream.close()
     predictor.chat(PAGE, SHORT)

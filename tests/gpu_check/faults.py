@@ -28,6 +28,13 @@ def _stale_lengths():
     Replays.upload = lambda self, replay, which: upload(self, replay, slice(which.start or 0, 2))
 
 
+def _stale_positions():
+    from fastdeploy_vl.ops.recording import Recording
+
+    upload = Recording.upload
+    Recording.upload = lambda self, tensor, values: values.dtype.kind == "f" or upload(self, tensor, values)
+
+
 def _swapped_rows():
     from fastdeploy_vl.engine import runner
     from fastdeploy_vl.layers.expansion import plan_expansion
@@ -63,7 +70,7 @@ def _spoilt(run, plant):
 
 
 def spoilt_models(run):
-    plants = _stale_lengths, _swapped_rows, _no_graph, _another_device
+    plants = _stale_lengths, _stale_positions, _swapped_rows, _no_graph, _another_device
     return {plant.__name__: partial(_spoilt, run, plant) for plant in plants}
 
 

@@ -65,7 +65,8 @@ def test_a_crash_costs_only_its_own_case(run):
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
-        ("_stale_lengths", "replayed at other lengths: logprobs differ"),
+        ("_stale_lengths", "NaN"),  # which unwritten slots of the cache hold
+        ("_stale_positions", "replayed at other lengths: logprobs differ"),
         ("_swapped_rows", "chunked: logprobs differ"),
         ("_no_graph", "cannot be replayed"),
         ("_another_device", "tensors from elsewhere"),

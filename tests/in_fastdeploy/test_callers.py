@@ -66,7 +66,9 @@ def test_the_models_identity_is_the_embedded_engines(server):
 
 def test_images_wait_as_files_while_the_queue_holds_too_many_pixels(monkeypatch):
     decoded, limits = [], ServerLimits(held_bytes=1000)
-    client = SimpleNamespace(data_processor=SimpleNamespace(limits=limits))
+    client = SimpleNamespace(
+        data_processor=SimpleNamespace(limits=limits), connection_manager=SimpleNamespace(request_map={})
+    )
 
     def admit_body(values, _server, exchange, chat):
         decoded.extend([] if exchange.abandoned else [values["image"]])
