@@ -71,7 +71,6 @@ class Processor(ABC, Generic[OptionsT]):
 
     placeholder: ClassVar[str]  # the token that stands for an image until it is expanded
     marker: ClassVar[str]  # what people type for an image; it contains the placeholder
-    markers_kept: ClassVar[Sequence[str]] = ()  # special tokens that are part of an answer
     many_images: ClassVar[int | None] = None  # the count of images from which `plan` differs, if it does
 
     def __init__(
@@ -82,15 +81,19 @@ class Processor(ABC, Generic[OptionsT]):
         *,
         stop_tokens: Sequence[str],
         bos_token: str | None = None,
+        markers_kept: Sequence[str] = (),
     ) -> None:
+        """`markers_kept` are special tokens that are part of an answer."""
         self.tokenizer, self.options = tokenizer, options
         self.placeholder_id = tokenizer.id_of(self.placeholder)
         self.bos_ids = [tokenizer.id_of(bos_token)] if bos_token else []
-        self.kept_ids = frozenset(map(tokenizer.id_of, self.markers_kept))
+        self.kept_ids = frozenset(map(tokenizer.id_of, markers_kept))
         name = "generation_config.json"
         stops = parse(_GenerationSettings, checkpoint.json(name), name, CheckpointError).eos_token_id
         declared = [stops] if isinstance(stops, int) else stops or []
         self.stop_ids = frozenset([*declared, *map(tokenizer.id_of, stop_tokens)])
+        if not self.stop_ids:
+            raise CheckpointError(f"{checkpoint.folder} names no token that ends a reply: it lacks an eos_token")
 
     def __setattr__(self, name: str, value: object) -> None:
         if hasattr(self, name):

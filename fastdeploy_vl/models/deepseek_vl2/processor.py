@@ -35,7 +35,6 @@ class TilingOptions(Options):
 
 class DeepseekVl2Processor(Processor[TilingOptions]):
     placeholder = marker = "<image>"
-    markers_kept = _GROUNDING
     many_images = _MAX_TILED_IMAGES + 1
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
@@ -46,7 +45,7 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
         )
         self._eos = tokenizer.roles.get("eos_token", _EOS)
         bos = tokenizer.roles.get("bos_token", _BOS)
-        super().__init__(checkpoint, tokenizer, options, stop_tokens=[self._eos], bos_token=bos)
+        super().__init__(checkpoint, tokenizer, options, stop_tokens=[self._eos], bos_token=bos, markers_kept=_GROUNDING)
         tower = settings.vision_config.tower()
         self._tile, self._grid = tower.image_size, settings.projector_config.output_grid(tower.grid)
         self._global_first = settings.global_view_pos == "head"

@@ -1,6 +1,7 @@
-"""SmolVLM's prompt and its splitting of images into tiles."""
+"""The prompt of Idefics3 (SmolVLM, granite-docling) and its splitting of images into tiles."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +19,8 @@ from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.smolvlm.config import Settings
 
 _FENCE = "<fake_token_around_image>"
+_TURN_END = "<end_of_utterance>"  # of SmolVLM and Idefics3, not all of which call it their eos_token
+_DOCTAG = re.compile(r"<(?!image|fake_token|row_|end_of)/?[a-z_0-9]+>?")  # they are part of an answer
 _MAX_EDGE = 4096
 _MAX_TILES = 1024
 
@@ -41,7 +44,10 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
         tokenizer = Tokenizer(checkpoint)
         self._tile, self._tokens_per_tile = settings.vision_config.image_size, settings.tokens_per_tile
         options = stored_options(checkpoint, SplittingOptions, max_image_size={"longest_edge": self._tile})
-        super().__init__(checkpoint, tokenizer, options, stop_tokens=["<end_of_utterance>"])
+        vocabulary = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
+        stops = vocabulary & {_TURN_END, tokenizer.roles.get("eos_token")}
+        tags = filter(_DOCTAG.fullmatch, vocabulary) if "<doctag>" in vocabulary else ()
+        super().__init__(checkpoint, tokenizer, options, stop_tokens=list(stops), markers_kept=list(tags))
         self._template = ChatTemplate(checkpoint, tokenizer.roles)
 
     def render(self, turns: Sequence[Turn]) -> list[str]:
