@@ -64,9 +64,9 @@ def _tensor_shapes(shape: Shape, folder: Path) -> Shapes:
     from fastdeploy_vl.layers.loading import expected_shapes
     from fastdeploy_vl.layers.placement import Placement
     from fastdeploy_vl.models.embedded import EmbeddedModel
-    from fastdeploy_vl.models.registry import FAMILIES
+    from fastdeploy_vl.models.registry import family_of
 
-    family = FAMILIES[shape.config["model_type"]](Checkpoint(folder, shape.config, {}))
+    family = family_of(Checkpoint(folder, shape.config, {}))
     return expected_shapes(EmbeddedModel(family, Placement()))
 
 

@@ -5,7 +5,7 @@ The weights come last, so a snapshot that has them is complete and opens without
 
 import contextlib
 import fnmatch
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,15 @@ def fetch_adapter(repository: str) -> Path:
     kinds = ["adapter_model.safetensors", "adapter_model.bin"]
     if not any((folder / name).exists() for name in kinds):
         _fetch_first_kind(repository, folder.name, kinds)
+    return folder
+
+
+def fetch_files(repository: str, names: Sequence[str]) -> Path:
+    """A folder with these, all of one commit."""
+    with _explained(repository):
+        folder = Path(huggingface_hub.hf_hub_download(repository, names[0])).parent
+        for name in names[1:]:
+            huggingface_hub.hf_hub_download(repository, name, revision=folder.name)
     return folder
 
 

@@ -1,5 +1,10 @@
 """`fastdeploy-vl parse`."""
 
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -11,11 +16,13 @@ from fastdeploy_vl.cli.terminal import print_note, print_result
 _READING: options.Flags = {
     "pages": (str, "Such as 1-3,7,9-; by default all."),
     "server": (str, "The URL of an OpenAI-compatible server to use."),
-    "family": (str, "dots.ocr, paddleocr-vl or other, if the name does not say."),
-    "task": (str, "PaddleOCR-VL reads a page as one region: text (default), table, formula or chart."),
+    "family": (str, "granite-docling, dots.ocr, paddleocr-vl or other, if the name does not say."),
+    "task": (str, "PaddleOCR-VL reads a page as one region: text, table, formula or chart."),
+    "layout_model": (str, "PaddleOCR-VL's layout detector, as a folder or a Hugging Face id."),
+    "check": (bool, "Check each page against its ink and PDF text, and read what is missing; on by default."),
     "prompt": (str, "Replaces the family's prompt."),
     "prompt_file": (str, "The prompt as a text file, or dots.ocr's prompts.py."),
-    "dpi": (int, "For PDFs: 200, or 144 for PaddleOCR-VL."),
+    "dpi": (int, "For PDFs: 200, or 144 for granite-docling and PaddleOCR-VL."),
     "draw": (bool, "Also save each page with its boxes."),
     "headers_footers": (bool, "Keep them in the Markdown."),
     "max_tokens": (int, "The longest reply to a page."),
@@ -30,6 +37,9 @@ def parse(
     files: Annotated[list[str], typer.Argument(help="PDFs, images and folders.", show_default=False)],
     output: Annotated[str, options.flag("The folder to write.", "--output", "-o")],
     api_key: Annotated[str | None, options.flag("The server's key.", envvar=options.API_KEY_VARIABLE)] = None,
+    password: Annotated[
+        str | None, options.flag("Opens locked PDFs.", envvar="FASTDEPLOY_VL_PDF_PASSWORD")
+    ] = None,
     *,
     reading: dict[str, Any],
     engine: dict[str, Any],
@@ -37,7 +47,8 @@ def parse(
     """Turn PDFs and images into Markdown and JSON. Running it again resumes."""
     reading["mm_processor_kwargs"] = options.processor_kwargs(engine.pop("mm_processor_kwargs", None))
     reading["predictor_options"] = {name: value for name, value in engine.items() if value != "auto"}
-    documents = fastdeploy_vl.parse(model, files, output, api_key=api_key, **reading)
+    with _ending_quietly():
+        documents = fastdeploy_vl.parse(model, files, output, api_key=api_key, password=password, **reading)
     for document in documents:
         for kind, messages in (("warning", document.warnings), ("error", document.errors)):
             for message in messages:
@@ -46,3 +57,20 @@ def parse(
             print_result(str(document.markdown))
     if any(document.errors for document in documents):
         raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _ending_quietly() -> Iterator[None]:
+    """Files are only ever replaced whole, so a signal can end the process at once, even within a kernel."""
+
+    def end(number: int, _frame: object) -> None:
+        cursor = b"\x1b[?25h\n" if sys.stderr.isatty() else b""  # the progress bar has hidden it
+        os.write(2, cursor + b"stopped; the same command goes on from here\n")
+        os._exit(128 + number)
+
+    before = {number: signal.signal(number, end) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

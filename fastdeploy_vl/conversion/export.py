@@ -19,7 +19,7 @@ from fastdeploy_vl.inputs.images import ImageSource, load_image
 from fastdeploy_vl.layers.loading import check_tensors, weight_bytes
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
-from fastdeploy_vl.models.registry import FAMILIES, open_family
+from fastdeploy_vl.models.registry import FAMILIES, family_of, open_family
 
 FORMAT_VERSION = 1
 _GRAPH_BYTES = 64 << 20  # an allowance for the operators and the constant tables
@@ -84,7 +84,7 @@ def encoder_inputs(
     """For each image, an exported encoder's inputs by name. `model` may be the export's folder."""
     listed("images", images)
     checkpoint = open_checkpoint(model, FAMILIES, weights=False)
-    processor = FAMILIES[checkpoint.config["model_type"]](checkpoint).processor()
+    processor = family_of(checkpoint).processor()
     options = processor.options.overridden(mm_processor_kwargs)
     loaded = (load_image(source, f"image {number}") for number, source in enumerate(images, 1))
     each = (processor.plan(image.size, options, 1).inputs(image) for image in loaded)

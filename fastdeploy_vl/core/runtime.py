@@ -7,6 +7,8 @@ import importlib.metadata
 import importlib.util
 import logging
 import os
+import signal
+import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -59,11 +61,14 @@ def import_paddle() -> None:
     _check_versions()
     threads = os.environ.pop("OMP_NUM_THREADS", None)  # Paddle warns about it, or sets it to 1
     level, handlers = logging.root.level, logging.root.handlers[:]
+    on_termination = signal.getsignal(signal.SIGTERM)  # Paddle's handler prints a crash report
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No ccache found")
             importlib.import_module("paddle")
     finally:
+        if on_termination is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_termination)
         logging.root.setLevel(level)
         logging.root.handlers[:] = handlers
         os.environ.pop("OMP_NUM_THREADS", None)

@@ -5,10 +5,11 @@ import contextlib
 import io
 import itertools
 import json
+import math
 import time
 import urllib.parse
-from collections.abc import Generator, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from collections.abc import Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import httpx
 from PIL import Image
@@ -17,11 +18,19 @@ from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.inputs.fetch import client_options
+from fastdeploy_vl.models.recipe import Question
 
 if TYPE_CHECKING:
     from fastdeploy_vl.engine.engine import Engine
 
-Chunks: TypeAlias = Generator[tuple[str, str | None], None, None]  # text, and at the end the finish reason
+
+class Chunk(NamedTuple):
+    text: str
+    finish_reason: str | None = None
+    logprobs: Sequence[float] = ()
+
+
+Chunks: TypeAlias = Generator[Chunk, None, None]
 
 _SILENCE_SECONDS = 1800  # a page may queue behind others on a CPU
 _CONTACT_SECONDS = 30
@@ -33,25 +42,34 @@ _MAX_PNG_BYTES = 16 << 20
 class Backend(Protocol):
     identity: object  # JSON that changes with the model
 
-    def stream(self, image: Image.Image, prompt: str, options: Mapping[str, Any]) -> Chunks:
-        """A greedy reply; `options` are `mm_processor_kwargs`. Closing it stops the decoding."""
+    def identity_v1(self) -> object:
+        """As the keys of saved pages of version 1 have it."""
+
+    def stream(self, question: Question) -> Chunks:
+        """A greedy reply. Closing it stops the decoding."""
 
 
 class Embedded:
     def __init__(self, engine: "Engine", max_tokens: int | None) -> None:
-        self._engine, self._params = engine, SamplingParams(max_tokens=max_tokens)
-        # As saved pages of version 1 have it. The scores tell decoders apart.
-        scores = engine.score(engine.prepare([{"role": "user", "content": "Hi"}]), [10, 20, 30, 40])
-        rounded, options = [round(score, 3) for score in scores], engine.image_options.model_dump(mode="json")
-        self.identity: object = [engine.fingerprint_v1.hex(), rounded, options, engine.max_model_len]
+        self._engine, self._max_tokens = engine, max_tokens
+        self._limits = [engine.image_options.model_dump(mode="json"), engine.max_model_len]
+        self.identity: object = [engine.identity, *self._limits]
 
-    def stream(self, image: Image.Image, prompt: str, options: Mapping[str, Any]) -> Chunks:
-        messages = _question({"type": "image", "image": image}, prompt)
-        job, reply = self._engine.submit(self._engine.prepare(messages, options), self._params), None
+    def identity_v1(self) -> object:
+        engine = self._engine  # the scores tell decoders apart
+        scores = engine.score(engine.prepare([{"role": "user", "content": "Hi"}]), [10, 20, 30, 40])
+        return [engine.fingerprint_v1.hex(), [round(score, 3) for score in scores], *self._limits]
+
+    def stream(self, question: Question) -> Chunks:
+        messages = _messages({"type": "image", "image": question.image}, question.prompt)
+        skip = False if question.special_tokens else None
+        params = SamplingParams(max_tokens=self._max_tokens, logprobs=0, skip_special_tokens=skip)
+        job, reply = self._engine.submit(self._engine.prepare(messages, question.options), params), None
         try:
             while not reply:
                 _, piece = job.receive()
-                yield piece.text, reply.finish_reason if (reply := piece.reply) else None
+                reason = reply.finish_reason if (reply := piece.reply) else None
+                yield Chunk(piece.text, reason, piece.token_logprobs or ())
         finally:
             job.cancel()
 
@@ -70,44 +88,76 @@ class Server(contextlib.AbstractContextManager["Server"]):
         # No connection is kept, since the server might close it just as a page is sent.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._client = httpx.Client(headers=headers, limits=limits, **client_options(self._url))
-        self.identity: object = [self._url, model, self._served_models()]
+        self._model, self._has_logprobs = model, True
+        try:
+            self._listed = self._served_models()
+        except BaseException:
+            self._client.close()
+            raise
+        # Its address counts only if nothing else tells which weights it has.
+        own = [each for each in self._listed if each["id"] == model] or self._listed
+        known = sorted(str(each.get("identity") or each.get("root") or "") for each in own)
+        self.identity: object = [model, known if known and all(known) else self.identity_v1()]
 
     def __exit__(self, *_exception: object) -> None:
         self._client.close()
 
-    def stream(self, image: Image.Image, prompt: str, options: Mapping[str, Any]) -> Chunks:
-        messages = _question({"type": "image_url", "image_url": {"url": data_url(image)}}, prompt)
-        body = {**self._fields, "messages": messages}
-        body |= {"mm_processor_kwargs": dict(options)} if options else {}
-        try:
-            data = json.dumps(body).encode()
-        except (TypeError, ValueError) as error:
-            raise InputError(f"mm_processor_kwargs cannot be sent as JSON: {error}") from None
-        with self._explained(), contextlib.closing(self._post(data)) as response:
+    def identity_v1(self) -> object:
+        return [self._url, self._model, sorted(f"{each['id']} {each.get('root')}" for each in self._listed)]
+
+    def stream(self, question: Question) -> Chunks:
+        assert question.image
+        image = {"type": "image_url", "image_url": {"url": data_url(question.image)}}
+        body = {**self._fields, "messages": _messages(image, question.prompt)}
+        body |= {"mm_processor_kwargs": dict(question.options)} if question.options else {}
+        body |= {"skip_special_tokens": False} if question.special_tokens else {}
+        with self._explained(), contextlib.closing(self._post(body)) as response:
             for event in _events(self._successful(response)):
                 if event is None:
-                    yield "", "stop"
+                    yield Chunk("", "stop")
                     return
                 if event.get("error") or event.get("object") == "error":
                     raise FastDeployVLError(f"the server failed: {_message(event)}")
                 for choice in (event.get("choices") or [])[:1]:
                     text = (choice.get("delta") or choice.get("message") or {}).get("content") or ""
-                    yield text.encode(errors="replace").decode(), choice.get("finish_reason")
+                    tokens = (choice.get("logprobs") or {}).get("content") or ()
+                    logprobs = [
+                        min(value, 0)
+                        for each in tokens
+                        if isinstance(value := each.get("logprob"), int | float) and value > -math.inf
+                    ]
+                    yield Chunk(text.encode(errors="replace").decode(), choice.get("finish_reason"), logprobs)
 
-    def _served_models(self) -> list[str]:
+    def _served_models(self) -> list[dict[str, Any]]:
         """Also finds a wrong address or key before any page is rendered. The route is optional."""
         with self._explained():
-            response = self._client.get(f"{self._url}/models", timeout=_CONTACT_SECONDS)
-            if response.status_code == 401:
+            response = self._send(
+                self._client.build_request("GET", f"{self._url}/models", timeout=_CONTACT_SECONDS)
+            )
+            if response.status_code in (401, 500, *_BUSY):  # its pages must not pass for another model's
                 self._successful(response)
+            listing = response.read()
         try:
-            return sorted(f"{model['id']} {model.get('root')}" for model in response.json()["data"])
+            return [{**each, "id": each["id"]} for each in json.loads(listing)["data"]]
         except (ValueError, LookupError, TypeError):
             return []
 
-    def _post(self, body: bytes) -> httpx.Response:
-        url, pauses = f"{self._url}/chat/completions", list(_RETRY_SECONDS)
-        request = self._client.build_request("POST", url, content=body, timeout=_SILENCE_SECONDS)
+    def _post(self, body: dict[str, Any]) -> httpx.Response:
+        """Some servers give logprobs only with a flag, and refuse a request for them."""
+        asking = self._has_logprobs
+        try:
+            data = json.dumps(body | ({"logprobs": True, "top_logprobs": 0} if asking else {})).encode()
+        except (TypeError, ValueError) as error:
+            raise InputError(f"mm_processor_kwargs cannot be sent as JSON: {error}") from None
+        url = f"{self._url}/chat/completions"
+        response = self._send(self._client.build_request("POST", url, content=data, timeout=_SILENCE_SECONDS))
+        if asking and not response.is_success and b"logprob" in response.read().lower():
+            self._has_logprobs = False
+            return self._post(body)
+        return response
+
+    def _send(self, request: httpx.Request) -> httpx.Response:
+        pauses = list(_RETRY_SECONDS)
         while (response := self._client.send(request, stream=True)).status_code in _BUSY and pauses:
             response.close()
             time.sleep(pauses.pop(0))
@@ -131,7 +181,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
             raise FastDeployVLError(f"{self._url} did not answer in OpenAI's format ({error})") from None
 
 
-def _question(image: dict[str, Any], prompt: str) -> list[dict[str, Any]]:
+def _messages(image: dict[str, Any], prompt: str) -> list[dict[str, Any]]:
     return [{"role": "user", "content": [image, {"type": "text", "text": prompt}]}]
 
 
@@ -154,9 +204,13 @@ def _events(response: httpx.Response) -> Iterator[Any]:
     if response.headers.get("Content-Type", "").lower().startswith("application/json"):
         yield json.loads(response.read())
         return
-    line = b""  # not with `iter_lines`, which also cuts at a U+2028 in the text
+    pending: list[bytes] = []  # not with `iter_lines`, which also cuts at a U+2028 in the text
     for chunk in itertools.chain(response.iter_bytes(), [b"\n"]):
-        *lines, line = (line + chunk).split(b"\n")
+        pending.append(chunk)
+        if b"\n" not in chunk:
+            continue
+        *lines, rest = b"".join(pending).split(b"\n")
+        pending = [rest]
         for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
             yield from [None if data == b"[DONE]" else json.loads(data)] if data else ()
 

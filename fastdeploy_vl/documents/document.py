@@ -1,5 +1,6 @@
 """From the readings of one source's pages to its Markdown, JSON and pictures."""
 
+import contextlib
 import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from pydantic import TypeAdapter, ValidationError
 
+from fastdeploy_vl.core.elements import PICTURE, Element, area
+from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.core.files import write_whole
 from fastdeploy_vl.documents.drawing import draw_boxes
-from fastdeploy_vl.documents.elements import PICTURE, Element
 from fastdeploy_vl.documents.markdown import to_markdown
-from fastdeploy_vl.documents.readers import Reader, Reading
-from fastdeploy_vl.documents.storage import Slot, write_whole
+from fastdeploy_vl.documents.reading import Reading
+from fastdeploy_vl.documents.saved import SavedPages
+from fastdeploy_vl.documents.storage import Slot
 
 FORMAT_VERSION = 1
-_READING = TypeAdapter(Reading)
+_PAGES = ', "pages": ['
 
 
 @dataclass
@@ -30,93 +33,143 @@ class ParsedDocument:
     warnings: list[str] = field(default_factory=list)  # pages that may be incomplete
 
 
+class Published:
+    """The finished pages in a slot's JSON, which has a line for each. They are read back one at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.offsets, self.sha256 = path, dict[int, int](), None
+        with contextlib.suppress(OSError, ValueError, LookupError), path.open("rb") as file:
+            self.sha256 = json.loads(file.readline() + b"]}")["sha256"]
+            while (offset := file.tell()) and (line := file.readline()).startswith(b"{"):
+                if "error" not in (page := json.loads(line.rstrip(b",\n"))):
+                    self.offsets[page["page"]] = offset
+
+    def page(self, number: int) -> dict[str, Any]:
+        with self._path.open("rb") as file:
+            file.seek(self.offsets[number])
+            return dict(json.loads(file.readline().rstrip(b",\n")))
+
+
 @dataclass
 class Document:
     """Holds no page: each is saved as it ends, and read back one at a time."""
 
     result: ParsedDocument
     slot: Slot
-    reader: Reader
-    numbers: Sequence[int]
+    saved: SavedPages
+    numbers: Sequence[int]  # that were asked for
     header: Mapping[str, Any]  # of the JSON
     draw: bool
     margins: bool
     failures: dict[int, str] = field(default_factory=dict)
 
-    def saved(self, number: int) -> Reading | None:
-        try:
-            return _READING.validate_python(self.slot.saved(number))
-        except ValidationError:
-            return None
-
     def lacks_images(self, number: int, reading: Reading) -> bool:
-        elements, _ = self.reader.elements(reading)
-        paths = list(self._pictures(number, elements).values())
-        if self.draw:
-            paths.append(self.slot.drawing(number))
-        return not all(path.exists() for path in paths)
+        folder = self._staged(number) if self._staged(number).exists() else self.slot.pictures
+        names = [*_pictures(number, reading.elements).values(), *[_drawing(number)] * bool(self.draw)]
+        return not all((folder / name).exists() for name in names)
 
-    def save(self, number: int, reading: Reading, page: Image.Image) -> None:
-        self.slot.save(number, asdict(reading))
-        elements, _ = self.reader.elements(reading)
-        for index, path in self._pictures(number, elements).items():
-            _write_image(path, page.crop(elements[index].box), "PNG")
+    def save(self, number: int, reading: Reading, image: Image.Image) -> None:
+        """The pictures first: a saved page's are staged, or else published."""
+        page, folder = image.rotate(-reading.rotation, expand=True), self._staged(number)
+        folder.mkdir(parents=True, exist_ok=True)
+        for index, name in _pictures(number, reading.elements).items():
+            _write_image(folder / name, page.crop(reading.elements[index].box), "PNG")
         if self.draw:
-            boxes = [(f"{n} {each.category}", each.box) for n, each in enumerate(elements, 1) if each.box]
-            _write_image(self.slot.drawing(number), draw_boxes(page, boxes), "JPEG")
+            boxes = [
+                (f"{n} {each.category}", each.box) for n, each in enumerate(reading.elements, 1) if each.box
+            ]
+            _write_image(folder / _drawing(number), draw_boxes(page, boxes), "JPEG")
+        self.saved.put(number, reading)
 
     def publish(self) -> None:
+        """A page that an earlier run finished stays, unless this one has a new reading of it."""
         self.result.errors += [f"page {number}: {error}" for number, error in sorted(self.failures.items())]
-        self.slot.publish(self.slot.json, self._json())
-        self.slot.publish(self.slot.markdown, self._markdown())
+        earlier = Published(self.slot.json)
+        if earlier.sha256 != self.header["sha256"]:
+            if earlier.offsets and self.failures:
+                raise FastDeployVLError(f"{self.slot.markdown} stays as it was, from before the file changed")
+            earlier.offsets.clear()
+        numbers = sorted({*self.numbers, *earlier.offsets})
+        staged = {n: self._staged(n) for n in numbers if self._staged(n).exists() and self.saved.get(n)}
+        self.slot.publish(
+            self._json(numbers, earlier), self._markdown(numbers, earlier), staged, set(numbers)
+        )
         self.result.markdown, self.result.json = self.slot.markdown, self.slot.json
 
-    def _pictures(self, number: int, elements: Sequence[Element]) -> dict[int, Path]:
-        return {
-            index: self.slot.picture(number, index)
-            for index, element in enumerate(elements)
-            if element.category == PICTURE and (box := element.box) and box[0] < box[2] and box[1] < box[3]
+    def _staged(self, number: int) -> Path:
+        return self.slot.state / f"page-{number}-{self.saved.key[:16]}"
+
+    def _page(self, number: int, earlier: Published) -> dict[str, Any]:
+        if not (reading := self.saved.get(number)) or (
+            number in self.failures and self.lacks_images(number, reading)
+        ):
+            kept = earlier.page(number) | {"kept": True} if number in earlier.offsets else None
+            return kept or {"page": number, "error": self.failures.get(number, "lost")}
+        pictures, drawn = (
+            _pictures(number, reading.elements),
+            self.draw
+            and any(
+                (folder / _drawing(number)).exists() for folder in (self._staged(number), self.slot.pictures)
+            ),
+        )
+        page = {
+            "page": number,
+            "width": reading.size[0],
+            "height": reading.size[1],
+            "problems": reading.problems,
+            "drawing": self.slot.relative(_drawing(number)) if drawn else None,
+            "elements": [
+                {"category": each.category, "text": each.text, "box": each.box}
+                | {"picture": self.slot.relative(pictures[index]) if index in pictures else None}
+                | ({} if each.confidence is None else {"confidence": each.confidence})
+                | ({"doubt": each.doubt} if each.doubt else {})
+                for index, each in enumerate(reading.elements)
+            ],
         }
+        extras = {"rotation": reading.rotation, "checks": list(map(asdict, reading.checks))}
+        return page | {name: value for name, value in extras.items() if value}
 
-    def _links(self, number: int, elements: Sequence[Element]) -> dict[int, str]:
-        return {index: self.slot.relative(path) for index, path in self._pictures(number, elements).items()}
-
-    def _readings(self) -> Iterator[tuple[int, Reading | None]]:
-        for number in self.numbers:
-            yield number, None if number in self.failures else self.saved(number)
-
-    def _markdown(self) -> Iterator[str]:
+    def _markdown(self, numbers: Sequence[int], earlier: Published) -> Iterator[str]:
         gap = ""
-        for number, reading in self._readings():
-            text = f"<!-- page {number} could not be read -->"
-            if reading:
-                elements, _ = self.reader.elements(reading)
-                text = to_markdown(elements, self._links(number, elements), margins=self.margins).strip("\n")
+        for number in numbers:
+            page, text = self._page(number, earlier), f"<!-- page {number} could not be read -->"
+            if "error" not in page:
+                elements = [Element(each["category"], each["text"], None) for each in page["elements"]]
+                links = {
+                    index: each["picture"] for index, each in enumerate(page["elements"]) if each["picture"]
+                }
+                text = to_markdown(elements, links, margins=self.margins).strip("\n")
             if text:
                 yield f"{gap}{text}\n"
                 gap = "\n"
 
-    def _json(self) -> Iterator[str]:
-        """A line per page."""
-        yield json.dumps({"version": FORMAT_VERSION, **self.header}, ensure_ascii=False)[:-1] + ', "pages": ['
-        for position, (number, reading) in enumerate(self._readings()):
-            page = self._page(number, reading) if reading else {"error": self.failures.get(number, "lost")}
-            yield ("," if position else "") + "\n" + json.dumps({"page": number, **page}, ensure_ascii=False)
+    def _json(self, numbers: Sequence[int], earlier: Published) -> Iterator[str]:
+        yield json.dumps({"version": FORMAT_VERSION, **self.header}, ensure_ascii=False)[:-1] + _PAGES
+        asked = set(self.numbers)
+        for position, number in enumerate(numbers):
+            if (
+                "error" not in (page := self._page(number, earlier))
+                and number in asked
+                and number not in self.failures
+            ):
+                self.result.pages.append(number)
+                self.result.warnings += [f"page {number}: {'; '.join(page['problems'])}"] * bool(
+                    page["problems"]
+                )
+            yield ("," if position else "") + "\n" + json.dumps(page, ensure_ascii=False)
         yield "\n]}\n"
 
-    def _page(self, number: int, reading: Reading) -> dict[str, Any]:
-        elements, problems = self.reader.elements(reading)
-        problems, links = [*reading.problems, *problems], self._links(number, elements)
-        self.result.pages.append(number)
-        if problems:
-            self.result.warnings.append(f"page {number}: {'; '.join(problems)}")
-        return {
-            "width": reading.page_size[0],
-            "height": reading.page_size[1],
-            "problems": problems,
-            "drawing": self.slot.relative(self.slot.drawing(number)) if self.draw else None,
-            "elements": [asdict(each) | {"picture": links.get(index)} for index, each in enumerate(elements)],
-        }
+
+def _pictures(number: int, elements: Sequence[Element]) -> dict[int, str]:
+    return {
+        index: f"page-{number}-{index + 1}.png"
+        for index, element in enumerate(elements)
+        if element.category == PICTURE and element.box and area(element.box)
+    }
+
+
+def _drawing(number: int) -> str:
+    return f"page-{number}-boxes.jpg"
 
 
 def _write_image(path: Path, image: Image.Image, kind: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from fastdeploy_vl.documents.elements import Box
+from fastdeploy_vl.core.elements import Box
 
 # White text has a contrast of 4.5 or more on each. The web page uses the same ones.
 COLOURS = ("#d62828", "#1d5fd1", "#18803c", "#8a3ffc", "#b45309", "#0b7a85", "#c2187a", "#5c6b00")

@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fastdeploy_vl.core.elements import Box, Size
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief, whole_number
-from fastdeploy_vl.documents.elements import Box, Size
 
 if TYPE_CHECKING:
     from fastdeploy_vl.inputs.images import ImageSource

@@ -1,136 +1,158 @@
-"""dots.ocr's layout replies: a JSON array of elements, which may be cut off or broken."""
+"""Geometry for second readings: which lines are covered, which belong together, and where they go."""
 
-import contextlib
-import json
-import math
-import re
-from dataclasses import dataclass
-from typing import Any
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from fastdeploy_vl.core.validation import brief
-from fastdeploy_vl.documents.elements import TEXT, Box, Element, Size
+import numpy as np
 
-_KEYS = ("bbox", "category", "text")
-_START = re.compile(r'\{\s*"(?:bbox|category|text)"\s*:')  # a string cannot hold this: its quotes are escaped
-_BBOX = re.compile(r'"bbox"\s*:\s*(\[[^\]]*\])')
-_CATEGORY = re.compile(r'"category"\s*:\s*"([^"]*)"')
-_TEXT = re.compile(r'"text"\s*:\s*"')
-_TEXT_END = re.compile(
-    r"""(?<!\\)(?:\\\\)*(")\s*(?:
-        ,\s*"(?:bbox|category)"\s*:  # the next key
-      | ,\s*(?:"[a-z]*"?\s*)?\Z  # the same, cut off
-      | ,?\s*\}[\s,\]\}`]*(?:\{[\s"a-z]*)?\Z  # the element's end
-    )""",
-    re.VERBOSE,
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.elements import (
+    MARGINS,
+    PICTURE,
+    TABLE,
+    Box,
+    Element,
+    area,
+    around,
+    common,
+    grown,
+    size_of,
 )
-_ESCAPE_OR_QUOTE = re.compile(r'(\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])|[\\"]')
-_CUT_ESCAPE = re.compile(
-    r'(?<!\\)((?:\\\\)*)(?:\\ud[89ab]..)?(?:\\(?:u[0-9a-f]{0,3})?|"\s*)?\Z', re.IGNORECASE
-)
-_DECODER = json.JSONDecoder(strict=False)
-# No page has these control characters: they are \frac, \beta and the like with one backslash too few.
-_LATEX_AGAIN = str.maketrans({"\f": "\\f", "\b": "\\b"})
+
+_SLACK = 0.3  # of a line's height, by which a box may miss it
+_SCALES = np.geomspace(0.6, 5, 430)  # half a percent apart
 
 
-@dataclass(frozen=True)
-class Layout:
-    elements: list[Element]
-    problems: list[str]  # empty for a clean reply
+def covered(lines: Array, boxes: Iterable[Box]) -> Array:
+    """For each line, whether the boxes together hold most of its length."""
+    heights, held = lines[:, 3] - lines[:, 1], np.zeros(len(lines))
+    middles = (lines[:, 1] + lines[:, 3]) / 2
+    for left, top, right, bottom in boxes:
+        level = (top - _SLACK * heights <= middles) & (middles <= bottom + _SLACK * heights)
+        held += level * (
+            np.minimum(lines[:, 2], right + heights) - np.maximum(lines[:, 0], left - heights)
+        ).clip(min=0)
+    result: Array = held >= 0.6 * (lines[:, 2] - lines[:, 0])
+    return result
 
 
-def read_layout(reply: str, model_size: Size, page_size: Size) -> Layout:
-    """Boxes come in pixels of `model_size`, and are returned in those of `page_size`."""
-    problems: list[str] = []
-    if (records := _whole(reply)) is None:
-        records = _salvaged(reply, problems)
-    elements = [_element(record, model_size, page_size, problems) for record in records]
-    distinct = [e for index, e in enumerate(elements) if e.box is None or e not in elements[:index]]
-    if len(distinct) < len(elements):
-        problems.append(f"{len(elements) - len(distinct)} repeated element(s) were dropped")
-    return Layout(distinct, problems)
+def line_height(lines: Array) -> float:
+    """Of a typical letter's line, so long lines count most."""
+    ordered = lines[np.argsort(lines[:, 3] - lines[:, 1])]
+    lengths = np.cumsum(ordered[:, 2] - ordered[:, 0])
+    middle = ordered[np.searchsorted(lengths, lengths[-1] / 2)]
+    return max(float(middle[3] - middle[1]), 1)
 
 
-def _whole(reply: str) -> list[dict[str, Any]] | None:
-    try:
-        value = _DECODER.decode(reply.strip().removeprefix("```json").strip("`"))
-    except (ValueError, RecursionError):
-        return None
-    if isinstance(value, dict):  # the prompt asks for one object, so it may be an element or hold them
-        value = next(iter(value.values())) if len(value) == 1 and not _is_record(value) else [value]
-    return value if isinstance(value, list) and all(map(_is_record, value)) else None
+def bounds(lines: Array) -> Box:
+    left, top = lines[:, :2].min(0).tolist()
+    right, bottom = lines[:, 2:].max(0).tolist()
+    return left, top, right, bottom
 
 
-def _is_record(value: object) -> bool:
-    return isinstance(value, dict) and any(key in value for key in _KEYS)
+def blocks(lines: Array, obstacles: Sequence[Box], most_area: float) -> list[Array]:
+    """Cuts lines apart at their widest gaps, until each group is compact, small and clear of obstacles."""
+    if len(lines) < 2:
+        return [lines] * len(lines)
+    box, height = bounds(lines), line_height(lines)
+    gaps = [_widest_gap(lines, axis) for axis in range(2)]
+    crossed = any(area(common(box, grown(obstacle, -height / 2))) > height**2 for obstacle in obstacles)
+    columns = (
+        gaps[0][0] > 0.6 * height and size_of(box)[1] > 4 * height and _both_have_prose(lines, gaps[0][1])
+    )
+    if not (crossed or columns or area(box) > most_area or max(gaps)[0] > 5 * height):
+        return [lines]
+    axis = 0 if columns or gaps[0][0] > max(gaps[1][0], height) else 1
+    first = lines[:, axis] + lines[:, axis + 2] < 2 * gaps[axis][1]
+    if first.all() or not first.any():
+        return [lines]
+    return blocks(lines[first], obstacles, most_area) + blocks(lines[~first], obstacles, most_area)
 
 
-def _salvaged(reply: str, problems: list[str]) -> list[dict[str, Any]]:
-    starts = [match.start() for match in _START.finditer(reply)]
-    if not starts and not re.fullmatch(r'[\s\[\{`]*(json)?[\s\[\{]*("[a-z]*"?\s*)?', reply):
-        problems.append("the reply is plain text, not a layout")
-        return [{"text": reply, "bbox": _NO_BOX}]
-    problems.append("the reply's JSON is cut off or broken")
-    records = []
-    for start, end in zip(starts, [*starts[1:], len(reply)], strict=False):
-        try:
-            records.append(_DECODER.raw_decode(reply[start:end])[0])
-        except (ValueError, RecursionError):
-            if record := _by_fields(reply[start:end], problems, last=end == len(reply)):
-                records.append(record)
-    return records
+def _widest_gap(lines: Array, axis: int) -> tuple[float, float]:
+    """Its width, negative if lines overlap everywhere, and its middle. Of like ones, the most central."""
+    ordered = lines[np.argsort(lines[:, axis])]
+    starts, ends = ordered[1:, axis], np.maximum.accumulate(ordered[:-1, axis + 2])
+    offside = np.abs(np.arange(len(starts)) / len(starts) - 0.5)
+    best = np.argmax(starts - ends - offside * line_height(lines))
+    return float(starts[best] - ends[best]), float(starts[best] + ends[best]) / 2
 
 
-def _by_fields(source: str, problems: list[str], *, last: bool) -> dict[str, Any] | None:
-    """An element with stray quotes or backslashes, or without its end."""
-    record: dict[str, Any] = {}
-    if box := _BBOX.search(source):
-        with contextlib.suppress(ValueError, RecursionError):
-            record["bbox"] = json.loads(box[1])
-    if category := _CATEGORY.search(source):
-        record["category"] = category[1]
-    if opening := _TEXT.search(source):
-        rest = source[opening.end() :]
-        if ending := _TEXT_END.search(rest):
-            record["text"] = _unescaped(rest[: ending.start(1)])
-        elif text := _unescaped(_CUT_ESCAPE.sub(r"\1", rest.rstrip(", \n") if not last else rest, count=1)):
-            record["text"] = text
-            problems.append(f"the element that begins {brief(text[:40])} may lack its end")
-    return record if "text" in record or (record and not last) else None
+def _both_have_prose(lines: Array, middle: float) -> bool:
+    """Unlike the two sides of a table's gap."""
+    long = lines[lines[:, 2] - lines[:, 0] > 10 * (lines[:, 3] - lines[:, 1])]
+    return min(int((long[:, 0] < middle).sum()), int((long[:, 0] > middle).sum())) >= 2
 
 
-def _unescaped(text: str) -> str:
-    mended = _ESCAPE_OR_QUOTE.sub(lambda match: match[1] or f"\\{match[0]}", text)
-    return str(_DECODER.decode(f'"{mended}"'))
+def inserted(elements: Sequence[Element], new: Sequence[Element]) -> list[Element]:
+    """`new`, which have boxes, stay together. They go where the fewest elements are on their wrong side."""
+    box = around(each.box for each in new if each.box)
+    body = [each.box if each.category not in MARGINS else None for each in elements]
+    early = np.cumsum([0, *(_precedes(box, other) if other else 0 for other in body)])
+    late = np.cumsum([0, *(_precedes(other, box) if other else 0 for other in reversed(body))])[::-1]
+    place = len(elements) - int(np.argmin(np.round(early + late, 6)[::-1]))
+    return [*elements[:place], *new, *elements[place:]]
 
 
-_NO_BOX = object()  # as opposed to a bad one
+def _precedes(one: Box, other: Box) -> float:
+    """How surely. Something further left, but neither level nor in the same column, counts a little."""
+    width, height = size_of(common(one, other))
+    if width > 0.2 * min(size_of(one)[0], size_of(other)[0]):
+        return float(one[1] + one[3] < other[1] + other[3])
+    return (1 if height > 0 else 0.01) * (one[0] < other[0])
 
 
-def _element(record: dict[str, Any], model_size: Size, page_size: Size, problems: list[str]) -> Element:
-    category, text, corners = record.get("category"), record.get("text"), record.get("bbox")
-    box = _box(corners, model_size, page_size)
-    if box is None and corners is not _NO_BOX:
-        problems.append(f"an element has the unusable box {brief(corners)}")
-    if not isinstance(text, str):
-        text = "" if text is None else json.dumps(text, ensure_ascii=False)
-    category = category if isinstance(category, str) and category else TEXT
-    return Element(_encodable(category), _encodable(text.translate(_LATEX_AGAIN)), box)
+def in_drawn_order(elements: Sequence[Element], places: Sequence[Sequence[int]]) -> list[Element]:
+    """Sorted by where their words stand in the PDF, unless that suits their boxes worse."""
+    keys: list[float] = []
+    for element, own in zip(elements, places, strict=True):
+        keys.append(
+            statistics.median(own) if own and element.category not in MARGINS else keys[-1] if keys else -1
+        )
+    drawn = [elements[index] for index in sorted(range(len(keys)), key=keys.__getitem__)]
+    return drawn if _disorder(drawn) <= _disorder(elements) else list(elements)
 
 
-def _encodable(text: str) -> str:
-    """JSON can spell half of a surrogate pair."""
-    return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
+def _disorder(elements: Sequence[Element]) -> int:
+    boxes = [each.box for each in elements if each.box and each.category not in MARGINS]
+    return sum(
+        _precedes(later, box) == 1
+        for index, box in enumerate(boxes)
+        for later in boxes[index + 1 : index + 200]
+    )
 
 
-def _box(corners: Any, model_size: Size, page_size: Size) -> Box | None:
-    """Scaled and truncated as the makers do, then ordered and kept within the page."""
-    if not isinstance(corners, list) or len(corners) != 4:
-        return None
-    try:
-        values = [float(value) / (model_size[i % 2] / page_size[i % 2]) for i, value in enumerate(corners)]
-    except (TypeError, ValueError, OverflowError):
-        return None
-    if not all(map(math.isfinite, values)):
-        return None
-    x1, y1, x2, y2 = (min(max(int(value), 0), page_size[i % 2]) for i, value in enumerate(values))
-    return min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
+def fitted_to_ink(elements: Sequence[Element], lines: Array, frame: Box) -> tuple[list[Element], float]:
+    """Scales the boxes from the frame's corner, if only that makes them hug their lines. Also the factor."""
+    origin = np.array(frame[:2] * 2)
+    boxes = np.array(
+        [each.box for each in elements if each.box and each.category not in (PICTURE, TABLE)][:40]
+    )
+    if not (len(boxes) and len(lines)) or (plain := _hugging(boxes, lines)) > 0.8:
+        return list(elements), 1
+    farthest = (np.array([each.box for each in elements if each.box]) - origin)[:, 2:].max(0)
+    fits = {
+        scale: _hugging((boxes - origin) * scale + origin, lines)
+        for scale in _SCALES.tolist()
+        if (farthest * scale < 1.02 * np.array(size_of(frame))).all()
+    }
+    scale = max(fits, key=fits.__getitem__, default=1)
+    if fits.get(scale, 0) < max(0.7, plain + 0.15):
+        return list(elements), 1
+
+    def scaled(box: Box) -> Box:
+        left, top, right, bottom = np.rint((box - origin) * scale + origin).astype(int).tolist()
+        return common((left, top, right, bottom), frame)
+
+    return [replace(each, box=each.box and scaled(each.box)) for each in elements], round(scale, 3)
+
+
+def _hugging(boxes: Array, lines: Array) -> float:
+    """The mean overlap, as intersection over union, of each box with the bounds of the lines in it."""
+    middles = (lines[:, :2] + lines[:, 2:]) / 2
+    inside = ((boxes[:, None, :2] <= middles) & (middles <= boxes[:, None, 2:])).all(2, keepdims=True)
+    starts, ends = np.where(inside, lines[:, :2], 1e9).min(1), np.where(inside, lines[:, 2:], 0).max(1)
+    shared = (np.minimum(ends, boxes[:, 2:]) - np.maximum(starts, boxes[:, :2])).clip(min=0).prod(1)
+    both = (ends - starts).clip(min=0).prod(1) + (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    return float(np.mean(shared / np.maximum(both - shared, 1)))

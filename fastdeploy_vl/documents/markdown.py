@@ -4,12 +4,13 @@ import re
 import urllib.parse
 from collections.abc import Mapping, Sequence
 
+from fastdeploy_vl.core.elements import CHART, FORMULA, MARGINS, TABLE, Element
 from fastdeploy_vl.documents import tables
-from fastdeploy_vl.documents.elements import CHART, FORMULA, MARGINS, TABLE, Element
-from fastdeploy_vl.documents.safety import safe_markdown, safe_math
+from fastdeploy_vl.documents.prose import with_plain_signs
+from fastdeploy_vl.documents.safety import safe_markdown, safe_math, split_fenced
+from fastdeploy_vl.models.otsl import otsl_to_html
 
-_DISPLAY = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\\\[(.+?)(?<!\\)\\\]", re.DOTALL)
-_INLINE = re.compile(r"(?<!\\)\\\(\s*(.+?)\s*\\\)")
+_DISPLAY = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\\\[((?:(?!(?<!\\)\\\[).)+?)(?<!\\)\\\]", re.DOTALL)
 _HTML_TABLE = re.compile(r"(<table[\s>].*?(?:</table>|\Z))", re.DOTALL | re.IGNORECASE)
 
 
@@ -28,11 +29,11 @@ def _block(category: str, text: str) -> str:
     if category == FORMULA:
         return _formula(text)
     if category in (TABLE, CHART):
-        table = tables.table_markdown(tables.otsl_to_html(text))
+        table = tables.table_markdown(otsl_to_html(text))
         if table := table or (tables.chart_markdown(text) if category == CHART else None):
             return table
     if "```" in text:  # a table or a delimiter may then be code
-        return safe_markdown(text)
+        return safe_markdown(text) if len(split_fenced(text)) > 1 else _prose(text)
     pieces = enumerate(_HTML_TABLE.split(text))
     return "\n\n".join(
         filter(None, ((i % 2 and tables.table_markdown(p)) or _prose(p.strip()) for i, p in pieces))
@@ -41,15 +42,13 @@ def _block(category: str, text: str) -> str:
 
 def _prose(text: str) -> str:
     text = re.sub(r"\A`(\$[^`]+\$)`\Z", r"\1", text)
-    text = _INLINE.sub(r"$\1$", text)
-    # Without a command or an operator, \[1\] is more likely a pair of escaped brackets.
-    return safe_markdown(re.sub(r"(?<!\\)\\\[([^$]*?[\\=^_][^$]*?)(?<!\\)\\\]", r"$$\1$$", text))
+    return safe_markdown(with_plain_signs(text))
 
 
 def _formula(text: str) -> str:
     text = re.sub(r"\A```(?:latex|tex|math)?|```\Z", "", text).strip("` \n")
     text = re.sub(
-        r"\\(?:documentclass|usepackage)(?:\[.*?\])?\{.*?\}|\\(?:begin|end)\{document\}", "", text
+        r"\\(?:documentclass|usepackage)(?:\[[^\[\]]*\])?\{[^{}]*\}|\\(?:begin|end)\{document\}", "", text
     ).strip()
     if whole := re.fullmatch(r"\$([^$]+)\$|\\\(((?:(?!\\\)).)+)\\\)", text, re.DOTALL):
         return _display(whole[1] or whole[2])

@@ -1,4 +1,4 @@
-"""`parse`: checks the options, and chooses the backend and the reader."""
+"""`parse`: checks the options, and chooses the backend and the recipe."""
 
 import contextlib
 import os
@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fastdeploy_vl.checkpoint.files import read_text
+from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.core.errors import CheckpointError, InputError
 from fastdeploy_vl.core.runtime import import_paddle
-from fastdeploy_vl.core.validation import brief, user_path, whole_number
-from fastdeploy_vl.documents import families
+from fastdeploy_vl.core.validation import boolean, brief, user_path, whole_number
 from fastdeploy_vl.documents.backends import Backend, Embedded, Server
 from fastdeploy_vl.documents.batch import Batch, Settings
 from fastdeploy_vl.documents.document import ParsedDocument
 from fastdeploy_vl.documents.sources import find_files, page_ranges
-from fastdeploy_vl.documents.storage import holds_our_pictures, locked
+from fastdeploy_vl.documents.storage import is_our_output, locked
+from fastdeploy_vl.models.recipe import Choices, Recipe
+from fastdeploy_vl.models.registry import FAMILIES, RECIPES, recipe_of, served_recipe
 
 if TYPE_CHECKING:
     from fastdeploy_vl.predictor import Predictor
@@ -35,6 +37,9 @@ def parse(
     task: str | None = None,
     prompt: str | None = None,
     prompt_file: Location | None = None,
+    layout_model: Location | None = None,
+    check: bool = True,
+    password: str | None = None,
     dpi: int | None = None,
     draw: bool = False,
     headers_footers: bool = False,
@@ -55,22 +60,29 @@ def parse(
         raise InputError(f"{', '.join(predictor_options)}: only for a model that parse itself loads")
     if not isinstance(mm_processor_kwargs, Mapping | None):
         raise InputError(f"mm_processor_kwargs must be a dict, not {brief(mm_processor_kwargs)}")
-    _check_choice("family", family, families.FAMILIES)
-    _check_choice("task", task, list(families.TASKS))
+    _check_choice("family", family, list(RECIPES))
+    if not isinstance(password, str | None):
+        raise InputError("the password must be text")
     folder, paths, ranges = user_path("output", output), _paths(files), page_ranges(pages)
     batch_size = whole_number("batch_size", batch_size, 1, 1024)
     dpi = None if dpi is None else whole_number("dpi", dpi, 1, 2400)
     max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
-    prompt, options = _given_prompt(prompt, prompt_file), dict(mm_processor_kwargs or {})
+    options, check = dict(mm_processor_kwargs or {}), boolean("check", check)
 
-    served = server is not None
-    if served:
-        family = family or families.served_family(str(named))
+    if server is not None:
+        kind, files_at = served_recipe(str(named)), Path(os.path.expanduser(str(named)))
     else:
         import_paddle()
-        family = family or families.local_family(engine or str(named))
-    reader = families.reader_for(family, task, prompt, options, served=served)
-    dpi = dpi or families.DPI[family]
+        checkpoint = engine.checkpoint if engine else open_checkpoint(str(named), FAMILIES, weights=False)
+        kind, files_at = recipe_of(checkpoint), checkpoint.folder
+    kind = RECIPES[family] if family else kind
+    if not kind.tasks and (task is not None or layout_model is not None):
+        raise InputError(f"the family {kind.name} has no tasks and no layout model; is --family needed?")
+    _check_choice("task", task, kind.tasks)
+    detector = None if layout_model is None else str(user_path("layout_model", layout_model))
+    prompt = _given_prompt(prompt, prompt_file, kind)
+    recipe = kind.chosen(Choices(named or "", task, prompt, options, detector, server is not None, files_at))
+    dpi = dpi or recipe.dpi
 
     with locked(folder), contextlib.ExitStack() as stack:
         backend: Backend
@@ -82,12 +94,14 @@ def parse(
             tuning = EngineOptions(**predictor_options or {})
             engine = engine or stack.enter_context(contextlib.closing(Engine(str(named), tuning)))
             backend, resolved = Embedded(engine, max_tokens), engine.image_options.overridden(options)
-        described = {"model": named, "family": family, "dpi": dpi}
-        settings = Settings(folder, ranges, dpi, draw, headers_footers, batch_size, described, max_tokens)
-        return Batch(backend, reader.fitted(resolved), settings).run(find_files(paths, holds_our_pictures))
+        described = {"model": named, "family": recipe.name, "dpi": dpi}
+        settings = Settings(
+            folder, ranges, dpi, draw, headers_footers, batch_size, described, max_tokens, check, password
+        )
+        return Batch(backend, recipe.fitted(resolved), settings).run(find_files(paths, is_our_output))
 
 
-def _given_prompt(prompt: str | None, file: Location | None) -> str | None:
+def _given_prompt(prompt: str | None, file: Location | None, recipe: type[Recipe]) -> str | None:
     if file is not None:
         if prompt is not None:
             raise InputError("give a prompt or a prompt file, not both")
@@ -95,7 +109,7 @@ def _given_prompt(prompt: str | None, file: Location | None) -> str | None:
             text = read_text(user_path("prompt_file", file))
         except CheckpointError as error:
             raise InputError(str(error)) from None
-        prompt = families.prompt_in_file(text)
+        prompt = recipe.prompt_in(text.replace("\r\n", "\n").replace("\r", "\n"))
     if prompt is not None and not (isinstance(prompt, str) and prompt.strip()):
         raise InputError(f"the prompt must be text, not {brief(prompt)}")
     return prompt

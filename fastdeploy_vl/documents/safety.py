@@ -6,12 +6,13 @@ that all of them recognise, nothing is left that could open a tag or an unsafe l
 
 import re
 
-INLINE_TAGS = ("sub", "sup", "b", "i", "u", "s", "em", "strong", "br")
+from fastdeploy_vl.models.otsl import INLINE_TAGS
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\x85\u2028\u2029]")
 _FENCED = re.compile(r"^```([\w+#.-]*)[ \t]*\n(.*?)\n```[ \t]*$", re.MULTILINE | re.DOTALL)
 _FENCE = re.compile(r"`{3,}|~{3,}")
-_MATH = re.compile(r"(\$\$[^$]+\$\$|\$[^$\n]+\$)")
+_CLOSING_FENCE = re.compile(r"^```[ \t]*$", re.MULTILINE)
+_MATH = re.compile(r"(?<!\\)(\$\$[^$]+\$\$|\$[^$\n]+\$)")
 _SPAN = re.compile(r"(`[^`\n]+`)")
 _TAG = re.compile(rf"<(?!/?(?:{'|'.join(INLINE_TAGS)}) ?/?>)(?=[^\s=<])", re.IGNORECASE)
 _LINK = re.compile(r"(?<=\])(?:\((?!https?://|mailto:|#)|:)|(?<=!)\[")
@@ -23,7 +24,7 @@ _ACTIVE = re.compile(
 
 def safe_markdown(text: str) -> str:
     """It also ends outside any code block, so that it cannot affect what follows."""
-    pieces = _FENCED.split(_plain(text))
+    pieces = split_fenced(_plain(text))
     blocks = [_safe_prose(pieces[0])]
     for language, code, prose in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
         fence = "`" * max(3, *(len(run) + 1 for run in ["", *re.findall("`+", code)]))
@@ -33,6 +34,15 @@ def safe_markdown(text: str) -> str:
             _safe_prose(prose),
         ]
     return "\n\n".join(block.strip("\n") for block in blocks if block.strip())
+
+
+def split_fenced(text: str) -> list[str]:
+    """Prose, and then for each code block its language, its code and the prose after it."""
+    end = max(
+        (fence.end() for fence in _CLOSING_FENCE.finditer(text)), default=0
+    )  # or each opening searches on
+    *pieces, last = _FENCED.split(text[:end])
+    return [*pieces, last + text[end:]]
 
 
 def safe_math(latex: str) -> str:

@@ -1,34 +1,36 @@
 """Files as pages that are rendered only when asked for."""
 
 import contextlib
+import logging
 import math
 import os
 import re
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
-import pypdfium2 as pdfium  # type: ignore[import-untyped]
+import numpy as np
 from PIL import Image
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief, whole_number
-from fastdeploy_vl.inputs.images import load_image
+from fastdeploy_vl.documents.page import Page
+from fastdeploy_vl.documents.pdf import Pdf
+from fastdeploy_vl.inputs.images import MAX_IMAGE_PIXELS, ImageFile, ImageSource, open_header
 
-MAX_PAGE_PIXELS = 16_000_000  # a larger PDF page gets fewer dpi
-_MAX_PAGE_SIDE = 30_000
-_SUFFIX = re.compile(r"\.(pdf|jpe?g|png|webp|tiff?|gif|bmp|avif|jp2|j2k|p[pgb]m)", re.IGNORECASE)
+logger = logging.getLogger(__name__)
+
+_SUFFIX = re.compile(r"\.(pdf|jpe?g|jfif|png|webp|tiff?|gif|bmp|avif|hei[cf]|jp2|j2k|p[pgb]m)", re.IGNORECASE)
+_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SUBFILE_TYPE, _THUMBNAIL = 254, 1
-_POINTS_PER_INCH = 72
-_PDFIUM = threading.RLock()  # it is not thread-safe, even across documents
 
 
 @dataclass(frozen=True)
 class Pages:
     count: int
-    render: Callable[[int], Image.Image]  # RGB; pages count from 1
+    render: Callable[[int], Page]  # pages count from 1
 
 
 def page_ranges(pages: str | Iterable[int] | None) -> list[tuple[int, float]]:
@@ -66,13 +68,16 @@ def _walk(folder: Path, skip: Callable[[Path], bool]) -> Iterator[Path]:
         yield folder
         return
     for child in children:
-        if child.name.startswith("."):
+        if child.name.startswith(".") or child.name.lower() in _CLUTTER or skip(child):
             continue
-        if not os.path.isdir(child):
-            if _SUFFIX.fullmatch(child.suffix):
-                yield child
-        elif not child.is_symlink() and not skip(child):
+        if os.path.isdir(child) and not child.is_symlink():
             yield from _walk(child, skip)
+        elif os.path.isdir(child):
+            logger.warning("skipped %r: it is a link to a folder", str(child))
+        elif _SUFFIX.fullmatch(child.suffix) or _is_document(child):
+            yield child
+        else:
+            logger.warning("skipped %r: it is neither a PDF nor an image", str(child))
 
 
 def _natural_order(path: Path) -> tuple[str, str]:
@@ -80,8 +85,24 @@ def _natural_order(path: Path) -> tuple[str, str]:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name.casefold()), path.name
 
 
+def _is_document(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(5) == b"%PDF-" or _is_image(file)
+    return False
+
+
+def _is_image(file: BinaryIO) -> bool:
+    try:
+        file.seek(0)
+        return bool(open_header(file))
+    except Exception:  # decoders raise almost anything on damaged files
+        return False
+
+
 @contextlib.contextmanager
-def open_pages(path: Path, dpi: int) -> Iterator[Pages]:
+def open_pages(path: Path, dpi: int, password: str | None = None) -> Iterator[Pages]:
     """The content decides the format, not the suffix."""
     if path.is_dir():
         os.listdir(path)  # raises if it is unreadable
@@ -89,74 +110,57 @@ def open_pages(path: Path, dpi: int) -> Iterator[Pages]:
     if path.exists() and not path.is_file():
         raise InputError("not a regular file")
     with path.open("rb") as file:
-        start = file.read(1024)
-    if start.startswith(_TIFF_STARTS):
-        with _tiff(path) as pages:
-            yield pages
-    elif start.startswith(b"%PDF-") or (path.suffix.lower() == ".pdf" and not _is_image(path)):
-        with _PDFIUM, contextlib.closing(_open_pdf(path)) as document:
-            count = len(document)
-        yield Pages(count, lambda number: _render(path, number, dpi))
-    else:
-        if not _is_image(path):
-            load_image(path.absolute())  # says what is wrong
-        yield Pages(1, lambda _number: load_image(path.absolute()))
+        start = file.read(8)
+        if start.startswith(_TIFF_STARTS):
+            yield _tiff(file)
+        elif start.startswith(b"%PDF-") or (path.suffix.lower() == ".pdf" and not _is_image(file)):
+            pdf = Pdf(path, file, dpi, password)
+            yield Pages(pdf.count, pdf.page)
+        else:
+            if not _is_image(file):
+                _page_of(path.absolute())  # says what is wrong
+            yield Pages(1, lambda _number: _page_of(path.absolute()))
 
 
-def _is_image(path: Path) -> bool:
+def _tiff(file: BinaryIO) -> Pages:
     try:
-        with Image.open(path, formats=("JPEG", "PNG", "WEBP", "GIF", "BMP")):
-            return True
-    except Exception:
-        return False
+        image, frames = Image.open(file, formats=["TIFF"]), []
+        for frame in range(getattr(image, "n_frames", 1)):
+            image.seek(frame)
+            if not image.getexif().get(_SUBFILE_TYPE, 0) & _THUMBNAIL:
+                frames.append(frame)
+    except Exception as error:
+        raise InputError(f"the TIFF is truncated, damaged or too large ({error})") from error
+    frames = frames or [0]
+
+    def render(number: int) -> Page:
+        image.seek(frames[number - 1])
+        return _page_of(image)
+
+    return Pages(len(frames), render)
 
 
-@contextlib.contextmanager
-def _tiff(path: Path) -> Iterator[Pages]:
-    with contextlib.ExitStack() as stack:
-        try:
-            image = Image.open(stack.enter_context(path.open("rb")), formats=["TIFF"])
-            frames = []
-            for frame in range(getattr(image, "n_frames", 1)):
-                image.seek(frame)
-                if not image.getexif().get(_SUBFILE_TYPE, 0) & _THUMBNAIL:
-                    frames.append(frame)
-        except Exception as error:  # decoders raise almost anything on damaged files
-            raise InputError(f"the TIFF is truncated, damaged or too large ({error})") from error
-        frames = frames or [0]
-
-        def render(number: int) -> Image.Image:
-            image.seek(frames[number - 1])
-            return load_image(image)
-
-        yield Pages(len(frames), render)
+def _page_of(source: ImageSource) -> Page:
+    """Pixels that are not square, as a fax's, are made so."""
+    file = ImageFile(source, "the image")
+    image, (across, down) = file.decode(_backdrop), map(float, file.density or (1, 1))
+    if min(across, down) >= 70 and 1.02 < (finer := max(across, down)) / min(across, down) < 2.2:
+        size = round(image.width * finer / across), round(image.height * finer / down)
+        image = image.resize(size, Image.Resampling.BICUBIC) if math.prod(size) <= MAX_IMAGE_PIXELS else image
+    return Page(image)
 
 
-def _open_pdf(path: Path) -> pdfium.PdfDocument:
-    try:
-        document = pdfium.PdfDocument(path)
-    except pdfium.PdfiumError as error:
-        if re.search("password|security", str(error), re.IGNORECASE):
-            raise InputError("the PDF is encrypted: remove its password first") from None
-        raise InputError("the PDF is damaged or has no pages") from None
-    return document
-
-
-def _render(path: Path, number: int, dpi: int) -> Image.Image:
-    """The file is opened for each page, since PDFium keeps every stream it has read until it closes."""
-    with _PDFIUM, contextlib.closing(_open_pdf(path)) as document:
-        try:
-            document.init_forms()  # or filled-in fields stay blank
-            page = document[number - 1]
-            width, height = page.get_size()
-            scale = min(
-                dpi / _POINTS_PER_INCH,
-                math.sqrt(MAX_PAGE_PIXELS / (width * height)),
-                _MAX_PAGE_SIDE / max(width, height),
-            )
-            # Sides are rounded up, and 792 * (200 / 72) must not become 2201.
-            with contextlib.closing(page.render(scale * (1 - 1e-9))) as bitmap:
-                image: Image.Image = bitmap.to_pil().convert("RGB")
-        except (pdfium.PdfiumError, ValueError, ZeroDivisionError) as error:
-            raise InputError(f"the page is damaged ({error})") from None
-    return image
+def _backdrop(image: Image.Image) -> str:
+    """One against which what borders on the transparent parts shows."""
+    size = min(image.width, 2000), min(image.height, 2000)
+    small = image.resize(size, Image.Resampling.NEAREST)
+    grey, alpha = np.asarray(
+        small.convert("LA") if small.mode == "La" else small.convert("RGBA").convert("LA")
+    ).transpose(2, 0, 1)
+    opaque = alpha > alpha.max() // 2
+    shades = np.concatenate(
+        [grey[:, 1:][opaque[:, 1:] & ~opaque[:, :-1]], grey[1:][opaque[1:] & ~opaque[:-1]]]
+    )
+    if (shades > 200).sum() <= 0.1 * len(shades):
+        return "white"
+    return "black" if (shades < 90).mean() < 0.1 else "grey"

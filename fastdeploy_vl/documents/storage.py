@@ -1,13 +1,13 @@
-"""The output folder: which names are ours, and the pages that are already read."""
+"""The output folder: which names are ours, and how a document's files replace their forerunners."""
 
 import contextlib
 import itertools
 import json
 import os
 import re
-import secrets
+import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ import filelock
 
 from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.files import write_whole
 
 STATE = ".fastdeploy-vl"
 _PICTURES = "_files"
-_PICTURE_NAME = re.compile(r"page-\d+-(\d+\.png|boxes\.jpg)")
+_PICTURE_NAME = re.compile(r"page-(\d+)-(\d+\.png|boxes\.jpg)")
 _MAX_STEM_BYTES = 200
 
 
@@ -38,20 +39,9 @@ def locked(output: Path) -> Iterator[None]:
         lock.release()
 
 
-def holds_our_pictures(folder: Path) -> bool:
-    stem = folder.name.removesuffix(_PICTURES)
-    return stem != folder.name and os.path.isdir(folder.parent / STATE / stem)
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """A kill leaves the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def is_our_output(path: Path) -> bool:
+    stem = path.stem if path.suffix in (".md", ".json") else path.name.removesuffix(_PICTURES)
+    return stem != path.name and os.path.isdir(path.parent / STATE / stem)
 
 
 class Slots:
@@ -62,14 +52,13 @@ class Slots:
         self._seen = Counter[str]()  # by stem, how many names
         self._owned = defaultdict[tuple[str, str], list[str]](list)  # those among them, by stem and source
 
-    def take(self, source: Path, key: str) -> "Slot":
-        """`key` stands for the source's content and the settings. Pages of another key are dropped."""
+    def take(self, source: Path, suits: Callable[["Slot"], bool] = bool) -> "Slot":
         owner = os.path.realpath(source)
         stem = os.fsencode(source.stem)[:_MAX_STEM_BYTES].decode(errors="ignore").lstrip(".") or "document"
         names = itertools.chain(self._owned.pop((stem, owner), ()), self._unseen(stem))
-        while not (slot := Slot(self._output, name := next(names))).is_open_to(owner):
+        while not (slot := Slot(self._output, name := next(names))).is_open_to(owner) or not suits(slot):
             self._owned[stem, str(slot.owner)].append(name)
-        slot.claim(owner, key)
+        slot.claim(owner)
         return slot
 
     def _unseen(self, stem: str) -> Iterator[str]:
@@ -79,51 +68,56 @@ class Slots:
 
 
 class Slot:
-    """One source's files."""
+    """One source's files. Until `publish`, all that is new stays in `state`."""
 
     def __init__(self, output: Path, name: str) -> None:
         self.markdown, self.json = output / f"{name}.md", output / f"{name}.json"
-        self.pictures, self._state = output / f"{name}{_PICTURES}", output / STATE / name
-        self._record = _read(self._state / "owner.json") or {}
-        self.owner = self._record.get("source")
+        self.pictures, self.state = output / f"{name}{_PICTURES}", output / STATE / name
+        self._record = read_object(self.state / "owner.json") or {}
+        self.owner, self.key_v1 = self._record.get("source"), self._record.get("key")
 
     def is_open_to(self, owner: str) -> bool:
         if self._record:
             return self.owner == owner and self._unedited()
         return not any(map(os.path.lexists, (self.markdown, self.json, self.pictures)))
 
-    def claim(self, owner: str, key: str) -> None:
-        if self._record.get("key") != key:
-            stale = [path for path in self.pictures.glob("page-*") if _PICTURE_NAME.fullmatch(path.name)]
-            for path in (*self._state.glob("page-*.json"), *stale):
-                path.unlink()
-            self._update(source=owner, key=key)
+    def claim(self, owner: str) -> None:
+        if self.owner != owner:
+            self._update(source=owner)
 
-    def saved(self, page: int) -> dict[str, Any] | None:
-        return _read(self._state / f"page-{page}.json")
+    def relative(self, picture: str) -> str:
+        return f"{self.pictures.name}/{picture}"
 
-    def save(self, page: int, reading: dict[str, Any]) -> None:
-        write_whole(self._state / f"page-{page}.json", json.dumps(reading).encode())
+    def publish(
+        self,
+        json_pieces: Iterable[str],
+        markdown_pieces: Iterable[str],
+        pictures: dict[int, Path],
+        pages: set[int],
+    ) -> None:
+        """`pictures` has the folders of new ones by page, and `pages` are all that the document has.
 
-    def picture(self, page: int, index: int) -> Path:
-        return self.pictures / f"page-{page}-{index + 1}.png"
-
-    def drawing(self, page: int) -> Path:
-        return self.pictures / f"page-{page}-boxes.jpg"
-
-    def relative(self, picture: Path) -> str:
-        return f"{self.pictures.name}/{picture.name}"
-
-    def publish(self, path: Path, pieces: Iterable[str]) -> None:
-        """Writes the Markdown or the JSON, and remembers its digest so that a later edit is noticed."""
-        draft = self._state / "draft"
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            file.writelines(pieces)
+        Both texts are whole before either replaces anything. Their digests tell a later edit.
+        """
+        drafts = {self.json: self.state / "draft.json", self.markdown: self.state / "draft.md"}
+        for draft, pieces in zip(drafts.values(), (json_pieces, markdown_pieces), strict=True):
+            with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+                file.writelines(pieces)
         if not self._unedited():
             raise InputError(f"{self.markdown} or its JSON was changed during the run, and is kept")
-        current = [digest_of(own) for own in (self.markdown, self.json) if own.exists()]
-        self._update(written=[*current, digest_of(draft)])
-        draft.replace(path)
+        self._update(written=[digest_of(path) for path in (*drafts, *drafts.values()) if path.exists()])
+        for old in list(self.pictures.glob("page-*")):
+            if (named := _PICTURE_NAME.fullmatch(old.name)) and (
+                int(named[1]) in pictures or int(named[1]) not in pages
+            ):
+                old.unlink()
+        for folder in pictures.values():
+            for picture in folder.iterdir():
+                self.pictures.mkdir(exist_ok=True)
+                shutil.move(picture, self.pictures / picture.name)
+            folder.rmdir()
+        for path, draft in drafts.items():
+            draft.replace(path)
 
     def _unedited(self) -> bool:
         return all(
@@ -134,10 +128,10 @@ class Slot:
 
     def _update(self, **fields: object) -> None:
         self._record |= fields
-        write_whole(self._state / "owner.json", json.dumps(self._record).encode())
+        write_whole(self.state / "owner.json", json.dumps(self._record).encode())
 
 
-def _read(path: Path) -> dict[str, Any] | None:
+def read_object(path: Path) -> dict[str, Any] | None:
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Images are encoded on a thread of their own, whose kernels stand still while the decoder takes a step."""
+"""Images are encoded on a thread of their own, whose CPU kernels stand still during a decoder's step."""
 
 import contextlib
 import ctypes

@@ -70,15 +70,13 @@ class Engine:
         gc.collect(1)  # errors that the hub's client caught leave young cycles, which hold the model
         release_free_memory()  # parsing the tokenizer leaves tens of megabytes
 
-        self.model_type: str = checkpoint.config["model_type"]
+        self.checkpoint = replace(checkpoint, tensors={})
         self.max_model_len, self.max_num_seqs = plan.context, options.max_num_seqs
         self._vocab_size = family.decoder.vocab_size
         encoders = self._encoder, self.fingerprint_v1
         self._prompts = PromptBuilder(self.processor, self.image_options, plan.context, Caller(), encoders)
         blocks = BlockManager(plan.blocks, prefix_caching=options.enable_prefix_caching)
-        scheduler = Scheduler(
-            blocks, options.max_num_seqs, plan.step_tokens, mixes_images=network.placement.on_gpu
-        )
+        scheduler = Scheduler(blocks, options.max_num_seqs, plan.step_tokens, on_gpu=network.placement.on_gpu)
         self._loop = Loop(network, plan, scheduler, options.num_threads or host.usable_cores())
         self.close = weakref.finalize(self, self._loop.close)  # open jobs fail, and the model is freed
 

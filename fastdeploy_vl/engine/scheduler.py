@@ -26,10 +26,10 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         *,
-        mixes_images: bool = False,
+        on_gpu: bool = False,
     ) -> None:
-        """`mixes_images` lets a step read several requests' images, which a GPU needs to be busy."""
-        self.blocks, self._mixes_images = blocks, mixes_images
+        """A GPU's step costs much the same whatever it holds, so there images are read whole and together."""
+        self.blocks, self._on_gpu = blocks, on_gpu
         self._max_num_seqs, self._token_budget = max_num_seqs, max_num_batched_tokens
         self.waiting: deque[Request[Any]] = deque()
         self.running: list[Request[Any]] = []  # oldest first
@@ -51,7 +51,7 @@ class Scheduler:
         budget = self._token_budget
         for request in itertools.chain(self.running[:], self._admissions(chunks, has_features)):
             start, most = request.num_computed, budget
-            if streaming and request.encoding_seconds:
+            if streaming and request.encoding_seconds and not self._on_gpu:
                 affordable = request.encoding_seconds * _PAUSE_SHARE / self.seconds_per_token
                 most = min(most, max(int(affordable), _LEAST_CHUNK))
             end = min(len(request.token_ids), start + most, request.next_logits + MAX_LOGIT_ROWS)
@@ -85,7 +85,7 @@ class Scheduler:
         for request in list(itertools.islice(self.waiting, self._max_num_seqs - len(self.running))):
             # One that has an image which is being read waits, and then finds it in the prefix cache.
             read = {image.key for r, start, end in chunks for image in r.prompt.images_in(start, end)}
-            if read and any(not self._mixes_images or image.key in read for image in request.prompt.images):
+            if read and any(not self._on_gpu or image.key in read for image in request.prompt.images):
                 continue
             hits = self.blocks.cached_blocks(request)
             unread = request.prompt.images_in(len(hits) * BLOCK_SIZE, len(request.token_ids))

@@ -3,11 +3,12 @@
 import contextlib
 import io
 import os
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL.ImageFile import ImageFile as DecodableImage
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief
@@ -20,9 +21,9 @@ Size: TypeAlias = tuple[int, int]  # width, height
 MAX_IMAGE_PIXELS = 128_000_000
 MAX_IMAGE_SIDE = 1_000_000  # resizing takes tens of bytes per pixel of a side, however thin the image
 # Not everything that Pillow knows: some formats start other programs, and ICO decodes while it opens.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "JPEG2000", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "HEIF")
 
-_JPEG2000_END = b"\xff\xd9"
+_JPEG_END = b"\xff\xd9"  # of JPEG 2000 too
 _PNG_HEADER_BYTES, _PNG_METADATA = 33, (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 _STRIP_PIXELS = 1 << 20
@@ -43,6 +44,16 @@ def load_image(source: ImageSource, label: str = "the image") -> Image.Image:
     return ImageFile(source, label).decode()
 
 
+def open_header(file: BinaryIO) -> DecodableImage:
+    """Raises UnidentifiedImageError for any other format than ours."""
+    Image.init()
+    if file.read(8)[4:] == b"ftyp" and "HEIF" not in Image.OPEN:
+        import pi_heif  # type: ignore[import-untyped]
+
+        pi_heif.register_heif_opener()
+    return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+
+
 class ImageFile:
     """An image whose bytes and header have been read, and no pixel. `size` is the upright one."""
 
@@ -56,13 +67,14 @@ class ImageFile:
             if image is source:
                 image.load()
             self._orientation = _orientation(image, self.content)
+        dots = image.info.get("dpi")  # per inch, across and down
+        self.density = dots[::-1] if dots and self._orientation in _SIDEWAYS else dots
         self.size: Size = (image.height, image.width) if self._orientation in _SIDEWAYS else image.size
 
-    def decode(self) -> Image.Image:
+    def decode(self, backdrop: Callable[[Image.Image], str] = lambda _image: "white") -> Image.Image:
+        """`backdrop` chooses the colour behind an image that has transparency."""
         with self._explained():
-            image = _open(self.content)
-            image.load()
-            image = _to_rgb(image)
+            image = _to_rgb(_loaded(self.content), backdrop)
         image.info = {}
         return image.transpose(_UPRIGHT[self._orientation]) if self._orientation in _UPRIGHT else image
 
@@ -92,16 +104,33 @@ def _read(source: object, access: ImageAccess | None) -> bytes:
 def _open(data: bytes | Image.Image) -> Image.Image:
     if isinstance(data, Image.Image):
         return data
-    Image.init()
     try:
-        image = Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
+        image = open_header(io.BytesIO(data))
     except UnidentifiedImageError:
         raise InputError(f"not an image, or a truncated one; the formats are {', '.join(FORMATS)}") from None
-    if image.format == "JPEG2000" and _JPEG2000_END not in data:  # missing tiles would decode as black
+    if image.format == "JPEG2000" and _JPEG_END not in data:  # missing tiles would decode as black
         raise InputError("the file is truncated")
     if image.format == "PNG" and image.tile and "transparency" in image.info:
         image.info["transparency"] = _eight_bit_key(image.info["transparency"], str(image.tile[0][3]))
     return image
+
+
+def _loaded(content: bytes | Image.Image) -> Image.Image:
+    image = _open(content)
+    if (
+        image.format != "JPEG"
+        or not isinstance(content, bytes)
+        or _JPEG_END in content[content.rfind(b"\xff\xda") :]
+    ):
+        image.load()
+        return image
+    # It lacks its last marker. If no pixel is missing too, what is put before that marker changes nothing.
+    first, second = (
+        _open(content.removesuffix(b"\xff") + filler * 64 + _JPEG_END) for filler in (b"\x55", b"\xaa")
+    )
+    if first.tobytes() != second.tobytes():
+        raise InputError("the file is truncated")
+    return first
 
 
 def _eight_bit_key(key: Any, raw_mode: str) -> Any:
@@ -143,7 +172,7 @@ def _png_metadata(data: bytes) -> bytes:
     return b"".join([*kept, bytes(4), b"IDAT"])
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image, backdrop: Callable[[Image.Image], str]) -> Image.Image:
     if image.mode[0] in "IF":
         image = _to_eight_bits(image)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
@@ -154,10 +183,11 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image.convert("RGB")
     rgb, lines = Image.new("RGB", image.size), max(_STRIP_PIXELS // image.width, 1)
+    colour = backdrop(image)
     for top in range(0, image.height, lines):  # or there would be three more copies of it all
         strip = image.crop((0, top, image.width, min(top + lines, image.height)))
         rgba = (strip.convert("LA") if strip.mode == "La" else strip).convert("RGBA")
-        opaque = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), rgba)
+        opaque = Image.alpha_composite(Image.new("RGBA", strip.size, colour), rgba)
         rgb.paste(opaque.convert("RGB"), (0, top))
     return rgb
 

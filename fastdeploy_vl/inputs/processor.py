@@ -93,7 +93,9 @@ class Processor(ABC, Generic[OptionsT]):
         declared = [stops] if isinstance(stops, int) else stops or []
         self.stop_ids = frozenset([*declared, *map(tokenizer.id_of, stop_tokens)])
         if not self.stop_ids:
-            raise CheckpointError(f"{checkpoint.folder} names no token that ends a reply: it lacks an eos_token")
+            raise CheckpointError(
+                f"{checkpoint.folder} names no token that ends a reply: it lacks an eos_token"
+            )
 
     def __setattr__(self, name: str, value: object) -> None:
         if hasattr(self, name):

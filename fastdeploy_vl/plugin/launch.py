@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml  # type: ignore[import-untyped, unused-ignore]
+import yaml
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from fastdeploy_vl.documents.elements import Element
+from fastdeploy_vl.core.elements import Element
 from fastdeploy_vl.documents.markdown import to_markdown
 from fastdeploy_vl.documents.safety import INLINE_TAGS
 from fastdeploy_vl.documents.tables import otsl_to_html

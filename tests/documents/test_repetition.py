@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from fastdeploy_vl.documents.layout import read_layout
 from fastdeploy_vl.documents.repetition import RepetitionGuard
+from fastdeploy_vl.models.dots_ocr.layout import read_layout
 
 INTRO = "The sound part comes first.\n"
 

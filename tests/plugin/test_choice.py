@@ -8,7 +8,7 @@ from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 from fastdeploy_vl.models.decoder_config import DecoderConfig, Mixture, Rope
 from fastdeploy_vl.models.flat_config import served_decoder
-from fastdeploy_vl.models.registry import FAMILIES
+from fastdeploy_vl.models.registry import family_of
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.plugin.choice import Choice, Deployment, choose
 from fastdeploy_vl.plugin.folder import is_native
@@ -146,7 +146,7 @@ def test_refusals(config, deployment, reason):
 @pytest.mark.parametrize("name", [shipped_config(model).stem for model in PUBLISHED])
 def test_the_docs_offer_exactly_what_is_not_refused(name, tmp_path):
     checkpoint = Checkpoint(tmp_path, shape_of(name).config, {})
-    decoder = served_decoder(FAMILIES[checkpoint.config["model_type"]](checkpoint).decoder)
+    decoder = served_decoder(family_of(checkpoint).decoder)
     for architecture, ranks, quantized in itertools.product((80, 90), (1, 2, 4, 8), (False, True)):
         for spread in {1, ranks}:
             deployment = Deployment(

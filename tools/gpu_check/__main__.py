@@ -4,6 +4,7 @@ The exit status is 1 if a case is wrong, crashes or is not run. A missed target 
 """
 
 import argparse
+import importlib.util
 import json
 import math
 import sys
@@ -44,6 +45,20 @@ def _parse() -> argparse.Namespace:
     options = parser.parse_args()
     if not options.emulate and not (torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8):
         parser.error("torch sees no GPU of sm_80 or newer; --emulate needs none")
+    needed = [
+        "einops",
+        "filelock",
+        "jinja2",
+        "ml_dtypes",
+        "PIL",
+        "psutil",
+        "pydantic",
+        "safetensors",
+        "tokenizers",
+    ]
+    missing = [name for name in needed if not importlib.util.find_spec(name)]
+    if missing and "models" in (options.only or PARTS):
+        parser.error(f"the part `models` needs {', '.join(missing)}: see tools/gpu_check/requirements.txt")
     return options
 
 

@@ -75,7 +75,7 @@ def _work(checks: Callable[[Run], Checks], run: Run, names: Sequence[str], pipe:
     for name in names:
         try:
             pipe.send((by_name[name](), True))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             said = str(error).strip().partition("\n")[0]
             pipe.send(
                 (Outcome(f"{type(error).__name__}: {said}", {"traceback": traceback.format_exc()}), False)

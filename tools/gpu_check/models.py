@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import shutil
+import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -81,14 +82,20 @@ def check(run: Run, name: str, scheme: str | None, gpu: tuple[str, str] | None =
     ):
         figures: dict[str, Any] = {"framework": framework, "loading_seconds": time.monotonic() - start}
         fault, errors = model_answers.compare(predictor, device, load, watch, run.seed)
-        if fault:
-            return Outcome(fault, figures | errors)
+        if not errors:  # else even a wrong model is timed, since a second run may not be had
+            return Outcome(fault, figures)
         first_token = model_speed.first_token_seconds(predictor, load)
         rates = {count: model_speed.decoding_rate(predictor, load, count) for count in load.requests}
-    decoding = model_speed.beside_peers(rates, open_family(folder).decoder, scheme, load, run.device)
-    return Outcome(
-        "; ".join(watch.warnings), figures | errors | {"first_token": first_token, "decoding": decoding}
-    )
+    figures |= errors | {"first_token": first_token, "rates": rates}
+    if "stand-in" not in framework:
+        sys.modules["paddle"].device.cuda.empty_cache()  # torch needs that memory
+    try:
+        figures["decoding"] = model_speed.beside_peers(
+            rates, open_family(folder).decoder, scheme, load, run.device
+        )
+    except RuntimeError as error:
+        fault = fault or f"the peer failed: {error}"
+    return Outcome(fault or "; ".join(watch.warnings), figures)
 
 
 def _small(name: str) -> Shape:

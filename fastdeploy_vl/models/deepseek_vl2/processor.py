@@ -45,7 +45,9 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
         )
         self._eos = tokenizer.roles.get("eos_token", _EOS)
         bos = tokenizer.roles.get("bos_token", _BOS)
-        super().__init__(checkpoint, tokenizer, options, stop_tokens=[self._eos], bos_token=bos, markers_kept=_GROUNDING)
+        super().__init__(
+            checkpoint, tokenizer, options, stop_tokens=[self._eos], bos_token=bos, markers_kept=_GROUNDING
+        )
         tower = settings.vision_config.tower()
         self._tile, self._grid = tower.image_size, settings.projector_config.output_grid(tower.grid)
         self._global_first = settings.global_view_pos == "head"

@@ -6,7 +6,7 @@ import hashlib
 
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import CheckpointError, InputError
-from fastdeploy_vl.documents.storage import write_whole
+from fastdeploy_vl.core.files import write_whole
 from fastdeploy_vl.inputs.fetch import fetch
 
 URL = (

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdeploy_vl.documents.elements import Element
-from fastdeploy_vl.documents.layout import read_layout
+from fastdeploy_vl.core.elements import Element
+from fastdeploy_vl.models.dots_ocr.layout import read_layout
 
 SIZE = 1000, 1000
 TRICKY = ["\\frac{a}{b}", '{"bbox": [1]}', '"}, {', "}]", "\\", '"', "\n", "é😀", "a ", '", "category": "']

@@ -1,0 +1,56 @@
+"""What a page is made of."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Box: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
+Size: TypeAlias = tuple[int, int]  # width, height
+
+PICTURE, TABLE, FORMULA, CHART, CODE, TEXT = "Picture", "Table", "Formula", "Chart", "Code", "Text"
+HEADER, FOOTER = MARGINS = "Page-header", "Page-footer"
+LIST_ITEM = "List-item"
+
+_MARKUP = re.compile(r"[\\`*]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)")
+
+
+@dataclass(frozen=True)
+class Element:
+    category: str  # dots.ocr's names, Chart and Code
+    text: str  # LaTeX for a formula, HTML for a table, else Markdown
+    box: Box | None  # in the page's pixels; None if the model gave no usable one
+    confidence: float | None = None  # the geometric mean of its tokens' probabilities
+    doubt: str = ""  # why it may be wrong or incomplete
+
+
+def as_markdown(plain: str) -> str:
+    """Text that is no Markdown, such that none of it reads as emphasis or code."""
+    return _MARKUP.sub(r"\\\g<0>", plain)
+
+
+def area(box: Box) -> int:
+    return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
+
+
+def size_of(box: Box) -> Size:
+    return box[2] - box[0], box[3] - box[1]
+
+
+def common(one: Box, other: Box) -> Box:
+    """Its area is 0 if they do not meet."""
+    return max(one[0], other[0]), max(one[1], other[1]), min(one[2], other[2]), min(one[3], other[3])
+
+
+def around(boxes: Iterable[Box]) -> Box:
+    lefts, tops, rights, bottoms = zip(*boxes, strict=True)
+    return min(lefts), min(tops), max(rights), max(bottoms)
+
+
+def grown(box: Box, by: float) -> Box:
+    margin = round(by)
+    return box[0] - margin, box[1] - margin, box[2] + margin, box[3] + margin
+
+
+def moved(box: Box, right: int, down: int) -> Box:
+    return box[0] + right, box[1] + down, box[2] + right, box[3] + down

@@ -1,0 +1,94 @@
+"""Puts questions to the model, and stops replies that run away."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+from fastdeploy_vl.core.elements import PICTURE, Box, Element, area, common
+from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.documents.backends import Backend
+from fastdeploy_vl.documents.repetition import RepetitionGuard
+from fastdeploy_vl.models.recipe import Answer, Question, Recipe
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_AT_ONCE = 16  # of one page's questions
+_MOST_CHARACTERS = 2_000_000  # far beyond any context, for a server that never stops
+
+
+class Read(NamedTuple):
+    elements: list[Element]  # if the reply has no proper end, the last has that as its doubt
+    problem: str  # why it has none
+    flaws: list[str]  # of its form
+
+
+@dataclass(frozen=True)
+class Asker:
+    backend: Backend
+    recipe: Recipe
+    stop: threading.Event
+
+    def read(self, questions: Sequence[Question], page: Box) -> list[Read]:
+        """They go to the model together."""
+        return _together(lambda question: self._read(question, page), questions)
+
+    def _read(self, question: Question, page: Box) -> Read:
+        if question.image is None:
+            return Read([Element(question.region.category, "", question.region.frame)], "", [])
+        answer = self._ask(question)
+        elements, flaws = self.recipe.elements(answer, question.region)
+        elements = [
+            replace(each, box=common(each.box, page)) if each.box and area(common(each.box, page)) else each
+            for each in elements
+        ]
+        if answer.problem and elements and elements[-1].category != PICTURE:
+            elements[-1] = replace(elements[-1], doubt=answer.problem)
+        return Read(elements, answer.problem, flaws)
+
+    def _ask(self, question: Question) -> Answer:
+        guard, reason, length = RepetitionGuard(), None, 0
+        ends, logprobs = list[int](), list[float]()
+        with contextlib.closing(self.backend.stream(question)) as chunks:
+            for chunk in chunks:
+                length += len(chunk.text)
+                ends += [length] * len(chunk.logprobs)
+                logprobs += chunk.logprobs
+                reason = "length" if length > _MOST_CHARACTERS else reason or chunk.finish_reason
+                if guard.add(chunk.text) or self.stop.is_set() or length > _MOST_CHARACTERS:
+                    break
+        if not guard.repeated and reason not in ("stop", "length", "eos", "eos_token"):
+            raise FastDeployVLError("the reply broke off" + (f" ({reason})" if reason else ""))
+        guard.finish(cut_off=reason == "length")
+        cut_off = "the reply was cut off at the limit of tokens" * (reason == "length")
+        return Answer(
+            guard.text,
+            "the model repeated itself and was stopped" if guard.repeated else cut_off,
+            ends,
+            logprobs,
+        )
+
+
+def _together(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """On daemon threads, so that Ctrl-C waits for no silent server. The first error ends it."""
+    waiting, results, errors = list(enumerate(items))[::-1], dict[int, Result](), list[Exception]()
+
+    def serve() -> None:
+        with contextlib.suppress(IndexError):
+            while not errors:
+                index, item = waiting.pop()
+                try:
+                    results[index] = work(item)
+                except Exception as error:
+                    errors.append(error)
+
+    threads = [threading.Thread(target=serve, daemon=True) for _ in range(min(len(items), _AT_ONCE) - 1)]
+    for thread in threads:
+        thread.start()
+    serve()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return [results[index] for index in range(len(items))]

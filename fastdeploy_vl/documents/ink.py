@@ -1,0 +1,188 @@
+"""Finds a page's lines of text, and its larger shapes, from its pixels alone.
+
+Ink is wherever the colour changes sharply, so light text on a dark ground counts too, and shading does not.
+"""
+
+import math
+from functools import cached_property
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.elements import Box
+from fastdeploy_vl.models.recipe import scaled
+
+_SHORT_SIDES = 1000, 1600  # the page is scaled into this range, and the sizes below are in those pixels
+_MOST_PIXELS = 30_000_000
+_SHARP, _FAINT = 48, 20  # changes over two pixels, of 255
+_FLAT = 14  # a range of greys
+_RULE = 120  # the length from which a straight edge is no letter's
+_LEAST_HEIGHT, _MOST_HEIGHT = 6, 200  # of a letter
+_CONNECTED = np.ones((3, 3))
+
+
+class Ink:
+    """Boxes are rows of an array, in the page's pixels."""
+
+    def __init__(self, image: Image.Image) -> None:
+        short = min(image.size)
+        factor = min(
+            float(np.clip(short, *_SHORT_SIDES)) / short, 3, math.sqrt(_MOST_PIXELS / math.prod(image.size))
+        )
+        self._factor = factor = factor if min(image.size) > 200 else min(factor, 1)
+        working = image.resize(scaled(image.size, factor), Image.Resampling.BICUBIC)
+        self._grey, self._change = np.asarray(working.convert("L")), _change(np.asarray(working))
+        self._edges, self._marks, large = _marks(self._change > _SHARP)
+        self._lines = _lines(self._marks, self._edges)
+        if not len(self._lines):
+            self._edges, self._marks, _ = _marks(self._change > _FAINT)
+            self._lines = _lines(self._marks, self._edges)
+        self.lines, self.shapes = (np.rint(boxes / factor).astype(int) for boxes in (self._lines, large))
+
+    @cached_property
+    def is_blank(self) -> bool:
+        """Specks, rules and a scanner's borders leave a page blank. A soft photograph is not."""
+        if (
+            len(self.lines)
+            or len(self.shapes)
+            or (self._marks[:, 3] - self._marks[:, 1] >= 2 * _LEAST_HEIGHT).any()
+        ):
+            return False
+        height, width = self._grey.shape
+        darkest, lightest = np.percentile(
+            self._grey[height // 10 : height - height // 10 : 4, width // 10 : width - width // 10 : 4],
+            [2, 98],
+        )
+        return bool(lightest - darkest < 60 and min(height, width) > 4 * _LEAST_HEIGHT)
+
+    def is_bare(self, box: Box) -> bool:
+        """Whether nothing at all is to be seen there."""
+        left, top, right, bottom = (max(round(edge * self._factor), 0) for edge in box)
+        grey, change = self._grey[top:bottom, left:right], self._change[top:bottom, left:right]
+        return bool(
+            grey.size
+            and (change > _FAINT).sum() < _LEAST_HEIGHT
+            and np.ptp(np.percentile(grey, [1, 99])) < _FLAT
+        )
+
+    def likely_turns(self) -> list[int]:
+        """The turns, clockwise, that may make the page upright, likeliest first. Just one if it is plain."""
+        across = _lines(self._marks[:, [1, 0, 3, 2]], self._edges.T)
+        level, sideways = _length_of_long(self._lines), _length_of_long(across)
+        if max(level, sideways) < 300:
+            return [0]
+        turned = sideways > 2 * level
+        lines, edges = (
+            (across[:, [0, 3, 2, 1]] * [1, -1, 1, -1], self._edges.T[::-1])
+            if turned
+            else (self._lines, self._edges)
+        )
+        lines = lines + (
+            [0, len(edges), 0, len(edges)] if turned else 0
+        )  # now as after a turn by 270 degrees
+        rise, flush, first = _rise(lines, edges), _flush_left(lines), 270 * turned
+        if rise > 0.1 and flush > -0.2:
+            return [first] if not turned else [first, 90, 0]
+        if rise < -0.1 and flush < 0.2:
+            return [(first + 180) % 360, first, 0][: 2 + turned]
+        # Some scripts have no ascenders, and some are written downwards.
+        return [0, *([270, 90] if flush > 0 else [90, 270])] if turned else [0] if flush > 0.2 else [0, 180]
+
+
+def _change(pixels: Array) -> Array:
+    """The largest difference between a pixel's opposite neighbours, in any channel."""
+    change = np.zeros(pixels.shape[:2], np.uint8)
+    for channel in np.ascontiguousarray(pixels.transpose(2, 0, 1)):
+        for values, target in ((channel, change), (channel.T, change.T)):
+            before, after = values[:-2], values[2:]
+            np.maximum(target[1:-1], np.maximum(before, after) - np.minimum(before, after), out=target[1:-1])
+    return change
+
+
+def _marks(edges: Array) -> tuple[Array, Array, Array]:
+    """The edges without rules; their connected parts of a letter's height; and those that are larger."""
+    for axis in range(2):
+        cores = ndimage.minimum_filter1d(edges.view(np.uint8), _RULE + 1, axis)
+        if cores.any():
+            edges = edges & ~ndimage.maximum_filter1d(cores, _RULE + 1, axis).view(bool)
+    labels, _ = ndimage.label(edges, _CONNECTED)
+    sizes, boxes = np.bincount(labels.ravel())[1:], _boxes(labels)
+    widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
+    large = (np.minimum(widths, heights) > _MOST_HEIGHT) & (sizes > 0.02 * widths * heights)
+    return (
+        edges,
+        boxes[(heights >= _LEAST_HEIGHT) & (heights <= _MOST_HEIGHT) & (sizes >= 20) & (widths > 3)],
+        boxes[large],
+    )
+
+
+def _boxes(labels: Array) -> Array:
+    return np.array(
+        [(x.start, y.start, x.stop, y.stop) for y, x in ndimage.find_objects(labels)], int
+    ).reshape(-1, 4)
+
+
+def _lines(marks: Array, edges: Array) -> Array:
+    """Marks that follow each other closely, and whose middles are crossed by many strokes."""
+    joined = np.zeros(edges.shape, bool)
+    for left, top, right, bottom in marks.tolist():
+        reach, inset = min(bottom - top, 3 * (right - left)) // 2, (bottom - top) // 3
+        joined[top + inset : bottom - inset, max(left - reach, 0) : right + reach] = True
+    labels, count = ndimage.label(joined)
+    own = labels[(marks[:, 1] + marks[:, 3]) // 2, marks[:, 0]] - 1
+    starts, ends = np.full((count, 2), np.iinfo(int).max), np.zeros((count, 2), int)
+    np.minimum.at(starts, own, marks[:, :2])
+    np.maximum.at(ends, own, marks[:, 2:])
+    lines = []
+    for left, top, right, bottom in np.hstack([starts, ends])[ends[:, 0] > 0].tolist():
+        inside, width, height = edges[top:bottom, left:right], right - left, bottom - top
+        strokes = (
+            np.count_nonzero(np.diff(inside[height // 3 : height - height // 3], axis=1))
+            / 2
+            / (height - height // 3 * 2)
+        )
+        if width >= 1.2 * height and strokes >= max(2, 0.6 * width / height) and inside.mean() > 0.1:
+            lines.append((left, top, right, bottom))
+    return np.array(lines, int).reshape(-1, 4)
+
+
+def extent(lines: Array) -> float:
+    """The lines' length in their own heights. Any script has a letter or more for each."""
+    return float(((lines[:, 2] - lines[:, 0]) / np.maximum(lines[:, 3] - lines[:, 1], 1)).sum())
+
+
+def long_lines(lines: Array, aspect: float = 6) -> Array:
+    chosen: Array = lines[lines[:, 2] - lines[:, 0] >= aspect * (lines[:, 3] - lines[:, 1])]
+    return chosen
+
+
+def _length_of_long(lines: Array) -> int:
+    return int(np.diff(long_lines(lines)[:, ::2]).sum())
+
+
+def _rise(lines: Array, edges: Array) -> float:
+    """From -1 to 1: how much more ink lies above the small letters than below. In Latin script, much."""
+    above = below = 0
+    for left, top, right, bottom in long_lines(lines, 3).tolist():
+        for start in range(left, right, 8 * (bottom - top)):  # in short pieces, as lines may slope
+            rows = edges[top:bottom, start : min(start + 8 * (bottom - top), right)].sum(1)
+            core = np.flatnonzero(rows >= rows.max() / 2)
+            above, below = (
+                above + int(rows[: max(core[0] - 1, 0)].sum()),
+                below + int(rows[core[-1] + 2 :].sum()),
+            )
+    return (above - below) / max(above + below, 1)
+
+
+def _flush_left(lines: Array) -> float:
+    """From -1 to 1: how much more often a line begins where the one above does, than it ends so."""
+    lines = long_lines(lines)[:2000]
+    tolerance = (lines[:, 3] - lines[:, 1])[:, None] / 2
+    rise = lines[:, None, 1] - lines[:, 1]
+    near = (rise > 0) & (rise < 6 * tolerance)
+    starts, ends = (
+        (near & (np.abs(lines[:, None, i] - lines[:, i]) < tolerance)).any(1).sum() for i in (0, 2)
+    )
+    return float((starts - ends) / max(starts + ends, 4))

@@ -1,0 +1,149 @@
+"""How a family reads a page: its regions, what is asked of each, and how a reply becomes elements.
+
+Recipes import no Paddle, since `parse` can work with only a server.
+"""
+
+import bisect
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from PIL import Image
+
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.core.elements import TABLE, TEXT, Box, Element, Size, size_of
+from fastdeploy_vl.inputs.processor import Options
+from fastdeploy_vl.models.otsl import otsl_to_html, split_otsl
+
+logger = logging.getLogger(__name__)
+
+MAX_SENT_PIXELS = 16_000_000
+_TRANSCRIBE = "Transcribe the text on this page."
+
+
+class PageView(Protocol):
+    def cut(self, box: Box, size: Size) -> Image.Image:
+        """That part of the page at this size. A PDF is rendered again where that adds detail."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """What a reply is about."""
+
+    frame: Box  # the part of the page that the image shows; it may reach beyond the page
+    size: Size  # of the image
+    category: str = TEXT  # for a reply that does not say
+    prefix: str = ""  # Markdown's mark for a heading, if the region is one
+
+
+@dataclass(frozen=True)
+class Question:
+    region: Region
+    image: Image.Image | None  # None for a picture, which is not read
+    prompt: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)  # mm_processor_kwargs
+    special_tokens: bool = False  # whether the reply needs them
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    problem: str = ""  # why it has no proper end
+    ends: Sequence[int] = ()  # where each token ends in the text, if there are logprobs
+    logprobs: Sequence[float] = ()
+
+    def confidence(self, start: int, end: int) -> float | None:
+        """Of the tokens that end within this span."""
+        own = self.logprobs[bisect.bisect_right(self.ends, start) : bisect.bisect_right(self.ends, end)]
+        return round(math.exp(sum(own) / len(own)), 3) if own else None
+
+
+class Choices(NamedTuple):
+    """The user's."""
+
+    model: str
+    task: str | None
+    prompt: str | None
+    options: Mapping[str, Any]
+    layout_model: str | None
+    served: bool
+    folder: Path  # the checkpoint's; with a server, it may not exist
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """By itself, a plain transcription. Saved pages are reused only by a recipe with the same repr."""
+
+    name: ClassVar[str] = "other"
+    served_as: ClassVar[str] = ""  # a pattern for the letters of a served model's name
+    dpi: ClassVar[int] = 200  # as the makers render
+    tasks: ClassVar[Sequence[str]] = ()
+    boxes_in_pixels: ClassVar[bool] = False  # so that a server's resizing moves them
+
+    prompt: str
+    options: Mapping[str, Any]
+    category: str = TEXT
+
+    @classmethod
+    def suits(cls, checkpoint: Checkpoint) -> bool:
+        return True
+
+    @classmethod
+    def chosen(cls, choices: Choices) -> "Recipe":
+        """It may download what it needs, and tell the user what to expect."""
+        advice = " If the server runs a model that finds one, say so with --family." if choices.served else ""
+        logger.info("This model transcribes each page, without a layout.%s", advice)
+        return cls(choices.prompt or _TRANSCRIBE, choices.options)
+
+    @classmethod
+    def prompt_in(cls, text: str) -> str:
+        """Of a prompt file."""
+        return text
+
+    def fitted(self, resolved: Options | None) -> "Recipe":
+        """For a model whose image options, with ours applied, are `resolved`. A server's are unknown."""
+        return self
+
+    @property
+    def has_layout(self) -> bool:
+        """Whether each element has a box of its own, and not just the page's."""
+        return False
+
+    @property
+    def transcribes(self) -> bool:
+        """Whether a reply is sure to be meant as the page's words. Another prompt may ask for anything."""
+        return self.has_layout or self.prompt == _TRANSCRIBE
+
+    def questions(self, page: PageView, box: Box) -> list[Question]:
+        """For the first reading of a page or of a tall one's piece, in reading order."""
+        return [self.second_question(page, box, self.category, 0)]
+
+    def second_question(self, page: PageView, box: Box, category: str, line_height: float) -> Question:
+        """For a part that holds text, or a table, whose lines are so many pixels high."""
+        size = within_limit(size_of(box))
+        return Question(Region(box, size, category), page.cut(box, size), self.prompt, self.options)
+
+    def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
+        """Also what was wrong with the reply's form."""
+        text, confidence = answer.text.strip(), answer.confidence(0, len(answer.text))
+        if region.prefix:
+            text = text and region.prefix + " ".join(text.split())
+        parts = [(region.category, otsl_to_html(text) if region.category == TABLE else text)]
+        if region.category == TEXT and (split := split_otsl(text)):
+            parts = [(TEXT, split[0]), (TABLE, otsl_to_html(split[1])), (TEXT, split[2])]
+        return [Element(category, text, region.frame, confidence) for category, text in parts if text], []
+
+    def described_v1(self) -> str | None:
+        """As the keys of saved pages of version 1 have it. None if they cannot be this recipe's."""
+        return f"Reader(prompt={self.prompt!r}, options={self.options!r}, category={self.category!r})"
+
+
+def within_limit(size: Size) -> Size:
+    return scaled(size, min(1, math.sqrt(MAX_SENT_PIXELS / math.prod(size))))
+
+
+def scaled(size: Size, factor: float) -> Size:
+    return max(round(size[0] * factor), 1), max(round(size[1] * factor), 1)

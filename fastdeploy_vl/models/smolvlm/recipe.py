@@ -1,0 +1,94 @@
+"""granite-docling reads a whole page into DocTags."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from fastdeploy_vl.checkpoint.files import read_text
+from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.core.elements import TABLE, Box, Element, size_of
+from fastdeploy_vl.models.recipe import (
+    Answer,
+    Choices,
+    PageView,
+    Question,
+    Recipe,
+    Region,
+    scaled,
+    within_limit,
+)
+from fastdeploy_vl.models.smolvlm.doctags import read_doctags
+
+_PAGE_PROMPT, _TABLE_PROMPT = "Convert this page to docling.", "Convert this table to OTSL."
+_TILE, _MOST_TILES = 512, 4  # along a side
+_SMALL_PAGE = 1200  # below this side a PDF is rendered at the size that the processor would stretch it to
+_LEAST_LINE, _BEST_LINE = 17, 30  # heights of a line, in the pixels that the model sees
+_CROP_MARGIN = 16
+
+
+@dataclass(frozen=True)
+class DoclingRecipe(Recipe):
+    name = "granite-docling"
+    served_as = "docling"
+    dpi = 144
+
+    @classmethod
+    def suits(cls, checkpoint: Checkpoint) -> bool:
+        return checkpoint.config["model_type"] == "idefics3" and '"<doctag>"' in read_text(
+            checkpoint.folder / "tokenizer.json"
+        )
+
+    @classmethod
+    def chosen(cls, choices: Choices) -> Recipe:
+        return cls(choices.prompt or _PAGE_PROMPT, choices.options)
+
+    @property
+    def has_layout(self) -> bool:
+        return True
+
+    def questions(self, page: PageView, box: Box) -> list[Question]:
+        size = size_of(box)
+        size = (
+            within_limit(size) if max(size) >= _SMALL_PAGE else scaled(size, _MOST_TILES * _TILE / max(size))
+        )
+        return [
+            Question(Region(box, size), page.cut(box, size), self.prompt, self.options, special_tokens=True)
+        ]
+
+    def second_question(self, page: PageView, box: Box, category: str, line_height: float) -> Question:
+        """On the fewest tiles that keep its lines legible. Padded, or the processor would stretch it."""
+        size = size_of(box)
+        least = min(_LEAST_LINE / line_height, (_MOST_TILES * _TILE - 2 * _CROP_MARGIN) / max(size))
+        width, height = (_TILE * math.ceil((side * least + 2 * _CROP_MARGIN) / _TILE - 1e-6) for side in size)
+        scale = min(
+            _BEST_LINE / line_height,
+            (width - 2 * _CROP_MARGIN) / size[0],
+            (height - 2 * _CROP_MARGIN) / size[1],
+        )
+        crop = page.cut(box, scaled(size, scale))
+        left, top = (width - crop.width) // 2, (height - crop.height) // 2
+        canvas = Image.new("RGB", (width, height), _border_colour(crop))
+        canvas.paste(crop, (left, top))
+        x, y = box[0] - left / scale, box[1] - top / scale
+        frame = round(x), round(y), round(x + width / scale), round(y + height / scale)
+        options = {
+            **self.options,
+            "size": {"longest_edge": max(width, height)},
+            "do_image_splitting": width * height > _TILE**2,
+        }
+        prompt = _TABLE_PROMPT if category == TABLE else self.prompt
+        return Question(Region(frame, canvas.size, category), canvas, prompt, options, special_tokens=True)
+
+    def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
+        return read_doctags(answer, region.frame)
+
+    def described_v1(self) -> None:
+        return None
+
+
+def _border_colour(image: Image.Image) -> tuple[int, ...]:
+    pixels = np.asarray(image)
+    border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
+    return tuple(np.median(border, axis=0).astype(int).tolist())
