@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from rapidfuzz import fuzz
 from rapidfuzz.distance import Indel, Levenshtein
 
 from fastdeploy_vl.core.elements import FORMULA, PICTURE, Element
@@ -85,11 +86,15 @@ class Alignment:
         self._judge_fonts()
         self.unplaced = self._missing(drawn[-1])  # those in no element's box
 
-    @property
-    def confirmed(self) -> bool:
-        """Whether the model has read enough of the words alike to vouch for the others."""
+    def trusts(self, words: Sequence[Word]) -> bool:
+        """Whether the model has read enough of the page alike to vouch for these, which it has not read."""
         agreed = sum(len(aligned.agreed) for aligned in self.each)
-        return agreed >= 5 and agreed >= 2 * self._contradicted.total()
+        sound = all(word.font not in self.doubted_fonts for word in words)
+        return (
+            bool(words)
+            and sound
+            and agreed >= max(3, min(5, len(self.words) / 2), 2 * self._contradicted.total())
+        )
 
     def _differences(self, read: list[Token], drawn: list[Token], aligned: Aligned) -> Iterator[Difference]:
         i = j = 0
@@ -109,7 +114,7 @@ class Alignment:
         read, drawn, offset = list(difference.read), list(difference.drawn), difference.offset
         for end in (0, -1):
             while pair := self._slight_pair(read, drawn, end):
-                if len(pair.read) == 1 or _letters(pair.read) != _letters(pair.drawn):
+                if len(pair.read) == 1 or _letters(pair.read) != _letters(pair.drawn) or self._is_split(pair):
                     aligned.slight.append(pair)
                 offset = offset if end else pair.read[-1].end
                 for tokens, count in ((read, len(pair.read)), (drawn, len(pair.drawn))):
@@ -123,6 +128,17 @@ class Alignment:
             aligned.lacking.append(
                 Difference(read, missing, offset, difference.anchored and missing == drawn)
             )
+
+    def _is_split(self, pair: Difference) -> bool:
+        """Whether the model has put a space after a large initial, or among capitals."""
+        first, *rest = pair.read
+        split = (
+            len(rest) == 1
+            and rest[0].start > first.end
+            and len(rest[0].key) > 1
+            and _letters(pair.read).isalpha()
+        )
+        return split and (first.key.isupper() and (len(first.key) == 1 or rest[0].key.isupper()))
 
     def _slight_pair(self, read: list[Token], drawn: list[Token], end: int) -> Difference | None:
         def outer(tokens: list[Token], count: int) -> list[Token]:
@@ -208,6 +224,16 @@ def _tokens(element: Element) -> list[Token]:
 def plain_letters(element: Element) -> str:
     """Its letters and digits, without markup."""
     return "".join(element.text[token.start : token.end] for token in _tokens(element)).lower()
+
+
+def repeats(letters: str, known: str) -> bool:
+    """Whether they stand in `known`, or nearly so."""
+    least = 100 if len(letters) < 20 else 92
+    return 0 < len(letters) <= 1.2 * len(known) and fuzz.partial_ratio(letters[:300], known) >= least
+
+
+def words_of(tokens: Sequence[Token], words: Sequence[Word]) -> list[Word]:
+    return [words[index] for index in dict.fromkeys(token.word for token in tokens)]
 
 
 def _owners(elements: Sequence[Element], words: Sequence[Word]) -> list[int]:

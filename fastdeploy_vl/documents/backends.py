@@ -36,6 +36,7 @@ _SILENCE_SECONDS = 1800  # a page may queue behind others on a CPU
 _CONTACT_SECONDS = 30
 _BUSY = (429, 502, 503, 504)
 _RETRY_SECONDS = (1, 4, 15)
+_MOST_CROP_TOKENS = 2000
 _MAX_PNG_BYTES = 16 << 20
 
 
@@ -63,7 +64,9 @@ class Embedded:
     def stream(self, question: Question) -> Chunks:
         messages = _messages({"type": "image", "image": question.image}, question.prompt)
         skip = False if question.special_tokens else None
-        params = SamplingParams(max_tokens=self._max_tokens, logprobs=0, skip_special_tokens=skip)
+        params = SamplingParams(
+            max_tokens=_limit(self._max_tokens, question), logprobs=0, skip_special_tokens=skip
+        )
         job, reply = self._engine.submit(self._engine.prepare(messages, question.options), params), None
         try:
             while not reply:
@@ -80,7 +83,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
     def __init__(self, url: str, model: str, api_key: str | None, max_tokens: int | None) -> None:
         self._url = _api_root(url)
         self._fields = {"model": model, "temperature": 0, "stream": True}
-        self._fields |= {} if max_tokens is None else {"max_tokens": max_tokens}
+        self._max_tokens = max_tokens
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise InputError("the API key must be printable ASCII")
         headers = {"Content-Type": "application/json", "User-Agent": "fastdeploy-vl"}
@@ -109,6 +112,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         assert question.image
         image = {"type": "image_url", "image_url": {"url": data_url(question.image)}}
         body = {**self._fields, "messages": _messages(image, question.prompt)}
+        body |= {"max_tokens": limit} if (limit := _limit(self._max_tokens, question)) else {}
         body |= {"mm_processor_kwargs": dict(question.options)} if question.options else {}
         body |= {"skip_special_tokens": False} if question.special_tokens else {}
         with self._explained(), contextlib.closing(self._post(body)) as response:
@@ -179,6 +183,12 @@ class Server(contextlib.AbstractContextManager["Server"]):
             raise FastDeployVLError(f"the connection to {self._url} failed: {error}") from None
         except (ValueError, TypeError, AttributeError) as error:
             raise FastDeployVLError(f"{self._url} did not answer in OpenAI's format ({error})") from None
+
+
+def _limit(max_tokens: int | None, question: Question) -> int | None:
+    """A server may refuse a limit that its context has no room for, so a crop's large one is not sent."""
+    own = question.most_tokens if (question.most_tokens or 0) <= _MOST_CROP_TOKENS else None
+    return min(filter(None, (max_tokens, own)), default=None)
 
 
 def _messages(image: dict[str, Any], prompt: str) -> list[dict[str, Any]]:

@@ -5,10 +5,10 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 from fastdeploy_vl.core.elements import CHART, CODE, TABLE, Element, as_markdown
-from fastdeploy_vl.documents.alignment import Aligned, Difference, Token
+from fastdeploy_vl.documents.alignment import Aligned, Difference, Token, words_of
 from fastdeploy_vl.documents.page import Word
 from fastdeploy_vl.documents.reading import Check
 
@@ -32,6 +32,7 @@ def corrected(
         if (
             not spaced_out
             and re.fullmatch(r"[ .,'-]*", between)
+            and not (between.strip() and "".join(token.key for token in read) == spelt)
             and as_markdown(html.escape(spelt, False)) == spelt
         ):
             edits.append((read[0].start, read[-1].end, spelt))
@@ -48,11 +49,8 @@ def corrected(
     return replace(element, text="".join([*pieces, text[done:]])), checks
 
 
-def drawn_text(tokens: Sequence[Token], words: Sequence[Word], category: str) -> str:
-    """The whole words that hold these tokens."""
-    text = _without_ligatures(
-        " ".join(words[index].text for index, _ in groupby(token.word for token in tokens))
-    )
+def drawn_text(words: Sequence[Word], category: str) -> str:
+    text = _without_ligatures(" ".join(word.text for word in words))
     return text if category == CODE else as_markdown(text)
 
 
@@ -66,7 +64,7 @@ def are_whole_words(tokens: Sequence[Token], words: Sequence[Word]) -> bool:
 def _spelt(tokens: Sequence[Token], words: Sequence[Word]) -> str:
     """From the first token's start to the last one's end."""
     first, last = tokens[0], tokens[-1]
-    text = " ".join(words[index].text for index, _ in groupby(token.word for token in tokens))
+    text = " ".join(word.text for word in words_of(tokens, words))
     return _without_ligatures(text[first.start : len(text) - len(words[last.word].text) + last.end])
 
 

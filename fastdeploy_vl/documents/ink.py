@@ -16,10 +16,11 @@ from fastdeploy_vl.models.recipe import scaled
 
 _SHORT_SIDES = 1000, 1600  # the page is scaled into this range, and the sizes below are in those pixels
 _MOST_PIXELS = 30_000_000
-_SHARP, _FAINT = 48, 20  # changes over two pixels, of 255
+_BOLD, _SHARP, _FAINT = 130, 48, 20  # changes over two pixels, of 255
 _FLAT = 14  # a range of greys
 _RULE = 120  # the length from which a straight edge is no letter's
 _LEAST_HEIGHT, _MOST_HEIGHT = 6, 200  # of a letter
+_COARSE = 4  # rows that are taken as one in looking for gutters
 _CONNECTED = np.ones((3, 3))
 
 
@@ -40,6 +41,32 @@ class Ink:
             self._edges, self._marks, _ = _marks(self._change > _FAINT)
             self._lines = _lines(self._marks, self._edges)
         self.lines, self.shapes = (np.rint(boxes / factor).astype(int) for boxes in (self._lines, large))
+
+    @cached_property
+    def strays(self) -> Array:
+        """Marks of a letter's size that are in no line."""
+        lined = np.zeros(self._grey.shape, bool)
+        for left, top, right, bottom in self._lines.tolist():
+            lined[top:bottom, left:right] = True
+        xs, ys = (self._marks[:, :2] + self._marks[:, 2:]).T // 2
+        strays: Array = np.rint(self._marks[~lined[ys, xs]] / self._factor).astype(int)
+        return strays
+
+    def letter_height(self, box: Box) -> float:
+        """The median, on a scale that serves only to compare."""
+        edges = np.array(box) * self._factor
+        marks = self._marks[((self._marks[:, :2] >= edges[:2]) & (self._marks[:, 2:] <= edges[2:])).all(1)]
+        return float(np.median(marks[:, 3] - marks[:, 1])) if len(marks) else 0
+
+    def plainly_text(self, lines: Array) -> Array:
+        """For each line. A photograph has patches that look a little like text, but they are short or dim."""
+        prose, plain = len(long_lines(lines, 10)) >= 3, []
+        for left, top, right, bottom in np.rint(lines * self._factor).astype(int).clip(min=0).tolist():
+            patch = self._change[top:bottom, left:right]
+            plain.append(
+                prose or (right - left >= 4 * (bottom - top) > 0 and np.percentile(patch, 95) >= _BOLD)
+            )
+        return np.array(plain, bool)
 
     @cached_property
     def is_blank(self) -> bool:
@@ -124,13 +151,29 @@ def _boxes(labels: Array) -> Array:
     ).reshape(-1, 4)
 
 
+def _gutters(marks: Array, shape: tuple[int, ...]) -> Array:
+    """Empty strips, several lines high, with text close on both sides. They may be as narrow as a space."""
+    inked = np.zeros((-(-shape[0] // _COARSE), shape[1]), np.float32)
+    for left, top, right, bottom in marks.tolist():
+        inked[top // _COARSE : -(-bottom // _COARSE), left:right] = 1
+    letter = int(np.median(marks[:, 3] - marks[:, 1])) if len(marks) else _LEAST_HEIGHT
+    tall = 12 * letter // _COARSE | 1
+    share = ndimage.uniform_filter1d(inked, tall, 0)
+    empty = ndimage.maximum_filter1d(share, letter // 2 | 1, 1) < 0.5 / tall
+    beside = [
+        ndimage.maximum_filter1d(share, 2 * letter + 1, 1, origin=side) > 0.3 for side in (-letter, letter)
+    ]
+    strips: Array = ndimage.maximum_filter1d(empty & beside[0] & beside[1], tall, 0)
+    return strips.repeat(_COARSE, 0)[: shape[0]]
+
+
 def _lines(marks: Array, edges: Array) -> Array:
     """Marks that follow each other closely, and whose middles are crossed by many strokes."""
     joined = np.zeros(edges.shape, bool)
     for left, top, right, bottom in marks.tolist():
         reach, inset = min(bottom - top, 3 * (right - left)) // 2, (bottom - top) // 3
         joined[top + inset : bottom - inset, max(left - reach, 0) : right + reach] = True
-    labels, count = ndimage.label(joined)
+    labels, count = ndimage.label(joined & ~_gutters(marks, edges.shape))
     own = labels[(marks[:, 1] + marks[:, 3]) // 2, marks[:, 0]] - 1
     starts, ends = np.full((count, 2), np.iinfo(int).max), np.zeros((count, 2), int)
     np.minimum.at(starts, own, marks[:, :2])

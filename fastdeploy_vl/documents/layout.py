@@ -37,6 +37,23 @@ def covered(lines: Array, boxes: Iterable[Box]) -> Array:
     return result
 
 
+def centred_in(inner: Array | Sequence[Box], outer: Array | Sequence[Box]) -> Array:
+    """[inner, outer]: whether the one's middle lies in the other."""
+    inner, outer = np.reshape(inner, (-1, 1, 4)), np.reshape(outer, (-1, 4))
+    middles = (inner[..., :2] + inner[..., 2:]) / 2
+    inside: Array = np.all((outer[:, :2] <= middles) & (middles <= outer[:, 2:]), 2)
+    return inside
+
+
+def with_neighbours(box: Box, marks: Array, line_height: float) -> Box:
+    """Grown over the lone marks beside it, such as a formula's signs and a large initial."""
+    for _ in range(2):
+        reach = np.array(grown(box, line_height))
+        near = ((marks[:, :2] < reach[2:]) & (marks[:, 2:] > reach[:2])).all(1)
+        box = bounds(np.vstack([marks[near], box]))
+    return box
+
+
 def line_height(lines: Array) -> float:
     """Of a typical letter's line, so long lines count most."""
     ordered = lines[np.argsort(lines[:, 3] - lines[:, 1])]
@@ -56,14 +73,21 @@ def blocks(lines: Array, obstacles: Sequence[Box], most_area: float) -> list[Arr
     if len(lines) < 2:
         return [lines] * len(lines)
     box, height = bounds(lines), line_height(lines)
+    if (gutter := _gutter(lines, height)) is not None:
+        sides = lines[:, 2] <= gutter, lines[:, 0] >= gutter
+        across = lines[~(sides[0] | sides[1])]
+        beside = [
+            block
+            for side in sides
+            for block in blocks(lines[side], [*obstacles, *across.tolist()], most_area)
+        ]
+        return beside + blocks(across, [*obstacles, *map(bounds, beside)], most_area)
     gaps = [_widest_gap(lines, axis) for axis in range(2)]
-    crossed = any(area(common(box, grown(obstacle, -height / 2))) > height**2 for obstacle in obstacles)
-    columns = (
-        gaps[0][0] > 0.6 * height and size_of(box)[1] > 4 * height and _both_have_prose(lines, gaps[0][1])
-    )
-    if not (crossed or columns or area(box) > most_area or max(gaps)[0] > 5 * height):
+    crossed = any(area(common(box, grown(obstacle, -height / 4))) > height**2 for obstacle in obstacles)
+    apart = max(gaps)[0] > (5 if len(lines) < 15 else 3) * height
+    if not (crossed or apart or area(box) > most_area):
         return [lines]
-    axis = 0 if columns or gaps[0][0] > max(gaps[1][0], height) else 1
+    axis = 0 if gaps[0][0] > max(gaps[1][0], height) else 1
     first = lines[:, axis] + lines[:, axis + 2] < 2 * gaps[axis][1]
     if first.all() or not first.any():
         return [lines]
@@ -79,10 +103,18 @@ def _widest_gap(lines: Array, axis: int) -> tuple[float, float]:
     return float(starts[best] - ends[best]), float(starts[best] + ends[best]) / 2
 
 
-def _both_have_prose(lines: Array, middle: float) -> bool:
-    """Unlike the two sides of a table's gap."""
-    long = lines[lines[:, 2] - lines[:, 0] > 10 * (lines[:, 3] - lines[:, 1])]
-    return min(int((long[:, 0] < middle).sum()), int((long[:, 0] > middle).sum())) >= 2
+def _gutter(lines: Array, height: float) -> int | None:
+    """Where prose stands side by side and few lines run across. A table's cells are too short for that."""
+    prose = lines[lines[:, 2] - lines[:, 0] > 10 * (lines[:, 3] - lines[:, 1])]
+    starts = np.unique(prose[:, 0])[:, None] - round(_SLACK * height)
+    across = ((lines[:, 0] < starts) & (lines[:, 2] > starts - _SLACK * height)).sum(1)
+    for index in np.argsort(across, kind="stable")[:20]:
+        start = int(starts[index, 0])
+        left, right = prose[prose[:, 2] <= start], prose[prose[:, 0] >= start]
+        level = np.abs(left[:, None, 1] - right[:, 1]) < height
+        if level.any(1).sum() >= max(3, 2 * across[index]):
+            return start
+    return None
 
 
 def inserted(elements: Sequence[Element], new: Sequence[Element]) -> list[Element]:
@@ -150,8 +182,7 @@ def fitted_to_ink(elements: Sequence[Element], lines: Array, frame: Box) -> tupl
 
 def _hugging(boxes: Array, lines: Array) -> float:
     """The mean overlap, as intersection over union, of each box with the bounds of the lines in it."""
-    middles = (lines[:, :2] + lines[:, 2:]) / 2
-    inside = ((boxes[:, None, :2] <= middles) & (middles <= boxes[:, None, 2:])).all(2, keepdims=True)
+    inside = centred_in(lines, boxes).T[..., None]
     starts, ends = np.where(inside, lines[:, :2], 1e9).min(1), np.where(inside, lines[:, 2:], 0).max(1)
     shared = (np.minimum(ends, boxes[:, 2:]) - np.maximum(starts, boxes[:, :2])).clip(min=0).prod(1)
     both = (ends - starts).clip(min=0).prod(1) + (boxes[:, 2:] - boxes[:, :2]).prod(1)

@@ -7,7 +7,8 @@ import numpy as np
 
 from fastdeploy_vl.core.elements import Box
 from fastdeploy_vl.documents.asking import Asker, Read
-from fastdeploy_vl.documents.checking import Checker
+from fastdeploy_vl.documents.checking import finished, judge
+from fastdeploy_vl.documents.draft import Draft
 from fastdeploy_vl.documents.ink import Ink
 from fastdeploy_vl.documents.page import Page
 from fastdeploy_vl.documents.reading import Reading
@@ -32,12 +33,12 @@ def read_page(page: Page, asker: Asker, *, check: bool) -> Reading:
     tried = []
     for turn in _likely_turns(page, ink):
         turned = page.turned(turn)
-        checker = Checker(turned, Ink(turned.image) if turn else ink, asker, _first_reading(turned, asker))
-        tried.append((checker.quality(), turn, checker))
+        draft = Draft(turned, Ink(turned.image) if turn else ink, asker, _first_reading(turned, asker))
+        tried.append((judge(draft), turn, draft))
         if tried[-1][0] >= _POOR:
             break
-    _, turn, checker = max(tried, key=lambda attempt: attempt[0] + 0.1 * (attempt is tried[0]))
-    return replace(checker.finished(), rotation=turn)
+    _, turn, draft = max(tried, key=lambda attempt: attempt[0] + 0.1 * (attempt is tried[0]))
+    return replace(finished(draft), rotation=turn)
 
 
 def _likely_turns(page: Page, ink: Ink) -> list[int]:

@@ -39,6 +39,17 @@ class Region:
     prefix: str = ""  # Markdown's mark for a heading, if the region is one
 
 
+class Crop(NamedTuple):
+    """A part of a page that is to be read."""
+
+    box: Box
+    line_height: float = 0  # in the page's pixels
+    category: str = TEXT
+    most_tokens: int | None = None
+    last: bool = False  # an earlier try has failed, and there will be no other
+    lettering: bool = False  # a few words on a picture
+
+
 @dataclass(frozen=True)
 class Question:
     region: Region
@@ -46,6 +57,7 @@ class Question:
     prompt: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)  # mm_processor_kwargs
     special_tokens: bool = False  # whether the reply needs them
+    most_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -119,12 +131,13 @@ class Recipe:
 
     def questions(self, page: PageView, box: Box) -> list[Question]:
         """For the first reading of a page or of a tall one's piece, in reading order."""
-        return [self.second_question(page, box, self.category, 0)]
+        return [self.second_question(page, Crop(box, category=self.category))]
 
-    def second_question(self, page: PageView, box: Box, category: str, line_height: float) -> Question:
-        """For a part that holds text, or a table, whose lines are so many pixels high."""
-        size = within_limit(size_of(box))
-        return Question(Region(box, size, category), page.cut(box, size), self.prompt, self.options)
+    def second_question(self, page: PageView, crop: Crop) -> Question:
+        region = Region(crop.box, size := within_limit(size_of(crop.box)), crop.category)
+        return Question(
+            region, page.cut(crop.box, size), self.prompt, self.options, most_tokens=crop.most_tokens
+        )
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
         """Also what was wrong with the reply's form."""

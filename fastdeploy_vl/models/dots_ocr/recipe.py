@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass, replace
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.core.elements import Box, Element, moved, size_of
+from fastdeploy_vl.core.elements import Element, moved, size_of
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import parse
 from fastdeploy_vl.inputs.patches import MAX_RATIO, AreaOptions, Patching
 from fastdeploy_vl.inputs.processor import Options
 from fastdeploy_vl.models.dots_ocr.layout import read_layout
 from fastdeploy_vl.models.dots_ocr.prompt import layout_prompt, prompt_in
-from fastdeploy_vl.models.recipe import Answer, Choices, PageView, Question, Recipe, Region
+from fastdeploy_vl.models.recipe import Answer, Choices, Crop, PageView, Question, Recipe, Region
 
 _AREA = AreaOptions(min_pixels=3136, max_pixels=11289600)
 _PATCHING = Patching(patch=14, merge=2, head_dim=128)
@@ -52,8 +52,8 @@ class DotsOcrRecipe(Recipe):
     def has_layout(self) -> bool:
         return True
 
-    def second_question(self, page: PageView, box: Box, category: str, line_height: float) -> Question:
-        grid = _PATCHING.token_grid(size_of(box), self.area)
+    def second_question(self, page: PageView, crop: Crop) -> Question:
+        grid = _PATCHING.token_grid(size_of(crop.box), self.area)
         least, unit = math.ceil(max(grid) / MAX_RATIO), _PATCHING.patch * _PATCHING.merge
         width, height = (max(side, least) * unit for side in grid)
         limits = {
@@ -62,7 +62,9 @@ class DotsOcrRecipe(Recipe):
         }
         prompt = _MARKER + self.prompt.removeprefix(_MARKER)  # or vLLM puts a newline before the prompt
         options, size = AreaOptions.from_aliases(self.options) | limits, (width, height)
-        return Question(Region(box, size), page.cut(box, size), prompt, options)
+        return Question(
+            Region(crop.box, size), page.cut(crop.box, size), prompt, options, most_tokens=crop.most_tokens
+        )
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
         layout = read_layout(answer.text, region.size, size_of(region.frame), answer.confidence)

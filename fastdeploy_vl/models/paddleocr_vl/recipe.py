@@ -32,7 +32,7 @@ from fastdeploy_vl.core.runtime import paddle_folder
 from fastdeploy_vl.inputs.patches import AreaOptions
 from fastdeploy_vl.models.paddleocr_vl.detections import PICTURES, Detection, joined, stacked
 from fastdeploy_vl.models.paddleocr_vl.detector import FILES, Detector
-from fastdeploy_vl.models.recipe import Answer, Choices, PageView, Question, Recipe, Region
+from fastdeploy_vl.models.recipe import Answer, Choices, Crop, PageView, Question, Recipe, Region
 
 logger = logging.getLogger(__name__)
 
@@ -101,8 +101,8 @@ class PaddleOcrVlRecipe(Recipe):
         image = page.cut(box, size_of(box))
         return [self._question(image, group, box) for group in joined(self.detector.find(image))]
 
-    def second_question(self, page: PageView, box: Box, category: str, line_height: float) -> Question:
-        question = super().second_question(page, box, category, line_height)
+    def second_question(self, page: PageView, crop: Crop) -> Question:
+        question = super().second_question(page, crop)
         return self._of_a_region(question) if self.detector else question
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:

@@ -16,6 +16,7 @@ from fastdeploy_vl.core.elements import (
     TEXT,
     Box,
     Element,
+    Size,
     as_markdown,
 )
 from fastdeploy_vl.models.otsl import otsl_to_html
@@ -54,7 +55,7 @@ _GROUPS = (
     r"link_\d+",
 )
 _TAG = re.compile(rf"<(/?)({'|'.join([*_CATEGORIES, *_GROUPS])})>")
-_LOCATION = re.compile(r"<loc_(\d{1,4})>")
+_LOCATION = re.compile(r"</?loc_(\d{1,4})>")
 _CUT_TAG = re.compile(r"</?(?:loc_\d*|[a-z_]*)\Z")
 _MATH = re.compile(r"(\$[^$\n]+\$)")
 _OWN_MARKER = re.compile(r"\d{1,9}[.)] ")
@@ -92,6 +93,10 @@ def read_doctags(answer: Answer, frame: Box) -> tuple[list[Element], list[str]]:
             parent_at = parent_at + bool(above) if found.parent else len(elements) - 1
     plain = bool(elements) and not _TAG.search(answer.text) and not _LOCATION.search(answer.text)
     return elements, ["the reply is plain text, not a layout"] * plain
+
+
+def locations(box: Box, size: Size) -> str:
+    return "".join(f"<loc_{round(edge * _GRID / size[index % 2])}>" for index, edge in enumerate(box))
 
 
 def _parts(reply: str) -> Iterator[_Open]:

@@ -12,6 +12,7 @@ from fastdeploy_vl.core.elements import TABLE, Box, Element, size_of
 from fastdeploy_vl.models.recipe import (
     Answer,
     Choices,
+    Crop,
     PageView,
     Question,
     Recipe,
@@ -19,13 +20,14 @@ from fastdeploy_vl.models.recipe import (
     scaled,
     within_limit,
 )
-from fastdeploy_vl.models.smolvlm.doctags import read_doctags
+from fastdeploy_vl.models.smolvlm.doctags import locations, read_doctags
 
 _PAGE_PROMPT, _TABLE_PROMPT = "Convert this page to docling.", "Convert this table to OTSL."
+_PLACE_PROMPT = "OCR the text in a specific location: "
 _TILE, _MOST_TILES = 512, 4  # along a side
 _SMALL_PAGE = 1200  # below this side a PDF is rendered at the size that the processor would stretch it to
-_LEAST_LINE, _BEST_LINE = 17, 30  # heights of a line, in the pixels that the model sees
-_CROP_MARGIN = 16
+_TABLE_LINE, _LEAST_LINE, _BEST_LINE = 24, 28, 32  # heights of a line, in the pixels that the model sees
+_CROP_MARGIN = 24
 
 
 @dataclass(frozen=True)
@@ -57,29 +59,28 @@ class DoclingRecipe(Recipe):
             Question(Region(box, size), page.cut(box, size), self.prompt, self.options, special_tokens=True)
         ]
 
-    def second_question(self, page: PageView, box: Box, category: str, line_height: float) -> Question:
+    def second_question(self, page: PageView, crop: Crop) -> Question:
         """On the fewest tiles that keep its lines legible. Padded, or the processor would stretch it."""
-        size = size_of(box)
-        least = min(_LEAST_LINE / line_height, (_MOST_TILES * _TILE - 2 * _CROP_MARGIN) / max(size))
-        width, height = (_TILE * math.ceil((side * least + 2 * _CROP_MARGIN) / _TILE - 1e-6) for side in size)
-        scale = min(
-            _BEST_LINE / line_height,
-            (width - 2 * _CROP_MARGIN) / size[0],
-            (height - 2 * _CROP_MARGIN) / size[1],
-        )
-        crop = page.cut(box, scaled(size, scale))
-        left, top = (width - crop.width) // 2, (height - crop.height) // 2
-        canvas = Image.new("RGB", (width, height), _border_colour(crop))
-        canvas.paste(crop, (left, top))
+        box, size = crop.box, size_of(crop.box)
+        line = _TABLE_LINE if crop.category == TABLE else _LEAST_LINE
+        least = min(line / crop.line_height, (_MOST_TILES * _TILE - 2 * _CROP_MARGIN) / max(size))
+        across, down = (math.ceil((side * least + 2 * _CROP_MARGIN) / _TILE - 1e-6) for side in size)
+        # The model takes a lone tile for a thumbnail, and invents most of its text.
+        width, height = _TILE * max(across, 2), _TILE * max(down, 1 + crop.last)
+        room = (width - 2 * _CROP_MARGIN) / size[0], (height - 2 * _CROP_MARGIN) / size[1]
+        scale = min(_BEST_LINE / crop.line_height, *room)
+        part = page.cut(box, scaled(size, scale))
+        left, top = (width - part.width) // 2, (height - part.height) // 2
+        canvas = Image.new("RGB", (width, height), _border_colour(part))
+        canvas.paste(part, (left, top))
         x, y = box[0] - left / scale, box[1] - top / scale
         frame = round(x), round(y), round(x + width / scale), round(y + height / scale)
-        options = {
-            **self.options,
-            "size": {"longest_edge": max(width, height)},
-            "do_image_splitting": width * height > _TILE**2,
-        }
-        prompt = _TABLE_PROMPT if category == TABLE else self.prompt
-        return Question(Region(frame, canvas.size, category), canvas, prompt, options, special_tokens=True)
+        prompt = _TABLE_PROMPT if crop.category == TABLE else self.prompt
+        if crop.lettering:  # asked for a layout, it would say once more that this is a picture
+            prompt = _PLACE_PROMPT + locations((left, top, left + part.width, top + part.height), canvas.size)
+        options = {**self.options, "size": {"longest_edge": max(width, height)}, "do_image_splitting": True}
+        region = Region(frame, canvas.size, crop.category)
+        return Question(region, canvas, prompt, options, special_tokens=True, most_tokens=crop.most_tokens)
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
         return read_doctags(answer, region.frame)

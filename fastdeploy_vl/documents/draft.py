@@ -1,0 +1,61 @@
+"""A page's reading while it is checked."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.elements import Box, Element, common, grown
+from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.documents import layout
+from fastdeploy_vl.documents.alignment import Alignment, Token
+from fastdeploy_vl.documents.asking import Asker, Read
+from fastdeploy_vl.documents.ink import Ink
+from fastdeploy_vl.documents.page import Page, Word
+from fastdeploy_vl.documents.reading import Check
+from fastdeploy_vl.models.recipe import Question
+
+MOST_SECOND_READINGS = 16  # for a page
+
+
+class Draft:
+    def __init__(self, page: Page, ink: Ink, asker: Asker, first: Sequence[Read]) -> None:
+        self.page, self.ink, self.recipe, self.first = page, ink, asker.recipe, first
+        self.elements = [each for read in first for each in read.elements]
+        self.checks, self.budget, self.interruption = list[Check](), MOST_SECOND_READINGS, ""
+        self.word_boxes = np.array([word.box for word in page.words], int).reshape(-1, 4)
+        self._asker, self._aligned = asker, (self.elements[:], Alignment(self.elements, page.words))
+
+    def aligned(self) -> Alignment:
+        if self._aligned[0] != self.elements:
+            self._aligned = self.elements[:], Alignment(self.elements, self.page.words)
+        return self._aligned[1]
+
+    def insert(self, new: Sequence[Element]) -> None:
+        self.elements = layout.inserted(self.elements, new) if new else self.elements
+
+    def lines_in(self, box: Box) -> Array:
+        lines: Array = self.ink.lines[layout.covered(self.ink.lines, [box])]
+        return lines
+
+    def words_in(self, box: Box) -> list[Word]:
+        return [
+            self.page.words[i] for i in np.flatnonzero(layout.centred_in(self.word_boxes, [box])).tolist()
+        ]
+
+    def boxes_of(self, tokens: Sequence[Token]) -> Array:
+        boxes: Array = self.word_boxes[list(dict.fromkeys(token.word for token in tokens))]
+        return boxes
+
+    def with_margin(self, box: Box, line_height: float) -> Box:
+        return common(grown(box, 0.2 * line_height), self.page.box)
+
+    def read_again(self, questions: Sequence[Question]) -> list[Read]:
+        """Fewer come back if the budget runs out or the model fails."""
+        questions = questions[: 0 if self.interruption else self.budget]
+        self.budget -= len(questions)
+        try:
+            return self._asker.read(questions, self.page.box)
+        except FastDeployVLError as error:
+            self.interruption = f"a second reading failed: {error}"
+            return []
