@@ -14,7 +14,7 @@ from fastdeploy_vl.models.recipe import Answer, Question, Recipe
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_AT_ONCE = 16  # of one page's questions
+_AT_ONCE = 16  # of one page's regions
 _MOST_CHARACTERS = 2_000_000  # far beyond any context, for a server that never stops
 
 
@@ -30,9 +30,8 @@ class Asker:
     recipe: Recipe
     stop: threading.Event
 
-    def read(self, questions: Sequence[Question], page: Box) -> list[Read]:
-        """They go to the model together."""
-        return _together(lambda question: self._read(question, page), questions)
+    def read(self, questions: Sequence[Question], page: Box, at_once: int = _AT_ONCE) -> list[Read]:
+        return _together(lambda question: self._read(question, page), questions, at_once)
 
     def _read(self, question: Question, page: Box) -> Read:
         if question.image is None:
@@ -70,7 +69,7 @@ class Asker:
         )
 
 
-def _together(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def _together(work: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
     """On daemon threads, so that Ctrl-C waits for no silent server. The first error ends it."""
     waiting, results, errors = list(enumerate(items))[::-1], dict[int, Result](), list[Exception]()
 
@@ -83,7 +82,7 @@ def _together(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Res
                 except Exception as error:
                     errors.append(error)
 
-    threads = [threading.Thread(target=serve, daemon=True) for _ in range(min(len(items), _AT_ONCE) - 1)]
+    threads = [threading.Thread(target=serve, daemon=True) for _ in range(min(len(items), at_once) - 1)]
     for thread in threads:
         thread.start()
     serve()

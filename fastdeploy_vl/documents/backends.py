@@ -42,6 +42,7 @@ _MAX_PNG_BYTES = 16 << 20
 
 class Backend(Protocol):
     identity: object  # JSON that changes with the model
+    crops_at_once: int  # of one page's second readings
 
     def identity_v1(self) -> object:
         """As the keys of saved pages of version 1 have it."""
@@ -51,6 +52,8 @@ class Backend(Protocol):
 
 
 class Embedded:
+    crops_at_once = 16
+
     def __init__(self, engine: "Engine", max_tokens: int | None) -> None:
         self._engine, self._max_tokens = engine, max_tokens
         self._limits = [engine.image_options.model_dump(mode="json"), engine.max_model_len]
@@ -79,6 +82,8 @@ class Embedded:
 
 class Server(contextlib.AbstractContextManager["Server"]):
     """It follows no redirect, which could take the API key to another host."""
+
+    crops_at_once = 1  # so that a poor page puts no more load on it than `batch_size` allows
 
     def __init__(self, url: str, model: str, api_key: str | None, max_tokens: int | None) -> None:
         self._url = _api_root(url)

@@ -90,7 +90,9 @@ class Rereading:
         draft, new = self._draft, list[Element]()
         near = grown(block.box, 60)
         known = "".join(
-            plain_letters(each) for each in draft.elements if each.box and area(common(each.box, near))
+            plain_letters(each)
+            for each in draft.elements
+            if each in self._first and each.box and area(common(each.box, near))
         )
         for element in read.elements:
             box = common(element.box or block.box, block.box)
@@ -134,7 +136,7 @@ class Rereading:
         if alignment.words and draft.aligned().trusts(alignment.words):
             return False
         letters = len(plain_letters(element))
-        fits = 0.3 * extent(long_lines(lines)) - 5 <= letters <= _MOST_LETTERS * extent(lines) + 10
+        fits = 0.4 * extent(long_lines(lines, 3)) - 2 <= letters <= _MOST_LETTERS * extent(lines) + 10
         return fits and not (block.in_picture and (element.confidence or 1) < UNSURE)
 
     def _take_margin(self, block: Block) -> bool:
