@@ -14,13 +14,18 @@ PORT ?= 8180
 FASTDEPLOY_TESTS = $(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(subst worksteal,loadgroup,$(PARALLEL))
 NATIVE_SOURCES := $(shell find custom_ops tests/cuda/emulator tools/gpu_check -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
+.PHONY: demo test test-pages test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
 
-demo: $(VENV)/installed  ## Read an invoice with the real SmolVLM
-	$(BIN)/fastdeploy-vl chat HuggingFaceTB/SmolVLM-256M-Instruct "Read the text." -i tests/golden/images/page.png
+demo: $(VENV)/installed  ## Turn a page into Markdown with the real granite-docling
+	@rm -rf build/demo
+	$(BIN)/fastdeploy-vl parse ibm-granite/granite-docling-258M examples/report.pdf -o build/demo --draw
+	@cat build/demo/report.md
 
 test: $(VENV)/installed  ## Offline: make test TESTS='-m "not download"'
 	$(BIN)/python -m pytest $(PARALLEL) $(TESTS)
+
+test-pages: $(VENV)/installed  ## Whole pages on real weights
+	$(BIN)/python -m pytest tests/pages $(TESTS)
 
 test-cuda: $(VENV)/installed  ## Compile and emulate the CUDA kernels: needs nvcc and g++ 12, but no GPU
 	$(BIN)/python -m pytest tests/cuda $(TESTS)

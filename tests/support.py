@@ -18,6 +18,7 @@ from fastdeploy_vl.inputs.builder import PromptBuilder
 GOLDEN = Path(__file__).parent / "golden"
 IMAGES = GOLDEN / "images"
 REAL_SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+REAL_DOCLING = "ibm-granite/granite-docling-258M"
 TOLERANCE = 5e-4
 SMALL = sorted(path.parent.name for path in GOLDEN.glob("*/checkpoint"))
 

@@ -11,6 +11,7 @@ from paddle import inference
 
 from fastdeploy_vl import InputError, Predictor, SamplingParams, encoder_inputs, parse
 from fastdeploy_vl.checkpoint import checksums
+from fastdeploy_vl.documents.backends import Server
 from fastdeploy_vl.engine.engine import Engine
 from tests.support import IMAGES, ask, assert_recorded, cases_of, checkpoint_of, edit_json, greedy
 
@@ -74,12 +75,32 @@ def test_a_pickled_embedding(plain, version, count):
         other.chat(ask("?", embedding))
 
 
-def test_parse_results_resume_without_reading_a_page(plain, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FORMATS / "parsed-v1", tmp_path / "job"))
+def copied_job(sample, folder, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMATS / sample, folder / "job"))
     owner = Path("out/.fastdeploy-vl/scan/owner.json")
     edit_json(owner, lambda record: record.update(source=str(Path("scan.tiff").resolve())))
-    monkeypatch.delattr(Engine, "submit")
-    [document] = parse(plain, "scan.tiff", "out", max_tokens=6)
+
+
+def assert_unchanged(document, sample):
     assert (document.errors, document.pages, document.markdown.name) == ([], [1, 2], "scan.md")
     for path in (document.markdown, document.json):
-        assert path.read_bytes() == (FORMATS / "parsed-v1" / path).read_bytes()
+        assert path.read_bytes() == (FORMATS / sample / path).read_bytes()
+
+
+def test_parse_results_resume_without_reading_a_page(plain, tmp_path, monkeypatch):
+    copied_job("parsed-v1", tmp_path, monkeypatch)
+    monkeypatch.delattr(Engine, "submit")
+    assert_unchanged(*parse(plain, "scan.tiff", "out", max_tokens=6), "parsed-v1")
+    monkeypatch.delattr(Engine, "score")  # they have the new key now
+    assert_unchanged(*parse(plain, "scan.tiff", "out", max_tokens=6), "parsed-v1")
+
+
+@pytest.mark.parametrize("sample", ["parsed-v1-dots", "parsed-v2"])
+def test_a_servers_parse_results_resume(sample, tmp_path, monkeypatch):
+    copied_job(sample, tmp_path, monkeypatch)
+    monkeypatch.setattr(Server, "_served_models", lambda _: [{"id": "dots.ocr", "root": "makers/dots.ocr"}])
+    monkeypatch.delattr(Server, "stream")
+    assert_unchanged(
+        *parse("dots.ocr", "scan.tiff", "out", server="http://127.0.0.1:8000", prompt="Go."), sample
+    )
+    assert Path("out/scan_files/page-2-1.png").exists()

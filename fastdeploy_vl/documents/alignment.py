@@ -93,7 +93,7 @@ class Alignment:
         return (
             bool(words)
             and sound
-            and agreed >= max(3, min(5, len(self.words) / 2), 2 * self._contradicted.total())
+            and agreed >= max(3, min(5, len(self.words) / 3), 2 * self._contradicted.total())
         )
 
     def _differences(self, read: list[Token], drawn: list[Token], aligned: Aligned) -> Iterator[Difference]:

@@ -14,6 +14,7 @@ from fastdeploy_vl.models.recipe import Answer, Question, Recipe
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+REPEATED = "the model repeated itself and was stopped"
 _AT_ONCE = 16  # of one page's regions
 _MOST_CHARACTERS = 2_000_000  # far beyond any context, for a server that never stops
 
@@ -63,7 +64,7 @@ class Asker:
         cut_off = "the reply was cut off at the limit of tokens" * (reason == "length")
         return Answer(
             guard.text,
-            "the model repeated itself and was stopped" if guard.repeated else cut_off,
+            REPEATED if guard.repeated else cut_off,
             ends,
             logprobs,
         )

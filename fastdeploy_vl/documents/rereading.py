@@ -19,7 +19,7 @@ from fastdeploy_vl.core.elements import (
 )
 from fastdeploy_vl.documents import layout
 from fastdeploy_vl.documents.alignment import Alignment, plain_letters, repeats
-from fastdeploy_vl.documents.asking import Read
+from fastdeploy_vl.documents.asking import REPEATED, Read
 from fastdeploy_vl.documents.corrections import GRIDS, drawn_text
 from fastdeploy_vl.documents.draft import Draft
 from fastdeploy_vl.documents.ink import extent, long_lines
@@ -94,19 +94,17 @@ class Rereading:
             for each in draft.elements
             if each in self._first and each.box and area(common(each.box, near))
         )
-        for element in read.elements:
-            box = common(element.box or block.box, block.box)
-            if not area(box) or draft.ink.is_bare(box):
-                continue
-            element = _without_echo(replace(element, box=box), _MOST_LETTERS * extent(block.lines))
+        boxed = [replace(each, box=common(each.box or block.box, block.box)) for each in read.elements]
+        inked = [each for each in boxed if each.box and area(each.box) and not draft.ink.is_bare(each.box)]
+        inked = [_without_echo(each, _MOST_LETTERS * extent(block.lines)) for each in inked]
+        looping = _looping(inked)
+        for element in inked:
+            box = element.box or block.box
             echoed = any(
-                each.text
-                and plain_letters(each) == plain_letters(element)
-                and each.box
-                and area(common(each.box, box)) > area(box) / 2
+                each.text == element.text and area(common(each.box or box, box)) > area(box) / 2
                 for each in new
             )
-            if element.doubt or echoed or not self._suits_its_ink(element, block):
+            if element.doubt or echoed or not self._suits_its_ink(element, block, looping):
                 continue
             self._settled.append(box if len(read.elements) > 1 else block.box)
             # Else a box of the first reading is off, and its text was there all along.
@@ -122,7 +120,7 @@ class Rereading:
             if not (each.text and each.box and layout.centred_in([each.box], pictures).any())
         ]
 
-    def _suits_its_ink(self, element: Element, block: Block) -> bool:
+    def _suits_its_ink(self, element: Element, block: Block, looping: bool) -> bool:
         """A model invents more for a crop than for a page."""
         draft, box = self._draft, element.box or block.box
         if element.category == PICTURE:
@@ -133,7 +131,7 @@ class Rereading:
         [aligned], lines = alignment.each, block.lines[layout.covered(block.lines, [box])]
         if len(aligned.agreed) > 2 * aligned.surplus:
             return True
-        if alignment.words and draft.aligned().trusts(alignment.words):
+        if looping or draft.aligned().trusts(alignment.words):
             return False
         letters = len(plain_letters(element))
         fits = 0.4 * extent(long_lines(lines, 3)) - 2 <= letters <= _MOST_LETTERS * extent(lines) + 10
@@ -165,9 +163,13 @@ class Rereading:
         return True
 
     def _restore(self, doubted: Element, unread: Sequence[Block]) -> None:
-        """It goes only if all of its ink has been read again. Else it stays, without what repeats it."""
+        """It goes only if its ink or its text has been read again. Else it stays, without what repeats it."""
         draft, letters = self._draft, plain_letters(doubted)
-        if not any(area(common(block.box, doubted.box or block.box)) for block in unread):
+        again = "".join(plain_letters(each) for each in draft.elements if each not in self._first)
+        lacks_ink = any(area(common(block.box, doubted.box or block.box)) for block in unread)
+        if not lacks_ink or (
+            len(letters) > 100 and repeats(letters, again) and repeats(letters[-300:], again)
+        ):
             draft.checks.append(Check("dropped", doubted.box, doubted.text, ""))
             return
         kept = [
@@ -177,6 +179,12 @@ class Rereading:
         ]
         whole_page = doubted.box == draft.page.box
         draft.elements = [doubted, *kept] if whole_page else layout.inserted(kept, [doubted])
+
+
+def _looping(elements: Sequence[Element]) -> bool:
+    """Whether a reply has lost its way: then its other elements are often wrong too."""
+    phrases = [letters for each in elements if len(letters := plain_letters(each)) > 30]
+    return len(set(phrases)) < len(phrases) or any(each.doubt == REPEATED for each in elements)
 
 
 def _without_echo(element: Element, most_letters: float) -> Element:

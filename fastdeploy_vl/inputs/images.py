@@ -128,9 +128,19 @@ def _loaded(content: bytes | Image.Image) -> Image.Image:
     first, second = (
         _open(content.removesuffix(b"\xff") + filler * 64 + _JPEG_END) for filler in (b"\x55", b"\xaa")
     )
-    if first.tobytes() != second.tobytes():
+    if not _has_every_scan(content, len(image.getbands())) or first.tobytes() != second.tobytes():
         raise InputError("the file is truncated")
     return first
+
+
+def _has_every_scan(jpeg: bytes, components: int) -> bool:
+    """A progressive file that is cut between two scans would decode, but blurred."""
+    finished = set[tuple[int, int]]()
+    for scan in jpeg.rpartition(_JPEG_END)[2].split(b"\xff\xda")[1:]:  # after any thumbnail
+        header = scan[3 : int.from_bytes(scan[:2], "big")]  # two bytes a component, a band, and its bits
+        if len(header) >= 5 and header[-1] % 16 == 0:
+            finished |= {(part, k) for part in header[:-3:2] for k in range(header[-3], header[-2] + 1)}
+    return len(finished) >= 64 * components
 
 
 def _eight_bit_key(key: Any, raw_mode: str) -> Any:

@@ -26,6 +26,8 @@ class Replay:
     url: str = ""
     key: str | None = None
     requests: list = field(default_factory=list)
+    listing: dict = field(default_factory=dict)  # more about the model
+    blips: int = 0  # how often listing it fails first
 
     def widths(self):
         """Of the pages that were asked for since the last call."""
@@ -43,10 +45,13 @@ def ending(reason):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        key = self.server.replay.key
+        replay = self.server.replay
+        key, replay.blips = replay.key, replay.blips - 1
+        if replay.blips >= 0:
+            return self._json(503, {})
         if key and self.headers["Authorization"] != f"Bearer {key}":
             return self._json(401, {"error": {"message": "wrong key"}})
-        return self._json(200, {"data": [{"id": "model"}]})
+        return self._json(200, {"data": [{"id": "model", **replay.listing}]})
 
     def do_POST(self):
         replay = self.server.replay
@@ -94,10 +99,15 @@ def replaying(answer=by_width):
 
 
 def write_pdf(path, widths, height=200, texts=None):
-    """Sizes are in points, and `texts` has each page's lines."""
+    """Sizes are in points, and `texts` has each page's lines. Without them it is half grey."""
     with contextlib.closing(pdfium.PdfDocument.new()) as document:
         for index, width in enumerate(widths):
             page = document.new_page(width, height)
+            if not texts:
+                shape = pdfium.raw.FPDFPageObj_CreateNewRect(0, 0, width, height / 2)
+                pdfium.raw.FPDFPageObj_SetFillColor(shape, 128, 128, 128, 255)
+                pdfium.raw.FPDFPath_SetDrawMode(shape, pdfium.raw.FPDF_FILLMODE_WINDING, False)
+                pdfium.raw.FPDFPage_InsertObject(page, shape)
             for row, line in enumerate(texts[index] if texts else ()):
                 text = pdfium.raw.FPDFPageObj_NewTextObj(document, b"Helvetica", 16)
                 wide = ctypes.create_string_buffer(f"{line}\0".encode("utf-16-le"))
@@ -108,6 +118,11 @@ def write_pdf(path, widths, height=200, texts=None):
         path.parent.mkdir(parents=True, exist_ok=True)
         document.save(path)
     return path
+
+
+def shaded(size, mode="L"):
+    """An image without text that is not blank."""
+    return Image.linear_gradient("L").resize(size).convert(mode, dither=Image.Dither.NONE)
 
 
 def pages_of(document):

@@ -79,3 +79,16 @@ def test_a_blank_page_plain_text_and_repeats():
     assert read("Just words.").elements == [Element("Text", "Just words.", None)]
     same = [{"bbox": [1, 2, 3, y], "text": "Yes"} for y in (4, 4, 5, 6, 7, 8, 9)]
     assert (len((layout := read(json.dumps(same))).elements), len(layout.problems)) == (6, 1)
+
+
+@pytest.mark.parametrize(
+    ("category", "written", "expected"),
+    [
+        ("Formula", r"a \times \rho + \nu \frac{1}{\beta}", r"a \times \rho + \nu \frac{1}{\beta}"),
+        ("Text", r"So $\theta \neq 0$.\nuse it\tnow", "So $\\theta \\neq 0$.\nuse it\tnow"),
+        ("Formula", r"$$\nu = \\alpha\n$$", "$$\nu = \\alpha\n$$"),
+    ],
+)
+def test_latex_survives_single_backslashes_and_so_do_real_line_breaks(category, written, expected):
+    [element] = read(f'[{{"bbox": [0, 0, 9, 9], "category": "{category}", "text": "{written}"}}]').elements
+    assert element.text == expected

@@ -1,4 +1,5 @@
 import re
+import time
 from html.parser import HTMLParser
 
 import pytest
@@ -8,8 +9,7 @@ from markdown_it import MarkdownIt
 
 from fastdeploy_vl.core.elements import Element
 from fastdeploy_vl.documents.markdown import to_markdown
-from fastdeploy_vl.documents.safety import INLINE_TAGS
-from fastdeploy_vl.documents.tables import otsl_to_html
+from fastdeploy_vl.models.otsl import INLINE_TAGS, otsl_to_html
 
 RENDERER = MarkdownIt("commonmark").enable("table")
 RENDERER.validateLink = lambda url: True  # as a renderer without a guard of its own
@@ -69,6 +69,13 @@ def markdown(category, text):
             '<table><tr><td colspan="2">a&lt;b</td></tr></table>',
         ),
         ("Table", "| a |\n|---|", "| a |\n|---|"),
+        ("Text", "From $5 to $9, or 3$ and 4$.", r"From \$5 to \$9, or 3\$ and 4\$."),
+        ("Text", "It costs $5 if $x^2 = 4$.", r"It costs \$5 if $x^2 = 4$."),
+        ("Text", "Both $2n$ and $a$ stay.", "Both $2n$ and $a$ stay."),
+        ("Text", "10~20 or 30~40, ~~not~~ `a~b`", r"10\~20 or 30\~40, ~~not~~ `a~b`"),
+        ("Text", "600*400*20 is *large*", r"600\*400\*20 is *large*"),
+        ("Table", r"<fcel>6*4*2<fcel>\(a*b*c\) (x)<nl>", "| 6\\*4\\*2 | $a*b*c$ (x) |\n| --- | --- |"),
+        ("Table", r"<fcel>\(x^2\)<lcel><nl>", '<table><tr><td colspan="2">$x^2$</td></tr></table>'),
         ("Chart", "Year | Sales\n2020 | 5", "| Year | Sales |\n| --- | --- |\n| 2020 | 5 |"),
     ],
 )
@@ -179,3 +186,16 @@ def test_no_markup_becomes_active_or_swallows_what_follows(page):
 
 def test_latex_makes_no_links():
     assert markdown("Formula", r"\href{javascript:a}{b}") == "$$\n\\mathrm{href}{javascript:a}{b}\n$$"
+
+
+@pytest.mark.parametrize("category", ["Text", "Table", "Formula"])
+@pytest.mark.parametrize(
+    "unit", [r"\[ x_", r"\( ", "$$ $ ", "` ", "\n```", "<table ", "<td>", "~~a ", "[a](", "<fcel>"]
+)
+def test_time_is_linear_however_many_delimiters_stay_open(category, unit):
+    def seconds(count):
+        start = time.process_time()
+        markdown(category, f"{unit}word " * count)
+        return time.process_time() - start
+
+    assert seconds(8000) < 30 * seconds(800) + 0.2  # a square would be 100 times

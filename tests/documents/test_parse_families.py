@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import logging
 
 import pytest
 from PIL import Image
@@ -11,9 +10,10 @@ from typer.testing import CliRunner
 
 from fastdeploy_vl import CheckpointError, InputError, Predictor, SamplingParams, parse
 from fastdeploy_vl.cli.main import app
-from fastdeploy_vl.documents import dots_prompt, families
 from fastdeploy_vl.engine.engine import Engine
-from tests.documents.replaying import ending, pages_of, replaying, write_pdf
+from fastdeploy_vl.models import registry
+from fastdeploy_vl.models.dots_ocr import prompt as dots_prompt
+from tests.documents.replaying import ending, pages_of, replaying, shaded, write_pdf
 from tests.support import IMAGES, REAL_SMOLVLM, ask, checkpoint_of
 
 LAYOUT = [
@@ -27,7 +27,7 @@ SMALL = {"device": "cpu", "num_threads": 1, "kv_cache_bytes": 16 << 20}
 
 
 def test_dots_ocr_gives_markdown_pictures_and_boxes_in_the_callers_pixels(tmp_path):
-    page, out = Image.new("RGB", (560, 280), "white"), tmp_path / "out"
+    page, out = shaded((560, 280), "RGB"), tmp_path / "out"
     page.paste("red", (280, 140, 560, 280))
     page.save(source := tmp_path / "sea.png")
     with replaying(lambda _: json.dumps(LAYOUT)) as server:
@@ -65,22 +65,21 @@ def test_a_cut_off_layout_keeps_its_whole_elements(tmp_path):
 @pytest.mark.parametrize(
     ("task", "prompt", "reply", "expected"),
     [
-        (None, "OCR:", "Plain words.", "Plain words."),
+        ("text", "OCR:", "Plain words.", "Plain words."),
+        ("text", "OCR:", "So: <fcel>A<fcel>B<nl><fcel>1<fcel>2<nl>", "So:\n\n| A | B |"),
         ("table", "Table Recognition:", "<fcel>A<lcel><nl><fcel>b<fcel>c<nl>", 'colspan="2"'),
         ("table", "Table Recognition:", "<fcel>A<fcel>B<nl><fcel>1<fcel>2<nl>", "| 1 | 2 |"),
         ("formula", "Formula Recognition:", "\\[x^{2}\\]", "$$\nx^{2}\n$$"),
         ("chart", "Chart Recognition:", "Year | Ships\n1887 | 4", "| 1887 | 4 |"),
     ],
 )
-def test_paddleocr_vl_reads_by_task_and_says_so(tmp_path, caplog, task, prompt, reply, expected):
-    caplog.set_level(logging.INFO, "fastdeploy_vl")
+def test_paddleocr_vl_reads_one_region_by_task(tmp_path, task, prompt, reply, expected):
     source = write_pdf(tmp_path / "a.pdf", [100])
     with replaying(lambda _: reply) as server:
         [document] = parse("PaddleOCR-VL-0.9B", source, tmp_path, server=server.url, task=task)
     assert server.requests[0].prompt == prompt
     assert expected in document.markdown.read_text()
     assert pages_of(document)[0]["elements"][0]["box"] == [0, 0, 200, 400]
-    assert "as one region" in caplog.text
 
 
 def test_an_endless_reply_is_stopped(tmp_path):
@@ -94,7 +93,12 @@ def test_an_endless_reply_is_stopped(tmp_path):
 
 def test_a_served_family_comes_from_the_folder_or_the_name():
     names = [str(checkpoint_of("paddleocr-vl")), str(checkpoint_of("smolvlm")), "/srv/DotsOCR", "model"]
-    assert list(map(families.served_family, names)) == ["paddleocr-vl", "other", "dots.ocr", "other"]
+    assert [registry.served_recipe(name).name for name in names] == [
+        "paddleocr-vl",
+        "other",
+        "dots.ocr",
+        "other",
+    ]
 
 
 def test_the_layout_prompt_is_verified_cached_and_never_run(tmp_path, monkeypatch):
@@ -142,7 +146,7 @@ def test_dots_ocr_sees_the_size_that_is_sent(tmp_path, monkeypatch, size):
         return prepare(self, messages, overrides)
 
     monkeypatch.setattr(Engine, "prepare", watched)
-    Image.new("RGB", size).save(source := tmp_path / "a.png")
+    shaded(size).save(source := tmp_path / "a.png")
     with Predictor(checkpoint_of("dots-ocr"), **SMALL) as predictor:
         assert not parse(predictor, source, tmp_path, prompt="Go.", max_tokens=2)[0].errors
     [(seen, given)] = sent

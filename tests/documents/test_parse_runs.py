@@ -6,13 +6,12 @@ import threading
 
 import psutil
 import pytest
-from PIL import Image
 from typer.testing import CliRunner
 
 from fastdeploy_vl import FastDeployVLError, InputError, parse
 from fastdeploy_vl.cli.main import app
 from fastdeploy_vl.documents import backends, sources
-from tests.documents.replaying import by_width, pages_of, replaying, write_pdf
+from tests.documents.replaying import by_width, pages_of, replaying, shaded, write_pdf
 
 WITHOUT_PADDLE = "import sys; sys.modules['paddle'] = None; from fastdeploy_vl.cli.main import main; main()"
 
@@ -82,10 +81,10 @@ def test_a_run_with_draw_none_resumes(run, tmp_path):
 
 def test_folders_tiffs_and_equal_stems(run, tmp_path):
     write_pdf(tmp_path / "in/scan.PDF", [101])
-    frames = [Image.new("L", (102, 50)), Image.new("1", (103, 60)), Image.new("RGB", (104, 70))]
+    frames = [shaded((102, 50)), shaded((103, 60), "1"), shaded((104, 70), "RGB")]
     frames[0].save(tmp_path / "in/scan.TIF", save_all=True, append_images=frames[1:])
     (tmp_path / "in/sub").mkdir()
-    Image.new("RGB", (105, 9)).save(tmp_path / "in/sub/scan.bmp")
+    shaded((105, 9)).save(tmp_path / "in/sub/scan.bmp")
     (tmp_path / "in/notes.txt").write_text("not a document")
     for _ in range(2):  # the second finds our own drawings in the folder too
         documents = run([tmp_path, tmp_path / "in/scan.PDF"], draw=True)
@@ -107,9 +106,9 @@ def test_the_users_files_and_edits_are_kept(run, tmp_path):
 
 def test_a_huge_page_gets_fewer_dpi(tmp_path):
     with sources.open_pages(write_pdf(tmp_path / "a.pdf", [14400], 14400), 200) as pages:
-        assert pages.render(1).size == (4000, 4000)
+        assert pages.render(1).image.size == (4000, 4000)
     with sources.open_pages(write_pdf(tmp_path / "a.pdf", [612], 792), 200) as pages:
-        assert pages.render(1).size == (1700, 2200)
+        assert pages.render(1).image.size == (1700, 2200)
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -72,3 +73,25 @@ def test_running_out_of_tokens_makes_a_short_loop_suspect():
     reply = INTRO + "It goes round. " * 20
     assert not guarded(reply)[0].repeated
     assert guarded(reply, cut_off=True)[0].text == INTRO + "It goes round. "
+
+
+@pytest.mark.parametrize("unit", ["{0}, ", "Item {0}: see page {1}.\n"])
+def test_counting_is_stopped_but_a_real_list_is_not(unit):
+    def counted(count):
+        return INTRO + "".join(unit.format(n, 2 * n + 5) for n in range(count))
+
+    guard, taken = guarded(counted(5000))
+    assert (guard.repeated, taken < len(counted(800)), len(guard.text) < len(counted(12))) == (
+        True,
+        True,
+        True,
+    )
+    assert guard.text.startswith(counted(5))
+    assert not guarded(counted(300))[0].repeated
+
+
+def test_a_loop_with_variations_is_stopped():
+    turns = ["The tide is high at noon. ", "The tide was high at noon. ", "The tide is low at noon. "]
+    guard, taken = guarded(INTRO + "".join(random.Random(0).choices(turns, k=2000)))
+    assert (guard.repeated, guard.text.startswith(INTRO.strip()), len(guard.text) < 200) == (True, True, True)
+    assert taken < 8000

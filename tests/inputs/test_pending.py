@@ -15,7 +15,7 @@ from fastdeploy_vl.core import host
 from fastdeploy_vl.inputs import images, pending
 from fastdeploy_vl.inputs.processor import ImagePlan
 from fastdeploy_vl.models.registry import open_family
-from tests.support import ask, checkpoint_of, memory_growth, prompts_of
+from tests.support import IMAGES, ask, checkpoint_of, memory_growth, prompts_of
 
 
 def saved(kind="PNG", size=(64, 48), **options):
@@ -37,7 +37,8 @@ def decodings(monkeypatch):
 
 @pytest.mark.parametrize("kind", images.FORMATS)
 def test_a_prompt_is_made_or_refused_from_headers(monkeypatch, kind):
-    processor, file = open_family(checkpoint_of("dots-ocr")).processor(), saved(kind, (280, 280))
+    processor = open_family(checkpoint_of("dots-ocr")).processor()
+    file = (IMAGES / "turned.heic").read_bytes() if kind == "HEIF" else saved(kind, (280, 280))
     monkeypatch.setattr(ImageFile.ImageFile, "load_prepare", lambda _: pytest.fail("decoded"))
     assert len(prompts_of(processor).from_messages(ask("?", file, file)).images) == 2
     with pytest.raises(InputError, match="too long"):

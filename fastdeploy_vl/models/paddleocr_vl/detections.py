@@ -41,7 +41,7 @@ def kept_detections(rows: Array, labels: Sequence[str], size: Size) -> list[Dete
         left, top, right, bottom = map(round, values[:4])
         found = Detection(label := labels[int(index)], (left, top, right, bottom))
         threshold = _V2_THRESHOLDS.get(label, _V2_THRESHOLD) if second else _V3_THRESHOLD
-        if score > threshold and not any(_suppresses(better, found) for better in places):
+        if score > float(np.float32(threshold)) and not any(_suppresses(better, found) for better in places):
             places[found] = values[4], -values[-1]
     kept, most = list(places), (0.82 if size[0] > size[1] else 0.93) * area(page)
     kept = [each for each in kept if each.label != "image" or area(common(each.box, page)) <= most] or kept

@@ -26,7 +26,8 @@ _PAGE_PROMPT, _TABLE_PROMPT = "Convert this page to docling.", "Convert this tab
 _PLACE_PROMPT = "OCR the text in a specific location: "
 _TILE, _MOST_TILES = 512, 4  # along a side
 _SMALL_PAGE = 1200  # below this side a PDF is rendered at the size that the processor would stretch it to
-_TABLE_LINE, _LEAST_LINE, _BEST_LINE = 24, 28, 32  # heights of a line, in the pixels that the model sees
+# Heights of a line, in the pixels that the model sees. It reads best at the scale of a whole page.
+_LEAST_LINE, _BEST_LINE, _LETTERING_LINE = 21, 24, 32
 _CROP_MARGIN = 24
 
 
@@ -62,13 +63,12 @@ class DoclingRecipe(Recipe):
     def second_question(self, page: PageView, crop: Crop) -> Question:
         """On the fewest tiles that keep its lines legible. Padded, or the processor would stretch it."""
         box, size = crop.box, size_of(crop.box)
-        line = _TABLE_LINE if crop.category == TABLE else _LEAST_LINE
-        least = min(line / crop.line_height, (_MOST_TILES * _TILE - 2 * _CROP_MARGIN) / max(size))
+        least = min(_LEAST_LINE / crop.line_height, (_MOST_TILES * _TILE - 2 * _CROP_MARGIN) / max(size))
         across, down = (math.ceil((side * least + 2 * _CROP_MARGIN) / _TILE - 1e-6) for side in size)
         # The model takes a lone tile for a thumbnail, and invents most of its text.
         width, height = _TILE * max(across, 2), _TILE * max(down, 1 + crop.last)
         room = (width - 2 * _CROP_MARGIN) / size[0], (height - 2 * _CROP_MARGIN) / size[1]
-        scale = min(_BEST_LINE / crop.line_height, *room)
+        scale = min((_LETTERING_LINE if crop.lettering else _BEST_LINE) / crop.line_height, *room)
         part = page.cut(box, scaled(size, scale))
         left, top = (width - part.width) // 2, (height - part.height) // 2
         canvas = Image.new("RGB", (width, height), _border_colour(part))
