@@ -35,7 +35,7 @@ FdvlStatus fdvl_cpu_linear(const FdvlLinear* args, const FdvlContext* context) {
                          static_cast<float*>(args->out) + g * weight.out, args->rows};
   }
   gemm({weight, buffers.groups, weight.groups * weight.in, weight.groups * weight.out, args->bias,
-        args->activation, args->mix_rows != 0},
+        args->activation, context->narrow != 0},
        buffers, context->threads);
   return FDVL_OK;
 }

@@ -1,13 +1,9 @@
 #include "flash.h"
 
-#include <limits>
-
 #include "vector_math.h"
 
 namespace fdvl {
 namespace {
-
-constexpr float kUnseen = -std::numeric_limits<float>::infinity();
 
 // left(row, step) times a [depth, kPanel] strip.
 template <int Rows, class Left>
@@ -43,10 +39,7 @@ __attribute__((noinline)) void scores_to_weights(float* scores, int count, float
                                                  float* rescale) {
   for (int lane = 0; lane < kPanel; lane += kLanes) {
     float* weights = scores + lane;
-    Vec peak = load(peaks + lane), total = {};
-    _Pragma("GCC unroll 4") for (int64_t key = 0; key < count; ++key) {
-      peak = at_least(peak, load(weights + key * kPanel));
-    }
+    Vec peak = largest(weights, count, load(peaks + lane)), total = {};
     const auto weigh = [&](int64_t key, auto keys) FDVL_INLINE_LAMBDA {
       constexpr int kKeys = keys;
       Vec x[kKeys];
@@ -68,24 +61,19 @@ __attribute__((noinline)) void scores_to_weights(float* scores, int count, float
 
 }  // namespace
 
-Flash::Flash(Workspace& workspace, int key_dim, int value_dim, int capacity)
+QueryStrips::QueryStrips(Workspace& workspace, int key_dim, int value_dim, int capacity)
     : key_dim_(key_dim),
       value_dim_(value_dim),
-      key_pitch_((divide_up(key_dim, 16) | 1) * 16),  // an odd number of cache lines uses every set
-      queries_(workspace.take<float>(capacity * key_dim)),
       outputs_(workspace.take<float>(capacity * value_dim)),
       peaks_(workspace.take<float>(capacity)),
       totals_(workspace.take<float>(capacity)),
       horizons_(workspace.take<int32_t>(capacity)),
       reaches_(workspace.take<Reach>(capacity / kPanel)),
-      scores_(workspace.take<float>(kBlock * kPanel)),
-      keys_(workspace.take<float>(kBlock * key_pitch_)),
-      values_(workspace.take<float>(kBlock * key_pitch_)) {}
+      scores_(workspace.take<float>(kBlock * kPanel)) {}
 
-void Flash::begin(int queries) {
+void QueryStrips::begin(int queries) {
   strips_ = divide_up(queries, kPanel);
   const int lanes = strips_ * kPanel;
-  std::fill_n(queries_ + (lanes - kPanel) * key_dim_, kPanel * key_dim_, 0.f);  // the spare lanes
   std::fill_n(outputs_, lanes * value_dim_, 0.f);
   std::fill_n(peaks_, lanes, kUnseen);
   std::fill_n(totals_, lanes, 0.f);
@@ -93,15 +81,27 @@ void Flash::begin(int queries) {
   std::fill_n(reaches_, strips_, Reach{std::numeric_limits<int32_t>::max(), 0});
 }
 
-void Flash::set_query(int index, const float* query, float scale, int horizon) {
-  float* lane = queries_ + index / kPanel * kPanel * key_dim_ + index % kPanel;
-  for (int d = 0; d < key_dim_; ++d) lane[d * kPanel] = query[d] * (scale * kLog2E);
+void QueryStrips::set_horizon(int index, int horizon) {
   horizons_[index] = horizon;
   Reach& reach = reaches_[index / kPanel];
   reach = {std::min(reach.nearest, horizon), std::max(reach.farthest, horizon)};
 }
 
-float Flash::finish(int index, float* out) const {
+Flash::Flash(Workspace& workspace, int key_dim, int value_dim, int capacity)
+    : QueryStrips(workspace, key_dim, value_dim, capacity),
+      key_pitch_((divide_up(key_dim, 16) | 1) * 16),  // an odd number of cache lines uses every set
+      queries_(workspace.take<float>(capacity * key_dim)),
+      keys_(workspace.take<float>(kBlock * key_pitch_)),
+      values_(workspace.take<float>(kBlock * key_pitch_)) {}
+
+void Flash::set_query(int index, const float* query, float scale, int horizon) {
+  float* lane = queries_ + index / kPanel * kPanel * key_dim_ + index % kPanel;
+  if (index % kPanel == 0) std::fill_n(lane, kPanel * key_dim_, 0.f);  // for any spare lanes
+  for (int d = 0; d < key_dim_; ++d) lane[d * kPanel] = query[d] * (scale * kLog2E);
+  set_horizon(index, horizon);
+}
+
+float QueryStrips::finish(int index, float* out) const {
   const float* lane = outputs_ + index / kPanel * kPanel * value_dim_ + index % kPanel;
   const float share = 1 / totals_[index];
   for (int d = 0; d < value_dim_; ++d) out[d] = lane[d * kPanel] * share;
@@ -129,7 +129,7 @@ void Flash::attend_copied(const float* values, int count, int position, Upcoming
   }
 }
 
-void Flash::mask(int strip, int count, int position) {
+void QueryStrips::mask(int strip, int count, int position) {
   for (int lane = 0; lane < kPanel; lane += kLanes) {
     const Ints horizons = read_as<Ints>(horizons_ + strip * kPanel + lane);
     for (int key = 0; key < count; ++key) {

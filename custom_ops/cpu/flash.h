@@ -4,6 +4,8 @@
 // works, the running softmax needs no reduction across lanes, and no query affects another.
 #pragma once
 
+#include <limits>
+
 #include "step.h"
 #include "tile.h"
 #include "workspace.h"
@@ -28,14 +30,48 @@ struct Upcoming {
   }
 };
 
-class Flash {
- public:
-  // `capacity` is the most queries in a group, a multiple of kPanel.
-  Flash(Workspace& workspace, int key_dim, int value_dim, int capacity);
+constexpr float kUnseen = -std::numeric_limits<float>::infinity();
 
+// The largest of `peak` and `count` rows of a strip's scores.
+FDVL_INLINE Vec largest(const float* scores, int64_t count, Vec peak) {
+  _Pragma("GCC unroll 4") for (int64_t key = 0; key < count; ++key) peak =
+      at_least(peak, load(scores + key * kPanel));
+  return peak;
+}
+
+// The running softmax of a group of queries. A strip is kPanel of them side by side.
+class QueryStrips {
+ public:
   void begin(int queries);
 
-  // The query sees the keys at positions below `horizon`.
+  // Writes a query's result, and returns log2 of its softmax denominator, by which results merge.
+  float finish(int index, float* out) const;
+
+ protected:
+  // `capacity` is the most queries in a group, a multiple of kPanel.
+  QueryStrips(Workspace& workspace, int key_dim, int value_dim, int capacity);
+
+  void set_horizon(int index, int horizon);
+  void mask(int strip, int count, int position);
+
+  struct Reach {
+    int nearest, farthest;  // horizons
+  };
+
+  int key_dim_, value_dim_, strips_ = 0;
+  float* outputs_;     // [strips, value_dim, kPanel], not yet divided by the totals
+  float* peaks_;       // [strips, kPanel] the exponent that outputs and totals are relative to
+  float* totals_;      // [strips, kPanel]
+  int32_t* horizons_;  // [strips, kPanel]
+  Reach* reaches_;     // [strips]
+  float* scores_;      // [kBlock, kPanel]
+};
+
+class Flash : public QueryStrips {
+ public:
+  Flash(Workspace& workspace, int key_dim, int value_dim, int capacity);
+
+  // In the order of their indices. The query sees the keys at positions below `horizon`.
   void set_query(int index, const float* query, float scale, int horizon);
 
   // Takes in up to kBlock keys that start at `position`. Without `values`, each key's first
@@ -50,28 +86,13 @@ class Flash {
     attend_copied(values ? values_ : keys_, count, position, upcoming);
   }
 
-  // Writes a query's result, and returns log2 of its softmax denominator, by which results merge.
-  float finish(int index, float* out) const;
-
  private:
   void attend_copied(const float* values, int count, int position, Upcoming upcoming);
-  void mask(int strip, int count, int position);
 
-  struct Reach {
-    int nearest, farthest;  // horizons
-  };
-
-  // A strip is kPanel queries side by side.
-  int key_dim_, value_dim_, key_pitch_, strips_ = 0;
-  float* queries_;     // [strips, key_dim, kPanel], scaled for exp2
-  float* outputs_;     // [strips, value_dim, kPanel], not yet divided by the totals
-  float* peaks_;       // [strips, kPanel] the largest score so far
-  float* totals_;      // [strips, kPanel]
-  int32_t* horizons_;  // [strips, kPanel]
-  Reach* reaches_;     // [strips]
-  float* scores_;      // [kBlock, kPanel]
-  float* keys_;        // [kBlock, key_pitch]
-  float* values_;      // [kBlock, key_pitch]
+  int key_pitch_;
+  float* queries_;  // [strips, key_dim, kPanel], scaled for exp2
+  float* keys_;     // [kBlock, key_pitch]
+  float* values_;   // [kBlock, key_pitch]
 };
 
 }  // namespace fdvl

@@ -18,8 +18,8 @@ void write_out(const Block& block) {
   const FdvlActivation activation = problem.activation;
   const int first_column = block.first_panel * kPanel;
   const int columns = std::min(block.out_panels * kPanel, problem.weight.out - first_column);
-  const int64_t panel_pitch = block.height() * kPanel;
-  const int64_t partner = problem.weight.gated * block.out_panels * panel_pitch;
+  const int64_t sums_pitch = int64_t{block.rows} * kPanel;
+  const int64_t partner = problem.weight.gated * block.out_panels * sums_pitch;
   const float* bias = problem.bias ? problem.bias + first_column : nullptr;
   const float* partner_bias = bias ? bias + problem.weight.out : nullptr;
   for (int r = 0; r < block.rows; ++r) {
@@ -28,9 +28,9 @@ void write_out(const Block& block) {
     float* out = block.group.out + offset;
     const auto write = [&](int column, auto vecs, int lanes) FDVL_INLINE_LAMBDA {
       constexpr int kCount = vecs;
-      const float* sums = block.sums + column / kPanel * panel_pitch + r * kPanel + column % kPanel;
+      const float* sums = block.sums + column / kPanel * sums_pitch + r * kPanel + column % kPanel;
       const auto sum = [&](int i, int64_t half, const float* own_bias) FDVL_INLINE_LAMBDA {
-        const float* from = sums + half + i / kPanelVecs * panel_pitch + i % kPanelVecs * kLanes;
+        const float* from = sums + half + i / kPanelVecs * sums_pitch + i % kPanelVecs * kLanes;
         if (i % kPanelVecs == 0) __builtin_prefetch(from + 2 * kPanel);
         return load(from) + (own_bias ? load(own_bias + column + i * kLanes, lanes) : Vec{});
       };
@@ -57,15 +57,9 @@ void write_out(const Block& block) {
 // Where part `index` of `parts` nearly equal ones begins.
 int share(int total, int parts, int index) { return int(int64_t{total} * index / parts); }
 
-// Strassen's scheme saves an eighth of the multiplications. In small products its copying costs more.
-bool suits_strassen(const Gemm& problem) {
-  const FdvlMatrix& weight = problem.weight;
-  return problem.mix_rows && !quantized(weight.dtype) && !compact(weight) && weight.groups == 1 &&
-         problem.groups[0].rows >= 192 && std::min(weight.in, weight.out) >= 384;
-}
-
 void multiply(const Block& block) {
   const FdvlMatrix& weight = block.problem.weight;
+  if (block.problem.narrow) return multiply_narrow(block);
   if (quantized(weight.dtype)) return multiply_quantized(block);
   if (block.rows > kStreamRows) return multiply_cached(block);
   compact(weight) ? multiply_compact(block) : multiply_streamed(block);
@@ -75,11 +69,10 @@ void multiply(const Block& block) {
 
 void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   const FdvlMatrix& weight = problem.weight;
-  const int side = suits_strassen(problem) ? 2 : 1;
-  const int panels = divide_up(weight.out, kPanel), strips = divide_up(panels, side);
-  const int64_t bytes = panel_bytes(weight);
-  const int64_t pitch = compact(weight) ? entry_bytes(weight.in) : bytes;
-  const auto row_parts = [&](int rows) { return divide_up(rows, side * kBlockRows); };
+  const int block_rows = problem.narrow ? kNarrowBlockRows : kBlockRows;
+  const int panels = divide_up(weight.out, kPanel);
+  const int64_t bytes = panel_bytes(weight), pitch = panel_pitch(weight);
+  const auto row_parts = [&](int rows) { return divide_up(rows, block_rows); };
   int all_row_parts = 0;
   for (int g = 0; g < weight.groups; ++g) all_row_parts += row_parts(problem.groups[g].rows);
   if (all_row_parts == 0) return;
@@ -88,13 +81,13 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   const bool worth_sharing = int64_t{weight.in} * weight.out * all_row_parts >= 16384;
   const auto column_parts = [&](int rows) {
     const int columns = rows <= kStreamRows ? kBlockSums / kStreamRows : kBlockColumns;
-    int parts = divide_up(strips, columns / kPanel >> weight.gated);
+    int parts = divide_up(panels, columns / kPanel >> weight.gated);
     if (rows <= kStreamRows) {  // cores seldom read at one speed, and smaller tasks let them end together
       const int64_t affordable = (panels << weight.gated) * bytes / kLeastStreamBytes;
       parts = std::max(parts,
                        int(std::min<int64_t>({affordable, divide_up(12 * threads, all_row_parts), panels})));
     }
-    while (worth_sharing && parts < strips && parts * all_row_parts % threads &&
+    while (worth_sharing && parts < panels && parts * all_row_parts % threads &&
            parts * all_row_parts < 16 * threads) {
       ++parts;
     }
@@ -113,7 +106,7 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
     const int index = task - (g ? ends[g - 1] : 0);
     const int across = column_parts(group.rows), down = row_parts(group.rows);
     const int row = share(group.rows, down, index / across);
-    const int panel = side * share(strips, across, index % across);
+    const int panel = share(panels, across, index % across);
     const Block block{problem,
                       group,
                       static_cast<const char*>(weight.data) + g * pitch * (panels << weight.gated),
@@ -121,8 +114,24 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
                       row,
                       share(group.rows, down, index / across + 1) - row,
                       panel,
-                      std::min(side * share(strips, across, index % across + 1), panels) - panel,
-                      side,
+                      share(panels, across, index % across + 1) - panel,
+                      buffers.scratch + size_t{kScratch} * thread};
+    multiply(block);
+    write_out(block);
+  });
+}
+
+void gemm_panels(const Gemm& problem, const int* panels, int count, const GemmBuffers& buffers, int threads) {
+  const GemmGroup& group = problem.groups[0];
+  parallel_for(threads, count, [&](int task, int thread) {
+    const Block block{problem,
+                      group,
+                      static_cast<const char*>(problem.weight.data),
+                      panel_pitch(problem.weight),
+                      0,
+                      group.rows,
+                      panels[task],
+                      1,
                       buffers.scratch + size_t{kScratch} * thread};
     multiply(block);
     write_out(block);

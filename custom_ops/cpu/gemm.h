@@ -21,7 +21,7 @@ struct Gemm {
   int64_t x_stride, out_stride;
   const float* bias;
   FdvlActivation activation;
-  bool mix_rows = false;  // as in FdvlLinear
+  bool narrow;  // as in FdvlContext
 };
 
 struct GemmBuffers {
@@ -33,5 +33,8 @@ struct GemmBuffers {
 };
 
 void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads);
+
+// Just the listed panels, for one group of a few rows.
+void gemm_panels(const Gemm& problem, const int* panels, int count, const GemmBuffers& buffers, int threads);
 
 }  // namespace fdvl

@@ -11,8 +11,9 @@ constexpr int kStreamRows = 2 * kTileRows;  // up to here, a block is as wide as
 constexpr int kBlockRows = 132;             // rows x depth and rows x columns share the L2 cache
 constexpr int kBlockColumns = 384;
 constexpr int kBlockSums = kBlockRows * kBlockColumns;
-constexpr int kMostSums = 4 * kBlockSums;  // of a block of side 2
-constexpr int kBlockSpare = 60 << 10;      // floats
+constexpr int kNarrowBlockRows = 2 * kBlockRows;  // its rows take half the bytes
+constexpr int kMostSums = kNarrowBlockRows * kBlockColumns;
+constexpr int kBlockSpare = 60 << 10;  // floats
 
 inline bool quantized(FdvlDType dtype) { return dtype == FDVL_UINT8 || dtype == FDVL_UINT4; }
 
@@ -34,6 +35,10 @@ inline int64_t panel_bytes(const FdvlMatrix& weight) {
   }
 }
 
+inline int64_t panel_pitch(const FdvlMatrix& weight) {
+  return compact(weight) ? entry_bytes(weight.in) : panel_bytes(weight);
+}
+
 // Some rows times some panels. With a gate, its panels are followed by their partners.
 struct Block {
   const Gemm& problem;
@@ -41,12 +46,10 @@ struct Block {
   const char* matrix;
   int64_t panel_bytes;  // compact: those of an entry in the directory
   int first_row, rows, first_panel, out_panels;
-  int side;     // 2 for Strassen's scheme, else 1; `first_panel` is a multiple
-  float* sums;  // [panels, height, kPanel]
+  float* sums;  // [panels, rows, kPanel]
 
-  int height() const { return rows + (rows & (side - 1)); }
   int panels() const { return out_panels << problem.weight.gated; }
-  float* panel_sums(int index) const { return sums + index * height() * kPanel; }
+  float* panel_sums(int index) const { return sums + index * rows * kPanel; }
   float* spare() const { return sums + kMostSums; }
 
   template <class T>
@@ -75,11 +78,12 @@ FDVL_INLINE void for_streams(int panels, Body tile) {
     with_constant<Streams>(rest, [&](auto n) { tile(n, run * Streams, 1); });
 }
 
-// All fill `block.sums`. At side 1 a row's result is the same whatever its neighbours are, and the first
+// All fill `block.sums`. A row's result is the same whatever its neighbours are, and the first
 // three agree bit for bit.
 void multiply_streamed(const Block& block);
 void multiply_cached(const Block& block);
 void multiply_compact(const Block& block);
 void multiply_quantized(const Block& block);
+void multiply_narrow(const Block& block);
 
 }  // namespace fdvl

@@ -1,6 +1,7 @@
 // Products with quantized panels. Each group of 32 inputs is rounded to 16-bit integers on a scale of its
 // own, and meets the codes in integer arithmetic: that takes half the instructions of widening them.
 #include "gemm_block.h"
+#include "narrow.h"
 
 namespace fdvl {
 namespace {
@@ -35,7 +36,6 @@ struct Format {
 
   // NaN and infinity make the sum NaN, and so the whole row.
   static FDVL_INLINE void round(const float* x, int count, Inputs& inputs) {
-    constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
     Vec values[kGroup / kLanes], peak = splat(1e-30f), sum = {};
     FDVL_UNROLL for (int v = 0; v < kGroup / kLanes; ++v) {
       values[v] = load(x + v * kLanes, count - v * kLanes);
@@ -110,7 +110,7 @@ __attribute__((noinline)) void add_tile(const Block& block, const Span& span, in
       const Vec scale = Vec(both << 16), offset = Vec(both & 0xffff0000);
       FDVL_UNROLL for (int r = 0; r < Rows; ++r) {
         const Inputs& own = inputs[r * pitch];
-        const Vec product = fma(__builtin_convertvector(dots[r][v], Vec), scale, offset * own.sum);
+        const Vec product = fma(to_floats(dots[r][v]), scale, offset * own.sum);
         float* sum = sums[p] + r * kPanel + lane;
         store(sum, fma(product, splat(own.scale), load(sum)));
       }

@@ -113,6 +113,7 @@ FdvlStatus fdvl_cpu_moe_experts(const FdvlMoeExperts* args, const FdvlContext* c
     return FDVL_UNSUPPORTED;
   }
   const int threads = context->threads, experts = args->down.groups, top_k = args->top_k;
+  const bool narrow = context->narrow;
   const int64_t inner = args->down.in, hidden = args->down.out;
   Workspace workspace(context->workspace);
   const ExpertBuffers buffers(workspace, *args, threads);
@@ -123,11 +124,11 @@ FdvlStatus fdvl_cpu_moe_experts(const FdvlMoeExperts* args, const FdvlContext* c
     groups[e] = {static_cast<const float*>(args->x), buffers.sorted_tokens + start, nullptr,
                  buffers.sorted_inner + start * inner, buffers.ends[e] - start};
   }
-  gemm({args->gate_up, groups, hidden, inner, nullptr, FDVL_SILU}, buffers.gemm, threads);
+  gemm({args->gate_up, groups, hidden, inner, nullptr, FDVL_SILU, narrow}, buffers.gemm, threads);
   for (int e = 0, start = 0; e < experts; start = buffers.ends[e++]) {
     groups[e] = {groups[e].out, nullptr, nullptr, buffers.sorted_out + start * hidden, groups[e].rows};
   }
-  gemm({args->down, groups, inner, hidden, nullptr, FDVL_IDENTITY}, buffers.gemm, threads);
+  gemm({args->down, groups, inner, hidden, nullptr, FDVL_IDENTITY, narrow}, buffers.gemm, threads);
 
   const auto* shared = static_cast<const float*>(args->shared);
   parallel_rows(threads, args->tokens, args->down.out * top_k, [&](int64_t token, int) {

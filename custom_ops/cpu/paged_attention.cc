@@ -2,16 +2,16 @@
 //
 // A prefilling slot is shared out by queries. A decoding slot has too few, so it is shared out by
 // spans of keys, whose results are then merged. Spans depend on the slot's own length alone.
-#include "flash.h"
+#include "few_queries.h"
+#include "narrow_flash.h"
 #include "parallel.h"
-#include "single_query.h"
 
 using namespace fdvl;
 
 namespace {
 
 constexpr int kMaxSpans = 16, kMinSpan = 2 * kBlock;
-constexpr int kMaxSingleQueries = 6;  // beyond this many heads per key, Flash is the faster
+constexpr int kMostFewQueries = kPanel / 2;  // beyond this many heads per key, Flash is the faster
 
 struct Problem {
   const float* query;
@@ -22,10 +22,11 @@ struct Problem {
   FdvlDType cache_dtype;
   int heads, kv_heads, key_dim, value_dim;
   float scale;
+  bool narrow = false;  // for prefilling slots
 
   int heads_per_key() const { return heads / kv_heads; }
   // Queries in a task: enough to amortise copying the keys, few enough for the L2 cache.
-  int capacity() const { return key_dim + value_dim <= 256 ? 128 : 32; }
+  int capacity() const { return key_dim + value_dim <= 256 ? 256 : 96; }
 };
 
 struct Slot {
@@ -46,7 +47,7 @@ struct Slot {
 
 struct Buffers {
   Buffers(Workspace& workspace, const Problem& problem, int threads)
-      : flash_bytes(workspace_bytes<Flash>(problem.key_dim, problem.value_dim, problem.capacity())),
+      : flash_bytes(fdvl::flash_bytes(problem.key_dim, problem.value_dim, problem.capacity())),
         flash(workspace.take<char>(flash_bytes * threads)),
         task_ends(workspace.take<int>(problem.step.slots)),
         log_totals(workspace.take<float>(size_t{kMaxSpans} * problem.step.slots * problem.heads)),
@@ -80,8 +81,9 @@ class Task {
   }
 
   void run(int thread) const {
-    const bool narrow = problem_.heads_per_key() <= kMaxSingleQueries && problem_.key_dim % kLanes == 0;
-    slot_.decoding && narrow && problem_.values ? run_singly() : run_flash(thread);
+    const bool few = problem_.heads_per_key() <= kMostFewQueries && problem_.key_dim % kLanes == 0;
+    if (slot_.decoding && few && problem_.values) return run_few();
+    problem_.narrow && !slot_.decoding ? run_flash<NarrowFlash>(thread) : run_flash<Flash>(thread);
   }
 
  private:
@@ -108,9 +110,10 @@ class Task {
            cache_row(problem_.step, slot_.index, position, problem_.kv_heads, kv_head_) * problem_.key_dim;
   }
 
+  template <class AnyFlash>
   void run_flash(int thread) const {
     Workspace workspace(buffers_.flash + thread * buffers_.flash_bytes);
-    Flash flash(workspace, problem_.key_dim, problem_.value_dim, problem_.capacity());
+    AnyFlash flash(workspace, problem_.key_dim, problem_.value_dim, problem_.capacity());
     flash.begin(queries_);
     for (int q = 0; q < queries_; ++q) {
       flash.set_query(q, problem_.query + row(q) * problem_.key_dim, problem_.scale, horizon(q));
@@ -125,21 +128,22 @@ class Task {
     }
   }
 
-  void run_singly() const {
-    SingleQuery singles[kMaxSingleQueries];
-    SingleQuery::prefetch_block(block(problem_.keys, first_key_),
-                                std::min(kBlock, end_key_ - first_key_) * problem_.key_dim);
-    for (int q = 0; q < queries_; ++q) {
-      singles[q] = {problem_.query + row(q) * problem_.key_dim, problem_.scale, problem_.key_dim,
-                    destination(q)};
-    }
+  void run_few() const {
+    const int dim = problem_.key_dim, size = divide_up(queries_, divide_up(queries_, kMostTogether));
+    Query queries[kMostFewQueries];
+    prefetch_keys(block(problem_.keys, first_key_), std::min(kBlock, end_key_ - first_key_) * dim);
+    for (int q = 0; q < queries_; ++q) queries[q] = {problem_.query + row(q) * dim, destination(q), dim};
     for (int key = first_key_; key < end_key_; key += kBlock) {
       const T *keys = block(problem_.keys, key), *values = block(problem_.values, key);
       const T* next = key + kBlock < end_key_ ? block(problem_.keys, key + kBlock) : keys;
-      for (int q = 0; q < queries_; ++q)
-        singles[q].attend(keys, values, std::min(kBlock, end_key_ - key), next);
+      const KeyBlock<T> own{
+          keys, values, next, std::min(kBlock, end_key_ - key), dim, problem_.scale * kLog2E};
+      for (int q = 0; q < queries_; q += size) {
+        with_constant<kMostTogether>(std::min(size, queries_ - q),
+                                     [&](auto count) { attend_few<count>(queries + q, own); });
+      }
     }
-    for (int q = 0; q < queries_; ++q) buffers_.log_totals[partial(q)] = singles[q].finish();
+    for (int q = 0; q < queries_; ++q) buffers_.log_totals[partial(q)] = queries[q].finish(dim);
   }
 
   const Problem& problem_;
@@ -166,7 +170,8 @@ void merge_spans(const Problem& problem, const Buffers& buffers, const Slot& slo
   });
 }
 
-void attend(const Problem& problem, const FdvlContext& context) {
+void attend(Problem problem, const FdvlContext& context) {
+  problem.narrow = context.narrow;
   const FdvlStep& step = problem.step;
   Workspace workspace(context.workspace);
   const Buffers buffers(workspace, problem, context.threads);

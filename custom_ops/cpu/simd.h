@@ -69,6 +69,19 @@ FDVL_INLINE To read_as(const void* from) {
 
 FDVL_INLINE Vec splat(float x) { return x - Vec{}; }
 
+FDVL_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+
+FDVL_INLINE Vec square_root(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  FDVL_EACH(i, kLanes) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
+
 FDVL_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -101,7 +114,11 @@ FDVL_INLINE Vec in_order(Vec x) {
 
 // Each lane of `a` and `b` holds two signed 16-bit integers: sum + a.low * b.low + a.high * b.high.
 FDVL_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
-#if defined(__AVX512F__)
+#if defined(FDVL_VNNI) && defined(__AVX512F__)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(FDVL_VNNI)
+  asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#elif defined(__AVX512F__)
   sum += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
   asm("" : "+v"(sum));  // else the compiler puts off the additions, and runs out of registers
 #elif defined(__AVX2__)
@@ -114,6 +131,9 @@ FDVL_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
                               read_as<__m128i>(reinterpret_cast<char*>(&b) + 16 * i));
   }
   sum += read_as<Ints>(parts);
+#elif defined(__aarch64__) && !defined(FDVL_PORTABLE_WIDE)
+  const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
+  sum += vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 #else
   sum += (Ints(Bits(a) << 16) >> 16) * (Ints(Bits(b) << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
@@ -121,7 +141,10 @@ FDVL_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
 }
 
 // Both give `x` where it is NaN.
-#if defined(__AVX2__) && !defined(__AVX512F__)  // else a constant bound costs a comparison and a blend
+#if defined(__AVX512F__)  // else a constant bound costs a comparison and a blend
+FDVL_INLINE Vec at_least(Vec x, Vec bound) { return _mm512_maskz_max_ps(0xffff, bound, x); }
+FDVL_INLINE Vec at_most(Vec x, Vec bound) { return _mm512_maskz_min_ps(0xffff, bound, x); }
+#elif defined(__AVX2__)
 FDVL_INLINE Vec at_least(Vec x, Vec bound) { return _mm256_max_ps(bound, x); }
 FDVL_INLINE Vec at_most(Vec x, Vec bound) { return _mm256_min_ps(bound, x); }
 #else
@@ -132,7 +155,11 @@ FDVL_INLINE Vec at_most(Vec x, Vec bound) { return bound < x ? bound : x; }
 FDVL_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
 
 FDVL_INLINE Vec load(const BFloat16* from) {
+#if defined(__AVX512F__)  // GCC would widen it in halves
+  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, read_as<__m256i>(from))) << 16);
+#else
   return Vec(__builtin_convertvector(read_as<Halves>(from), Bits) << 16);
+#endif
 }
 
 FDVL_INLINE Vec load(const Float16* from) {
@@ -140,6 +167,8 @@ FDVL_INLINE Vec load(const Float16* from) {
   return _mm512_maskz_cvtph_ps(0xffff, read_as<__m256i>(from));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(read_as<__m128i>(from));
+#elif defined(__aarch64__) && !defined(FDVL_PORTABLE_WIDE)
+  return vcvt_f32_f16(read_as<float16x4_t>(from));
 #else
   const Bits half = __builtin_convertvector(read_as<Halves>(from), Bits);
   const Bits magnitude = half & 0x7fff;
@@ -165,6 +194,8 @@ FDVL_INLINE void store(Float16* to, Vec x) {
   const __m256i halves = _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__AVX2__)
   const __m128i halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__) && !defined(FDVL_PORTABLE_WIDE)
+  const float16x4_t halves = vcvt_f16_f32(x);
 #else
   const Bits magnitude = Bits(x) & 0x7fffffff;
   const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
@@ -179,6 +210,9 @@ FDVL_INLINE void store(Float16* to, Vec x) {
 template <class T>
 FDVL_INLINE Vec load(const T* from, int count) {
   if (count >= kLanes) return load(from);
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps(count > 0 ? (1u << count) - 1 : 0, from);
+#endif
   T padded[kLanes] = {};
   for (int i = 0; i < count; ++i) padded[i] = from[i];
   return load(padded);
@@ -187,6 +221,9 @@ FDVL_INLINE Vec load(const T* from, int count) {
 template <class T>
 FDVL_INLINE void store(T* to, Vec x, int count) {
   if (count >= kLanes) return store(to, x);
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(to, count > 0 ? (1u << count) - 1 : 0, x);
+#endif
   T padded[kLanes];
   store(padded, x);
   for (int i = 0; i < count; ++i) to[i] = padded[i];

@@ -1,5 +1,5 @@
 // Attention for the towers. Its memory does not grow with the number of patches.
-#include "flash.h"
+#include "narrow_flash.h"
 #include "parallel.h"
 
 using namespace fdvl;
@@ -7,13 +7,14 @@ using namespace fdvl;
 namespace {
 
 // Queries in a task: many amortise copying the keys, but they and their outputs must stay in the L2 cache.
-int capacity(int head_dim) { return round_up(std::clamp(32768 / head_dim, 1, 1024), kPanel); }
+int capacity(int head_dim) { return round_up(std::clamp(65536 / head_dim, 1, 1024), kPanel); }
 
-size_t thread_bytes(int head_dim) { return workspace_bytes<Flash>(head_dim, head_dim, capacity(head_dim)); }
+size_t thread_bytes(int head_dim) { return flash_bytes(head_dim, head_dim, capacity(head_dim)); }
 
 // Of the queries [first, first + count) and one head, in a sequence of `length` rows.
-void attend(const FdvlVarlenAttention& args, Flash& flash, const float* qkv, int length, int first, int count,
-            float* out) {
+template <class AnyFlash>
+void attend(const FdvlVarlenAttention& args, AnyFlash flash, const float* qkv, int length, int first,
+            int count, float* out) {
   const int dim = args.head_dim;
   const int64_t width = args.heads * dim, stride = 3 * width;
   flash.begin(count);
@@ -51,10 +52,13 @@ FdvlStatus fdvl_cpu_varlen_attention(const FdvlVarlenAttention* args, const Fdvl
     parallel_for(context->threads, args->heads * groups, [&](int task, int thread) {
       const int head = task / groups, first = task % groups * size;
       Workspace workspace(static_cast<char*>(context->workspace) + thread * thread_bytes(dim));
-      Flash flash(workspace, dim, dim, capacity(dim));
-      attend(*args, flash, static_cast<const float*>(args->qkv) + start * 3 * width + head * dim, length,
-             first, std::min(size, length - first),
-             static_cast<float*>(args->out) + start * width + head * dim);
+      const auto run = [&](auto flash) {
+        attend(*args, flash, static_cast<const float*>(args->qkv) + start * 3 * width + head * dim, length,
+               first, std::min(size, length - first),
+               static_cast<float*>(args->out) + start * width + head * dim);
+      };
+      context->narrow ? run(NarrowFlash(workspace, dim, dim, capacity(dim)))
+                      : run(Flash(workspace, dim, dim, capacity(dim)));
     });
   }
   return FDVL_OK;

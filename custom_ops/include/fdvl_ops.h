@@ -53,6 +53,9 @@ typedef struct {
   void* stream;     // unused on the CPU
   void* workspace;  // aligned to 64 bytes; holds nothing between calls
   int32_t threads;  // CPU only
+  // CPU only: matrix products, and attention but for decoding slots, round their inputs to 16-bit integers.
+  // That moves a result by about 3e-4 of its size.
+  int32_t narrow;
 } FdvlContext;
 
 // `groups` matrices of one shape: experts, heads, or just one.
@@ -97,9 +100,34 @@ typedef struct {
   FdvlDType dtype;
   FdvlActivation activation;
   int32_t rows;
-  int32_t mix_rows;   // allows a faster scheme, in which a row's rounding errors, and NaN, reach another
   int32_t float_out;  // `out` is float32, whatever `dtype` is
 } FdvlLinear;
+
+// out = the matrix's columns `ids`: the embeddings of a model that ties them to its head.
+typedef struct {
+  const int32_t* ids;  // [rows]
+  FdvlMatrix matrix;
+  float* out;  // [rows, in]
+  int32_t rows;
+} FdvlColumns;
+
+// Rounds a head to 4 bits, for FdvlBestLogits.
+typedef struct {
+  FdvlMatrix head;
+  int32_t* words;    // as FDVL_UINT4 in FDVL_PANELS
+  float* variances;  // [input groups, panels]: the largest of a weight's rounding
+} FdvlSketch;
+
+// Like x @ head, for greedy decoding: each row's largest logit is the same, bit for bit, and the others may
+// be rough. The sketch gives them all. A panel is then computed in full unless it lies below the best one
+// by six standard deviations of both their errors.
+typedef struct {
+  const float* x;  // [rows, in]
+  FdvlMatrix head, sketch;
+  const float* variances;
+  float* out;  // [rows, out]
+  int32_t rows;
+} FdvlBestLogits;
 
 // sum = x + residual; out = norm(sum) * weight + bias
 typedef struct {
@@ -261,6 +289,9 @@ typedef struct {
 // For a quantized matrix they round each group of inputs to 16-bit integers, on a scale of its own.
 FDVL_DECLARE_KERNEL(cpu, embed, FdvlEmbed)
 FDVL_DECLARE_KERNEL(cpu, linear, FdvlLinear)
+FDVL_DECLARE_KERNEL(cpu, columns, FdvlColumns)
+FDVL_DECLARE_KERNEL(cpu, sketch, FdvlSketch)
+FDVL_DECLARE_KERNEL(cpu, best_logits, FdvlBestLogits)
 FDVL_DECLARE_KERNEL(cpu, norm, FdvlNorm)
 FDVL_DECLARE_KERNEL(cpu, varlen_attention, FdvlVarlenAttention)
 FDVL_DECLARE_KERNEL(cpu, rotate_qk, FdvlRotateQk)

@@ -150,7 +150,7 @@ class Call {
     const int32_t threads = thread_count();
     const size_t bytes = kernel.workspace(&args, threads);
     const std::shared_ptr<void> workspace = cpu_workspace(bytes);
-    const FdvlContext context{nullptr, workspace.get(), threads};
+    const FdvlContext context{nullptr, workspace.get(), threads, is_narrow()};
     PD_CHECK(kernel.run(&args, &context) == FDVL_OK, kUnsupported);
     record(args, kernel, context, workspace, bytes);
     return outputs_;
@@ -182,9 +182,10 @@ class Call {
 #ifdef FDVL_WITH_CUDA
   template <class Args>
   std::vector<Tensor> launch_on_gpu(const Args& args, Kernel<Args> kernel) {
+    PD_CHECK(kernel.run, kUnsupported);
     const int64_t bytes = static_cast<int64_t>(kernel.workspace(&args, 0));
     Tensor workspace = bytes ? allocate({bytes}, DataType::UINT8) : Tensor();
-    const FdvlContext context{stream_of(first_), bytes ? workspace.data() : nullptr, 0};
+    const FdvlContext context{stream_of(first_), bytes ? workspace.data() : nullptr, 0, 0};
     const FdvlStatus status = kernel.run(&args, &context);
     PD_CHECK(status != FDVL_UNSUPPORTED, kUnsupported);
     PD_CHECK(status == FDVL_OK, "a CUDA launch failed: ", fdvl_cuda_last_error());

@@ -41,7 +41,7 @@ Tensors embed(const Tensor& table, const Tensor& ids) {
 
 Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                const OptionalTensor& residual, int in, int out, bool gated, int layout, int bits,
-               int activation, bool mix_rows, bool float_out) {
+               int activation, bool float_out) {
   Call call(x);
   FdvlLinear args{};
   args.weight = call.matrix(weight, in, out, gated, layout, bits, "weight");
@@ -49,13 +49,47 @@ Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
   args.rows = extent(x, 2, 0, "x");
   args.dtype = float_type(x);
   args.activation = static_cast<FdvlActivation>(activation);
-  args.mix_rows = mix_rows;
   args.float_out = float_out;
   args.x = call.activations(x, {args.rows, groups * in}, "x");
   args.bias = call.floats(bias, {out * (1 + gated)}, "bias");
   args.residual = call.activations(residual, {args.rows, groups * out}, "residual");
   args.out = call.output({args.rows, groups * out}, float_out ? DataType::FLOAT32 : x.dtype());
   return call.launch(args, FDVL_KERNEL(linear));
+}
+
+Tensors columns(const Tensor& head, const Tensor& ids, int in, int out, int layout) {
+  Call call(head);
+  const int32_t rows = extent(ids, 1, 0, "ids");
+  const FdvlColumns args{call.ints(ids, {rows}, "ids"), call.matrix(head, in, out, false, layout, 0, "head"),
+                         static_cast<float*>(call.output({rows, in}, DataType::FLOAT32)), rows};
+  return call.launch(args, {FDVL_KERNEL_ON(cpu, columns), {}});
+}
+
+Shape variances_shape(int in, int out) {
+  return {divide_up(in, FDVL_GROUP_SIZE), divide_up(out, fdvl_cpu_panel_width())};
+}
+
+Tensors sketch(const Tensor& head, int in, int out, int layout) {
+  Call call(head);
+  const Shape sizes = variances_shape(in, out),
+              words = {1, sizes[1], 5 * sizes[0], fdvl_cpu_panel_width(), 1};
+  const FdvlSketch args{call.matrix(head, in, out, false, layout, 0, "head"),
+                        static_cast<int32_t*>(call.output(words, DataType::INT32)),
+                        static_cast<float*>(call.output(sizes, DataType::FLOAT32))};
+  return call.launch(args, {FDVL_KERNEL_ON(cpu, sketch), {}});
+}
+
+Tensors best_logits(const Tensor& x, const Tensor& head, const Tensor& words, const Tensor& variances, int in,
+                    int out, int layout) {
+  Call call(x);
+  const int32_t rows = extent(x, 2, 0, "x");
+  const FdvlBestLogits args{call.floats(x, {rows, in}, "x"),
+                            call.matrix(head, in, out, false, layout, 0, "head"),
+                            call.matrix(words, in, out, false, FDVL_PANELS, 4, "words"),
+                            call.floats(variances, variances_shape(in, out), "variances"),
+                            static_cast<float*>(call.output({rows, out})),
+                            rows};
+  return call.launch(args, {FDVL_KERNEL_ON(cpu, best_logits), {}});
 }
 
 Tensors add_norm(const Tensor& x, const OptionalTensor& residual, const Tensor& weight,
@@ -287,9 +321,27 @@ PD_BUILD_OP(fdvl_embed).Inputs({"table", "ids"}).Outputs({"out"}).SetKernelFn(PD
 PD_BUILD_OP(fdvl_linear)
     .Inputs({"x", "weight", Optional("bias"), Optional("residual")})
     .Attrs({"in_features: int", "out_features: int", "gated: bool", "layout: int", "bits: int",
-            "activation: int", "mix_rows: bool", "float_out: bool"})
+            "activation: int", "float_out: bool"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fdvl::linear));
+
+PD_BUILD_OP(fdvl_columns)
+    .Inputs({"head", "ids"})
+    .Attrs({"in_features: int", "out_features: int", "layout: int"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::columns));
+
+PD_BUILD_OP(fdvl_sketch)
+    .Inputs({"head"})
+    .Attrs({"in_features: int", "out_features: int", "layout: int"})
+    .Outputs({"words", "variances"})
+    .SetKernelFn(PD_KERNEL(fdvl::sketch));
+
+PD_BUILD_OP(fdvl_best_logits)
+    .Inputs({"x", "head", "words", "variances"})
+    .Attrs({"in_features: int", "out_features: int", "layout: int"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::best_logits));
 
 PD_BUILD_OP(fdvl_add_norm)
     .Inputs({"x", Optional("residual"), "weight", Optional("bias")})

@@ -41,6 +41,7 @@ class SamplingParams:
     presence_penalty: float = _option(0.0, float, "Subtracted for any use in the reply.", ge=-2, le=2)
     skip_special_tokens: bool | None = _option(None, bool, "By default only grounding markers are shown.")
     response_format: Mapping[str, Any] | None = _option(None, dict[str, Any], "As OpenAI's API takes it.")
+    prediction: str | None = _option(None, str, "Text that a greedy reply may repeat, which makes it faster.")
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -53,6 +54,8 @@ class SamplingParams:
                 object.__setattr__(self, name, whole_number(name, value, bounds["ge"]))
             elif kind is bool:
                 boolean(name, value)
+            elif kind is str and not isinstance(value, str):
+                raise InputError(f"{name} must be text, not {brief(value)}")
         object.__setattr__(self, "stop", _stop_strings(self.stop))
         if not isinstance(self.stop_token_ids, list | tuple | set | frozenset | None):
             raise InputError(f"stop_token_ids must be a list of ids, not {brief(self.stop_token_ids)}")

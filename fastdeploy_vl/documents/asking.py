@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from fastdeploy_vl.core.elements import PICTURE, Box, Element, area, common
+from fastdeploy_vl.core.elements import PICTURE, Element, area, common
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.documents.backends import Backend
+from fastdeploy_vl.documents.page import Page
 from fastdeploy_vl.documents.repetition import RepetitionGuard
 from fastdeploy_vl.models.recipe import Answer, Question, Recipe
 
@@ -31,16 +32,19 @@ class Asker:
     recipe: Recipe
     stop: threading.Event
 
-    def read(self, questions: Sequence[Question], page: Box, at_once: int = _AT_ONCE) -> list[Read]:
+    def read(self, questions: Sequence[Question], page: Page, at_once: int = _AT_ONCE) -> list[Read]:
         return _together(lambda question: self._read(question, page), questions, at_once)
 
-    def _read(self, question: Question, page: Box) -> Read:
+    def _read(self, question: Question, page: Page) -> Read:
         if question.image is None:
             return Read([Element(question.region.category, "", question.region.frame)], "", [])
-        answer = self._ask(question)
+        words = (word.text for word in page.words if area(common(word.box, question.region.frame)))
+        answer = self._ask(replace(question, prediction=" ".join(words)))
         elements, flaws = self.recipe.elements(answer, question.region)
         elements = [
-            replace(each, box=common(each.box, page)) if each.box and area(common(each.box, page)) else each
+            replace(each, box=common(each.box, page.box))
+            if each.box and area(common(each.box, page.box))
+            else each
             for each in elements
         ]
         if answer.problem and elements and elements[-1].category != PICTURE:

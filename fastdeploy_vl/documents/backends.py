@@ -61,14 +61,19 @@ class Embedded:
 
     def identity_v1(self) -> object:
         engine = self._engine  # the scores tell decoders apart
-        scores = engine.score(engine.prepare([{"role": "user", "content": "Hi"}]), [10, 20, 30, 40])
+        scores = engine.score(
+            engine.prepare([{"role": "user", "content": "Hi"}]), [10, 20, 30, 40], exact=True
+        )
         return [engine.fingerprint_v1.hex(), [round(score, 3) for score in scores], *self._limits]
 
     def stream(self, question: Question) -> Chunks:
         messages = _messages({"type": "image", "image": question.image}, question.prompt)
         skip = False if question.special_tokens else None
         params = SamplingParams(
-            max_tokens=_limit(self._max_tokens, question), logprobs=0, skip_special_tokens=skip
+            max_tokens=_limit(self._max_tokens, question),
+            logprobs=0,
+            skip_special_tokens=skip,
+            prediction=question.prediction,
         )
         job, reply = self._engine.submit(self._engine.prepare(messages, question.options), params), None
         try:
@@ -119,6 +124,8 @@ class Server(contextlib.AbstractContextManager["Server"]):
         body = {**self._fields, "messages": _messages(image, question.prompt)}
         body |= {"max_tokens": limit} if (limit := _limit(self._max_tokens, question)) else {}
         body |= {"mm_processor_kwargs": dict(question.options)} if question.options else {}
+        if question.prediction and any("identity" in each for each in self._listed):  # others may refuse it
+            body["prediction"] = {"type": "content", "content": question.prediction}
         body |= {"skip_special_tokens": False} if question.special_tokens else {}
         with self._explained(), contextlib.closing(self._post(body)) as response:
             for event in _events(self._successful(response)):

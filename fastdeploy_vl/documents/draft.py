@@ -55,7 +55,7 @@ class Draft:
         questions = questions[: 0 if self.interruption else self.budget]
         self.budget -= len(questions)
         try:
-            return self._asker.read(questions, self.page.box, self._asker.backend.crops_at_once)
+            return self._asker.read(questions, self.page, self._asker.backend.crops_at_once)
         except FastDeployVLError as error:
             self.interruption = f"a second reading failed: {error}"
             return []

@@ -51,7 +51,7 @@ def _likely_turns(page: Page, ink: Ink) -> list[int]:
 
 def _first_reading(page: Page, asker: Asker) -> list[Read]:
     return asker.read(
-        [question for box in _pieces(page) for question in asker.recipe.questions(page, box)], page.box
+        [question for box in _pieces(page) for question in asker.recipe.questions(page, box)], page
     )
 
 

@@ -25,6 +25,7 @@ class StepShape(NamedTuple):
     draws: int
     top: int  # the most best tokens that a draw reports
     adjustments: int  # room for those of all draws
+    plain: bool = False  # every draw takes the largest logit, and wants nothing else
 
 
 class StepTensors(NamedTuple):
@@ -53,12 +54,12 @@ class StepBuffers:
         self._masks = np.zeros((tokens, 4 * math.ceil(config.vocab_size / 32)), np.uint8)
 
     def fill(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepShape:
-        """A token that is still awaited gets the id 0."""
+        """A token that is still awaited gets its guess, or the id 0."""
         row = used = 0
         for slot, chunk in enumerate(chunks):
             request, start, end = chunk
             count = end - start
-            self.ids[row : row + count] = request.token_ids[start:end] or 0
+            self.ids[row : row + count] = request.token_ids[start:end] or request.guessed.get(start, 0)
             self._positions[:, row : row + count] = request.prompt.positions(start, end)
             self._lengths[:, slot] = count, 0 if chunk.decoding else count, start
             self._tables[slot, : len(request.blocks)] = request.blocks
@@ -73,7 +74,8 @@ class StepBuffers:
                 self._masks[index, : len(bits)] = bits
             self._settings[index] = settings
         room = min(max(1 << used.bit_length(), _LEAST_ADJUSTMENTS), len(self._adjustments)) if used else 1
-        return StepShape(len(chunks), row, len(draws), max([0, *(draw.settings.top for draw in draws)]), room)
+        top = max([0, *(draw.settings.top for draw in draws)])
+        return StepShape(len(chunks), row, len(draws), top, room, all(draw.is_plain for draw in draws))
 
     def pad(self, shape: StepShape) -> StepShape:
         """Adds idle slots to a decode step, up to one of a few sizes: 1, 2, 4, 8, 16, 32, 48, 64, 96, ..."""
@@ -86,7 +88,7 @@ class StepBuffers:
 
     def arrays(self, shape: StepShape) -> list[Array]:
         """Contiguous views, in the order of `StepTensors.flat`. The masks come last."""
-        slots, tokens, draws, _, adjustments = shape
+        slots, tokens, draws, _, adjustments, _ = shape
         step = self._starts[: slots + 1], *self._lengths[:, :slots], self._tables[:slots]
         records = (
             (self._settings[:draws], self._adjustments[:adjustments], self._masks[:draws]) if draws else ()

@@ -123,12 +123,12 @@ class Engine:
         self._queue([Generation(prompt, job, plan, choice) for choice in range(choices)])
         return job
 
-    def score(self, prompt: Prompt, token_ids: Sequence[int]) -> list[float]:
-        """Waits for the log-probability of each token, taken as the reply."""
+    def score(self, prompt: Prompt, token_ids: Sequence[int], *, exact: bool = False) -> list[float]:
+        """Waits for the log-probability of each token, taken as the reply. `exact` is in float32."""
         targets = self._token_ids("token_ids", token_ids)
         if (length := len(prompt.token_ids) + len(targets)) > self.max_model_len:
             raise self._too_long("the prompt with token_ids", length)
-        return self._result(Scoring(prompt, targets)) if targets else []
+        return self._result(Scoring(prompt, targets, exact)) if targets else []
 
     def encode(self, images: Sequence[Any], overrides: Overrides) -> list[ImageEmbedding]:
         """Waits for an embedding of each."""

@@ -24,6 +24,7 @@ from fastdeploy_vl.ops import native
 _STEPS_PER_TURN = 19
 _LONGEST_TURN = 1.0  # seconds
 _CANCELLATION_SECONDS = 0.05  # how often an encoder that runs by itself is asked whether it is still wanted
+_ROW_COST, _EXPERTS_ROW_COST = 0.15, 0.45  # of a further row, as a share of a decode step with one
 _NOT_FINITE = "the model computed NaN or infinity: its weights are damaged, or overflow this dtype"
 
 
@@ -38,6 +39,10 @@ class Loop:
         self._encodings: list[Encoding] = []  # they need no cache, so they bypass the scheduler
         self._decode_seconds = deque([1e-3], maxlen=8)  # of the latest steps
         self._prompt_seconds = 0.0  # of the last step, if it read a prompt
+        # Only the CPU kernels give a token the same numbers in any batch.
+        self._row_cost = model.placement.panel_width and (
+            _EXPERTS_ROW_COST if model.config.mixture else _ROW_COST
+        )
         self._thread = threading.Thread(None, self._serve, "engine", (model, plan, threads), daemon=True)
         self._thread.start()
 
@@ -114,7 +119,10 @@ class Loop:
         encoder.start()
         if chunks:
             with encoder.paused():
-                self._step(runner, chunks, encoding=bool(encoder.requests))
+                for narrow in (False, True):
+                    if own := [chunk for chunk in chunks if runner.is_narrow(chunk) == narrow]:
+                        own = self.scheduler.with_guesses(own, self._row_cost) if self._row_cost else own
+                        self._step(runner, own, encoding=bool(encoder.requests))
             self.scheduler.retire()
         return bool(chunks)
 
@@ -145,8 +153,13 @@ class Loop:
 
     def _commit(self, chunks: Sequence[Chunk], samples: Iterator[Sample]) -> None:
         for chunk in chunks:
-            if (request := chunk.request).answered or chunk.end > len(request.token_ids):
-                next(samples)  # planned ahead, for a request that has ended since
+            request, guess = chunk.request, chunk.request.guessed.pop(chunk.start, None)
+            if (
+                request.answered
+                or chunk.end > len(request.token_ids)
+                or guess not in (None, request.token_ids[chunk.start])
+            ):
+                next(samples)  # planned ahead, for a request that has ended or gone another way
                 continue
             own = [next(samples) for _ in range(chunk.logit_count)]
             self.scheduler.blocks.mark_computed(request, chunk.end)

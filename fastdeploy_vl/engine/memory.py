@@ -40,6 +40,7 @@ def plan_memory(model: EmbeddedModel, limits: EngineOptions) -> MemoryPlan:
     )
     context = _context(config, limits, block_bytes)
     weights, available = weight_bytes(model), _available(placement.device)
+    weights += model.has_sketch * config.vocab_size * config.hidden * 5 // 8
     images = model.image_encoder.working_bytes + FEATURE_CACHE_BYTES
     tokens = min(limits.max_num_batched_tokens, context * limits.max_num_seqs)
     working = images + tokens * _values_per_token(config) * placement.activations.itemsize

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from paddle import Tensor
 
 from fastdeploy_vl.engine.buffers import StepBuffers, StepShape, StepTensors
+from fastdeploy_vl.engine.drafts import STEP_ROWS
 from fastdeploy_vl.engine.memory import GRAPH_ROWS_PER_SLOT, MemoryPlan
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.ops import native
@@ -71,4 +72,5 @@ class Replays:
     def _too_many(self, new: StepShape) -> bool:
         if self._placement.on_gpu:
             return sum(shape.slots for shape in (*self._kept, new)) > self._graph_rows
-        return len(self._kept) >= _KEPT_ON_THE_CPU
+        rows = sum(shape.slots for shape in (*self._kept, new))
+        return len(self._kept) >= _KEPT_ON_THE_CPU and rows > 1 + sum(STEP_ROWS)

@@ -55,6 +55,11 @@ class Draw(NamedTuple):
     adjustments: Array | None = None  # of `ops.sampling.ADJUSTMENT`
     allowed: Array | None = None  # for each token
 
+    @property
+    def is_plain(self) -> bool:
+        settings, changed = self.settings, self.adjustments is not None or self.allowed is not None
+        return not (changed or settings.temperature or settings.top >= 0 or settings.forced >= 0)
+
 
 class Sample(NamedTuple):
     """The draw's token and then the best ones, as many as it asked for."""
@@ -71,6 +76,7 @@ class Request(Generic[Output]):
         self.token_ids = list(prompt.token_ids)  # all that the model is to read
         self.next_logits = len(prompt.token_ids) - 1  # the position whose sample `accept` wants next
         self.answered = False
+        self.exact = False  # its prompt is read without narrow products
         self.queued_at = 0.0
 
         self.num_computed = 0  # tokens whose keys and values are in `blocks`
@@ -79,6 +85,7 @@ class Request(Generic[Output]):
         self.block_hashes: list[bytes] = []
         self.features: dict[bytes, Any] = {}  # by image key, until the image's last row has been read
         self.encoding_seconds = 0.0
+        self.guessed: dict[int, int] = {}  # by position, the tokens that this step tries out
 
     @property
     def finished(self) -> bool:
@@ -89,6 +96,10 @@ class Request(Generic[Output]):
     def plans_ahead(self) -> bool:
         """Whether a draw follows the one that is awaited, and does not depend on its outcome."""
         return False
+
+    def guesses(self, most: int) -> list[tuple[int, float]]:
+        """Tokens that may come next, each with the chance that it and those before it are right."""
+        return []
 
     def draws(self, count: int) -> list[Draw]:
         """For the logits from `next_logits` on."""
@@ -113,7 +124,7 @@ class Chunk(NamedTuple):
     @property
     def logit_count(self) -> int:
         """For how many of its last tokens the request wants logits."""
-        return max(self.end - self.request.next_logits, 0)
+        return max(self.end - max(self.request.next_logits, self.start), 0)
 
 
 @contextlib.contextmanager

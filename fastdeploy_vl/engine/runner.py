@@ -17,7 +17,7 @@ from fastdeploy_vl.engine.request import Chunk, Draw, Sample
 from fastdeploy_vl.layers.attention import StepContext, cache_block_shapes
 from fastdeploy_vl.layers.expansion import plan_expansion
 from fastdeploy_vl.models.embedded import EmbeddedModel
-from fastdeploy_vl.ops import sampling
+from fastdeploy_vl.ops import native, sampling
 
 _HUGE_PAGE_BLOCK_BYTES = 64 << 10  # huge pages speed attention up, but smaller blocks would leave them empty
 
@@ -33,7 +33,9 @@ class Runner:
             self._caches = [
                 [self._cache(plan.blocks, shape) for shape in shapes] for _ in range(model.config.layers)
             ]
+        self._sketch = sketch = model.sketch()
         lasting = [*model.parameters(), *(cache for layer in self._caches for cache in layer)]
+        lasting += (sketch.words, sketch.variances) if sketch else ()
         self._replays = Replays(self._buffers, model.placement, plan, lasting)
         # Of the step that has been started:
         self._draws: Sequence[Draw] = ()
@@ -44,6 +46,10 @@ class Runner:
     def leaves_host_free(self) -> bool:
         """Whether the step is a graph on a GPU, so that the next one is worth planning meanwhile."""
         return self._replay is not None and self._model.placement.on_gpu
+
+    def is_narrow(self, chunk: Chunk) -> bool:
+        """A step's chunks must agree in this, or a request's numbers would depend on the others."""
+        return self._model.placement.narrow and not (chunk.decoding or chunk.request.exact)
 
     def start(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> None:
         """`draws` are `logit_count` for each chunk, in order. The requests hold their images' features."""
@@ -95,13 +101,15 @@ class Runner:
         expansion = (
             plan_expansion(self._model.config.attention, tensors.step, tensors.cos_sin) if chunks else None
         )
-        x = self._model.decoder(x, StepContext(tensors.step, tensors.cos_sin, self._caches, expansion))
+        with native.narrowed(self.is_narrow(chunks[0]) if chunks else False):
+            x = self._model.decoder(x, StepContext(tensors.step, tensors.cos_sin, self._caches, expansion))
         if not shape.draws:
             return []
         if shape.draws < shape.tokens:
             x = paddle.gather(x, to_tensor(np.array(drawn), self._device))
         settings, adjustments, masks = tensors.draws
-        return sampling.sample(self._model.head(x), settings, adjustments, masks, shape.top)
+        logits = self._sketch.best_logits(x) if self._sketch and shape.plain else self._model.head(x)
+        return sampling.sample(logits, settings, adjustments, masks, shape.top)
 
     def _cache(self, blocks: int, shape: tuple[int, ...]) -> Tensor:
         dtype = self._model.placement.cache

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from fastdeploy_vl.engine.blocks import BlockManager
+from fastdeploy_vl.engine.drafts import STEP_ROWS, worthwhile
 from fastdeploy_vl.engine.request import Chunk, Request
 from fastdeploy_vl.inputs.prompt import PromptImage
 from fastdeploy_vl.ops.step import BLOCK_SIZE
@@ -59,6 +60,19 @@ class Scheduler:
             if not (budget := budget - (end - start)):
                 break
         return chunks
+
+    def with_guesses(self, chunks: list[Chunk], row_cost: float) -> list[Chunk]:
+        """Follows decoding chunks with one for each guess that is likely to pay."""
+        most = min(STEP_ROWS[-1], self._max_num_seqs, self._token_budget)
+        if len(chunks) >= most or not all(chunk.decoding for chunk in chunks):
+            return chunks
+        offers = [chunk.request.guesses(most - 1) if chunk.logit_count else [] for chunk in chunks]
+        counts, longer = worthwhile([[chance for _, chance in own] for own in offers], most, row_cost), []
+        for (request, start, end), own, count in zip(chunks, offers, counts, strict=True):
+            own = own[:count] if count and self.blocks.grow(request, awaited=count) else []
+            request.guessed = {place: token for place, (token, _) in enumerate(own, end)}
+            longer += [Chunk(request, place, place + 1) for place in (start, *request.guessed)]
+        return longer
 
     def following(self, chunks: list[Chunk]) -> list[Chunk]:
         """The decode step after this one, if it can be planned before this one's tokens are known."""

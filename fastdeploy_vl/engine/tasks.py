@@ -4,6 +4,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import FinishReason, Piece, Reply, Timings
 from fastdeploy_vl.core.schemas import json_schema
 from fastdeploy_vl.decoding.text import TextStream
+from fastdeploy_vl.engine.drafts import Guesser, Source
 from fastdeploy_vl.engine.request import Draw, Job, Request, Sample
 from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.inputs.prompt import Prompt
@@ -48,12 +50,21 @@ class ReplyPlan:
             top=-1 if params.logprobs is None else min(params.logprobs, vocab_size),
         )
 
+    def source(self, prompt: Prompt) -> Source | None:
+        """What a greedy reply may repeat: its prediction, and the prompt's text."""
+        if self.settings.temperature or self.grammar or self.penalized:
+            return None
+        predicted = self.processor.tokenizer.encode((self.params.prediction or "")[: 8 * self.context])
+        ids, image = [*predicted, *prompt.token_ids], self.processor.placeholder_id
+        return Source([token for token in ids if token != image and token < self.vocab_size])
+
 
 class Generation(Request[Piece]):
     """Puts a piece per token. It has random numbers of its own, so other requests cannot affect its draws."""
 
     def __init__(self, prompt: Prompt, job: Job[Piece], plan: ReplyPlan, choice: int) -> None:
         super().__init__(prompt, job)
+        self._guesser = (source := plan.source(prompt) if choice == 0 else None) and Guesser(source)
         params, self._plan, self._choice = plan.params, plan, choice
         self._max_length = min(plan.context, len(prompt.token_ids) + (params.max_tokens or plan.context))
         self._grammar = plan.grammar and plan.grammar.copy()
@@ -68,6 +79,13 @@ class Generation(Request[Piece]):
     @property
     def plans_ahead(self) -> bool:
         return not (self._grammar or self._plan.penalized) and len(self.token_ids) + 1 < self._max_length
+
+    def guesses(self, most: int) -> list[tuple[int, float]]:
+        return (
+            self._guesser.guesses(min(most, self._max_length - len(self.token_ids) - 1))
+            if self._guesser
+            else []
+        )
 
     def draws(self, count: int) -> list[Draw]:
         params, settings, adjustments = self._plan.params, self._plan.settings, None
@@ -86,6 +104,8 @@ class Generation(Request[Piece]):
     def accept(self, sample: Sample) -> None:
         self.token_ids.append(token := sample.ids[0])
         self._counts[token] += 1
+        if self._guesser:
+            self._guesser.advance(self.token_ids)
         self._first_token = self._first_token or time.perf_counter() - self.queued_at
         if sample.logprobs:
             self._logprobs.append(dict(zip(sample.ids[1:], sample.logprobs[1:], strict=True)))
@@ -116,8 +136,9 @@ class Generation(Request[Piece]):
 class Scoring(Request[list[float]]):
     """Puts, once, the log-probability of each target token."""
 
-    def __init__(self, prompt: Prompt, targets: Sequence[int]) -> None:
-        super().__init__(prompt, Job())
+    def __init__(self, prompt: Prompt, targets: Sequence[int], exact: bool = False) -> None:
+        super().__init__(replace(prompt, cache_scope=prompt.cache_scope + b"exact" * exact), Job())
+        self.exact = exact
         self.token_ids += targets[:-1]
         self._targets = targets
         self._scores: list[float] = []

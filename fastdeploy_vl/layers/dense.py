@@ -31,10 +31,12 @@ class Linear(nn.Layer):
             placement, parts, in_features, sum(widths.values()) // (1 + gated), gated=gated
         )
         self.bias = bias_parameter(placement, widths) if bias else None
-        self.activation, self.options = activation, {"mix_rows": placement.mix_rows, "float_out": float_out}
+        self.activation, self.float_out = activation, float_out
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return dense.linear(x, self.weight.matrix, self.bias, self.activation, residual, **self.options)
+        return dense.linear(
+            x, self.weight.matrix, self.bias, self.activation, residual, float_out=self.float_out
+        )
 
 
 class PatchProjection(nn.Layer):

@@ -9,7 +9,7 @@ from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief
-from fastdeploy_vl.ops import native, trust
+from fastdeploy_vl.ops import builder, native, trust
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Placement:
     panel_width: int | None = None
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)
     bits: int | None = None  # matrices are quantized to these
-    mix_rows: bool = False  # as in `ops.dense.linear`: only where all rows of a call belong to one image
+    narrow: bool = False  # towers and prompts run under `native.narrowed`
     compact: bool = False  # bfloat16 panels in 12 bits a weight: for matrices that often meet few rows
 
     @property
@@ -47,8 +47,10 @@ def choose_placement(device: str, dtype: str, stored: Mapping[str, StoredTensor]
         plain = Placement("cpu", FLOAT32, BY_NAME.get(dtype, FLOAT16), None, stored)
         if not (kernels := native.library()):
             return plain
-        # With narrow vectors, expanding compact panels costs more time than reading fewer bytes saves.
-        return replace(plain, panel_width=kernels.panel_width, compact=kernels.instruction_set != "portable")
+        quick = builder.has_quick_integers(kernels.instruction_set)
+        return replace(
+            plain, panel_width=kernels.panel_width, compact=quick, narrow=quick and dtype != "float32"
+        )
     if device not in (["auto", "gpu", *gpus] if gpus else []):
         found = ", ".join(gpus) if gpus else "no GPU (that needs paddlepaddle-gpu)"
         raise InputError(

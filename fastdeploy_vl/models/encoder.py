@@ -61,10 +61,14 @@ class TiledEncoder(ImageEncoder):
         return self.arrange(self.embed_tiles(scale_pixels(pixels, scaling)), **others)
 
     def encode(self, images: Sequence[Inputs], split: WorkSplit = unsplit) -> list[Tensor]:
-        tiles = [tile for inputs in images for tile in inputs["pixels"].unbind()]
-        features = iter(
-            split(len(tiles), lambda own: self._embed([tiles[i] for i in own], images[0]["scaling"]))
+        """Equal tiles, as of margins, are encoded once."""
+        keys = [hashlib.sha256(tile).digest() for inputs in images for tile in to_array(inputs["pixels"])]
+        by_key = dict(
+            zip(keys, (tile for inputs in images for tile in inputs["pixels"].unbind()), strict=True)
         )
+        tiles = list(by_key.values())
+        encoded = split(len(tiles), lambda own: self._embed([tiles[i] for i in own], images[0]["scaling"]))
+        features = map(dict(zip(by_key, encoded, strict=True)).__getitem__, keys)
         return [
             self.arrange(
                 paddle.concat(list(itertools.islice(features, inputs["pixels"].shape[0]))),

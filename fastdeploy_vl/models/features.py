@@ -10,6 +10,7 @@ from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.inputs.prompt import PromptImage
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.encoder import ImageEncoder, WorkSplit, unsplit
+from fastdeploy_vl.ops import native
 
 FEATURE_CACHE_BYTES = 128 << 20
 
@@ -40,7 +41,7 @@ class ImageFeatures:
         for image in (image.decoded() for image in images):
             by_scaling.setdefault(image.inputs["scaling"].tobytes(), []).append(image)
         device, encoded = self._placement.device, dict[bytes, Tensor]()
-        with devices.using(device):
+        with devices.using(device), native.narrowed(self._placement.narrow):
             for alike in by_scaling.values():
                 inputs = [
                     {name: to_tensor(array, device) for name, array in image.inputs.items()}

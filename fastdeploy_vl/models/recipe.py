@@ -58,6 +58,7 @@ class Question:
     options: Mapping[str, Any] = field(default_factory=dict)  # mm_processor_kwargs
     special_tokens: bool = False  # whether the reply needs them
     most_tokens: int | None = None
+    prediction: str = ""  # the visible words of the PDF there
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,17 @@ from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.progress import progress_bar
 from fastdeploy_vl.core.runtime import paddle_folder
 
+_AVX2 = {"avx2", "fma", "f16c"}, ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = (
+    {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+    ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
+)
 # Best first: the processor flags that each needs, and its compiler options.
 INSTRUCTION_SETS: dict[str, tuple[set[str], list[str]]] = {
-    "avx512": (
-        {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
-        ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
-    ),
-    "avx2": ({"avx2", "fma", "f16c"}, ["-mavx2", "-mfma", "-mf16c"]),
+    "avx512-vnni": (_AVX512[0] | {"avx512_vnni"}, [*_AVX512[1], "-DFDVL_VNNI"]),
+    "avx512": _AVX512,
+    "avx2-vnni": (_AVX2[0] | {"avx_vnni"}, [*_AVX2[1], "-DFDVL_VNNI"]),
+    "avx2": _AVX2,
     "portable": (set(), []),
 }
 # No contraction: the sources say where to fuse, which keeps results independent of tile shapes.
@@ -59,6 +63,14 @@ def source_folder() -> Path:
 def supported_instruction_sets() -> list[str]:
     flags = host.cpu_flags()
     return [name for name, (needed, _) in INSTRUCTION_SETS.items() if needed <= flags]
+
+
+def has_quick_integers(instruction_set: str) -> bool:
+    """Whether narrow products and compact panels pay. They need more integer units than older cores have.
+
+    Without VNNI, the flag `vaes` tells Zen 3 from its forerunners.
+    """
+    return instruction_set.endswith("vnni") or (instruction_set != "portable" and "vaes" in host.cpu_flags())
 
 
 @dataclass(frozen=True)

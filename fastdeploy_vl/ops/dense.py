@@ -46,17 +46,16 @@ def linear(
     activation: Activation = Activation.IDENTITY,
     residual: Tensor | None = None,
     *,
-    mix_rows: bool = False,
     float_out: bool = False,
 ) -> Tensor:
     """activation(x @ weight + bias) + residual; with a gate, activation(gate half) * other half.
 
-    [rows, groups * in] -> [rows, groups * out]. `mix_rows` allows a faster scheme, in which the rows
-    affect each other's rounding. `float_out` gives float32, without rounding to the type of `x` first.
+    [rows, groups * in] -> [rows, groups * out]. `float_out` gives float32, without rounding to the type of
+    `x` first.
     """
     layout = weight.layout
     attributes = layout.in_features, layout.out_features, layout.gated, layout.tag, layout.bits or 0
-    arguments = x, weight.tensor, bias, residual, *attributes, int(activation), mix_rows, float_out
+    arguments = x, weight.tensor, bias, residual, *attributes, int(activation), float_out
     if weight.packed:
         return native.call("linear", *arguments)[0]
     if not native.in_graph(x) and native.gpu_of(x):

@@ -1,11 +1,12 @@
 """Loads the compiled ops into Paddle, and calls them."""
 
+import contextlib
 import ctypes
 import functools
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec
 
@@ -172,3 +173,12 @@ def set_threads(count: int) -> None:
         kernels.functions.fdvl_set_threads(count)
     else:
         paddle.base.core.set_num_threads(count)
+
+
+@contextlib.contextmanager
+def narrowed(narrow: bool = True) -> Iterator[None]:
+    """Meanwhile the calling thread's CPU kernels multiply in 16-bit integers; see `FdvlContext`."""
+    with contextlib.ExitStack() as stack:
+        if narrow and (kernels := library()):
+            stack.callback(kernels.functions.fdvl_set_narrow, kernels.functions.fdvl_set_narrow(1))
+        yield

@@ -21,6 +21,7 @@ from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 
 TOLERANCE = 2e-5
+NARROW_TOLERANCE = 2e-3
 QUANTIZED_TOLERANCE = 1e-4  # the CPU kernels round those products' inputs to 16-bit integers
 # With 16-bit activations, attention weights and the experts' inner values are rounded too.
 _TOLERANCES = {FLOAT32: TOLERANCE, BFLOAT16: 6e-3, FLOAT16: 8e-4}
@@ -77,7 +78,8 @@ class SelfCheck:
         return {name: getattr(self, name) for name in names}
 
     def tolerance_of(self, name: str) -> float:
-        return max(self.tolerance, QUANTIZED_TOLERANCE if name.startswith("quantized") else 0)
+        looser = {"quantized": QUANTIZED_TOLERANCE, "narrow": NARROW_TOLERANCE}
+        return max(self.tolerance, looser.get(name.partition("_")[0], 0))
 
     def embed(self, rows: int = 17, width: int = 104, dtype: DType | None = None) -> float:
         table = self._put(self._noise(50, width).astype(dtype or self._stored))
@@ -91,7 +93,6 @@ class SelfCheck:
         activation: Activation = Activation.GELU_TANH,
         *,
         extras: bool = True,
-        mix_rows: bool = False,
         float_out: bool = False,
     ) -> float:
         """`extras` adds a bias and a residual."""
@@ -100,14 +101,23 @@ class SelfCheck:
         x = self._tensor(rows, layout.groups * layout.in_features)
         bias = self._floats(layout.out_features * (1 + layout.gated)) if extras else None
         residual = self._tensor(rows, layout.groups * layout.out_features) if extras else None
-        result = dense.linear(x, packed, bias, activation, residual, mix_rows=mix_rows, float_out=float_out)
+        result = dense.linear(x, packed, bias, activation, residual, float_out=float_out)
         x, bias, residual = _on_host(x, bias, residual)
         wide = None if residual is None else residual.astype("float32")
         expected = dense.linear_reference(x.astype("float32"), plain, bias, activation, wide)
         return deviation(result, expected if float_out else expected.astype(x.dtype))
 
-    def mixed_linear(self) -> float:
-        return self.linear(197, MatrixLayout(403, 391, self._stored, gated=True), mix_rows=True)
+    def narrow_products(self) -> float:
+        """The worst of the ops that have a narrow form."""
+        ops = (
+            self.linear,
+            self.quantized_linear,
+            self.varlen_attention,
+            self.paged_attention,
+            self.mla_attention,
+        )
+        with native.narrowed():
+            return max(op() for op in ops)
 
     def compact_linear(self) -> float:
         """The worst of a stream, two tiles and a cached block."""

@@ -64,7 +64,9 @@ def _typed_fields(values: Mapping[str, Any], chat: bool) -> dict[str, Any]:
     """Those that ask for something, in the types that FastDeploy declares."""
     model = ChatCompletionRequest if chat else CompletionRequest
     asked = {
-        name: value for name, value in asked_fields(values).items() if value is not None and name not in IDLE
+        name: value
+        for name, value in asked_fields(values).items()
+        if value is not None and name not in (*IDLE, "prediction")
     }
     for name in asked:
         if name in REFUSED or not (name in model.model_fields or name in ADDED):

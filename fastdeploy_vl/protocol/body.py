@@ -13,7 +13,7 @@ from fastdeploy_vl.protocol.limits import MAX_JSON_COMMAS, MAX_JSON_DEPTH
 # These cannot change an answer.
 _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"),
-    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
 }
 # Fields of OpenAI, FastDeploy and vLLM that a server may lack, with the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {

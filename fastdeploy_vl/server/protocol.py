@@ -1,7 +1,7 @@
 """The body of a chat completion request."""
 
 from dataclasses import fields
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
@@ -27,6 +27,19 @@ class StreamOptions(_Body):
     include_obfuscation: bool = False  # padding alone, and never sent
 
 
+class TextPart(_Body):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(_Body):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 _SAMPLING: dict[str, Any] = {
     each.name: (about["kind"] | None, Field(each.default, description=about["text"], **about["bounds"]))
     for each in fields(SamplingParams)
@@ -47,6 +60,7 @@ class ChatRequest(_Sampling):
     stop: Any = Field(default=None, description="A string or a list of them.")
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    prediction: Prediction | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
 
     def params(self) -> SamplingParams:
@@ -55,6 +69,7 @@ class ChatRequest(_Sampling):
         values = {option.name: getattr(self, option.name) for option in fields(SamplingParams)}
         values["max_tokens"] = self.max_completion_tokens or values["max_tokens"]
         values["logprobs"] = self.top_logprobs if self.logprobs else None
+        values["prediction"] = self.prediction and self.prediction.text()
         return SamplingParams(**values)
 
 

@@ -8,7 +8,6 @@ import pytest
 from fastdeploy_vl import InputError, Predictor, SamplingParams
 from fastdeploy_vl.models import features, native_resolution
 from fastdeploy_vl.models.dots_ocr.model import DotsOcrEncoder
-from fastdeploy_vl.ops import dense
 from tests.support import IMAGES, ask, checkpoint_of
 
 BRIEF = SamplingParams(temperature=0, max_tokens=2, logprobs=3)
@@ -35,9 +34,7 @@ def passes(monkeypatch):
 
 
 def pack_up_to(monkeypatch, patches):
-    """As on a GPU, whose products never mix rows."""
-    linear = dense.linear
-    monkeypatch.setattr(dense, "linear", lambda *given, mix_rows=False, **named: linear(*given, **named))
+    """As on a GPU."""
     monkeypatch.setattr(native_resolution, "_pack_limit", lambda _device: patches)
 
 

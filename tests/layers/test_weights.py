@@ -16,7 +16,7 @@ from fastdeploy_vl.layers.placement import Placement, choose_placement
 from fastdeploy_vl.layers.weights import MatrixWeight
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops import builder, native
 from tests.support import checkpoint_of
 
 
@@ -113,5 +113,9 @@ def test_the_decoder_and_the_head_are_compact_and_the_tower_is_not():
     def compact(part):
         return {layer.layout.compact for layer in part.sublayers() if isinstance(layer, MatrixWeight)}
 
-    assert compact(model.decoder) == compact(model.head) == {native.library().instruction_set != "portable"}
+    assert (
+        compact(model.decoder)
+        == compact(model.head)
+        == {builder.has_quick_integers(native.library().instruction_set)}
+    )
     assert compact(model.image_encoder) == {False}

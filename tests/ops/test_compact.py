@@ -63,11 +63,10 @@ def test_sizes(rows, size, groups, gated):
     assert_same_products(noise(rows, groups * inputs), both(awkward(groups, inputs, outputs << gated), gated))
 
 
-def test_rows_never_mix():
+def test_narrow_products_are_the_same_too():
     x, (compact, plain) = to_tensor(noise(200, 400)), both(awkward(1, 400, 391))
-    np.testing.assert_array_equal(
-        dense.linear(x, compact, mix_rows=True).numpy(), dense.linear(x, plain).numpy()
-    )
+    with native.narrowed():
+        np.testing.assert_array_equal(dense.linear(x, compact).numpy(), dense.linear(x, plain).numpy())
 
 
 @pytest.mark.parametrize("tokens", [1, 9, 97])

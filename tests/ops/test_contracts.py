@@ -19,6 +19,12 @@ from tests.support import dequantize
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
+@pytest.fixture(params=[False, True], ids=["float32", "narrow"])
+def either_arithmetic(request):
+    with native.narrowed(request.param):
+        yield
+
+
 def noise(*shape):
     return np.random.default_rng(shape).standard_normal(shape, FLOAT32)
 
@@ -42,6 +48,7 @@ def prefill(cached, new, blocks):
     [(BFLOAT16, None), (FLOAT16, None), (FLOAT32, None), (FLOAT32, 4), (FLOAT32, 8)],
     ids=str,
 )
+@pytest.mark.usefixtures("either_arithmetic")
 def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(dtype, bits):
     x, weight = noise(150, 601), packed(noise(601, 203).astype(dtype), bits)
     native.set_threads(1)
@@ -49,18 +56,6 @@ def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(dtype, bits):
     for threads, rows in [(2, 1), (3, 2), (5, 7), (2, 13), (4, 150)]:
         native.set_threads(threads)
         np.testing.assert_array_equal(dense.linear(to_tensor(x[-rows:]), weight).numpy(), whole[-rows:])
-
-
-def test_rows_mix_only_when_allowed_and_then_alike_for_any_threads():
-    x, weight = noise(201, 400), packed(noise(400, 391).astype(BFLOAT16))
-    x[0, 0] = np.nan
-    assert np.isfinite(dense.linear(to_tensor(x), weight).numpy()[1:]).all()
-    results = []
-    for threads in (1, 2, 7):
-        native.set_threads(threads)
-        results.append(dense.linear(to_tensor(x), weight, mix_rows=True).numpy())
-        np.testing.assert_array_equal(results[0], results[-1])
-    assert np.isnan(results[0]).any(1).sum() == 2
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -75,6 +70,7 @@ def test_quantized_products_take_inputs_of_any_size(bits):
 
 
 @pytest.mark.parametrize("start", [1, 63, 64, 130, 199])
+@pytest.mark.usefixtures("either_arithmetic")
 def test_prefill_does_not_depend_on_where_a_chunk_begins(start):
     query, keys, values = noise(200, 3 * 64), to_tensor(noise(4, 1, 64, 64)), to_tensor(-noise(4, 1, 64, 64))
     whole = attention.paged_attention(to_tensor(query), keys, values, prefill(0, 200, 4), 0.2)

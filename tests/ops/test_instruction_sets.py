@@ -12,7 +12,9 @@ from fastdeploy_vl.ops.builder import supported_instruction_sets
 TESTS = Path(__file__).parents[1]
 # Without the hybrid models, whose SAM tower would take minutes.
 GOLDEN_CASES = [f"{TESTS}/models/test_golden.py::test_batched", "-m", "not download", "-k", "not hybrid"]
-OP_TESTS = [f"{TESTS}/ops/test_{name}.py" for name in ("kernels", "contracts", "compact", "sampling")]
+OP_TESTS = [
+    f"{TESTS}/ops/test_{name}.py" for name in ("kernels", "contracts", "compact", "sampling", "narrow")
+]
 SMALL_SIZES = "not (896 or long or 729)"  # emulated wide vectors are slow
 
 
@@ -26,7 +28,9 @@ def run_tests(selection, kernels, options=""):
 
 @pytest.mark.parametrize("instruction_set", supported_instruction_sets()[1:])
 def test_lesser_instruction_sets(instruction_set):
-    run_tests(OP_TESTS + GOLDEN_CASES, instruction_set)
+    """Of two that differ only in their integer products, one takes just the tests of those."""
+    twin = instruction_set in ("avx512", "avx2-vnni")
+    run_tests([*OP_TESTS, "-k", "narrow or quantized"] if twin else OP_TESTS + GOLDEN_CASES, instruction_set)
 
 
 @pytest.mark.skipif("avx512" in supported_instruction_sets(), reason="the real one is tested")

@@ -42,22 +42,6 @@ def test_linear_at_every_tile_height(check, rows):
     assert check.linear(rows, MatrixLayout(259, 215, BFLOAT16), extras=False) < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    ("rows", "size", "dtype", "gated"),
-    [
-        (192, (384, 384), BFLOAT16, False),
-        (193, (385, 385), BFLOAT16, True),
-        (265, (415, 431), FLOAT16, False),
-        (197, (1617, 400), FLOAT32, False),
-        (729, (400, 807), BFLOAT16, True),
-    ],
-    ids=str,
-)
-def test_linear_with_mixed_rows(check, rows, size, dtype, gated):
-    layout = MatrixLayout(*size, dtype, gated=gated)
-    assert check.linear(rows, layout, Activation.SILU, mix_rows=True) < TOLERANCE
-
-
 @pytest.mark.parametrize("activation", Activation)
 @pytest.mark.parametrize("extras", [False, True])
 def test_linear_activations(check, activation, extras):
@@ -92,7 +76,7 @@ def test_rotate_qk(check, tokens, head_dim):
 @every_step
 @every_dtype
 @pytest.mark.parametrize(
-    "heads", [(2, 2, 128), (9, 3, 64), (6, 1, 72), (16, 2, 32), (2, 1, 6), (130, 1, 16)], ids=str
+    "heads", [(2, 2, 128), (9, 3, 64), (7, 1, 80), (6, 1, 72), (16, 2, 32), (2, 1, 6), (130, 1, 16)], ids=str
 )
 @pytest.mark.parametrize("op", ["rope_cache", "paged_attention"])
 def test_paged_ops(check, op, lengths, heads, dtype):

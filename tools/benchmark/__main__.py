@@ -21,13 +21,14 @@ from tools.benchmark.ceilings import ceilings
 from tools.benchmark.job import OURS, Job
 from tools.benchmark.report import report
 from tools.benchmark.turns import measure
-from tools.benchmark.workload import Workload, conversation
+from tools.benchmark.workload import Workload, conversation, dense_page
 from tools.random_checkpoint import write_checkpoint
 from tools.shapes import SHAPES
 
-_PEER_DTYPES = {"transformers": "float32", "vllm": "float32", "llama.cpp": "f16"}
+_PEER_DTYPES = dict.fromkeys(("transformers", "vllm"), ("bfloat16", "float32")) | {"llama.cpp": ("f16",)}
 _AXES = {"context": [400, 1500, 4000], "requests": [1, 8, 32], "tiles": [1, 4, 10]}
-_PAGE = Path(__file__).parents[2] / "tests/golden/images/page.png"
+_INVOICE = Path(__file__).parents[2] / "tests/golden/images/page.png"
+_PAGE_MODEL = "ibm-granite/granite-docling-258M"
 
 
 def positive(text: str) -> int:
@@ -36,14 +37,16 @@ def positive(text: str) -> int:
     return value
 
 
-def _peer(text: str) -> dict[str, str]:
+def _peer(text: str) -> list[dict[str, str]]:
+    """Without a dtype, once for each."""
     name, _, program = text.partition("=")
     engine, _, dtype = name.partition(":")
     if engine not in _PEER_DTYPES:
         raise argparse.ArgumentTypeError(f"the peers are {', '.join(_PEER_DTYPES)}")
     if not (found := shutil.which(os.path.expanduser(program))):
         raise argparse.ArgumentTypeError(f"{program!r} is not a program")
-    return {"engine": engine, "dtype": dtype or _PEER_DTYPES[engine], "program": os.path.abspath(found)}
+    dtypes = [dtype] if dtype else _PEER_DTYPES[engine]
+    return [{"engine": engine, "dtype": each, "program": os.path.abspath(found)} for each in dtypes]
 
 
 def _axis(text: str) -> tuple[str, list[int]]:
@@ -56,11 +59,16 @@ def _axis(text: str) -> tuple[str, list[int]]:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
     add = parser.add_argument
-    add("model", help=f"a folder, a hub name, or for random weights one of: {', '.join(SHAPES)}")
-    add("--image", type=Path, default=_PAGE)
+    add(
+        "model",
+        nargs="?",
+        help=f"by default {_PAGE_MODEL} reads a page. "
+        f"Else a folder, a hub name, or for random weights one of: {', '.join(SHAPES)}",
+    )
+    add("--image", type=Path)
     add("--prompt-tokens", type=positive, default=0, help="that many random ids instead of an image")
-    add("--tokens", type=positive, default=64, help="in each reply")
-    add("--requests", type=positive, default=8, help="at once; 1 skips that measurement")
+    add("--tokens", type=positive, help="in each reply: 64, or 768 for the page")
+    add("--requests", type=positive, help="at once: 8, or for the page 1, which skips that measurement")
     add("--repeats", type=positive, help="3, or 1 with --scaling")
     add("--threads", type=positive, default=host.usable_cores())
     add("--dtype", default="auto")
@@ -69,15 +77,18 @@ def _arguments() -> argparse.Namespace:
     add(
         "--scaling", type=_axis, nargs="*", metavar="AXIS[=N,...]", help=f"of {', '.join(_AXES)}; all if none"
     )
-    add("--peer", type=_peer, action="append", default=[], metavar="NAME[:DTYPE]=PROGRAM")
+    add("--peer", type=_peer, action="extend", default=[], metavar="NAME[:DTYPE]=PROGRAM")
     add("--gguf", help="llama.cpp's folder, with model-DTYPE.gguf and mmproj-DTYPE.gguf")
     add("--eager", action="store_true", help="vLLM without torch.compile")
     add("--no-ceilings", action="store_true")
     add("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
+    page = {"model": _PAGE_MODEL, "tokens": 768, "requests": 1, "mm_processor_kwargs": {}}
+    for name, value in ({"image": _INVOICE, "tokens": 64, "requests": 8} if args.model else page).items():
+        setattr(args, name, value if getattr(args, name) is None else getattr(args, name))
     if args.tokens < 2:
         parser.error("a decode rate needs --tokens of at least 2")
-    if not args.image.is_file():
+    if args.image and not args.image.is_file():
         parser.error(f"{args.image} is not a file")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"{args.json.parent} is not a folder")
@@ -92,6 +103,8 @@ def _our_job(args: argparse.Namespace, scratch: Path) -> Job:
     from fastdeploy_vl.models.registry import open_family
 
     model = args.model
+    if not (image := args.image):
+        dense_page().save(image := scratch / "page.png")
     if model in SHAPES and not Path(model).exists():
         write_checkpoint(SHAPES[model], model := scratch)  # it checks the free disk first
     family = open_family(model)
@@ -102,7 +115,7 @@ def _our_job(args: argparse.Namespace, scratch: Path) -> Job:
         engine=OURS,
         program=sys.executable,
         model=str(family.checkpoint.folder),
-        image=str(args.image),
+        image=str(image),
         repeats=args.repeats or (3 if args.scaling is None else 1),
         vocab_size=family.decoder.vocab_size,
         context=family.decoder.context,

@@ -13,6 +13,7 @@ from tools.benchmark.job import OURS
 
 # key: label, unit, whether more is better
 _FIGURES = {
+    "total_s": ("Whole reply", "s", False),
     "ttft_s": ("First token", "s", False),
     "decode_tok_s": ("Decode", "tok/s", True),
     "batch_tok_s": ("Requests at once", "tok/s", True),

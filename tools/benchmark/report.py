@@ -5,6 +5,7 @@ from typing import Any
 _HEADINGS = {
     "prompt_tokens": "prompt",
     "load_s": "ready s",
+    "total_s": "reply s",
     "ttft_s": "first token s",
     "decode_tok_s": "decode tok/s",
     "batch_tok_s": "batch tok/s",

@@ -53,7 +53,7 @@ def measure(contestants: Sequence[Contestant], job: Job) -> list[dict[str, Any]]
 
     turn(lambda one, result: result.update(one.call("ready")))
     turn(lambda one, result: result.update(cold_ttft_s=sample(one, job.point(), 2)["ttft_s"]))
-    medians(job.point(), "prompt_tokens", "ttft_s", "decode_tok_s")
+    medians(job.point(), "prompt_tokens", "total_s", "ttft_s", "decode_tok_s")
     if job.requests > 1:
         turn(lambda one, _: sample(one, job.point("requests", 2), 2))
         medians(job.point("requests", job.requests), "batch_tok_s")

@@ -48,6 +48,7 @@ class Session:
         return {
             "prompt_tokens": replies[0].prompt_tokens,
             "ttft_s": statistics.median(reply.first - start for reply in replies),
+            "total_s": statistics.median(reply.last - start for reply in replies),
             "decode_tok_s": statistics.median((tokens - 1) / max(r.last - r.first, 1e-9) for r in replies),
             "batch_tok_s": sum(counts) / (max(reply.last for reply in replies) - start),
         }

@@ -4,7 +4,7 @@ import io
 import random
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from tools.benchmark.job import Job, Point, Request
 
@@ -34,6 +34,15 @@ class Workload:
         image.paste(tuple(self._random.randbytes(3)), (0, 0, image.width // 8 + 1, image.height // 8 + 1))
         image.save(png := io.BytesIO(), "PNG")
         return png.getvalue()
+
+
+def dense_page() -> Image.Image:
+    """US Letter at 144 dpi, full of made-up words, so that no two tiles are equal."""
+    page, chance = Image.new("RGB", (1224, 1584), "white"), random.Random(0)
+    for top in range(90, 1500, 26):
+        words = ("".join(chance.choices("aeioubdhlmnprst", k=chance.randint(2, 9))) for _ in range(30))
+        ImageDraw.Draw(page).text((90, top), " ".join(words)[:105], "black", font_size=20)
+    return page
 
 
 def pictures(request: Request) -> list[Image.Image]:

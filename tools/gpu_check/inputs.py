@@ -68,7 +68,6 @@ class Inputs:
             dtype=self._dtype,
             activation=CONSTANTS[f"FDVL_{activation}"],
             rows=rows,
-            mix_rows=0,
             float_out=float_out,
         )
 

@@ -1,0 +1,154 @@
+#include "narrow_flash.h"
+
+#include "vector_math.h"
+
+namespace fdvl {
+namespace {
+
+// Of an odd number of cache lines, which uses every set.
+int pitch_for(int words) { return (divide_up(words, 16) | 1) * 16; }
+
+template <int Rows, class Left>
+FDVL_INLINE NarrowTile<Rows> times_strip(Left left, const int32_t* strip, int64_t pairs) {
+  NarrowTile<Rows> tile = {};
+  _Pragma("GCC unroll 4") for (int64_t k = 0; k < pairs; ++k) {
+    tile.add_outer_product([&](int r) FDVL_INLINE_LAMBDA { return left(r, k); }, strip + k * kPanel);
+  }
+  return tile;
+}
+
+struct Units {
+  const float *queries, *keys, *value_exponents;
+};
+
+template <int Rows>
+__attribute__((noinline)) void score_tile(const int32_t* keys, int64_t pitch, const int32_t* queries,
+                                          int pairs, const Units& units, float* scores, float* peaks) {
+  const auto tile = times_strip<Rows>(
+      [&](int r, int64_t k) FDVL_INLINE_LAMBDA { return keys[r * pitch + k]; }, queries, pairs);
+  const auto [query_units, key_units, exponents] = units;
+  Vec peak[kPanelVecs];
+  FDVL_EACH(v, kPanelVecs) peak[v] = load(peaks + v * kLanes);
+  FDVL_EACH(r, Rows) {
+    const Vec key_unit = splat(key_units[r]), exponent = splat(exponents[r]);
+    FDVL_EACH(v, kPanelVecs) {
+      const Vec score = fma(to_floats(tile.sums[r][v]) * key_unit, load(query_units + v * kLanes), exponent);
+      store(scores + r * kPanel + v * kLanes, score);
+      peak[v] = at_least(peak[v], score);
+    }
+  }
+  FDVL_EACH(v, kPanelVecs) store(peaks + v * kLanes, peak[v]);
+}
+
+template <int Rows>
+__attribute__((noinline)) void value_tile(const int32_t* values, int64_t pitch, const int32_t* weights,
+                                          int pairs, const float* rescale, const float* block_scale,
+                                          float* outputs) {
+  times_strip<Rows>([&](int r, int64_t k) FDVL_INLINE_LAMBDA { return values[k * pitch + r]; }, weights,
+                    pairs)
+      .each([&](int r, int v, Vec sum) FDVL_INLINE_LAMBDA {
+        float* output = outputs + r * kPanel + v * kLanes;
+        store(output, fma(load(output), load(rescale + v * kLanes), sum * load(block_scale + v * kLanes)));
+      });
+}
+
+// 2^x within 1e-4, for x <= 126. What lies below -100 counts as that, which is as good as nothing.
+template <int N>
+FDVL_INLINE void rough_exp2(Vec (&x)[N]) {
+  constexpr float kSeries[] = {0.0551717f, 0.2426111f, 0.6932610f, 0.9999281f};  // minimax on [-1/2, 1/2]
+  Vec shifted[N], power[N];
+  FDVL_EACH(i, N) {
+    x[i] = at_least(x[i], splat(-100.f));
+    shifted[i] = x[i] + (kRounder + 127);
+    x[i] = in_order(x[i] - (shifted[i] - (kRounder + 127)));
+  }
+  polynomial(kSeries, x, power);
+  FDVL_EACH(i, N) x[i] = power[i] * Vec(Bits(shifted[i]) << 23);
+}
+
+}  // namespace
+
+NarrowFlash::NarrowFlash(Workspace& workspace, int key_dim, int value_dim, int capacity)
+    : QueryStrips(workspace, key_dim, value_dim, capacity),
+      key_pairs_(divide_up(key_dim, 2)),
+      key_pitch_(pitch_for(key_pairs_)),
+      value_pitch_(pitch_for(value_dim)),
+      queries_(workspace.take<int32_t>(capacity * key_pairs_)),
+      query_units_(workspace.take<float>(capacity)),
+      keys_(workspace.take<int32_t>(kBlock * key_pitch_)),
+      values_(workspace.take<int32_t>(kBlock / 2 * value_pitch_)),
+      weights_(workspace.take<int32_t>(kBlock / 2 * kPanel)),
+      key_units_(workspace.take<float>(kBlock)),
+      value_exponents_(workspace.take<float>(kBlock)),
+      value_factors_(workspace.take<float>(kBlock)) {}
+
+void NarrowFlash::set_query(int index, const float* query, float scale, int horizon) {
+  if (index % kPanel == 0) std::fill_n(query_units_ + index, kPanel, 0.f);  // for any spare lanes
+  float unit, factor;
+  find_units([=](int) { return query; }, 1, key_dim_, &unit, &factor);
+  round_to(keys_, query, factor);
+  query_units_[index] = unit * (scale * kLog2E);
+  int32_t* lane = queries_ + index / kPanel * kPanel * key_pairs_ + index % kPanel;
+  for (int k = 0; k < key_pairs_; ++k) lane[k * kPanel] = keys_[k];
+  set_horizon(index, horizon);
+}
+
+// Weights are relative to the block's own peak. `block_scale` takes them to the running one.
+void NarrowFlash::weigh(int strip, int count, const float* block_peaks, float* rescale, float* block_scale) {
+  float *const peaks = peaks_ + strip * kPanel, *const totals = totals_ + strip * kPanel;
+  const float *const scores = scores_, *const factors = value_factors_;
+  int32_t* const weights = weights_;
+  for (int lane = 0; lane < kPanel; lane += kLanes) {
+    const Vec base = at_least(load(block_peaks + lane), splat(-1e30f)) - kWeightBits;  // it may see no key
+    Vec total = {};
+    const auto weigh_keys = [&](int64_t key, auto keys) FDVL_INLINE_LAMBDA {
+      constexpr int kKeys = keys;
+      Vec x[kKeys];
+      FDVL_EACH(i, kKeys) x[i] = load(scores + (key + i) * kPanel + lane) - base;
+      rough_exp2(x);
+      FDVL_EACH(i, kKeys) total = fma(x[i], splat(factors[key + i]), total);
+      FDVL_EACH(i, divide_up(kKeys, 2)) {
+        const Bits high = 2 * i + 1 < kKeys ? Bits(x[(2 * i + 1) % kKeys] + kRounder) : Bits{};
+        store(weights + (key / 2 + i) * kPanel + lane, paired(Bits(x[2 * i] + kRounder), high));
+      }
+    };
+    int key = 0;
+    for (; key + kTogether <= count; key += kTogether) weigh_keys(key, Constant<kTogether>{});
+    if (key < count) with_constant<kTogether - 1>(count - key, [&](auto keys) { weigh_keys(key, keys); });
+    const Vec peak = at_least(load(peaks + lane), base);
+    Vec scales[] = {load(peaks + lane) - peak, base - peak};
+    exp2_each(scales);
+    store(rescale + lane, scales[0]), store(block_scale + lane, scales[1]);
+    store(peaks + lane, peak);
+    store(totals + lane, fma(load(totals + lane), scales[0], total * scales[1]));
+  }
+}
+
+void NarrowFlash::attend_rounded(int count, int position, Upcoming upcoming) {
+  for (int strip = 0; strip < strips_; ++strip) {
+    const auto [nearest, farthest] = reaches_[strip];
+    const int seen = std::min(count, farthest - position);
+    if (seen <= 0) continue;
+    float peaks[kPanel], rescale[kPanel], block_scale[kPanel];
+    std::fill_n(peaks, kPanel, kUnseen);
+    for_runs<kTileRows>(seen, [&](int first, auto rows) {
+      upcoming.fetch();
+      const Units units{query_units_ + strip * kPanel, key_units_ + first, value_exponents_ + first};
+      score_tile<rows>(keys_ + first * key_pitch_, key_pitch_, queries_ + strip * kPanel * key_pairs_,
+                       key_pairs_, units, scores_ + first * kPanel, peaks);
+    });
+    if (nearest < position + seen) {
+      mask(strip, seen, position);
+      for (int lane = 0; lane < kPanel; lane += kLanes)
+        store(peaks + lane, largest(scores_ + lane, seen, splat(kUnseen)));
+    }
+    weigh(strip, seen, peaks, rescale, block_scale);
+    for_runs<kTileRows>(value_dim_, [&](int first, auto rows) {
+      upcoming.fetch();
+      value_tile<rows>(values_ + first, value_pitch_, weights_, divide_up(seen, 2), rescale, block_scale,
+                       outputs_ + (strip * value_dim_ + first) * kPanel);
+    });
+  }
+}
+
+}  // namespace fdvl
