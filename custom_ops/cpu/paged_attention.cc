@@ -10,7 +10,7 @@ using namespace fdvl;
 
 namespace {
 
-constexpr int kMaxSpans = 16, kMinSpan = 2 * kBlock;
+constexpr int kMaxSpans = 16, kMinSpan = 4 * kBlock;
 constexpr int kMostFewQueries = kPanel / 2;  // beyond this many heads per key, Flash is the faster
 
 struct Problem {

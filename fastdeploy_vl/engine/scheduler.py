@@ -77,8 +77,9 @@ class Scheduler:
     def following(self, chunks: list[Chunk]) -> list[Chunk]:
         """The decode step after this one, if it can be planned before this one's tokens are known."""
         requests = [chunk.request for chunk in chunks]
-        steady = not any(request.finished for request in self.running) and all(
-            request.plans_ahead and self.blocks.grow(request, awaited=1) for request in requests
+        steady = requests == self.running and all(
+            not request.finished and request.plans_ahead and self.blocks.grow(request, awaited=1)
+            for request in requests
         )
         return [Chunk(request, end, end + 1) for request, _, end in chunks] if steady else []
 

@@ -67,7 +67,7 @@ def test_fused_parts_are_compacted_where_their_size_allows(tmp_path, inputs, com
 
 
 def test_each_compact_matrix_begins_where_the_last_one_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "_MAX_THREADS", 1)
+    monkeypatch.setattr(loading, "_CPU_THREADS", 1)
     random, names = np.random.default_rng(0), ["a", "b", "c"]
     stored = {f"{name}.weight": random.standard_normal((70, 512)).astype(BFLOAT16) for name in names}
     save_file(stored, tmp_path / "model.safetensors")

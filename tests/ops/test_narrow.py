@@ -114,7 +114,9 @@ def test_a_heads_columns_are_its_embeddings(stored, size):
 
 
 @pytest.mark.parametrize("stored", STORED, ids=str)
-@pytest.mark.parametrize(("size", "rows"), [((1, 1), 1), ((75, 9001), 1), ((132, 9001), 3), ((132, 700), 30)])
+@pytest.mark.parametrize(
+    ("size", "rows"), [((1, 1), 1), ((75, 9001), 1), ((132, 30_001), 3), ((132, 700), 30)]
+)
 def test_the_best_logit_is_the_heads_own(stored, size, rows):
     values = noise(*size)
     values[:, ::97] *= 1.5
@@ -122,7 +124,7 @@ def test_the_best_logit_is_the_heads_own(stored, size, rows):
     matrix = packed(values, **stored)
     sketch, rough = head.Sketch.of(matrix), 0
     for x in noise(60 // rows, rows, size[0]):
-        x[:, 0] = 20
+        x[:, 0] = 4
         x[0] += values[:, 0] * (x[0, -1] > 0)
         found, expected = sketch.best_logits(to_tensor(x)).numpy(), dense.linear(to_tensor(x), matrix).numpy()
         np.testing.assert_array_equal(found.argmax(1), expected.argmax(1))
