@@ -1,0 +1,134 @@
+// Runs every CPU kernel on fixed noise, and prints a line of results for each call.
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <vector>
+
+#include "fdvl_ops.h"
+
+namespace {
+
+using Floats = std::vector<float>;
+using Ints = std::vector<int32_t>;
+
+uint32_t random_bits() {
+  static uint64_t state = 1;
+  state = state * 6364136223846793005u + 1442695040888963407u;
+  return uint32_t(state >> 32);
+}
+
+Floats noise(size_t count) {
+  Floats values(count);
+  for (float& value : values) value = float(int32_t(random_bits()) >> 12) * 0x1p-19f;
+  return values;
+}
+
+// As words of `dtype`: values of either sign between 1/16 and 1. Quantized ones also serve as scales.
+Ints stored_noise(size_t words, FdvlDType dtype) {
+  Ints values(words);
+  for (int32_t& value : values) {
+    const uint32_t bits = random_bits();
+    value = dtype == FDVL_FLOAT32   ? (bits & 0x81ffffff) + 0x3d800000
+            : dtype == FDVL_FLOAT16 ? (bits & 0x8fff8fff) + 0x2c002c00
+                                    : (bits & 0x81ff81ff) + 0x3d803d80;
+  }
+  return values;
+}
+
+int32_t narrow;
+
+template <class Args>
+void run(const char* name, FdvlStatus (*kernel)(const Args*, const FdvlContext*),
+         size_t (*bytes)(const Args*, int32_t), const Args& args, const Floats& out) {
+  const FdvlContext context{nullptr, std::aligned_alloc(64, (bytes(&args, 3) | 63) + 1), 3, narrow};
+  if (kernel(&args, &context) != FDVL_OK) std::exit(1);
+  std::free(context.workspace);
+  std::printf("%s%s", narrow ? "narrow-" : "", name);
+  for (const float value : out) std::printf(" %.8g", value);
+  std::printf("\n");
+}
+
+#define RUN(name, out, ...) run(#name, fdvl_cpu_##name, fdvl_cpu_##name##_workspace, __VA_ARGS__, out)
+
+void products(FdvlDType dtype, bool compact) {
+  const int in = 420, out = 45, panels = 2 * ((out - 1) / fdvl_cpu_panel_width() + 1);
+  Ints weights = stored_noise(2 * in * panels * fdvl_cpu_panel_width(), dtype);
+  if (compact) fdvl_cpu_compact(weights.data(), 1, panels, in);
+  FdvlMatrix matrix{weights.data(), dtype, compact ? FDVL_COMPACT_PANELS : FDVL_PANELS, 1, in, out, 1};
+  for (const int rows : {1, 5, 11, 31}) {
+    Floats x = noise(rows * in), bias = noise(2 * out), result(rows * out);
+    RUN(linear, result,
+        FdvlLinear{x.data(), matrix, bias.data(), nullptr, result.data(), FDVL_FLOAT32,
+                   FdvlActivation(rows % 4), rows, 0});
+  }
+  if (dtype == FDVL_UINT4 || dtype == FDVL_UINT8) return;
+  matrix.gated = 0;
+  Ints ids = {44, 0, 17}, words(5 * 14 * panels * fdvl_cpu_panel_width());
+  Floats rows(3 * in), variances(14 * panels), logits(3 * out);
+  RUN(columns, rows, FdvlColumns{ids.data(), matrix, rows.data(), 3});
+  RUN(sketch, variances, FdvlSketch{matrix, words.data(), variances.data()});
+  const FdvlMatrix sketch{words.data(), FDVL_UINT4, FDVL_PANELS, 1, in, out, 0};
+  RUN(best_logits, logits, FdvlBestLogits{rows.data(), matrix, sketch, variances.data(), logits.data(), 3});
+}
+
+void attention(FdvlDType cache) {
+  const int tokens = 41, heads = 6, kv_heads = 2, dim = 24, blocks = 12;
+  Ints starts = {0, 40, 41}, fresh = {40, 1}, prefilling = {40, 0}, cached = {50, 300}, tables(blocks);
+  std::iota(tables.begin(), tables.end(), 0);
+  const FdvlStep step{starts.data(), fresh.data(), prefilling.data(), cached.data(), tables.data(), 2,
+                      tokens,        blocks / 2};
+  Ints keys = stored_noise(blocks * kv_heads * FDVL_BLOCK_SIZE * dim, cache),
+       values = stored_noise(keys.size(), cache);
+  Floats qkv = noise(tokens * 3 * heads * dim), angles = noise(tokens * dim), query(tokens * heads * dim),
+         out = query;
+  RUN(rope_cache, query,
+      FdvlRopeCache{qkv.data(), angles.data(), query.data(), keys.data(), values.data(), step, FDVL_FLOAT32,
+                    cache, heads, kv_heads, dim});
+  RUN(paged_attention, out,
+      FdvlPagedAttention{query.data(), keys.data(), values.data(), out.data(), step, FDVL_FLOAT32, cache,
+                         heads, kv_heads, dim, 0.7f});
+  Floats norm = noise(dim);
+  RUN(mla_rope_cache, query,
+      FdvlMlaRopeCache{qkv.data(), out.data(), qkv.data(), norm.data(), angles.data(), query.data(),
+                       keys.data(), step, FDVL_FLOAT32, cache, heads, dim - 6, 4, 6, 1e-6f});
+  RUN(mla_attention, out,
+      FdvlMlaAttention{query.data(), keys.data(), out.data(), step, FDVL_FLOAT32, cache, heads, dim - 6, 6,
+                       0.7f});
+  RUN(rotate_qk, qkv, FdvlRotateQk{qkv.data(), angles.data(), FDVL_FLOAT32, tokens, heads, dim});
+  RUN(varlen_attention, out,
+      FdvlVarlenAttention{qkv.data(), starts.data(), out.data(), FDVL_FLOAT32, tokens, 2, heads, dim, 0.7f});
+  RUN(embed, out, FdvlEmbed{tables.data(), values.data(), out.data(), FDVL_FLOAT32, cache, blocks, 37});
+}
+
+void others() {
+  const int tokens = 9, width = 48, experts = 4;
+  Floats x = noise(tokens * width), weight = noise(width), out = x, sum = x, shares(2 * tokens),
+         logprobs(3 * tokens);
+  RUN(norm, out,
+      FdvlNorm{x.data(), x.data(), weight.data(), weight.data(), out.data(), sum.data(), FDVL_FLOAT32, tokens,
+               width, 1e-6f});
+  Ints ids(3 * tokens), matrices = stored_noise(experts * width * width, FDVL_BFLOAT16);
+  RUN(moe_route, shares,
+      FdvlMoeRoute{x.data(), nullptr, ids.data(), shares.data(), tokens, experts, 2, 1, 1, 0, 1, 1});
+  const FdvlMatrix up{matrices.data(), FDVL_BFLOAT16, FDVL_PANELS, experts, width, width, 1},
+      down{matrices.data(), FDVL_BFLOAT16, FDVL_PANELS, experts, width, width, 0};
+  RUN(moe_experts, out,
+      FdvlMoeExperts{x.data(), ids.data(), shares.data(), up, down, nullptr, out.data(), FDVL_FLOAT32, tokens,
+                     2});
+  const std::vector<FdvlSampleRow> settings(tokens, {0.8f, 0.9f, 0.01f, 20, 7, 8, -1, 2, 0, 0, 0});
+  RUN(sample, logprobs,
+      FdvlSample{x.data(), settings.data(), nullptr, ids.data(), ids.data(), logprobs.data(), tokens, width,
+                 2});
+}
+
+}  // namespace
+
+int main() {
+  for (narrow = 0; narrow < 2; ++narrow) {
+    for (const FdvlDType dtype : {FDVL_FLOAT32, FDVL_BFLOAT16, FDVL_FLOAT16, FDVL_UINT8, FDVL_UINT4})
+      products(dtype, false);
+    products(FDVL_BFLOAT16, true);
+    for (const FdvlDType cache : {FDVL_FLOAT32, FDVL_BFLOAT16, FDVL_FLOAT16}) attention(cache);
+    others();
+  }
+}

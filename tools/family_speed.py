@@ -1,0 +1,81 @@
+"""Times the main families' work before the first token, on random weights, beside another checkout's."""
+
+import argparse
+import copy
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tools.random_checkpoint import write_checkpoint
+from tools.shapes import SHAPES
+
+
+class Work(NamedTuple):
+    shape: str
+    changes: dict[str, Any]  # to its config
+    images: list[tuple[int, int]]  # a request each; without any, one of 1,500 tokens
+    tower_only: bool = False
+
+
+WORK = {
+    "dots.ocr": Work(
+        "dots-ocr", {"num_hidden_layers": 1, "vision_config": {"num_hidden_layers": 2}}, [(1652, 2352)], True
+    ),
+    "paddleocr-vl": Work("paddleocr-vl", {}, [(560 + 28 * (n % 5), 140 + 28 * (n // 5)) for n in range(20)]),
+    "vl2-tiny": Work("deepseek-vl2-tiny", {}, [(1152, 1152)]),
+    "vl2-small": Work("deepseek-vl2-small", {"language_config": {"num_hidden_layers": 4}}, []),
+}
+# It runs in either checkout, so it uses public names alone.
+_TIMED = """
+import json, sys, time
+from PIL import Image
+from fastdeploy_vl import Predictor, SamplingParams
+sizes, tower_only = json.loads(sys.argv[2])
+images, one = [Image.effect_noise(size, 60) for size in sizes], SamplingParams(max_tokens=1)
+with Predictor(sys.argv[1], device="cpu") as predictor:
+    predictor.generate(list(range(300, 400)), params=one)
+    start = time.perf_counter()
+    if tower_only:
+        predictor.encode_images(images)
+    elif images:
+        parts = [[{"type": "image", "image": image}, {"type": "text", "text": "OCR:"}] for image in images]
+        predictor.chat_batch([[{"role": "user", "content": own}] for own in parts], one)
+    else:
+        predictor.generate(list(range(1000, 2500)), params=one)
+    print(time.perf_counter() - start)
+"""
+
+
+def seconds(checkout: Path, folder: str, work: Work) -> float:
+    command = [sys.executable, "-c", _TIMED, folder, json.dumps([work.images, work.tower_only])]
+    return float(
+        subprocess.check_output(command, cwd=checkout, env=os.environ | {"PYTHONPATH": str(checkout)})
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("other", type=Path, help="the checkout to compare with")
+    parser.add_argument("--only", choices=WORK, nargs="+", default=list(WORK))
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    checkouts = Path(__file__).parents[1], arguments.other.resolve()
+    for name in arguments.only:
+        config = copy.deepcopy(SHAPES[(work := WORK[name]).shape].config)
+        for key, value in work.changes.items():
+            config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+        with tempfile.TemporaryDirectory() as folder:
+            write_checkpoint(replace(SHAPES[work.shape], config=config), Path(folder))
+            turns = [[seconds(each, folder, work) for each in checkouts] for _ in range(arguments.repeats)]
+        ours, other = map(statistics.median, zip(*turns, strict=True))
+        print(f"{name}: {ours:.1f} s, against {other:.1f} s: {other / ours:.2f} times as fast", flush=True)
+
+
+if __name__ == "__main__":
+    main()
