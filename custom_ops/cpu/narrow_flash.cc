@@ -68,35 +68,41 @@ FDVL_INLINE void rough_exp2(Vec (&x)[N]) {
 
 }  // namespace
 
+RoundedBlock::RoundedBlock(Workspace& workspace, int key_size, int value_size)
+    : key_dim(key_size),
+      value_dim(value_size),
+      key_pitch(pitch_for(divide_up(key_dim, 2))),
+      value_pitch(pitch_for(value_dim)),
+      key_units(workspace.take<float>(kBlock)),
+      value_exponents(workspace.take<float>(kBlock)),
+      value_factors(workspace.take<float>(kBlock)),
+      keys(workspace.take<int32_t>(kBlock * key_pitch)),
+      values(workspace.take<int32_t>(kBlock / 2 * value_pitch)) {}
+
 NarrowFlash::NarrowFlash(Workspace& workspace, int key_dim, int value_dim, int capacity)
     : QueryStrips(workspace, key_dim, value_dim, capacity),
       key_pairs_(divide_up(key_dim, 2)),
-      key_pitch_(pitch_for(key_pairs_)),
-      value_pitch_(pitch_for(value_dim)),
       queries_(workspace.take<int32_t>(capacity * key_pairs_)),
       query_units_(workspace.take<float>(capacity)),
-      keys_(workspace.take<int32_t>(kBlock * key_pitch_)),
-      values_(workspace.take<int32_t>(kBlock / 2 * value_pitch_)),
       weights_(workspace.take<int32_t>(kBlock / 2 * kPanel)),
-      key_units_(workspace.take<float>(kBlock)),
-      value_exponents_(workspace.take<float>(kBlock)),
-      value_factors_(workspace.take<float>(kBlock)) {}
+      own_(workspace, key_dim, value_dim) {}
 
 void NarrowFlash::set_query(int index, const float* query, float scale, int horizon) {
   if (index % kPanel == 0) std::fill_n(query_units_ + index, kPanel, 0.f);  // for any spare lanes
   float unit, factor;
   find_units([=](int) { return query; }, 1, key_dim_, &unit, &factor);
-  round_to(keys_, query, factor);
+  own_.round_key(0, query, factor);
   query_units_[index] = unit * (scale * kLog2E);
   int32_t* lane = queries_ + index / kPanel * kPanel * key_pairs_ + index % kPanel;
-  for (int k = 0; k < key_pairs_; ++k) lane[k * kPanel] = keys_[k];
+  for (int k = 0; k < key_pairs_; ++k) lane[k * kPanel] = own_.keys[k];
   set_horizon(index, horizon);
 }
 
 // Weights are relative to the block's own peak. `block_scale` takes them to the running one.
-void NarrowFlash::weigh(int strip, int count, const float* block_peaks, float* rescale, float* block_scale) {
+void NarrowFlash::weigh(const float* factors, int strip, int count, const float* block_peaks, float* rescale,
+                        float* block_scale) {
   float *const peaks = peaks_ + strip * kPanel, *const totals = totals_ + strip * kPanel;
-  const float *const scores = scores_, *const factors = value_factors_;
+  const float* const scores = scores_;
   int32_t* const weights = weights_;
   for (int lane = 0; lane < kPanel; lane += kLanes) {
     const Vec base = at_least(load(block_peaks + lane), splat(-1e30f)) - kWeightBits;  // it may see no key
@@ -124,7 +130,7 @@ void NarrowFlash::weigh(int strip, int count, const float* block_peaks, float* r
   }
 }
 
-void NarrowFlash::attend_rounded(int count, int position, Upcoming upcoming) {
+void NarrowFlash::attend(const RoundedBlock& block, int count, int position, Upcoming upcoming) {
   for (int strip = 0; strip < strips_; ++strip) {
     const auto [nearest, farthest] = reaches_[strip];
     const int seen = std::min(count, farthest - position);
@@ -133,20 +139,22 @@ void NarrowFlash::attend_rounded(int count, int position, Upcoming upcoming) {
     std::fill_n(peaks, kPanel, kUnseen);
     for_runs<kTileRows>(seen, [&](int first, auto rows) {
       upcoming.fetch();
-      const Units units{query_units_ + strip * kPanel, key_units_ + first, value_exponents_ + first};
-      score_tile<rows>(keys_ + first * key_pitch_, key_pitch_, queries_ + strip * kPanel * key_pairs_,
-                       key_pairs_, units, scores_ + first * kPanel, peaks);
+      const Units units{query_units_ + strip * kPanel, block.key_units + first,
+                        block.value_exponents + first};
+      score_tile<rows>(block.keys + first * block.key_pitch, block.key_pitch,
+                       queries_ + strip * kPanel * key_pairs_, key_pairs_, units, scores_ + first * kPanel,
+                       peaks);
     });
     if (nearest < position + seen) {
       mask(strip, seen, position);
       for (int lane = 0; lane < kPanel; lane += kLanes)
         store(peaks + lane, largest(scores_ + lane, seen, splat(kUnseen)));
     }
-    weigh(strip, seen, peaks, rescale, block_scale);
+    weigh(block.value_factors, strip, seen, peaks, rescale, block_scale);
     for_runs<kTileRows>(value_dim_, [&](int first, auto rows) {
       upcoming.fetch();
-      value_tile<rows>(values_ + first, value_pitch_, weights_, divide_up(seen, 2), rescale, block_scale,
-                       outputs_ + (strip * value_dim_ + first) * kPanel);
+      value_tile<rows>(block.values + first, block.value_pitch, weights_, divide_up(seen, 2), rescale,
+                       block_scale, outputs_ + (strip * value_dim_ + first) * kPanel);
     });
   }
 }

@@ -11,6 +11,65 @@
 
 namespace fdvl {
 
+// A block's sum of kBlock weights times values must stay below 2^31.
+constexpr int kValueBits = 12;
+constexpr float kWeightBits = 12.99f;
+static_assert(kBlock == 64);
+
+// Up to kBlock keys and values as integers.
+struct RoundedBlock {
+  RoundedBlock(Workspace& workspace, int key_size, int value_size);
+
+  template <class T>
+  void fill(const T* plain_keys, const T* plain_values, int64_t stride, int count,
+            Upcoming upcoming = {}) const {
+    for (int first = 0; first < count; first += kLanes) {
+      const auto key = [&](int i) { return plain_keys + (first + i) * stride; };
+      const int run = std::min(kLanes, count - first);
+      float factors[kLanes];
+      find_units(key, run, key_dim, key_units + first, factors);
+      for (int i = 0; i < run; ++i) upcoming.fetch(), round_key(first + i, key(i), factors[i]);
+    }
+    for (int i = 0; i < count; i += 2) {
+      const T *even = plain_values + i * stride, *odd = i + 1 < count ? even + stride : even;
+      const Vec even_factor = choose_unit(even, i), odd_factor = choose_unit(odd, i + 1);
+      int32_t* const to = values + i / 2 * value_pitch;
+      for_vectors(value_dim, [&](int d, int n) FDVL_INLINE_LAMBDA {
+        store(to + d, paired(nearest(load(even + d, n), even_factor), nearest(load(odd + d, n), odd_factor)));
+      });
+    }
+  }
+
+  template <class T>
+  FDVL_INLINE void round_key(int index, const T* key, float factor) const {
+    int32_t* const to = keys + index * key_pitch;
+    round_row(key, factor, key_dim, key_dim, [=](int d) FDVL_INLINE_LAMBDA { return to + d / 2; });
+  }
+
+  // Returns the factor that takes the value below 2^kValueBits.
+  template <class T>
+  FDVL_INLINE Vec choose_unit(const T* value, int index) const {
+    Ints largest = Ints(splat(0x1p-24f));  // magnitudes are ordered like their bits, with NaN on top
+    const auto larger = [](Ints a, Ints b) FDVL_INLINE_LAMBDA { return a > b ? a : b; };
+    for_vectors(value_dim, [&](int d, int n) FDVL_INLINE_LAMBDA {
+      largest = larger(largest, Ints(load(value + d, n)) & 0x7fffffff);
+    });
+    const Ints stored =
+        Ints(fold_lanes(Vec(largest), [&](Vec a, Vec b) { return Vec(larger(Ints(a), Ints(b))); })) >> 23;
+    const Vec factor = Vec((253 + kValueBits - stored) << 23);
+    value_exponents[index] = stored[0] == 255 ? NAN : float(stored[0] - 126 - kValueBits);
+    value_factors[index] = factor[0];
+    return factor;
+  }
+
+  int key_dim, value_dim, key_pitch, value_pitch;
+  float* key_units;        // [kBlock]
+  float* value_exponents;  // [kBlock]: of the units
+  float* value_factors;    // [kBlock]: the units' inverses
+  int32_t* keys;           // [kBlock, key_pitch]
+  int32_t* values;         // [kBlock / 2, value_pitch]: two keys' in each pair
+};
+
 class NarrowFlash : public QueryStrips {
  public:
   NarrowFlash(Workspace& workspace, int key_dim, int value_dim, int capacity);
@@ -18,66 +77,22 @@ class NarrowFlash : public QueryStrips {
   void set_query(int index, const float* query, float scale, int horizon);
 
   template <class T>
-  void attend(const T* keys, const T* values, int64_t stride, int count, int position,
-              Upcoming upcoming = {}) {
-    values = values ? values : keys;
-    for (int first = 0; first < count; first += kLanes) {
-      const auto key = [&](int i) { return keys + (first + i) * stride; };
-      const int run = std::min(kLanes, count - first);
-      float factors[kLanes];
-      find_units(key, run, key_dim_, key_units_ + first, factors);
-      for (int i = 0; i < run; ++i) round_to(keys_ + (first + i) * key_pitch_, key(i), factors[i]);
-    }
-    for (int i = 0; i < count; i += 2) {
-      const T *even = values + i * stride, *odd = i + 1 < count ? even + stride : even;
-      const Vec even_factor = choose_unit(even, i), odd_factor = choose_unit(odd, i + 1);
-      for_vectors(value_dim_, [&](int d, int n) FDVL_INLINE_LAMBDA {
-        store(values_ + i / 2 * value_pitch_ + d,
-              paired(nearest(load(even + d, n), even_factor), nearest(load(odd + d, n), odd_factor)));
-      });
-    }
-    attend_rounded(count, position, upcoming);
+  void attend(const T* keys, const T* values, int64_t stride, int count, int position) {
+    own_.fill(keys, values ? values : keys, stride, count);
+    attend(own_, count, position, {});
   }
+
+  void attend(const RoundedBlock& block, int count, int position, Upcoming upcoming);
 
  private:
-  // A block's sum of kBlock weights times values must stay below 2^31.
-  static constexpr int kValueBits = 12;
-  static constexpr float kWeightBits = 12.99f;
-  static_assert(kBlock == 64);
+  void weigh(const float* factors, int strip, int count, const float* block_peaks, float* rescale,
+             float* block_scale);
 
-  template <class T>
-  FDVL_INLINE void round_to(int32_t* to, const T* row, float factor) const {
-    round_row(row, factor, key_dim_, key_dim_, [=](int d) FDVL_INLINE_LAMBDA { return to + d / 2; });
-  }
-
-  // Returns the factor that takes the value below 2^kValueBits.
-  template <class T>
-  FDVL_INLINE Vec choose_unit(const T* value, int index) {
-    Ints largest = Ints(splat(0x1p-24f));  // magnitudes are ordered like their bits, with NaN on top
-    const auto larger = [](Ints a, Ints b) FDVL_INLINE_LAMBDA { return a > b ? a : b; };
-    for_vectors(value_dim_, [&](int d, int n) FDVL_INLINE_LAMBDA {
-      largest = larger(largest, Ints(load(value + d, n)) & 0x7fffffff);
-    });
-    const Ints stored =
-        Ints(fold_lanes(Vec(largest), [&](Vec a, Vec b) { return Vec(larger(Ints(a), Ints(b))); })) >> 23;
-    const Vec factor = Vec((253 + kValueBits - stored) << 23);
-    value_exponents_[index] = stored[0] == 255 ? NAN : float(stored[0] - 126 - kValueBits);
-    value_factors_[index] = factor[0];
-    return factor;
-  }
-
-  void attend_rounded(int count, int position, Upcoming upcoming);
-  void weigh(int strip, int count, const float* block_peaks, float* rescale, float* block_scale);
-
-  int key_pairs_, key_pitch_, value_pitch_;
-  int32_t* queries_;        // [strips, key_pairs, kPanel]
-  float* query_units_;      // [strips, kPanel], scaled for exp2
-  int32_t* keys_;           // [kBlock, key_pitch]
-  int32_t* values_;         // [kBlock / 2, value_pitch]: two keys' in each pair
-  int32_t* weights_;        // [kBlock / 2, kPanel], likewise
-  float* key_units_;        // [kBlock]
-  float* value_exponents_;  // [kBlock]: of the units
-  float* value_factors_;    // [kBlock]: the units' inverses
+  int key_pairs_;
+  int32_t* queries_;    // [strips, key_pairs, kPanel]
+  float* query_units_;  // [strips, kPanel], scaled for exp2
+  int32_t* weights_;    // [kBlock / 2, kPanel]: two keys' in each pair
+  RoundedBlock own_;
 };
 
 // Enough for either kind.

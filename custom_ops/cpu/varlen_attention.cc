@@ -1,4 +1,4 @@
-// Attention for the towers. Its memory does not grow with the number of patches.
+// Attention for the towers. It holds no more than a block's scores, and a few heads' rounded keys.
 #include "narrow_flash.h"
 #include "parallel.h"
 
@@ -6,60 +6,122 @@ using namespace fdvl;
 
 namespace {
 
-// Queries in a task: many amortise copying the keys, but they and their outputs must stay in the L2 cache.
-int capacity(int head_dim) { return round_up(std::clamp(65536 / head_dim, 1, 1024), kPanel); }
+constexpr size_t kRoundedBytes = 4 << 20;  // heads are rounded together up to this
 
-size_t thread_bytes(int head_dim) { return flash_bytes(head_dim, head_dim, capacity(head_dim)); }
+// Queries in a task: many amortise reading the keys, but they and their outputs must stay in the L2 cache.
+int capacity(int head_dim) { return round_up(std::clamp(32768 / head_dim, 1, 1024), kPanel); }
 
-// Of the queries [first, first + count) and one head, in a sequence of `length` rows.
+struct Buffers {
+  Buffers(Workspace& workspace, const FdvlVarlenAttention& args, int threads)
+      : thread_bytes(flash_bytes(args.head_dim, args.head_dim, capacity(args.head_dim))),
+        block_bytes(workspace_bytes<RoundedBlock>(args.head_dim, args.head_dim)),
+        room(std::max(kRoundedBytes, block_bytes * divide_up(args.tokens, kBlock))),
+        flash(workspace.take<char>(thread_bytes * threads)),
+        rounded(workspace.take<char>(room)) {}
+
+  size_t thread_bytes, block_bytes, room;
+  char *flash, *rounded;
+};
+
+// Some heads of one sequence.
+struct Heads {
+  const FdvlVarlenAttention& args;
+  const Buffers& buffers;
+  int start, length, first_head, count;
+
+  int blocks() const { return divide_up(length, kBlock); }
+  int64_t width() const { return args.heads * args.head_dim; }
+  int64_t column(int head) const { return (first_head + head) * args.head_dim; }
+  const float* query(int head, int row) const {
+    return static_cast<const float*>(args.qkv) + (start + row) * 3 * width() + column(head);
+  }
+  const float* key(int head, int row) const { return query(head, row) + width(); }
+  float* out(int head, int row) const {
+    return static_cast<float*>(args.out) + (start + row) * width() + column(head);
+  }
+  int rows_from(int row) const { return std::min(kBlock, length - row); }
+
+  Upcoming keys_from(int head, int row) const {
+    return {key(head, row), 3 * width(), width(), args.head_dim, rows_from(row)};
+  }
+
+  RoundedBlock rounded(int head, int row) const {
+    Workspace workspace(buffers.rounded + (head * blocks() + row / kBlock) * buffers.block_bytes);
+    return {workspace, args.head_dim, args.head_dim};
+  }
+};
+
+void take_block(Flash& flash, const Heads& heads, int head, int row) {
+  flash.attend(heads.key(head, row), heads.key(head, row) + heads.width(), 3 * heads.width(),
+               heads.rows_from(row), row, heads.keys_from(head, row + kBlock));
+}
+
+void take_block(NarrowFlash& flash, const Heads& heads, int head, int row) {
+  constexpr int kRun = 64;  // floats
+  const Upcoming next{heads.rounded(head, row + kBlock).key_units, 2 * kRun, kRun, kRun,
+                      int(heads.buffers.block_bytes / sizeof(float) / kRun / 2)};
+  flash.attend(heads.rounded(head, row), heads.rows_from(row), row, next);
+}
+
 template <class AnyFlash>
-void attend(const FdvlVarlenAttention& args, AnyFlash flash, const float* qkv, int length, int first,
-            int count, float* out) {
-  const int dim = args.head_dim;
-  const int64_t width = args.heads * dim, stride = 3 * width;
-  flash.begin(count);
-  for (int i = 0; i < count; ++i) {
-    prefetch_row(qkv + (first + i + 4) * stride, dim);
-    flash.set_query(i, qkv + (first + i) * stride, args.scale, length);
-  }
-  for (int key = 0; key < length; key += kBlock) {
-    const float* keys = qkv + key * stride + width;
-    const Upcoming next{keys + kBlock * stride, stride, width, dim, std::min(kBlock, length - key - kBlock)};
-    flash.attend(keys, keys + width, stride, std::min(kBlock, length - key), key, next);
-  }
-  for (int i = 0; i < count; ++i) {
-    prefetch_row(out + (first + i + 4) * width, dim);
-    flash.finish(i, out + (first + i) * width);
-  }
+void attend(const Heads& heads, int threads) {
+  const int dim = heads.args.head_dim, length = heads.length;
+  const int least = std::max(divide_up(length, capacity(dim)), divide_up(8 * threads, heads.count));
+  const int size = round_up(divide_up(length, least), kPanel), groups = divide_up(length, size);
+  parallel_for(threads, heads.count * groups, [&](int task, int thread) {
+    const int head = task / groups, first = task % groups * size, count = std::min(size, length - first);
+    Workspace workspace(heads.buffers.flash + thread * heads.buffers.thread_bytes);
+    AnyFlash flash(workspace, dim, dim, capacity(dim));
+    flash.begin(count);
+    for (int i = 0; i < count; ++i) {
+      prefetch_row(heads.query(head, first + i + 4), dim);
+      flash.set_query(i, heads.query(head, first + i), heads.args.scale, length);
+    }
+    for (int row = 0; row < length; row += kBlock) take_block(flash, heads, head, row);
+    for (int i = 0; i < count; ++i) {
+      prefetch_row(heads.out(head, first + i + 4), dim);
+      flash.finish(i, heads.out(head, first + i));
+    }
+  });
+}
+
+// A task takes one block of all the heads, which lie side by side.
+void round_blocks(const Heads& heads, int threads) {
+  parallel_for(threads, heads.blocks(), [&](int block, int) {
+    for (int head = 0, row = block * kBlock; head < heads.count; ++head) {
+      const Upcoming next = head + 1 < heads.count ? heads.keys_from(head + 1, row)
+                                                   : heads.keys_from(0, row + threads * kBlock);
+      heads.rounded(head, row).fill(heads.key(head, row), heads.key(head, row) + heads.width(),
+                                    3 * heads.width(), heads.rows_from(row), next);
+    }
+  });
 }
 
 }  // namespace
 
 size_t fdvl_cpu_varlen_attention_workspace(const FdvlVarlenAttention* args, int32_t threads) {
-  return thread_bytes(args->head_dim) * threads;
+  return workspace_bytes<Buffers>(*args, threads);
 }
 
 FdvlStatus fdvl_cpu_varlen_attention(const FdvlVarlenAttention* args, const FdvlContext* context) {
   if (args->dtype != FDVL_FLOAT32) return FDVL_UNSUPPORTED;
-  const int dim = args->head_dim;
-  const int64_t width = args->heads * dim;
+  Workspace workspace(context->workspace);
+  const Buffers buffers(workspace, *args, context->threads);
   for (int sequence = 0; sequence < args->sequences; ++sequence) {
-    const int start = args->cu_seqlens[sequence], length = args->cu_seqlens[sequence + 1] - start;
-    if (length == 0) continue;
-    const int least =
-        std::max(divide_up(length, capacity(dim)), divide_up(8 * context->threads, args->heads));
-    const int size = round_up(divide_up(length, least), kPanel), groups = divide_up(length, size);
-    parallel_for(context->threads, args->heads * groups, [&](int task, int thread) {
-      const int head = task / groups, first = task % groups * size;
-      Workspace workspace(static_cast<char*>(context->workspace) + thread * thread_bytes(dim));
-      const auto run = [&](auto flash) {
-        attend(*args, flash, static_cast<const float*>(args->qkv) + start * 3 * width + head * dim, length,
-               first, std::min(size, length - first),
-               static_cast<float*>(args->out) + start * width + head * dim);
-      };
-      context->narrow ? run(NarrowFlash(workspace, dim, dim, capacity(dim)))
-                      : run(Flash(workspace, dim, dim, capacity(dim)));
-    });
+    const int start = args->cu_seqlens[sequence];
+    Heads heads{*args, buffers, start, args->cu_seqlens[sequence + 1] - start, 0, args->heads};
+    if (heads.length == 0) continue;
+    if (!context->narrow) {
+      attend<Flash>(heads, context->threads);
+      continue;
+    }
+    const int most = int(buffers.room / (heads.blocks() * buffers.block_bytes));
+    for (const int step = divide_up(args->heads, divide_up(args->heads, most));
+         heads.first_head < args->heads; heads.first_head += step) {
+      heads.count = std::min(step, args->heads - heads.first_head);
+      round_blocks(heads, context->threads);
+      attend<NarrowFlash>(heads, context->threads);
+    }
   }
   return FDVL_OK;
 }

@@ -226,6 +226,10 @@ def plain_letters(element: Element) -> str:
     return "".join(element.text[token.start : token.end] for token in _tokens(element)).lower()
 
 
+def latin_width(element: Element) -> int:
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in plain_letters(element))
+
+
 def repeats(letters: str, known: str) -> bool:
     """Whether they stand in `known`, or nearly so."""
     least = 100 if len(letters) < 20 else 92

@@ -1,13 +1,12 @@
 """Checks a page's first reading against its ink and its PDF words, and says what stays doubtful."""
 
 import statistics
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fastdeploy_vl.core.elements import FORMULA, MARGINS, PICTURE, TEXT, Element, area, common, grown
+from fastdeploy_vl.core.elements import FORMULA, MARGINS, PICTURE, Element, area, common, grown
 from fastdeploy_vl.documents import layout
-from fastdeploy_vl.documents.alignment import Alignment, plain_letters, repeats
+from fastdeploy_vl.documents.alignment import Alignment, latin_width, plain_letters, repeats
 from fastdeploy_vl.documents.draft import Draft
 from fastdeploy_vl.documents.ink import extent, long_lines
 from fastdeploy_vl.documents.mending import UNSURE, mend
@@ -22,10 +21,7 @@ def judge(draft: Draft) -> float:
     if draft.recipe.boxes_in_pixels and len(draft.first) == 1:
         draft.elements, scale = layout.fitted_to_ink(draft.elements, lines, draft.page.box)
         draft.checks += [Check("boxes scaled", None, "", str(scale))] * (scale != 1)
-    usual = _usual_density(draft)
-    draft.elements = [
-        replace(each, doubt=each.doubt or _thinness(draft, each, usual)) for each in draft.elements
-    ]
+    draft.elements = [replace(each, doubt=each.doubt or _thinness(draft, each)) for each in draft.elements]
     sound = [each for each in draft.elements if each.text and not each.doubt]
     covered = lines[layout.covered(lines, [each.box or draft.page.box for each in sound])]
     known = [each.confidence for each in sound if each.confidence is not None]
@@ -53,7 +49,7 @@ def _looks_like_a_transcription(alignment: Alignment) -> bool:
     return agreed > 5 + 4 * surplus
 
 
-def _thinness(draft: Draft, element: Element, usual: float) -> str:
+def _thinness(draft: Draft, element: Element) -> str:
     """On a scan. A PDF's words tell more exactly."""
     if not (box := element.box) or element.category in (PICTURE, FORMULA) or not draft.recipe.transcribes:
         return ""
@@ -63,24 +59,8 @@ def _thinness(draft: Draft, element: Element, usual: float) -> str:
     within = [
         each for each in draft.elements if each.box and area(common(each.box, box)) > area(each.box) / 2
     ]
-    least = max(0.4, 0.55 * usual * (element.category == TEXT)) * extent(lines) - 20
-    return "it has far less text than ink" if sum(map(_width, within)) < least else ""
-
-
-def _usual_density(draft: Draft) -> float:
-    """Letters for each line height of length, in the page's paragraphs. 0 if it has too few to tell."""
-    found = (
-        (each, long_lines(draft.lines_in(each.box), 3))
-        for each in draft.elements
-        if each.box and each.category == TEXT
-    )
-    densities = [_width(each) / extent(lines) for each, lines in found if len(lines) >= 3]
-    return statistics.median(densities) if len(densities) >= 3 else 0
-
-
-def _width(element: Element) -> int:
-    """In Latin letters."""
-    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in plain_letters(element))
+    least = draft.least_density(element) * extent(lines) - 20
+    return "it has far less text than ink" if sum(map(latin_width, within)) < least else ""
 
 
 def _unsureness(draft: Draft, element: Element) -> str:

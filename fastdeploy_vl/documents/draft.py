@@ -1,16 +1,18 @@
 """A page's reading while it is checked."""
 
+import statistics
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.core.elements import Box, Element, common, grown
+from fastdeploy_vl.core.elements import TEXT, Box, Element, common, grown
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.documents import layout
-from fastdeploy_vl.documents.alignment import Alignment, Token
+from fastdeploy_vl.documents.alignment import Alignment, Token, latin_width
 from fastdeploy_vl.documents.asking import Asker, Read
-from fastdeploy_vl.documents.ink import Ink
+from fastdeploy_vl.documents.ink import Ink, extent, long_lines
 from fastdeploy_vl.documents.page import Page, Word
 from fastdeploy_vl.documents.reading import Check
 from fastdeploy_vl.models.recipe import Question
@@ -30,6 +32,18 @@ class Draft:
         if self._aligned[0] != self.elements:
             self._aligned = self.elements[:], Alignment(self.elements, self.page.words)
         return self._aligned[1]
+
+    def least_density(self, element: Element) -> float:
+        """Of letters, in a length of line that equals its height. Prose must be near the page's own."""
+        return max(0.4, 0.55 * self._usual_density * (element.category == TEXT))
+
+    @cached_property
+    def _usual_density(self) -> float:
+        """0 if the page has too few paragraphs to tell."""
+        prose = [each for each in self.elements if each.category == TEXT]
+        found = ((each, long_lines(self.lines_in(each.box), 3)) for each in prose if each.box)
+        densities = [latin_width(each) / extent(lines) for each, lines in found if len(lines) >= 3]
+        return statistics.median(densities) if len(densities) >= 3 else 0
 
     def insert(self, new: Sequence[Element]) -> None:
         self.elements = layout.inserted(self.elements, new) if new else self.elements

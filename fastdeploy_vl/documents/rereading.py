@@ -18,7 +18,7 @@ from fastdeploy_vl.core.elements import (
     grown,
 )
 from fastdeploy_vl.documents import layout
-from fastdeploy_vl.documents.alignment import Alignment, plain_letters, repeats
+from fastdeploy_vl.documents.alignment import Alignment, latin_width, plain_letters, repeats
 from fastdeploy_vl.documents.asking import REPEATED, Read
 from fastdeploy_vl.documents.corrections import GRIDS, drawn_text
 from fastdeploy_vl.documents.draft import Draft
@@ -133,8 +133,9 @@ class Rereading:
             return True
         if looping or draft.aligned().trusts(alignment.words):
             return False
-        letters = len(plain_letters(element))
-        fits = 0.4 * extent(long_lines(lines, 3)) - 2 <= letters <= _MOST_LETTERS * extent(lines) + 10
+        long = long_lines(lines, 3)
+        least = (draft.least_density(element) if len(long) >= 3 else 0.4) * extent(long) - 2
+        fits = least <= latin_width(element) <= _MOST_LETTERS * extent(lines) + 10
         return fits and not (block.in_picture and (element.confidence or 1) < UNSURE)
 
     def _take_margin(self, block: Block) -> bool:

@@ -57,7 +57,7 @@ class PackingEncoder(ImageEncoder):
 
 
 def _pack_limit(device: str) -> int:
-    """In patches. The CPU's products mix rows, and an image's features must not depend on other images."""
+    """In patches. One image keeps a CPU busy, and in its cache."""
     return 0 if device == "cpu" else _PAGE_PATCHES
 
 

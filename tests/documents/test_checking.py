@@ -97,8 +97,8 @@ def test_a_second_reading_that_does_not_suit_its_ink_is_not_used(tmp_path, says)
 
 
 def test_a_paragraph_of_a_scan_that_lacks_most_of_its_lines_is_flagged(tmp_path):
-    sheet = Sheet([(prose(n, 6), 30 + 200 * (n // 3), 430 - 130 * (n % 3)) for n in range(6)])
-    sheet.says[2] = sheet.texts[2][:35]
+    sheet = Sheet([(prose(n, 6, 60), 20, 460 - 110 * n) for n in range(4)])
+    sheet.says[2] = sheet.texts[2][:110]
     assert "less text than ink" in sheet.read(scan_of(sheet.write(tmp_path / "a.pdf")))["problems"][0]
 
 

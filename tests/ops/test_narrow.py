@@ -138,3 +138,8 @@ def test_the_best_logits_hide_no_nan(in_weights):
     x, values = noise(1, 64), noise(64, 5000)
     (values if in_weights else x)[0, 50] = np.nan
     assert np.isnan(head.Sketch.of(packed(values)).best_logits(to_tensor(x)).numpy()).any()
+
+
+def test_heads_that_are_rounded_in_turns(check):
+    with native.narrowed():
+        assert check.varlen_attention([3, 330], 37, 128) < NARROW_TOLERANCE
