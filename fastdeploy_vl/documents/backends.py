@@ -57,7 +57,7 @@ class Embedded:
     def __init__(self, engine: "Engine", max_tokens: int | None) -> None:
         self._engine, self._max_tokens = engine, max_tokens
         self._limits = [engine.image_options.model_dump(mode="json"), engine.max_model_len]
-        self.identity: object = [engine.identity, *self._limits]
+        self.identity: object = [engine.identity, engine.dtype, *self._limits]
 
     def identity_v1(self) -> object:
         engine = self._engine  # the scores tell decoders apart

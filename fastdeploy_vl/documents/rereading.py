@@ -97,7 +97,9 @@ class Rereading:
         boxed = [replace(each, box=common(each.box or block.box, block.box)) for each in read.elements]
         inked = [each for each in boxed if each.box and area(each.box) and not draft.ink.is_bare(each.box)]
         inked = [_without_echo(each, _MOST_LETTERS * extent(block.lines)) for each in inked]
-        looping = _looping(inked)
+        looping = _looping(inked) or any(
+            _looping([each, *inked]) for each in draft.elements if each not in self._first
+        )
         for element in inked:
             box = element.box or block.box
             echoed = any(

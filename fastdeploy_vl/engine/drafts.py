@@ -8,6 +8,7 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
 _LONGEST_MATCH = 6  # tokens; a longer one says no more
 _PLACES_TRIED = 12
@@ -19,9 +20,14 @@ class Source:
     """Token ids, with the places that follow each pair."""
 
     def __init__(self, ids: Sequence[int]) -> None:
-        self.ids, self.places = ids, defaultdict[tuple[int, int], list[int]](list)
-        for place, pair in enumerate(itertools.pairwise(ids[:-1]), 2):
-            self.places[pair].append(place)
+        self.ids = ids
+
+    @cached_property
+    def places(self) -> dict[tuple[int, int], list[int]]:
+        places = defaultdict[tuple[int, int], list[int]](list)
+        for place, pair in enumerate(itertools.pairwise(self.ids[:-1]), 2):
+            places[pair].append(place)
+        return places
 
 
 class Guesser:

@@ -62,7 +62,7 @@ class Engine:
         network = EmbeddedModel(family, choose_placement(options.device, options.dtype, tensors), scheme)
         check_tensors(network, tensors)  # first, or a wrong size in config.json would read as short memory
         plan = plan_memory(network, options)
-        self.identity = model_identity(checkpoint, scheme)
+        self.identity, self.dtype = model_identity(checkpoint, scheme), options.dtype
         tower = {name: tensors[name] for name in expected_shapes(network.image_encoder)}
         self._encoder = encoder_identity(checkpoint, tower)
         load_weights(network, tensors)

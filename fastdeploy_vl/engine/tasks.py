@@ -21,6 +21,8 @@ from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.ops.sampling import ADJUSTMENT, RowSettings
 
+_MOST_PREDICTED, _MOST_SEARCHED = 100_000, 16_384  # characters of a prediction, and tokens of a prompt
+
 
 class ReplyPlan:
     """What a job's choices share. Making it compiles the schema, so do that on the caller's thread."""
@@ -54,8 +56,8 @@ class ReplyPlan:
         """What a greedy reply may repeat: its prediction, and the prompt's text."""
         if self.settings.temperature or self.grammar or self.penalized:
             return None
-        predicted = self.processor.tokenizer.encode((self.params.prediction or "")[: 8 * self.context])
-        ids, image = [*predicted, *prompt.token_ids], self.processor.placeholder_id
+        predicted = self.processor.tokenizer.encode((self.params.prediction or "")[:_MOST_PREDICTED])
+        ids, image = [*predicted, *prompt.token_ids[-_MOST_SEARCHED:]], self.processor.placeholder_id
         return Source([token for token in ids if token != image and token < self.vocab_size])
 
 
@@ -65,6 +67,7 @@ class Generation(Request[Piece]):
     def __init__(self, prompt: Prompt, job: Job[Piece], plan: ReplyPlan, choice: int) -> None:
         super().__init__(prompt, job)
         self._guesser = (source := plan.source(prompt) if choice == 0 else None) and Guesser(source)
+        self._followed = len(self.token_ids)  # by the guesser
         params, self._plan, self._choice = plan.params, plan, choice
         self._max_length = min(plan.context, len(prompt.token_ids) + (params.max_tokens or plan.context))
         self._grammar = plan.grammar and plan.grammar.copy()
@@ -81,11 +84,13 @@ class Generation(Request[Piece]):
         return not (self._grammar or self._plan.penalized) and len(self.token_ids) + 1 < self._max_length
 
     def guesses(self, most: int) -> list[tuple[int, float]]:
-        return (
-            self._guesser.guesses(min(most, self._max_length - len(self.token_ids) - 1))
-            if self._guesser
-            else []
-        )
+        if not self._guesser:
+            return []
+        length = len(self.token_ids)
+        for end in range(max(self._followed, length - 2 * most) + 1, length + 1):
+            self._guesser.advance(self.token_ids[max(end - 8, 0) : end])
+        self._followed = length
+        return self._guesser.guesses(min(most, self._max_length - length - 1))
 
     def draws(self, count: int) -> list[Draw]:
         params, settings, adjustments = self._plan.params, self._plan.settings, None
@@ -104,8 +109,6 @@ class Generation(Request[Piece]):
     def accept(self, sample: Sample) -> None:
         self.token_ids.append(token := sample.ids[0])
         self._counts[token] += 1
-        if self._guesser:
-            self._guesser.advance(self.token_ids)
         self._first_token = self._first_token or time.perf_counter() - self.queued_at
         if sample.logprobs:
             self._logprobs.append(dict(zip(sample.ids[1:], sample.logprobs[1:], strict=True)))

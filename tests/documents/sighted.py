@@ -92,6 +92,7 @@ class Sheet:
     def read(self, source, model="granite-docling", **options):
         """The page's JSON, with its Markdown's paragraphs."""
         with replaying(self.answer) as server:
+            server.listing = {"identity": "ours"}
             [document] = parse(
                 model, source, source.parent / "out", server=server.url, **NAMES[model] | options
             )

@@ -90,7 +90,7 @@ def test_a_second_reading_that_does_not_suit_its_ink_is_not_used(tmp_path, says)
     )
     page = sheet.read(scan_of(source := sheet.write(tmp_path / "a.pdf")))
     assert page["paragraphs"] == [sheet.texts[0], *sheet.texts[2:]]
-    assert "could not be read" in page["problems"][0]
+    assert "could not be read" in page["problems"][-1]
     sheet.images = []
     page = sheet.read(source)
     assert (page["paragraphs"], page["problems"], kinds(page)[-1]) == (sheet.texts, [], "text layer")
@@ -99,7 +99,7 @@ def test_a_second_reading_that_does_not_suit_its_ink_is_not_used(tmp_path, says)
 def test_a_paragraph_of_a_scan_that_lacks_most_of_its_lines_is_flagged(tmp_path):
     sheet = Sheet([(prose(n, 6, 60), 20, 460 - 110 * n) for n in range(4)])
     sheet.says[2] = sheet.texts[2][:110]
-    assert "less text than ink" in sheet.read(scan_of(sheet.write(tmp_path / "a.pdf")))["problems"][0]
+    assert "could not be read" in sheet.read(scan_of(sheet.write(tmp_path / "a.pdf")))["problems"][-1]
 
 
 def test_nothing_is_taken_from_a_second_reading_that_loops(tmp_path):
@@ -189,6 +189,14 @@ def test_hidden_text_reaches_no_file_and_no_server(tmp_path, content):
 def test_the_same_text_is_found_where_it_shows(tmp_path):
     page = (sheet := Sheet.in_columns()).read(sheet.write(tmp_path / "a.pdf", SECRET))
     assert "Agent Marlowe owes 7731 crowns" in page["paragraphs"]
+
+
+def test_only_our_own_server_gets_the_words_as_a_prediction(tmp_path):
+    (sheet := Sheet.in_columns()).read(source := sheet.write(tmp_path / "a.pdf"))
+    assert sheet.requests[0].body["prediction"] == {"type": "content", "content": " ".join(sheet.texts)}
+    with replaying(sheet.answer) as server:
+        parse("granite-docling", source, tmp_path / "other", server=server.url)
+    assert "prediction" not in server.requests[0].body
 
 
 def test_a_missed_footer_stays_out_of_the_markdown_and_costs_no_request(tmp_path):

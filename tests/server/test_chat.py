@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from fastdeploy_vl import SamplingParams
+from fastdeploy_vl.engine.tasks import ReplyPlan
 from tests.server.serving import NAME, body, data_url, png, refusal, user
 
 HELLO = user("Hello")
@@ -172,3 +173,17 @@ def test_a_request_is_greedy_unless_it_asks_for_sampling(ocr):
 def test_the_models_route_shows_the_identity(ocr, served):
     shown = [server.http.get("/v1/models").json()["data"][0]["identity"] for server in (ocr, served)]
     assert ocr.model.engine.identity == shown[0] != shown[1]
+
+
+@pytest.mark.parametrize(
+    "content", ["Low tide", [{"type": "text", "text": "Low"}, {"type": "text", "text": " tide"}]]
+)
+def test_a_prediction_reaches_the_engine_and_changes_no_reply(ocr, monkeypatch, content):
+    expected, source, seen = text_of(ocr.create()), ReplyPlan.source, []
+    monkeypatch.setattr(
+        ReplyPlan, "source", lambda plan, prompt: seen.append(plan.params) or source(plan, prompt)
+    )
+    assert text_of(ocr.create(prediction={"type": "content", "content": content})) == expected
+    assert [params.prediction for params in seen] == ["Low tide"]
+    with pytest.raises(openai.BadRequestError, match="prediction"):
+        ocr.create(prediction={"type": "content", "content": 7})
