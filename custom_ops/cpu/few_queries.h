@@ -95,9 +95,10 @@ __attribute__((noinline)) void attend_few(Query* queries, const KeyBlock<T>& blo
   constexpr int kVecs = Count == 1 ? 2 * kFewVecs : kFewVecs;
   for (int first = 0; first < dim; first += kVecs * kLanes) {
     const auto add = [&](auto vecs) FDVL_INLINE_LAMBDA {
+      constexpr size_t kWidth = vecs * kLanes;
       Tile<Count, vecs> tile = {};
       for (int64_t key = 0, offset = first; key < count; ++key, offset += dim) {
-        FDVL_UNROLL for (size_t i = 0; i < vecs * kLanes; i += kCacheLine / sizeof(T)) {
+        FDVL_UNROLL for (size_t i = 0; i < kWidth; i += kCacheLine / sizeof(T)) {
           __builtin_prefetch(next_keys + offset + i);
         }
         tile.add_outer_product([&](int q) FDVL_INLINE_LAMBDA { return weights[q][key]; },

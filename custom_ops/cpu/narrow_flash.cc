@@ -113,7 +113,7 @@ void NarrowFlash::weigh(const float* factors, int strip, int count, const float*
       FDVL_EACH(i, kKeys) x[i] = load(scores + (key + i) * kPanel + lane) - base;
       rough_exp2(x);
       FDVL_EACH(i, kKeys) total = fma(x[i], splat(factors[key + i]), total);
-      FDVL_EACH(i, divide_up(kKeys, 2)) {
+      FDVL_EACH(i, (kKeys + 1) / 2) {
         const Bits high = 2 * i + 1 < kKeys ? Bits(x[(2 * i + 1) % kKeys] + kRounder) : Bits{};
         store(weights + (key / 2 + i) * kPanel + lane, paired(Bits(x[2 * i] + kRounder), high));
       }
