@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     from fastdeploy_vl.documents.document import ParsedDocument
     from fastdeploy_vl.documents.parse import parse
     from fastdeploy_vl.inputs.embedding import ImageEmbedding
-    from fastdeploy_vl.models.deepseek_vl.chat_processor import VLChatProcessor, load_pil_images
+    from fastdeploy_vl.models.authors import load_pil_images
+    from fastdeploy_vl.models.deepseek_vl.chat_processor import VLChatProcessor
+    from fastdeploy_vl.models.deepseek_vl2.chat_processor import DeepseekVLV2Processor
+    from fastdeploy_vl.models.standalone import load_layers
     from fastdeploy_vl.predictor import Predictor
 
 __all__ = [
     "CheckpointError",
+    "DeepseekVLV2Processor",
     "FastDeployVLError",
     "Grounding",
     "ImageEmbedding",
@@ -35,11 +39,13 @@ __all__ = [
     "encoder_inputs",
     "export_encoder",
     "find_boxes",
+    "load_layers",
     "load_pil_images",
     "parse",
 ]
 
 _LATE = {
+    "DeepseekVLV2Processor": "models.deepseek_vl2.chat_processor",
     "ImageEmbedding": "inputs.embedding",
     "ParsedDocument": "documents.document",
     "Predictor": "predictor",
@@ -47,7 +53,8 @@ _LATE = {
     "convert": "conversion.convert",
     "encoder_inputs": "conversion.export",
     "export_encoder": "conversion.export",
-    "load_pil_images": "models.deepseek_vl.chat_processor",
+    "load_layers": "models.standalone",
+    "load_pil_images": "models.authors",
     "parse": "documents.parse",
 }
 

@@ -2,8 +2,8 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.core.params import SamplingParams
@@ -11,10 +11,11 @@ from fastdeploy_vl.core.reply import Piece, Reply
 from fastdeploy_vl.core.validation import brief, listed
 from fastdeploy_vl.engine.engine import Engine, EngineOptions, Job
 from fastdeploy_vl.inputs.builder import Overrides
-from fastdeploy_vl.inputs.embedding import ImageEmbedding
+from fastdeploy_vl.inputs.embedding import ImageEmbedding, are_features
 from fastdeploy_vl.inputs.images import ImageSource
-from fastdeploy_vl.inputs.messages import Messages
+from fastdeploy_vl.inputs.messages import Messages, with_images
 from fastdeploy_vl.inputs.prompt import Prompt
+from fastdeploy_vl.inputs.public_tokenizer import PublicTokenizer
 
 _Self = TypeVar("_Self", bound="Predictor")
 
@@ -29,6 +30,8 @@ class Predictor:
         self,
         model: str | os.PathLike[str],
         *,
+        revision: str | None = None,
+        lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
         device: str = "auto",
         dtype: str = "auto",
         quantization: str | None = None,
@@ -37,6 +40,7 @@ class Predictor:
         max_num_batched_tokens: int = EngineOptions.max_num_batched_tokens,
         enable_prefix_caching: bool = True,
         kv_cache_bytes: int | None = None,
+        gpu_memory_utilization: float = EngineOptions.gpu_memory_utilization,
         mm_processor_kwargs: Overrides = None,
         num_threads: int | None = None,
     ) -> None:
@@ -44,6 +48,7 @@ class Predictor:
         self.engine = Engine(
             model, EngineOptions(**{name: given[name] for name in EngineOptions.__annotations__})
         )
+        self.tokenizer = PublicTokenizer(self.engine.processor)
 
     @property
     def max_model_len(self) -> int:
@@ -55,19 +60,24 @@ class Predictor:
         messages: Messages,
         params: SamplingParams | None = None,
         *,
+        images: Sequence[ImageSource | ImageEmbedding] | None = None,
         mm_processor_kwargs: Overrides = None,
+        lora: str | None = None,
     ) -> Reply:
-        return self._start(self.engine.prepare(messages, mm_processor_kwargs), params).wait()
+        """`images` fill the messages' empty parts `{"type": "image"}`, in order."""
+        return self._start(self._prepare(messages, images, mm_processor_kwargs, lora), params).wait()
 
     def stream(
         self,
         messages: Messages,
         params: SamplingParams | None = None,
         *,
+        images: Sequence[ImageSource | ImageEmbedding] | None = None,
         mm_processor_kwargs: Overrides = None,
+        lora: str | None = None,
     ) -> "Stream":
         """One piece per token. Closing or dropping the iterator cancels the request."""
-        return self._start(self.engine.prepare(messages, mm_processor_kwargs), params)
+        return self._start(self._prepare(messages, images, mm_processor_kwargs, lora), params)
 
     def chat_batch(
         self,
@@ -75,21 +85,18 @@ class Predictor:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         mm_processor_kwargs: Overrides = None,
+        lora: str | Sequence[str | None] | None = None,
     ) -> list[Reply]:
-        """Replies in order. All conversations are checked before any runs. `params` may be one each."""
+        """Replies in order. All are checked before any runs. `params` and `lora` may be one each."""
         if not isinstance(conversations, list | tuple):
             raise InputError(f"conversations must be a list of lists of messages, not {brief(conversations)}")
-        each = list(
-            map(_checked, params if isinstance(params, list | tuple) else [params] * len(conversations))
-        )
-        if len(each) != len(conversations):
-            raise InputError(f"there are {len(conversations)} conversations but {len(each)} params")
-
+        each = list(map(_checked, _one_each("params", params, len(conversations))))
+        adapters = _one_each("adapters in lora", lora, len(conversations))
         sound: set[bytes] = set()
 
         def prepare(index: int) -> Prompt:
             try:
-                prompt = self.engine.prepare(conversations[index], mm_processor_kwargs)
+                prompt = self.engine.prepare(conversations[index], mm_processor_kwargs, adapters[index])
                 self.engine.check_images(prompt, sound)
             except InputError as error:
                 raise InputError(f"conversations[{index}]: {error}") from None
@@ -116,26 +123,42 @@ class Predictor:
     def generate(
         self,
         prompt: str | Sequence[int],
-        images: Sequence[ImageSource | ImageEmbedding] | None = None,
+        images: Sequence[Any] | None = None,
         params: SamplingParams | None = None,
         *,
         mm_processor_kwargs: Overrides = None,
+        lora: str | None = None,
     ) -> Reply:
-        """Continues text already in the model's format, or token ids, with a placeholder per image."""
+        """Continues text already in the model's format, or token ids, with a placeholder per image.
+
+        An image may also be an embedding, or bare features. One array may hold those of all images.
+        """
+        if are_features(images) and getattr(images, "ndim", 0) == 3:
+            images = list(images)  # type: ignore[arg-type]
         images = () if images is None else listed("images", images)
-        return self._start(self.engine.prepare_formatted(prompt, images, mm_processor_kwargs), params).wait()
+        return self._start(
+            self.engine.prepare_formatted(prompt, images, mm_processor_kwargs, lora), params
+        ).wait()
 
     def score(
-        self, messages: Messages, token_ids: Sequence[int], *, mm_processor_kwargs: Overrides = None
+        self,
+        messages: Messages,
+        token_ids: Sequence[int],
+        *,
+        images: Sequence[ImageSource | ImageEmbedding] | None = None,
+        mm_processor_kwargs: Overrides = None,
+        lora: str | None = None,
     ) -> list[float]:
         """The log-probability of each of `token_ids`, taken as the reply to `messages`."""
-        return self.engine.score(self.engine.prepare(messages, mm_processor_kwargs), token_ids)
+        return self.engine.score(self._prepare(messages, images, mm_processor_kwargs, lora), token_ids)
 
     def encode_images(
-        self, images: Sequence[ImageSource], *, mm_processor_kwargs: Overrides = None
+        self, images: Sequence[ImageSource], *, mm_processor_kwargs: Overrides = None, lora: str | None = None
     ) -> list[ImageEmbedding]:
         """One embedding per image. A later request that passes it instead gets the same answer."""
-        return self.engine.encode(listed("images", images), mm_processor_kwargs)
+        return self.engine.encode(
+            listed("images", images), self.engine.prompts(mm_processor_kwargs, lora=lora)
+        )
 
     def close(self) -> None:
         """Frees the model. Requests that are still open fail."""
@@ -147,8 +170,12 @@ class Predictor:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
+    def _prepare(self, messages: Messages, images: object, overrides: Overrides, lora: str | None) -> Prompt:
+        filled = messages if images is None else with_images(messages, listed("images", images))
+        return self.engine.prepare(filled, overrides, lora)
+
     def _start(self, prompt: Prompt, params: SamplingParams | None) -> "Stream":
-        return Stream(self.engine.submit(prompt, _checked(params)), self.engine)
+        return Stream(self.engine.submit([prompt], _checked(params)), self.engine)
 
 
 class Stream(Iterator[Piece]):
@@ -185,6 +212,13 @@ class Stream(Iterator[Piece]):
         self._engine = None
 
     __del__ = close
+
+
+def _one_each(name: str, value: object, conversations: int) -> Sequence[Any]:
+    values = value if isinstance(value, list | tuple) else [value] * conversations
+    if len(values) != conversations:
+        raise InputError(f"there are {conversations} conversations but {len(values)} {name}")
+    return values
 
 
 def _checked(params: object) -> SamplingParams:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from paddle import inference
 
-from fastdeploy_vl import InputError, Predictor, SamplingParams, encoder_inputs, parse
+from fastdeploy_vl import ImageEmbedding, InputError, Predictor, SamplingParams, encoder_inputs, parse
 from fastdeploy_vl.checkpoint import checksums
 from fastdeploy_vl.documents.backends import Server
 from fastdeploy_vl.engine.engine import Engine
@@ -104,3 +104,15 @@ def test_a_servers_parse_results_resume(sample, tmp_path, monkeypatch):
         *parse("dots.ocr", "scan.tiff", "out", server="http://127.0.0.1:8000", prompt="Go."), sample
     )
     assert Path("out/scan_files/page-2-1.png").exists()
+
+
+@pytest.mark.parametrize("count", [1, 3], ids=["by itself", "among many"])
+def test_a_saved_embedding(plain, count):
+    embedding, params = (
+        ImageEmbedding.load(FORMATS / "embedding-v1.safetensors"),
+        SamplingParams(max_tokens=4, logprobs=0),
+    )
+    found, expected = (
+        plain.chat(ask("?", *[one] * count), params) for one in (embedding, IMAGES / "landscape.png")
+    )
+    assert found.token_logprobs == pytest.approx(expected.token_logprobs, abs=5e-4)

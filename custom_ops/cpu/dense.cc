@@ -19,24 +19,43 @@ FdvlStatus fdvl_cpu_embed(const FdvlEmbed* args, const FdvlContext* context) {
   return FDVL_OK;
 }
 
+namespace {
+
+struct LinearBuffers {
+  LinearBuffers(Workspace& workspace, const FdvlLinear& args, int threads)
+      : gemm(workspace, args.weight.groups, threads),
+        group_floats(size_t(args.rows) * args.low_rank.parts * args.low_rank.rank),
+        shrunk(workspace.take<float>(args.weight.groups * group_floats)) {}
+
+  GemmBuffers gemm;
+  size_t group_floats;
+  float* shrunk;
+};
+
+}  // namespace
+
 size_t fdvl_cpu_linear_workspace(const FdvlLinear* args, int32_t threads) {
-  return workspace_bytes<GemmBuffers>(args->weight.groups, threads);
+  return workspace_bytes<LinearBuffers>(*args, threads);
 }
 
 FdvlStatus fdvl_cpu_linear(const FdvlLinear* args, const FdvlContext* context) {
   const FdvlMatrix& weight = args->weight;
   if (args->dtype != FDVL_FLOAT32 || weight.layout == FDVL_IN_OUT) return FDVL_UNSUPPORTED;
   Workspace workspace(context->workspace);
-  const GemmBuffers buffers(workspace, weight.groups, context->threads);
+  const LinearBuffers buffers(workspace, *args, context->threads);
   const auto* residual = static_cast<const float*>(args->residual);
   for (int g = 0; g < weight.groups; ++g) {
-    buffers.groups[g] = {static_cast<const float*>(args->x) + g * weight.in, nullptr,
-                         residual ? residual + g * weight.out : nullptr,
-                         static_cast<float*>(args->out) + g * weight.out, args->rows};
+    buffers.gemm.groups[g] = {static_cast<const float*>(args->x) + g * weight.in,
+                              nullptr,
+                              residual ? residual + g * weight.out : nullptr,
+                              static_cast<float*>(args->out) + g * weight.out,
+                              args->rows,
+                              nullptr,
+                              buffers.shrunk + g * buffers.group_floats};
   }
-  gemm({weight, buffers.groups, weight.groups * weight.in, weight.groups * weight.out, args->bias,
-        args->activation, context->narrow != 0},
-       buffers, context->threads);
+  gemm({weight, buffers.gemm.groups, weight.groups * weight.in, weight.groups * weight.out, args->bias,
+        args->activation, context->narrow != 0, &args->low_rank},
+       buffers.gemm, context->threads);
   return FDVL_OK;
 }
 

@@ -76,6 +76,8 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   int all_row_parts = 0;
   for (int g = 0; g < weight.groups; ++g) all_row_parts += row_parts(problem.groups[g].rows);
   if (all_row_parts == 0) return;
+  const bool adapted = problem.low_rank && problem.low_rank->adapters;
+  if (adapted) shrink_rows(problem, buffers, threads);
 
   // Columns are cut as the scratch demands, and further until all threads get equal shares.
   const bool worth_sharing = int64_t{weight.in} * weight.out * all_row_parts >= 16384;
@@ -117,6 +119,7 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
                       share(panels, across, index % across + 1) - panel,
                       buffers.scratch + size_t{kScratch} * thread};
     multiply(block);
+    if (adapted) add_updates(block);
     write_out(block);
   });
 }

@@ -13,6 +13,9 @@ struct GemmGroup {
   const float* residual;  // like out, or null
   float* out;
   int rows;
+  const int32_t* tokens =
+      nullptr;              // the rows' places among the low-rank `adapters`, or null for the first ones
+  float* shrunk = nullptr;  // room for the rows times `down`: [rows, parts, rank]
 };
 
 struct Gemm {
@@ -22,6 +25,7 @@ struct Gemm {
   const float* bias;
   FdvlActivation activation;
   bool narrow;  // as in FdvlContext
+  const FdvlLowRank* low_rank = nullptr;
 };
 
 struct GemmBuffers {

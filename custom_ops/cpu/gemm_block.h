@@ -86,4 +86,8 @@ void multiply_compact(const Block& block);
 void multiply_quantized(const Block& block);
 void multiply_narrow(const Block& block);
 
+// For a problem with adapters. The first fills each group's `shrunk`, and the second adds to `block.sums`.
+void shrink_rows(const Gemm& problem, const GemmBuffers& buffers, int threads);
+void add_updates(const Block& block);
+
 }  // namespace fdvl

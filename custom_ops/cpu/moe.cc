@@ -63,20 +63,23 @@ void route_token(const FdvlMoeRoute& args, int64_t token, float* scores) {
 struct ExpertBuffers {
   ExpertBuffers(Workspace& workspace, const FdvlMoeExperts& args, int threads)
       : picks(size_t(args.tokens) * args.top_k),
+        shrunk_width(std::max(2 * args.gate_up_low_rank.rank, args.down_low_rank.rank)),
         gemm(workspace, args.down.groups, threads),
         ends(workspace.take<int32_t>(args.down.groups)),
         sorted_tokens(workspace.take<int32_t>(picks)),
         places(workspace.take<int32_t>(picks)),
         sorted_inner(workspace.take<float>(picks * args.down.in)),
-        sorted_out(workspace.take<float>(picks * args.down.out)) {}
+        sorted_out(workspace.take<float>(picks * args.down.out)),
+        sorted_shrunk(workspace.take<float>(picks * shrunk_width)) {}
 
-  size_t picks;
+  size_t picks, shrunk_width;
   GemmBuffers gemm;
   int32_t* ends;  // where each expert's picks end
   int32_t* sorted_tokens;
   int32_t* places;  // where each pick went
   float* sorted_inner;
   float* sorted_out;
+  float* sorted_shrunk;
 };
 
 void sort_by_expert(const FdvlMoeExperts& args, const ExpertBuffers& buffers) {
@@ -121,14 +124,22 @@ FdvlStatus fdvl_cpu_moe_experts(const FdvlMoeExperts* args, const FdvlContext* c
 
   GemmGroup* groups = buffers.gemm.groups;
   for (int e = 0, start = 0; e < experts; start = buffers.ends[e++]) {
-    groups[e] = {static_cast<const float*>(args->x), buffers.sorted_tokens + start, nullptr,
-                 buffers.sorted_inner + start * inner, buffers.ends[e] - start};
+    groups[e] = {static_cast<const float*>(args->x),
+                 buffers.sorted_tokens + start,
+                 nullptr,
+                 buffers.sorted_inner + start * inner,
+                 buffers.ends[e] - start,
+                 buffers.sorted_tokens + start,
+                 buffers.sorted_shrunk + start * buffers.shrunk_width};
   }
-  gemm({args->gate_up, groups, hidden, inner, nullptr, FDVL_SILU, narrow}, buffers.gemm, threads);
+  gemm({args->gate_up, groups, hidden, inner, nullptr, FDVL_SILU, narrow, &args->gate_up_low_rank},
+       buffers.gemm, threads);
   for (int e = 0, start = 0; e < experts; start = buffers.ends[e++]) {
-    groups[e] = {groups[e].out, nullptr, nullptr, buffers.sorted_out + start * hidden, groups[e].rows};
+    groups[e].x = std::exchange(groups[e].out, buffers.sorted_out + start * hidden);
+    groups[e].x_rows = nullptr;
   }
-  gemm({args->down, groups, inner, hidden, nullptr, FDVL_IDENTITY, narrow}, buffers.gemm, threads);
+  gemm({args->down, groups, inner, hidden, nullptr, FDVL_IDENTITY, narrow, &args->down_low_rank},
+       buffers.gemm, threads);
 
   const auto* shared = static_cast<const float*>(args->shared);
   parallel_rows(threads, args->tokens, args->down.out * top_k, [&](int64_t token, int) {

@@ -31,6 +31,18 @@ struct Gemm {
   // [splits, picks, halves, weights.out in whole chunks].
   int splits = 1;
   float* partial = nullptr;
+  FdvlLowRank low_rank = {};
+  int picks_per_token = 1;
+  float* shrunk = nullptr;  // [picks, parts, rank]
+
+  FDVL_DEVICE int adapter_of(int pick) const {
+    return low_rank.adapters[low_rank.one_adapter ? 0 : pick / picks_per_token];
+  }
+
+  // The pick's place along the factors' first two axes.
+  FDVL_DEVICE int64_t factors_of(int pick) const {
+    return int64_t{adapter_of(pick)} * weights.groups + (ids ? ids[pick] : pick % weights.groups);
+  }
 
   FDVL_DEVICE float* partial_sums(int split, int pick, int half) const {
     const int64_t row = ((int64_t{split} * picks + pick) << weights.gated) + half;
@@ -97,10 +109,30 @@ FDVL_DEVICE void activate(FdvlActivation activation, ChunkSums& values) {
   }
 }
 
+// Adds the update of the pick's adapter to a chunk, which starts at `column` of the matrix as it is stored.
+template <class T>
+FDVL_DEVICE void add_update(const Gemm& gemm, int pick, int column, ChunkSums& sums) {
+  const FdvlLowRank& factors = gemm.low_rank;
+  const int64_t pitch = round_up(gemm.weights.out << gemm.weights.gated, FDVL_RANK_STEP);
+  const int part = (column >= factors.second_part) + (column >= factors.third_part);
+  const float* shrunk = gemm.shrunk + (int64_t{pick} * factors.parts + part) * factors.rank;
+  const T* up = static_cast<const T*>(factors.up) + gemm.factors_of(pick) * factors.rank * pitch + column;
+  const int rank = factors.ranks[gemm.adapter_of(pick)];
+  FDVL_UNROLL_8 for (int k = 0; k < rank; ++k) {
+    ChunkSums weights;
+    widen<T>(load_chunk(up + k * pitch), weights);
+    FDVL_UNROLL for (int i = 0; i < kChunk; ++i) sums[i] += shrunk[k] * weights[i];
+  }
+}
+
 // Writes a chunk of the result from its complete sums. `partners` count only if gated.
 template <class T>
 FDVL_DEVICE void finish_chunk(const Gemm& gemm, int pick, int column, ChunkSums& sums, ChunkSums& partners) {
   const int width = gemm.weights.out;
+  if (gemm.low_rank.adapters && gemm.adapter_of(pick) >= 0) {
+    add_update<T>(gemm, pick, column, sums);
+    if (gemm.weights.gated) add_update<T>(gemm, pick, width + column, partners);
+  }
   if (gemm.bias) {
     FDVL_UNROLL for (int i = 0; i < kChunk; ++i) {
       const float* bias = gemm.bias + min(column + i, width - 1);
@@ -139,6 +171,12 @@ inline bool quantized(const FdvlMatrix& matrix) {
 inline bool takes(const FdvlMatrix& matrix, FdvlDType activations) {
   return matrix.layout == FDVL_IN_OUT && (matrix.dtype == activations || quantized(matrix)) &&
          matrix.in % kChunk == 0 && aligned(matrix.data);
+}
+
+inline bool takes(const FdvlLowRank& factors, FdvlDType activations) {
+  return !factors.adapters || (factors.dtype == activations && aligned(factors.down, factors.up) &&
+                               (factors.parts < 2 || factors.second_part % kChunk == 0) &&
+                               (factors.parts < 3 || factors.third_part % kChunk == 0));
 }
 
 constexpr int kFewRows = 16, kSomeRows = 64, kManyRows = 128;  // what a tile may have

@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "grouped_gemm.cuh"
+#include "low_rank.cuh"
 
 namespace fdvl::cuda {
 namespace {
@@ -43,6 +44,8 @@ struct Plan {
     gemm.bias = args.bias;
     gemm.residual = args.residual;
     gemm.float_out = args.float_out;
+    gemm.low_rank = args.low_rank, gemm.picks_per_token = weight.groups;
+    gemm.shrunk = workspace.take<float>(size_t{1} * picks * args.low_rank.parts * args.low_rank.rank);
 
     // If the tiles alone cannot fill the GPU, the depth is split as far as one wave of blocks allows.
     const int wave = kMultiprocessors * (tile_rows > kFewRows ? 2 : quantized(weight) ? 4 : 3);
@@ -88,7 +91,9 @@ FdvlStatus launch_shape(const Gemm& gemm, void* stream) {
 FdvlStatus launch_gemm(const Gemm& gemm, void* stream) {
   return with_type(gemm.dtype, [&](auto type) {
     using T = decltype(type);
-    const FdvlStatus status = with_shape(gemm, [&](auto shape, auto packed) {
+    FdvlStatus status = launch_shrink<T>(gemm, stream);  // its grid is empty without adapters
+    if (status != FDVL_OK) return status;
+    status = with_shape(gemm, [&](auto shape, auto packed) {
       return launch_shape<T, decltype(shape), decltype(packed)::value>(gemm, stream);
     });
     if (status != FDVL_OK || gemm.splits == 1) return status;
@@ -108,8 +113,8 @@ size_t fdvl_cuda_linear_workspace(const FdvlLinear* args, int32_t) {
 FdvlStatus fdvl_cuda_linear(const FdvlLinear* args, const FdvlContext* context) {
   fdvl::Workspace workspace(context->workspace);
   const Plan plan(workspace, *args);
-  if (!takes(args->weight, args->dtype) || !aligned(args->x, args->residual, args->out) ||
-      plan.gemm.row_tiles > 65535) {
+  if (!takes(args->weight, args->dtype) || !takes(args->low_rank, args->dtype) ||
+      !aligned(args->x, args->residual, args->out) || plan.gemm.row_tiles > 65535) {
     return FDVL_UNSUPPORTED;
   }
   return launch_gemm(plan.gemm, context->stream);

@@ -21,7 +21,9 @@ struct Plan {
         sorted(workspace.take<int32_t>(picks)),
         tiles(workspace.take<RowTile>(row_tiles)),
         inner(workspace.take<uint16_t>(size_t{1} * picks * args.down.in)),
-        results(workspace.take<uint16_t>(size_t{1} * picks * args.down.out)) {}
+        results(workspace.take<uint16_t>(size_t{1} * picks * args.down.out)),
+        shrunk(workspace.take<float>(size_t{1} * picks *
+                                     std::max(2 * args.gate_up_low_rank.rank, args.down_low_rank.rank))) {}
 
   FdvlMoeExperts args;
   int picks, experts;
@@ -30,6 +32,7 @@ struct Plan {
   int32_t* sorted;
   RowTile* tiles;
   uint16_t *inner, *results;  // by pick
+  float* shrunk;
 };
 
 // One block. The order within an expert varies from run to run, which no result depends on.
@@ -74,7 +77,9 @@ __global__ void __launch_bounds__(kCombineThreads) combine(Plan plan) {
   store_chunk(static_cast<T*>(args.out) + token * hidden + column, narrow<T>(sums));
 }
 
-FdvlStatus multiply(const Plan& plan, Gemm gemm, int picks_per_row, void* stream) {
+FdvlStatus multiply(const Plan& plan, Gemm gemm, const FdvlLowRank& low_rank, int picks_per_row,
+                    void* stream) {
+  gemm.low_rank = low_rank, gemm.picks_per_token = plan.args.top_k, gemm.shrunk = plan.shrunk;
   gemm.picks_per_row = picks_per_row;
   gemm.ids = plan.args.ids;
   gemm.sorted = plan.sorting ? plan.sorted : nullptr;
@@ -92,8 +97,8 @@ FdvlStatus run(const Plan& plan, void* stream) {
                 FDVL_SILU, plan.picks,   plan.tile_rows, plan.row_tiles};
   Gemm down = up;
   down.x = plan.inner, down.weights = args.down, down.out = plan.results, down.activation = FDVL_IDENTITY;
-  status = multiply(plan, up, args.top_k, stream);
-  if (status == FDVL_OK) status = multiply(plan, down, 1, stream);
+  status = multiply(plan, up, args.gate_up_low_rank, args.top_k, stream);
+  if (status == FDVL_OK) status = multiply(plan, down, args.down_low_rank, 1, stream);
   if (status != FDVL_OK) return status;
   const dim3 grid(args.tokens, divide_up(args.down.out, kCombineThreads * kChunk));
   return launch(combine<T>, grid, kCombineThreads, 0, stream, plan);
@@ -112,6 +117,7 @@ FdvlStatus fdvl_cuda_moe_experts(const FdvlMoeExperts* args, const FdvlContext* 
   fdvl::Workspace workspace(context->workspace);
   const Plan plan(workspace, *args);
   if (!takes(args->gate_up, args->dtype) || !takes(args->down, args->dtype) || plan.experts > kMaxExperts ||
+      !takes(args->gate_up_low_rank, args->dtype) || !takes(args->down_low_rank, args->dtype) ||
       !aligned(args->x, args->shared, args->out) || plan.row_tiles > 65535) {
     return FDVL_UNSUPPORTED;
   }

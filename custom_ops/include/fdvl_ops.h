@@ -16,6 +16,7 @@ extern "C" {
 
 enum { FDVL_BLOCK_SIZE = 64 };  // tokens in a block of the cache
 enum { FDVL_GROUP_SIZE = 32 };  // inputs in a group of a quantized matrix
+enum { FDVL_RANK_STEP = 16 };   // ranks in a strip of an adapter's factor
 enum { FDVL_STEP_DEPTH = 4 };   // inputs in a step of a compact panel
 
 typedef enum {
@@ -67,6 +68,19 @@ typedef struct {
   int32_t gated;  // the product is activation(x @ gate) * (x @ up)
 } FdvlMatrix;
 
+// Adapters' updates of a matrix: a row's product gains x @ down @ up, with the factors of the row's adapter.
+// The matrix's columns, a gate's first, are up to three fused layers. Each such part has its own `down`.
+typedef struct {
+  const int32_t* adapters;  // [rows], with -1 for none; null if the matrix has no updates
+  const int32_t* ranks;     // [adapters]: the rest of `rank` is zeros
+  const void* down;         // [adapters, groups, parts, rank / FDVL_RANK_STEP, in, FDVL_RANK_STEP]
+  const void* up;           // [adapters, groups, rank, columns rounded up to FDVL_RANK_STEP]
+  FdvlDType dtype;
+  int32_t one_adapter;  // `adapters` has a single entry, for all rows
+  int32_t parts, rank;
+  int32_t second_part, third_part;  // their first columns, or the number of columns
+} FdvlLowRank;
+
 // The sequences of one step, as FastDeploy's ForwardMeta has them. Slot s owns the packed tokens
 // from cu_seqlens_q[s] on, and is idle if it has none. Tokens of no slot are padding: they never
 // reach the cache, and their outputs are zero.
@@ -101,6 +115,7 @@ typedef struct {
   FdvlActivation activation;
   int32_t rows;
   int32_t float_out;  // `out` is float32, whatever `dtype` is
+  FdvlLowRank low_rank;
 } FdvlLinear;
 
 // out = the matrix's columns `ids`: the embeddings of a model that ties them to its head.
@@ -248,6 +263,7 @@ typedef struct {
   void* out;           // like x
   FdvlDType dtype;
   int32_t tokens, top_k;
+  FdvlLowRank gate_up_low_rank, down_low_rank;  // their rows are the tokens
 } FdvlMoeExperts;
 
 // How one row of logits becomes a token. Filters apply in the order top_k, top_p, min_p, and keep ties.

@@ -39,9 +39,37 @@ Tensors embed(const Tensor& table, const Tensor& ids) {
   return call.launch(args, FDVL_KERNEL(embed));
 }
 
-Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-               const OptionalTensor& residual, int in, int out, bool gated, int layout, int bits,
-               int activation, bool float_out) {
+// `given` holds FdvlLowRank's four arrays in its order, or nothing.
+FdvlLowRank describe_low_rank(Call& call, const Tensors& given, const FdvlMatrix& matrix, int32_t rows,
+                              int second, int third) {
+  if (given.empty()) return {};
+  PD_CHECK(given.size() == 4, "low-rank updates are four tensors");
+  const int32_t columns = matrix.out << matrix.gated, parts = 1 + (second < columns) + (third < columns);
+  const int32_t count = extent(given[1], 1, 0, "ranks"), rank = extent(given[3], 4, 2, "up");
+  PD_CHECK(0 < second && second <= third && third <= columns && (!matrix.gated || parts == 2) &&
+               (!matrix.gated || second == matrix.out),
+           "the parts do not fit the matrix");
+  PD_CHECK(rank > 0 && rank % FDVL_RANK_STEP == 0, "the rank must be whole strips");
+  const bool one = extent(given[0], 1, 0, "adapters") == 1;
+  const DataType dtype = given[2].dtype();
+  return {
+      call.ints(given[0], {one ? 1 : rows}, "adapters"),
+      call.ints(given[1], {count}, "ranks"),
+      call.pointer(given[2], dtype,
+                   {count, matrix.groups, parts, rank / FDVL_RANK_STEP, matrix.in, FDVL_RANK_STEP}, "down"),
+      call.pointer(given[3], dtype, {count, matrix.groups, rank, round_up(columns, FDVL_RANK_STEP)}, "up"),
+      float_type(given[2]),
+      one,
+      parts,
+      rank,
+      second,
+      third};
+}
+
+Tensors adapted_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                       const OptionalTensor& residual, const Tensors& low_rank, int in, int out, bool gated,
+                       int layout, int bits, int activation, bool float_out, int second_part,
+                       int third_part) {
   Call call(x);
   FdvlLinear args{};
   args.weight = call.matrix(weight, in, out, gated, layout, bits, "weight");
@@ -54,7 +82,15 @@ Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
   args.bias = call.floats(bias, {out * (1 + gated)}, "bias");
   args.residual = call.activations(residual, {args.rows, groups * out}, "residual");
   args.out = call.output({args.rows, groups * out}, float_out ? DataType::FLOAT32 : x.dtype());
+  args.low_rank = describe_low_rank(call, low_rank, args.weight, args.rows, second_part, third_part);
   return call.launch(args, FDVL_KERNEL(linear));
+}
+
+Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+               const OptionalTensor& residual, int in, int out, bool gated, int layout, int bits,
+               int activation, bool float_out) {
+  return adapted_linear(x, weight, bias, residual, {}, in, out, gated, layout, bits, activation, float_out, 0,
+                        0);
 }
 
 Tensors columns(const Tensor& head, const Tensor& ids, int in, int out, int layout) {
@@ -270,9 +306,10 @@ Tensors moe_route(const Tensor& logits, const OptionalTensor& bias, int top_k, i
   return call.launch(args, FDVL_KERNEL(moe_route));
 }
 
-Tensors moe_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& gate_up,
-                    const Tensor& down, const OptionalTensor& shared, int inner, int gate_up_layout,
-                    int down_layout, int bits) {
+Tensors adapted_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& gate_up,
+                        const Tensor& down, const OptionalTensor& shared, const Tensors& gate_up_low_rank,
+                        const Tensors& down_low_rank, int inner, int gate_up_layout, int down_layout,
+                        int bits) {
   Call call(x);
   FdvlMoeExperts args{};
   const int32_t hidden = extent(x, 2, 1, "x");
@@ -287,7 +324,17 @@ Tensors moe_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, c
   args.weights = call.floats(weights, ids.shape(), "weights");
   args.shared = call.activations(shared, x.shape(), "shared");
   args.out = call.output(x.shape());
+  args.gate_up_low_rank =
+      describe_low_rank(call, gate_up_low_rank, args.gate_up, args.tokens, inner, 2 * inner);
+  args.down_low_rank = describe_low_rank(call, down_low_rank, args.down, args.tokens, hidden, hidden);
   return call.launch(args, FDVL_KERNEL(moe_experts));
+}
+
+Tensors moe_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& gate_up,
+                    const Tensor& down, const OptionalTensor& shared, int inner, int gate_up_layout,
+                    int down_layout, int bits) {
+  return adapted_experts(x, ids, weights, gate_up, down, shared, {}, {}, inner, gate_up_layout, down_layout,
+                         bits);
 }
 
 Tensors sample(const Tensor& logits, const Tensor& settings, const Tensor& adjustments, const Tensor& masks,
@@ -324,6 +371,13 @@ PD_BUILD_OP(fdvl_linear)
             "activation: int", "float_out: bool"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fdvl::linear));
+
+PD_BUILD_OP(fdvl_adapted_linear)
+    .Inputs({"x", "weight", Optional("bias"), Optional("residual"), Vec("low_rank")})
+    .Attrs({"in_features: int", "out_features: int", "gated: bool", "layout: int", "bits: int",
+            "activation: int", "float_out: bool", "second_part: int", "third_part: int"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::adapted_linear));
 
 PD_BUILD_OP(fdvl_columns)
     .Inputs({"head", "ids"})
@@ -404,6 +458,13 @@ PD_BUILD_OP(fdvl_moe_experts)
     .Attrs({"inner: int", "gate_up_layout: int", "down_layout: int", "bits: int"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fdvl::moe_experts));
+
+PD_BUILD_OP(fdvl_adapted_experts)
+    .Inputs({"x", "ids", "weights", "gate_up", "down", Optional("shared"), Vec("gate_up_low_rank"),
+             Vec("down_low_rank")})
+    .Attrs({"inner: int", "gate_up_layout: int", "down_layout: int", "bits: int"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::adapted_experts));
 
 PD_BUILD_OP(fdvl_sample)
     .Inputs({"logits", "settings", "adjustments", "masks"})

@@ -25,14 +25,14 @@ class _NoBar(tqdm):
         super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def fetch_config(repository: str) -> Path:
+def fetch_config(repository: str, revision: str = "main") -> Path:
     """A folder with at least config.json."""
-    return _fetch_small_files(repository, ["config.json"])
+    return _fetch_small_files(repository, revision, ["config.json"])
 
 
-def fetch_checkpoint(repository: str, *, weights: bool = True) -> Path:
+def fetch_checkpoint(repository: str, revision: str = "main", *, weights: bool = True) -> Path:
     """Each shard that is not cached gets a progress bar, if stderr is a terminal."""
-    folder = _fetch_small_files(repository, ["*.json", "*.jinja", *_VOCABULARIES])
+    folder = _fetch_small_files(repository, revision, ["*.json", "*.jinja", *_VOCABULARIES])
     if weights and not _has_weights(folder):
         _fetch_first_kind(repository, folder.name, ["*.safetensors", "pytorch_model*.bin"])
     return folder
@@ -67,28 +67,33 @@ def _fetch_first_kind(repository: str, commit: str, patterns: list[str]) -> None
             huggingface_hub.hf_hub_download(repository, name, revision=commit)
 
 
-def _fetch_small_files(repository: str, patterns: list[str]) -> Path:
-    if huggingface_hub.constants.HF_HUB_OFFLINE and (folder := _cached_snapshot(repository)):
+def _fetch_small_files(repository: str, revision: str, patterns: list[str]) -> Path:
+    if huggingface_hub.constants.HF_HUB_OFFLINE and (folder := _cached_snapshot(repository, revision)):
         return folder
-    with _explained(repository):
+    with _explained(repository if revision == "main" else f"{repository} at the revision {revision}"):
         try:
             return Path(
                 huggingface_hub.snapshot_download(
-                    repository, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_NoBar
+                    repository,
+                    revision=revision,
+                    allow_patterns=patterns,
+                    ignore_patterns=["*/*"],
+                    tqdm_class=_NoBar,
                 )
             )
         except Exception:
             # Offline, the hub refuses a snapshot that lacks any match, and transformers fetches fewer.
-            if folder := _cached_snapshot(repository):
+            if folder := _cached_snapshot(repository, revision):
                 return folder
             raise
 
 
-def _cached_snapshot(repository: str) -> Path | None:
+def _cached_snapshot(repository: str, revision: str) -> Path | None:
     """Only one with its weights. Found by the cache's layout: importing the client takes half a second."""
     home = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
     with contextlib.suppress(OSError, ValueError):
-        folder = home / "snapshots" / (home / "refs/main").read_text().strip()
+        branch = home / "refs" / revision
+        folder = home / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision)
         if (folder / "config.json").exists() and _has_weights(folder):
             return folder
     return None

@@ -42,6 +42,10 @@ def encoder_identity(checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor]
     return bytes.fromhex(_digest(_config(checkpoint), types, values))
 
 
+def with_adapter(identity: str, adapter_digest: str) -> str:
+    return _digest(identity, adapter_digest) if adapter_digest else identity
+
+
 def note_written(folder: Path) -> None:
     """Spares a folder that has just been written its hashing. Later, its checksums vouch for nothing."""
     digests, weights = checksums.read(folder), sorted(folder.glob("*.safetensors"))

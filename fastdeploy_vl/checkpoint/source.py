@@ -1,5 +1,6 @@
 """From a folder or a hub id to a checkpoint on this machine."""
 
+import logging
 import math
 import os
 import re
@@ -11,11 +12,15 @@ from typing import Any
 from fastdeploy_vl.checkpoint.files import read_json
 from fastdeploy_vl.checkpoint.listing import list_tensors
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
+from fastdeploy_vl.checkpoint.unsupported import check_config, check_storage
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.core.quantization import SCHEMES
 from fastdeploy_vl.core.validation import Model, brief, parse
 
+logger = logging.getLogger(__name__)
+
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 
 # Our flat configs, made for FastDeploy, keep the original under this key.
 WRAPPED_KEY = "fastdeploy_vl"
@@ -98,32 +103,31 @@ def is_hub_id(name: object) -> bool:
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str], model_types: Collection[str], *, weights: bool = True
+    model: str | os.PathLike[str],
+    model_types: Collection[str],
+    *,
+    weights: bool = True,
+    revision: str | None = None,
 ) -> Checkpoint:
     """A model of another type is refused before its weights are downloaded."""
     if not isinstance(model, str | os.PathLike) or not str(model):
         raise CheckpointError(f"the model must be a folder or a hub id, not {brief(model)}")
+    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
+        raise CheckpointError(f"the revision must be a branch, a tag or a commit, not {brief(revision)}")
     folder = Path(os.path.expanduser(model))  # Path.expanduser raises for unknown users
     if remote := is_hub_id(model):
         from fastdeploy_vl.checkpoint import hub  # slow to import
 
-        folder = hub.fetch_config(str(model))
+        folder = hub.fetch_config(str(model), revision or "main")
     elif not os.path.isdir(folder):  # Path.is_dir raises for over-long names
         raise CheckpointError(
             f"{model} is neither a folder nor a hub id such as deepseek-ai/deepseek-vl2-tiny"
         )
+    elif revision:
+        logger.warning("%s is a folder, so the revision %s does not apply", model, revision)
     checkpoint = _read_config(folder)
-    config = checkpoint.config
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in model_types:
-        raise CheckpointError(
-            f"{model} has the unsupported model_type {brief(model_type)}; "
-            f"supported are {', '.join(model_types)}"
-        )
-    if config.get("quantization_config"):
-        raise CheckpointError(
-            f"{model} was quantized by another tool, which is unsupported: use the original"
-        )
+    check_config(str(model), checkpoint.config, model_types)
     if remote:
-        folder = hub.fetch_checkpoint(str(model), weights=weights)
-    return replace(checkpoint, folder=folder, tensors=list_tensors(folder) if weights else {})
+        folder = hub.fetch_checkpoint(str(model), revision or "main", weights=weights)
+    check_storage(str(model), tensors := list_tensors(folder) if weights else {})
+    return replace(checkpoint, folder=folder, tensors=tensors)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,19 +17,20 @@ from fastdeploy_vl.cli.options import flag
 from fastdeploy_vl.cli.terminal import print_error, printable
 
 if TYPE_CHECKING:
-    from fastdeploy_vl import Predictor
+    from fastdeploy_vl.predictor import Stream
 
 Message = dict[str, Any]
 
 
 @options.flag_group("engine", options.ENGINE, without=("max_num_seqs", "enable_prefix_caching"))
-@options.flag_group("sampling", options.SAMPLING, without=("logprobs", "response_format"))
+@options.flag_group("sampling", options.SAMPLING)
 def chat(
     model: options.Model,
     prompt: Annotated[str | None, typer.Argument(help="Leave it out for a conversation.")] = None,
     image: Annotated[list[str] | None, flag("A path or URL; may be repeated.", "--image", "-i")] = None,
     system: Annotated[str | None, flag("A system message.")] = None,
     draw: Annotated[Path | None, flag("Save the last image here, with DeepSeek-VL2's boxes on it.")] = None,
+    lora: Annotated[str | None, flag("A LoRA adapter's folder or Hugging Face id.")] = None,
     *,
     sampling: dict[str, Any],
     engine: dict[str, Any],
@@ -45,11 +47,16 @@ def chat(
             raise InputError("--draw needs the markers that --skip-special-tokens drops")
         check_drawing(draw, image or ())
     opening = [] if system is None else [{"role": "system", "content": system}]
-    with fastdeploy_vl.Predictor(model, max_num_seqs=1, **engine) as predictor:
+    adapters = {} if lora is None else {lora: lora}
+    with fastdeploy_vl.Predictor(model, max_num_seqs=1, lora_modules=adapters, **engine) as predictor:
+
+        def ask(messages: list[Message]) -> str:
+            return _answer(predictor.stream(messages, params, lora=lora), messages, draw)
+
         if prompt is None:
-            _converse(predictor, params, opening, attachments, draw)
+            _converse(ask, opening, attachments, draw)
         else:
-            _answer(predictor, params, [*opening, _question(prompt, attachments)], draw)
+            ask([*opening, _question(prompt, attachments)])
 
 
 def _attachment(location: str) -> Message:
@@ -62,12 +69,10 @@ def _question(text: str, attachments: list[Message]) -> Message:
     return {"role": "user", "content": [*attachments, {"type": "text", "text": text}]}
 
 
-def _answer(
-    predictor: "Predictor", params: SamplingParams, messages: list[Message], draw: Path | None
-) -> str:
+def _answer(stream: "Stream", messages: list[Message], draw: Path | None) -> str:
     """Prints the reply as it comes, without the space that models put first."""
     shown = ""
-    with contextlib.closing(predictor.stream(messages, params)) as stream:
+    with contextlib.closing(stream):
         for piece in stream:
             text = piece.text if shown else piece.text.lstrip(" ")
             print(printable(text, sys.stdout), end="", flush=True)
@@ -82,8 +87,7 @@ def _answer(
 
 
 def _converse(
-    predictor: "Predictor",
-    params: SamplingParams,
+    ask: Callable[[list[Message]], str],
     opening: list[Message],
     attachments: list[Message],
     draw: Path | None,
@@ -115,7 +119,7 @@ def _converse(
                 attachments.append(_attachment(location))
             elif line:
                 asked = [*history, _question(line, attachments)]
-                answer = _answer(predictor, params, asked, draw)
+                answer = ask(asked)
                 history, attachments = [*asked, {"role": "assistant", "content": answer}], []
         except (InputError, KeyboardInterrupt) as error:
             if not interactive:

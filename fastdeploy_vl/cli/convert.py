@@ -7,6 +7,7 @@ from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.terminal import print_result
 
 _CHANGES: options.Flags = {
+    "revision": options.ENGINE["revision"],
     "quantization": (str, "wint8 or wint4: quantize the decoder."),
     "lora": (str, "Merge this PEFT adapter."),
     "language_model_only": (bool, "Write the Llama or Qwen2 decoder for PaddleNLP."),

@@ -27,6 +27,7 @@ def doctor(
         EngineKind, flag("fastdeploy tests MODEL's server, with `serve`'s flags.")
     ] = EngineKind.EMBEDDED,
     mm_processor_kwargs: options.MmProcessorKwargs = None,
+    revision: options.Revision = None,
 ) -> None:
     """Build the kernels, and check each against its reference. Exits with 1 if any is missing or wrong."""
     served = engine is EngineKind.FASTDEPLOY
@@ -34,6 +35,10 @@ def doctor(
     if served:
         if not model or model.startswith("-"):
             raise InputError("--engine fastdeploy needs a MODEL, before any of FastDeploy's flags")
+        if any(flag.replace("_", "-").startswith("--lora-modules") for flag in flags):
+            raise InputError(
+                "doctor checks no adapter: merge it with `convert --lora`, and check that folder"
+            )
         check_fastdeploy()
     elif flags:
         raise InputError(f"doctor takes {flags[0]} only with --engine fastdeploy: see --help")
@@ -49,14 +54,14 @@ def doctor(
     print(f"{host.usable_cores()} cores, {host.available_memory() / 1e9:.1f} GB of memory available")
     healthy = _check_kernels(list_all=not served)
     if model is not None:
-        if not _check_files(model):
+        if not _check_files(model, revision):
             raise typer.Exit(1)
         if served:
             from fastdeploy_vl.cli.server_checks import check_server
 
-            healthy &= check_server(model, flags, overrides, inherited)
+            healthy &= check_server(model, revision, flags, overrides, inherited)
         else:
-            _check_model(model, overrides)
+            _check_model(model, revision, overrides)
     raise typer.Exit(0 if healthy else 1)
 
 
@@ -88,14 +93,14 @@ def _check_gpu(gpu: str, list_all: bool) -> bool:
     return bool(verdicts) and all(verdicts.values())
 
 
-def _check_files(model: str) -> bool:
+def _check_files(model: str, revision: str | None) -> bool:
     from fastdeploy_vl.checkpoint import checksums
     from fastdeploy_vl.models.registry import open_family
 
     folder = Path(os.path.expanduser(model))
     expected = checksums.exist(folder)  # asked first, since a damaged folder may not open
     if not expected:
-        checkpoint = open_family(model).checkpoint
+        checkpoint = open_family(model, revision).checkpoint
         folder = checkpoint.folder
         prepared = folder.resolve().is_relative_to(host.cache_folder().resolve() / "fastdeploy")
         expected = checksums.exist(folder) or (checkpoint.converted and not prepared)
@@ -109,7 +114,7 @@ def _check_files(model: str) -> bool:
     return not faults
 
 
-def _check_model(model: str, overrides: Mapping[str, Any] | None) -> None:
+def _check_model(model: str, revision: str | None, overrides: Mapping[str, Any] | None) -> None:
     from PIL import Image
 
     content = [
@@ -117,7 +122,9 @@ def _check_model(model: str, overrides: Mapping[str, Any] | None) -> None:
         {"type": "text", "text": "Describe it."},
     ]
     params = fastdeploy_vl.SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
-    with fastdeploy_vl.Predictor(model, max_num_seqs=1, mm_processor_kwargs=overrides) as predictor:
+    with fastdeploy_vl.Predictor(
+        model, revision=revision, max_num_seqs=1, mm_processor_kwargs=overrides
+    ) as predictor:
         reply = predictor.chat([{"role": "user", "content": content}], params)
     print(
         f"model: ok; it has a context of {predictor.max_model_len} tokens, "

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from fastdeploy_vl import FastDeployVLError, __version__
+from fastdeploy_vl.cli.batch import batch
 from fastdeploy_vl.cli.chat import chat
 from fastdeploy_vl.cli.convert import convert
 from fastdeploy_vl.cli.doctor import doctor
@@ -15,13 +16,15 @@ from fastdeploy_vl.cli.export import export
 from fastdeploy_vl.cli.parse import parse
 from fastdeploy_vl.cli.serve import serve
 from fastdeploy_vl.cli.terminal import print_error
+from fastdeploy_vl.cli.vllm_flags import VllmCommand
 
 _WITH_FASTDEPLOYS_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(chat)
 app.command()(parse)
-app.command(context_settings=_WITH_FASTDEPLOYS_FLAGS)(serve)
+app.command(cls=VllmCommand, context_settings=_WITH_FASTDEPLOYS_FLAGS)(serve)
+app.command(cls=VllmCommand)(batch)
 app.command()(convert)
 app.command()(export)
 app.command(context_settings=_WITH_FASTDEPLOYS_FLAGS)(doctor)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import fields
 from enum import Enum
 from inspect import Parameter, Signature, signature
@@ -12,6 +12,8 @@ import typer
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.params import SamplingParams
+from fastdeploy_vl.core.validation import brief
+from fastdeploy_vl.protocol.limits import ServerLimits
 
 API_KEY_VARIABLE = "FASTDEPLOY_VL_API_KEY"
 Model = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.", show_default=False)]
@@ -20,6 +22,7 @@ Flags: TypeAlias = Mapping[str, tuple[Any, str]]  # by name, each one's type and
 Command: TypeAlias = Callable[..., None]
 
 ENGINE: Flags = {
+    "revision": (str, "A branch, tag or commit of a Hugging Face id."),
     "device": (str, "auto, cpu, gpu or gpu:N."),
     "dtype": (str, "auto, float32, bfloat16 or float16."),
     "quantization": (str, "wint8 or wint4: quantize the decoder while loading."),
@@ -28,12 +31,27 @@ ENGINE: Flags = {
     "max_num_batched_tokens": (int, "The most tokens in one step."),
     "enable_prefix_caching": (bool, "Reuse the cache for prompts that begin alike."),
     "kv_cache_bytes": (int, "The size of the KV cache."),
+    "gpu_memory_utilization": (float, "The share of a GPU's memory that may be used."),
     "num_threads": (int, "By default, the cores that this process may use."),
     "mm_processor_kwargs": (str, "Image options as JSON, such as '{\"do_image_splitting\": false}'."),
 }
 SAMPLING: Flags = {
-    each.name: (each.metadata["kind"], each.metadata["text"]) for each in fields(SamplingParams)
+    each.name: (each.metadata["kind"], each.metadata["text"])
+    for each in fields(SamplingParams)
+    if each.metadata["kind"] != dict[str, Any] and not each.name.endswith("logprobs")
 }
+LIMITS: Flags = {
+    "max_body_bytes": (int, f"Of a body, or a download; by default {ServerLimits.max_body_bytes}."),
+    "max_images": (int, f"In a request; by default {ServerLimits.max_images}."),
+    "max_image_pixels": (int, f"Of an image after resizing; by default {ServerLimits.max_image_pixels}."),
+}
+SERVED: Flags = {
+    "served_model_name": (list[str], "The name to ask for; without it or adapters, any will do."),
+    "lora_modules": (list[str], "NAME=PATH: an adapter, which requests pick as their model."),
+    "allowed_local_media_path": (str, "Requests may name the files in this folder."),
+    "allowed_media_domains": (list[str], "Requests may name this host's URLs; may be repeated."),
+}
+Revision = Annotated[str | None, typer.Option(help=ENGINE["revision"][1])]
 MmProcessorKwargs = Annotated[str | None, typer.Option(help=ENGINE["mm_processor_kwargs"][1])]
 
 
@@ -76,3 +94,20 @@ def processor_kwargs(text: str | None) -> Any:
         return None if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"--mm-processor-kwargs is not valid JSON: {error}") from None
+
+
+def lora_modules(given: Iterable[str]) -> dict[str, str]:
+    """From `name=path`, or vLLM's `{"name": ..., "path": ...}`."""
+    modules: dict[str, str] = {}
+    for text in given:
+        name, _, path = text.partition("=")
+        if text.startswith("{"):
+            try:
+                name, path = (json.loads(text)[key] for key in ("name", "path"))
+            except (ValueError, KeyError):
+                name = ""
+        if not (name and path and isinstance(name, str) and isinstance(path, str)):
+            raise InputError(f"--lora-modules takes NAME=PATH, not {brief(text)}")
+        if modules.setdefault(name, path) != path:
+            raise InputError(f"--lora-modules has two adapters named {brief(name)}")
+    return modules

@@ -1,21 +1,17 @@
 """`fastdeploy-vl parse`."""
 
-import contextlib
-import os
-import signal
-import sys
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
 import fastdeploy_vl
 from fastdeploy_vl.cli import options
-from fastdeploy_vl.cli.terminal import print_note, print_result
+from fastdeploy_vl.cli.terminal import ending_quietly, print_note, print_result
 
 _READING: options.Flags = {
     "pages": (str, "Such as 1-3,7,9-; by default all."),
     "server": (str, "The URL of an OpenAI-compatible server to use."),
+    "lora": (str, "A LoRA adapter's folder or id; with --server, the name that it is served under."),
     "family": (str, "granite-docling, dots.ocr, paddleocr-vl or other, if the name does not say."),
     "task": (str, "PaddleOCR-VL reads a page as one region: text, table, formula or chart."),
     "layout_model": (str, "PaddleOCR-VL's layout detector, as a folder or a Hugging Face id."),
@@ -47,7 +43,7 @@ def parse(
     """Turn PDFs and images into Markdown and JSON. Running it again resumes."""
     reading["mm_processor_kwargs"] = options.processor_kwargs(engine.pop("mm_processor_kwargs", None))
     reading["predictor_options"] = {name: value for name, value in engine.items() if value != "auto"}
-    with _ending_quietly():
+    with ending_quietly():
         documents = fastdeploy_vl.parse(model, files, output, api_key=api_key, password=password, **reading)
     for document in documents:
         for kind, messages in (("warning", document.warnings), ("error", document.errors)):
@@ -57,20 +53,3 @@ def parse(
             print_result(str(document.markdown))
     if any(document.errors for document in documents):
         raise typer.Exit(1)
-
-
-@contextlib.contextmanager
-def _ending_quietly() -> Iterator[None]:
-    """Files are only ever replaced whole, so a signal can end the process at once, even within a kernel."""
-
-    def end(number: int, _frame: object) -> None:
-        cursor = b"\x1b[?25h\n" if sys.stderr.isatty() else b""  # the progress bar has hidden it
-        os.write(2, cursor + b"stopped; the same command goes on from here\n")
-        os._exit(128 + number)
-
-    before = {number: signal.signal(number, end) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -3,35 +3,37 @@
 import logging
 import os
 import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.options import API_KEY_VARIABLE, EngineKind, flag
+from fastdeploy_vl.cli.vllm_flags import for_embedded
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.core.runtime import import_paddle
 from fastdeploy_vl.inputs.access import ImageAccess
-from fastdeploy_vl.plugin.installation import check_fastdeploy
+from fastdeploy_vl.plugin.installation import ADAPTER_VARIABLE, check_fastdeploy
+from fastdeploy_vl.protocol.callers import ALLOWED_ORIGINS_VARIABLE, origins_in
 from fastdeploy_vl.protocol.limits import REQUEST_LIMITS, ServerLimits
 
 logger = logging.getLogger(__name__)
 
-_FASTDEPLOY_KEY_VARIABLE = "FD_API_KEY"
+_FASTDEPLOY_KEY_VARIABLE, _VLLM_KEY_VARIABLE = "FD_API_KEY", "VLLM_API_KEY"
 _EMBEDDED_ONLY = ("device", "kv_cache_bytes", "num_threads")
-
 
 _LIMITS: options.Flags = {
     "max_concurrency": (int, f"Choices, running or waiting; by default {ServerLimits.max_concurrency}."),
-    "max_body_bytes": (int, f"Of a body, or a download; by default {ServerLimits.max_body_bytes}."),
-    "max_images": (int, f"In a request; by default {ServerLimits.max_images}."),
-    "max_image_pixels": (int, f"Of an image after resizing; by default {ServerLimits.max_image_pixels}."),
+    **options.LIMITS,
 }
 _CLIENTS: options.Flags = {
+    **options.SERVED,
     "api_key": (list[str], f"Clients must send it; may be repeated. Or set {API_KEY_VARIABLE}."),
     "allowed_hosts": (list[str], "A proxy's name for this server; may be repeated."),
-    "allowed_local_media_path": (str, "Clients may name the files in this folder."),
-    "allowed_media_domains": (list[str], "Clients may name this host's URLs; may be repeated."),
+    "allowed_origins": (list[str], "Web pages from this origin may call the server; may be repeated."),
 }
 
 
@@ -46,7 +48,6 @@ def serve(
     ] = EngineKind.AUTO,
     host: Annotated[str | None, flag("The address to bind; by default 127.0.0.1.")] = None,
     port: Annotated[int | None, flag("By default 8000; 0 takes a free one.", min=0, max=65535)] = None,
-    served_model_name: Annotated[str | None, flag("The name to ask for; without it, any will do.")] = None,
     dry_run: Annotated[bool, flag("Prepare the model and print FastDeploy's command.", "--dry-run")] = False,
     *,
     clients: dict[str, Any],
@@ -58,56 +59,107 @@ def serve(
         raise InputError(f"MODEL must come before FastDeploy's flags, such as {model}")
     inherited = dict(os.environ)  # before Paddle's import changes it
     given_keys, hosts = clients.get("api_key", []), clients.get("allowed_hosts", [])
-    secret = None if given_keys else inherited.get(API_KEY_VARIABLE)  # never put into a command, or printed
-    keys = given_keys if secret is None else [secret]
-    given = {"host": host, "port": port, "served_model_name": served_model_name}
-    address: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    for name, value in [*address.items(), *(("api_key", key) for key in keys)]:
-        if not str(value).strip():  # as from an unset variable: it would bind every interface, or admit all
+    # It is never put into a command, or printed. Whoever set vLLM's variable must not get an open server.
+    secret = (
+        None if given_keys else inherited.get(API_KEY_VARIABLE, inherited.get(_VLLM_KEY_VARIABLE) or None)
+    )
+    keys, names = given_keys if secret is None else [secret], clients.get("served_model_name", [])
+    address: dict[str, Any] = {
+        name: value for name, value in {"host": host, "port": port}.items() if value is not None
+    }
+    for name, values in {
+        "host": [address.get("host", "?")],
+        "api_key": keys,
+        "served_model_name": names,
+    }.items():
+        if not all(
+            map(str.strip, values)
+        ):  # as from an unset variable: it would bind every interface, or admit all
             raise InputError(f"{_flag(name)} is empty")
     access = ImageAccess.allowing(
         clients.get("allowed_local_media_path"), clients.get("allowed_media_domains", ())
     )
+    origins, adapters = (
+        origins_in(clients.get("allowed_origins", ())),
+        options.lora_modules(clients.get("lora_modules", ())),
+    )
     own = [_flag(name) for name in settings if name in _EMBEDDED_ONLY]
+    implied_limits, foreign = for_embedded(context.args)
     if engine is EngineKind.AUTO:
-        engine = EngineKind.FASTDEPLOY if dry_run else _choose_engine(context.args, own)
+        engine = EngineKind.FASTDEPLOY if dry_run else _choose_engine(foreign, own)
 
     if engine is EngineKind.EMBEDDED:
-        if foreign := ["--dry-run"] * dry_run + context.args:
+        if foreign := ["--dry-run"] * dry_run + foreign:
             raise InputError(f"the embedded engine has no {foreign[0]}: see --help")
         settings["mm_processor_kwargs"] = options.processor_kwargs(settings.get("mm_processor_kwargs"))
+        settings |= {"lora_modules": adapters} if adapters else {}
         # Whoever set FastDeploy's variable must not get an open server from `--engine auto`.
         keys = keys or list(filter(None, inherited.get(_FASTDEPLOY_KEY_VARIABLE, "").split(",")))
         import_paddle()
         from fastdeploy_vl.server import run
 
-        run.serve(model, access, ServerLimits(**limits), settings, keys, hosts, **address)
+        own_limits = ServerLimits(**implied_limits | limits)
+        run.serve(
+            model,
+            access,
+            own_limits,
+            settings,
+            keys,
+            hosts,
+            **address,
+            served_model_name=names,
+            origins=origins,
+        )
         return
 
     if own:
         raise InputError(f"{own[0]} is for --engine embedded")
     if secret and "," in secret:
         raise InputError(f"{API_KEY_VARIABLE} has a comma, at which FastDeploy would split it into keys")
+    if len(adapters) > 1 or len(names) > 1:
+        raise InputError(
+            "FastDeploy serves one model under one name, so it takes one adapter, which is merged: "
+            "start a server for each, or use --engine embedded"
+        )
     if not dry_run:
         check_fastdeploy()
     import_paddle()
     from fastdeploy_vl.plugin.launch import plan_launch
 
-    dtype, ours = (
-        settings.pop("dtype", "auto"),
-        {name: limits.pop(name) for name in REQUEST_LIMITS if name in limits},
-    )
+    dtype, weights = settings.pop("dtype", "auto"), _weights(model, settings.pop("revision", None), adapters)
+    ours = {name: limits.pop(name) for name in REQUEST_LIMITS if name in limits}
+    address |= {"served_model_name": next(iter(adapters or names))} if adapters or names else {}
     flags = [word for item in (address | settings | limits).items() for word in _words(*item)] + context.args
     flags += [word for key in given_keys for word in _words("api_key", key)]
-    launch = plan_launch(model, flags, access, dtype, hosts, **ours)
+    launch = plan_launch(model, flags, access, dtype, hosts, weights, **ours)
+    added = {ALLOWED_ORIGINS_VARIABLE: ",".join(origins), ADAPTER_VARIABLE: "".join(adapters)}
+    launch = replace(
+        launch, variables={**launch.variables, **{k: v for k, v in added.items() if v or k in inherited}}
+    )
     if dry_run:
-        assignment = f'{_FASTDEPLOY_KEY_VARIABLE}="${{{API_KEY_VARIABLE}:?}}" ' if secret else ""
-        print(assignment + launch.shell_line())
+        variable = API_KEY_VARIABLE if API_KEY_VARIABLE in inherited else _VLLM_KEY_VARIABLE
+        print((f'{_FASTDEPLOY_KEY_VARIABLE}="${{{variable}:?}}" ' if secret else "") + launch.shell_line())
         return
     sys.stderr.flush()
     inherited |= {_FASTDEPLOY_KEY_VARIABLE: secret} if secret else {}
     # FastDeploy replaces this process, so signals and the exit status are its own.
     os.execve(launch.command[0], list(launch.command), {**inherited, **launch.variables})
+
+
+def _weights(model: str, revision: str | None, adapters: Mapping[str, str]) -> Path | None:
+    """The folder that FastDeploy is to load, unless that is the model's usual one."""
+    if not (revision or adapters):
+        return None
+    from fastdeploy_vl.conversion.merged import merged_folder
+    from fastdeploy_vl.models.registry import open_family
+    from fastdeploy_vl.plugin.folder import check_servable
+
+    family = open_family(model, revision)
+    check_servable(family.checkpoint)
+    for name, path in adapters.items():
+        logger.info("FastDeploy gets the model with %s merged, and answers to that name alone", name)
+        return merged_folder(family, path)
+    return family.checkpoint.folder
 
 
 def _flag(name: str) -> str:

@@ -47,10 +47,15 @@ class Answer:
 
 
 def check_server(
-    model: str, flags: Sequence[str], overrides: Mapping[str, Any] | None, environment: Mapping[str, str]
+    model: str,
+    revision: str | None,
+    flags: Sequence[str],
+    overrides: Mapping[str, Any] | None,
+    environment: Mapping[str, str],
 ) -> bool:
     """Prints the report. `overrides` are the processor's, for both sides."""
     flags = [*flags, *(["--mm-processor-kwargs", json.dumps(overrides)] if overrides else [])]
+    flags += ["--revision", revision] if revision else []
     print_result(f"FastDeploy {check_fastdeploy()}: {shlex.join([model, *_without_keys(flags)])}")
     logs, healthy = Path(tempfile.mkdtemp(prefix="fastdeploy-vl-doctor-")), False
     print_note(f"Starting the server, which logs to {logs}")
@@ -63,7 +68,9 @@ def check_server(
             if any(answer.fault for group in answers.values() for answer in group):
                 print_result(f"last error: {last_error(logs)}")
         print_note("Computing the same on the CPU")
-        with Predictor(model, device="cpu", dtype="float32", mm_processor_kwargs=overrides) as reference:
+        with Predictor(
+            model, revision=revision, device="cpu", dtype="float32", mm_processor_kwargs=overrides
+        ) as reference:
             verdicts = [_report(name, group, reference, _limit(worker)) for name, group in answers.items()]
         healthy = all(verdicts)
         if worker.quantization and not healthy:

@@ -1,7 +1,11 @@
-"""Writing text that a model or a file supplied."""
+"""Writing text that a model or a file supplied, and ending on a signal."""
 
+import contextlib
+import os
 import re
+import signal
 import sys
+from collections.abc import Iterator
 from typing import TextIO
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -25,3 +29,20 @@ def print_note(line: str) -> None:
 
 def print_error(error: Exception) -> None:
     print_note(f"error: {' '.join(str(error).splitlines())}")
+
+
+@contextlib.contextmanager
+def ending_quietly() -> Iterator[None]:
+    """For work that resumes from any state of its files: a signal ends it at once, even in a kernel."""
+
+    def end(number: int, _frame: object) -> None:
+        cursor = b"\x1b[?25h\n" if sys.stderr.isatty() else b""  # the progress bar has hidden it
+        os.write(2, cursor + b"stopped; the same command goes on from here\n")
+        os._exit(128 + number)
+
+    before = {number: signal.signal(number, end) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

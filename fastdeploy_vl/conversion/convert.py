@@ -33,6 +33,7 @@ def convert(
     lora: str | os.PathLike[str] | None = None,
     language_model_only: bool = False,
     overwrite: bool = False,
+    revision: str | None = None,
 ) -> Path:
     """Writes a hub id or folder to `output` in Paddle's layout, and returns that folder.
 
@@ -43,7 +44,7 @@ def convert(
         raise InputError("the language model alone cannot be quantized: PaddleNLP does not read our packing")
     destination = Destination(output, "conversion", overwrite=overwrite)  # before hours of downloading
 
-    family = open_family(source)
+    family = open_family(source, revision)
     checkpoint = family.checkpoint
     destination.protect({checkpoint.folder / "config.json", *(t.path for t in checkpoint.tensors.values())})
     stored = checkpoint.quantization
@@ -72,10 +73,14 @@ def _whole_model(family: Family, bits: dict[str, int | None]) -> Contents:
     entries = [
         Entry(tensor.name, tensor, name in bits, bits.get(name)) for name, tensor in family.tensors().items()
     ]
-    files = {
+    return Contents(flat_config(family), entries, small_files(family.checkpoint.folder), layout_metadata)
+
+
+def small_files(folder: Path) -> dict[str, bytes]:
+    """Those that a copy of the model needs, besides its config and weights."""
+    return {
         path.name: read_bytes(path)
         for pattern in _COPIED
-        for path in family.checkpoint.folder.glob(pattern)
+        for path in folder.glob(pattern)
         if not path.is_dir() and not any(map(path.match, _NOT_COPIED))
     }
-    return Contents(flat_config(family), entries, files, layout_metadata)

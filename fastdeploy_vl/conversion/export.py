@@ -35,11 +35,15 @@ main(*sys.argv[1:3])
 
 
 def export_encoder(
-    model: str | os.PathLike[str], output: str | os.PathLike[str], *, overwrite: bool = False
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    revision: str | None = None,
 ) -> Path:
     """Writes the tower and projector as encoder.json and encoder.pdiparams, and returns their folder."""
     destination = Destination(output, "export", overwrite=overwrite)
-    family = open_family(model)
+    family = open_family(model, revision)
     checkpoint = family.checkpoint
     files = [checkpoint.folder / "config.json", *checkpoint.processor_files()]
     destination.protect({*files, *(tensor.path for tensor in checkpoint.tensors.values())})
@@ -80,10 +84,11 @@ def encoder_inputs(
     images: Sequence[ImageSource],
     *,
     mm_processor_kwargs: Mapping[str, Any] | None = None,
+    revision: str | None = None,
 ) -> list[dict[str, Array]]:
     """For each image, an exported encoder's inputs by name. `model` may be the export's folder."""
     listed("images", images)
-    checkpoint = open_checkpoint(model, FAMILIES, weights=False)
+    checkpoint = open_checkpoint(model, FAMILIES, weights=False, revision=revision)
     processor = family_of(checkpoint).processor()
     options = processor.options.overridden(mm_processor_kwargs)
     loaded = (load_image(source, f"image {number}") for number, source in enumerate(images, 1))

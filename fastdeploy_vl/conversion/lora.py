@@ -2,24 +2,20 @@
 
 import math
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
+from fastdeploy_vl.checkpoint.adapter import Change, open_adapter
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
-from fastdeploy_vl.conversion.adapter import Change, open_adapter
 from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.core.errors import CheckpointError
+from fastdeploy_vl.models.adapters import TensorNames
 from fastdeploy_vl.models.family import Family
 
 _BLOCK_VALUES = 1 << 21  # how many are in float32 at a time
-
-# Levels of nesting that transformers adds, drops or moves between releases and when it loads a model.
-_WRAPPERS = frozenset({"model", "language", "language_model", "text_model", "vision_model"})
-_RENAMED = {"mlp_AR": "projector"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,46 +60,15 @@ class MergedTensor(StoredTensor):
 
 def merge_adapter(family: Family, adapter: str | os.PathLike[str]) -> Mapping[str, StoredTensor]:
     """`family.checkpoint.tensors` with the adapter in them. Raises unless all of the adapter has a place."""
-    stored, names = family.checkpoint.tensors, _Names(family)
-    merged: dict[str, StoredTensor] = {}
-    for name, change in open_adapter(adapter).items():
-        target = names.find(name)
-        if target in merged:
-            raise CheckpointError(f"the adapter changes {target} under two names, one of them {name}")
-        merged[target] = _merged(names.tensors[target], change)
+    stored, names = family.checkpoint.tensors, TensorNames(family)
+    merged: dict[str, StoredTensor] = {
+        name: _merged(names.tensors[name], change)
+        for name, change in names.placed(open_adapter(adapter)).items()
+    }
     if names.tied:
         head, table = names.tied
         _check_tied(merged.pop(head, names.tensors[table]), merged.get(table, names.tensors[table]))
     return {name: merged.get(name, tensor) for name, tensor in stored.items()}
-
-
-class _Names:
-    """Finds the stored tensor that an adapter's name stands for."""
-
-    def __init__(self, family: Family) -> None:
-        self.family, self.tensors = family, dict(family.checkpoint.tensors)
-        self.tied: tuple[str, str] | None = None  # the head, which is not stored, and the embedding table
-        table = f"{family.decoder.prefix}.embed_tokens"
-        if family.decoder.head == table and f"{table}.weight" in self.tensors:
-            self.tied = ("lm_head.weight", f"{table}.weight")
-            self.tensors["lm_head.weight"] = replace(self.tensors[f"{table}.weight"], name="lm_head.weight")
-        self._by_bare_name: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        for name in self.tensors:
-            self._by_bare_name[self._bare_name(name)].append(name)
-
-    def _bare_name(self, name: str) -> tuple[str, ...]:
-        levels = self.family.canonical_name(name).split(".")
-        return tuple(_RENAMED.get(level, level) for level in levels if level not in _WRAPPERS)
-
-    def find(self, name: str) -> str:
-        found = [name] if name in self.tensors else self._by_bare_name[self._bare_name(name)]
-        if not found:
-            raise CheckpointError(
-                f"the adapter changes {name}, which the checkpoint lacks: was it trained on this model?"
-            )
-        if len(found) > 1:
-            raise CheckpointError(f"the adapter's {name} could be any of {', '.join(found)}")
-        return found[0]
 
 
 def _merged(base: StoredTensor, change: Change) -> MergedTensor:
@@ -111,31 +76,9 @@ def _merged(base: StoredTensor, change: Change) -> MergedTensor:
         raise CheckpointError(
             f"{base.name} is quantized, so no adapter can be merged into it: convert the original checkpoint"
         )
-    for tensor, shape in _expected_shapes(base, change):
-        if tensor.shape != shape:
-            raise CheckpointError(
-                f"the adapter's {tensor.name} has shape {list(tensor.shape)}, but {base.name} and "
-                f"adapter_config.json imply {list(shape)}"
-            )
     return MergedTensor(
         base.name, base.shape, base.type_name, base.path, base.offset, base=base, change=change
     )
-
-
-def _expected_shapes(base: StoredTensor, change: Change) -> Iterator[tuple[StoredTensor, tuple[int, ...]]]:
-    if change.replacement:
-        yield change.replacement, base.shape
-    if change.up and not change.down:
-        yield change.up, base.shape
-    if change.up and change.down:
-        if len(base.shape) < 2:
-            raise CheckpointError(f"the adapter has low-rank factors for {base.name}, which is no matrix")
-        outputs, inputs, *kernel = base.shape[::-1] if change.embedding else base.shape
-        ones = [1] * len(kernel)
-        yield change.down, (change.rank, inputs, *kernel)
-        yield change.up, (outputs, change.rank, *ones)
-        if change.magnitude:
-            yield change.magnitude, (1, outputs, *ones) if kernel else (outputs,)
 
 
 def _check_tied(head: StoredTensor, table: StoredTensor) -> None:

@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from fastdeploy_vl.core.constraints import CONSTRAINT_FIELDS, Constraint, constraint_of
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.core.schemas import json_schema
-from fastdeploy_vl.core.validation import boolean, brief, number, whole_number
+from fastdeploy_vl.core.validation import boolean, brief, listed, number, whole_number
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
+MAX_BAD_WORDS = 1024
+MAX_LOGIT_BIASES = 1 << 16
 _HOTTEST = 1e30  # a temperature must be finite in float32
 
 
@@ -32,15 +34,25 @@ class SamplingParams:
     min_p: float | None = _option(None, float, "Drop tokens below this share of the likeliest.", ge=0, le=1)
     seed: int | None = _option(None, int, "Makes sampling repeatable.", ge=-(2**63))
     max_tokens: int | None = _option(None, int, "By default, until the context is full.", ge=1)
+    min_tokens: int = _option(0, int, "Nothing ends the reply before it has this many.", ge=0)
     stop: str | Sequence[str] | None = _option(None, list[str], "End before any of these texts.")
     stop_token_ids: Sequence[int] | None = _option(None, list[int], "End at any of these tokens.")
+    include_stop_str_in_output: bool = _option(False, bool, "Keep the stop string or token in the text.")
     ignore_eos: bool = _option(False, bool, "Go on past the model's own end.")
     logprobs: int | None = _option(None, int, "How many of each step's best tokens to report.", ge=0)
+    prompt_logprobs: int | None = _option(None, int, "The same for each token of the prompt.", ge=0)
     repetition_penalty: float = _option(1.0, float, "Above 1, discourages repeats.", ge=0.01, le=100)
     frequency_penalty: float = _option(0.0, float, "Subtracted for each use in the reply.", ge=-2, le=2)
     presence_penalty: float = _option(0.0, float, "Subtracted for any use in the reply.", ge=-2, le=2)
+    logit_bias: Mapping[Any, float] | None = _option(None, dict[str, Any], "Added to tokens' logits, by id.")
+    bad_words: Sequence[str] | None = _option(None, list[str], "Words that the reply must not have.")
     skip_special_tokens: bool | None = _option(None, bool, "By default only grounding markers are shown.")
     response_format: Mapping[str, Any] | None = _option(None, dict[str, Any], "As OpenAI's API takes it.")
+    structured_outputs: Mapping[str, Any] | None = _option(None, dict[str, Any], "As vLLM takes it.")
+    guided_json: Mapping[str, Any] | str | None = _option(None, dict[str, Any], "The reply's JSON schema.")
+    guided_regex: str | None = _option(None, str, "A pattern that the whole reply matches.")
+    guided_choice: Sequence[str] | None = _option(None, list[str], "The reply is one of these texts.")
+    guided_grammar: str | None = _option(None, str, "The reply's grammar, in GBNF or Lark.")
     prediction: str | None = _option(None, str, "Text that a greedy reply may repeat, which makes it faster.")
 
     def __post_init__(self) -> None:
@@ -61,8 +73,24 @@ class SamplingParams:
             raise InputError(f"stop_token_ids must be a list of ids, not {brief(self.stop_token_ids)}")
         ids = tuple(whole_number("each of stop_token_ids", token, 0) for token in self.stop_token_ids or ())
         object.__setattr__(self, "stop_token_ids", ids)
-        if json_schema(self.response_format) is not None and self.ignore_eos:
-            raise InputError("ignore_eos cannot go with a JSON response_format: nothing may follow the JSON")
+        object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
+        object.__setattr__(self, "bad_words", _bad_words(self.bad_words))
+        if self.min_tokens > (self.max_tokens or self.min_tokens):
+            raise InputError(f"min_tokens is more than the {self.max_tokens} tokens that the reply may have")
+        if (constraint := self.constraint()) and (self.ignore_eos or self.min_tokens > 1):
+            raise InputError(
+                f"{constraint.subject}, which decides where the reply ends: "
+                "leave out ignore_eos and min_tokens"
+            )
+
+    def constraint(self) -> Constraint | None:
+        return constraint_of({name: getattr(self, name) for name in CONSTRAINT_FIELDS})
+
+    def checked_biases(self, vocab_size: int) -> list[tuple[int, float]]:
+        return [
+            (whole_number("each of logit_bias's keys", token, 0, vocab_size - 1), bias)
+            for token, bias in (self.logit_bias or {}).items()
+        ]
 
     def effective_temperature(self, choices: int = 1) -> float:
         """0 for greedy decoding. Asking for several choices also asks for sampling."""
@@ -78,3 +106,29 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
     if len(strings) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in strings):
         raise InputError(f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters")
     return tuple(strings)
+
+
+def _biases(biases: object) -> dict[int, float] | None:
+    """JSON has the ids as strings."""
+    if biases is None:
+        return None
+    if not isinstance(biases, Mapping) or len(biases) > MAX_LOGIT_BIASES:
+        raise InputError(
+            f"logit_bias must map up to {MAX_LOGIT_BIASES:,} token ids to numbers, not be {brief(biases)}"
+        )
+    keys = (int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key for key in biases)
+    return {
+        whole_number("each of logit_bias's keys", key, 0): number("each value of logit_bias", bias, -100, 100)
+        for key, bias in zip(keys, biases.values(), strict=True)
+    }
+
+
+def _bad_words(given: object) -> tuple[str, ...]:
+    words = () if given is None else listed("bad_words", given)
+    if len(words) > MAX_BAD_WORDS or not all(
+        isinstance(word, str) and word.strip() and len(word) <= MAX_STOP_LENGTH for word in words
+    ):
+        raise InputError(
+            f"bad_words takes at most {MAX_BAD_WORDS} words of 1 to {MAX_STOP_LENGTH} characters"
+        )
+    return tuple(words)

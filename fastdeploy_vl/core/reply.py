@@ -25,6 +25,8 @@ class Reply:
     token_logprobs: list[float] | None  # of the chosen tokens
     num_cached_tokens: int  # prompt tokens that the prefix cache supplied
     timings: Timings
+    # Given `SamplingParams.prompt_logprobs`, for each prompt token: the best ids there, and then its own.
+    prompt_logprobs: list[dict[int, float] | None] | None = None  # the first token has None
 
 
 @dataclass(frozen=True)

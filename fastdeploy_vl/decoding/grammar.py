@@ -13,8 +13,6 @@ from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.inputs.processor import Processor
 
-SCHEMA_SUBJECT = "response_format has a schema"
-
 _JSON = "start: %json "
 # JSON must also match this, or a model that wants to say something else emits white space until its context
 # is full. llguidance 1.3 has no such bound: it repeats its `whitespace_pattern`.
@@ -31,21 +29,19 @@ _INTERNALS = re.compile(
 )
 
 
-def schema_grammar(schema: Mapping[str, Any]) -> str:
+def schema_grammar(schema: Mapping[str, Any], field: str) -> str:
     """In llguidance's dialect of Lark."""
     try:
         LLMatcher.grammar_from_json_schema(dict(schema))  # refuses integers that parsing would round
     except ValueError as error:
-        raise InputError(f"response_format has a bad schema: {error}") from None
+        raise InputError(f"{field} has a bad schema: {error}") from None
     return _JSON + json.dumps({**schema, "x-guidance": {"lenient": False}})
 
 
 class Grammar:
     """Constructing it compiles `lark`, so do that on the caller's thread."""
 
-    def __init__(
-        self, lark: str, processor: Processor[Any], hidden: frozenset[int], subject: str = SCHEMA_SUBJECT
-    ) -> None:
+    def __init__(self, lark: str, processor: Processor[Any], hidden: frozenset[int], subject: str) -> None:
         """`hidden` tokens would be missing from the text, so they are never chosen. Errors name `subject`."""
         self._hidden, self._subject = np.fromiter(hidden, int), subject
         self._ends = sorted(processor.stop_ids)  # llguidance 1.3 knows only one

@@ -54,12 +54,14 @@ class Backend(Protocol):
 class Embedded:
     crops_at_once = 16
 
-    def __init__(self, engine: "Engine", max_tokens: int | None) -> None:
-        self._engine, self._max_tokens = engine, max_tokens
+    def __init__(self, engine: "Engine", max_tokens: int | None, lora: str | None = None) -> None:
+        self._engine, self._max_tokens, self._lora = engine, max_tokens, lora
         self._limits = [engine.image_options.model_dump(mode="json"), engine.max_model_len]
-        self.identity: object = [engine.identity, engine.dtype, *self._limits]
+        self.identity: object = [engine.identity(lora), engine.dtype, *self._limits]
 
     def identity_v1(self) -> object:
+        if self._lora:  # those pages were read without one
+            return self.identity
         engine = self._engine  # the scores tell decoders apart
         scores = engine.score(
             engine.prepare([{"role": "user", "content": "Hi"}]), [10, 20, 30, 40], exact=True
@@ -75,7 +77,10 @@ class Embedded:
             skip_special_tokens=skip,
             prediction=question.prediction,
         )
-        job, reply = self._engine.submit(self._engine.prepare(messages, question.options), params), None
+        job, reply = (
+            self._engine.submit([self._engine.prepare(messages, question.options, self._lora)], params),
+            None,
+        )
         try:
             while not reply:
                 _, piece = job.receive()
@@ -114,6 +119,13 @@ class Server(contextlib.AbstractContextManager["Server"]):
 
     def __exit__(self, *_exception: object) -> None:
         self._client.close()
+
+    def check_listed(self) -> None:
+        """A server that takes any name would answer for an adapter that it lacks."""
+        if self._model not in (names := [str(each["id"]) for each in self._listed]):
+            raise InputError(
+                f"{self._url} has no adapter {brief(self._model)}; it lists {', '.join(names) or 'no models'}"
+            )
 
     def identity_v1(self) -> object:
         return [self._url, self._model, sorted(f"{each['id']} {each.get('root')}" for each in self._listed)]

@@ -33,6 +33,8 @@ def parse(
     pages: str | Iterable[int] | None = None,
     server: str | None = None,
     api_key: str | None = None,
+    lora: Location | None = None,
+    revision: str | None = None,
     family: str | None = None,
     task: str | None = None,
     prompt: str | None = None,
@@ -56,10 +58,16 @@ def parse(
     engine = None if named is not None else getattr(model, "engine", None)
     if named is None and (server is not None or engine is None):
         raise InputError(f"model must be a name, or without a server a Predictor, not {brief(model)}")
+    predictor_options = {**(predictor_options or {}), **({} if revision is None else {"revision": revision})}
     if predictor_options and (server is not None or named is None):
         raise InputError(f"{', '.join(predictor_options)}: only for a model that parse itself loads")
     if not isinstance(mm_processor_kwargs, Mapping | None):
         raise InputError(f"mm_processor_kwargs must be a dict, not {brief(mm_processor_kwargs)}")
+    if not isinstance(lora, str | os.PathLike | None) or lora == "":
+        raise InputError(f"lora must be an adapter's name or folder, not {brief(lora)}")
+    adapter = None if lora is None else os.fspath(lora)
+    if adapter:
+        predictor_options.setdefault("lora_modules", {adapter: adapter})
     _check_choice("family", family, list(RECIPES))
     if not isinstance(password, str | None):
         raise InputError("the password must be text")
@@ -73,7 +81,13 @@ def parse(
         kind, files_at = served_recipe(str(named)), Path(os.path.expanduser(str(named)))
     else:
         import_paddle()
-        checkpoint = engine.checkpoint if engine else open_checkpoint(str(named), FAMILIES, weights=False)
+        checkpoint = (
+            engine.checkpoint
+            if engine
+            else open_checkpoint(
+                str(named), FAMILIES, weights=False, revision=predictor_options.get("revision")
+            )
+        )
         kind, files_at = recipe_of(checkpoint), checkpoint.folder
     kind = RECIPES[family] if family else kind
     if not kind.tasks and (task is not None or layout_model is not None):
@@ -87,14 +101,22 @@ def parse(
     with locked(folder), contextlib.ExitStack() as stack:
         backend: Backend
         if server is not None:
-            backend, resolved = stack.enter_context(Server(server, str(named), api_key, max_tokens)), None
+            backend = remote = stack.enter_context(Server(server, adapter or str(named), api_key, max_tokens))
+            resolved = None
+            if adapter:
+                remote.check_listed()
         else:
             from fastdeploy_vl.engine.engine import Engine, EngineOptions
 
-            tuning = EngineOptions(**predictor_options or {})
+            tuning = EngineOptions(**predictor_options)
             engine = engine or stack.enter_context(contextlib.closing(Engine(str(named), tuning)))
-            backend, resolved = Embedded(engine, max_tokens), engine.image_options.overridden(options)
-        described = {"model": named, "family": recipe.name, "dpi": dpi}
+            backend, resolved = (
+                Embedded(engine, max_tokens, adapter),
+                engine.image_options.overridden(options),
+            )
+        described = {"model": named, "family": recipe.name, "dpi": dpi} | (
+            {"lora": adapter} if adapter else {}
+        )
         settings = Settings(
             folder, ranges, dpi, draw, headers_footers, batch_size, described, max_tokens, check, password
         )

@@ -1,4 +1,4 @@
-"""The engine's whole interface: `prepare` a prompt, and `submit` it. Any thread may use it."""
+"""The engine's whole interface: build a prompt, and `submit` it. Any thread may use it."""
 
 import gc
 import itertools
@@ -10,26 +10,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastdeploy_vl.checkpoint.identity import encoder_identity, model_identity
+from fastdeploy_vl.checkpoint.identity import model_identity, with_adapter
 from fastdeploy_vl.core import host
+from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import CheckpointError, InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import Piece
 from fastdeploy_vl.core.runtime import collection_paused, release_free_memory
 from fastdeploy_vl.core.validation import brief, whole_number
+from fastdeploy_vl.engine.adapters import load_adapters
 from fastdeploy_vl.engine.blocks import BlockManager
 from fastdeploy_vl.engine.loop import Loop
 from fastdeploy_vl.engine.memory import plan_memory
 from fastdeploy_vl.engine.options import EngineOptions
-from fastdeploy_vl.engine.request import Job, Output, Request
+from fastdeploy_vl.engine.request import Job, Request
 from fastdeploy_vl.engine.scheduler import Scheduler
 from fastdeploy_vl.engine.tasks import Encoding, Generation, ReplyPlan, Scoring
 from fastdeploy_vl.inputs.builder import Caller, Overrides, PromptBuilder
 from fastdeploy_vl.inputs.embedding import ImageEmbedding
+from fastdeploy_vl.inputs.features import FeatureRules
 from fastdeploy_vl.inputs.messages import Messages
 from fastdeploy_vl.inputs.pending import PendingImage
-from fastdeploy_vl.inputs.prompt import Prompt
-from fastdeploy_vl.layers.loading import check_tensors, expected_shapes, load_weights
+from fastdeploy_vl.inputs.prompt import Adapter, Prompt
+from fastdeploy_vl.layers.loading import check_tensors, load_weights
 from fastdeploy_vl.layers.placement import choose_placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import open_family
@@ -50,7 +53,7 @@ class Usage(NamedTuple):
 class Engine:
     @collection_paused()
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
-        family = open_family(model)
+        family = open_family(model, options.revision)
         self.processor, tensors = family.processor(), family.tensors()
         self.image_options = self.processor.options.overridden(options.mm_processor_kwargs)
         checkpoint, stored = family.checkpoint, family.checkpoint.quantization
@@ -61,10 +64,10 @@ class Engine:
         scheme = stored or options.quantization
         network = EmbeddedModel(family, choose_placement(options.device, options.dtype, tensors), scheme)
         check_tensors(network, tensors)  # first, or a wrong size in config.json would read as short memory
+        self._adapters = load_adapters(network, family, options.lora_modules or {}, os.fspath(model))
         plan = plan_memory(network, options)
-        self.identity, self.dtype = model_identity(checkpoint, scheme), options.dtype
-        tower = {name: tensors[name] for name in expected_shapes(network.image_encoder)}
-        self._encoder = encoder_identity(checkpoint, tower)
+        self._identity, self.dtype = model_identity(checkpoint, scheme), options.dtype
+        self._encoder = family.encoder_identity()
         load_weights(network, tensors)
         self.fingerprint_v1 = network.image_encoder.fingerprint_v1()
         gc.collect(1)  # errors that the hub's client caught leave young cycles, which hold the model
@@ -72,9 +75,8 @@ class Engine:
 
         self.checkpoint = replace(checkpoint, tensors={})
         self.max_model_len, self.max_num_seqs = plan.context, options.max_num_seqs
-        self._vocab_size = family.decoder.vocab_size
-        encoders = self._encoder, self.fingerprint_v1
-        self._prompts = PromptBuilder(self.processor, self.image_options, plan.context, Caller(), encoders)
+        self.adapter_names = list(self._adapters)
+        self.vocab_size, self._hidden = family.decoder.vocab_size, family.decoder.hidden
         blocks = BlockManager(plan.blocks, prefix_caching=options.enable_prefix_caching)
         scheduler = Scheduler(blocks, options.max_num_seqs, plan.step_tokens, on_gpu=network.placement.on_gpu)
         self._loop = Loop(network, plan, scheduler, options.num_threads or host.usable_cores())
@@ -90,20 +92,35 @@ class Engine:
         counts = len(scheduler.running), len(scheduler.waiting), scheduler.blocks.count, scheduler.blocks.free
         return Usage(*counts, scheduler.preemptions)
 
-    def prepare(
-        self, messages: Messages, overrides: Overrides = None, caller: Caller | None = None
-    ) -> Prompt:
-        """Checks a prompt's cost, from its text and its images' headers."""
-        return replace(self._prompts, caller=caller or Caller()).overridden(overrides).from_messages(messages)
+    def identity(self, lora: str | None = None) -> str:
+        return with_adapter(self._identity, self._adapter(lora).digest)
+
+    def prompts(
+        self, overrides: Overrides = None, caller: Caller | None = None, lora: str | None = None
+    ) -> PromptBuilder:
+        """It checks a prompt's cost, from its text and its images' headers."""
+        adapter, options = self._adapter(lora), self.image_options.overridden(overrides)
+        encoders = [self._encoder_with(adapter), *([] if adapter.tower_digest else [self.fingerprint_v1])]
+        features = FeatureRules(self._hidden, encoders.__contains__)
+        return PromptBuilder(
+            self.processor, options, self.max_model_len, caller or Caller(), features, adapter
+        )
+
+    def prepare(self, messages: Messages, overrides: Overrides = None, lora: str | None = None) -> Prompt:
+        return self.prompts(overrides, lora=lora).from_messages(messages)
 
     def prepare_formatted(
-        self, prompt: str | Sequence[int], images: Sequence[Any], overrides: Overrides
+        self,
+        prompt: str | Sequence[int],
+        images: Sequence[Any],
+        overrides: Overrides,
+        lora: str | None = None,
     ) -> Prompt:
-        """The same for text in the model's format, or token ids."""
-        builder = self._prompts.overridden(overrides)
+        """From text in the model's format, or token ids."""
+        builder = self.prompts(overrides, lora=lora)
         if isinstance(prompt, str):
             return builder.from_text([prompt], images)
-        return builder.from_ids(self._token_ids("prompt", prompt), images)
+        return builder.from_ids(self.token_ids("prompt", prompt), images)
 
     def check_images(self, prompt: Prompt, sound: set[bytes]) -> None:
         """Raises for a damaged one, as submitting would. `sound` gathers the keys of those that passed."""
@@ -113,39 +130,74 @@ class Engine:
                 sound.add(image.key)
 
     def submit(
-        self, prompt: Prompt, params: SamplingParams, choices: int = 1, job: Job[Piece] | None = None
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        choices: int = 1,
+        job: Job[Piece] | None = None,
     ) -> Job[Piece]:
-        """Waits for the schema and the images. A caller that may leave meanwhile brings its own `job`."""
+        """Waits for the schema and the images. A caller that may leave meanwhile brings its own `job`.
+
+        The job numbers the choices of all prompts in a row.
+        """
         job, plan = (
             job or Job(),
-            ReplyPlan(params, choices, self.processor, self.max_model_len, self._vocab_size),
+            ReplyPlan(params, choices, self.processor, self.max_model_len, self.vocab_size),
         )
-        self._queue([Generation(prompt, job, plan, choice) for choice in range(choices)])
+        pairs = enumerate(itertools.product(prompts, range(choices)))
+        requests = [Generation(prompt, job, plan, choice, number) for number, (prompt, choice) in pairs]
+        for first in range(0, len(requests), choices):
+            self._queue(requests[first : first + choices])
         return job
 
     def score(self, prompt: Prompt, token_ids: Sequence[int], *, exact: bool = False) -> list[float]:
         """Waits for the log-probability of each token, taken as the reply. `exact` is in float32."""
-        targets = self._token_ids("token_ids", token_ids)
+        targets = self.token_ids("token_ids", token_ids)
         if (length := len(prompt.token_ids) + len(targets)) > self.max_model_len:
             raise self._too_long("the prompt with token_ids", length)
-        return self._result(Scoring(prompt, targets, exact)) if targets else []
+        if not targets:
+            return []
+        request = Scoring(prompt, targets, exact)
+        try:
+            self._queue([request])
+            return request.job.receive()[1]
+        finally:
+            request.job.cancel()
 
-    def encode(self, images: Sequence[Any], overrides: Overrides) -> list[ImageEmbedding]:
-        """Waits for an embedding of each."""
-        builder, embeddings = self._prompts.overridden(overrides), []
-        for first in range(0, len(images), _IMAGES_AT_ONCE):
-            numbered = enumerate(images[first : first + _IMAGES_AT_ONCE], first + 1)
-            forms = [builder.without_prompt(image, f"image {number}") for number, image in numbered]
-            features = iter(self._result(Encoding(Prompt([], tuple(itertools.chain(*forms))), Job())))
-            pairs = ([(next(features), form.expansion) for form in own] for own in forms)
-            embeddings += [ImageEmbedding.of(own, self._encoder) for own in pairs]
+    def encode(
+        self, images: Sequence[Any], builder: PromptBuilder, job: Job[list[Array]] | None = None
+    ) -> list[ImageEmbedding]:
+        """Waits for an embedding of each, unless `job` is cancelled. `builder` comes from `prompts`."""
+        embeddings, job = [], job or Job()
+        try:
+            for first in range(0, len(images), _IMAGES_AT_ONCE):
+                numbered = enumerate(images[first : first + _IMAGES_AT_ONCE], first + 1)
+                forms = [builder.without_prompt(image, f"image {number}") for number, image in numbered]
+                self._queue([Encoding(Prompt([], tuple(itertools.chain(*forms))), job)])
+                features = iter(job.receive()[1])
+                pairs = ([(next(features), form.expansion) for form in own] for own in forms)
+                embeddings += [ImageEmbedding.of(own, self._encoder_with(builder.adapter)) for own in pairs]
+        finally:
+            job.cancel()
         return embeddings
+
+    def _adapter(self, name: str | None) -> Adapter:
+        if name is None:
+            return Adapter()
+        if not isinstance(name, str) or name not in self._adapters:
+            raise InputError(
+                f"there is no adapter {brief(name)}; lora_modules has {', '.join(self._adapters) or 'none'}"
+            )
+        return self._adapters[name]
+
+    def _encoder_with(self, adapter: Adapter) -> bytes:
+        return bytes.fromhex(with_adapter(self._encoder.hex(), adapter.tower_digest))
 
     def _queue(self, requests: Sequence[Request[Any]]) -> None:
         prompt = requests[0].prompt
-        if (largest := max(prompt.token_ids, default=0)) >= self._vocab_size:  # the kernels trust ids
+        if (largest := max(prompt.token_ids, default=0)) >= self.vocab_size:  # the kernels trust ids
             raise CheckpointError(
-                f"the tokenizer gave id {largest}, but the model has {self._vocab_size} embeddings"
+                f"the tokenizer gave id {largest}, but the model has {self.vocab_size} embeddings"
             )
         for image in self._new_images(prompt):
             image.check(lambda: requests[0].job.failed)
@@ -155,20 +207,13 @@ class Engine:
         pending = {image.key: image.pending for image in prompt.images if image.pending}
         return [image for key, image in pending.items() if key not in self._loop.encoded]
 
-    def _result(self, request: Request[Output]) -> Output:
-        try:
-            self._queue([request])
-            return request.job.receive()[1]
-        finally:
-            request.job.cancel()
-
-    def _token_ids(self, name: str, ids: object) -> list[int]:
+    def token_ids(self, name: str, ids: object) -> list[int]:
         ids = ids.tolist() if isinstance(ids, np.ndarray) else ids
         if not isinstance(ids, list | tuple | range):
             raise InputError(f"{name} must be a list of token ids, not {brief(ids)}")
         if len(ids) > self.max_model_len:
             raise self._too_long(name, len(ids))
-        return [whole_number(f"each token id of {name}", token, 0, self._vocab_size - 1) for token in ids]
+        return [whole_number(f"each token id of {name}", token, 0, self.vocab_size - 1) for token in ids]
 
     def _too_long(self, subject: str, tokens: int) -> InputError:
         return InputError(f"{subject} is too long: {tokens} tokens, in a context of {self.max_model_len}")

@@ -39,7 +39,7 @@ def plan_memory(model: EmbeddedModel, limits: EngineOptions) -> MemoryPlan:
         config.layers * sum(map(math.prod, cache_block_shapes(config.attention))) * placement.cache.itemsize
     )
     context = _context(config, limits, block_bytes)
-    weights, available = weight_bytes(model), _available(placement.device)
+    weights, available = weight_bytes(model), _available(placement.device, limits.gpu_memory_utilization)
     weights += model.has_sketch * config.vocab_size * config.hidden * 5 // 8
     images = model.image_encoder.working_bytes + FEATURE_CACHE_BYTES
     tokens = min(limits.max_num_batched_tokens, context * limits.max_num_seqs)
@@ -103,12 +103,12 @@ def _gpu_extras(config: DecoderConfig, slots: int) -> int:
     return GRAPH_ROWS_PER_SLOT * slots * row + EXPANDED_KEYS * key
 
 
-def _available(device: str) -> int:
+def _available(device: str, gpu_share: float) -> int:
     if device == "cpu":
         return host.available_memory()
     cuda, index = paddle.device.cuda, int(device.removeprefix("gpu:"))
-    free, _ = paddle.cuda.mem_get_info(index)
-    return int(free + cuda.memory_reserved(index) - cuda.memory_allocated(index))
+    free, total = paddle.cuda.mem_get_info(index)
+    return int(min(free + cuda.memory_reserved(index), gpu_share * total) - cuda.memory_allocated(index))
 
 
 def _size(count: int) -> str:

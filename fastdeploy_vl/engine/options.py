@@ -1,11 +1,13 @@
 """The predictor's options, which docs/api.md describes."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.quantization import check_scheme
-from fastdeploy_vl.core.validation import boolean, whole_number
+from fastdeploy_vl.core.validation import boolean, brief, number, whole_number
 
 _BOUNDS = {
     "max_model_len": (2,),
@@ -18,6 +20,8 @@ _BOUNDS = {
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
+    revision: str | None = None
+    lora_modules: Mapping[str, str | os.PathLike[str]] | None = None
     device: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
@@ -26,12 +30,17 @@ class EngineOptions:
     max_num_batched_tokens: int = 2048
     enable_prefix_caching: bool = True
     kv_cache_bytes: int | None = None
+    gpu_memory_utilization: float = 1.0
     mm_processor_kwargs: Mapping[str, Any] | None = None
     num_threads: int | None = None
 
     def __post_init__(self) -> None:
         check_scheme(self.quantization)
         boolean("enable_prefix_caching", self.enable_prefix_caching)
+        number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
+        modules = {} if self.lora_modules is None else self.lora_modules
+        if not isinstance(modules, Mapping) or not all(isinstance(name, str) and name for name in modules):
+            raise InputError(f"lora_modules must map names to adapters' folders, not be {brief(modules)}")
         for name, bounds in _BOUNDS.items():
             if (value := getattr(self, name)) is not None or getattr(EngineOptions, name) is not None:
                 object.__setattr__(self, name, whole_number(name, value, *bounds))

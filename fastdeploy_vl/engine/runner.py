@@ -14,10 +14,12 @@ from fastdeploy_vl.engine.buffers import StepBuffers, StepShape, StepTensors
 from fastdeploy_vl.engine.memory import MemoryPlan
 from fastdeploy_vl.engine.replays import Replay, Replays
 from fastdeploy_vl.engine.request import Chunk, Draw, Sample
+from fastdeploy_vl.layers.adapters import factor_tensors
 from fastdeploy_vl.layers.attention import StepContext, cache_block_shapes
 from fastdeploy_vl.layers.expansion import plan_expansion
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.ops import native, sampling
+from fastdeploy_vl.ops.low_rank import Selection, selecting
 
 _HUGE_PAGE_BLOCK_BYTES = 64 << 10  # huge pages speed attention up, but smaller blocks would leave them empty
 
@@ -34,7 +36,11 @@ class Runner:
                 [self._cache(plan.blocks, shape) for shape in shapes] for _ in range(model.config.layers)
             ]
         self._sketch = sketch = model.sketch()
-        lasting = [*model.parameters(), *(cache for layer in self._caches for cache in layer)]
+        lasting = [
+            *model.parameters(),
+            *factor_tensors(model),
+            *(cache for layer in self._caches for cache in layer),
+        ]
         lasting += (sketch.words, sketch.variances) if sketch else ()
         self._replays = Replays(self._buffers, model.placement, plan, lasting)
         # Of the step that has been started:
@@ -98,17 +104,22 @@ class Runner:
                 paddle.scatter_(x, to_tensor(rows + row - start, self._device), features)
             row += end - start
             drawn += range(row - chunk.logit_count, row)
-        expansion = (
-            plan_expansion(self._model.config.attention, tensors.step, tensors.cos_sin) if chunks else None
-        )
-        with native.narrowed(self.is_narrow(chunks[0]) if chunks else False):
+        selection = expansion = None
+        if shape.adapted:
+            selection = Selection(tensors.adapters, self._buffers.present_adapters(shape))
+        elif chunks:
+            expansion = plan_expansion(self._model.config.attention, tensors.step, tensors.cos_sin)
+        with native.narrowed(self.is_narrow(chunks[0]) if chunks else False), selecting(selection):
             x = self._model.decoder(x, StepContext(tensors.step, tensors.cos_sin, self._caches, expansion))
         if not shape.draws:
             return []
         if shape.draws < shape.tokens:
-            x = paddle.gather(x, to_tensor(np.array(drawn), self._device))
+            rows = to_tensor(np.array(drawn), self._device)
+            x, selection = paddle.gather(x, rows), selection and selection.of_rows(rows)
         settings, adjustments, masks = tensors.draws
-        logits = self._sketch.best_logits(x) if self._sketch and shape.plain else self._model.head(x)
+        sketch = self._sketch if shape.plain and not (selection and self._model.head.weight.factors) else None
+        with selecting(selection):
+            logits = sketch.best_logits(x) if sketch else self._model.head(x)
         return sampling.sample(logits, settings, adjustments, masks, shape.top)
 
     def _cache(self, blocks: int, shape: tuple[int, ...]) -> Tensor:

@@ -11,9 +11,10 @@ import numpy as np
 
 from fastdeploy_vl.core.arrays import to_array
 from fastdeploy_vl.core.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import FinishReason, Piece, Reply, Timings
-from fastdeploy_vl.core.schemas import json_schema
+from fastdeploy_vl.decoding.bans import completing, spellings
 from fastdeploy_vl.decoding.text import TextStream
 from fastdeploy_vl.engine.drafts import Guesser, Source
 from fastdeploy_vl.engine.request import Draw, Job, Request, Sample
@@ -34,15 +35,19 @@ class ReplyPlan:
         self.processor, self.hidden_ids = processor, processor.hidden_ids(params.skip_special_tokens)
         self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else processor.stop_ids)}
         self.grammar = None
-        if (schema := json_schema(params.response_format)) is not None:
-            from fastdeploy_vl.decoding.grammar import (  # so that a GPU's check needs no llguidance
-                Grammar,
-                schema_grammar,
-            )
+        if constraint := params.constraint():
+            from fastdeploy_vl.decoding import grammar, guided  # so that a GPU's check needs no llguidance
 
-            self.grammar = Grammar(schema_grammar(schema), processor, self.hidden_ids)
+            self.grammar = grammar.Grammar(
+                guided.lark_of(constraint), processor, self.hidden_ids, constraint.subject
+            )
+        self.biases = dict(params.checked_biases(vocab_size))
+        self.banned_runs = spellings(params.bad_words or (), processor.tokenizer)
         self.penalized = bool(
             params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        )
+        self.steered = bool(
+            self.grammar or self.penalized or self.biases or self.banned_runs or params.min_tokens
         )
         self.settings = RowSettings(
             params.effective_temperature(choices),
@@ -54,7 +59,7 @@ class ReplyPlan:
 
     def source(self, prompt: Prompt) -> Source | None:
         """What a greedy reply may repeat: its prediction, and the prompt's text."""
-        if self.settings.temperature or self.grammar or self.penalized:
+        if self.settings.temperature or self.steered:
             return None
         predicted = self.processor.tokenizer.encode((self.params.prediction or "")[:_MOST_PREDICTED])
         ids, image = [*predicted, *prompt.token_ids[-_MOST_SEARCHED:]], self.processor.placeholder_id
@@ -64,24 +69,32 @@ class ReplyPlan:
 class Generation(Request[Piece]):
     """Puts a piece per token. It has random numbers of its own, so other requests cannot affect its draws."""
 
-    def __init__(self, prompt: Prompt, job: Job[Piece], plan: ReplyPlan, choice: int) -> None:
+    def __init__(self, prompt: Prompt, job: Job[Piece], plan: ReplyPlan, choice: int, number: int) -> None:
+        """It is that `choice` of its prompt, and has `number` among the job's."""
         super().__init__(prompt, job)
         self._guesser = (source := plan.source(prompt) if choice == 0 else None) and Guesser(source)
         self._followed = len(self.token_ids)  # by the guesser
-        params, self._plan, self._choice = plan.params, plan, choice
+        params, self._plan, self._number = plan.params, plan, number
         self._max_length = min(plan.context, len(prompt.token_ids) + (params.max_tokens or plan.context))
+        if params.min_tokens > (room := self._max_length - len(prompt.token_ids)):
+            raise InputError(f"min_tokens is more than the {room} tokens that the reply may have")
+        self._prompt_logprobs: list[dict[int, float] | None] = []
+        if params.prompt_logprobs is not None and choice == 0:
+            self._prompt_logprobs, self.next_logits = [None], 0
         self._grammar = plan.grammar and plan.grammar.copy()
         self._random = random.Random(None if params.seed is None else (params.seed + choice) % 2**64)
         # Of the tokens that a penalty applies to: how often the reply has each.
         self._counts = Counter(dict.fromkeys(prompt.token_ids if params.repetition_penalty != 1 else (), 0))
-        self._text = TextStream(plan.processor.tokenizer.decode, params.stop or ())
+        self._text = TextStream(
+            plan.processor.tokenizer.decode, (), keep_stop=params.include_stop_str_in_output
+        )
         self._logprobs: list[dict[int, float]] = []
         self._token_logprobs: list[float] = []
         self._first_token = 0.0
 
     @property
     def plans_ahead(self) -> bool:
-        return not (self._grammar or self._plan.penalized) and len(self.token_ids) + 1 < self._max_length
+        return not self._plan.steered and len(self.token_ids) + 1 < self._max_length
 
     def guesses(self, most: int) -> list[tuple[int, float]]:
         if not self._guesser:
@@ -93,35 +106,69 @@ class Generation(Request[Piece]):
         return self._guesser.guesses(min(most, self._max_length - length - 1))
 
     def draws(self, count: int) -> list[Draw]:
-        params, settings, adjustments = self._plan.params, self._plan.settings, None
-        if self._plan.penalized:
-            adjustments, uses = (
-                np.empty(len(self._counts), ADJUSTMENT),
-                np.fromiter(self._counts.values(), int),
-            )
-            adjustments["token"], adjustments["penalty"] = list(self._counts), params.repetition_penalty
-            adjustments["bias"] = -params.frequency_penalty * uses - params.presence_penalty * (uses > 0)
-        if settings.temperature:
-            settings = settings._replace(key=self._random.getrandbits(64))
-        allowed = self._grammar.allowed(self._plan.vocab_size) if self._grammar else None
-        return [Draw(settings, adjustments, allowed)]
+        top = min(self._plan.params.prompt_logprobs or 0, self._plan.vocab_size)
+        known = self.prompt.token_ids[self.next_logits + 1 : self.next_logits + 1 + count]
+        draws = [Draw(RowSettings(forced=token, top=top)) for token in known]
+        if len(draws) < count:
+            settings = self._plan.settings
+            if settings.temperature:
+                settings = settings._replace(key=self._random.getrandbits(64))
+            draws.append(Draw(settings, self._adjustments(), self._allowed()))
+        return draws
+
+    def _adjustments(self) -> Array | None:
+        params, biases = self._plan.params, self._plan.biases
+        if not (self._plan.penalized or biases):
+            return None
+        counts = self._counts if self._plan.penalized else {}
+        tokens = list(counts | biases)
+        adjustments, uses = np.zeros(len(tokens), ADJUSTMENT), np.fromiter(counts.values(), int)
+        adjustments["token"], adjustments["penalty"] = tokens, 1
+        adjustments["penalty"][: len(uses)] = params.repetition_penalty
+        adjustments["bias"][: len(uses)] = -params.frequency_penalty * uses - params.presence_penalty * (
+            uses > 0
+        )
+        if biases:
+            adjustments["bias"] += [biases.get(token, 0) for token in tokens]
+        return adjustments
+
+    def _allowed(self) -> Array | None:
+        plan, start = self._plan, len(self.prompt.token_ids)
+        allowed = self._grammar.allowed(plan.vocab_size) if self._grammar else None
+        banned = completing(plan.banned_runs, self.token_ids[start:]) if plan.banned_runs else []
+        if len(self.token_ids) - start < plan.params.min_tokens:
+            banned += plan.stop_ids
+        if banned:
+            allowed = np.ones(plan.vocab_size, bool) if allowed is None else allowed
+            allowed[[token for token in banned if token < plan.vocab_size]] = False
+            if not allowed.any():
+                raise InputError("bad_words and min_tokens leave no token that may come next")
+        return allowed
 
     def accept(self, sample: Sample) -> None:
+        params = self._plan.params
+        if self.next_logits < len(self.prompt.token_ids) - 1:
+            (own, *best), (logprob, *others) = sample
+            self._prompt_logprobs.append(dict(zip(best, others, strict=True)) | {own: logprob})
+            return
         self.token_ids.append(token := sample.ids[0])
+        if len(self.token_ids) - len(self.prompt.token_ids) >= params.min_tokens:
+            self._text.stops = params.stop or ()
         self._counts[token] += 1
         self._first_token = self._first_token or time.perf_counter() - self.queued_at
         if sample.logprobs:
             self._logprobs.append(dict(zip(sample.ids[1:], sample.logprobs[1:], strict=True)))
             self._token_logprobs.append(sample.logprobs[0])
         is_stop, reply = token in self._plan.stop_ids, None
-        text = "" if is_stop or token in self._plan.hidden_ids else self._text.add(token)
+        unwritten = token in self._plan.hidden_ids or (is_stop and not params.include_stop_str_in_output)
+        text = "" if unwritten else self._text.add(token)
         if is_stop or self._text.stopped or len(self.token_ids) >= self._max_length:
             text += self._text.flush()
             self.answered, reply = True, self._reply("stop" if is_stop or self._text.stopped else "length")
         elif self._grammar:
             self._grammar.advance(token)
         piece = Piece(text, [token], reply, self._logprobs[-1:] or None, self._token_logprobs[-1:] or None)
-        self.job.put((self._choice, piece), last=self.answered)
+        self.job.put((self._number, piece), last=self.answered)
 
     def _reply(self, finish_reason: FinishReason) -> Reply:
         return Reply(
@@ -133,6 +180,7 @@ class Generation(Request[Piece]):
             token_logprobs=self._token_logprobs or None,
             num_cached_tokens=self.num_cached or 0,
             timings=Timings(self._first_token, time.perf_counter() - self.queued_at),
+            prompt_logprobs=self._prompt_logprobs or None,
         )
 
 

@@ -1,8 +1,8 @@
 """From messages, text or token ids to a prompt. Its cost is checked before a pixel is decoded."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,15 +11,17 @@ from PIL import Image
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.inputs.access import ImageAccess
-from fastdeploy_vl.inputs.embedding import ImageEmbedding
+from fastdeploy_vl.inputs.embedding import are_features
+from fastdeploy_vl.inputs.features import FeatureRules
 from fastdeploy_vl.inputs.images import ImageFile
-from fastdeploy_vl.inputs.messages import Messages, parse_messages
+from fastdeploy_vl.inputs.messages import Ending, Messages, parse_messages
 from fastdeploy_vl.inputs.pending import PendingImage
 from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor
-from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
+from fastdeploy_vl.inputs.prompt import Adapter, Prompt, PromptImage
 
 Overrides: TypeAlias = Mapping[str, Any] | None  # mm_processor_kwargs
 
+_END_MARK = "\U0010fffd"  # of private use; it shows where a template has put the end of a text
 _MAX_CHARACTERS_PER_TOKEN = 32  # on average over a whole context; ordinary text has about 4
 _CHARACTERS_ALWAYS_TRIED = 1 << 20
 
@@ -39,28 +41,37 @@ class PromptBuilder:
     options: Options
     context: int
     caller: Caller = Caller()
-    encoders: Collection[bytes] = ()  # whose embeddings are accepted
+    features: FeatureRules = field(default_factory=FeatureRules)
+    adapter: Adapter = field(default_factory=Adapter)
 
     def overridden(self, overrides: Overrides) -> "PromptBuilder":
         return replace(self, options=self.options.overridden(overrides))
 
-    def from_messages(self, messages: Messages) -> Prompt:
+    def from_messages(self, messages: Messages, ending: Ending = Ending.REPLY) -> Prompt:
         if isinstance(messages, list | tuple) and len(messages) >= self.context:
             raise self._too_long(f"{len(messages)} messages")
         turns, images = parse_messages(messages, self.processor.marker)
         self._check_characters([part for turn in turns for part in turn.parts if isinstance(part, str)])
-        return self.from_text(self.processor.render(turns), images)
+        if ending is not Ending.CONTINUED:
+            return self.from_text(self.processor.render(turns, open_reply=ending is Ending.REPLY), images)
+        turns[-1] = replace(turns[-1], parts=(*turns[-1].parts, _END_MARK))
+        *pieces, last = self.processor.render(turns, open_reply=False)
+        return self.from_text([*pieces, last.rpartition(_END_MARK)[0]], images)
 
-    def from_text(self, pieces: Sequence[str], images: Sequence[Any]) -> Prompt:
+    def from_text(self, pieces: Sequence[str], images: Sequence[Any], *, add_bos: bool = True) -> Prompt:
+        ids = self.text_ids(pieces, add_bos=add_bos)
+        if (count := ids.count(self.processor.placeholder_id)) != len(images):
+            raise self._mismatch(count, len(images))
+        return self.from_ids(ids, images)
+
+    def text_ids(self, pieces: Sequence[str], *, add_bos: bool = True) -> list[int]:
         self._check_characters(pieces)
         tokenizer, bos, ids = self.processor.tokenizer, self.processor.bos_ids, list[int]()
         for piece in pieces:
             if len(ids) > self.context or tokenizer.certainly_exceeds(piece, self.context):
                 raise self._too_long(f"over {self.context} tokens")
             ids += tokenizer.encode(piece)
-        if (count := ids.count(self.processor.placeholder_id)) != len(images):
-            raise self._mismatch(count, len(images))
-        return self.from_ids(ids if ids[: len(bos)] == bos else bos + ids, images)
+        return bos + ids if add_bos and ids[: len(bos)] != bos else ids
 
     def from_ids(self, ids: list[int], images: Sequence[Any]) -> Prompt:
         """`ids` have one placeholder per image, or are expanded. Without images they are taken as is."""
@@ -70,13 +81,24 @@ class PromptBuilder:
             raise self._mismatch(len(places), len(images))
         token_ids, placed, cursor, used = list[int](), list[PromptImage](), 0, 0
         for number, source in enumerate(images, 1):
-            [image] = self._forms(source, f"image {number}", [len(images)])
-            new = image.expansion.token_ids
-            old = new if len(places) > len(images) else [placeholder]
-            start = places[used] - old.index(placeholder) if used < len(places) else -1
-            if start < cursor or ids[start : start + len(old)] != old:
+            found = []
+            for image in self._possible_forms(source, f"image {number}", len(images)):
+                old = image.expansion.token_ids if len(places) > len(images) else [placeholder]
+                start = places[used] - old.index(placeholder) if used < len(places) else -1
+                found += (
+                    [(image, old, start)] if start >= cursor and ids[start : start + len(old)] == old else []
+                )
+                if len(found) > 1:
+                    raise InputError(
+                        f"image {number}: bare features do not tell the image's shape, which this model "
+                        "needs: pass an ImageEmbedding, or "
+                        "{'image_embeds': features, 'image_grid_thw': [1, rows, columns]}"
+                    )
+            if not found:
                 hint = f"; image {number} takes 1, or {len(image.rows)} when expanded"
                 raise self._mismatch(len(places), len(images), hint)
+            [(image, old, start)] = found
+            new = image.expansion.token_ids
             token_ids += ids[cursor:start] + new
             cursor, used = start + len(old), used + old.count(placeholder)
             if (length := len(token_ids) + len(ids) - cursor) >= self.context:
@@ -89,11 +111,12 @@ class PromptBuilder:
             raise self._too_long(f"{len(token_ids)} tokens")
         if not token_ids:
             raise InputError("the prompt is empty")
-        return Prompt(token_ids, tuple(map(self._keyed, placed)), self.caller.cache_scope)
+        scope = self.caller.cache_scope + f"\0{self.adapter.digest}".encode() * bool(self.adapter.digest)
+        return Prompt(token_ids, tuple(map(self._keyed, placed)), scope, self.adapter.number)
 
     def without_prompt(self, source: Any, label: str) -> list[PromptImage]:
         """An image by itself and, if that differs, as it is among many."""
-        if isinstance(source, ImageEmbedding):
+        if are_features(source):
             raise InputError(f"{label} is an embedding already")
         forms = self._forms(source, label, [count for count in (1, self.processor.many_images) if count])
         if (length := len(forms[0].expansion.token_ids)) >= self.context:
@@ -105,21 +128,38 @@ class PromptBuilder:
         options = self.options.for_largest_image(pixels)
         sides = [round(64 * 1.02**step) for step in range(256)]  # up to 10,000
         sizes = [(side, side // ratio) for side in sides for ratio in (1, 9)]
-        lengths = {size: len(self.processor.plan(size, options, 1).token_ids) for size in sizes}
+        lengths = {size: len(self.processor.plan(size, options, 1).expansion.token_ids) for size in sizes}
         size = max(sizes, key=lambda size: lengths[size] if lengths[size] < self.context else 0)
         plan = self.processor.plan(size, options, 1)
-        return PromptImage(0, plan.expansion(), b"", plan.inputs(Image.new("RGB", size)))
+        return PromptImage(0, plan.expansion, b"", plan.inputs(Image.new("RGB", size)))
 
     def _forms(self, source: Any, label: str, counts: Sequence[int]) -> list[PromptImage]:
         """The image as it is in prompts with each of these numbers of images."""
-        if not isinstance(source, ImageEmbedding):
-            file = ImageFile(source, label, self.caller.access)
-            plans = (self.processor.plan(file.size, self.options, count) for count in counts)
-            return [self._planned(file, plan, label) for plan in plans]
-        many = counts[0] >= (self.processor.many_images or np.inf)
-        features, expansion = source.checked(label, self.encoders, many=many)
-        grid = {} if expansion.positions is None else {"positions": expansion.positions}
-        return [PromptImage(0, expansion, self._key({"features": features, **grid}), features=features)]
+        file = ImageFile(source, label, self.caller.access)
+        return [
+            self._planned(file, self.processor.plan(file.size, self.options, count), label)
+            for count in counts
+        ]
+
+    def _possible_forms(self, source: Any, label: str, count: int) -> Iterator[PromptImage]:
+        """One, except for bare features that several grids would give. The prompt has `count` images."""
+        if not are_features(source):
+            return iter(self._forms(source, label, [count]))
+        many = count >= (self.processor.many_images or np.inf)
+        try:
+            features, expansions = self.features.checked(
+                source, self.processor, many=many, most_rows=self.context
+            )
+        except InputError as error:
+            raise InputError(f"{label}: {error}") from None
+        key = self._key({"features": features})
+        grids = (
+            (own, b"" if own.positions is None else own.positions[:, -1].astype(int).tobytes())
+            for own in expansions
+        )
+        return (
+            PromptImage(0, own, hashlib.sha256(key + grid).digest(), features=features) for own, grid in grids
+        )
 
     def _planned(self, file: ImageFile, plan: ImagePlan, label: str) -> PromptImage:
         if (most := self.caller.max_image_pixels) and plan.pixels > most:
@@ -130,14 +170,17 @@ class PromptBuilder:
         key = b""
         if isinstance(file.content, bytes):
             key = self._key({f"{self.options!r}{plan.pixels}": np.frombuffer(file.content, np.uint8)})
-        return PromptImage(0, plan.expansion(), key, pending=PendingImage(file, plan))
+        adapter = self.adapter.number if self.adapter.tower_digest else -1
+        return PromptImage(0, plan.expansion, key, pending=PendingImage(file, plan), adapter=adapter)
 
     def _keyed(self, image: PromptImage) -> PromptImage:
         """A PIL image has no file to wait as, and its owner may change it. So it is resized at once."""
         return image if image.key else replace(done := image.decoded(), key=self._key(done.inputs))
 
     def _key(self, arrays: Mapping[str, Array]) -> bytes:
-        digest = hashlib.sha256(hashlib.sha256(self.caller.cache_scope).digest())
+        digest = hashlib.sha256(
+            hashlib.sha256(self.caller.cache_scope).digest() + self.adapter.tower_digest.encode()
+        )
         for name, array in arrays.items():
             digest.update(f"{name}{array.shape}{array.dtype}".encode())
             digest.update(np.ascontiguousarray(array).data)

@@ -6,12 +6,20 @@ from enum import Enum
 from typing import Any, TypeAlias
 
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.core.validation import brief
-from fastdeploy_vl.inputs.embedding import ImageEmbedding
+from fastdeploy_vl.core.validation import brief, listed
+from fastdeploy_vl.inputs.embedding import Base64Embedding, are_features
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+
+class Ending(Enum):
+    """What follows a conversation's last message."""
+
+    REPLY = "the opening of the assistant's turn"
+    CLOSED = "only its own end"
+    CONTINUED = "nothing: the reply goes on from its text"
 
 
 class ImagePlace(Enum):
@@ -98,17 +106,66 @@ def _parse_part(part: object, where: str) -> tuple[str, Any]:
     if not isinstance(part, Mapping):
         raise InputError(f"{where} must be a dict with a type, not {brief(part)}")
     kind = part.get("type")
-    if kind not in ("text", "image", "image_url", "image_embeds"):
+    if kind == "text":
+        if not isinstance(text := part.get("text"), str):
+            raise InputError(
+                f"{where} has no 'text'"
+                if text is None
+                else f"{where}: text must be a string, not {brief(text)}"
+            )
+        return kind, text
+    if not is_image_part(part):
         raise InputError(
             f"{where}: the type must be text, image_url, image or image_embeds, not {brief(kind)}"
         )
-    value = part.get(kind)
-    if kind == "image_url" and isinstance(value, Mapping):
-        value = value.get("url")
-    if value is None:
+    if (value := image_in(part)) is None:
         raise InputError(f"{where} has no '{'url' if kind == 'image_url' else kind}'")
-    if kind == "text" and not isinstance(value, str):
-        raise InputError(f"{where}: text must be a string, not {brief(value)}")
-    if kind == "image_embeds" and not isinstance(value, ImageEmbedding):
-        raise InputError(f"{where}: image_embeds must come from encode_images, not be {brief(value)}")
-    return kind, value
+    if kind == "image_embeds" and not are_features(value):
+        raise InputError(
+            f"{where}: image_embeds must come from encode_images or /v1/image_embeddings, "
+            f"not be {brief(value)}"
+        )
+    return "image", value
+
+
+def is_image_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in (
+        "image",
+        "image_url",
+        "image_pil",
+        "image_embeds",
+    )
+
+
+def image_in(part: Mapping[str, Any]) -> Any:
+    """What an image part holds, however OpenAI, vLLM or transformers spell it. None if it is empty."""
+    kind = part["type"]
+    value = part.get(kind)
+    if kind == "image_embeds":
+        return Base64Embedding(value) if isinstance(value, str) else value
+    if kind == "image_url":
+        return value.get("url") if isinstance(value, Mapping) else value
+    if isinstance(text := part.get("base64"), str) and value is None:
+        return text if text.startswith("data:") else f"data:image/png;base64,{text}"
+    return next((own for own in (value, part.get("url"), part.get("path")) if own is not None), None)
+
+
+def with_images(messages: Messages, images: Sequence[Any]) -> Messages:
+    """Fills the empty image parts in order, as transformers' processors do."""
+    left = list(images)[::-1]
+
+    def filled(part: Any) -> Any:
+        empty = is_image_part(part) and image_in(part) is None
+        return {"type": "image", "image": left.pop()} if empty and left else part
+
+    result = [
+        {**message, "content": list(map(filled, message["content"]))}
+        if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)
+        else message
+        for message in listed("messages", messages)
+    ]
+    if left:
+        raise InputError(
+            f"there are {len(images)} images but {len(images) - len(left)} parts {{'type': 'image'}} for them"
+        )
+    return result

@@ -51,15 +51,9 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 class ImagePlan:
     """How one image enters a prompt. It follows from the image's size, before any pixel is touched."""
 
-    token_ids: list[int]  # what its placeholder expands to
+    expansion: Expansion
     inputs: Callable[[Image.Image], dict[str, Array]]
-    rows: Array | None = None  # which of the tokens take features; None for all
-    positions: Array | None = None  # as in `Expansion`
-    pixels: int = 0  # after resizing
-
-    def expansion(self) -> Expansion:
-        rows = np.arange(len(self.token_ids)) if self.rows is None else self.rows
-        return Expansion(self.token_ids, rows, self.positions)
+    pixels: int  # after resizing
 
 
 class _GenerationSettings(BaseModel):
@@ -82,9 +76,13 @@ class Processor(ABC, Generic[OptionsT]):
         stop_tokens: Sequence[str],
         bos_token: str | None = None,
         markers_kept: Sequence[str] = (),
+        grid_unit: int = 0,
     ) -> None:
-        """`markers_kept` are special tokens that are part of an answer."""
-        self.tokenizer, self.options = tokenizer, options
+        """`markers_kept` are special tokens that are part of an answer.
+
+        If an image's grid matters, `grid_unit` is the side of its cells as `image_grid_thw` counts.
+        """
+        self.tokenizer, self.options, self.grid_unit = tokenizer, options, grid_unit
         self.placeholder_id = tokenizer.id_of(self.placeholder)
         self.bos_ids = [tokenizer.id_of(bos_token)] if bos_token else []
         self.kept_ids = frozenset(map(tokenizer.id_of, markers_kept))
@@ -103,12 +101,20 @@ class Processor(ABC, Generic[OptionsT]):
         super().__setattr__(name, value)
 
     @abstractmethod
-    def render(self, turns: Sequence[Turn]) -> list[str]:
+    def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
         """The prompt without BOS and with one marker per image, in pieces that are tokenized apart."""
 
     @abstractmethod
     def plan(self, size: tuple[int, int], options: OptionsT, image_count: int) -> ImagePlan:
         """For an image of this (width, height), in a prompt that has `image_count` in all."""
+
+    def grids(self, rows: int) -> list[tuple[int, int]]:
+        """The (columns, rows) of the images that have so many rows of features."""
+        return [(rows, 1)]
+
+    def expansion(self, grid: tuple[int, int]) -> Expansion:
+        """For one of `grids`."""
+        return Expansion([self.placeholder_id] * (count := grid[0] * grid[1]), np.arange(count), None)
 
     def hidden_ids(self, skip_special_tokens: bool | None) -> frozenset[int]:
         """The tokens that a reply's text leaves out. By default the special ones, but for markers."""
@@ -121,6 +127,10 @@ class Processor(ABC, Generic[OptionsT]):
             return b""
         vocabulary = self.tokenizer.byte_vocabulary(min(self.stop_ids))
         return vocabulary.decode_bytes([token]) or b"\xff"  # which llguidance takes for a mark of its own
+
+
+def rectangles(cells: int) -> list[tuple[int, int]]:
+    return [(columns, cells // columns) for columns in range(1, cells + 1) if cells % columns == 0]
 
 
 def stored_options(checkpoint: Checkpoint, schema: type[OptionsT], **defaults: Any) -> OptionsT:

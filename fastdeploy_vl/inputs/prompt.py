@@ -3,13 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.inputs.embedding import Expansion
 from fastdeploy_vl.inputs.pending import PendingImage
+
+
+class Adapter(NamedTuple):
+    """One that an engine has loaded. The defaults are the base model."""
+
+    number: int = -1
+    digest: str = ""
+    tower_digest: str = ""  # empty if it leaves the image encoder alone
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,7 @@ class PromptImage:
     inputs: Mapping[str, Array] = field(default_factory=dict)  # the image encoder's arguments
     features: Array | None = None
     pending: PendingImage | None = None
+    adapter: int = -1  # that encodes it
 
     def decoded(self) -> "PromptImage":
         return replace(self, inputs=self.pending.take_inputs(), pending=None) if self.pending else self
@@ -44,6 +53,7 @@ class Prompt:
     token_ids: list[int]
     images: tuple[PromptImage, ...] = ()
     cache_scope: bytes = b""  # prompts share cached work only within one
+    adapter: int = -1
 
     def images_in(self, start: int, end: int) -> list[PromptImage]:
         return [image for image in self.images if image.start < end and start < image.end]

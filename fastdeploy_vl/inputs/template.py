@@ -32,9 +32,9 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(f"the chat template of {checkpoint.folder} is invalid: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], open_reply: bool = True) -> str:
         try:
-            prompt = self._template.render(messages=messages, add_generation_prompt=True)
+            prompt = self._template.render(messages=messages, add_generation_prompt=open_reply)
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"the model's chat template refuses these messages: {error}") from None
         found = 0  # each search goes on from the last, so that a long conversation takes linear time

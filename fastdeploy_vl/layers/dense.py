@@ -46,7 +46,9 @@ class PatchProjection(nn.Layer):
         super().__init__()
         shape = width, channels, size, size
         part = Part(
-            f"{prefix}.weight", shape, view=lambda kernel: kernel.transpose(2, 3, 1, 0).reshape(-1, width)
+            f"{prefix}.weight",
+            shape,
+            view=lambda kernel: kernel.transpose(2, 3, 1, 0).reshape(-1, len(kernel)),
         )
         self.weight = MatrixWeight(placement, [part], size * size * channels, width)
         self.bias = bias_parameter(placement, {prefix: width})

@@ -45,8 +45,16 @@ class LatentAttention(nn.Layer):
         up, own = (f"{prefix}.kv_b_proj.weight", (heads * (nope + value), rank)), linears.own_heads(heads)
         # Zeros meet the rotary part of a query or a cached row, which then needs no cut.
         spare = (0, 0), (0, shape.rope_dim), (0, 0)
-        keys = Part(*up, view=lambda weight: np.pad(weight.reshape(heads, -1, rank)[own, :nope], spare))
-        values = Part(*up, view=lambda weight: weight.reshape(heads, -1, rank)[own, nope:].transpose(0, 2, 1))
+        keys = Part(
+            *up,
+            view=lambda weight: np.pad(weight.reshape(heads, -1, rank)[own, :nope], spare),
+            factors=lambda a, b: [(np.pad(head[:nope], spare[1:]).T, a) for head in np.split(b, heads)],
+        )
+        values = Part(
+            *up,
+            view=lambda weight: weight.reshape(heads, -1, rank)[own, nope:].transpose(0, 2, 1),
+            factors=lambda a, b: [(a, head[nope:].T) for head in np.split(b, heads)],
+        )
         self.key_up = MatrixWeight(placement, [keys], nope + shape.rope_dim, rank, groups=len(own))
         self.value_up = MatrixWeight(placement, [values], rank, value, groups=len(own))
         self.heads, self.value_dim = len(own), value
@@ -56,6 +64,7 @@ class LatentAttention(nn.Layer):
                 view=lambda weight: np.pad(
                     weight.reshape(heads, -1, rank)[own].reshape(-1, rank).T, spare[1:]
                 ),
+                factors=lambda _a, _b: [],  # a step with adapters is never expanded
             )
             self.key_value_up = MatrixWeight(
                 placement, [both], rank + shape.rope_dim, len(own) * (nope + value)

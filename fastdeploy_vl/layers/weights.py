@@ -15,6 +15,7 @@ from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.core.dtypes import FLOAT32, Array, DType
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.ops.low_rank import Factors
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 
 _MAKER = nn.Layer()  # it keeps none of the parameters that it creates
@@ -30,6 +31,8 @@ class Part:
     column: int = 0
     # For matrices: gives [in, columns], or a stack of them that fills several groups.
     view: Callable[[Array], Array] = np.transpose
+    # If `view` cuts the outputs: from an adapter's A and B, each group's `down` and `up` as in `Update`.
+    factors: Callable[[Array, Array], Sequence[tuple[Array, Array]]] | None = None
 
 
 class WeightLoader:
@@ -135,8 +138,10 @@ class MatrixWeight(nn.Layer):
             in_features, out_features, dtype, groups, gated, placement.panel_width, placement.bits
         )
         self.layout = replace(layout, compact=placement.compact and layout.compactable)
+        self.parts = parts
+        self.factors: Factors | None = None
         self.values = _parameter(MatrixLoader(parts, self.layout, placement.device))
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.values, self.layout)
+        return Matrix(self.values, self.layout, self.factors)

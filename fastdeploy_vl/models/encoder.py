@@ -29,6 +29,14 @@ class ImageEncoder(nn.Layer):
     working_bytes = 256 << 20  # roughly what encoding an ordinary image needs besides the weights
     fixed_inputs: tuple[str, ...] = ("scaling",)  # the first axis of the others varies with the image
 
+    def run_tower(self, inputs: Inputs) -> Tensor:
+        """The first half of `forward`: [patches, width]. It uses every sublayer but `projector`."""
+        raise NotImplementedError
+
+    def run_projector(self, features: Tensor, inputs: Inputs) -> Tensor:
+        """The second half."""
+        return self.projector(features)
+
     def encode(self, images: Sequence[Inputs], split: WorkSplit = unsplit) -> list[Tensor]:
         """`forward` for each image, divided as suits speed and memory. They share a `scaling`."""
         return split(len(images), lambda indices: self._encode_whole([images[index] for index in indices]))
@@ -51,10 +59,19 @@ class TiledEncoder(ImageEncoder):
 
     def embed_tiles(self, pixels: Tensor) -> Tensor:
         """Scaled pixels -> [tiles * rows per tile, hidden]."""
-        raise NotImplementedError
+        return self.project(self.tower(pixels))
+
+    def project(self, features: Tensor) -> Tensor:
+        return self.projector(features)
+
+    def run_tower(self, inputs: Inputs) -> Tensor:
+        return self.tower(scale_pixels(inputs["pixels"], inputs["scaling"]))
+
+    def run_projector(self, features: Tensor, inputs: Inputs) -> Tensor:
+        return self.arrange(self.project(features), **inputs)
 
     def arrange(self, features: Tensor, **others: Tensor) -> Tensor:
-        """Takes any inputs besides `pixels` and `scaling`."""
+        """Takes any inputs that it needs besides `pixels` and `scaling`."""
         return features
 
     def forward(self, pixels: Tensor, scaling: Tensor, **others: Tensor) -> Tensor:
@@ -70,10 +87,7 @@ class TiledEncoder(ImageEncoder):
         encoded = split(len(tiles), lambda own: self._embed([tiles[i] for i in own], images[0]["scaling"]))
         features = map(dict(zip(by_key, encoded, strict=True)).__getitem__, keys)
         return [
-            self.arrange(
-                paddle.concat(list(itertools.islice(features, inputs["pixels"].shape[0]))),
-                **{name: value for name, value in inputs.items() if name not in ("pixels", "scaling")},
-            )
+            self.arrange(paddle.concat(list(itertools.islice(features, inputs["pixels"].shape[0]))), **inputs)
             for inputs in images
         ]
 

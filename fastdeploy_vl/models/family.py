@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from fastdeploy_vl.checkpoint.identity import encoder_identity
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core.errors import CheckpointError
@@ -41,3 +42,9 @@ class Family(ABC):
             if tensors.setdefault(name, tensor) is not tensor:
                 raise CheckpointError(f"the checkpoint has both {tensors[name].name} and {stored_name}")
         return tensors
+
+    def encoder_identity(self) -> bytes:
+        """Of the config, the tower and the projector."""
+        decoder = f"{self.decoder.prefix}.", f"{self.decoder.head}."
+        own = {name: tensor for name, tensor in self.tensors().items() if not name.startswith(decoder)}
+        return encoder_identity(self.checkpoint, own)

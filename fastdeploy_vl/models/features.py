@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import numpy as np
 from paddle import Tensor
 
 from fastdeploy_vl.core import devices
@@ -11,6 +12,7 @@ from fastdeploy_vl.inputs.prompt import PromptImage
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.encoder import ImageEncoder, WorkSplit, unsplit
 from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.low_rank import Selection, selecting
 
 FEATURE_CACHE_BYTES = 128 << 20
 
@@ -37,17 +39,20 @@ class ImageFeatures:
 
     def encode(self, images: Sequence[PromptImage]) -> dict[bytes, Tensor]:
         """It leaves the cache alone, so another thread may call it."""
-        by_scaling: dict[bytes, list[PromptImage]] = {}  # a request may bring its own
+        passes: dict[tuple[int, bytes], list[PromptImage]] = {}  # by adapter and scaling
         for image in (image.decoded() for image in images):
-            by_scaling.setdefault(image.inputs["scaling"].tobytes(), []).append(image)
+            passes.setdefault((image.adapter, image.inputs["scaling"].tobytes()), []).append(image)
         device, encoded = self._placement.device, dict[bytes, Tensor]()
         with devices.using(device), native.narrowed(self._placement.narrow):
-            for alike in by_scaling.values():
+            for (adapter, _), alike in passes.items():
                 inputs = [
                     {name: to_tensor(array, device) for name, array in image.inputs.items()}
                     for image in alike
                 ]
-                for image, features in zip(alike, self._encoder.encode(inputs, self._split), strict=True):
+                selection = Selection(to_tensor(np.array([adapter], np.int32), device), [adapter])
+                with selecting(selection if adapter >= 0 else None):
+                    results = self._encoder.encode(inputs, self._split)
+                for image, features in zip(alike, results, strict=True):
                     encoded[image.key] = features.clone()  # a view would keep its whole pass alive
         return encoded
 

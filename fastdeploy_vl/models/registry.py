@@ -36,8 +36,8 @@ def family_of(checkpoint: Checkpoint) -> "Family":
     return family
 
 
-def open_family(model: str | os.PathLike[str]) -> "Family":
-    return family_of(open_checkpoint(model, FAMILIES))
+def open_family(model: str | os.PathLike[str], revision: str | None = None) -> "Family":
+    return family_of(open_checkpoint(model, FAMILIES, revision=revision))
 
 
 def recipe_of(checkpoint: Checkpoint) -> type[Recipe]:

@@ -7,6 +7,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from fastdeploy_vl.ops import limits, native
+from fastdeploy_vl.ops.low_rank import SELECTED
 from fastdeploy_vl.ops.matrix import Matrix
 
 _FEW_ROWS = 64  # up to these a GPU waits for the weights, and our kernel runs; beyond them, cuBLAS
@@ -55,13 +56,19 @@ def linear(
     """
     layout = weight.layout
     attributes = layout.in_features, layout.out_features, layout.gated, layout.tag, layout.bits or 0
-    arguments = x, weight.tensor, bias, residual, *attributes, int(activation), float_out
+    tensors, options = (x, weight.tensor, bias, residual), (*attributes, int(activation), float_out)
+    op, arguments = "linear", [*tensors, *options]
+    if (factors := weight.factors) and (selection := SELECTED.get()):
+        op, arguments = (
+            "adapted_linear",
+            [*tensors, factors.tensors(selection), *options, *factors.later_parts],
+        )
     if weight.packed:
-        return native.call("linear", *arguments)[0]
+        return native.call(op, *arguments)[0]
     if not native.in_graph(x) and native.gpu_of(x):
         preferred = float_out or x.shape[0] <= _FEW_ROWS or native.RECORDING.get()
         fits = x.dtype != paddle.float32 and limits.widths(layout.in_features)
-        if (layout.bits or (preferred and fits)) and (outputs := native.attempt("linear", *arguments)):
+        if (layout.bits or (preferred and fits)) and (outputs := native.attempt(op, *arguments)):
             return outputs[0]
     if float_out:
         x, residual = x.astype("float32"), None if residual is None else residual.astype("float32")
@@ -82,6 +89,10 @@ def linear_reference(
         matrices = weight.tensor.astype(x.dtype)  # never quantized
         inputs = x.reshape([x.shape[0], layout.groups, -1])
         out = paddle.matmul(inputs.transpose([1, 0, 2]), matrices).transpose([1, 0, 2])
+    if (factors := weight.factors) and (selection := SELECTED.get()):
+        own = enumerate(x.chunk(layout.groups, axis=1))
+        updates = [factors.reference(rows, group, selection) for group, rows in own]
+        out = out + (updates[0] if layout.groups == 1 else paddle.stack(updates, axis=1))
     if bias is not None:
         out = out + bias.astype(x.dtype)
     if layout.gated:

@@ -10,6 +10,7 @@ import paddle
 from fastdeploy_vl.core import quantization
 from fastdeploy_vl.core.dtypes import BFLOAT16, Array, DType
 from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.low_rank import Factors
 
 STEP_DEPTH = 4  # FDVL_STEP_DEPTH
 
@@ -106,6 +107,7 @@ class Matrix:
 
     tensor: paddle.Tensor
     layout: MatrixLayout
+    factors: Factors | None = None  # they count only under `low_rank.selecting`
 
     @property
     def packed(self) -> bool:

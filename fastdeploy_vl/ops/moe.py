@@ -8,6 +8,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.low_rank import SELECTED
 from fastdeploy_vl.ops.matrix import Matrix
 
 
@@ -56,8 +57,11 @@ def experts(
 ) -> Tensor:
     """[tokens, hidden] -> `shared` plus the weighted sum of each token's SwiGLU experts."""
     attributes = down.layout.in_features, gate_up.layout.tag, down.layout.tag, down.layout.bits or 0
-    arguments = x, ids, weights, gate_up.tensor, down.tensor, shared, *attributes
-    outputs = native.attempt("moe_experts", *arguments) if gate_up.packed or native.gpu_of(x) else None
+    op, updates = "moe_experts", []
+    if gate_up.factors and down.factors and (selection := SELECTED.get()):
+        op, updates = "adapted_experts", [gate_up.factors.tensors(selection), down.factors.tensors(selection)]
+    arguments = x, ids, weights, gate_up.tensor, down.tensor, shared, *updates, *attributes
+    outputs = native.attempt(op, *arguments) if gate_up.packed or native.gpu_of(x) else None
     return outputs[0] if outputs else experts_reference(x, ids, weights, gate_up, down, shared)
 
 
@@ -69,7 +73,14 @@ def experts_reference(
     for expert in np.unique(chosen).tolist():
         picks = paddle.to_tensor(np.flatnonzero(chosen == expert), place=x.place)
         tokens = picks // ids.shape[1]
-        gate, up = paddle.chunk(paddle.matmul(x[tokens], gate_up.group(expert, x.dtype)), 2, axis=-1)
-        result = paddle.matmul(F.silu(gate) * up, down.group(expert, x.dtype)).astype("float32")
+        gate, up = paddle.chunk(_product(x[tokens], gate_up, expert, tokens), 2, axis=-1)
+        result = _product(F.silu(gate) * up, down, expert, tokens).astype("float32")
         out = paddle.index_add(out, tokens, 0, result * weights.flatten()[picks].unsqueeze(1))
     return out.astype(x.dtype)
+
+
+def _product(x: Tensor, matrix: Matrix, expert: int, tokens: Tensor) -> Tensor:
+    out = paddle.matmul(x, matrix.group(expert, x.dtype))
+    if matrix.factors and (selection := SELECTED.get()):
+        return out + matrix.factors.reference(x, expert, selection.of_rows(tokens))
+    return out

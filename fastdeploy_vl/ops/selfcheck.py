@@ -3,6 +3,7 @@
 The references always run on the CPU, where no setting such as TF32 coarsens them.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from paddle import Tensor
 from fastdeploy_vl.core import quantization
 from fastdeploy_vl.core.arrays import to_array, to_tensor
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
-from fastdeploy_vl.ops import attention, dense, moe, native, rope, sampling
+from fastdeploy_vl.ops import attention, dense, low_rank, moe, native, rope, sampling
 from fastdeploy_vl.ops.dense import Activation
 from fastdeploy_vl.ops.head import Sketch, columns
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
@@ -96,18 +97,31 @@ class SelfCheck:
         *,
         extras: bool = True,
         float_out: bool = False,
+        parts: Sequence[int] = (),
     ) -> float:
-        """`extras` adds a bias and a residual."""
+        """`extras` adds a bias and a residual. `parts` are where adapters' updates begin."""
         layout = layout or MatrixLayout(301, 97, BFLOAT16, gated=True)
-        packed, plain = self._matrices(layout)
+        packed, plain = self._matrices(layout, parts)
+        on_device, on_host = self._selections(rows) if parts else (None, None)
         x = self._tensor(rows, layout.groups * layout.in_features)
         bias = self._floats(layout.out_features * (1 + layout.gated)) if extras else None
         residual = self._tensor(rows, layout.groups * layout.out_features) if extras else None
-        result = dense.linear(x, packed, bias, activation, residual, float_out=float_out)
+        with low_rank.selecting(on_device):
+            result = dense.linear(x, packed, bias, activation, residual, float_out=float_out)
         x, bias, residual = _on_host(x, bias, residual)
         wide = None if residual is None else residual.astype("float32")
-        expected = dense.linear_reference(x.astype("float32"), plain, bias, activation, wide)
+        with low_rank.selecting(on_host):
+            expected = dense.linear_reference(x.astype("float32"), plain, bias, activation, wide)
         return deviation(result, expected if float_out else expected.astype(x.dtype))
+
+    def adapted_linear(
+        self, rows: int = 29, layout: MatrixLayout | None = None, parts: Sequence[int] = (0, 40, 56)
+    ) -> float:
+        layout = layout or MatrixLayout(304, 97, self._stored, groups=2)
+        return self.linear(rows, layout, parts=(0, layout.out_features) if layout.gated else parts)
+
+    def adapted_experts(self, tokens: int = 29, bits: int | None = None) -> float:
+        return self.moe_experts(tokens, 3, 2, bits=bits, adapted=True)
 
     def narrow_products(self) -> float:
         """The worst of the ops that have a narrow form."""
@@ -282,18 +296,24 @@ class SelfCheck:
         inner: int = 48,
         dtype: DType | None = None,
         bits: int | None = None,
+        adapted: bool = False,
     ) -> float:
         dtype = quantization.WORD if bits else dtype or self._stored
-        gate_up = self._matrices(MatrixLayout(hidden, inner, dtype, experts, gated=True, bits=bits))
-        down = self._matrices(MatrixLayout(inner, hidden, dtype, experts, bits=bits))
+        gate_up = self._matrices(
+            MatrixLayout(hidden, inner, dtype, experts, gated=True, bits=bits), (0, inner) * adapted
+        )
+        down = self._matrices(MatrixLayout(inner, hidden, dtype, experts, bits=bits), (0,) * adapted)
+        on_device, on_host = self._selections(tokens) if adapted else (None, None)
         uneven = self._noise(tokens, experts) + 2 * self._noise(experts)
         ids, weights = (
             self._put(to_array(part)) for part in moe.route_reference(to_tensor(uneven), None, Routing(top_k))
         )
         x, shared = self._tensor(tokens, hidden), self._tensor(tokens, hidden) if tokens % 2 else None
-        result = moe.experts(x, ids, weights, gate_up[0], down[0], shared)
+        with low_rank.selecting(on_device):
+            result = moe.experts(x, ids, weights, gate_up[0], down[0], shared)
         x, ids, weights, shared = _on_host(x, ids, weights, shared)
-        expected = moe.experts_reference(x.astype("float32"), ids, weights, gate_up[1], down[1], shared)
+        with low_rank.selecting(on_host):
+            expected = moe.experts_reference(x.astype("float32"), ids, weights, gate_up[1], down[1], shared)
         return deviation(result, expected.astype(x.dtype))
 
     def quantized_experts(self, *sizes: int, bits: int | None = None) -> float:
@@ -332,7 +352,7 @@ class SelfCheck:
         angles = 3 * self._noise(tokens, width // 2)
         return self._put(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
 
-    def _matrices(self, layout: MatrixLayout) -> tuple[Matrix, Matrix]:
+    def _matrices(self, layout: MatrixLayout, parts: Sequence[int] = ()) -> tuple[Matrix, Matrix]:
         """The same random weights as the kernel takes them, and as [in, out] on the host."""
         plain = replace(layout, compact=False)
         values = self._noise(layout.groups, layout.in_features, plain.shape[2]) / math.sqrt(
@@ -350,7 +370,35 @@ class SelfCheck:
             for column in range(0, values.shape[2], layout.out_features):
                 panels.write(storage, values[group, :, column : column + layout.out_features], group, column)
         panels.finish(storage)
-        return Matrix(self._put(storage), panels), Matrix(to_tensor(values), plain)
+        on_device, on_host = self._factors(layout, parts) if parts else (None, None)
+        return Matrix(self._put(storage), panels, on_device), Matrix(to_tensor(values), plain, on_host)
+
+    def _factors(self, layout: MatrixLayout, parts: Sequence[int]) -> list[low_rank.Factors]:
+        """On the device and on the host, for three adapters: of rank 3, without any, and of rank 20."""
+        edges, inputs = [*parts, layout.out_features * (1 + layout.gated)], layout.in_features
+        updates = [
+            low_rank.Update(
+                adapter,
+                group,
+                start,
+                self._noise(rank, inputs) / math.sqrt(inputs * rank),
+                self._noise(rank, end - start),
+            )
+            for adapter, rank in ((0, 3), (2, 20))
+            for group in range(layout.groups)
+            for start, end in itertools.pairwise(edges)
+        ]
+        shape = 3, layout.groups, inputs
+        return [
+            low_rank.Factors.of(updates, shape, edges, self._stored, device)
+            for device in (self._device, "cpu")
+        ]
+
+    def _selections(self, rows: int) -> list[low_rank.Selection]:
+        """On the device and on the host. The first half of the rows have one adapter, and the others any."""
+        adapters = self._random.integers(-1, 3, rows, dtype=np.int32)
+        adapters[: rows // 2 + 1] = 2
+        return [low_rank.Selection(to_tensor(adapters, device), range(3)) for device in (self._device, "cpu")]
 
     def _step(self, lengths: Lengths) -> tuple[Step, int]:
         """A step over shuffled blocks, and its number of rows, the last two being padding."""

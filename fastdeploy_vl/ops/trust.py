@@ -42,6 +42,12 @@ def cases(check: SelfCheck) -> dict[str, list[Callable[[], float]]]:
             partial(check.quantized_linear, 3, head, Activation.GELU),
             *(partial(check.quantized_linear, rows) for rows in (1, 17, 97)),
         ],
+        "adapted_linear": [
+            check.adapted_linear,
+            partial(check.adapted_linear, 1, plain[0]),
+            partial(check.adapted_linear, 17, MatrixLayout(64, 72, quantization.WORD, bits=4)),
+        ],
+        "adapted_experts": [partial(check.adapted_experts, 2), check.adapted_experts],
         "add_norm": [check.add_norm, partial(check.add_norm, width=2560, centred=False, added=False)],
         "varlen_attention": [partial(check.varlen_attention, head_dim=size) for size in head_dims],
         "shared_key_attention": [

@@ -1,6 +1,7 @@
 """The fate of every field in the body of a chat or completion request."""
 
 import functools
+import os
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +13,13 @@ from pydantic import ValidationError
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief, whole_number
 from fastdeploy_vl.plugin.exchange import Exchange
+from fastdeploy_vl.plugin.installation import ADAPTER_VARIABLE
 from fastdeploy_vl.protocol.body import asked_fields, invalid, unsupported
+from fastdeploy_vl.protocol.entrance import salted
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import MAX_CHOICES
-
-MAX_PROMPTS = 1024  # of one completion request, each counted once for each choice
+from fastdeploy_vl.protocol.names import ServedNames
+from fastdeploy_vl.protocol.requests import prompts_in
 
 # FastDeploy's server sees these alone.
 FORWARDED = {
@@ -26,30 +29,39 @@ FORWARDED = {
     "disaggregate_info",
 }
 # Fields that its server would drop or misread, and that go to the processor as they are.
-ADDED = {"mm_processor_kwargs", "response_format", "logit_bias", "ignore_eos", "skip_special_tokens"}
+ADDED = {
+    *("mm_processor_kwargs", "response_format", "logit_bias", "ignore_eos", "skip_special_tokens"),
+    *("structured_outputs", "add_generation_prompt", "continue_final_message", "add_special_tokens"),
+    *("cache_salt", "lora_path"),
+}
 # These models neither reason, draft nor take videos, and we hash the images ourselves.
 IDLE = {"reasoning_effort", "reasoning_max_tokens", "include_draft_logprobs", "video_fps", "mm_hashes"}
 # `suffix` sets FastDeploy's inner fields. The profile run leaves no room for a whole prompt's logits.
 REFUSED = {"tools", "structural_tag", "suffix", "best_of", "prompt_logprobs"}
 
 
-def admit_body(values: Mapping[str, Any], server: Any, exchange: Exchange, *, chat: bool) -> dict[str, Any]:
+def admit_body(
+    values: Mapping[str, Any], server: Any, exchange: Exchange, request_id: str, *, chat: bool
+) -> dict[str, Any]:
     """The body for FastDeploy. The prompts go into `exchange`, and `server` is the state of its app."""
     fields, client = _typed_fields(values, chat), server.engine_client
-    if not server.model_handler.is_supported_model(model := fields.get("model", "default"))[0]:
-        raise ApiError(404, f"the model {brief(model)} is not served here", "model_not_found", "model")
+    for name in ("cache_salt", "lora_path"):
+        if not isinstance(fields.get(name, ""), str):
+            raise InputError(f"{name} must be a string, not {brief(fields[name])}")
+    fields["model"] = served_name(server, fields.get("model"), fields.get("lora_path"))
+    exchange.cache_scope = salted(exchange.cache_scope, fields.get("cache_salt"))
     _check_against_config(fields, client.fd_config)
     if chat and fields.get("logprobs"):
         fields.setdefault("top_logprobs", 0)  # without which FastDeploy gives none
     _check_logprobs(fields, client)
     body = {name: value for name, value in fields.items() if name in FORWARDED}
-    body["request_id"] = _unique_id(values.get("request_id"))
+    body["request_id"] = _unique_id(values.get("request_id"), request_id)
     choices = whole_number("n", fields.get("n", 1), 1, MAX_CHOICES)
     if chat:
         requests = [_without_template(fields) if fields.get("disable_chat_template") else fields]
         body["messages"] = [{"role": "user", "content": ""}]
     else:
-        body["prompt"] = prompts = _prompts(fields.pop("prompt_token_ids", fields["prompt"]), choices)
+        body["prompt"] = prompts = prompts_in(fields.pop("prompt_token_ids", fields["prompt"]), choices)
         requests = [fields | {"prompt": prompt} for prompt in prompts]
     admit = functools.partial(client.data_processor.admit, context=client.max_model_len, exchange=exchange)
     first = admit(requests[0])
@@ -58,6 +70,16 @@ def admit_body(values: Mapping[str, Any], server: Any, exchange: Exchange, *, ch
     if most is not None and any(len(prompt.images) > most for prompt in exchange.prompts):
         raise InputError(f"there are too many images: the limit is {most} (--limit-mm-per-prompt)")
     return body
+
+
+def served_name(server: Any, model: str | None, lora_path: str | None) -> str:
+    """Weights with an adapter in them answer to its name alone, and not to FastDeploy's `default`."""
+    if adapter := os.environ.get(ADAPTER_VARIABLE):
+        return ServedNames([], [adapter]).resolve(model, lora_path)[0]
+    names = ServedNames(
+        [server.model_handler.model_name()], any_name=server.model_handler.is_supported_model(model)[0]
+    )
+    return names.resolve(model, lora_path)[0]
 
 
 def _typed_fields(values: Mapping[str, Any], chat: bool) -> dict[str, Any]:
@@ -103,10 +125,10 @@ def _check_logprobs(fields: Mapping[str, Any], client: Any) -> None:
         raise ApiError(400, str(error.args[-1]), param="logprobs") from None
 
 
-def _unique_id(wanted: object) -> str:
+def _unique_id(wanted: object, header: str) -> str:
     """FastDeploy routes tokens by id, so two requests that shared one would get each other's."""
     if wanted is None:
-        return str(uuid.uuid4())
+        wanted = header
     if not (isinstance(wanted, str) and wanted.isprintable() and len(wanted) <= 200):
         raise InputError(f"request_id must be at most 200 printable characters, not {brief(wanted)}")
     return f"{wanted}-{uuid.uuid4()}"
@@ -117,12 +139,3 @@ def _without_template(fields: dict[str, Any]) -> dict[str, Any]:
         case [{"content": str(text)}]:
             return fields | {"messages": None, "prompt": text}
     raise InputError("disable_chat_template takes one message, whose content is the prompt as a string")
-
-
-def _prompts(prompt: Any, choices: int) -> list[Any]:
-    prompts = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
-    if len(prompts) * choices > MAX_PROMPTS:
-        raise InputError(
-            f"there are too many prompts: with n choices each, the limit is {MAX_PROMPTS} in all"
-        )
-    return prompts

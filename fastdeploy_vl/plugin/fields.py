@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fastdeploy_vl.core.constraints import CONSTRAINT_FIELDS
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.core.params import MAX_STOP_LENGTH, SamplingParams
-from fastdeploy_vl.core.validation import boolean, brief, listed, number, whole_number
+from fastdeploy_vl.core.params import SamplingParams
+from fastdeploy_vl.core.validation import listed, whole_number
+from fastdeploy_vl.decoding.bans import spellings
+from fastdeploy_vl.decoding.guided import lark_of
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
-from fastdeploy_vl.plugin.guided import guided_grammar
 from fastdeploy_vl.plugin.replies import ReplyRules
-
-MAX_BAD_WORDS = 1024
 
 _FOR_THE_SAMPLER = ("temperature", "top_p", "top_k", "min_p", "seed")
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
-_FOR_THE_TEXT = ("stop", "stop_token_ids", "ignore_eos", "skip_special_tokens")
+_FOR_THE_TEXT = ("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens")
 
 
 def sampling_fields(fields: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
@@ -42,33 +42,25 @@ def reply_length(fields: Mapping[str, Any], room: int) -> int:
 
 def reply_rules(fields: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int) -> ReplyRules:
     """Those that we apply, since FastDeploy's own ways of doing so are wrong or can stop its worker."""
-    params, (grammar, subject) = _params(fields, *_FOR_THE_TEXT), guided_grammar(fields)
-    least = whole_number("min_tokens", fields.get("min_tokens", 0), 0)
-    if grammar and (params.ignore_eos or least > 1):
-        raise InputError(
-            f"{subject}, which decides where the reply ends: leave out ignore_eos and min_tokens"
-        )
-    words = listed("bad_words", fields.get("bad_words", ()))
-    if len(words) > MAX_BAD_WORDS or not all(
-        isinstance(word, str) and word.strip() and len(word) <= MAX_STOP_LENGTH for word in words
-    ):
-        raise InputError(
-            f"bad_words takes at most {MAX_BAD_WORDS} words of 1 to {MAX_STOP_LENGTH} characters"
-        )
-    spellings = [tokenizer.encode(space + word.lstrip()) for word in words for space in ("", " ")]
-    banned = set(token_ids("bad_words_token_ids", fields.get("bad_words_token_ids", ()), vocab_size))
+    theirs = fields.get("logits_processors_args", {}).get("logit_bias")
+    if theirs and fields.get("logit_bias"):
+        raise InputError("give logit_bias once: by itself, or among logits_processors_args")
+    fields = {**fields, **({"logit_bias": theirs} if theirs else {})}
+    fields |= {"structured_outputs": {"json_object": True}} if fields.get("guided_json_object") else {}
+    params = _params(fields, *_FOR_THE_TEXT, *CONSTRAINT_FIELDS, "min_tokens", "bad_words", "logit_bias")
+    constraint, banned = params.constraint(), fields.get("bad_words_token_ids", ())
     return ReplyRules(
-        grammar=grammar,
-        grammar_subject=subject,
+        grammar=constraint and lark_of(constraint),
+        grammar_subject=constraint.subject if constraint else "",
         stop=list(params.stop or ()),
         stop_token_ids=sorted(set(token_ids("stop_token_ids", params.stop_token_ids, vocab_size))),
-        min_tokens=least,
+        min_tokens=params.min_tokens,
         ignore_eos=params.ignore_eos,
-        banned_ids=sorted(banned.union(*(ids for ids in spellings if len(ids) == 1))),
-        banned_runs=[ids for ids in spellings if len(ids) > 1],
-        logit_bias=_logit_bias(fields, vocab_size),
+        banned_ids=sorted(set(token_ids("bad_words_token_ids", banned, vocab_size))),
+        banned_runs=spellings(params.bad_words or (), tokenizer),
+        logit_bias=params.checked_biases(vocab_size),
         skip_special_tokens=params.skip_special_tokens,
-        keep_stop=boolean("include_stop_str_in_output", fields.get("include_stop_str_in_output", False)),
+        keep_stop=params.include_stop_str_in_output,
     )
 
 
@@ -79,16 +71,3 @@ def token_ids(name: str, ids: object, vocab_size: int) -> list[int]:
 
 def _params(fields: Mapping[str, Any], *names: str) -> SamplingParams:
     return SamplingParams(**{name: fields[name] for name in names if name in fields})
-
-
-def _logit_bias(fields: Mapping[str, Any], vocab_size: int) -> list[tuple[int, float]]:
-    """OpenAI's field, or the same among FastDeploy's `logits_processors_args`."""
-    ours, theirs = fields.get("logit_bias"), fields.get("logits_processors_args", {}).get("logit_bias")
-    if ours and theirs:
-        raise InputError("give logit_bias once: by itself, or among logits_processors_args")
-    biases = ours or theirs or {}
-    if not isinstance(biases, Mapping):
-        raise InputError(f"logit_bias must map token ids to numbers, not be {brief(biases)}")
-    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key for key in biases]
-    values = [number("each value of logit_bias", bias, -100, 100) for bias in biases.values()]
-    return list(dict(zip(token_ids("logit_bias's keys", keys, vocab_size), values, strict=True)).items())

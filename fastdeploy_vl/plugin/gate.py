@@ -6,34 +6,46 @@ puts this into the app of its process.
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import sys
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import pydantic_core
 from fastdeploy import envs
 from fastdeploy.utils import api_server_logger, parse_quantization
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fastdeploy_vl.checkpoint.identity import model_identity
 from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.plugin import conversions
 from fastdeploy_vl.plugin.admission import admit_body
 from fastdeploy_vl.plugin.exchange import Exchange, attended
 from fastdeploy_vl.plugin.installation import SERVER
+from fastdeploy_vl.protocol import entrance
 from fastdeploy_vl.protocol.body import load_object, too_large
-from fastdeploy_vl.protocol.callers import ALLOWED_HOSTS_VARIABLE, HostRule, bearer_token
+from fastdeploy_vl.protocol.callers import (
+    ALLOWED_HOSTS_VARIABLE,
+    ALLOWED_ORIGINS_VARIABLE,
+    HostRule,
+    origins_in,
+)
+from fastdeploy_vl.protocol.entrance import VISIT, Entrance
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.events import DONE, encode_events
+from fastdeploy_vl.protocol.requests import CHAT, COMPLETIONS, DETOKENIZE, EMBEDDINGS, TOKENIZE
 
-_ID_PREFIXES = {"/v1/chat/completions": "chatcmpl-", "/v1/completions": "cmpl-"}
+_ID_PREFIXES = {CHAT: "chatcmpl-", COMPLETIONS: "cmpl-"}
 # These need a pooling model or dynamic weights, and would stop the worker.
 _CLOSED = ("/v1/embeddings", "/v1/reward", "/v1/sleep", "/v1/wakeup", "/v1/update_weights")
+Result = TypeVar("Result")
 _IMAGE_THREADS = 8  # each may hold a decoded image, or wait for a download
 
 
@@ -44,12 +56,22 @@ def guard_server() -> None:
     if server is None or any(entry.cls is Gate for entry in server.app.user_middleware):
         return
     allowed = [os.environ.get(ALLOWED_HOSTS_VARIABLE, "")]
-    hosts = HostRule(server.args.host, allowed, has_key=bool(server.tokens))
+    hosts = HostRule(
+        server.args.host,
+        allowed,
+        has_key=bool(server.tokens),
+        origins=origins_in([os.environ.get(ALLOWED_ORIGINS_VARIABLE, "")]),
+    )
     asked = parse_quantization(server.args.quantization) or {}
     scheme = asked.get("quantization") if len(asked) < 2 else str(asked)
     identity = model_identity(open_family(server.args.model).checkpoint, scheme)
-    # The last is innermost, so behind the API key.
-    server.app.user_middleware.append(Middleware(Gate, hosts, len(server.tokens) > 1, identity))
+    # The first is outermost.
+    server.app.user_middleware.insert(0, Middleware(Entrance, server.tokens, hosts))
+    server.app.user_middleware.append(Middleware(Gate, len(server.tokens) > 1, identity))
+    entrance.logger.addHandler(logging.StreamHandler())
+    entrance.logger.setLevel(logging.INFO)
+    entrance.logger.propagate = False
+    logging.getLogger("uvicorn.access").addFilter(lambda _record: False)  # our line takes its place
     server.app.middleware_stack = None  # to have it built again
     os.environ.pop("FD_API_KEY", None)  # the app has read it, and /config-info would show it to anyone
     if not envs.FD_DEBUG:
@@ -57,59 +79,114 @@ def guard_server() -> None:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, hosts: HostRule, several_keys: bool, identity: str) -> None:
-        self._app, self._hosts, self._several_keys, self._identity = app, hosts, several_keys, identity
-        self._image_threads, self._pixel_bytes = ThreadPoolExecutor(_IMAGE_THREADS, "admit"), 0
+    def __init__(self, app: ASGIApp, several_keys: bool, identity: str) -> None:
+        self._app, self._several_keys, self._identity = app, several_keys, identity
+        self._image_threads, self._held_bytes = ThreadPoolExecutor(_IMAGE_THREADS, "admit"), 0
+        # Apart from those, which may all be waiting for the memory that these requests hold.
+        self._encoding_threads = ThreadPoolExecutor(_IMAGE_THREADS, "embed")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = scope.get("path", "").removeprefix(scope.get("root_path", ""))
         path = route if scope.get("method") == "POST" else ""
-        closed = ApiError(404, f"this model has no {path}") if path in _CLOSED else None
-        if refusal := self._hosts.refusal(scope) or closed:
-            return await refusal.response()(scope, receive, send)
+        if path in _CLOSED:
+            return await ApiError(404, f"this model has no {path}").response()(scope, receive, send)
         if scope.get("method") == "GET" and route == "/v1/models":
             listing = (await scope["app"].state.model_handler.list_models()).model_dump()
             listing["data"] = [card | {"identity": self._identity} for card in listing["data"]]
             return await JSONResponse(listing)(scope, receive, send)
-        if path not in _ID_PREFIXES:
+        if path not in (*_ID_PREFIXES, EMBEDDINGS, TOKENIZE, DETOKENIZE):
             return await self._app(scope, receive, send)
-        server, prefix, request = scope["app"].state, _ID_PREFIXES[path], Request(scope, receive)
+        server, visit, request = scope["app"].state, scope[VISIT], Request(scope, receive)
+        exchange = Exchange(cache_scope=visit.key if self._several_keys else b"")
+
+        def admit(data: bytes) -> dict[str, Any]:
+            if path in _ID_PREFIXES:
+                return admit_body(load_object(data), server, exchange, visit.request_id, chat=path == CHAT)
+            return conversions.with_tokenizer(path, data, server)
+
         try:
-            body, exchange = await self._admit(request, server, chat=prefix == "chatcmpl-")
+            body = await (
+                self._embed(request, exchange)
+                if path == EMBEDDINGS
+                else self._admit(request, exchange, admit)
+            )
         except Exception as error:
             failure = ApiError(499, "the client has left") if isinstance(error, ClientDisconnect) else error
             return await ApiError.of(failure).response()(scope, receive, send)
-        body["request_id"] = prefix + body["request_id"].removeprefix(prefix)
-        size = sum(array.nbytes for image in exchange.prompts[0].images for array in image.inputs.values())
-        self._pixel_bytes += size
-        try:
-            async with attended(server.engine_client, body["request_id"], exchange, receive):
-                return await self._app(*_with_body(scope, body), _reporting(exchange, scope, receive, send))
-        finally:
-            self._pixel_bytes -= size
+        if path in _ID_PREFIXES:
+            visit.notes |= {
+                "model": body["model"],
+                "prompt_tokens": sum(len(each.task["prompt_token_ids"]) for each in exchange.prompts),
+            }
+            return await self._forward(
+                scope, body, exchange, receive, _reporting(exchange, scope, receive, send)
+            )
+        content = await asyncio.to_thread(pydantic_core.to_json, body)
+        return await Response(content, media_type="application/json")(scope, receive, send)
 
-    async def _admit(self, request: Request, server: Any, *, chat: bool) -> tuple[dict[str, Any], Exchange]:
-        limits, data = server.engine_client.data_processor.limits, bytearray()
+    async def _forward(
+        self, scope: Scope, body: dict[str, Any], exchange: Exchange, receive: Receive, send: Send
+    ) -> None:
+        prefix = _ID_PREFIXES[scope["path"].removeprefix(scope.get("root_path", ""))]
+        body["request_id"] = prefix + body["request_id"].removeprefix(prefix)
+        arrays = (
+            array
+            for image in exchange.prompts[0].images
+            for array in (*image.inputs.values(), image.features)
+        )
+        with self._holding(sum(array.nbytes for array in arrays if array is not None)):
+            async with attended(scope["app"].state.engine_client, body["request_id"], exchange, receive):
+                await self._app(*_with_body(scope, body), send)
+
+    async def _embed(self, request: Request, exchange: Exchange) -> dict[str, Any]:
+        """Only the worker has the tower. Each image goes there with a request for one token."""
+        server, loop = request.scope["app"].state, asyncio.get_running_loop()
+        encoding = await self._admit(
+            request, exchange, lambda data: conversions.Encoding(data, server, exchange)
+        )
+        scope = {**request.scope, "path": request.scope.get("root_path", "") + COMPLETIONS}
+
+        async def discard(_message: Message) -> None:
+            pass
+
+        with self._holding(encoding.size), contextlib.closing(encoding):
+            for index in range(len(encoding.images)):
+                body = await loop.run_in_executor(self._encoding_threads, encoding.request_for, index)
+                await self._forward(dict(scope), body, exchange, request.receive, discard)
+                if exchange.failure or await request.is_disconnected():
+                    raise exchange.failure or ClientDisconnect
+            return await loop.run_in_executor(self._encoding_threads, encoding.answer)
+
+    @contextlib.contextmanager
+    def _holding(self, size: int) -> Iterator[None]:
+        self._held_bytes += size
+        try:
+            yield
+        finally:
+            self._held_bytes -= size
+
+    async def _admit(self, request: Request, exchange: Exchange, admit: Callable[[bytes], Result]) -> Result:
+        """Reads the body, and gives it to `admit` on another thread."""
+        limits, data = request.scope["app"].state.engine_client.data_processor.limits, bytearray()
         async for chunk in request.stream():
             data += chunk
             if len(data) > limits.max_body_bytes:
                 raise too_large(limits.max_body_bytes)
-        exchange = Exchange(cache_scope=bearer_token(request.scope) if self._several_keys else b"")
         threads = self._image_threads if b'"image' in data else None  # so that no text waits behind images
 
-        def admit() -> dict[str, Any]:
+        def in_turn() -> Result:
             """FastDeploy's queue holds pixels. While it has too many, images wait here as their files."""
-            while threads and self._pixel_bytes > limits.held_bytes and not exchange.abandoned:
+            while threads and self._held_bytes > limits.held_bytes and not exchange.abandoned:
                 time.sleep(0.02)
-            return admit_body(load_object(bytes(data)), server, exchange, chat=chat)
+            return admit(bytes(data))
 
-        admitting = asyncio.get_running_loop().run_in_executor(threads, admit)
+        admitting = asyncio.get_running_loop().run_in_executor(threads, in_turn)
         while not admitting.done():
             await asyncio.wait([admitting], timeout=0.1)
             exchange.abandoned = await request.is_disconnected()
         if exchange.abandoned and not admitting.exception():
             raise ClientDisconnect
-        return admitting.result(), exchange
+        return admitting.result()
 
 
 def _with_body(scope: Scope, body: dict[str, Any]) -> tuple[Scope, Receive]:

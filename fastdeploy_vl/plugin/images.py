@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fastdeploy_vl.core.arrays import to_tensor
-from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.arrays import to_array, to_tensor
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.models.features import ImageFeatures
 
@@ -50,6 +50,12 @@ class StepImages:
                 parts = chunk.prompt.take_features(held, chunk.start, chunk.end)
                 # A copy, since after a prefix hit a few rows would keep a whole image's alive.
                 self._pending[chunk.slot] = [(rows - chunk.start, part.clone()) for rows, part in parts]
+
+    def features_of(self, images: Sequence[PromptImage]) -> list[Array]:
+        """In float32, on the host."""
+        known: dict[bytes, Tensor] = {}
+        self._features.keep(known, self._features.encode(self._features.provide_known(known, images)))
+        return [to_array(known[image.key]).astype(FLOAT32) for image in images]
 
     def take(self, starts: Tensor) -> ImageRows | None:
         """For one step, given where each slot's tokens begin in it."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from fastdeploy_vl.core.errors import FastDeployVLError
 
 RELEASE = "2.6"
+ADAPTER_VARIABLE = "FASTDEPLOY_VL_MERGED_ADAPTER"  # its name, if the served weights have one
 SERVER = "fastdeploy.entrypoints.openai.api_server"
 _HOW_TO_INSTALL = f"install fastdeploy-gpu {RELEASE} from Paddle's own index, as docs/fastdeploy.md shows"
 

@@ -63,9 +63,13 @@ def plan_launch(
     access: ImageAccess,
     dtype: str = "auto",
     allowed_hosts: Sequence[str] = (),
+    weights: Path | None = None,
     **limits: int,
 ) -> Launch:
-    """Prepares the folder. `flags` are FastDeploy's: they win over the YAML, and that over our defaults."""
+    """Prepares the folder. `flags` are FastDeploy's: they win over the YAML, and that over our defaults.
+
+    `weights` is a folder that takes the place of the model's own.
+    """
     if dtype not in _DTYPES:
         raise InputError(f"--dtype must be one of {', '.join(_DTYPES)}, not {brief(dtype)}")
     if _flag(flags, "model") is not None:
@@ -74,7 +78,7 @@ def plan_launch(
     config = shipped_config(model) if own_config is None else Path(own_config)
     settings = _read_settings(config) if config else {}
 
-    family = open_family(model)
+    family = open_family(weights or model)
     check_servable(family.checkpoint)
     context = min(family.decoder.context, _LONGEST_DEFAULT_CONTEXT)
     defaults = {

@@ -84,6 +84,8 @@ class PaddleOcrVlRunner(Runner):
         return x
 
     def _for_encoder(self, image: PromptImage) -> PromptImage:
+        if image.features is not None:
+            return image
         assert image.expansion.positions is not None
         inputs = {name: image.inputs[name] for name in ("patches", "scaling")}
         return replace(image, inputs=inputs | {"grid": image.expansion.positions[1:, -1] + 1})

@@ -1,5 +1,6 @@
 """FastDeploy's input processor, over a family's own."""
 
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -10,25 +11,35 @@ from fastdeploy.input.text_processor import TextProcessor
 from transformers import PreTrainedTokenizerFast
 
 from fastdeploy_vl.checkpoint.files import read_text
+from fastdeploy_vl.core.constraints import CONSTRAINT_FIELDS
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.core.validation import brief
+from fastdeploy_vl.core.validation import boolean, brief
 from fastdeploy_vl.inputs.access import ImageAccess
-from fastdeploy_vl.inputs.builder import Caller, PromptBuilder
+from fastdeploy_vl.inputs.builder import Caller, Overrides, PromptBuilder
+from fastdeploy_vl.inputs.features import FeatureRules
 from fastdeploy_vl.inputs.messages import parse_messages
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin.exchange import CURRENT_EXCHANGE, Admitted, Exchange
 from fastdeploy_vl.plugin.fields import reply_length, reply_rules, sampling_fields, token_ids
-from fastdeploy_vl.plugin.folder import IMAGES_KEY, check_servable
-from fastdeploy_vl.plugin.guided import GUIDED_FIELDS
+from fastdeploy_vl.plugin.folder import ENCODING_KEY, IMAGES_KEY, check_servable
 from fastdeploy_vl.plugin.replies import RULES_KEY, RuledReply
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import ServerLimits
+from fastdeploy_vl.protocol.requests import ending_of
 
 # What has been dealt with once a request is admitted. FastDeploy must not act on it as well.
 _SPENT = (
-    *GUIDED_FIELDS,
-    *("guided_decoding", "stop", "stop_token_ids", "stop_seqs_len", "bad_words", "bad_words_token_ids"),
+    *CONSTRAINT_FIELDS,
+    *(
+        "guided_json_object",
+        "guided_decoding",
+        "stop",
+        "stop_token_ids",
+        "stop_seqs_len",
+        "bad_words",
+        "bad_words_token_ids",
+    ),
     *("messages", "prompt", "multimodal_data", "response_max_tokens", "reasoning_max_tokens"),
 )
 _IDLE_TEMPLATE_OPTIONS = ("chat_template", "enable_thinking")
@@ -63,8 +74,9 @@ class InputProcessor(TextProcessor):
             raise InputError("this model neither reasons nor calls tools: start it without their parsers")
         family = open_family(model_name_or_path)
         check_servable(family.checkpoint)
-        self.limits = ServerLimits.from_environment()
-        self._processor, self._vocab_size = family.processor(), family.decoder.vocab_size
+        self.limits, self._hidden = ServerLimits.from_environment(), family.decoder.hidden
+        self.encoder_identity = functools.cache(family.encoder_identity)  # the first call may hash the tower
+        self._processor, self.vocab_size = family.processor(), family.decoder.vocab_size
         self._options = self._processor.options.overridden(mm_processor_kwargs)
         self._access, self._takes_images = ImageAccess.from_environment(), enable_mm_runtime
         template = family.checkpoint.folder / "chat_template.jinja"  # which FastDeploy puts in every request
@@ -91,14 +103,14 @@ class InputProcessor(TextProcessor):
     ) -> Admitted:
         """All that can fail or take long, on any thread. `like` differs only in its prompt."""
         fields = {name: value for name, value in request.items() if value is not None}
-        sampling = sampling_fields(fields, self._vocab_size)
-        begun = token_ids("completion_token_ids", fields.get("completion_token_ids", ()), self._vocab_size)
+        sampling = sampling_fields(fields, self.vocab_size)
+        begun = token_ids("completion_token_ids", fields.get("completion_token_ids", ()), self.vocab_size)
         prompt = self._prompt(fields, context - len(begun), exchange.cache_scope)
         if prompt.images and not self._takes_images:
             raise InputError("this server was started for text only")
         ids = prompt.token_ids + begun
         length = reply_length(fields, context - len(ids))
-        rules = like.rules if like else reply_rules(fields, self._processor.tokenizer, self._vocab_size)
+        rules = like.rules if like else reply_rules(fields, self._processor.tokenizer, self.vocab_size)
         if rules.min_tokens > length:
             raise InputError(f"min_tokens is more than the {length} tokens that the reply may have")
         others = {
@@ -119,6 +131,22 @@ class InputProcessor(TextProcessor):
         images = tuple(image.decoded() for image in prompt.images if not exchange.abandoned)
         task["multimodal_inputs"] = _multimodal_inputs(images, prompt.cache_scope)
         return Admitted(task, rules, grammar)
+
+    def builder(self, overrides: Overrides, context: int, cache_scope: bytes) -> PromptBuilder:
+        caller = Caller(self._access, self.limits.max_image_pixels, cache_scope)
+        features = FeatureRules(self._hidden, lambda identity: identity == self.encoder_identity())
+        return PromptBuilder(self._processor, self._options.overridden(overrides), context, caller, features)
+
+    def admit_encoding(self, forms: Sequence[PromptImage], file: str, exchange: Exchange) -> Admitted:
+        """A request for one token, with which the worker also writes these images' features to `file`."""
+        if not self._takes_images:
+            raise InputError("this server was started for text only")
+        admitted = self.admit({"prompt_token_ids": [0], "max_tokens": 1}, 2, exchange)
+        inputs = _multimodal_inputs((), exchange.cache_scope + b"encoding") or {}
+        admitted.task["multimodal_inputs"] = inputs | {
+            ENCODING_KEY: ([form.decoded() for form in forms], file)
+        }
+        return admitted
 
     def process_request_dict(self, request: dict[str, Any], max_model_len: int, **_options: Any) -> Any:
         """Over HTTP the gate has admitted it, and FastDeploy wants it changed in place."""
@@ -180,9 +208,7 @@ class InputProcessor(TextProcessor):
         exchange.failure = error
 
     def _prompt(self, fields: Mapping[str, Any], context: int, cache_scope: bytes) -> Prompt:
-        options = self._options.overridden(fields.get("mm_processor_kwargs"))
-        caller = Caller(self._access, self.limits.max_image_pixels, cache_scope)
-        builder = PromptBuilder(self._processor, options, context, caller)
+        builder = self.builder(fields.get("mm_processor_kwargs"), context, cache_scope)
         text, messages = fields.get("prompt"), fields.get("messages")
         ids = fields.get("prompt_token_ids") or (text if isinstance(text, list) else None)
         turns, images = (
@@ -190,13 +216,15 @@ class InputProcessor(TextProcessor):
         )
         self.limits.check_image_count(len(images))
         if ids:
-            return builder.from_ids(token_ids("the token ids", ids, self._vocab_size), images)
+            return builder.from_ids(token_ids("the token ids", ids, self.vocab_size), images)
         if isinstance(text, str):
-            return builder.from_text([text], images)
+            return builder.from_text(
+                [text], images, add_bos=boolean("add_special_tokens", fields.get("add_special_tokens", True))
+            )
         if not turns:
             raise InputError("the request needs messages, a prompt or prompt_token_ids")
         self._check_own_format(fields)
-        return builder.from_messages(messages or ())
+        return builder.from_messages(messages or (), ending_of(fields))
 
     def _check_own_format(self, fields: Mapping[str, Any]) -> None:
         options = fields.get("chat_template_kwargs", {})

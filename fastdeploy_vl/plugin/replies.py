@@ -7,6 +7,7 @@ import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.decoding.bans import completing
 from fastdeploy_vl.decoding.grammar import Grammar
 from fastdeploy_vl.decoding.text import TextStream
 from fastdeploy_vl.inputs.processor import Processor
@@ -81,10 +82,10 @@ class RuledReply:
         """For each of `count` tokens, whether it may come next. One always may."""
         mask, ends = np.zeros(count, bool) if self.stopped else self._grammar_mask(count), list(self._ends)
         mask[self._banned] = False
-        for *before, last in self.rules.banned_runs:
-            if self.token_ids[-len(before) :] == before:
-                mask[last] = False
-        if self.rules.ignore_eos or len(self.token_ids) < self.rules.min_tokens:
+        mask[[token for token in completing(self.rules.banned_runs, self.token_ids) if token < count]] = False
+        if len(self.token_ids) < self.rules.min_tokens:
+            mask[[*ends, *self._stop_ids]] = False
+        elif self.rules.ignore_eos:
             mask[ends] = False
         if not mask.any():
             mask[ends] = True

@@ -1,5 +1,6 @@
 """FastDeploy's GPU runner, with our images and requests' rules."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from fastdeploy_vl.inputs.builder import PromptBuilder
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.models.encoder import ImageEncoder, unsplit
 from fastdeploy_vl.models.features import FEATURE_CACHE_BYTES, ImageFeatures
-from fastdeploy_vl.plugin.folder import IMAGES_KEY
+from fastdeploy_vl.plugin.folder import ENCODING_KEY, IMAGES_KEY
 from fastdeploy_vl.plugin.images import Chunk, StepImages
 from fastdeploy_vl.plugin.model_setup import ModelSetup
 from fastdeploy_vl.plugin.overrides import overridden
@@ -80,11 +81,22 @@ class Runner(GPUModelRunner):
                 continue
             if request.prefill_end_index >= request.num_total_tokens:
                 self._begin_decoding(request)
+            if wanted := (request.multimodal_inputs or {}).get(ENCODING_KEY):
+                self._write_features(*wanted)
             images = tuple(map(self._for_encoder, (request.multimodal_inputs or {}).get(IMAGES_KEY, ())))
             chunks.append(
                 Chunk(request.idx, Prompt([], images), request.prefill_start_index, request.prefill_end_index)
             )
         self._images.add(chunks)
+
+    def _write_features(self, images: list[PromptImage], file: str) -> None:
+        """All ranks encode. The first one shares a machine with the API server."""
+        features = self._images.features_of(list(map(self._for_encoder, images)))
+        if self.parallel_config.tensor_parallel_rank == 0:
+            with contextlib.suppress(
+                OSError
+            ):  # its client has left, or the server will miss the file and say so
+                np.savez(file, *features)
 
     def _begin_decoding(self, request: Any) -> None:
         self._steering.follow(request)

@@ -12,27 +12,27 @@ from fastdeploy_vl.protocol.limits import MAX_JSON_COMMAS, MAX_JSON_DEPTH
 
 # These cannot change an answer.
 _IGNORED = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"),
-    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority", "rid"),
+    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "guided_decoding_backend"),
+    *("spaces_between_special_tokens", "include_reasoning", "separate_reasoning", "stream_reasoning"),
 }
-# Fields of OpenAI, FastDeploy and vLLM that a server may lack, with the values that ask for nothing.
+# Fields of OpenAI, FastDeploy, vLLM and SGLang that a server may lack, with the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "logit_bias": ({},),
+    **dict.fromkeys(("tools", "functions", "documents"), ([],)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
+    **dict.fromkeys(("echo", "use_beam_search", "return_hidden_states"), (False,)),
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
-    "best_of": (1,),
-    "min_tokens": (0,),
-    "echo": (False,),
-    "use_beam_search": (False,),
-    "include_stop_str_in_output": (False,),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "chat_template_kwargs": ({},),
-    "bad_words": ([],),
+    "suffix": ("",),
+    "vllm_xargs": ({},),
+    "chat_template_kwargs": ({}, {"enable_thinking": False}, {"add_generation_prompt": True}),
+}
+_SGLANG_NAMES = {
+    "regex": "guided_regex",
+    "ebnf": "guided_grammar",
+    "no_stop_trim": "include_stop_str_in_output",
 }
 
 
@@ -56,7 +56,13 @@ def load_object(body: bytes) -> dict[str, Any]:
 
 
 def asked_fields(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in values.items() if k not in _IGNORED and v not in _NEUTRAL.get(k, ())}
+    asked = {k: v for k, v in values.items() if k not in _IGNORED and v not in _NEUTRAL.get(k, ())}
+    for theirs, ours in _SGLANG_NAMES.items():
+        if value := asked.pop(theirs, None):
+            if asked.get(ours):
+                raise ApiError(400, f"a request takes only one of {theirs} and {ours}", param=theirs)
+            asked[ours] = value
+    return asked
 
 
 def unsupported(field: str) -> ApiError:

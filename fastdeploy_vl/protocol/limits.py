@@ -9,7 +9,9 @@ from fastdeploy_vl.core.validation import whole_number
 MAX_JSON_DEPTH = 64
 MAX_JSON_COMMAS = 1_000_000  # bounds the number of values, and so the time for which parsing holds the GIL
 MAX_CHOICES = 32
+MAX_PROMPTS = 1024  # of one completion request, each counted once for each choice
 MAX_TOP_LOGPROBS = 20
+MAX_TOKENIZED = 1 << 18  # tokens, unless the context is longer: clients count prompts that may not fit
 IDLE_SECONDS = 60  # for which a client may take over its headers, stop sending, or stop reading its reply
 MIN_BODY_RATE = 500  # bytes a second; a body may fall behind it by IDLE_SECONDS
 
@@ -28,6 +30,10 @@ class ServerLimits:
     max_image_pixels: int = 1 << 24  # after resizing; dots.ocr's own maximum is 11.3 million
     max_concurrency: int = 1024  # choices that are running or waiting
     held_bytes: int = 2 << 30  # for the bodies and image files of all open requests; under FastDeploy, pixels
+
+    @property
+    def most_held_bytes(self) -> int:
+        return max(self.held_bytes, 2 * self.max_body_bytes)
 
     def check_image_count(self, count: int) -> None:
         if count > self.max_images:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from fastdeploy_vl.protocol.errors import ApiError
 
+HELD_UNIT = "bytes with its images' files and its reply"
+
 
 class Budget:
     def __init__(self, total: int, unit: str, complaint: str = "") -> None:
@@ -22,7 +24,7 @@ class Budget:
 
 class Share:
     def __init__(self, budget: Budget) -> None:
-        self._budget, self.amount = budget, 0
+        self._budget, self.most, self.amount = budget, budget.total, 0
 
     def take(self, amount: int) -> None:
         if self.amount + amount > self._budget.total:  # no retry could succeed

@@ -34,14 +34,14 @@ class Metrics:
         def seconds(name: str, text: str) -> Histogram:
             return Histogram(f"fastdeploy_vl_{name}_seconds", text, registry=registry, buckets=_SECONDS)
 
-        self.requests = counter("requests", "Chat requests by outcome; 499 is a disconnect.", "status")
+        self.requests = counter("requests", "POST requests by outcome; 499 is a disconnect.", "status")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests.")
         self._completion_tokens = counter("completion_tokens", "Tokens generated for finished requests.")
         self._first_token = seconds("time_to_first_token", "From queueing to a choice's first token.")
         self._duration = seconds("request_duration", "From queueing to a choice's last token.")
 
-    def finished(self, replies: Sequence[Reply]) -> None:
-        self._prompt_tokens.inc(len(replies[0].prompt_token_ids))
+    def finished(self, replies: Sequence[Reply], prompt_tokens: int) -> None:
+        self._prompt_tokens.inc(prompt_tokens)
         for reply in replies:
             self._completion_tokens.inc(len(reply.token_ids))
             self._first_token.observe(reply.timings.first_token)

@@ -18,6 +18,7 @@ from fastdeploy_vl.engine.engine import Engine, EngineOptions
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.protocol import limits
 from fastdeploy_vl.protocol.callers import HostRule
+from fastdeploy_vl.protocol.names import ServedNames
 from fastdeploy_vl.server.app import create_app
 from fastdeploy_vl.server.service import Service
 
@@ -101,13 +102,17 @@ def serve(
     allowed_hosts: Sequence[str],
     host: str = "127.0.0.1",
     port: int = 8000,
-    served_model_name: str | None = None,
+    served_model_name: Sequence[str] = (),
+    origins: Sequence[str] = (),
 ) -> None:
-    with bind(host, port) as listener, contextlib.closing(Engine(model, EngineOptions(**options))) as engine:
-        hosts = HostRule(listener.getsockname()[0], allowed_hosts, has_key=bool(keys), own_name=host)
-        service, names = Service(engine, access, own_limits), [served_model_name or model]
+    tuning = EngineOptions(**options)
+    names = ServedNames(served_model_name or [model], list(tuning.lora_modules or ()), not served_model_name)
+    with bind(host, port) as listener, contextlib.closing(Engine(model, tuning)) as engine:
+        hosts = HostRule(
+            listener.getsockname()[0], allowed_hosts, has_key=bool(keys), own_name=host, origins=origins
+        )
         server = Server(
-            create_app(service, names, any_name=not served_model_name, api_keys=keys, hosts=hosts), engine
+            create_app(Service(engine, access, own_limits), names, api_keys=keys, hosts=hosts), engine
         )
         _allow_more_connections()
         try:

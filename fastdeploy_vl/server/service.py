@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.core.reply import Piece
 from fastdeploy_vl.engine.engine import Engine, Job
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.builder import Caller
+from fastdeploy_vl.inputs.messages import image_in, is_image_part
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.server.budget import Share
-from fastdeploy_vl.server.protocol import ChatRequest
+
+Result = TypeVar("Result")
 
 _THREADS = 64  # they mostly wait, so a slow host or a large image holds up no other request
 
@@ -23,7 +25,7 @@ class Pieces:
     """What the engine gives for a request's choices, as it comes."""
 
     def __init__(self, engine: Engine, choices: int, *, every_piece: bool) -> None:
-        self._engine, self._open, self.prompt_tokens = engine, choices, 0
+        self._engine, self._open = engine, choices
         self._ready = ready = asyncio.Event()
         loop = asyncio.get_running_loop()
 
@@ -52,53 +54,36 @@ class Service:
         self.engine, self.limits, self._access = engine, limits, access
         self._fetching, self._checking = (ThreadPoolExecutor(_THREADS, name) for name in ("fetch", "check"))
 
-    @contextlib.asynccontextmanager
-    async def completing(self, chat: ChatRequest, held: Share, cache_scope: bytes) -> AsyncIterator[Pieces]:
-        """Queues the choices, and cancels them on leaving. The images' files count towards `held`."""
-        engine, images = self.engine, _image_parts(chat)
-        self.limits.check_image_count(len(images))
-        for number, part in enumerate(images, 1):
-            await self._fetch(part, number, held)
-        pieces = Pieces(engine, chat.n, every_piece=chat.stream)
+    def caller(self, cache_scope: bytes) -> Caller:
+        return Caller(self._access, self.limits.max_image_pixels, cache_scope)
 
-        def submit() -> None:
-            params, caller = chat.params(), Caller(self._access, self.limits.max_image_pixels, cache_scope)
-            prompt = engine.prepare(chat.messages, chat.mm_processor_kwargs, caller)
-            pieces.prompt_tokens = len(prompt.token_ids)
-            for part in images:
-                part.clear()  # or a waiting request would hold its images twice
-            if chat.logprobs:
-                engine.processor.token_bytes(0)  # slow at first, so not left to the event loop
-            engine.submit(prompt, params, chat.n, pieces.job)
-
-        try:
-            with _engine_errors(engine):
-                await asyncio.get_running_loop().run_in_executor(self._checking if images else None, submit)
-            yield pieces
-        finally:
-            pieces.job.cancel()
-
-    async def _fetch(self, part: dict[str, Any], number: int, held: Share) -> None:
-        """Replaces a path or URL by its bytes, unless they are in the body."""
-        url = part.get(part["type"])
-        url = url.get("url") if isinstance(url, dict) else url
-        if not isinstance(url, str) or url[:5].lower() == "data:":
-            return
-        try:
-            data = await asyncio.get_running_loop().run_in_executor(
-                self._fetching, self._access.fetch, url, self.limits.max_body_bytes
+    async def run(self, work: Callable[[], Result], *, with_images: bool = False) -> Result:
+        """On another thread. No text waits behind images."""
+        with _engine_errors(self.engine):
+            return await asyncio.get_running_loop().run_in_executor(
+                self._checking if with_images else None, work
             )
-        except InputError as error:
-            raise InputError(f"image {number}: {error}") from None
-        held.take(len(data))
-        part.update(type="image", image=data)
+
+    async def fetch_images(self, parts: Sequence[dict[str, Any]], held: Share) -> None:
+        """Replaces paths and URLs by their bytes, which count towards `held`."""
+        self.limits.check_image_count(len(parts))
+        for number, part in enumerate(parts, 1):
+            if not isinstance(url := image_in(part), str) or url[:5].lower() == "data:":
+                continue
+            try:
+                data = await asyncio.get_running_loop().run_in_executor(
+                    self._fetching, self._access.fetch, url, self.limits.max_body_bytes
+                )
+            except InputError as error:
+                raise InputError(f"image {number}: {error}") from None
+            held.take(len(data))
+            part.update(type="image", image=data)
 
 
-def _image_parts(chat: ChatRequest) -> list[dict[str, Any]]:
+def image_parts(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """The engine checks the messages' form later."""
-    lists = [content for message in chat.messages if isinstance(content := message.get("content"), list)]
-    parts = [part for content in lists for part in content if isinstance(part, dict)]
-    return [part for part in parts if part.get("type") in ("image", "image_url")]
+    lists = [content for message in messages if isinstance(content := message.get("content"), list)]
+    return [part for content in lists for part in content if is_image_part(part)]
 
 
 @contextlib.contextmanager

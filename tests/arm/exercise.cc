@@ -57,9 +57,12 @@ void products(FdvlDType dtype, bool compact) {
   FdvlMatrix matrix{weights.data(), dtype, compact ? FDVL_COMPACT_PANELS : FDVL_PANELS, 1, in, out, 1};
   for (const int rows : {1, 5, 11, 31}) {
     Floats x = noise(rows * in), bias = noise(2 * out), result(rows * out);
+    const Floats down = noise(2 * in * 16), up = noise(16 * (2 * out + 15));
+    const int32_t adapter = rows == 5 ? -1 : 0, rank = 9;
+    const FdvlLowRank low_rank{&adapter, &rank, down.data(), up.data(), FDVL_FLOAT32, 1, 2, 16, out, 2 * out};
     RUN(linear, result,
         FdvlLinear{x.data(), matrix, bias.data(), nullptr, result.data(), FDVL_FLOAT32,
-                   FdvlActivation(rows % 4), rows, 0});
+                   FdvlActivation(rows % 4), rows, 0, low_rank});
   }
   if (dtype == FDVL_UINT4 || dtype == FDVL_UINT8) return;
   matrix.gated = 0;
@@ -113,8 +116,18 @@ void others() {
   const FdvlMatrix up{matrices.data(), FDVL_BFLOAT16, FDVL_PANELS, experts, width, width, 1},
       down{matrices.data(), FDVL_BFLOAT16, FDVL_PANELS, experts, width, width, 0};
   RUN(moe_experts, out,
-      FdvlMoeExperts{x.data(), ids.data(), shares.data(), up, down, nullptr, out.data(), FDVL_FLOAT32, tokens,
-                     2});
+      FdvlMoeExperts{x.data(),
+                     ids.data(),
+                     shares.data(),
+                     up,
+                     down,
+                     nullptr,
+                     out.data(),
+                     FDVL_FLOAT32,
+                     tokens,
+                     2,
+                     {},
+                     {}});
   const std::vector<FdvlSampleRow> settings(tokens, {0.8f, 0.9f, 0.01f, 20, 7, 8, -1, 2, 0, 0, 0});
   RUN(sample, logprobs,
       FdvlSample{x.data(), settings.data(), nullptr, ids.data(), ids.data(), logprobs.data(), tokens, width,

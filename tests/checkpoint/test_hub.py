@@ -24,9 +24,11 @@ class FakeHub:
 
     def __init__(self, cache):
         self.snapshot = cache / "models--maker--model" / "snapshots" / COMMIT
-        self.sent = []
+        self.sent, self.branch = [], "main"
 
-    def snapshot_download(self, repository, allow_patterns, ignore_patterns, tqdm_class):
+    def snapshot_download(self, repository, revision, allow_patterns, ignore_patterns, tqdm_class):
+        if revision not in (self.branch, COMMIT):
+            raise LookupError("no such revision")
         names = [name for pattern in allow_patterns for name in fnmatch.filter(FILES, pattern)]
         for name in tqdm_class(names, desc="Fetching files"):
             self.hf_hub_download(repository, name, COMMIT)
@@ -39,7 +41,7 @@ class FakeHub:
         assert revision == COMMIT
         self.snapshot.mkdir(parents=True, exist_ok=True)
         (self.snapshot.parents[1] / "refs").mkdir(exist_ok=True)
-        (self.snapshot.parents[1] / "refs" / "main").write_text(COMMIT)
+        (self.snapshot.parents[1] / "refs" / self.branch).write_text(COMMIT)
         if not (self.snapshot / name).exists():
             self.sent.append(name)
             shutil.copy(SOURCE / name, self.snapshot)
@@ -158,3 +160,16 @@ def test_fetches_an_adapter_once(hub, offered):
     huggingface_hub.list_repo_files = None  # as if offline
     assert fetch_adapter("maker/model") == hub.snapshot
     assert hub.sent == ["adapter_config.json", offered[-1]]
+
+
+def test_a_revision_is_fetched_and_then_opens_offline(hub):
+    hub.branch = "untied"
+    with pytest.raises(CheckpointError, match="at the revision other"):
+        open_checkpoint("maker/model", ["deepseek_vl_v2"], revision="other")
+    assert open_checkpoint("maker/model", ["deepseek_vl_v2"], revision="untied").tensors
+    hub.use_real_client_offline()
+    for revision in ("untied", COMMIT):
+        assert open_checkpoint("maker/model", ["deepseek_vl_v2"], revision=revision).folder == hub.snapshot
+    for revision in (None, "other", "../snapshots", ""):
+        with pytest.raises(CheckpointError):
+            open_checkpoint("maker/model", ["deepseek_vl_v2"], revision=revision)

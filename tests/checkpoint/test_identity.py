@@ -73,7 +73,7 @@ def test_the_second_start_hashes_no_weight(folder, hashed, monkeypatch):
     monkeypatch.setattr(StoredTensor, "read", lambda tensor: reads.append(tensor.name) or read(tensor))
     for _ in range(2):
         with Predictor(folder) as predictor:
-            starts.append((predictor.engine.identity, len(hashed), reads.count(TOWER_MATRIX)))
+            starts.append((predictor.engine.identity(), len(hashed), reads.count(TOWER_MATRIX)))
     assert starts == [(identity(folder), 1, 2), (identity(folder), 1, 3)]
 
 

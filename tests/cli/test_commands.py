@@ -37,7 +37,9 @@ def run(monkeypatch, capsys):
 def requests(monkeypatch):
     """The messages and sampling parameters of each request."""
     seen, stream = [], Predictor.stream
-    monkeypatch.setattr(Predictor, "stream", lambda self, *both: seen.append(both) or stream(self, *both))
+    monkeypatch.setattr(
+        Predictor, "stream", lambda self, *both, **named: seen.append(both) or stream(self, *both, **named)
+    )
     return seen
 
 
@@ -80,7 +82,7 @@ def test_piped_conversation(run, requests):
 
 
 def test_interrupt_ends_a_piped_conversation(run, monkeypatch):
-    def interrupt(*arguments):
+    def interrupt(*arguments, **named):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Predictor, "stream", interrupt)

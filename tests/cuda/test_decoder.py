@@ -17,6 +17,7 @@ from fastdeploy_vl.engine import buffers
 from fastdeploy_vl.engine.replays import Replays
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.ops import dense, moe
+from tests.adapting import merged_checkpoint, random_adapter
 from tests.support import cases_of, checkpoint_of, greedy
 
 SHARED_OPS = {"embed", "linear", "sample", "add_norm", "varlen_attention", "moe_route", "moe_experts"}
@@ -69,7 +70,8 @@ def chat_in_bfloat16(emulator, fixture, cases, **options):
 
 
 def assert_float32_agrees(fixture, cases, replies, **options):
-    with Predictor(checkpoint_of(fixture), device="cpu", dtype="float32", **OPTIONS, **options) as predictor:
+    source = checkpoint_of(fixture) if isinstance(fixture, str) else fixture
+    with Predictor(source, device="cpu", dtype="float32", **OPTIONS, **options) as predictor:
         for case, reply in zip(cases, replies, strict=True):
             found = [step[token] for step, token in zip(reply.logprobs, reply.token_ids, strict=True)]
             errors = np.abs(np.subtract(found, predictor.score(case["messages"], reply.token_ids)))
@@ -141,3 +143,20 @@ def test_graphs_give_the_replies_of_plain_steps(emulator, caplog, monkeypatch, f
     assert not caplog.messages
     monkeypatch.setattr(Replays, "start", lambda *_, masked: None)
     assert replies() == graphed
+
+
+def test_adapters_and_the_base_share_graphs(emulator, caplog, tmp_path):
+    fixture, names = "deepseek-vl2-mla", [None, "tuned"]
+    case, adapters = (
+        cases_of(fixture)["text"],
+        {"tuned": random_adapter(fixture, tmp_path / "it", r"attn|experts|lm_head")},
+    )
+    with in_bfloat16(emulator, fixture, lora_modules=adapters) as predictor:
+        replies = predictor.chat_batch([case["messages"]] * 2, greedy(case), lora=names)
+    assert {"adapted_linear", "adapted_experts"} <= set(+emulator.ran)
+    assert emulator.controls.replays >= 14
+    assert not caplog.messages
+    assert_float32_agrees(fixture, [case], replies[:1])
+    merged = merged_checkpoint(fixture, adapters["tuned"], tmp_path)
+    assert_float32_agrees(merged, [case], replies[1:])
+    assert replies[0].token_ids != replies[1].token_ids

@@ -16,7 +16,13 @@ from fastdeploy_vl.ops.selfcheck import SelfCheck
 from tests.cuda.emulation import OPS
 
 UNSUPPORTED = [
-    *((op, FLOAT32, {}) for op in sorted(OPS - {"embed", "linear", "moe_route", "moe_experts", "sample"})),
+    *(
+        (op, FLOAT32, {})
+        for op in sorted(
+            OPS
+            - {"embed", "linear", "moe_route", "moe_experts", "sample", "adapted_linear", "adapted_experts"}
+        )
+    ),
     ("embed", FLOAT32, {"dtype": FLOAT32}),
     ("embed", BFLOAT16, {"width": 97}),
     ("shared_key_attention", BFLOAT16, {"sizes": (128, 72, 64)}),

@@ -243,3 +243,10 @@ def test_one_sequence_fills_an_h100(gpu, op, sizes):
     check = SelfCheck(dtype=BFLOAT16)
     assert getattr(check, op)([(4095, 1)], *sizes) <= check.tolerance
     assert gpu.controls.widest >= 128
+
+
+@pytest.mark.parametrize("rows", [1, 17, 70])
+@pytest.mark.parametrize("bits", [None, 4, 8])
+def test_adapters(agrees, rows, bits):
+    agrees("adapted_experts", rows, bits)
+    agrees("adapted_linear", rows, bits and MatrixLayout(1024, 72, WORD, gated=bits == 4, bits=bits))

@@ -15,6 +15,7 @@ EMBED = "embed", "embed", "embed.cu"
 SAMPLE = "sample", "sample", "sample.cu"
 SHARED = "shared_key_attention", "shared_key_attention", "shared_key_attention.cu"
 MERGE = "mla_attention", "mla_attention", "paged.cuh"
+SHRINK = "adapted_linear", "linear", "low_rank.cuh"
 ARGUMENTS = {
     "plain_linear": ("linear", 3, MatrixLayout(72, 67, BFLOAT16, groups=2)),
     "sample": ("sample", 14, 1100),
@@ -55,6 +56,8 @@ MUTANTS = {
         "row_end - args.shared_width",
         WRONG,
     ),
+    "ranks summed before they are written": (*SHRINK, "  sync_block();", "", WRONG),
+    "factors of another part": (*SHRINK, "* width + first) * depth", "* width) * depth", WRONG),
     "spans merged before they are summed": (*MERGE, "    sync_block();", "", WRONG),
 }
 

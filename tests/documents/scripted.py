@@ -8,8 +8,8 @@ def script_replies(monkeypatch, *replies, before_token=lambda index: None):
     """Each request gets the next reply. All but the choice of tokens is real."""
     waiting, start = list(replies), Generation.__init__
 
-    def scripted(self, prompt, job, plan, choice):
-        start(self, prompt, job, plan, choice)
+    def scripted(self, prompt, job, plan, *numbers):
+        start(self, prompt, job, plan, *numbers)
         steps = enumerate([*plan.processor.tokenizer.encode(waiting.pop(0)), min(plan.processor.stop_ids)])
 
         def draws(_count):

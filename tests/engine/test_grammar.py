@@ -67,7 +67,7 @@ def test_fixed_text_may_spell_an_added_token(each):
 def test_every_stop_token_ends_the_json_and_none_comes_early(each):
     processor = each.engine.processor
     size = processor.tokenizer.backend.get_vocab_size()
-    grammar = Grammar(schema_grammar({"type": "string"}), processor, frozenset())
+    grammar = Grammar(schema_grammar({"type": "string"}, "it"), processor, frozenset(), "it")
     quote = processor.tokenizer.encode('"')[0]
     grammar.advance(quote)
     inside = grammar.allowed(size + 100)
@@ -94,7 +94,7 @@ def test_token_bytes_add_up_to_the_text(each):
 )
 def test_white_space_is_bounded(predictor, space, most):
     processor = predictor.engine.processor
-    grammar = Grammar(schema_grammar({"type": "object"}), processor, frozenset())
+    grammar = Grammar(schema_grammar({"type": "object"}, "it"), processor, frozenset(), "it")
     grammar.advance(processor.tokenizer.encode("{")[0])
     tokens = [processor.tokenizer.id_of(f"<0x{byte:02X}>") for byte in (space * 99).encode()[:99]]
     taken = 0

@@ -9,7 +9,7 @@ import pytest
 from fastdeploy_vl.checkpoint.identity import model_identity
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin import gate
-from fastdeploy_vl.protocol.callers import HostRule
+from fastdeploy_vl.protocol.entrance import VISIT, Visit
 from fastdeploy_vl.protocol.limits import ServerLimits
 from tests.in_fastdeploy.messages import inlined
 from tests.in_fastdeploy.serving import CHAT, saying, serving
@@ -70,10 +70,11 @@ def test_images_wait_as_files_while_the_queue_holds_too_many_pixels(monkeypatch)
         data_processor=SimpleNamespace(limits=limits), connection_manager=SimpleNamespace(request_map={})
     )
 
-    def admit_body(values, _server, exchange, chat):
+    def admit_body(values, _server, exchange, _id, chat):
         decoded.extend([] if exchange.abandoned else [values["image"]])
-        exchange.prompts = [SimpleNamespace(images=[SimpleNamespace(inputs={"pixels": np.zeros(1000)})])]
-        return {"request_id": values["image"]}
+        image = SimpleNamespace(inputs={"pixels": np.zeros(1000)}, features=None)
+        exchange.prompts = [SimpleNamespace(images=[image], task={"prompt_token_ids": []})]
+        return {"request_id": values["image"], "model": "it"}
 
     monkeypatch.setattr(gate, "admit_body", admit_body)
 
@@ -84,13 +85,20 @@ def test_images_wait_as_files_while_the_queue_holds_too_many_pixels(monkeypatch)
             await answered.wait()
             await send({"type": "http.response.start", "status": 200, "headers": []})
 
-        guarded = gate.Gate(fastdeploy, HostRule("127.0.0.1", ["*"], has_key=False), False, "")
+        guarded = gate.Gate(fastdeploy, False, "")
 
         def post(name):
             inbox = asyncio.Queue()
             inbox.put_nowait({"type": "http.request", "body": b'{"image": "%s"}' % name.encode()})
             app = SimpleNamespace(state=SimpleNamespace(engine_client=client))
-            scope = {"type": "http", "method": "POST", "path": CHAT, "headers": [], "app": app}
+            scope = {
+                "type": "http",
+                "method": "POST",
+                "path": CHAT,
+                "headers": [],
+                "app": app,
+                VISIT: Visit(name),
+            }
 
             async def send(message):
                 statuses.setdefault(name, message.get("status"))
@@ -98,7 +106,7 @@ def test_images_wait_as_files_while_the_queue_holds_too_many_pixels(monkeypatch)
             return inbox, asyncio.create_task(guarded(scope, inbox.get, send))
 
         _, first = post("first")
-        while not guarded._pixel_bytes:
+        while not guarded._held_bytes:
             await asyncio.sleep(0.01)
         (_, patient), (inbox, leaving) = post("patient"), post("leaving")
         inbox.put_nowait({"type": "http.disconnect"})

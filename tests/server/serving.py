@@ -17,8 +17,10 @@ from fastdeploy_vl import Predictor
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.protocol.callers import HostRule
 from fastdeploy_vl.protocol.limits import ServerLimits
+from fastdeploy_vl.protocol.names import ServedNames
+from fastdeploy_vl.protocol.requests import CHAT as CHAT_PATH
 from fastdeploy_vl.server import run
-from fastdeploy_vl.server.app import CHAT_PATH, create_app
+from fastdeploy_vl.server.app import create_app
 from fastdeploy_vl.server.service import Service
 from tests.support import checkpoint_of
 
@@ -59,7 +61,15 @@ class Served:
 
 @contextlib.contextmanager
 def serving(
-    fixture="smolvlm", *, access=None, limits=None, api_keys=(), any_name=True, allowed_hosts=(), **options
+    fixture="smolvlm",
+    *,
+    access=None,
+    limits=None,
+    api_keys=(),
+    any_name=True,
+    allowed_hosts=(),
+    origins=(),
+    **options,
 ):
     """`fixture` may be a checkpoint's Path. `limits` is a dict, and `options` are the predictor's."""
     checkpoint = checkpoint_of(fixture) if isinstance(fixture, str) else fixture
@@ -71,8 +81,10 @@ def serving(
         listener.listen(2048)
         url = run.url_of(listener)
         service = Service(model.engine, access or ImageAccess(), ServerLimits(**limits or {}))
-        hosts = HostRule("127.0.0.1", allowed_hosts, has_key=bool(api_keys))
-        app = create_app(service, [NAME], any_name=any_name, api_keys=api_keys, hosts=hosts)
+        hosts = HostRule("127.0.0.1", allowed_hosts, has_key=bool(api_keys), origins=origins)
+        app = create_app(
+            service, ServedNames([NAME], model.engine.adapter_names, any_name), api_keys=api_keys, hosts=hosts
+        )
         server = run.Server(app, model.engine)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -8,8 +8,7 @@ import pytest
 from fastdeploy_vl.models.dots_ocr.model import DotsOcrEncoder
 from fastdeploy_vl.protocol import limits
 from fastdeploy_vl.protocol.callers import HostRule
-from fastdeploy_vl.server.app import CHAT_PATH
-from tests.server.serving import PATIENCE, body, data_url, finish, png, refusal, user
+from tests.server.serving import CHAT_PATH, PATIENCE, body, data_url, finish, png, refusal, user
 
 
 def admits(rule, **headers):

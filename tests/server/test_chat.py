@@ -139,7 +139,7 @@ def test_fields_that_ask_for_nothing_are_accepted(ocr):
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("tools", [{}]), ("tool_choice", "required"), ("logit_bias", {"1": 5}), ("echo", True), ("novel", 0)],
+    [("tools", [{}]), ("tool_choice", "required"), ("best_of", 2), ("echo", True), ("novel", 0)],
 )
 def test_unsupported_fields_are_refused(ocr, field, value):
     error = refusal(ocr.post(**{field: value}))
@@ -172,7 +172,7 @@ def test_a_request_is_greedy_unless_it_asks_for_sampling(ocr):
 
 def test_the_models_route_shows_the_identity(ocr, served):
     shown = [server.http.get("/v1/models").json()["data"][0]["identity"] for server in (ocr, served)]
-    assert ocr.model.engine.identity == shown[0] != shown[1]
+    assert ocr.model.engine.identity() == shown[0] != shown[1]
 
 
 @pytest.mark.parametrize(

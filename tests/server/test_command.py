@@ -1,5 +1,6 @@
 import logging
 import os
+import shlex
 
 import pytest
 
@@ -15,7 +16,7 @@ from fastdeploy_vl.server import run as run_module
 def start(monkeypatch):
     """Runs `serve` up to where an engine would start; gives that engine and its arguments."""
     calls = []
-    for name in (serve.API_KEY_VARIABLE, "FD_API_KEY"):
+    for name in (serve.API_KEY_VARIABLE, "FD_API_KEY", "VLLM_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(serve, "check_fastdeploy", lambda: None)
     monkeypatch.setattr(serve, "_has_gpu", lambda: True)
@@ -28,7 +29,7 @@ def start(monkeypatch):
     )
 
     def run(line=""):
-        app(["serve", "model", *line.split()], standalone_mode=False)
+        app(["serve", "model", *shlex.split(line)], standalone_mode=False)
         return calls.pop() if calls else None
 
     return run
@@ -68,9 +69,13 @@ def test_shared_flags_reach_fastdeploy(start):
 def test_flags_reach_the_embedded_engine(start, monkeypatch):
     monkeypatch.setenv(serve.API_KEY_VARIABLE, "secret")
     _, (_, _, limits, tuning, keys, hosts), address = start(
-        '--engine embedded --port 0 --max-images 2 --allowed-hosts a.test --mm-processor-kwargs {"a":1}'
+        '--engine embedded --port 0 --max-images 2 --allowed-hosts a.test --mm-processor-kwargs {\\"a\\":1}'
     )
-    assert (limits, keys, address) == (ServerLimits(max_images=2), ["secret"], {"port": 0})
+    assert (limits, keys, address) == (
+        ServerLimits(max_images=2),
+        ["secret"],
+        {"port": 0, "served_model_name": [], "origins": []},
+    )
     assert (tuning, hosts) == ({"mm_processor_kwargs": {"a": 1}}, ["a.test"])
 
 
@@ -112,9 +117,69 @@ def test_the_environments_key_stays_out_of_fastdeploys_command(start, monkeypatc
         ("--api-key=", "k", "--api-key is empty"),
         ("", " ", "--api-key is empty"),
         ("", "a,b", "has a comma"),
+        ("--lora-modules a=x b=y", "k", "takes one adapter"),
+        ("--lora-modules a", "k", "NAME=PATH"),
+        ("--lora-modules a=x a=y", "k", "two adapters named"),
+        ("--engine embedded -tp 2", "k", "has no --tensor-parallel-size 2"),
+        ("--engine embedded --chat-template mine.jinja", "k", "has no --chat-template"),
+        ("--engine embedded --hf-overrides '{\"rope_theta\": 1}'", "k", "has no --hf-overrides"),
+        ("--limit-mm-per-prompt many", "k", "takes a limit"),
     ],
 )
 def test_mistakes(start, monkeypatch, line, key, message):
     monkeypatch.setenv(serve.API_KEY_VARIABLE, key)
     with pytest.raises(InputError, match=message):
         start(line)
+
+
+PUBLISHED_LINES = {
+    "dots.ocr": "--tensor-parallel-size 1 --gpu-memory-utilization 0.95 "
+    "--chat-template-content-format string --served-model-name model --trust-remote-code --async-scheduling",
+    "PaddleOCR-VL": "--trust-remote-code --max-num-batched-tokens 16384 --no-enable-prefix-caching "
+    "--mm-processor-cache-gb 0",
+    "granite-docling": "--max-num-seqs 512 --max-num-batched-tokens 8192 --enable-chunked-prefill "
+    "--gpu-memory-utilization 0.9",
+    "DeepSeek-VL2": """--hf_overrides '{"architectures": ["DeepseekVLV2ForCausalLM"]}' --dtype half """
+    "--chat-template examples/template_deepseek_vl2.jinja --limit_mm_per_prompt image=2",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "ours"),
+    [
+        (
+            "dots.ocr",
+            "--served-model-name model --gpu-memory-utilization 0.95 --tensor-parallel-size 1",
+            {"gpu_memory_utilization": 0.95},
+        ),
+        (
+            "PaddleOCR-VL",
+            "--max-num-batched-tokens 16384 --no-enable-prefix-caching",
+            {"enable_prefix_caching": False},
+        ),
+        (
+            "granite-docling",
+            "--max-num-seqs 512 --max-num-batched-tokens 8192 --gpu-memory-utilization 0.9 "
+            "--enable-chunked-prefill",
+            {"max_num_seqs": 512},
+        ),
+        ("DeepSeek-VL2", """'--limit-mm-per-prompt={"image": 2}'""", {"dtype": "float16"}),
+    ],
+)
+def test_the_authors_vllm_lines(start, name, theirs, ours):
+    assert start(PUBLISHED_LINES[name])[1] == shlex.split(theirs)
+    assert start(f"{PUBLISHED_LINES[name]} --engine embedded")[1][3].items() >= ours.items()
+
+
+def test_vllms_lists_and_key(start, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    _, (_, _, limits, tuning, keys, _), named = start(
+        """--lora-modules a=x '{"name": "b", "path": "y=z"}' --served-model-name m n --engine embedded """
+        """--allowed-origins '["http://a.test"]' --limit-mm-per-prompt.image 3 --revision untied"""
+    )
+    assert (tuning["lora_modules"], tuning["revision"], limits.max_images) == (
+        {"a": "x", "b": "y=z"},
+        "untied",
+        3,
+    )
+    assert (keys, named) == (["theirs"], {"served_model_name": ["m", "n"], "origins": ["http://a.test"]})

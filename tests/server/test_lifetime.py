@@ -92,7 +92,8 @@ def test_sigterm_lets_running_requests_finish():
             process.send_signal(signal.SIGTERM)
             *_, usage, done = response.read().decode().strip().split("\n\ndata: ")
             assert (json.loads(usage)["usage"]["completion_tokens"], done) == (200, "[DONE]")
-            assert (process.communicate(timeout=PATIENCE)[1], process.returncode) == ("", 0)
+            [logged] = process.communicate(timeout=PATIENCE)[1].splitlines()
+            assert (logged.split()[:3], process.returncode) == (["POST", "/v1/chat/completions", "200"], 0)
         finally:
             process.kill()
 

@@ -10,10 +10,9 @@ from fastdeploy_vl.inputs import pending
 from fastdeploy_vl.inputs.patches import Patching
 from fastdeploy_vl.protocol import limits
 from fastdeploy_vl.protocol.errors import ApiError
-from fastdeploy_vl.server.app import CHAT_PATH
 from fastdeploy_vl.server.budget import Budget
 from fastdeploy_vl.server.connection import Connection
-from tests.server.serving import body, data_url, finish, png, refusal, serving, user, wait_until
+from tests.server.serving import CHAT_PATH, body, data_url, finish, png, refusal, serving, user, wait_until
 
 MOST = 10_000
 IMAGE = data_url(png())

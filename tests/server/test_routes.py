@@ -7,8 +7,7 @@ from schemathesis import GenerationMode
 
 from fastdeploy_vl import InputError
 from fastdeploy_vl.server import run
-from fastdeploy_vl.server.app import CHAT_PATH
-from tests.server.serving import NAME, body, refusal, serving, user
+from tests.server.serving import CHAT_PATH, NAME, body, data_url, png, refusal, serving, user
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +25,7 @@ def test_models_and_health(ocr):
 
 
 def test_wrong_paths_and_methods(ocr):
-    refusal(ocr.http.post("/v1/completions"), 404)
+    refusal(ocr.http.post("/v1/responses"), 404)
     refusal(response := ocr.http.get(CHAT_PATH), 405)
     assert response.headers["allow"] == "POST"
 
@@ -68,24 +67,36 @@ def test_a_taken_port(ocr):
         run.bind("127.0.0.1", int(ocr.url.rpartition(":")[2]))
 
 
+REPAIRS = {  # random prompts alone would never reach the engine
+    CHAT_PATH: {"messages": user("?"), "max_completion_tokens": 2},
+    "/v1/completions": {"prompt": "?", "max_tokens": 2},
+    "/v1/image_embeddings": {"images": [data_url(png())]},
+    "/tokenize": {"prompt": "?", "messages": None},
+    "/detokenize": {"tokens": [40]},
+}
+
+
+@pytest.mark.parametrize("path", REPAIRS)
 @pytest.mark.parametrize("mode", GenerationMode)
-def test_schemathesis_finds_no_server_error(ocr, mode):
-    operation = schemathesis.openapi.from_dict(ocr.http.get("/openapi.json").json())[CHAT_PATH]["POST"]
+def test_schemathesis_finds_no_server_error(ocr, mode, path):
+    operation = schemathesis.openapi.from_dict(ocr.http.get("/openapi.json").json())[path]["POST"]
     statuses = set()
 
     @settings(max_examples=20, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
     @given(operation.as_strategy(generation_mode=mode), st.booleans())
     def check(case, repaired):
         sent = case.body
-        if isinstance(sent, dict):  # random messages alone would never reach the engine
-            sent = sent | {"max_completion_tokens": 2} | ({"messages": user("?")} if repaired else {})
-        response = ocr.http.post(CHAT_PATH, json=sent if isinstance(sent, dict | list | str | int) else None)
+        if isinstance(sent, dict):
+            sent = sent | {
+                key: value for key, value in REPAIRS[path].items() if repaired or key.startswith("max_")
+            }
+        response = ocr.http.post(path, json=sent if isinstance(sent, dict | list | str | int) else None)
         statuses.add(response.status_code)
         if response.is_success:
             assert "server_error" not in response.text
         else:
-            refusal(response)
+            refusal(response, 404 if "model_not_found" in response.text else 400)
 
     check()
-    assert 400 in statuses
+    assert statuses - {200}
     assert 200 in statuses or mode is GenerationMode.NEGATIVE

@@ -61,7 +61,7 @@ def test_engines_take_turns_and_outlast_one_that_fails(monkeypatch):
             if method != "sample":
                 return {}
             order.append(self.name)
-            return dict.fromkeys(["prompt_tokens", "ttft_s", "decode_tok_s"], len(order))
+            return dict.fromkeys(["prompt_tokens", "total_s", "ttft_s", "decode_tok_s"], len(order))
 
     job = replace(JOB, repeats=3, requests=1)
     with contextlib.ExitStack() as stack:

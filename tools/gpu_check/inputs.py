@@ -69,6 +69,7 @@ class Inputs:
             activation=CONSTANTS[f"FDVL_{activation}"],
             rows=rows,
             float_out=float_out,
+            low_rank=None,
         )
 
     def embed(self, rows: int, vocabulary: int, width: int) -> Fields:
@@ -252,6 +253,8 @@ class Inputs:
             dtype=self._dtype,
             tokens=tokens,
             top_k=top_k,
+            gate_up_low_rank=None,
+            down_low_rank=None,
         )
 
     def sample(self, rows: int, vocabulary: int, rule: Rule) -> Fields:

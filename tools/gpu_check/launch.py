@@ -79,6 +79,8 @@ class Launch:
         return struct(**{name: self._value(types[name], values[name], prefix + name) for name in types})
 
     def _value(self, field_type: Any, value: Any, name: str) -> Any:
+        if value is None and issubclass(field_type, ctypes.Structure):
+            return field_type()
         if isinstance(value, Fields):
             return self._struct(field_type, value, f"{name}.")
         if isinstance(value, torch.Tensor):

@@ -73,7 +73,7 @@ def compare(
             return f"{name}: {'; '.join(watch.warnings) or 'no graph was replayed'}", {}
         with _references_only(gpu, watch):
             prompts = [
-                predictor.engine.prepare(messages, None, Caller(cache_scope=b"own features"))
+                predictor.engine.prompts(None, Caller(cache_scope=b"own features")).from_messages(messages)
                 for messages, _ in chats
             ]
             expected = list(map(predictor.engine.score, prompts, (reply.token_ids for reply in replies)))

@@ -63,7 +63,7 @@ def decoding_rate(predictor: Predictor, load: Load, requests: int) -> float:
     jobs = [Job[Piece](partial(lambda own, _last: own.append(time.perf_counter()), own)) for own in times]
     prompts = [engine.prepare_formatted(draw.choices(range(256), k=load.prompt), (), None) for _ in jobs]
     for seed, (prompt, job) in enumerate(zip(prompts, jobs, strict=True)):
-        engine.submit(prompt, SamplingParams(seed=seed, max_tokens=load.reply, ignore_eos=True), job=job)
+        engine.submit([prompt], SamplingParams(seed=seed, max_tokens=load.reply, ignore_eos=True), job=job)
     for job in jobs:
         while not job.receive()[1].reply:
             pass

@@ -32,7 +32,8 @@ class DeepseekVlEncoder(ImageEncoder):
         super().__init__()
         self.siglip = SiglipTower(placement, towers.siglip)
         self.sam = SamTower(placement, towers.sam) if towers.sam else None
-        self.aligner = Aligner(placement, towers.aligner, towers.widths)
+        self.projector = Aligner(placement, towers.aligner, towers.widths)
+        self.widths = towers.widths
         if towers.sam:
             feature_map = towers.sam.grid**2 * towers.sam.width * placement.activations.itemsize
             self.working_bytes = max(self.working_bytes, _SAM_PEAK_MAPS * feature_map)
@@ -45,6 +46,17 @@ class DeepseekVlEncoder(ImageEncoder):
         high_res_scaling: Tensor | None = None,
     ) -> Tensor:
         return self._align(self.siglip(scale_pixels(pixels, scaling)), high_res_pixels, high_res_scaling)
+
+    def run_tower(self, inputs: Inputs) -> Tensor:
+        """With two towers, their features stand side by side, SAM's first."""
+        features = self.siglip(scale_pixels(inputs["pixels"], inputs["scaling"]))
+        if self.sam is None:
+            return features
+        fine = self.sam(scale_pixels(inputs["high_res_pixels"], inputs["high_res_scaling"]))
+        return paddle.concat([fine, features], axis=1)
+
+    def run_projector(self, features: Tensor, inputs: Inputs) -> Tensor:
+        return self.projector(*features.split(self.widths, axis=1))
 
     def images_per_pass(self, inputs: Inputs) -> int:
         return TILES_PER_PASS
@@ -67,8 +79,8 @@ class DeepseekVlEncoder(ImageEncoder):
         self, features: Tensor, high_res_pixels: Tensor | None, high_res_scaling: Tensor | None
     ) -> Tensor:
         if self.sam is None or high_res_pixels is None or high_res_scaling is None:
-            return self.aligner(features)
-        return self.aligner(self.sam(scale_pixels(high_res_pixels, high_res_scaling)), features)
+            return self.projector(features)
+        return self.projector(self.sam(scale_pixels(high_res_pixels, high_res_scaling)), features)
 
 
 class DeepseekVl(Family):

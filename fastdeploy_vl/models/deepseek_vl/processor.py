@@ -80,11 +80,13 @@ class DeepseekVlProcessor(_SquareProcessor):
             pieces.append(f"{role}: {text.strip()}{end}" if text.strip() else f"{role}:")
         return "".join(pieces).strip()
 
-    def render(self, turns: Sequence[Turn]) -> list[str]:
+    def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
         """A system message replaces the default one. A last turn of the assistant's is continued."""
         refuse_late_system(turns)
         texts = [(turn.role.capitalize(), turn.text(self.marker)) for turn in turns]
         system = texts.pop(0)[1].strip() if turns[0].role == "system" else SYSTEM_PROMPT
+        if not open_reply:
+            return [self.transcript(system, texts)]
         if turns[-1].role != "assistant":
             texts.append(("Assistant", ""))
         return [self.transcript(system, texts).removesuffix(self.eos)]
@@ -104,7 +106,7 @@ class DeepseekVlProcessor(_SquareProcessor):
                 "high_res_scaling": _scaling(options, self._sam),
             }
 
-        return ImagePlan([self.placeholder_id] * self.tokens_per_image, inputs, pixels=side**2)
+        return ImagePlan(self.expansion((self.tokens_per_image, 1)), inputs, pixels=side**2)
 
 
 class TransformersProcessor(_SquareProcessor):
@@ -113,8 +115,8 @@ class TransformersProcessor(_SquareProcessor):
         self._siglip, self._sam = towers.siglip, towers.sam
         self._template = ChatTemplate(checkpoint, self.tokenizer.roles)
 
-    def render(self, turns: Sequence[Turn]) -> list[str]:
-        return [self._template.render([with_parts(turn) for turn in turns])]
+    def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
+        return [self._template.render([with_parts(turn) for turn in turns], open_reply)]
 
     def plan(self, size: tuple[int, int], options: SquareOptions, image_count: int) -> ImagePlan:
         def inputs(image: Image.Image) -> dict[str, Array]:
@@ -127,7 +129,7 @@ class TransformersProcessor(_SquareProcessor):
             return {"pixels": np.asarray(square)[None], "scaling": options.scaling(), **high_res}
 
         return ImagePlan(
-            [self.placeholder_id] * self.tokens_per_image,
+            self.expansion((self.tokens_per_image, 1)),
             inputs,
             pixels=(self._sam or self._siglip).image_size ** 2,
         )

@@ -124,7 +124,7 @@ class Convolution(nn.Layer):
         part = Part(
             f"{prefix}.weight",
             (outputs, inputs, size, size),
-            view=lambda kernel: kernel.transpose(2, 3, 1, 0).reshape(-1, outputs),
+            view=lambda kernel: kernel.transpose(2, 3, 1, 0).reshape(-1, len(kernel)),
         )
         self.weight = MatrixWeight(placement, [part], self.width, outputs)
         rows = np.lib.stride_tricks.sliding_window_view(

@@ -23,9 +23,6 @@ class DeepseekVl2Encoder(TiledEncoder):
         self.newline = table_parameter(placement, "image_newline", [hidden], placement.activations)
         self.separator = table_parameter(placement, "view_seperator", [hidden], placement.activations)  # sic
 
-    def embed_tiles(self, pixels: Tensor) -> Tensor:
-        return self.projector(self.tower(pixels))
-
     def arrange(self, features: Tensor, **others: Tensor) -> Tensor:
         table = paddle.concat([paddle.stack([self.newline, self.separator]), features])
         return paddle.gather(table, others["order"])

@@ -43,30 +43,32 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
         options = stored_options(
             checkpoint, TilingOptions, candidate_resolutions=settings.candidate_resolutions
         )
-        self._eos = tokenizer.roles.get("eos_token", _EOS)
+        self.eos = tokenizer.roles.get("eos_token", _EOS)
         bos = tokenizer.roles.get("bos_token", _BOS)
         super().__init__(
-            checkpoint, tokenizer, options, stop_tokens=[self._eos], bos_token=bos, markers_kept=_GROUNDING
+            checkpoint, tokenizer, options, stop_tokens=[self.eos], bos_token=bos, markers_kept=_GROUNDING
         )
         tower = settings.vision_config.tower()
-        self._tile, self._grid = tower.image_size, settings.projector_config.output_grid(tower.grid)
+        self.tile, self._grid = tower.image_size, settings.projector_config.output_grid(tower.grid)
         self._global_first = settings.global_view_pos == "head"
 
-    def render(self, turns: Sequence[Turn]) -> list[str]:
+    def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
         """A last turn of the assistant's is continued, as in the authors' code."""
         refuse_late_system(turns)
         pieces = []
         for index, turn in enumerate(turns):
             text = turn.text(self.marker, after_attached="\n").strip()
+            is_last = index == len(turns) - 1
             if turn.role == "user":
-                text = f"<|User|>: {text}\n\n<|Assistant|>:"
-            elif turn.role == "assistant" and index < len(turns) - 1:
-                text += self._eos
+                text = f"<|User|>: {text}\n\n" + "<|Assistant|>:" * (open_reply or not is_last)
+            elif turn.role == "assistant" and not (is_last and open_reply):
+                text += self.eos
             pieces.append(text)
         return pieces
 
-    def plan(self, size: tuple[int, int], options: TilingOptions, image_count: int) -> ImagePlan:
-        tile = self._tile
+    def tile_counts(self, size: tuple[int, int], options: TilingOptions, image_count: int) -> tuple[int, int]:
+        """Across and down, besides the global view."""
+        tile = self.tile
         for width, height in options.candidate_resolutions:
             if width % tile or height % tile or width * height > _MAX_TILES * tile * tile:
                 raise InputError(
@@ -74,9 +76,12 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
                     f"at most {_MAX_TILES} whole tiles of {tile} pixels"
                 )
         tiled = image_count <= _MAX_TILED_IMAGES
-        canvas = _best_canvas(size, options.candidate_resolutions) if tiled else (tile, tile)
-        columns, rows = canvas[0] // tile, canvas[1] // tile
-        order = self._row_order(columns, rows)
+        width, height = _best_canvas(size, options.candidate_resolutions) if tiled else (tile, tile)
+        return width // tile, height // tile
+
+    def plan(self, size: tuple[int, int], options: TilingOptions, image_count: int) -> ImagePlan:
+        tile, (columns, rows) = self.tile, self.tile_counts(size, options, image_count)
+        canvas, order = (columns * tile, rows * tile), self._row_order(columns, rows)
 
         def inputs(image: Image.Image) -> dict[str, Array]:
             red, green, blue = (int(255 * mean) for mean in options.image_mean)
@@ -85,7 +90,7 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
             factors = scaling(options.image_mean, options.image_std) if options.normalize else scaling(0, 1)
             return {"pixels": np.concatenate(views), "scaling": factors, "order": order}
 
-        return ImagePlan([self.placeholder_id] * len(order), inputs, pixels=canvas[0] * canvas[1])
+        return ImagePlan(self.expansion((len(order), 1)), inputs, pixels=canvas[0] * canvas[1])
 
     def _row_order(self, columns: int, rows: int) -> Array:
         """For each of the image's tokens, its row in the encoder's table."""

@@ -10,7 +10,7 @@ from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.dots_ocr.config import Settings, VisionSettings
 from fastdeploy_vl.models.dots_ocr.processor import DotsOcrProcessor
-from fastdeploy_vl.models.encoder import scale_pixels
+from fastdeploy_vl.models.encoder import Inputs, scale_pixels
 from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.native_resolution import PackingEncoder, PatchMerger
 from fastdeploy_vl.models.vit import VitBlock
@@ -49,14 +49,18 @@ class DotsOcrEncoder(PackingEncoder):
             Norm(placement, "vision_tower.post_trunk_norm", width, epsilon) if vision.post_norm else None
         )
         names = [f"vision_tower.merger.{name}" for name in ("ln_q", "mlp.0", "mlp.2")]
-        self.merger = PatchMerger(placement, names, width, self.merged, hidden, 1e-6)
+        self.projector = PatchMerger(placement, names, width, self.merged, hidden, 1e-6)
 
     def forward(self, patches: Tensor, scaling: Tensor, cos_sin: Tensor, cu_seqlens: Tensor) -> Tensor:
-        pixels = scale_pixels(patches, scaling).flatten(1).astype(self.activations)
+        inputs = {"patches": patches, "scaling": scaling, "cos_sin": cos_sin, "cu_seqlens": cu_seqlens}
+        return self.projector(self.run_tower(inputs))
+
+    def run_tower(self, inputs: Inputs) -> Tensor:
+        pixels = scale_pixels(inputs["patches"], inputs["scaling"]).flatten(1).astype(self.activations)
         x = self.first_norm(self.patches(pixels))[0]
         for block in self.blocks:
-            x = block(x, cu_seqlens, cos_sin)
-        return self.merger(x if self.last_norm is None else self.last_norm(x)[0])
+            x = block(x, inputs["cu_seqlens"], inputs["cos_sin"])
+        return x if self.last_norm is None else self.last_norm(x)[0]
 
 
 class DotsOcr(Family):

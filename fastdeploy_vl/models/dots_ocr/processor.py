@@ -1,6 +1,5 @@
 """dots.ocr's prompt and image sizes."""
 
-import math
 from collections.abc import Sequence
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
@@ -28,16 +27,18 @@ class DotsOcrProcessor(Processor[AreaOptions]):
         super().__init__(checkpoint, tokenizer, options, stop_tokens=["<|endoftext|>", "<|endofassistant|>"])
         self._patching, self._template = patching, ChatTemplate(checkpoint, tokenizer.roles)
 
-    def render(self, turns: Sequence[Turn]) -> list[str]:
+    def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
         """As strings, which is how the makers serve it: given parts, the template leaves out `<|user|>`."""
         return [
-            self._template.render([{"role": turn.role, "content": turn.text(self.marker)} for turn in turns])
+            self._template.render(
+                [{"role": turn.role, "content": turn.text(self.marker)} for turn in turns], open_reply
+            )
         ]
 
     def plan(self, size: tuple[int, int], options: AreaOptions, image_count: int) -> ImagePlan:
         grid = self._patching.token_grid(size, options)
         return ImagePlan(
-            [self.placeholder_id] * math.prod(grid),
+            self.expansion(grid),
             lambda image: self._patching.inputs(image, grid, options),
             pixels=self._patching.pixels(grid),
         )

@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.layers.placement import Placement
-from fastdeploy_vl.models.encoder import scale_pixels
+from fastdeploy_vl.models.encoder import Inputs, scale_pixels
 from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.native_resolution import PackingEncoder, PatchMerger
 from fastdeploy_vl.models.paddleocr_vl.config import Settings, VisionSettings
@@ -33,10 +33,18 @@ class PaddleOcrVlEncoder(PackingEncoder):
         corners: Tensor,
         corner_weights: Tensor,
     ) -> Tensor:
-        table = self.tower.positions.astype("float32")
-        positions = sum(paddle.gather(table, corners[:, i]) * corner_weights[:, i : i + 1] for i in range(4))
-        pixels = scale_pixels(patches, scaling).flatten(1)
-        return self.projector(self.tower.encode_patches(pixels, positions, cu_seqlens, cos_sin))
+        inputs = {"patches": patches, "scaling": scaling, "cos_sin": cos_sin, "cu_seqlens": cu_seqlens}
+        return self.projector(self.run_tower(inputs | {"corners": corners, "corner_weights": corner_weights}))
+
+    def run_tower(self, inputs: Inputs) -> Tensor:
+        table, corners, weights = (
+            self.tower.positions.astype("float32"),
+            inputs["corners"],
+            inputs["corner_weights"],
+        )
+        positions = sum(paddle.gather(table, corners[:, i]) * weights[:, i : i + 1] for i in range(4))
+        pixels = scale_pixels(inputs["patches"], inputs["scaling"]).flatten(1)
+        return self.tower.encode_patches(pixels, positions, inputs["cu_seqlens"], inputs["cos_sin"])
 
 
 class PaddleOcrVl(Family):

@@ -1,15 +1,17 @@
 """PaddleOCR-VL's prompt, image sizes and positions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.core.dtypes import FLOAT32, Array
+from fastdeploy_vl.inputs.embedding import Expansion
 from fastdeploy_vl.inputs.messages import Turn
 from fastdeploy_vl.inputs.patches import AreaOptions
-from fastdeploy_vl.inputs.processor import ImagePlan, Processor, stored_options
+from fastdeploy_vl.inputs.processor import ImagePlan, Processor, rectangles, stored_options
 from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.paddleocr_vl.config import VisionSettings
@@ -23,30 +25,34 @@ class PaddleOcrVlProcessor(Processor[AreaOptions]):
         tokenizer = Tokenizer(checkpoint)
         options = stored_options(checkpoint, AreaOptions, min_pixels=147384, max_pixels=2822400)
         super().__init__(
-            checkpoint, tokenizer, options, stop_tokens=[tokenizer.roles.get("eos_token", "</s>")]
+            checkpoint,
+            tokenizer,
+            options,
+            stop_tokens=[tokenizer.roles.get("eos_token", "</s>")],
+            grid_unit=vision.spatial_merge_size,
         )
         self._patching, self._table_side = vision.patching(), vision.image_size // vision.patch_size
         self._template = ChatTemplate(checkpoint, tokenizer.roles)
 
-    def render(self, turns: Sequence[Turn]) -> list[str]:
+    def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
         """Always as parts: the template renders a plain string as nothing."""
-        return [self._template.render([with_parts(turn) for turn in turns])]
+        return [self._template.render([with_parts(turn) for turn in turns], open_reply)]
 
     def plan(self, size: tuple[int, int], options: AreaOptions, image_count: int) -> ImagePlan:
         patching = self._patching
-        columns, rows = grid = patching.token_grid(size, options)
+        grid = patching.token_grid(size, options)
 
         def inputs(image: Image.Image) -> dict[str, Array]:
             corners, weights = _bilinear(patching.places(grid), self._table_side)
             return patching.inputs(image, grid, options) | {"corners": corners, "corner_weights": weights}
 
-        positions = np.indices((1, rows, columns)).reshape(3, -1)
-        return ImagePlan(
-            [self.placeholder_id] * (rows * columns),
-            inputs,
-            positions=positions,
-            pixels=patching.pixels(grid),
-        )
+        return ImagePlan(self.expansion(grid), inputs, patching.pixels(grid))
+
+    def grids(self, rows: int) -> list[tuple[int, int]]:
+        return rectangles(rows)
+
+    def expansion(self, grid: tuple[int, int]) -> Expansion:
+        return replace(super().expansion(grid), positions=np.indices((1, grid[1], grid[0])).reshape(3, -1))
 
 
 def _bilinear(places: Array, side: int) -> tuple[Array, Array]:

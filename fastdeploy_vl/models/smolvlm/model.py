@@ -22,8 +22,8 @@ class SmolVlmEncoder(TiledEncoder):
         widths = {"model.connector.modality_projection.proj": settings.text_config.hidden_size}
         self.projector = Linear(placement, tower.width * self.merge**2, widths, bias=False)
 
-    def embed_tiles(self, pixels: Tensor) -> Tensor:
-        return self.projector(squares(self.tower(pixels).reshape(self.map_shape), self.merge))
+    def project(self, features: Tensor) -> Tensor:
+        return self.projector(squares(features.reshape(self.map_shape), self.merge))
 
 
 class SmolVlm(Family):

@@ -11,9 +11,10 @@ from pydantic import Field
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.inputs.embedding import Expansion
 from fastdeploy_vl.inputs.messages import Turn
 from fastdeploy_vl.inputs.pixels import ScalingOptions, tiles_of
-from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, stored_options
+from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, rectangles, stored_options
 from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.smolvlm.config import Settings
@@ -47,11 +48,13 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
         vocabulary = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
         stops = vocabulary & {_TURN_END, tokenizer.roles.get("eos_token")}
         tags = filter(_DOCTAG.fullmatch, vocabulary) if "<doctag>" in vocabulary else ()
-        super().__init__(checkpoint, tokenizer, options, stop_tokens=list(stops), markers_kept=list(tags))
+        super().__init__(
+            checkpoint, tokenizer, options, stop_tokens=list(stops), markers_kept=list(tags), grid_unit=1
+        )
         self._template = ChatTemplate(checkpoint, tokenizer.roles)
 
-    def render(self, turns: Sequence[Turn]) -> list[str]:
-        return [self._template.render([with_parts(turn) for turn in turns])]
+    def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
+        return [self._template.render([with_parts(turn) for turn in turns], open_reply)]
 
     def plan(self, size: tuple[int, int], options: SplittingOptions, image_count: int) -> ImagePlan:
         tile = self._tile
@@ -77,6 +80,15 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
                 "scaling": options.scaling(),
             }
 
+        return ImagePlan(self.expansion((columns, rows)), inputs, columns * rows * tile**2)
+
+    def grids(self, rows: int) -> list[tuple[int, int]]:
+        """Of tiles. A global view follows them, unless there is only one."""
+        tiles, rest = divmod(rows, self._tokens_per_tile)
+        return [] if rest or tiles == 2 or tiles > _MAX_TILES + 1 else rectangles(max(tiles - 1, 1))
+
+    def expansion(self, grid: tuple[int, int]) -> Expansion:
+        (columns, rows), split = grid, grid != (1, 1)
         features = self.placeholder * self._tokens_per_tile
         lines = [
             "".join(f"{_FENCE}<row_{r + 1}_col_{c + 1}>{features}" for c in range(columns))
@@ -84,9 +96,7 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
         ]
         text = ("\n".join(lines) + "\n\n" if split else "") + f"{_FENCE}<global-img>{features}{_FENCE}"
         ids = self.tokenizer.encode(text)
-        return ImagePlan(
-            ids, inputs, np.flatnonzero(np.equal(ids, self.placeholder_id)), pixels=columns * rows * tile**2
-        )
+        return Expansion(ids, np.flatnonzero(np.equal(ids, self.placeholder_id)), None)
 
 
 def _other_side(size: tuple[int, int], longest: int) -> int:

@@ -7,8 +7,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from fastdeploy_vl import CheckpointError, InputError, Predictor
-from fastdeploy_vl.models.deepseek_vl.chat_processor import VLChatProcessor, load_pil_images
+from fastdeploy_vl import CheckpointError, InputError, Predictor, VLChatProcessor, load_pil_images
 from tests.support import GOLDEN, assert_recorded, cases_of, checkpoint_of, copy_checkpoint, greedy, images_of
 
 TAG = "<image_placeholder>"

@@ -1,0 +1,44 @@
+"""`fastdeploy-vl batch`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from fastdeploy_vl.cli import options
+from fastdeploy_vl.cli.terminal import ending_quietly, print_note
+from fastdeploy_vl.core.runtime import import_paddle
+from fastdeploy_vl.core.validation import user_path
+from fastdeploy_vl.inputs.access import ImageAccess
+from fastdeploy_vl.protocol.limits import ServerLimits
+
+
+@options.flag_group("limits", options.LIMITS, min=1)
+@options.flag_group("engine", options.ENGINE)
+@options.flag_group("requests", options.SERVED)
+def batch(
+    model: options.Model,
+    source: Annotated[str, typer.Argument(help="Requests in OpenAI's batch format.", metavar="IN.jsonl")],
+    output: Annotated[str, options.flag("The file for the results.", "--output", "-o")],
+    *,
+    requests: dict[str, Any],
+    engine: dict[str, Any],
+    limits: dict[str, Any],
+) -> None:
+    """Answer a file of requests. Running it again resumes. Exits with 1 if a line failed."""
+    engine["mm_processor_kwargs"] = options.processor_kwargs(engine.get("mm_processor_kwargs"))
+    engine["lora_modules"] = options.lora_modules(requests.get("lora_modules", ()))
+    access = ImageAccess.allowing(
+        requests.get("allowed_local_media_path"), requests.get("allowed_media_domains", ())
+    )
+    paths, names = (
+        (user_path("the input", source), user_path("the output", output)),
+        requests.get("served_model_name", ()),
+    )
+    import_paddle()
+    from fastdeploy_vl.server.batch import run_batch
+
+    with ending_quietly():
+        counts = run_batch(model, *paths, access, ServerLimits(**limits), engine, names, print_note)
+    summary = f"{counts['answered']} answered, {counts['reused']} reused, {counts['failed']} failed"
+    print_note(summary + (f"; {counts['kept']} others are kept at the end" if counts["kept"] else ""))
+    raise typer.Exit(1 if counts["failed"] else 0)

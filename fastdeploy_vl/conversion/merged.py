@@ -1,0 +1,39 @@
+"""A checkpoint with an adapter in it, for a runtime that takes none."""
+
+import os
+from pathlib import Path
+
+import filelock
+
+from fastdeploy_vl.checkpoint import identity
+from fastdeploy_vl.checkpoint.adapter import open_adapter
+from fastdeploy_vl.conversion.convert import small_files
+from fastdeploy_vl.conversion.destination import Destination
+from fastdeploy_vl.conversion.lora import merge_adapter
+from fastdeploy_vl.conversion.shards import Entry
+from fastdeploy_vl.conversion.writer import Contents, write_folder
+from fastdeploy_vl.core import host
+from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.models.adapters import digest_of
+from fastdeploy_vl.models.family import Family
+
+
+def merged_folder(family: Family, adapter: str | os.PathLike[str]) -> Path:
+    """In Hugging Face's layout. It is written to the cache once for each model and adapter."""
+    checkpoint, tensors = family.checkpoint, merge_adapter(family, adapter)
+    name = identity.with_adapter(identity.model_identity(checkpoint, None), digest_of(open_adapter(adapter)))
+    folder = host.cache_folder() / "merged" / name[:16]
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock")):  # servers that start together wait for the first
+            if not folder.exists():
+                entries = [Entry(name, tensor) for name, tensor in tensors.items()]
+                files = small_files(checkpoint.folder)
+                contents = Contents(checkpoint.config, entries, files, lambda _shard: {"format": "pt"})
+                write_folder(contents, Destination(folder, "conversion", overwrite=False))
+                identity.note_written(folder)
+    except OSError as error:
+        raise FastDeployVLError(
+            f"cannot write {folder} ({error}); set FASTDEPLOY_VL_CACHE to another folder"
+        ) from None
+    return folder

@@ -1,0 +1,61 @@
+"""Checks the features that come in place of an image's pixels: embeddings, or bare arrays."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastdeploy_vl.core.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.validation import brief
+from fastdeploy_vl.inputs.embedding import Base64Embedding, Expansion, ImageEmbedding
+from fastdeploy_vl.inputs.processor import Processor
+
+_LARGEST = 65504.0  # of float16. Real features stay far below, and the decoder's sums could overflow.
+
+
+@dataclass(frozen=True)
+class FeatureRules:
+    """What a model accepts. Nothing that comes with the features is trusted."""
+
+    width: int = 0
+    is_own_encoder: Callable[[bytes], bool] = frozenset[bytes]().__contains__  # given an embedding's identity
+
+    def checked(
+        self, source: Any, processor: Processor[Any], *, many: bool, most_rows: int
+    ) -> tuple[Array, Iterator[Expansion]]:
+        """A float32 copy, which the caller can no longer change, and the expansions that it may have."""
+        source = source.decoded() if isinstance(source, Base64Embedding) else source
+        if isinstance(source, ImageEmbedding):
+            features, own = source.form(self.is_own_encoder, many=many)
+            features = self._values(features, most_rows)
+            if own not in map(processor.expansion, processor.grids(len(features))):
+                raise InputError("the embedding's layout does not fit its features, or this model")
+            return features, iter([own])
+        given = source if isinstance(source, Mapping) else {"image_embeds": source}
+        features = self._values(_as_array(given["image_embeds"]), most_rows)
+        grids = processor.grids(len(features))
+        if (grid := given.get("image_grid_thw")) is not None and processor.grid_unit:
+            sizes, unit = np.ravel(grid).tolist(), processor.grid_unit
+            grids = [(columns, rows) for columns, rows in grids if sizes == [1, rows * unit, columns * unit]]
+        if not grids:
+            within = "" if grid is None else f" in the grid {brief(grid)}"
+            raise InputError(f"no image of this model has {len(features)} rows of features{within}")
+        return features, map(processor.expansion, grids)
+
+    def _values(self, features: Array, most_rows: int) -> Array:
+        if features.ndim not in (2, 3) or features.shape[-1] != self.width or not features.size:
+            raise InputError(f"features must have the shape [rows, {self.width}], not {list(features.shape)}")
+        if (rows := features.size // self.width) > most_rows:
+            raise InputError(f"the features are too long: {rows} rows, in a context of {most_rows} tokens")
+        with np.errstate(over="ignore"):
+            features = features.astype(FLOAT32).reshape(rows, -1)
+        if not (features.min() >= -_LARGEST and features.max() <= _LARGEST):
+            raise InputError(f"the features hold NaN or infinity, or values beyond {_LARGEST:,.0f}")
+        return features
+
+
+def _as_array(features: Any) -> Array:
+    """NumPy gets the bfloat16 of Paddle as integers, and that of torch not at all."""
+    return np.asarray(features.detach().cpu().float() if hasattr(features, "detach") else features)

@@ -1,0 +1,79 @@
+"""The routes that take a body, over HTTP."""
+
+import asyncio
+import contextlib
+
+import pydantic_core
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from fastdeploy_vl.protocol.entrance import VISIT
+from fastdeploy_vl.protocol.errors import ApiError
+from fastdeploy_vl.protocol.events import DONE
+from fastdeploy_vl.server.api import Api, Call, Route
+from fastdeploy_vl.server.budget import HELD_UNIT, Budget
+from fastdeploy_vl.server.connection import ClientGone, Connection
+from fastdeploy_vl.server.metrics import Metrics
+
+
+class Endpoint:
+    """An ASGI application, since it must watch for a disconnect whether it streams or not."""
+
+    def __init__(self, api: Api) -> None:
+        self._api, limits = api, api.service.limits
+        self._places = Budget(
+            limits.max_concurrency,
+            "choices",
+            f"the queue is full at {limits.max_concurrency} (--max-concurrency)",
+        )
+        self._bytes = Budget(limits.most_held_bytes, HELD_UNIT, "the waiting requests fill their memory")
+        self.metrics = Metrics(api.service.engine, self._places)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection, visit, status = Connection(scope, receive, send), scope[VISIT], 200
+        route = self._api.routes[scope["path"].removeprefix(scope.get("root_path", ""))]
+        try:
+            with self._places.share() as place, self._bytes.share() as held:
+                place.take(1)
+                call, most = (
+                    Call(visit, place, held, connection.send_events),
+                    self._api.service.limits.max_body_bytes,
+                )
+                response = await connection.unless_gone(
+                    _answer(route, await connection.read_body(most, held), call)
+                )
+            self.metrics.finished(call.replies, call.prompt_tokens)
+        except ClientGone as error:
+            _drop_frames(error)
+            visit.status = 499
+            self.metrics.requests.labels(499).inc()
+            return
+        except Exception as error:
+            failure = ApiError.of(error)
+            _drop_frames(error)
+            status, response = failure.status, failure.response()
+            if connection.streaming:
+                with contextlib.suppress(ClientGone):
+                    await connection.send_events([failure.body()])
+        visit.status = status
+        self.metrics.requests.labels(status).inc()
+        if connection.streaming:
+            with contextlib.suppress(ClientGone):
+                await connection.send_events([DONE])
+                await connection.end_events()
+        elif response:
+            await response(scope, receive, send)
+
+
+async def _answer(route: Route, body: bytes, call: Call) -> Response | None:
+    """None once it has been streamed."""
+    request = await asyncio.to_thread(route.body.parse, body)
+    del body  # or a waiting request would be held twice
+    if (answer := await route.answer(request, call)) is None:
+        return None
+    return Response(await asyncio.to_thread(pydantic_core.to_json, answer), media_type="application/json")
+
+
+def _drop_frames(error: Exception) -> None:
+    """They hold the body and the pixels in a cycle, which would outlast the request's budget."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
