@@ -1,0 +1,54 @@
+"""What a rank-16 adapter of all the decoder's layers costs decoding: python -m tools.adapter_cost MODEL"""
+
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from fastdeploy_vl import Predictor, SamplingParams
+from fastdeploy_vl.models.registry import open_family
+
+RANK, TOKENS, TURNS = 16, 48, 9
+
+
+def write_adapter(model: str, folder: Path) -> None:
+    family, random, factors = open_family(model), np.random.default_rng(0), {}
+    for name, tensor in family.checkpoint.tensors.items():
+        if name.startswith(f"{family.decoder.prefix}.layers.") and "proj" in name and len(tensor.shape) == 2:
+            for factor, shape in (("A", (RANK, tensor.shape[1])), ("B", (tensor.shape[0], RANK))):
+                values = random.standard_normal(shape, np.float32) / 100
+                factors[name.replace(".weight", f".lora_{factor}.weight")] = values
+    save_file(factors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": RANK}))
+
+
+def token_seconds(predictor: Predictor, requests: int, lora: str | None) -> float:
+    """A penalty keeps replies from being guessed."""
+    params = SamplingParams(max_tokens=TOKENS, ignore_eos=True, presence_penalty=0.01)
+    questions = [[{"role": "user", "content": f"Count from {number}."}] for number in range(requests)]
+    timings = predictor.chat_batch(questions, params, lora=lora)[-1].timings
+    return (timings.total - timings.first_token) / (TOKENS - 1)
+
+
+def main(model: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_adapter(model, Path(folder))
+        predictor = Predictor(model, lora_modules={"adapter": folder})
+    with predictor:
+        for requests in (1, 8):
+            turns = [
+                [token_seconds(predictor, requests, lora) for lora in (None, "adapter")] for _ in range(TURNS)
+            ]
+            rate = requests / statistics.median(base for base, _ in turns)
+            ratio = statistics.median(adapted / base for base, adapted in turns)
+            print(
+                f"{requests} at once: {rate:.1f} tokens/s without it, and {ratio - 1:.0%} more time with it"
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
