@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fastdeploy_vl.conversion.export import encoder_inputs, export_encoder
     from fastdeploy_vl.documents.document import ParsedDocument
     from fastdeploy_vl.documents.parse import parse
+    from fastdeploy_vl.documents.streaming import ParsedPage, read_pages
     from fastdeploy_vl.inputs.embedding import ImageEmbedding
     from fastdeploy_vl.models.authors import load_pil_images
     from fastdeploy_vl.models.deepseek_vl.chat_processor import VLChatProcessor
@@ -29,6 +30,7 @@ __all__ = [
     "ImageEmbedding",
     "InputError",
     "ParsedDocument",
+    "ParsedPage",
     "Piece",
     "Predictor",
     "Reply",
@@ -42,12 +44,14 @@ __all__ = [
     "load_layers",
     "load_pil_images",
     "parse",
+    "read_pages",
 ]
 
 _LATE = {
     "DeepseekVLV2Processor": "models.deepseek_vl2.chat_processor",
     "ImageEmbedding": "inputs.embedding",
     "ParsedDocument": "documents.document",
+    "ParsedPage": "documents.streaming",
     "Predictor": "predictor",
     "VLChatProcessor": "models.deepseek_vl.chat_processor",
     "convert": "conversion.convert",
@@ -56,6 +60,7 @@ _LATE = {
     "load_layers": "models.standalone",
     "load_pil_images": "models.authors",
     "parse": "documents.parse",
+    "read_pages": "documents.streaming",
 }
 
 

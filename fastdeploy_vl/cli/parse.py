@@ -10,7 +10,7 @@ from fastdeploy_vl.cli.terminal import ending_quietly, print_note, print_result
 
 _READING: options.Flags = {
     "pages": (str, "Such as 1-3,7,9-; by default all."),
-    "server": (str, "The URL of an OpenAI-compatible server to use."),
+    "server": (list[str], "An OpenAI-compatible server's URL. Several share the work."),
     "lora": (str, "A LoRA adapter's folder or id; with --server, the name that it is served under."),
     "family": (str, "granite-docling, dots.ocr, paddleocr-vl or other, if the name does not say."),
     "task": (str, "PaddleOCR-VL reads a page as one region: text, table, formula or chart."),
@@ -19,15 +19,23 @@ _READING: options.Flags = {
     "prompt": (str, "Replaces the family's prompt."),
     "prompt_file": (str, "The prompt as a text file, or dots.ocr's prompts.py."),
     "dpi": (int, "For PDFs: 200, or 144 for granite-docling and PaddleOCR-VL."),
-    "draw": (bool, "Also save each page with its boxes."),
     "headers_footers": (bool, "Keep them in the Markdown."),
     "max_tokens": (int, "The longest reply to a page."),
-    "batch_size": (int, "Pages that are with the model at once; by default 8."),
+    "batch_size": (int, "Pages that are with the model at once; by default 8 for each server."),
+}
+_OUTPUTS: options.Flags = {
+    "schema": (str, "A JSON Schema's file: extract its fields into each JSON and into fields.csv."),
+    "chunks": (bool, "Also write JSON lines for retrieval."),
+    "tables": (bool, "Also write each table as CSV."),
+    "page_markers": (bool, "Mark where each page begins in the Markdown."),
+    "keep_folders": (bool, "Mirror the input's folders."),
+    "draw": (bool, "Also save each page with its boxes."),
 }
 
 
 @options.flag_group("engine", options.ENGINE)
 @options.flag_group("reading", _READING)
+@options.flag_group("outputs", _OUTPUTS)
 def parse(
     model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or the server's name for it.")],
     files: Annotated[list[str], typer.Argument(help="PDFs, images and folders.", show_default=False)],
@@ -37,6 +45,7 @@ def parse(
         str | None, options.flag("Opens locked PDFs.", envvar="FASTDEPLOY_VL_PDF_PASSWORD")
     ] = None,
     *,
+    outputs: dict[str, Any],
     reading: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
@@ -44,12 +53,23 @@ def parse(
     reading["mm_processor_kwargs"] = options.processor_kwargs(engine.pop("mm_processor_kwargs", None))
     reading["predictor_options"] = {name: value for name, value in engine.items() if value != "auto"}
     with ending_quietly():
-        documents = fastdeploy_vl.parse(model, files, output, api_key=api_key, password=password, **reading)
+        documents = fastdeploy_vl.parse(
+            model, files, output, api_key=api_key, password=password, **outputs, **reading
+        )
     for document in documents:
         for kind, messages in (("warning", document.warnings), ("error", document.errors)):
             for message in messages:
                 print_note(f"{kind}: {document.source}: {message}")
         if document.markdown:
             print_result(str(document.markdown))
-    if any(document.errors for document in documents):
-        raise typer.Exit(1)
+    if documents.fields_csv:
+        print_result(str(documents.fields_csv))
+        if documents.fields_csv.name != "fields.csv":
+            print_note(f"warning: fields.csv was edited, so the rows are in {documents.fields_csv.name}")
+    failed, pages = sum(bool(each.errors) for each in documents), sum(len(each.pages) for each in documents)
+    flagged = sum(bool(each.warnings) and not each.errors for each in documents)
+    print_note(
+        f"files: {len(documents) - failed} read ({pages} page{'s' * (pages != 1)}), {flagged} flagged, "
+        f"{failed} failed, {len(documents.skipped)} skipped"
+    )
+    raise typer.Exit(1 if failed else 0)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from fastdeploy_vl.core.elements import PICTURE, Element, area, common
-from fastdeploy_vl.core.errors import FastDeployVLError
-from fastdeploy_vl.documents.backends import Backend
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.documents.backends import Backend, Stream
 from fastdeploy_vl.documents.page import Page
 from fastdeploy_vl.documents.repetition import RepetitionGuard
 from fastdeploy_vl.models.recipe import Answer, Question, Recipe
@@ -39,7 +39,7 @@ class Asker:
         if question.image is None:
             return Read([Element(question.region.category, "", question.region.frame)], "", [])
         words = (word.text for word in page.words if area(common(word.box, question.region.frame)))
-        answer = self._ask(replace(question, prediction=" ".join(words)))
+        answer = self.ask(replace(question, prediction=" ".join(words)))
         elements, flaws = self.recipe.elements(answer, question.region)
         elements = [
             replace(each, box=common(each.box, page.box))
@@ -51,10 +51,15 @@ class Asker:
             elements[-1] = replace(elements[-1], doubt=answer.problem)
         return Read(elements, answer.problem, flaws)
 
-    def _ask(self, question: Question) -> Answer:
+    def ask(self, question: Question) -> Answer:
+        return self.backend.attempt(lambda stream: self._ask(stream, question))
+
+    def _ask(self, stream: Stream, question: Question) -> Answer:
+        if self.stop.is_set():
+            raise InputError("the reading was cancelled")
         guard, reason, length = RepetitionGuard(), None, 0
         ends, logprobs = list[int](), list[float]()
-        with contextlib.closing(self.backend.stream(question)) as chunks:
+        with contextlib.closing(stream(question)) as chunks:
             for chunk in chunks:
                 length += len(chunk.text)
                 ends += [length] * len(chunk.logprobs)

@@ -2,55 +2,44 @@
 
 import contextlib
 import functools
-import logging
+import hashlib
+import json
 import queue
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fastdeploy_vl.checkpoint.checksums import digest_of
-from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.progress import progress_bar
-from fastdeploy_vl.documents.asking import Asker
-from fastdeploy_vl.documents.backends import Backend
-from fastdeploy_vl.documents.document import Document, ParsedDocument, Published
+from fastdeploy_vl.documents.document import Document, Outputs, ParsedDocument, Published
+from fastdeploy_vl.documents.failures import explain
+from fastdeploy_vl.documents.fields.extraction import Extraction
+from fastdeploy_vl.documents.fields.records import Records
 from fastdeploy_vl.documents.page import Page
 from fastdeploy_vl.documents.pipeline import read_page
+from fastdeploy_vl.documents.reader import Reader
 from fastdeploy_vl.documents.reading import Reading
 from fastdeploy_vl.documents.saved import PagesByContent, SavedPages, key_of
 from fastdeploy_vl.documents.sources import Pages, open_pages
 from fastdeploy_vl.documents.storage import Slot, Slots
-from fastdeploy_vl.models.recipe import Recipe
 
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Settings:
-    output: Path
-    ranges: Sequence[tuple[int, float]]
-    dpi: int
-    draw: bool
-    margins: bool
-    batch_size: int
-    described: Mapping[str, Any]  # for the JSON
-    max_tokens: int | None
-    check: bool
-    password: str | None
+Result = TypeVar("Result")
 
 
 class Batch:
-    """The caller's thread renders and writes. A thread per page has it read and checked."""
+    """The caller's thread renders and writes. A thread per page, or per document's fields, asks the model."""
 
-    def __init__(self, backend: Backend, recipe: Recipe, settings: Settings) -> None:
-        self._asker, self._settings = Asker(backend, recipe, threading.Event()), settings
-        self._key = key_of(backend.identity, repr(recipe), settings.dpi, settings.max_tokens, settings.check)
-        self._identity_v1 = functools.cache(backend.identity_v1)
-        self._by_content, self._slots = PagesByContent(settings.output, self._key), Slots(settings.output)
-        self._ended = queue.SimpleQueue[tuple[Document, int, Page, Reading | Exception]]()
+    def __init__(self, reader: Reader, outputs: Outputs, described: Mapping[str, Any]) -> None:
+        """`described` goes into each JSON."""
+        self._reader, self._outputs, self._described = reader, outputs, described
+        backend, self._recipe = reader.asker.backend, reader.asker.recipe
+        self._key = key_of(backend.identity, repr(self._recipe), reader.dpi, reader.max_tokens, reader.check)
+        self._identity_v1, self._slots_in = functools.cache(backend.identity_v1), functools.cache(Slots)
+        self._by_content, self._records = PagesByContent(outputs.folder, self._key), Records(outputs.folder)
+        self._ended = queue.SimpleQueue[Callable[[], None]]()  # what is to be done with each outcome
         self._running = 0
         self._done: Counter[Path] = Counter()
         self._advance: Callable[[float], None] = lambda _pages: None
@@ -58,39 +47,36 @@ class Batch:
     def run(self, files: Sequence[Path]) -> list[ParsedDocument]:
         results = [ParsedDocument(file) for file in files]
         total = sum(map(self._count, files))
-        try:
-            with progress_bar(f"reading {total} page{'s' * (total != 1)}", total) as self._advance:
-                for result in results:
-                    try:
-                        with self._open(result.source) as pages:
-                            self._start(self._document(result, pages), pages)
-                    except (FastDeployVLError, OSError) as error:
-                        result.errors.append(_explain(error))
-                while self._running:
-                    self._collect()
-        finally:
-            self._asker.stop.set()
+        with progress_bar(f"reading {total} page{'s' * (total != 1)}", total) as self._advance:
+            for result in results:
+                try:
+                    with self._open(result.source) as pages:
+                        self._start(self._document(result, pages), pages)
+                except (FastDeployVLError, OSError) as error:
+                    result.errors.append(explain(error))
+            while self._running:
+                self._collect()
         return results
 
+    def write_fields(self) -> Path | None:
+        try:
+            return self._records.write_csv() if self._outputs.schema else None
+        except OSError as error:
+            raise FastDeployVLError(f"cannot write fields.csv: {explain(error)}") from None
+
     def _open(self, file: Path) -> contextlib.AbstractContextManager[Pages]:
-        return open_pages(file, self._settings.dpi, self._settings.password)
+        return open_pages(file, self._reader.dpi, self._reader.password)
 
     def _count(self, file: Path) -> int:
         with contextlib.suppress(FastDeployVLError, OSError), self._open(file) as pages:
-            return len(self._chosen(pages))
+            return len(pages.chosen(self._reader.ranges))
         return 0
 
-    def _chosen(self, pages: Pages) -> list[int]:
-        ranges = (range(first, int(min(last, pages.count)) + 1) for first, last in self._settings.ranges)
-        return sorted(set().union(*ranges))
-
     def _document(self, result: ParsedDocument, pages: Pages) -> Document:
-        settings = self._settings
-        if not (numbers := self._chosen(pages)):
-            raise InputError(f"it ends at page {pages.count}, before those that were asked for")
-        if any(first > pages.count for first, _ in settings.ranges):
+        reader = self._reader
+        numbers, digest = pages.chosen(reader.ranges), digest_of(result.source)
+        if any(first > pages.count for first, _ in reader.ranges):
             result.warnings.append(f"it ends at page {pages.count}, before some that were asked for")
-        digest = digest_of(result.source)
 
         def loses_nothing(slot: Slot) -> bool:
             """Some pages of a file that has changed do not replace all that was read of it before."""
@@ -102,72 +88,114 @@ class Batch:
             )
 
         def key_v1() -> str | None:
-            described = self._asker.recipe.described_v1()
-            return described and key_of(
-                digest, self._identity_v1(), described, settings.dpi, settings.max_tokens
-            )
+            described = self._recipe.described_v1()
+            return described and key_of(digest, self._identity_v1(), described, reader.dpi, reader.max_tokens)
 
-        slot = self._slots.take(result.source, loses_nothing)
-        saved = SavedPages(slot, key_of(digest, self._key), self._asker.recipe, key_v1)
-        header = {"source": str(result.source), "sha256": digest, "page_count": pages.count}
-        return Document(
-            result, slot, saved, numbers, header | dict(settings.described), settings.draw, settings.margins
-        )
+        slot = self._slots_in(self._outputs.folder_for(result.source)).take(result.source, loses_nothing)
+        saved = SavedPages(slot, key_of(digest, self._key), self._recipe, key_v1)
+        header = {
+            "source": str(result.source),
+            "sha256": digest,
+            "page_count": pages.count,
+            **self._described,
+        }
+        return Document(result, slot, saved, numbers, header, self._outputs, reader.margins)
 
     def _start(self, document: Document, pages: Pages) -> None:
         for number in document.numbers:
-            while self._running >= self._settings.batch_size or not self._ended.empty():
+            while self._running >= self._reader.batch_size or not self._ended.empty():
                 self._collect()
             try:
                 if (reading := document.saved.get(number)) is None or reading.interrupted:
-                    arguments = document, number, pages.render(number)
-                    # A daemon, so that Ctrl-C does not wait for a silent server.
-                    threading.Thread(target=self._read, args=arguments, daemon=True).start()
-                    self._running += 1
+                    self._start_page(document, number, pages.render(number))
                     continue
                 if document.lacks_images(number, reading):
                     document.save(number, reading, pages.render(number).image)
             except Exception as error:
-                document.failures[number] = _explain(error)
+                document.failures[number] = explain(error)
             self._page_ended(document)
 
-    def _read(self, document: Document, number: int, page: Page) -> None:
-        outcome: Reading | Exception | None
-        try:
-            if not (outcome := self._by_content.get(key := self._by_content.key_for(page))):
-                outcome = read_page(page, self._asker, check=self._settings.check)
-                if not outcome.interrupted:
-                    self._by_content.put(key, outcome)
-        except Exception as error:
-            outcome = FastDeployVLError(_explain(error))  # without the traceback, which holds the page
-        self._ended.put((document, number, page, outcome))
+    def _start_page(self, document: Document, number: int, page: Page) -> None:
+        def read() -> Reading:
+            if not (reading := self._by_content.get(key := self._by_content.key_for(page))):
+                reading = read_page(page, self._reader.asker, check=self._reader.check)
+                if not reading.interrupted:
+                    self._by_content.put(key, reading)
+            return reading
 
-    def _collect(self) -> None:
-        document, number, page, outcome = self._ended.get()
-        self._running -= 1
-        if isinstance(outcome, Exception):
-            document.failures[number] = str(outcome)
-        else:
+        def save(outcome: Reading | str) -> None:
             try:
+                if isinstance(outcome, str):
+                    raise FastDeployVLError(outcome)
                 document.save(number, outcome, page.image)
             except Exception as error:
-                document.failures[number] = _explain(error)
-        self._page_ended(document)
+                document.failures[number] = explain(error)
+            self._page_ended(document)
+
+        self._in_background(read, save)
+
+    def _in_background(self, work: Callable[[], Result], then: Callable[[Result | str], None]) -> None:
+        """`then` runs on the caller's thread, with the result or with what went wrong."""
+
+        def run() -> None:
+            try:
+                self._ended.put(functools.partial(then, work()))
+            except Exception as error:
+                self._ended.put(functools.partial(then, explain(error)))
+
+        threading.Thread(target=run, daemon=True).start()  # so that Ctrl-C waits for no silent server
+        self._running += 1
+
+    def _collect(self) -> None:
+        follow_up = self._ended.get()
+        self._running -= 1
+        follow_up()
 
     def _page_ended(self, document: Document) -> None:
         self._advance(1)
         self._done[document.result.source] += 1
-        if self._done[document.result.source] == len(document.numbers):
-            try:
-                document.publish()
-            except Exception as error:
-                document.result.errors.append(_explain(error))
+        if self._done[document.result.source] < len(document.numbers):
+            return
+        if self._outputs.schema:
+            self._in_background(lambda: self._extract(document), lambda fault: self._publish(document, fault))
+        else:
+            self._publish(document, None)
 
+    def _extract(self, document: Document) -> None:
+        """Unless the same model has done so for the same pages and schema."""
+        schema, source, pages = self._outputs.schema, document.result.source, hashlib.sha256()
+        assert schema
+        unread = []
+        for page in document.pages():
+            pages.update(
+                json.dumps([[each["text"] for each in page.get("elements", ())], page["page"]]).encode()
+            )
+            unread += [str(page["page"])] * ("error" in page)
+        causes = {
+            "file": document.header["sha256"],
+            "request": key_of(self._key, schema.root, pages.hexdigest()),
+        }
+        if self._records.get(source, **causes):
+            return
+        if unread and (
+            len(unread) == len(document.numbers) or self._records.get(source, file=causes["file"])
+        ):
+            raise FastDeployVLError(f"page {', '.join(unread)} could not be read")
+        with self._open(source) as opened:
+            record = Extraction(schema, self._reader.asker, document.pages(), opened.render).record()
+        if unread:
+            record.flags["*"] = f"page {', '.join(unread)} could not be read"
+        self._records.put(source, record, schema.columns, **causes)
 
-def _explain(error: Exception) -> str:
-    if isinstance(error, FastDeployVLError):
-        return str(error)
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror + (f" ({error.filename})" if error.filename else "")
-    logger.debug("a page failed", exc_info=error)
-    return f"{type(error).__name__}: {error}"
+    def _publish(self, document: Document, fields_fault: str | None) -> None:
+        """Fields stay from an earlier run for as long as the file is the same."""
+        result, fields = document.result, dict[str, Any]()
+        result.errors += [f"page {number}: {error}" for number, error in sorted(document.failures.items())]
+        result.errors += [f"fields: {fields_fault}"] if fields_fault else []
+        if record := self._records.get(result.source, file=document.header["sha256"]):
+            result.fields, fields = record.fields, {"fields": record.fields, "field_flags": record.flags}
+            result.warnings += [f"field {name}: {reason}" for name, reason in record.flags.items()]
+        try:
+            document.publish(fields)
+        except Exception as error:
+            result.errors.append(explain(error))

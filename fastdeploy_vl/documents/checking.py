@@ -21,7 +21,10 @@ def judge(draft: Draft) -> float:
     if draft.recipe.boxes_in_pixels and len(draft.first) == 1:
         draft.elements, scale = layout.fitted_to_ink(draft.elements, lines, draft.page.box)
         draft.checks += [Check("boxes scaled", None, "", str(scale))] * (scale != 1)
-    draft.elements = [replace(each, doubt=each.doubt or _thinness(draft, each)) for each in draft.elements]
+    draft.elements = [
+        replace(each, doubt=each.doubt or _thinness(draft, each) or _paraphrase(draft, each))
+        for each in draft.elements
+    ]
     sound = [each for each in draft.elements if each.text and not each.doubt]
     covered = lines[layout.covered(lines, [each.box or draft.page.box for each in sound])]
     known = [each.confidence for each in sound if each.confidence is not None]
@@ -61,6 +64,16 @@ def _thinness(draft: Draft, element: Element) -> str:
     ]
     least = draft.least_density(element) * extent(lines) - 20
     return "it has far less text than ink" if sum(map(latin_width, within)) < least else ""
+
+
+def _paraphrase(draft: Draft, element: Element) -> str:
+    """A chat model may describe a page instead. A wrong character map would differ too, but not in length."""
+    words = draft.words_in(element.box) if element.box and len(draft.elements) == 1 else []
+    if draft.recipe.has_layout or not draft.recipe.transcribes or len(words) < 20:
+        return ""
+    letters = sum(character.isalnum() for word in words for character in word.text)
+    few = len(draft.aligned().each[0].agreed) < len(words) / 2 and len(plain_letters(element)) < 0.8 * letters
+    return "it has few of the PDF's words" if few else ""
 
 
 def _unsureness(draft: Draft, element: Element) -> str:

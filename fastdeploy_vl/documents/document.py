@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,11 +14,14 @@ from PIL import Image
 from fastdeploy_vl.core.elements import PICTURE, Element, area
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.files import write_whole
+from fastdeploy_vl.documents.blocks import Block, blocks_of, markdown_of
+from fastdeploy_vl.documents.chunks import chunks_of
 from fastdeploy_vl.documents.drawing import draw_boxes
-from fastdeploy_vl.documents.markdown import to_markdown
+from fastdeploy_vl.documents.fields.schema import Schema
 from fastdeploy_vl.documents.reading import Reading
 from fastdeploy_vl.documents.saved import SavedPages
-from fastdeploy_vl.documents.storage import Slot
+from fastdeploy_vl.documents.spreadsheets import as_csv, grid_of
+from fastdeploy_vl.documents.storage import OwnFiles, Slot
 
 FORMAT_VERSION = 1
 _PAGES = ', "pages": ['
@@ -30,7 +34,30 @@ class ParsedDocument:
     json: Path | None = None
     pages: list[int] = field(default_factory=list)  # those that were read, now or in an earlier run
     errors: list[str] = field(default_factory=list)  # the file, or pages, that failed
-    warnings: list[str] = field(default_factory=list)  # pages that may be incomplete
+    warnings: list[str] = field(default_factory=list)  # pages that may be incomplete, and fields in doubt
+    fields: dict[str, Any] | None = None
+    chunks: Path | None = None
+    tables: list[Path] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What a run writes."""
+
+    folder: Path
+    mirrored: Path | None  # the folder whose subfolders it keeps
+    schema: Schema | None
+    chunks: bool
+    tables: bool
+    page_markers: bool
+    draw: bool
+
+    def folder_for(self, source: Path) -> Path:
+        return (
+            self.folder / Path(os.path.abspath(source)).parent.relative_to(self.mirrored)
+            if self.mirrored
+            else self.folder
+        )
 
 
 class Published:
@@ -59,13 +86,13 @@ class Document:
     saved: SavedPages
     numbers: Sequence[int]  # that were asked for
     header: Mapping[str, Any]  # of the JSON
-    draw: bool
+    outputs: Outputs
     margins: bool
     failures: dict[int, str] = field(default_factory=dict)
 
     def lacks_images(self, number: int, reading: Reading) -> bool:
         folder = self._staged(number) if self._staged(number).exists() else self.slot.pictures
-        names = [*_pictures(number, reading.elements).values(), *[_drawing(number)] * bool(self.draw)]
+        names = [*_pictures(number, reading.elements).values(), *[_drawing(number)] * bool(self.outputs.draw)]
         return not all((folder / name).exists() for name in names)
 
     def save(self, number: int, reading: Reading, image: Image.Image) -> None:
@@ -74,27 +101,53 @@ class Document:
         folder.mkdir(parents=True, exist_ok=True)
         for index, name in _pictures(number, reading.elements).items():
             _write_image(folder / name, page.crop(reading.elements[index].box), "PNG")
-        if self.draw:
+        if self.outputs.draw:
             boxes = [
                 (f"{n} {each.category}", each.box) for n, each in enumerate(reading.elements, 1) if each.box
             ]
             _write_image(folder / _drawing(number), draw_boxes(page, boxes), "JPEG")
         self.saved.put(number, reading)
 
-    def publish(self) -> None:
-        """A page that an earlier run finished stays, unless this one has a new reading of it."""
-        self.result.errors += [f"page {number}: {error}" for number, error in sorted(self.failures.items())]
+    def publish(self, fields: Mapping[str, Any]) -> None:
+        """`fields` go into the JSON. A page that an earlier run finished stays, unless it is read anew."""
+        earlier, slot = self._earlier(), self.slot
+        numbers = sorted({*self.numbers, *earlier.offsets})
+        staged = {n: self._staged(n) for n in numbers if self._staged(n).exists() and self.saved.get(n)}
+        markdown = markdown_of(self.blocks(markers=self.outputs.page_markers))
+        slot.publish(self._json(numbers, earlier, fields), markdown, staged, set(numbers))
+        self.result.markdown, self.result.json = slot.markdown, slot.json
+        # Those that an earlier run asked for are written too, or they would go stale.
+        chunks, tables = (
+            OwnFiles(slot.json.parent, slot.state / f"{kind}.json") for kind in ("chunks", "tables")
+        )
+        if self.outputs.chunks or chunks.were_written:
+            lines = (
+                json.dumps(chunk, ensure_ascii=False)
+                for chunk in chunks_of(self.blocks(), self.header["source"])
+            )
+            data = "".join(line + "\n" for line in lines).encode(errors="backslashreplace")
+            [self.result.chunks] = chunks.replace([(f"{slot.json.stem}.chunks.jsonl", data)])
+        if self.outputs.tables or tables.were_written:
+            found = enumerate((rows for block in self.blocks() for rows in block.tables()), 1)
+            self.result.tables = tables.replace(
+                (slot.relative(f"table-{n}.csv"), as_csv(grid_of(rows))) for n, rows in found
+            )
+
+    def blocks(self, *, markers: bool = False) -> Iterator[Block]:
+        return blocks_of(self.pages(), margins=self.margins, markers=markers)
+
+    def pages(self) -> Iterator[dict[str, Any]]:
+        """All that the document has, as the JSON has them."""
+        earlier = self._earlier()
+        return (self._page(number, earlier) for number in sorted({*self.numbers, *earlier.offsets}))
+
+    def _earlier(self) -> Published:
         earlier = Published(self.slot.json)
         if earlier.sha256 != self.header["sha256"]:
             if earlier.offsets and self.failures:
                 raise FastDeployVLError(f"{self.slot.markdown} stays as it was, from before the file changed")
             earlier.offsets.clear()
-        numbers = sorted({*self.numbers, *earlier.offsets})
-        staged = {n: self._staged(n) for n in numbers if self._staged(n).exists() and self.saved.get(n)}
-        self.slot.publish(
-            self._json(numbers, earlier), self._markdown(numbers, earlier), staged, set(numbers)
-        )
-        self.result.markdown, self.result.json = self.slot.markdown, self.slot.json
+        return earlier
 
     def _staged(self, number: int) -> Path:
         return self.slot.state / f"page-{number}-{self.saved.key[:16]}"
@@ -107,7 +160,7 @@ class Document:
             return kept or {"page": number, "error": self.failures.get(number, "lost")}
         pictures, drawn = (
             _pictures(number, reading.elements),
-            self.draw
+            self.outputs.draw
             and any(
                 (folder / _drawing(number)).exists() for folder in (self._staged(number), self.slot.pictures)
             ),
@@ -129,22 +182,10 @@ class Document:
         extras = {"rotation": reading.rotation, "checks": list(map(asdict, reading.checks))}
         return page | {name: value for name, value in extras.items() if value}
 
-    def _markdown(self, numbers: Sequence[int], earlier: Published) -> Iterator[str]:
-        gap = ""
-        for number in numbers:
-            page, text = self._page(number, earlier), f"<!-- page {number} could not be read -->"
-            if "error" not in page:
-                elements = [Element(each["category"], each["text"], None) for each in page["elements"]]
-                links = {
-                    index: each["picture"] for index, each in enumerate(page["elements"]) if each["picture"]
-                }
-                text = to_markdown(elements, links, margins=self.margins).strip("\n")
-            if text:
-                yield f"{gap}{text}\n"
-                gap = "\n"
-
-    def _json(self, numbers: Sequence[int], earlier: Published) -> Iterator[str]:
-        yield json.dumps({"version": FORMAT_VERSION, **self.header}, ensure_ascii=False)[:-1] + _PAGES
+    def _json(self, numbers: Sequence[int], earlier: Published, fields: Mapping[str, Any]) -> Iterator[str]:
+        yield (
+            json.dumps({"version": FORMAT_VERSION, **self.header, **fields}, ensure_ascii=False)[:-1] + _PAGES
+        )
         asked = set(self.numbers)
         for position, number in enumerate(numbers):
             if (

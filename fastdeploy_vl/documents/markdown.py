@@ -11,7 +11,7 @@ from fastdeploy_vl.documents.safety import safe_markdown, safe_math, split_fence
 from fastdeploy_vl.models.otsl import otsl_to_html
 
 _DISPLAY = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\\\[((?:(?!(?<!\\)\\\[).)+?)(?<!\\)\\\]", re.DOTALL)
-_HTML_TABLE = re.compile(r"(<table[\s>].*?(?:</table>|\Z))", re.DOTALL | re.IGNORECASE)
+HTML_TABLE = re.compile(r"(<table[\s>].*?(?:</table>|\Z))", re.DOTALL | re.IGNORECASE)
 
 
 def to_markdown(elements: Sequence[Element], pictures: Mapping[int, str], *, margins: bool) -> str:
@@ -20,12 +20,16 @@ def to_markdown(elements: Sequence[Element], pictures: Mapping[int, str], *, mar
     for index, element in enumerate(elements):
         if margins or element.category not in MARGINS:
             if index in pictures:
-                blocks.append(f"![]({urllib.parse.quote(pictures[index], errors='surrogateescape')})")
-            blocks.append(_block(element.category, element.text.strip()))
+                blocks.append(picture_link(pictures[index]))
+            blocks.append(block_markdown(element.category, element.text.strip()))
     return "\n\n".join(filter(None, blocks))
 
 
-def _block(category: str, text: str) -> str:
+def picture_link(path: str) -> str:
+    return f"![]({urllib.parse.quote(path, errors='surrogateescape')})"
+
+
+def block_markdown(category: str, text: str) -> str:
     if category == FORMULA:
         return _formula(text)
     if category in (TABLE, CHART):
@@ -34,7 +38,7 @@ def _block(category: str, text: str) -> str:
             return table
     if "```" in text:  # a table or a delimiter may then be code
         return safe_markdown(text) if len(split_fenced(text)) > 1 else _prose(text)
-    pieces = enumerate(_HTML_TABLE.split(text))
+    pieces = enumerate(HTML_TABLE.split(text))
     return "\n\n".join(
         filter(None, ((i % 2 and tables.table_markdown(p)) or _prose(p.strip()) for i, p in pieces))
     )

@@ -28,8 +28,8 @@ logging.getLogger("pypdf").addHandler(logging.NullHandler())  # it reports every
 class Pdf:
     """The file is opened for each rendering, since PDFium keeps every stream it has read until it closes."""
 
-    def __init__(self, path: Path, file: BinaryIO, dpi: int, password: str | None) -> None:
-        self._path, self._file, self._dpi, self._password = path, file, dpi, None
+    def __init__(self, source: Path | bytes, file: BinaryIO, dpi: int, password: str | None) -> None:
+        self._source, self._file, self._dpi, self._password = source, file, dpi, None
         try:
             self._inspect()
         except InputError:
@@ -71,7 +71,7 @@ class Pdf:
     def _document(self) -> Iterator[Any]:
         with _PDFIUM:
             try:
-                document = pdfium.PdfDocument(self._path, self._password)
+                document = pdfium.PdfDocument(self._source, self._password)
             except pdfium.PdfiumError as error:
                 if "password" in str(error).lower():
                     advice = (

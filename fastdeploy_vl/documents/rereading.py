@@ -133,7 +133,8 @@ class Rereading:
         [aligned], lines = alignment.each, block.lines[layout.covered(block.lines, [box])]
         if len(aligned.agreed) > 2 * aligned.surplus:
             return True
-        if looping or draft.aligned().trusts(alignment.words):
+        may_describe = alignment.words and not draft.recipe.has_layout  # as a chat model does
+        if looping or may_describe or draft.aligned().trusts(alignment.words):
             return False
         long = long_lines(lines, 3)
         least = (draft.least_density(element) if len(long) >= 3 else 0.4) * extent(long) - 2

@@ -1,6 +1,7 @@
 """Files as pages that are rendered only when asked for."""
 
 import contextlib
+import io
 import logging
 import math
 import os
@@ -8,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -32,6 +33,14 @@ class Pages:
     count: int
     render: Callable[[int], Page]  # pages count from 1
 
+    def chosen(self, ranges: Sequence[tuple[int, float]]) -> list[int]:
+        numbers = sorted(
+            set().union(*(range(first, int(min(last, self.count)) + 1) for first, last in ranges))
+        )
+        if not numbers:
+            raise InputError(f"it ends at page {self.count}, before those that were asked for")
+        return numbers
+
 
 def page_ranges(pages: str | Iterable[int] | None) -> list[tuple[int, float]]:
     """Each range's first and last page, from text such as `1-3,7,9-` or from numbers."""
@@ -52,32 +61,36 @@ def page_ranges(pages: str | Iterable[int] | None) -> list[tuple[int, float]]:
     return ranges
 
 
-def find_files(paths: Sequence[Path], skip: Callable[[Path], bool]) -> list[Path]:
-    """Each file once, in order. A folder with no document stays in the list, to fail under its name."""
-    found: dict[str, Path] = {}
+class Found(NamedTuple):
+    files: list[Path]  # each once, in order. A folder with no document is among them, to fail under its name.
+    skipped: list[Path]
+
+
+def find_files(paths: Sequence[Path], is_output: Callable[[Path], bool]) -> Found:
+    found, skipped = dict[str, Path](), list[Path]()
+
+    def walk(folder: Path) -> Iterator[Path]:
+        try:
+            children = sorted(folder.iterdir(), key=_natural_order)
+        except OSError:
+            yield folder
+            return
+        for child in children:
+            if child.name.startswith(".") or child.name.lower() in _CLUTTER or is_output(child):
+                continue
+            if (is_folder := os.path.isdir(child)) and not child.is_symlink():
+                yield from walk(child)
+            elif not is_folder and (_SUFFIX.fullmatch(child.suffix) or _is_document(child)):
+                yield child
+            else:
+                skipped.append(child)
+                reason = "a link to a folder" if is_folder else "neither a PDF nor an image"
+                logger.warning("skipped %r: it is %s", str(child), reason)
+
     for path in paths:
-        for file in (list(_walk(path, skip)) if os.path.isdir(path) else None) or [path]:
+        for file in (list(walk(path)) if os.path.isdir(path) else None) or [path]:
             found.setdefault(os.path.realpath(file), file)
-    return list(found.values())
-
-
-def _walk(folder: Path, skip: Callable[[Path], bool]) -> Iterator[Path]:
-    try:
-        children = sorted(folder.iterdir(), key=_natural_order)
-    except OSError:
-        yield folder
-        return
-    for child in children:
-        if child.name.startswith(".") or child.name.lower() in _CLUTTER or skip(child):
-            continue
-        if os.path.isdir(child) and not child.is_symlink():
-            yield from _walk(child, skip)
-        elif os.path.isdir(child):
-            logger.warning("skipped %r: it is a link to a folder", str(child))
-        elif _SUFFIX.fullmatch(child.suffix) or _is_document(child):
-            yield child
-        else:
-            logger.warning("skipped %r: it is neither a PDF nor an image", str(child))
+    return Found(list(found.values()), skipped)
 
 
 def _natural_order(path: Path) -> tuple[str, str]:
@@ -102,24 +115,27 @@ def _is_image(file: BinaryIO) -> bool:
 
 
 @contextlib.contextmanager
-def open_pages(path: Path, dpi: int, password: str | None = None) -> Iterator[Pages]:
+def open_pages(source: Path | bytes, dpi: int, password: str | None = None) -> Iterator[Pages]:
     """The content decides the format, not the suffix."""
-    if path.is_dir():
-        os.listdir(path)  # raises if it is unreadable
-        raise InputError("the folder has no PDF or image")
-    if path.exists() and not path.is_file():
-        raise InputError("not a regular file")
-    with path.open("rb") as file:
-        start = file.read(8)
+    if isinstance(source, Path):
+        if source.is_dir():
+            os.listdir(source)  # raises if it is unreadable
+            raise InputError("the folder has no PDF or image")
+        if source.exists() and not source.is_file():
+            raise InputError("not a regular file")
+        source = source.absolute()
+    with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+        start = file.read(1024)  # within which a PDF's header may stand
+        maybe_pdf = b"%PDF-" in start or (isinstance(source, Path) and source.suffix.lower() == ".pdf")
         if start.startswith(_TIFF_STARTS):
             yield _tiff(file)
-        elif start.startswith(b"%PDF-") or (path.suffix.lower() == ".pdf" and not _is_image(file)):
-            pdf = Pdf(path, file, dpi, password)
+        elif start.startswith(b"%PDF-") or (maybe_pdf and not _is_image(file)):
+            pdf = Pdf(source, file, dpi, password)
             yield Pages(pdf.count, pdf.page)
         else:
             if not _is_image(file):
-                _page_of(path.absolute())  # says what is wrong
-            yield Pages(1, lambda _number: _page_of(path.absolute()))
+                _page_of(source)  # says what is wrong
+            yield Pages(1, lambda _number: _page_of(source))
 
 
 def _tiff(file: BinaryIO) -> Pages:

@@ -1,6 +1,7 @@
 """The output folder: which names are ours, and how a document's files replace their forerunners."""
 
 import contextlib
+import hashlib
 import itertools
 import json
 import os
@@ -20,6 +21,7 @@ from fastdeploy_vl.core.files import write_whole
 STATE = ".fastdeploy-vl"
 _PICTURES = "_files"
 _PICTURE_NAME = re.compile(r"page-(\d+)-(\d+\.png|boxes\.jpg)")
+_SIDE_FILE = re.compile(r"(fields|.*\.chunks)(-\d+)?\.(csv|jsonl)")
 _MAX_STEM_BYTES = 200
 
 
@@ -40,6 +42,8 @@ def locked(output: Path) -> Iterator[None]:
 
 
 def is_our_output(path: Path) -> bool:
+    if _SIDE_FILE.fullmatch(path.name):
+        return os.path.isdir(path.parent / STATE)
     stem = path.stem if path.suffix in (".md", ".json") else path.name.removesuffix(_PICTURES)
     return stem != path.name and os.path.isdir(path.parent / STATE / stem)
 
@@ -129,6 +133,40 @@ class Slot:
     def _update(self, **fields: object) -> None:
         self._record |= fields
         write_whole(self.state / "owner.json", json.dumps(self._record).encode())
+
+
+class OwnFiles:
+    """A set of files that is written anew as a whole. One that somebody has edited is never touched."""
+
+    def __init__(self, folder: Path, record: Path) -> None:
+        self._folder, self._record = folder, record
+        self.were_written = record.exists()
+
+    def replace(self, contents: Iterable[tuple[str, bytes]]) -> list[Path]:
+        """A name that is taken gets `-2`, and so on. The names are relative to the folder."""
+        known: dict[str, list[str]] = read_object(self._record) or {}
+        planned: dict[str, bytes] = {}
+        for name, data in contents:
+            stem, suffix = os.path.splitext(name)
+            names = itertools.chain([name], (f"{stem}-{number}{suffix}" for number in itertools.count(2)))
+            planned[next(each for each in names if self._is_free(each, known))] = data
+        new = {name: [hashlib.sha256(data).hexdigest()] for name, data in planned.items()}
+        # First with both digests, so that a kill leaves no file of ours looking edited.
+        write_whole(
+            self._record,
+            json.dumps({name: known.get(name, []) + new.get(name, []) for name in known | new}).encode(),
+        )
+        for name, data in planned.items():
+            write_whole(self._folder / name, data)
+        for name in known.keys() - new.keys():
+            if self._is_free(name, known):
+                (self._folder / name).unlink(missing_ok=True)
+        write_whole(self._record, json.dumps(new).encode())
+        return [self._folder / name for name in planned]
+
+    def _is_free(self, name: str, known: dict[str, list[str]]) -> bool:
+        path = self._folder / name
+        return not os.path.lexists(path) or (path.is_file() and digest_of(path) in known.get(name, ()))
 
 
 def read_object(path: Path) -> dict[str, Any] | None:

@@ -31,33 +31,46 @@ _TAG = re.compile(rf"<(/?)({'|'.join(_STRUCTURE + _DROPPED + INLINE_TAGS)})(\s[^
 
 def table_markdown(source: str) -> str | None:
     """From HTML, which may lack its end. None if it has no cell."""
-    blocks, found = [], False
-    for part in re.split(r"(?i)(?<=</table>)(?=\s*<table)", source):
-        before, rows, after = _read_html(part)
-        if any(rows):
-            found, spans = True, any(cell.rows > 1 or cell.columns > 1 for row in rows for cell in row)
-            more_headers = any(len(row) > 1 and all(cell.header for cell in row) for row in rows[1:])
-            table = (
-                as_html(rows, lambda text: safe_text(with_dollar_math(text)))
-                if spans or more_headers
-                else _as_pipes(rows)
-            )
-            blocks += [_inline(before), table, _inline(after)]
-    return "\n\n".join(filter(None, blocks)) if found else None
+    tables = read_tables(source)
+    blocks = [
+        block
+        for before, rows, after in tables
+        for block in (_inline(before), rows_markdown(rows), _inline(after))
+    ]
+    return "\n\n".join(filter(None, blocks)) if tables else None
+
+
+def read_tables(source: str) -> list[tuple[str, Rows, str]]:
+    """Each that has a cell, with the text before its cells, such as a caption, and any other outside them."""
+    tables = map(_read_html, re.split(r"(?i)(?<=</table>)(?=\s*<table)", source))
+    return [table for table in tables if any(table[1])]
+
+
+def rows_markdown(rows: Rows) -> str:
+    spans = any(cell.rows > 1 or cell.columns > 1 for row in rows for cell in row)
+    more_headers = any(len(row) > 1 and all(cell.header for cell in row) for row in rows[1:])
+    return (
+        as_html(rows, lambda text: safe_text(with_dollar_math(text)))
+        if spans or more_headers
+        else _as_pipes(rows)
+    )
 
 
 def chart_markdown(source: str) -> str | None:
-    """From rows of values with `|` between them. None if it is something else."""
+    return _as_pipes(rows) if (rows := chart_rows(source)) else None
+
+
+def chart_rows(source: str) -> Rows | None:
+    """From lines of values with `|` between them. None if it is something else."""
     lines = [line.strip() for line in source.splitlines() if not re.fullmatch(r"[\s|:-]*", line)]
     if not lines or not all("|" in line for line in lines):
         return None
     if all(line.startswith("|") and line.endswith("|") for line in lines):
         lines = [line[1:-1] for line in lines]
-    return _as_pipes([[Cell(value.strip()) for value in line.split("|")] for line in lines])
+    return [[Cell(value.strip()) for value in line.split("|")] for line in lines]
 
 
 def _read_html(source: str) -> tuple[str, Rows, str]:
-    """The text before the cells, such as a caption; the rows; and any other text outside cells."""
     rows: Rows = []
     before, after = Cell(), Cell()
     cell, depth = before, 0

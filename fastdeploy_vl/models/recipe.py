@@ -59,6 +59,8 @@ class Question:
     special_tokens: bool = False  # whether the reply needs them
     most_tokens: int | None = None
     prediction: str = ""  # the visible words of the PDF there
+    schema: Mapping[str, Any] | None = None  # that the reply must follow
+    about_fields: bool = False  # so the limit on a page's tokens does not apply
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """The answers to the requests that have a body, whether they come over HTTP or from a file."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from fastdeploy_vl.core.dtypes import Array
@@ -12,29 +11,17 @@ from fastdeploy_vl.inputs.builder import Overrides, PromptBuilder
 from fastdeploy_vl.inputs.messages import image_in
 from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.protocol import conversions, requests
-from fastdeploy_vl.protocol.entrance import Visit, salted
+from fastdeploy_vl.protocol.entrance import salted
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.names import ServedNames
 from fastdeploy_vl.protocol.requests import DetokenizeRequest, EmbeddingRequest, ModelRequest, TokenizeRequest
-from fastdeploy_vl.server.budget import Share
+from fastdeploy_vl.server.call import Call, SendEvents
+from fastdeploy_vl.server.documents import DOCUMENTS, DocumentRequest, Documents
 from fastdeploy_vl.server.replies import ChatCompletion, Completion, Json, TextCompletion, counts
 from fastdeploy_vl.server.requests import ChatRequest, CompletionRequest, GenerationRequest, StreamOptions
 from fastdeploy_vl.server.service import Pieces, Service, image_parts
 
-SendEvents = Callable[[Iterable[Any]], Awaitable[None]]
 _LOGPROB_BYTES = 600  # for one token's, from the engine's dict to the reply's JSON
-
-
-@dataclass
-class Call:
-    """One request's circumstances."""
-
-    visit: Visit
-    place: Share  # in the queue; it has taken one
-    held: Share  # bytes
-    send_events: SendEvents | None = None  # None where nothing can be streamed
-    replies: Sequence[Reply] = ()  # once it has been answered
-    prompt_tokens: int = 0
 
 
 class Route(NamedTuple):
@@ -50,6 +37,7 @@ class Api:
             requests.CHAT: Route(ChatRequest, "Answer messages", self._chat),
             requests.COMPLETIONS: Route(CompletionRequest, "Continue texts or token ids", self._complete),
             requests.EMBEDDINGS: Route(EmbeddingRequest, "Encode images for image_embeds parts", self._embed),
+            DOCUMENTS: Route(DocumentRequest, "Read a PDF or an image", Documents(service, names).read),
             requests.TOKENIZE: Route(
                 TokenizeRequest, "Give the ids of a text or of messages", self._tokenize
             ),

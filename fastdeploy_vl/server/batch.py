@@ -24,9 +24,10 @@ from fastdeploy_vl.protocol.entrance import Visit
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.protocol.names import ServedNames
-from fastdeploy_vl.server.api import Api, Call, Route
+from fastdeploy_vl.server.api import Api, Route
 from fastdeploy_vl.server.batch_results import Results, claimed_file
 from fastdeploy_vl.server.budget import HELD_UNIT, Budget
+from fastdeploy_vl.server.call import Call
 from fastdeploy_vl.server.service import Service
 
 _OPEN_BYTES = 128 << 20  # of the lines that are with the model at once

@@ -10,8 +10,9 @@ from starlette.types import Receive, Scope, Send
 from fastdeploy_vl.protocol.entrance import VISIT
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.events import DONE
-from fastdeploy_vl.server.api import Api, Call, Route
+from fastdeploy_vl.server.api import Api, Route
 from fastdeploy_vl.server.budget import HELD_UNIT, Budget
+from fastdeploy_vl.server.call import Call
 from fastdeploy_vl.server.connection import ClientGone, Connection
 from fastdeploy_vl.server.metrics import Metrics
 

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from fastdeploy_vl import CheckpointError, InputError, Predictor, SamplingParams, parse
 from fastdeploy_vl.cli.main import app
 from fastdeploy_vl.engine.engine import Engine
+from fastdeploy_vl.inputs.builder import PromptBuilder
 from fastdeploy_vl.models import registry
 from fastdeploy_vl.models.dots_ocr import prompt as dots_prompt
 from tests.documents.replaying import ending, pages_of, replaying, shaded, write_pdf
@@ -136,16 +137,14 @@ def test_the_embedded_engine_gives_its_chat_reply_and_resumes(tmp_path, monkeypa
 
 @pytest.mark.parametrize("size", [(1000, 700), (5, 5), (9000, 3), (333, 77)])
 def test_dots_ocr_sees_the_size_that_is_sent(tmp_path, monkeypatch, size):
-    sent, prepare = [], Engine.prepare
+    sent, prepare = [], PromptBuilder.from_messages
 
-    def watched(self, messages, overrides=None):
-        if overrides:
-            image = messages[0]["content"][0]["image"]
-            plan = self.processor.plan(image.size, self.image_options.overridden(overrides), 1)
-            sent.append((plan.pixels, image.width * image.height))
-        return prepare(self, messages, overrides)
+    def watched(self, messages):
+        image = messages[0]["content"][0]["image"]
+        sent.append((self.processor.plan(image.size, self.options, 1).pixels, image.width * image.height))
+        return prepare(self, messages)
 
-    monkeypatch.setattr(Engine, "prepare", watched)
+    monkeypatch.setattr(PromptBuilder, "from_messages", watched)
     shaded(size).save(source := tmp_path / "a.png")
     with Predictor(checkpoint_of("dots-ocr"), **SMALL) as predictor:
         assert not parse(predictor, source, tmp_path, prompt="Go.", max_tokens=2)[0].errors

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from fastdeploy_vl import FastDeployVLError, InputError, parse
 from fastdeploy_vl.cli.main import app
-from fastdeploy_vl.documents import backends, sources
+from fastdeploy_vl.documents import remote, sources
 from tests.documents.replaying import by_width, pages_of, replaying, shaded, write_pdf
 
 WITHOUT_PADDLE = "import sys; sys.modules['paddle'] = None; from fastdeploy_vl.cli.main import main; main()"
@@ -128,7 +128,9 @@ def test_failures_are_named_spoil_nothing_and_are_retried(server, tmp_path):
     assert result.exit_code == 1
     expected = [*causes.items(), ("good.pdf: page 2", "500: out of order")]
     expected += [("good.pdf: page 3", "broke off"), ("good.pdf: page 4", "no memory")]
-    for line, (name, cause) in zip(result.stderr.splitlines()[-len(expected) :], expected, strict=True):
+    for line, (name, cause) in zip(
+        result.stderr.splitlines()[-len(expected) - 1 : -1], expected, strict=True
+    ):
         assert line.startswith(f"error: {tmp_path / name}: ")
         assert cause in line
     assert "Width 101.\n\n<!-- page 2 could not be read -->" in (tmp_path / "out/good.md").read_text()
@@ -138,7 +140,7 @@ def test_failures_are_named_spoil_nothing_and_are_retried(server, tmp_path):
 
 
 def test_a_key_is_sent_and_a_busy_server_is_asked_again(server, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(backends, "_RETRY_SECONDS", [0])
+    monkeypatch.setattr(remote, "RETRY_SECONDS", [0])
     answers, source = iter([429, "Done."]), write_pdf(tmp_path / "a.pdf", [101])
     server.key, server.answer = "sesame", lambda _: next(answers)
     with pytest.raises(FastDeployVLError, match="401: wrong key"):

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy_vl import parse
-from fastdeploy_vl.documents import backends
+from fastdeploy_vl.documents import remote
 from fastdeploy_vl.engine.engine import Engine
 from tests.documents.replaying import by_width, pages_of, replaying, write_pdf
 from tests.support import IMAGES, copy_checkpoint
@@ -85,7 +85,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(server, run, tmp_path, mon
 
 
 def test_a_blip_or_another_port_reads_nothing_again_but_other_weights_do(server, run, monkeypatch):
-    monkeypatch.setattr(backends, "_RETRY_SECONDS", [0])
+    monkeypatch.setattr(remote, "RETRY_SECONDS", [0])
     server.blips = 1
     assert (run().errors, server.requests) == ([], [])
     for listing, expected in (

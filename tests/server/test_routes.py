@@ -71,6 +71,7 @@ REPAIRS = {  # random prompts alone would never reach the engine
     CHAT_PATH: {"messages": user("?"), "max_completion_tokens": 2},
     "/v1/completions": {"prompt": "?", "max_tokens": 2},
     "/v1/image_embeddings": {"images": [data_url(png())]},
+    "/v1/documents": {"file": data_url(png()), "task": None, "pages": None, "prompt": "?"},
     "/tokenize": {"prompt": "?", "messages": None},
     "/detokenize": {"tokens": [40]},
 }

@@ -7,7 +7,14 @@ export class Refusal extends Error {
   }
 }
 
-async function call(path, key, options = {}) {
+/** The key lasts as long as the tab. */
+export const apiKey = {
+  get: () => sessionStorage.getItem("key") ?? "",
+  set: (key) => sessionStorage.setItem("key", key),
+};
+
+async function call(path, options = {}) {
+  const key = apiKey.get();
   const headers = { "Content-Type": "application/json" };
   // A header holds bytes, and the server compares the key's UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
@@ -19,32 +26,27 @@ async function call(path, key, options = {}) {
   throw new Refusal(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
 }
 
-export async function modelName(key) {
-  return (await (await call("v1/models", key)).json()).data[0].id;
+export async function modelName() {
+  return (await (await call("v1/models")).json()).data[0].id;
 }
 
-/** Yields each chunk's choice. Without a name, the server uses its own model. */
-export async function* streamReply(messages, key, signal) {
-  const body = JSON.stringify({ messages, temperature: 0, stream: true });
-  const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
+/** Yields each event. Without a name, the server uses its own model. */
+export async function* stream(path, fields, signal) {
+  const response = await call(path, { method: "POST", body: JSON.stringify({ ...fields, stream: true }), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  let complete = false;
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done && complete) return;
-    if (done) throw new Error("The connection was lost before the answer ended.");
-    const lines = (unfinished + value).split("\n");
+    if (done) throw new Error("The connection was lost before the end.");
+    const lines = value.split("\n");
+    lines[0] = unfinished + lines[0];
     unfinished = lines.pop();
     for (const line of lines.filter((one) => one.startsWith("data:"))) {
       const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") {
-        complete = true;
-        continue;
-      }
+      if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw new Refusal(event.error.message);
-      yield* event.choices;
+      if (event.error?.message) throw new Refusal(event.error.message);
+      yield event;
     }
   }
 }

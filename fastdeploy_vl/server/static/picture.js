@@ -1,4 +1,4 @@
-// A file as the picture that is both shown and sent.
+// A file as the data: URL that is sent.
 
 const JPEG = "data:image/jpeg;base64,/9j/";
 
@@ -12,16 +12,22 @@ function dataUrl(file) {
 }
 
 /**
- * Browsers and the server agree on a JPEG's EXIF rotation, but not on other formats' rotation
- * or frames. Those are redrawn as PNG, so the model sees what its boxes will lie on.
+ * Gives the URL, and whether it is a picture that this browser shows. Browsers and the server agree on a
+ * JPEG's EXIF rotation, but not on other formats' rotation or frames. Those are redrawn as PNG, so the model
+ * sees what its boxes will lie on. A browser that opens PDFs or TIFFs would keep only their first page.
  */
-export async function readPicture(file) {
-  const image = new Image();
-  image.src = await dataUrl(file);
-  await image.decode();
-  const { naturalWidth: width, naturalHeight: height } = image;
-  if (image.src.startsWith(JPEG)) return { url: image.src, width, height };
-  const canvas = Object.assign(document.createElement("canvas"), { width, height });
-  canvas.getContext("2d").drawImage(image, 0, 0, width, height);
-  return { url: await dataUrl(await new Promise((resolve) => canvas.toBlob(resolve))), width, height };
+export async function readFile(file) {
+  const url = await dataUrl(file);
+  if (/^[^,]*,(JVBERi|SUkq|SUkr|TU0A)/.test(url.slice(0, 200))) return [url, false];
+  const image = Object.assign(new Image(), { src: url });
+  try {
+    await image.decode();
+    if (url.startsWith(JPEG)) return [url, true];
+    const { naturalWidth: width, naturalHeight: height } = image;
+    const canvas = Object.assign(document.createElement("canvas"), { width, height });
+    canvas.getContext("2d").drawImage(image, 0, 0, width, height);
+    return [await dataUrl(await new Promise((resolve) => canvas.toBlob(resolve))), true];
+  } catch {
+    return [url, false]; // the server opens more formats, and says what is wrong with others
+  }
 }

@@ -1,0 +1,1 @@
+"""A document's fields, by the user's JSON Schema."""

@@ -1,0 +1,261 @@
+"""Asks the model for a document's fields: all at once, and then by itself each that the text leaves open."""
+
+import contextlib
+import html
+import json
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pydantic_core
+from PIL import Image
+
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.documents.asking import Asker
+from fastdeploy_vl.documents.blocks import blocks_of
+from fastdeploy_vl.documents.fields.judging import NOT_IN_TEXT, Judge, Verdict
+from fastdeploy_vl.documents.fields.schema import Field, Schema
+from fastdeploy_vl.documents.fields.values import words_of
+from fastdeploy_vl.documents.page import Page
+from fastdeploy_vl.documents.spreadsheets import grid_of
+from fastdeploy_vl.models.recipe import Answer, Question, Region, scaled, within_limit
+
+_IMAGE_TOKENS, _LEAST_WINDOW, _MOST_WINDOW = 2200, 500, 24_000  # room for a page; bytes of text in a question
+_MOST_TOKENS, _SHORT_TOKENS, _LONGEST_ANSWER = 2000, 48, 200
+_PAGE_MODEL_SIDE = 1024  # they take pages at full size, and get the text here anyway
+_MISSING = object()
+
+
+class Record(NamedTuple):
+    fields: dict[str, Any]
+    flags: dict[str, str]  # by a value's path, why it may be wrong
+
+
+class Extraction:
+    def __init__(
+        self, schema: Schema, asker: Asker, pages: Iterable[Mapping[str, Any]], render: Callable[[int], Page]
+    ) -> None:
+        """`pages` are as the JSON has them, and `render` gives the source's."""
+        self._schema, self._asker, self._render = schema, asker, render
+        self._texts, self._rotations, evidence = (
+            list[tuple[int, str]](),
+            dict[int, int](),
+            list[tuple[int, str]](),
+        )
+        for page in pages:
+            if "error" not in page and (text := _plain_text(page)):
+                number, self._rotations[page["page"]] = page["page"], page.get("rotation", 0)
+                printed = _printed_lines(render(number).turned(self._rotations[number]))
+                self._texts.append((number, text))
+                evidence.append((number, _surest(printed, text)))
+        self._judge, self._shown = (
+            Judge(schema, evidence, "\n".join(text for _, text in self._texts)),
+            dict[int, Image.Image](),
+        )
+        self._cut_off = False  # one of the first replies was
+        self._reply_tokens = min(asker.backend.context // 4, _MOST_TOKENS)
+
+    def record(self) -> Record:
+        drafts = [draft for page, text in self._windows() for draft in self._drafts(page, text)]
+        fields, flags = dict[str, Any](), dict[str, str]()
+        for field in self._schema.fields:
+            values = [value for draft in drafts if (value := _at(draft, field.path)) is not _MISSING]
+            value, flag = self._copied(field, values) if field.kind else self._composed(field, values)
+            if value is None and field.required and not field.nullable:
+                value, flag = self._forced(field)
+            parent = fields
+            for name in field.path[:-1]:
+                parent = parent.setdefault(name, {})
+            if value is not None or field.nullable:
+                parent[field.path[-1]] = value
+            flags |= dict.fromkeys(self._judge.strangers(value, field.name), NOT_IN_TEXT) | (
+                {field.name: flag} if flag else {}
+            )
+        if fault := self._schema.fault(fields):
+            raise FastDeployVLError(f"the model's answers do not fit the schema ({fault})")
+        return Record(fields, flags)
+
+    def _copied(self, field: Field, values: Sequence[Any]) -> Verdict:
+        judge = self._judge
+        valid = [value for value in values if value is None or self._schema.allows(field.rules, value)]
+        answers = [judge.respelt(value) for value in valid if value is not None] or valid[:1]
+        if self._texts and not any(judge.is_confirmed(field, answer) for answer in answers):
+            answers = [*self._short_answer(field), *answers]
+        return judge.verdict(field, answers)
+
+    def _short_answer(self, field: Field) -> list[Any]:
+        """Small models answer a question far better than they fill in JSON. Empty if it is no answer."""
+        if self._asker.recipe.has_layout:  # a page model answers none
+            return []
+        page = next((label.page for label in self._judge.labels.of(field) if label.plain), self._texts[0][0])
+        about = f" ({field.rules['description']})" if field.rules.get("description") else ""
+        prompt = f"What is the {field.words}{about}? If the document does not give it, answer none."
+        prompt += "\nGive a very brief answer."
+        answer = self._ask(page, prompt, _SHORT_TOKENS)
+        text = answer.text.strip()
+        unusable = (
+            answer.problem
+            or len(text) > _LONGEST_ANSWER
+            or re.search(r"[\n{]", text)
+            or text == dict(self._texts)[page].strip()
+        )
+        return [] if unusable else [self._judge.parsed(field, text)]
+
+    def _composed(self, field: Field, values: Sequence[Any]) -> Verdict:
+        """A list, an object or a choice. Lists go on from one part of the text to the next."""
+        given = [self._without_nulls(field.rules, value) for value in values if value is not None]
+        if given and all(isinstance(value, list) for value in given):
+            items = [item for value in given for item in value]
+            rules = field.rules.get("items", {})
+            whole = [
+                item for item in items if not isinstance(rules, dict) or self._schema.allows(rules, item)
+            ]
+            given = [whole, *given]
+        valid = [value for value in given if self._schema.allows(field.rules, value)]
+        best = min(
+            valid,
+            key=lambda value: any(self._judge.strangers(value, "")) and not isinstance(value, list),
+            default=None,
+        )
+        cut = self._cut_off and (not values or isinstance(best, list | dict))
+        return Verdict(best, "the model's reply was cut off" if cut else "")
+
+    def _without_nulls(self, rules: Mapping[str, Any], value: Any) -> Any:
+        """The model writes null for a member that the schema would have left out."""
+        return value if self._schema.allows(rules, value) else _pruned(value)
+
+    def _forced(self, field: Field) -> Verdict:
+        """For a field that must have a value, and has none so far."""
+        if not self._texts:
+            raise FastDeployVLError(f"no text was read, and the schema requires {field.name}")
+        page, text = next(self._windows())
+        answer = self._ask(page, _prompt(text, [field]), self._reply_tokens, self._schema.strict_for(field))
+        value = _at(_object_in(answer), field.path[-1:])
+        value = None if value is _MISSING else self._without_nulls(field.rules, value)
+        return Verdict(value, "the model gave a value only when it had to" if field.kind else "")
+
+    def _drafts(self, page: int, text: str) -> Iterator[dict[str, Any]]:
+        fields = self._schema.fields
+        most = _SHORT_TOKENS * (len(fields) + 1) if all(field.kind for field in fields) else _MOST_TOKENS
+        try:
+            answer = self._ask(
+                page, _prompt(text, fields), min(most, self._reply_tokens), self._schema.strict
+            )
+        except InputError as error:
+            if len(text) < _LEAST_WINDOW or not re.search("too long|context|length", str(error)):
+                raise
+            middle = text.rfind("\n", 0, len(text) // 2) + 1 or len(text) // 2
+            yield from (
+                draft for half in (text[:middle], text[middle:]) for draft in self._drafts(page, half)
+            )
+            return
+        self._cut_off |= bool(answer.problem)
+        yield _object_in(answer)
+
+    def _windows(self) -> Iterator[tuple[int, str]]:
+        """As much of the text as a question has room for, with the page on which it begins."""
+        room = 2 * (self._asker.backend.context - _IMAGE_TOKENS - self._reply_tokens)
+        room, first, held, size = min(max(room, 2 * _LEAST_WINDOW), _MOST_WINDOW), 0, list[str](), 0
+        for page, text in self._texts:
+            for line in (part for whole in text.splitlines() for part in textwrap.wrap(whole, _LEAST_WINDOW)):
+                if held and size + len(line.encode()) > room:
+                    yield first, "\n".join(held)
+                    held, size = [], 0
+                first, size = first if held else page, size + len(line.encode()) + 1
+                held.append(line)
+        if held:
+            yield first, "\n".join(held)
+
+    def _ask(
+        self, number: int, prompt: str, most_tokens: int, schema: Mapping[str, Any] | None = None
+    ) -> Answer:
+        recipe = self._asker.recipe
+        if number not in self._shown:
+            page = self._render(number).turned(self._rotations[number])
+            size = within_limit(page.image.size)
+            size = scaled(size, min(_PAGE_MODEL_SIDE / max(size), 1)) if recipe.has_layout else size
+            self._shown = {number: page.cut(page.box, size)}
+        image = self._shown[number]
+        # A document's text must not pass for the model's own markers.
+        prompt = re.sub(r"<(?=[|\w\uff5c/])", "< ", prompt)
+        region = Region((0, 0, *image.size), image.size)
+        return self._asker.ask(
+            Question(
+                region,
+                image,
+                prompt,
+                recipe.options,
+                most_tokens=most_tokens,
+                schema=schema,
+                about_fields=True,
+            )
+        )
+
+
+def _prompt(text: str, fields: Sequence[Field]) -> str:
+    names = [
+        field.name + (f" ({about})" if (about := field.rules.get("description")) else "") for field in fields
+    ]
+    return f"{text}\n\nExtract these fields as JSON, with null for any that is not given: {', '.join(names)}"
+
+
+def _object_in(answer: Answer) -> dict[str, Any]:
+    """Of a reply that is cut off, the members before the last, which may be half a number."""
+    text = answer.text[max(answer.text.find("{"), 0) :]
+    with contextlib.suppress(ValueError):
+        value = pydantic_core.from_json(
+            text[: max(text.rfind(","), 0)] if answer.problem else text.rstrip("` \n"),
+            allow_partial=True,
+            allow_inf_nan=False,
+        )
+        json.dumps(value, allow_nan=False)
+        return value if isinstance(value, dict) else {}
+    return {}
+
+
+def _at(value: Any, path: Sequence[str]) -> Any:
+    for name in path:
+        value = value.get(name, _MISSING) if isinstance(value, dict) else _MISSING
+    return value
+
+
+def _pruned(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _pruned(member) for key, member in value.items() if member is not None}
+    return list(map(_pruned, value)) if isinstance(value, list) else value
+
+
+def _plain_text(page: Mapping[str, Any]) -> str:
+    """Without markup. A table has a line for each row, or for each column if it has one row of values."""
+    lines: list[str] = []
+    for block in blocks_of([page], margins=True):
+        grids = [list(grid_of(rows)) for rows in block.tables()]
+        for grid in grids:
+            across = len(grid) == 2 and len(grid[0]) > 2
+            lines += map(": ".join, zip(*grid, strict=False)) if across else (" ".join(row) for row in grid)
+        if not grids:
+            lines.append(html.unescape(re.sub(r"(?m)^#+ |\*\*|\\(?=\W|_)", "", "".join(block.parts))))
+    return "\n".join(lines).strip()
+
+
+def _surest(printed: str, read: str) -> str:
+    """A PDF's own lines keep labels beside their values. They do alone if they are most of the page."""
+    theirs, ours = words_of(printed).split(), words_of(read).split()
+    shared = (Counter(theirs) & Counter(ours)).total()
+    return printed if shared >= 0.5 * max(len(theirs), len(ours), 1) else f"{printed}\n{read}".strip()
+
+
+def _printed_lines(page: Page) -> str:
+    """A PDF's visible words, with a tab where they stand far apart."""
+    text, last = list[str](), None
+    for word in page.words:
+        left, top, _, bottom = word.box
+        if last:
+            height = max(bottom - top, last[3] - last[1])
+            beside = min(bottom, last[3]) > max(top, last[1]) and left > last[0]
+            text.append("\n" if not beside else "\t" if left - last[2] > 2 * height else " ")
+        text.append(word.text)
+        last = word.box
+    return "".join(text)

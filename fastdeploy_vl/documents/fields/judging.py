@@ -1,0 +1,191 @@
+"""Chooses a field's value from the model's answers, by what the document's text bears out."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rapidfuzz import fuzz
+
+from fastdeploy_vl.documents.fields.labels import Label, Labels, is_always_labelled, names_of
+from fastdeploy_vl.documents.fields.schema import Field, Schema
+from fastdeploy_vl.documents.fields.values import Text, amounts_in, dates_in, words_of
+
+NOT_IN_TEXT = "it is not in the text that was read"
+_NOTHING = re.compile(
+    r"(none|null|n ?a|unknown|no answer|unanswerable|not (given|specified|provided|available|mentioned))"
+)
+_SHAPES = {
+    "date": r"\d",
+    "email": r"\S@\S",
+    "phone": r"(\d\D{0,2}){6}",
+    "number": r"\d",
+}  # by a name's last word
+_SAME_NAME = 88  # of 100: a name that the model has misread by a letter or two
+
+
+class Verdict(NamedTuple):
+    value: Any
+    flag: str = ""
+
+
+class Judge:
+    def __init__(self, schema: Schema, pages: Sequence[tuple[int, str]], read: str) -> None:
+        """`pages` have the surest text of each, and `read` is all that the model has read."""
+        self._schema, self.labels = schema, Labels(schema.fields, pages)
+        self._surest = "\n".join(text for _, text in pages)
+        self.text = Text(f"{self._surest}\n{read}")
+
+    def parsed(self, field: Field, text: str) -> Any:
+        """The value that a short answer, or what follows a label, stands for. None if there is none."""
+        value: Any = text.strip().strip('"')
+        if field.kind != "string":
+            amounts = amounts_in(value, percent=bool(re.search("rate|percent", field.words)))
+            value = amounts[0] if len(set(amounts)) == 1 or (amounts and "%" in value) else None
+            value = (
+                int(value) if value is not None and field.kind == "integer" and value.is_integer() else value
+            )
+        elif (date := next(dates_in(value), None)) and (
+            field.rules.get("format") == "date" or "date" in field.words.split()
+        ):
+            value = date[field.rules.get("format") == "date"]
+        else:
+            value = self._as_written(value)
+        return value if value is not None and self._schema.allows(field.rules, value) else None
+
+    def _as_written(self, answer: str) -> str | None:
+        """A full stop ends the answer, unless it is an abbreviation's, as in "Co."."""
+        if not (words := words_of(answer)) or _NOTHING.fullmatch(words):
+            return None
+        abbreviated = re.search(r"\b[A-Za-z][a-z.]{0,3}\.$", answer) and answer in self._surest
+        return str(self.respelt(answer if abbreviated else answer.removesuffix(".")))
+
+    def respelt(self, value: Any) -> Any:
+        """A name that the model has written a little otherwise, as the document has it."""
+        if (
+            not isinstance(value, str)
+            or value in self._surest
+            or not 7 < len(value) < 200
+            or re.search(r"\d", value)
+        ):
+            return value
+        if not (found := fuzz.partial_ratio_alignment(value, self._surest, score_cutoff=_SAME_NAME)):
+            return value
+        near = self._surest[max(found.dest_start - 20, 0) : found.dest_end + 20]
+        words, count = list(re.finditer(r"\S+", near)), len(value.split())
+        runs = [
+            near[first.start() : last.end()].rstrip(",;")
+            for first, last in zip(words, words[count - 1 :], strict=False)
+        ]
+        best = max(runs, key=lambda run: fuzz.ratio(run, value), default=value)
+        return best if fuzz.ratio(best, value) >= _SAME_NAME and "\n" not in best else value
+
+    def is_confirmed(self, field: Field, value: Any) -> bool:
+        """Whether it is what follows the field's own label."""
+        return value is not None and any(
+            self._agrees(field, value, label) for label in self.labels.of(field) if label.plain
+        )
+
+    def _agrees(self, field: Field, value: Any, label: Label) -> bool:
+        if (own := self._labelled_value(field, label)) is None:
+            return False
+        if field.kind != "string":
+            return bool(value == own)
+        return value in Text(label.value) and (words_of(value) == words_of(own) or value not in own)
+
+    def _labelled_value(self, field: Field, label: Label) -> Any:
+        """Without a colon, only a number or a code is sure to be the label's."""
+        text = label.value if field.kind == "string" else label.rest
+        if field.kind != "string":
+            text = "" if re.match(r"[^\W\d_]{4}", text) else text
+        elif not label.marked and not next(dates_in(text[:30]), None):
+            text = first if re.search(r"\d", first := text.partition(" ")[0]) else ""
+        value = self.parsed(field, text)
+        return value if value is not None and self._has_shape(field, value) else None
+
+    def verdict(self, field: Field, answers: Sequence[Any]) -> Verdict:
+        """`answers` are the model's, the more trusted first, with None for "absent"."""
+        given = [answer for answer in answers if answer is not None]
+        if (
+            confirmed := next((answer for answer in given if self.is_confirmed(field, answer)), None)
+        ) is not None:
+            return Verdict(confirmed, self._date_doubt(field, confirmed))
+        labels, may_lack = self.labels.of(field), field.nullable or not field.required
+        labelled = [
+            value
+            for label in labels
+            if label.plain and (value := self._labelled_value(field, label)) is not None
+        ]
+        steady = len({words_of(str(answer)) for answer in answers}) == 1
+        if (
+            steady
+            and given
+            and given[0] not in self.text
+            and (labels or len(answers) == 1 or not self._lacks_label(field))
+        ):
+            return Verdict(given[0], NOT_IN_TEXT)  # perhaps the text is what is wrong
+        if labelled:
+            value = labelled[0 if field.kind == "string" else -1]
+            several = len({words_of(str(each)) for each in labelled}) > 1
+            return Verdict(
+                value, "the document labels several values so" if several else self._date_doubt(field, value)
+            )
+        if may_lack and not labels and self._lacks_label(field):
+            return Verdict(None)
+        free = [
+            each
+            for each in given
+            if each in self.text and self._has_shape(field, each) and not self._is_anothers(field, each)
+        ]
+        if (top := self.parsed(field, self.labels.letterhead(field))) is not None and (
+            not free or top in free
+        ):
+            return Verdict(
+                top, "" if top in free else "it is the name at the top, and not the model's answer"
+            )
+        if may_lack and not (free and (steady or labels or not re.search(r"\d", str(free[0])))):
+            return Verdict(
+                None,
+                "it has a label, but no value was found"
+                if any(label.plain and label.marked and label.value for label in labels)
+                else "",
+            )
+        if free:
+            return Verdict(
+                free[0],
+                "the model gave several answers" if len({words_of(str(each)) for each in free}) > 1 else "",
+            )
+        if given and given[0] in self.text:
+            return Verdict(given[0], "in the text, it seems to be something else")
+        return Verdict(given[0] if given else None, NOT_IN_TEXT)
+
+    def _lacks_label(self, field: Field) -> bool:
+        """That shows a field to be absent only where the document's other labels are ones that we know."""
+        return (
+            is_always_labelled(field) and len({label.name for label in self.labels.found if label.plain}) > 1
+        )
+
+    def _is_anothers(self, field: Field, value: Any) -> bool:
+        names = names_of(field)
+        owners = [label for label in self.labels.found if label.value and value in Text(label.value)]
+        plain = [label for label in owners if label.plain and (label.marked or re.search(r"\d", str(value)))]
+        whole = field.kind != "string" or any(
+            len(words_of(label.value)) < 2 * len(words_of(value)) for label in plain
+        )
+        return bool(plain) and whole and not any(label.name in names for label in owners)
+
+    def _has_shape(self, field: Field, value: Any) -> bool:
+        return bool(re.search(_SHAPES.get(field.words.rpartition(" ")[2], ""), str(value)))
+
+    def _date_doubt(self, field: Field, value: Any) -> str:
+        dates = list(dates_in(self.text.text)) if field.rules.get("format") == "date" else []
+        written = {text for text, iso in dates if iso == value}
+        unclear = {text for text, iso in dates if iso != value}
+        return "its day and month could be the other way round" if written and written <= unclear else ""
+
+    def strangers(self, value: Any, name: str) -> Iterator[str]:
+        """The names of the numbers and texts within `value` that the document lacks."""
+        if isinstance(value, dict | list):
+            for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from self.strangers(member, f"{name}.{key}")
+        elif value is not None and not isinstance(value, bool) and value not in self.text:
+            yield name

@@ -1,0 +1,121 @@
+"""What a document's labels, such as "Bill to:", say of a field. Small models mix fields up without them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from fastdeploy_vl.documents.fields.schema import Field
+from fastdeploy_vl.documents.fields.values import words_of
+
+# The English names of what business documents label. A field with one name of a row is known by all of them.
+_ALWAYS_LABELLED = [
+    "invoice number, invoice, invoice id, bill number, receipt number, document number",
+    "po number, po, purchase order, purchase order number, order number, order, your order",
+    "due date, date due, payment due, payment due date, due by, due on, pay by, payable by, due",
+    "total, total due, amount due, total amount, grand total, balance due, total payable, amount payable, "
+    "total amount due, invoice total, total to pay, to pay, gross total",
+    "subtotal, sub total, net total, net amount, total net, net",
+    "tax, vat, gst, sales tax, tax amount, vat amount, total tax, total vat",
+    "tax id, vat number, vat id, tax number, vat registration number",
+    "discount, discount amount, rebate",
+    "iban, bank account, account number",
+    "phone, phone number, telephone, tel, mobile",
+]
+_OTHERS = [
+    "date, invoice date, issue date, date of issue, date issued, issued, issued on, dated, receipt date",
+    "vendor, seller, supplier, issuer, issued by, sold by, merchant, company, sender, from, bill from",
+    "customer, buyer, client, recipient, bill to, billed to, sold to, invoice to, to",
+    "email, e mail, email address",
+]
+_ROWS = [frozenset(row.split(", ")) for row in (*_ALWAYS_LABELLED, *_OTHERS)]
+_NEED_A_COLON = ("to", "from", "order", "company", "due", "net", "mobile")  # they are common words too
+_NUMBER_SIGN = r"(?:number|num\b\.?|n[or]\b\.?|nº|#)"
+
+
+class Label(NamedTuple):
+    name: str
+    rest: str  # what follows, up to the next label or the line's end
+    page: int
+    plain: bool  # it is surely a label, and all of one: not the "date" of "Delivery date"
+    marked: bool  # by a colon, or by a line of its own
+
+    @property
+    def value(self) -> str:
+        """The rest, up to a wide gap."""
+        return self.rest.partition("\t")[0]
+
+
+def names_of(field: Field) -> frozenset[str]:
+    given = (field.words, words_of(str(field.rules.get("title", ""))))
+    own = {
+        re.sub(r" (name|rate|percent)$", "", re.sub(r"\b(no|num|nr)$", "number", name))
+        for name in given
+        if name
+    }
+    return frozenset(own).union(*(row for row in _ROWS if row & own))
+
+
+def is_always_labelled(field: Field) -> bool:
+    return any(names_of(field) & row for row in _ROWS[: len(_ALWAYS_LABELLED)])
+
+
+class Labels:
+    def __init__(self, fields: Iterable[Field], pages: Sequence[tuple[int, str]]) -> None:
+        """`pages` are numbers and texts."""
+        names = sorted(
+            frozenset[str]().union(*_ROWS, *map(names_of, fields)), key=lambda name: (-len(name), name)
+        )
+        self._names = names
+        self._pattern = re.compile(
+            rf"(?<![^\W_])(?:{'|'.join(map(_pattern, names))})(?![^\W\d_]|-\w)", re.IGNORECASE
+        )
+        self._first_lines = pages[0][1].splitlines()[:3] if pages else []
+        self.found = [label for page, text in pages for label in self._labels(text, page)]
+
+    def of(self, field: Field) -> list[Label]:
+        names = names_of(field)
+        return [label for label in self.found if label.name in names]
+
+    def letterhead(self, field: Field) -> str:
+        """For a field that means the sender, the name at the document's top."""
+        lines = (line.partition("\t")[0] for line in self._first_lines if "vendor" in names_of(field))
+        return next(
+            (
+                line
+                for line in lines
+                if len(line) < 60 and not re.search(r"\d|:", line) and not self._pattern.match(line)
+            ),
+            "",
+        )
+
+    def _labels(self, text: str, page: int) -> Iterable[Label]:
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        for line, below in zip(lines, [*lines[1:], ""], strict=False):
+            marks = [mark for mark in self._pattern.finditer(line) if self._counts(mark, line)]
+            for mark, end in zip(marks, [*(mark.start() for mark in marks[1:]), len(line)], strict=False):
+                before, after = line[max(mark.start() - 3, 0) : mark.start()], line[mark.end() : end]
+                value, marked = (
+                    after.lstrip(" \t:#.").strip(),
+                    after.lstrip(" .").startswith(":"),
+                )
+                if not value and len(marks) == 1 and not mark.start() and not self._pattern.match(below):
+                    value, marked = (
+                        below,
+                        marked or mark[0].lower() not in ("invoice", "receipt"),
+                    )
+                longer = re.search(r"[^\W\d_] ?$", before) or re.match(r" [^\W\d_][\w .]{0,20}:", after)
+                yield Label(self._name(mark), value, page, not longer, marked)
+
+    def _counts(self, mark: re.Match[str], line: str) -> bool:
+        return self._name(mark) not in _NEED_A_COLON or line[mark.end() :].lstrip().startswith(":")
+
+    def _name(self, mark: re.Match[str]) -> str:
+        return self._names[(mark.lastindex or 1) - 1]
+
+
+def _pattern(name: str) -> str:
+    words = (
+        _NUMBER_SIGN if word == "number" else r"p\.?o\.?" if word == "po" else re.escape(word)
+        for word in name.split()
+    )
+    return f"({'[ _-]?'.join(words)})"

@@ -1,0 +1,189 @@
+"""`parse --schema`, with a server that gives the answers of a careless model."""
+
+import csv
+import json
+
+import pytest
+
+from fastdeploy_vl import InputError, parse
+from fastdeploy_vl.documents.fields.values import Text, amounts_in
+from tests.documents.replaying import replaying, shaded
+
+INVOICE = """Harbour Supply Ltd
+Invoice No. 2041
+Delivery date: 2026-03-01
+Date: 14 March 2026
+Bill to: Mr Tomas Novak
+Rope 2 1,086.00
+VAT 20% 217.20
+Total due EUR 1,303.20"""
+
+
+def schema_of(**kinds):
+    properties = {name: kind if isinstance(kind, dict) else {"type": kind} for name, kind in kinds.items()}
+    return {"type": "object", "properties": properties, "required": list(kinds)}
+
+
+@pytest.fixture
+def extract(tmp_path):
+    """The model fills in the JSON with `filled`, and answers a question about a field from `said`."""
+
+    def run(schema, filled, said=None, texts=(INVOICE,), name="a", **options):
+        def answer(request):
+            if "response_format" in request.body:
+                return json.dumps(filled(request.prompt) if callable(filled) else filled)
+            if request.prompt.startswith("What is the "):
+                return (said or {}).get(request.prompt[12:].partition("?")[0], "{")
+            return texts[request.image.width - 100]
+
+        first, *rest = (shaded((100 + number, 50 + ord(name[0]))) for number in range(len(texts)))
+        first.save(source := tmp_path / f"{name}.tiff", save_all=True, append_images=rest)
+        server.answer = answer
+        [document] = parse(
+            "it", source, tmp_path / "out", server=server.url, schema=schema, check=False, **options
+        )
+        return json.loads(document.json.read_text()) | {"errors": document.errors}
+
+    with replaying() as server:
+        run.server = server
+        yield run
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "filled", "said", "value", "flagged"),
+    [
+        ("invoice_number", "string", "2041", None, "2041", False),
+        ("total", "number", 2, "EUR 1,303.20.", 1303.2, False),
+        ("total", "number", 1086, "1,086.00", 1303.2, False),
+        ("tax", "number", 20, "20%", 217.2, False),
+        ("tax_rate", "number", 20, "20%", 20, False),
+        ("customer", "string", "Harbour Supply Ltd", "Harbour Supply Ltd.", "Mr Tomas Novak", False),
+        ("vendor", "string", "Harbor Supply Ltd", None, "Harbour Supply Ltd", False),
+        ("date", "string", "2026-03-01", "2026-03-01", "14 March 2026", False),
+        ("date", {"type": "string", "format": "date"}, "2026-03-14", None, "2026-03-14", False),
+        ("po_number", ["string", "null"], "2041", "2041.", None, False),
+        ("discount", ["number", "null"], 5, "10%", None, False),
+        ("dueDate", ["string", "null"], "2026-03-01", "14 March 2026", None, False),
+        ("email", ["string", "null"], "Harbour Supply Ltd", "Harbour Supply Ltd", None, False),
+        ("ship", ["string", "null"], None, "None.", None, False),
+        ("ship", "string", "Aurora", "Aurora.", "Aurora", True),
+        ("total", "number", 303.2, None, 303.2, True),
+        ("po_number", ["string", "null"], "PO-7", None, "PO-7", True),
+        ("po_number", "string", "2041", "2041", "2041", True),
+        ("currency", {"enum": ["EUR", "USD"]}, "USD", None, "USD", True),
+    ],
+)
+def test_a_value_is_what_the_text_bears_out_or_is_flagged(extract, name, kind, filled, said, value, flagged):
+    words = name.replace("_", " ").replace("D", " d")
+    found = extract(schema_of(**{name: kind}), {name: filled}, {words: said} if said else None)
+    assert (found["fields"], list(found["field_flags"]), found["errors"]) == (
+        {name: value},
+        [name] * flagged,
+        [],
+    )
+
+
+def test_fields_are_exactly_the_schemas_object(extract):
+    item = {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "unit": {"type": "string"}},
+        "required": ["name"],
+    }
+    schema = schema_of(
+        seller={"$ref": "#/$defs/party"}, items={"type": "array", "items": {"$ref": "#/$defs/item"}}
+    )
+    schema |= {"$defs": {"party": schema_of(name="string"), "item": item}}
+    schema["properties"]["note"] = {"type": "string"}
+    filled = {
+        "seller": {"name": "Harbour Supply Ltd"},
+        "items": [{"name": "Rope", "unit": None}, {"name": "Sail"}],
+        "note": None,
+        "more": 1,
+    }
+    found = extract(schema, filled)
+    assert found["fields"] == {
+        "seller": {"name": "Harbour Supply Ltd"},
+        "items": [{"name": "Rope"}, {"name": "Sail"}],
+    }
+    assert list(found["field_flags"]) == ["items.1.name"]
+
+
+def test_pages_beyond_the_context_make_one_record(extract):
+    terms = "".join(f"Clause {number**3} applies here.\n" for number in range(70))
+    texts = [
+        "Invoice 7\nItem A1\n" + terms,
+        terms + "Item B2\nTotal: 12.50",
+    ]
+
+    def filled(prompt):
+        return {
+            "total": 12.5 if "Total" in prompt else 7,
+            "items": [item for item in ("A1", "B2") if item in prompt],
+        }
+
+    found = extract(
+        schema_of(total="number", items={"type": "array", "items": {"type": "string"}}), filled, texts=texts
+    )
+    assert (found["fields"], found["field_flags"]) == ({"total": 12.5, "items": ["A1", "B2"]}, {})
+    assert sum("response_format" in request.body for request in extract.server.requests) > 1
+
+
+def test_the_table_keeps_earlier_rows_and_a_users_edits(extract, tmp_path):
+    def rows(name="fields.csv"):
+        with (tmp_path / "out" / name).open(encoding="utf-8-sig", newline="") as file:
+            return [row[1:] for row in csv.reader(file, quoting=csv.QUOTE_NONNUMERIC)]
+
+    schema = schema_of(total="number", source="string")
+    first = extract(schema, {"total": 1303.2, "source": "=Rope"})
+    extract.server.requests.clear()
+    assert extract(schema, {})["fields"] == extract(None, {})["fields"] == first["fields"]
+    assert not extract.server.requests
+    extract(schema_of(total="number"), {"total": 5}, texts=["Total: 5"], name="b")
+    assert rows() == (expected := [["total", "source", "flags"], [1303.2, "'=Rope", ""], [5, "", ""]])
+    (tmp_path / "out/fields.csv").write_text("mine")
+    extract(schema_of(total="number"), {"total": 6}, texts=["Total: 6"], name="c")
+    assert ((tmp_path / "out/fields.csv").read_text(), rows("fields-2.csv")) == (
+        "mine",
+        [*expected, [6, "", ""]],
+    )
+
+
+def test_a_failure_keeps_the_pages_and_gives_no_record(extract):
+    found = extract(schema_of(weight="number"), {"weight": "heavy"})
+    assert "fields" not in found
+    assert found["pages"][0]["elements"]
+    assert found["errors"][0].startswith("fields: the model's answers do not fit the schema")
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"type": "string"}, "must describe an object"),
+        (schema_of(a="text"), "invalid"),
+        (schema_of(a={"$ref": "other.json"}), "cannot be enforced|nothing is fetched"),
+        ("absent.json", "cannot read"),
+    ],
+)
+def test_a_bad_schema_is_refused_before_anything_is_read(extract, schema, message):
+    with pytest.raises(InputError, match=message):
+        extract(schema, {})
+    assert not extract.server.requests
+
+
+@pytest.mark.parametrize(
+    ("text", "amount"),
+    [
+        ("$1,234.50", 1234.5),
+        ("1.234,50 €", 1234.5),
+        ("1 234,5", 1234.5),
+        ("1'234", 1234),
+        ("1,234", 1234),
+        ("0,125", 0.125),
+        ("-$7", -7),
+        ("1.234.567", 1234567),
+    ],
+)
+def test_amounts(text, amount):
+    assert amounts_in(text) == [amount]
+    assert amount in Text(f"Sum {text}.")
+    assert 234 not in Text(f"Sum {text.replace(' ', '')}.")

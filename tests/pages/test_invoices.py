@@ -1,0 +1,33 @@
+"""Invoices' fields, with the real SmolVLM."""
+
+import pytest
+
+from fastdeploy_vl import parse
+from tests.documents.replaying import write_pdf
+from tests.support import IMAGES, REAL_SMOLVLM
+
+KINDS = {"invoice_number": "string", "vendor": "string", "total": "number", "po_number": ["string", "null"]}
+SCHEMA = {
+    "type": "object",
+    "properties": {name: {"type": kind} for name, kind in KINDS.items()},
+    "required": list(KINDS),
+}
+
+
+@pytest.mark.download
+def test_a_picture_and_a_pdf_of_two_pages(tmp_path):
+    texts = [
+        ["Blue Fern Studio", "Invoice No. A-7713", "Purchase order: PO-88", "Posters 410.00"],
+        ["Subtotal 410.00", "VAT 20% 82.00", "Amount due 492.00"],
+    ]
+    documents = parse(
+        REAL_SMOLVLM,
+        [IMAGES / "page.png", write_pdf(tmp_path / "a.pdf", [400, 400], 300, texts)],
+        tmp_path / "out",
+        schema=SCHEMA,
+    )
+    assert [list(document.fields.values()) for document in documents] == [
+        ["2041", "Harbour Supply Ltd", 98.5, None],
+        ["A-7713", "Blue Fern Studio", 492, "PO-88"],
+    ]
+    assert len(documents.fields_csv.read_text().splitlines()) == 3

@@ -1,0 +1,116 @@
+"""/v1/documents, and the HTML that it gives."""
+
+import base64
+import json
+import re
+
+import psutil
+import pytest
+
+from fastdeploy_vl import parse
+from fastdeploy_vl.core.elements import Element
+from fastdeploy_vl.documents import isolated
+from fastdeploy_vl.server import documents
+from fastdeploy_vl.server.rendering import html_of
+from tests.documents.replaying import write_pdf
+from tests.documents.scripted import script_replies
+from tests.server.serving import png, refusal, serving, wait_until
+
+ROUTE = "/v1/documents"
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving("deepseek-vl2-mha") as served:
+        yield served
+
+
+def upload(data, **fields):
+    return {"file": base64.b64encode(data).decode(), **fields}
+
+
+def renderers():
+    return [
+        child
+        for child in psutil.Process().children()
+        if child.status() != "zombie" and "isolated" in " ".join(child.cmdline())
+    ]
+
+
+def test_it_gives_what_parse_gives(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "_PAGES_AT_ONCE", 1)
+    source = write_pdf(tmp_path / "a.pdf", [100, 101, 102])
+    script_replies(monkeypatch, *["It *rose* and", "fell."] * 3)
+    [parsed] = parse(server.model, source, tmp_path / "out", pages="2-", batch_size=1)
+    whole = server.http.post(ROUTE, json=upload(source.read_bytes(), pages="2-")).json()
+    assert whole["markdown"] == parsed.markdown.read_text() == "It *rose* and fell.\n"
+    assert (whole["page_count"], whole["pages"][0]["elements"][0]["html"]) == (
+        3,
+        "<p>It <em>rose</em> and</p>\n",
+    )
+    stream = server.http.post(
+        ROUTE, json=upload(source.read_bytes(), pages="2-", stream=True, images=True)
+    ).text
+    start, *pages, end = map(json.loads, re.findall(r"^data: (\{.*)", stream, re.MULTILINE))
+    assert (start["numbers"], end["markdown"]) == ([2, 3], whole["markdown"])
+    assert all(page.pop("image").startswith("data:image/jpeg") for page in pages)
+    assert pages == whole["pages"]
+    wait_until(lambda: not renderers())
+
+
+def test_bad_files_and_limits(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "MAX_PAGES", 2)
+    pdf = write_pdf(tmp_path / "a.pdf", [100] * 3).read_bytes()
+    for body, message in [
+        ({"file": "/etc/hostname"}, "base64"),
+        (upload(b"%PDF-1.4 and no more", stream=True), "damaged"),
+        (upload(pdf), "the limit is 2"),
+        (upload(png(), pages="2"), "ends at page 1"),
+        (upload(png(), task="table"), "no tasks"),
+    ]:
+        assert message in refusal(server.http.post(ROUTE, json=body))["message"]
+
+
+def test_leaving_cancels_the_reading_and_ends_the_renderer(server, tmp_path, sampling):
+    body = upload(write_pdf(tmp_path / "a.pdf", [100] * 30).read_bytes(), stream=True)
+    with server.http.stream("POST", ROUTE, json=body) as response:
+        sampling.wait_until_reached()
+        assert (response.status_code, len(renderers())) == (200, 1)
+    wait_until(lambda: not renderers())
+    sampling.open()
+    server.wait_until_idle()
+
+
+def test_a_page_that_kills_its_renderer_spoils_no_other(tmp_path):
+    file = isolated.IsolatedFile(write_pdf(tmp_path / "a.pdf", [100, 101]).read_bytes(), 72, None)
+    first = file.pages().render(1)
+    file._child.kill()
+    with pytest.raises(ValueError, match="cannot be rendered"):
+        file._page(2)
+    assert (file._page(2).image.width, first.cut((0, 0, 10, 10), (40, 40)).size) == (101, (40, 40))
+    file.close()
+
+
+@pytest.mark.parametrize(
+    ("category", "text", "part"),
+    [
+        ("Formula", r"\frac{a}{b}", '<math display="block"><mrow><mfrac>'),
+        ("Text", r"so \(x^2\) costs $5 or $9", "</math> costs $5 or $9"),
+        ("Table", '<table><tr><td colspan="2">$x^2$ at $5</td></tr></table>', '<td colspan="2"><math'),
+        ("Formula", r"\newcommand{\a}{\a\a}\a", "<code>"),
+    ],
+)
+def test_rendering(category, text, part):
+    assert part in html_of(Element(category, text, None))
+
+
+@pytest.mark.parametrize("category", ["Text", "Formula", "Table"])
+def test_a_models_markup_stays_text(category):
+    text = r"<script>a()</script> ![i](http://a.test/i) [l](javascript:a()) "
+    text += r"$\text{<img src=x onerror=a()>} \href{javascript:a()}{b}$"
+    rendered = html_of(
+        Element(
+            category, f"<table><tr><td rowspan=2 onclick=a()>{text}" if category == "Table" else text, None
+        )
+    )
+    assert not re.search(r"<script|<img|<[^>]* (on\w+|src)=|href=\"java", rendered)
