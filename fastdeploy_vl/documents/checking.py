@@ -1,5 +1,6 @@
 """Checks a page's first reading against its ink and its PDF words, and says what stays doubtful."""
 
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +14,10 @@ from fastdeploy_vl.documents.mending import UNSURE, mend
 from fastdeploy_vl.documents.reading import Check, Reading
 from fastdeploy_vl.documents.rereading import Rereading
 from fastdeploy_vl.documents.uncovered import LEAST_EXTENT, Block, margin_of
+
+_DESCRIBING = re.compile(
+    r"Th(e|is) (text (on|in) th(e|is) )?(page|image) (is|contains|shows|reads|appears)\b"
+)
 
 
 def judge(draft: Draft) -> float:
@@ -39,7 +44,10 @@ def finished(draft: Draft) -> Reading:
         unread = Rereading(draft).run()
         _add_pictures(draft)
         mend(draft)
-    draft.elements = [replace(each, doubt=each.doubt or _unsureness(draft, each)) for each in draft.elements]
+    draft.elements = [
+        replace(each, doubt=each.doubt or _unsureness(draft, each) or _description(draft, each))
+        for each in draft.elements
+    ]
     problems, interrupted = _problems(draft, unread), bool(draft.interruption)
     return Reading(draft.page.image.size, draft.elements, problems, draft.checks, interrupted=interrupted)
 
@@ -82,6 +90,18 @@ def _unsureness(draft: Draft, element: Element) -> str:
         return ""
     [aligned] = Alignment([element], draft.words_in(element.box or draft.page.box)).each
     return "" if len(aligned.agreed) > 4 * aligned.surplus else "the model was unsure of it"
+
+
+def _description(draft: Draft, element: Element) -> str:
+    """By its opening words, unless they are the PDF's."""
+    if (
+        draft.recipe.has_layout
+        or not draft.recipe.transcribes
+        or not (opening := _DESCRIBING.match(element.text))
+    ):
+        return ""
+    printed = " ".join(word.text for word in draft.page.words)
+    return "" if opening[0] in printed else "the model described the page instead of copying it"
 
 
 def _drop_invented(draft: Draft) -> None:

@@ -33,7 +33,7 @@ def extract(tmp_path):
             if "response_format" in request.body:
                 return json.dumps(filled(request.prompt) if callable(filled) else filled)
             if request.prompt.startswith("What is the "):
-                return (said or {}).get(request.prompt[12:].partition("?")[0], "{")
+                return (said or {}).get(request.prompt[12:].partition("?")[0].removesuffix(" amount"), "{")
             return texts[request.image.width - 100]
 
         first, *rest = (shaded((100 + number, 50 + ord(name[0]))) for number in range(len(texts)))
@@ -54,12 +54,12 @@ def extract(tmp_path):
     [
         ("invoice_number", "string", "2041", None, "2041", False),
         ("total", "number", 2, "EUR 1,303.20.", 1303.2, False),
-        ("total", "number", 1086, "1,086.00", 1303.2, False),
+        ("total", "number", 1086, "1,086.00", 1303.2, True),
         ("tax", "number", 20, "20%", 217.2, False),
         ("tax_rate", "number", 20, "20%", 20, False),
-        ("customer", "string", "Harbour Supply Ltd", "Harbour Supply Ltd.", "Mr Tomas Novak", False),
+        ("customer", "string", "Harbour Supply Ltd", "Harbour Supply Ltd.", "Mr Tomas Novak", True),
         ("vendor", "string", "Harbor Supply Ltd", None, "Harbour Supply Ltd", False),
-        ("date", "string", "2026-03-01", "2026-03-01", "14 March 2026", False),
+        ("date", "string", "2026-03-01", "2026-03-01", "14 March 2026", True),
         ("date", {"type": "string", "format": "date"}, "2026-03-14", None, "2026-03-14", False),
         ("po_number", ["string", "null"], "2041", "2041.", None, False),
         ("discount", ["number", "null"], 5, "10%", None, False),
@@ -81,6 +81,19 @@ def test_a_value_is_what_the_text_bears_out_or_is_flagged(extract, name, kind, f
         [name] * flagged,
         [],
     )
+
+
+def test_labels_are_found_in_sentences(extract):
+    text = "The text on this page is an invoice from Acme Ltd, in Leeds. "
+    text += "The customer is Mr. Novak, and the total is $1,200.50."
+    found = extract(
+        schema_of(vendor="string", customer="string", total="number"),
+        {"vendor": "Mr. Novak", "customer": "Acme Ltd", "total": 1},
+        {"total": "1,200.50"},
+        [text],
+    )
+    assert found["fields"]["total"] == 1200.5
+    assert [found["fields"][name] for name in ("vendor", "customer")] == ["Acme Ltd", "Mr. Novak"]
 
 
 def test_fields_are_exactly_the_schemas_object(extract):

@@ -50,10 +50,10 @@ class Extraction:
                 printed = _printed_lines(render(number).turned(self._rotations[number]))
                 self._texts.append((number, text))
                 evidence.append((number, _surest(printed, text)))
-        self._judge, self._shown = (
-            Judge(schema, evidence, "\n".join(text for _, text in self._texts)),
-            dict[int, Image.Image](),
-        )
+        chats, self._shown = not asker.recipe.has_layout, dict[int, Image.Image]()
+        is_sure = not (chats and {*evidence} & {*self._texts})  # else a page has only a transcription
+        read = "\n".join(text for _, text in self._texts)
+        self._judge = Judge(schema, evidence, read, is_sure=is_sure, is_chat_model=chats)
         self._cut_off = False  # one of the first replies was
         self._reply_tokens = min(asker.backend.context // 4, _MOST_TOKENS)
 
@@ -81,17 +81,23 @@ class Extraction:
         judge = self._judge
         valid = [value for value in values if value is None or self._schema.allows(field.rules, value)]
         answers = [judge.respelt(value) for value in valid if value is not None] or valid[:1]
-        if self._texts and not any(judge.is_confirmed(field, answer) for answer in answers):
-            answers = [*self._short_answer(field), *answers]
-        return judge.verdict(field, answers)
+        settled = judge.is_sure and any(judge.is_confirmed(field, answer) for answer in answers)
+        seen = self._short_answer(field) if self._texts and not settled else []
+        return judge.verdict(field, [*seen, *answers], *seen)
 
     def _short_answer(self, field: Field) -> list[Any]:
         """Small models answer a question far better than they fill in JSON. Empty if it is no answer."""
         if self._asker.recipe.has_layout:  # a page model answers none
             return []
-        page = next((label.page for label in self._judge.labels.of(field) if label.plain), self._texts[0][0])
+        labelled = [label.page for label in self._judge.labels.of(field) if label.plain]
+        page = (labelled or [number for number, _ in self._texts])[
+            0 if field.kind == "string" else -1
+        ]  # sums come last
         about = f" ({field.rules['description']})" if field.rules.get("description") else ""
-        prompt = f"What is the {field.words}{about}? If the document does not give it, answer none."
+        amount = " amount" * (
+            field.kind != "string" and field.words in ("tax", "vat", "discount")
+        )  # and not its rate
+        prompt = f"What is the {field.words}{amount}{about}? If the document does not give it, answer none."
         prompt += "\nGive a very brief answer."
         answer = self._ask(page, prompt, _SHORT_TOKENS)
         text = answer.text.strip()

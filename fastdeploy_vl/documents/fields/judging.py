@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from rapidfuzz import fuzz
 
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.fields.labels import Label, Labels, is_always_labelled, names_of
 from fastdeploy_vl.documents.fields.schema import Field, Schema
 from fastdeploy_vl.documents.fields.values import Text, amounts_in, dates_in, words_of
@@ -20,6 +21,7 @@ _SHAPES = {
     "phone": r"(\d\D{0,2}){6}",
     "number": r"\d",
 }  # by a name's last word
+_RATE = re.compile("rate|percent")
 _SAME_NAME = 88  # of 100: a name that the model has misread by a letter or two
 
 
@@ -29,8 +31,20 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    def __init__(self, schema: Schema, pages: Sequence[tuple[int, str]], read: str) -> None:
-        """`pages` have the surest text of each, and `read` is all that the model has read."""
+    def __init__(
+        self,
+        schema: Schema,
+        pages: Sequence[tuple[int, str]],
+        read: str,
+        *,
+        is_sure: bool,
+        is_chat_model: bool,
+    ) -> None:
+        """`pages` have the surest text of each, and `read` is all that the model has read.
+
+        A chat model's transcription is not `is_sure`: it may leave a label out, or give it another's value.
+        """
+        self.is_sure, self._is_chat_model = is_sure, is_chat_model
         self._schema, self.labels = schema, Labels(schema.fields, pages)
         self._surest = "\n".join(text for _, text in pages)
         self.text = Text(f"{self._surest}\n{read}")
@@ -39,7 +53,13 @@ class Judge:
         """The value that a short answer, or what follows a label, stands for. None if there is none."""
         value: Any = text.strip().strip('"')
         if field.kind != "string":
-            amounts = amounts_in(value, percent=bool(re.search("rate|percent", field.words)))
+            amounts = amounts_in(value, percent=bool(_RATE.search(field.words)))
+            if (
+                len(amounts) > 1
+                and len(prices := re.findall(r"\S*\d[.,]\d\d\b(?! ?%)", value)) == 1
+                and not _RATE.search(field.words)
+            ):
+                amounts = amounts_in(prices[0])  # the others are counts
             value = amounts[0] if len(set(amounts)) == 1 or (amounts and "%" in value) else None
             value = (
                 int(value) if value is not None and field.kind == "integer" and value.is_integer() else value
@@ -49,14 +69,16 @@ class Judge:
         ):
             value = date[field.rules.get("format") == "date"]
         else:
-            value = self._as_written(value)
+            value = self._as_written(self.labels.without_own(field, value))
         return value if value is not None and self._schema.allows(field.rules, value) else None
 
     def _as_written(self, answer: str) -> str | None:
         """A full stop ends the answer, unless it is an abbreviation's, as in "Co."."""
         if not (words := words_of(answer)) or _NOTHING.fullmatch(words):
             return None
-        abbreviated = re.search(r"\b[A-Za-z][a-z.]{0,3}\.$", answer) and answer in self._surest
+        abbreviated = re.search(r"\b[A-Za-z][a-z.]{0,3}\.$", answer) and re.search(
+            rf"(?m)^.{{0,30}}{re.escape(answer)}(\t|$)", self._surest
+        )
         return str(self.respelt(answer if abbreviated else answer.removesuffix(".")))
 
     def respelt(self, value: Any) -> Any:
@@ -102,26 +124,40 @@ class Judge:
         value = self.parsed(field, text)
         return value if value is not None and self._has_shape(field, value) else None
 
-    def verdict(self, field: Field, answers: Sequence[Any]) -> Verdict:
-        """`answers` are the model's, the more trusted first, with None for "absent"."""
-        given = [answer for answer in answers if answer is not None]
-        if (
-            confirmed := next((answer for answer in given if self.is_confirmed(field, answer)), None)
-        ) is not None:
-            return Verdict(confirmed, self._date_doubt(field, confirmed))
+    def verdict(self, field: Field, answers: Sequence[Any], seen: Any = None) -> Verdict:
+        """`answers` are the model's, or None for "absent". `seen` is the one from the image alone."""
+        given = [answer for answer in answers if answer is not None and self._has_shape(field, answer)]
         labels, may_lack = self.labels.of(field), field.nullable or not field.required
         labelled = [
             value
             for label in labels
             if label.plain and (value := self._labelled_value(field, label)) is not None
         ]
-        steady = len({words_of(str(answer)) for answer in answers}) == 1
         if (
-            steady
-            and given
-            and given[0] not in self.text
-            and (labels or len(answers) == 1 or not self._lacks_label(field))
+            not self.is_sure
+            and labelled
+            and seen in given
+            and not self.is_confirmed(field, seen)
+            and self._may_be_meant(field, seen)
         ):
+            misread = field.kind != "string" and seen not in self.text
+            both = (seen, labelled[-1]) if misread else (labelled[0 if field.kind == "string" else -1], seen)
+            return Verdict(both[0], f"the model also read it as {brief(both[1])}")
+        if (
+            confirmed := next((answer for answer in given if self.is_confirmed(field, answer)), None)
+        ) is not None:
+            return Verdict(confirmed, self._date_doubt(field, confirmed))
+        if not self._is_chat_model:  # held to a schema, a page model writes a digit where a number must be
+            given = [answer for answer in given if isinstance(answer, str) or abs(answer) > 9]
+        steady, stranger = (
+            len({words_of(str(answer)) for answer in answers}) == 1,
+            given and given[0] not in self.text,
+        )
+        if stranger and not self._is_chat_model and (labelled or may_lack):
+            return Verdict(
+                next(reversed(labelled), None), f"the model's answer {brief(given[0])} is not in the text"
+            )
+        if stranger and steady and (labels or len(answers) == 1 or not self._lacks_label(field)):
             return Verdict(given[0], NOT_IN_TEXT)  # perhaps the text is what is wrong
         if labelled:
             value = labelled[0 if field.kind == "string" else -1]
@@ -131,11 +167,7 @@ class Judge:
             )
         if may_lack and not labels and self._lacks_label(field):
             return Verdict(None)
-        free = [
-            each
-            for each in given
-            if each in self.text and self._has_shape(field, each) and not self._is_anothers(field, each)
-        ]
+        free = [each for each in given if each in self.text and self._may_be_meant(field, each)]
         if (top := self.parsed(field, self.labels.letterhead(field))) is not None and (
             not free or top in free
         ):
@@ -146,9 +178,11 @@ class Judge:
             return Verdict(
                 None,
                 "it has a label, but no value was found"
-                if any(label.plain and label.marked and label.value for label in labels)
+                if any(label.plain and label.rest for label in labels)
                 else "",
             )
+        if not self.is_sure and seen in given and seen not in self.text:
+            return Verdict(seen, NOT_IN_TEXT)
         if free:
             return Verdict(
                 free[0],
@@ -163,6 +197,15 @@ class Judge:
         return (
             is_always_labelled(field) and len({label.name for label in self.labels.found if label.plain}) > 1
         )
+
+    def _may_be_meant(self, field: Field, value: Any) -> bool:
+        """Unless the text has it under another label, or has it as a percentage where an amount is wanted."""
+        rate = (
+            field.kind != "string"
+            and not _RATE.search(field.words)
+            and re.search(rf"\b{value:g} ?%", self.text.text)
+        )
+        return not (rate or self._is_anothers(field, value))
 
     def _is_anothers(self, field: Field, value: Any) -> bool:
         names = names_of(field)

@@ -23,12 +23,16 @@ _ALWAYS_LABELLED = [
 ]
 _OTHERS = [
     "date, invoice date, issue date, date of issue, date issued, issued, issued on, dated, receipt date",
-    "vendor, seller, supplier, issuer, issued by, sold by, merchant, company, sender, from, bill from",
+    "vendor, seller, supplier, issuer, issued by, sold by, merchant, company, sender, from, bill from, "
+    "invoice from, receipt from",
     "customer, buyer, client, recipient, bill to, billed to, sold to, invoice to, to",
     "email, e mail, email address",
 ]
 _ROWS = [frozenset(row.split(", ")) for row in (*_ALWAYS_LABELLED, *_OTHERS)]
 _NEED_A_COLON = ("to", "from", "order", "company", "due", "net", "mobile")  # they are common words too
+# A chat model may transcribe in sentences: "The total is 12.50, and ..."
+_TOLD = re.compile(r" is (?!due|on\b)(.+?)(?:, (?!\d{4}\b)|(?<!\bM[rs])(?<!\bDr)\.(?: |$)|$)")
+_SENTENCE = re.compile(r"(?:^|\b(?:[Tt]he|an?|business) )$")
 _NUMBER_SIGN = r"(?:number|num\b\.?|n[or]\b\.?|nº|#)"
 
 
@@ -76,6 +80,12 @@ class Labels:
         names = names_of(field)
         return [label for label in self.found if label.name in names]
 
+    def without_own(self, field: Field, answer: str) -> str:
+        """A model may repeat the label before the value."""
+        mark = self._pattern.match(answer)
+        rest = answer[mark.end() :] if mark and self._name(mark) in names_of(field) else ""
+        return rest.lstrip(" :#.") if re.match(r" ?:| \S*\d", rest) else answer
+
     def letterhead(self, field: Field) -> str:
         """For a field that means the sender, the name at the document's top."""
         lines = (line.partition("\t")[0] for line in self._first_lines if "vendor" in names_of(field))
@@ -103,6 +113,15 @@ class Labels:
                         below,
                         marked or mark[0].lower() not in ("invoice", "receipt"),
                     )
+                if told := _TOLD.match(after) or (mark[0].endswith(" from") and _TOLD.match(f" is{after}")):
+                    yield Label(
+                        self._name(mark),
+                        told[1],
+                        page,
+                        bool(_SENTENCE.search(line[: mark.start()][-12:])),
+                        True,
+                    )
+                    continue
                 longer = re.search(r"[^\W\d_] ?$", before) or re.match(r" [^\W\d_][\w .]{0,20}:", after)
                 yield Label(self._name(mark), value, page, not longer, marked)
 
