@@ -14,7 +14,7 @@ PORT ?= 8180
 FASTDEPLOY_TESTS = $(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(subst worksteal,loadgroup,$(PARALLEL))
 NATIVE_SOURCES := $(shell find custom_ops tests/arm tests/cuda/emulator tools/gpu_check -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-pages test-arm test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
+.PHONY: demo test test-pages test-manual test-arm test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
 
 demo: $(VENV)/installed  ## Turn a page into Markdown with the real granite-docling
 	@rm -rf build/demo
@@ -26,6 +26,9 @@ test: $(VENV)/installed  ## Offline: make test TESTS='-m "not download"'
 
 test-pages: $(VENV)/installed  ## Whole pages on real weights
 	$(BIN)/python -m pytest tests/pages $(TESTS)
+
+test-manual: $(VENV)/installed  ## The examples in README.md and docs/; needs port 8000
+	$(BIN)/python -m pytest tests/manual $(TESTS)
 
 test-arm: $(VENV)/installed  ## The kernels for Arm: needs qemu-user and g++-aarch64-linux-gnu
 	$(BIN)/python -m pytest tests/arm $(TESTS)

@@ -186,7 +186,7 @@ def _to_rgb(image: Image.Image, backdrop: Callable[[Image.Image], str]) -> Image
     if image.mode[0] in "IF":
         image = _to_eight_bits(image)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        # Ink amounts mean little without their profile. RGB profiles are ignored, as the makers do.
+        # Ink amounts mean little without their profile. RGB profiles are ignored, as the authors do.
         with contextlib.suppress(ImageCms.PyCMSError):
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image

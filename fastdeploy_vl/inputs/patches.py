@@ -15,7 +15,7 @@ from fastdeploy_vl.inputs import positions
 from fastdeploy_vl.inputs.images import MAX_IMAGE_PIXELS, Size
 from fastdeploy_vl.inputs.pixels import ScalingOptions
 
-MAX_RATIO = 200  # the makers refuse anything narrower
+MAX_RATIO = 200  # the authors refuse anything narrower
 
 
 class AreaOptions(ScalingOptions):
@@ -61,7 +61,7 @@ class Patching:
     enlarge_short_side: bool = False  # to one token's size, before all else
 
     def token_grid(self, size: Size, options: AreaOptions) -> Size:
-        """The makers' "smart resize", in tokens."""
+        """The authors' "smart resize", in tokens."""
         unit, size = self.patch * self.merge, _padded(size)
         if self.enlarge_short_side and (short := min(size)) < unit:
             size = round(size[0] * unit / short), round(size[1] * unit / short)

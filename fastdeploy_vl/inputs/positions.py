@@ -6,7 +6,7 @@ from fastdeploy_vl.core.dtypes import FLOAT32, Array
 
 
 def frequencies(width: int, base: float) -> Array:
-    """[width / 2]. Rounded step by step, as the makers' are: far positions magnify the last bit."""
+    """[width / 2]. Rounded step by step, as the authors' are: far positions magnify the last bit."""
     exponents = np.arange(0, width, 2, dtype=FLOAT32) / width
     result: Array = 1 / (base ** exponents.astype(np.float64)).astype(FLOAT32)
     return result

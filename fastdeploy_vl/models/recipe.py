@@ -94,7 +94,7 @@ class Recipe:
 
     name: ClassVar[str] = "other"
     served_as: ClassVar[str] = ""  # a pattern for the letters of a served model's name
-    dpi: ClassVar[int] = 200  # as the makers render
+    dpi: ClassVar[int] = 200  # as the authors render
     tasks: ClassVar[Sequence[str]] = ()
     boxes_in_pixels: ClassVar[bool] = False  # so that a server's resizing moves them
 

@@ -45,7 +45,7 @@ class _Part(nn.Layer):
 
 
 class ModelLayers(nn.Layer):
-    """docs/layers.md has each part's arguments."""
+    """docs/api.md has each part's arguments."""
 
     def __init__(self, family: Family, model: EmbeddedModel) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ def check_servable(checkpoint: Checkpoint) -> None:
         )
     if is_native(checkpoint) and checkpoint.config.get("torch_dtype") != "bfloat16":
         raise CheckpointError(
-            "FastDeploy's PaddleOCR-VL needs a checkpoint as its makers publish it, with a torch_dtype of "
+            "FastDeploy's PaddleOCR-VL needs a checkpoint as its authors publish it, with a torch_dtype of "
             f"bfloat16 in config.json, and {checkpoint.folder} is not one; --engine embedded runs it"
         )
     if checkpoint.quantization:

@@ -87,7 +87,7 @@ class VisionLanguageModel(ModelForCasualLM):
         return self.trunk(ids_remove_padding=ids, forward_meta=forward_meta, images=images)
 
     def compute_logits(self, hidden_states: Tensor, forward_meta: Any = None) -> Tensor:
-        """Rows that pad the vocabulary are not masked, since the makers' softmax counts them."""
+        """Rows that pad the vocabulary are not masked, since the authors' softmax counts them."""
         logits, parallel = self.head(hidden_states), self.fd_config.parallel_config
         if parallel.tensor_parallel_size > 1:
             parts: list[Tensor] = []

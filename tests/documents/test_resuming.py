@@ -23,7 +23,7 @@ WHOLE = "Width 101.\n\nWidth 102.\n\nWidth 103.\n"
 @pytest.fixture
 def server():
     with replaying() as replay:
-        replay.listing = {"root": "makers/reader"}
+        replay.listing = {"root": "authors/reader"}
         yield replay
 
 

@@ -1,4 +1,4 @@
-"""The makers' recorded answers, however the engine divides the work."""
+"""The authors' recorded answers, however the engine divides the work."""
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor

@@ -104,7 +104,7 @@ def test_a_sliver_is_padded_with_white(fixture, size):
 
 
 @both
-def test_the_typed_marker_of_the_makers_clients_counts_once(fixture):
+def test_the_typed_marker_of_the_authors_clients_counts_once(fixture):
     marker = open_family(checkpoint_of(fixture)).processor().marker
     prompt = prompt_of(checkpoint_of(fixture), ask(f"{marker}OCR:", IMAGES / "landscape.png"))
     assert prompt.token_ids == chat_cases(fixture)["landscape"]["prompt_token_ids"]

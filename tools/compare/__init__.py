@@ -1,1 +1,1 @@
-"""Compares our answers with the makers' implementation, token by token."""
+"""Compares our answers with the authors' implementation, token by token."""

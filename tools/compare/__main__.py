@@ -1,4 +1,4 @@
-"""Compares our float32 answers with the makers' implementation, token by token. See docs/benchmarks.md.
+"""Compares our float32 answers with the authors' implementation, token by token. See docs/benchmarks.md.
 
 Exits with 0 if they agree, 1 if they differ, and 2 if the comparison could not be made.
 """
@@ -23,9 +23,9 @@ _COMPARED_PER_STEP = 5
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.compare", description=__doc__)
     add = parser.add_argument
-    add("model", help="a folder or hub name, in the makers' format")
+    add("model", help="a folder or hub name, in the authors' format")
     add("images", nargs="+", type=Path)
-    add("--reference-python", default=sys.executable, help="an interpreter with torch and the makers' code")
+    add("--reference-python", default=sys.executable, help="an interpreter with torch and the authors' code")
     add("--prompt", default="Read the text in the image.")
     add("--tokens", type=int, default=32, help="the most in a reply")
     add("--tolerance", type=float, default=2e-3, help="for a logprob")

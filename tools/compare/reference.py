@@ -1,4 +1,4 @@
-"""The makers' side, in float32. Run as a script by their interpreter: reference.py JOB.json ANSWERS.json."""
+"""The authors' side, in float32. Run as a script by their interpreter: reference.py JOB.json ANSWERS.json."""
 
 import importlib
 import json
@@ -118,9 +118,9 @@ def follow(prepare: Prepare, case: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_text())
-    makers = {"deepseek_vl_v2": deepseek_vl2, "multi_modality": deepseek_vl, "dots_ocr": dots_ocr}
+    authors = {"deepseek_vl_v2": deepseek_vl2, "multi_modality": deepseek_vl, "dots_ocr": dots_ocr}
     with torch.no_grad():
-        prepare = makers.get(job["model_type"], native)(job)
+        prepare = authors.get(job["model_type"], native)(job)
         answers = [follow(prepare, case) for case in job["cases"]]
     Path(sys.argv[2]).write_text(json.dumps(answers))
 

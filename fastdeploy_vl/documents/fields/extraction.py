@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pydantic_core
 from PIL import Image
 
+from fastdeploy_vl.core.elements import Box
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.documents.asking import Asker
 from fastdeploy_vl.documents.blocks import blocks_of
@@ -25,6 +26,7 @@ from fastdeploy_vl.models.recipe import Answer, Question, Region, scaled, within
 _IMAGE_TOKENS, _LEAST_WINDOW, _MOST_WINDOW = 2200, 500, 24_000  # room for a page; bytes of text in a question
 _MOST_TOKENS, _SHORT_TOKENS, _LONGEST_ANSWER = 2000, 48, 200
 _PAGE_MODEL_SIDE = 1024  # they take pages at full size, and get the text here anyway
+_SHORT_LINE = 60
 _MISSING = object()
 
 
@@ -235,14 +237,22 @@ def _pruned(value: Any) -> Any:
 
 def _plain_text(page: Mapping[str, Any]) -> str:
     """Without markup. A table has a line for each row, or for each column if it has one row of values."""
-    lines: list[str] = []
+    lines, rows = list[str](), dict[int, Box]()  # the boxes of the short lines, by their places
     for block in blocks_of([page], margins=True):
-        grids = [list(grid_of(rows)) for rows in block.tables()]
+        grids, box = [list(grid_of(table)) for table in block.tables()], block.places[0][1]
         for grid in grids:
             across = len(grid) == 2 and len(grid[0]) > 2
             lines += map(": ".join, zip(*grid, strict=False)) if across else (" ".join(row) for row in grid)
-        if not grids:
-            lines.append(html.unescape(re.sub(r"(?m)^#+ |\*\*|\\(?=\W|_)", "", "".join(block.parts))))
+        text = "" if grids else html.unescape(re.sub(r"(?m)^#+ |\*\*|\\(?=\W|_)", "", "".join(block.parts)))
+        if box and 0 < len(text) < _SHORT_LINE:  # a label and its value may be elements of their own
+            middle = (box[1] + box[3]) / 2
+            beside = (
+                place for place, other in rows.items() if other[1] < middle < other[3] and other[2] <= box[0]
+            )
+            rows[place := next(beside, len(lines))] = box
+            if place < len(lines):
+                lines[place], text = f"{lines[place]}\t{text}", ""
+        lines += filter(None, [text])
     return "\n".join(lines).strip()
 
 

@@ -163,7 +163,7 @@ def _encodable(text: str) -> str:
 
 
 def _box(corners: Any, model_size: Size, page_size: Size) -> Box | None:
-    """Scaled and truncated as the makers do, then ordered and kept within the page."""
+    """Scaled and truncated as the authors do, then ordered and kept within the page."""
     if not isinstance(corners, list) or len(corners) != 4:
         return None
     try:

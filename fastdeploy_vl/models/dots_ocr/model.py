@@ -68,7 +68,7 @@ class DotsOcr(Family):
         super().__init__(checkpoint)
         settings = checkpoint.settings(Settings)
         self.vision = settings.vision_config
-        # Qwen2 has biases on q, k and v alone, and the makers use stored ones whatever the config says.
+        # Qwen2 has biases on q, k and v alone, and the authors use stored ones whatever the config says.
         qkv_bias = settings.attention_bias or "model.layers.0.self_attn.q_proj.bias" in checkpoint.tensors
         self.decoder = replace(
             settings.decoder("model", "lm_head", checkpoint.tensors), qkv_bias=qkv_bias, out_bias=False

@@ -28,7 +28,7 @@ class DotsOcrProcessor(Processor[AreaOptions]):
         self._patching, self._template = patching, ChatTemplate(checkpoint, tokenizer.roles)
 
     def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
-        """As strings, which is how the makers serve it: given parts, the template leaves out `<|user|>`."""
+        """As strings, which is how the authors serve it: given parts, the template leaves out `<|user|>`."""
         return [
             self._template.render(
                 [{"role": turn.role, "content": turn.text(self.marker)} for turn in turns], open_reply

@@ -38,7 +38,7 @@ def layout_prompt() -> str:
 
 
 def prompt_in(source: str) -> str | None:
-    """The layout prompt, if `source` is the makers' Python file. It is parsed, and never run."""
+    """The layout prompt, if `source` is the authors' Python file. It is parsed, and never run."""
     if _KEY not in source:
         return None
     try:

@@ -38,7 +38,7 @@ class DotsOcrRecipe(Recipe):
 
     @classmethod
     def prompt_in(cls, text: str) -> str:
-        """The whole text, unless it is the makers' prompts.py."""
+        """The whole text, unless it is the authors' prompts.py."""
         return prompt_in(text) or text
 
     def fitted(self, resolved: Options | None) -> Recipe:

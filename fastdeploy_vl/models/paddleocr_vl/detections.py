@@ -1,4 +1,4 @@
-"""From the detector's rows to the regions that are read, by the rules of the makers' pipeline."""
+"""From the detector's rows to the regions that are read, by the rules of the authors' pipeline."""
 
 from collections.abc import Sequence
 from itertools import pairwise

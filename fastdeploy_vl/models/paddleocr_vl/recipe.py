@@ -131,7 +131,7 @@ class PaddleOcrVlRecipe(Recipe):
 
 
 def trimmed(formula: Image.Image) -> Image.Image:
-    """Without its light margins. The makers weigh its channels as if they were blue, green and red."""
+    """Without its light margins. The authors weigh its channels as if they were blue, green and red."""
     grey = np.rint(np.asarray(formula) @ [0.114, 0.587, 0.299])
     dark = (grey - grey.min()) / max(np.ptp(grey), 1) * 255 < 201
     box = Image.fromarray(dark).getbbox()

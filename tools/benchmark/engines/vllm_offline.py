@@ -15,7 +15,7 @@ from tools.benchmark.workload import conversation, pictures
 
 _LEAST_CACHE_BYTES = 512 << 20
 _CACHE_BYTES_PER_TOKEN = 64 << 10
-_DEEPSEEK_DEFAULTS = {  # what the makers' config class supplies, and vLLM's does not
+_DEEPSEEK_DEFAULTS = {  # what the authors' config class supplies, and vLLM's does not
     "architectures": ["DeepseekV2ForCausalLM"],
     "model_type": "deepseek_v2",
     "use_mla": True,
