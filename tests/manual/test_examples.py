@@ -1,4 +1,4 @@
-"""Runs each page's examples in order, as a reader would. A fixture stands in for weights that are too large."""
+"""Runs each page's examples in order, as a reader would. A fixture stands in for the large weights."""
 
 import contextlib
 import os
