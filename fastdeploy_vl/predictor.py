@@ -11,7 +11,8 @@ from fastdeploy_vl.core.reply import Piece, Reply
 from fastdeploy_vl.core.validation import brief, listed
 from fastdeploy_vl.engine.engine import Engine, EngineOptions, Job
 from fastdeploy_vl.inputs.builder import Overrides
-from fastdeploy_vl.inputs.embedding import ImageEmbedding, are_features
+from fastdeploy_vl.inputs.embedding import ImageEmbedding
+from fastdeploy_vl.inputs.features import each_image
 from fastdeploy_vl.inputs.images import ImageSource
 from fastdeploy_vl.inputs.messages import Messages, with_images
 from fastdeploy_vl.inputs.prompt import Prompt
@@ -123,7 +124,7 @@ class Predictor:
     def generate(
         self,
         prompt: str | Sequence[int],
-        images: Sequence[Any] | None = None,
+        images: Sequence[Any] | Mapping[str, Any] | None = None,
         params: SamplingParams | None = None,
         *,
         mm_processor_kwargs: Overrides = None,
@@ -133,9 +134,9 @@ class Predictor:
 
         An image may also be an embedding, or bare features. One array may hold those of all images.
         """
-        if are_features(images) and getattr(images, "ndim", 0) == 3:
-            images = list(images)  # type: ignore[arg-type]
-        images = () if images is None else listed("images", images)
+        images = (
+            () if images is None else listed("images", each_image(images, self.engine.processor.grid_unit))
+        )
         return self._start(
             self.engine.prepare_formatted(prompt, images, mm_processor_kwargs, lora), params
         ).wait()

@@ -6,6 +6,8 @@ import typer
 
 from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.terminal import ending_quietly, print_note
+from fastdeploy_vl.cli.vllm_flags import for_embedded
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.runtime import import_paddle
 from fastdeploy_vl.core.validation import user_path
 from fastdeploy_vl.inputs.access import ImageAccess
@@ -16,6 +18,7 @@ from fastdeploy_vl.protocol.limits import ServerLimits
 @options.flag_group("engine", options.ENGINE)
 @options.flag_group("requests", options.SERVED)
 def batch(
+    context: typer.Context,
     model: options.Model,
     source: Annotated[str, typer.Argument(help="Requests in OpenAI's batch format.", metavar="IN.jsonl")],
     output: Annotated[str, options.flag("The file for the results.", "--output", "-o")],
@@ -25,6 +28,9 @@ def batch(
     limits: dict[str, Any],
 ) -> None:
     """Answer a file of requests. Running it again resumes. Exits with 1 if a line failed."""
+    implied_limits, foreign = for_embedded(context.args)
+    if foreign:
+        raise InputError(f"batch has no {foreign[0]}: see --help")
     engine["mm_processor_kwargs"] = options.processor_kwargs(engine.get("mm_processor_kwargs"))
     engine["lora_modules"] = options.lora_modules(requests.get("lora_modules", ()))
     access = ImageAccess.allowing(
@@ -38,7 +44,9 @@ def batch(
     from fastdeploy_vl.server.batch import run_batch
 
     with ending_quietly():
-        counts = run_batch(model, *paths, access, ServerLimits(**limits), engine, names, print_note)
+        counts = run_batch(
+            model, *paths, access, ServerLimits(**implied_limits | limits), engine, names, print_note
+        )
     summary = f"{counts['answered']} answered, {counts['reused']} reused, {counts['failed']} failed"
     print_note(summary + (f"; {counts['kept']} others are kept at the end" if counts["kept"] else ""))
     raise typer.Exit(1 if counts["failed"] else 0)

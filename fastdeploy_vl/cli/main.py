@@ -24,7 +24,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(chat)
 app.command()(parse)
 app.command(cls=VllmCommand, context_settings=_WITH_FASTDEPLOYS_FLAGS)(serve)
-app.command(cls=VllmCommand)(batch)
+app.command(cls=VllmCommand, context_settings=_WITH_FASTDEPLOYS_FLAGS)(batch)
 app.command()(convert)
 app.command()(export)
 app.command(context_settings=_WITH_FASTDEPLOYS_FLAGS)(doctor)

@@ -86,7 +86,8 @@ def serve(
     own = [_flag(name) for name in settings if name in _EMBEDDED_ONLY]
     implied_limits, foreign = for_embedded(context.args)
     if engine is EngineKind.AUTO:
-        engine = EngineKind.FASTDEPLOY if dry_run else _choose_engine(foreign, own)
+        several = ["a second adapter or name"] * (len(adapters) > 1 or len(names) > 1)
+        engine = EngineKind.FASTDEPLOY if dry_run else _choose_engine(foreign, own + several)
 
     if engine is EngineKind.EMBEDDED:
         if foreign := ["--dry-run"] * dry_run + foreign:

@@ -21,19 +21,27 @@ _IDLE_OPTIONS: dict[str, Callable[[str], bool]] = {  # each with the values for 
     **dict.fromkeys(("--max-lora-rank", "--max-loras", "--max-cpu-loras", "--uvicorn-log-level"), bool),
     **dict.fromkeys(("--mm-processor-cache-gb", "--mm-processor-cache-type", "--mm-encoder-tp-mode"), bool),
     **dict.fromkeys(("--chat-template-content-format", "--compilation-config"), bool),
-    **dict.fromkeys(("--tokenizer-mode", "--load-format", "--kv-cache-dtype"), "auto".__eq__),
+    **dict.fromkeys(("--tokenizer-mode", "--load-format", "--kv-cache-dtype", "--lora-dtype"), "auto".__eq__),
+    **dict.fromkeys(("--task", "--runner"), ("auto", "generate").__contains__),
+    "--distributed-executor-backend": ("mp", "uni").__contains__,
     "--pipeline-parallel-size": "1".__eq__,
-    "--generation-config": "vllm".__eq__,
+    "--generation-config": ("auto", "vllm").__contains__,
+    "--max-model-len": ("-1", "auto").__contains__,
     "--hf-overrides": lambda value: _json_object("--hf-overrides", value).keys() <= {"architectures"},
     # vLLM needs this file for a format that we have built in.
     "--chat-template": lambda value: os.path.basename(value) == "template_deepseek_vl2.jinja",
 }
 # FastDeploy has these, and the embedded engine has no use for them.
-_EMBEDDED_SWITCHES = ("--enable-chunked-prefill", "--enable-logprob")
+_EMBEDDED_SWITCHES = (
+    "--enable-chunked-prefill",
+    "--no-enable-chunked-prefill",
+    "--enable-logprob",
+    "--disable-custom-all-reduce",
+)
 _EMBEDDED_OPTIONS: dict[str, Callable[[str], bool]] = {
     **dict.fromkeys(("--tensor-parallel-size", "--data-parallel-size"), "1".__eq__),
-    "--swap-space": bool,
-    "--max-logprobs": bool,
+    **dict.fromkeys(("--swap-space", "--max-logprobs", "--block-size"), bool),
+    "--seed": "0".__eq__,
 }
 _LISTS = (
     "--lora-modules",
@@ -78,6 +86,8 @@ def _in_our_spelling(words: Sequence[str], *, lists: bool) -> list[str]:
             values.append(left.pop())
         if name.startswith(_MEDIA_LIMIT):
             name, values = _MEDIA_LIMIT, _image_limit(name.partition(".")[2], values[0])
+        elif name == "--max-model-len" and (short := re.fullmatch(r"(\d+)([kK])", values[0])):
+            values = [str(int(short[1]) * (1000 if short[2] == "k" else 1024))]
         elif name == "--dtype":
             values = [_DTYPES.get(values[0], values[0])]
         if not (name in _IDLE_OPTIONS and _IDLE_OPTIONS[name](values[0])):
@@ -89,6 +99,7 @@ def _image_limit(kind: str, text: str) -> list[str]:
     """As JSON, from that or `image=1`, or with `kind` from a number. Empty if it is for other media."""
     if text.startswith("{"):
         count = _json_object(_MEDIA_LIMIT, text).get("image")
+        count = count.get("count") if isinstance(count, dict) else count
     else:
         count = dict(
             pair.partition("=")[::2] for pair in (f"{kind}={text}" if kind else text).split(",")

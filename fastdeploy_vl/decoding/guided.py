@@ -16,12 +16,12 @@ GRAMMAR_SECONDS = 10
 # A client's grammar can overflow the compiler's stack, which ends the process. So another process tries it
 # first, on a smaller stack than any thread of the server has.
 _TRIAL = """
-import sys, threading
+import re, sys, threading
 from concurrent.futures import ThreadPoolExecutor
 from llguidance import LLMatcher, gbnf_to_lark
 
 def trial(text):
-    lark = gbnf_to_lark.any_to_lark(text)
+    lark = text if re.search(r"(?m)^ *[?!]start *:(?!:)", text) else gbnf_to_lark.any_to_lark(text)
     LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark))
     return lark
 
@@ -35,7 +35,7 @@ def lark_of(constraint: Constraint) -> str:
     if kind == "schema":
         return schema_grammar(value, field)
     if kind == "pattern":
-        return f"start: /{regex_to_lark(value, '')}/"
+        return f"start: /{regex_to_lark(value, 'd')}/"  # \d is 0 to 9, as in a schema
     if kind == "texts":
         return f"start: CHOICE\nCHOICE: {' | '.join(json.dumps(text, ensure_ascii=False) for text in value)}"
     return _from_grammar(value, field)

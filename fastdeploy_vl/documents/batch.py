@@ -54,6 +54,7 @@ class Batch:
                         self._start(self._document(result, pages), pages)
                 except (FastDeployVLError, OSError) as error:
                     result.errors.append(explain(error))
+                    self._fields_failed(result.source, explain(error))
             while self._running:
                 self._collect()
         return results
@@ -165,18 +166,20 @@ class Batch:
         """Unless the same model has done so for the same pages and schema."""
         schema, source, pages = self._outputs.schema, document.result.source, hashlib.sha256()
         assert schema
-        unread = []
+        unread, count = [], 0
         for page in document.pages():
+            count += 1
             pages.update(
                 json.dumps([[each["text"] for each in page.get("elements", ())], page["page"]]).encode()
             )
             unread += [str(page["page"])] * ("error" in page)
         causes = {
             "file": document.header["sha256"],
-            "request": key_of(self._key, schema.root, pages.hexdigest()),
+            "schema": key_of(schema.root),
+            "request": key_of(self._key, pages.hexdigest()),
         }
-        if self._records.get(source, **causes):
-            return
+        if record := self._records.get(source, **causes):
+            return self._records.put(source, record, schema.columns, **causes)  # without a later failure
         if unread and (
             len(unread) == len(document.numbers) or self._records.get(source, file=causes["file"])
         ):
@@ -185,14 +188,24 @@ class Batch:
             record = Extraction(schema, self._reader.asker, document.pages(), opened.render).record()
         if unread:
             record.flags["*"] = f"page {', '.join(unread)} could not be read"
-        self._records.put(source, record, schema.columns, **causes)
+        elif count < document.header["page_count"]:
+            record.flags["*"] = f"only {count} of {document.header['page_count']} pages were read"
+        return self._records.put(source, record, schema.columns, **causes)
+
+    def _fields_failed(self, source: Path, reason: str) -> None:
+        if self._outputs.schema:
+            with contextlib.suppress(OSError):  # the document has its error already
+                self._records.put_failure(source, reason, self._outputs.schema.columns)
 
     def _publish(self, document: Document, fields_fault: str | None) -> None:
-        """Fields stay from an earlier run for as long as the file is the same."""
+        """Fields stay from an earlier run while the file is the same, and no other schema is given."""
         result, fields = document.result, dict[str, Any]()
         result.errors += [f"page {number}: {error}" for number, error in sorted(document.failures.items())]
-        result.errors += [f"fields: {fields_fault}"] if fields_fault else []
-        if record := self._records.get(result.source, file=document.header["sha256"]):
+        if fields_fault:
+            result.errors.append(f"fields: {fields_fault}")
+            self._fields_failed(result.source, fields_fault)
+        wanted = {"schema": key_of(self._outputs.schema.root)} if self._outputs.schema else {}
+        if record := self._records.get(result.source, file=document.header["sha256"], **wanted):
             result.fields, fields = record.fields, {"fields": record.fields, "field_flags": record.flags}
             result.warnings += [f"field {name}: {reason}" for name, reason in record.flags.items()]
         try:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block.table import escapedSplit
 
 from fastdeploy_vl.core.elements import CHART, LIST_ITEM, MARGINS, TABLE, TEXT, Box
 from fastdeploy_vl.documents import tables
@@ -18,13 +19,20 @@ PARSER = MarkdownIt("commonmark").enable("table")
 NOTICE = "Notice"  # a comment of ours, and none of the document's text
 
 _ASIDES = (*MARGINS, "Footnote")  # they may stand between the halves of a block
-_CONTINUED = re.compile(
-    r"\bcontinued\b|\bcont['\u2019]?d\b|\bcont\.|\(suite\)|fortsetzung|续表|\uff08续\uff09", re.IGNORECASE
+_GOES_ON = r"(?:continued|cont['\u2019]?d\.?|cont\.|suite|fortsetzung|续表?)"
+_CONTINUED = re.compile(  # "Prices (continued)", "Table 2, continued", "Continued on page 3"
+    rf"[(\[\uff08]{_GOES_ON}[)\]\uff09]|续表"
+    rf"|^\W*(?:(?:table|tabelle|figure) \S+\W+|.*[-,:\u2013\u2014] |to be )?{_GOES_ON}"
+    r"(?: (?:on|from|overleaf|auf|von)\b.*)?\W*$",
+    re.IGNORECASE,
 )
 _MARKED = re.compile(r"#|\||```|\$\$|<|[-*+•] |\(?\w{1,3}[.)] ")  # the start of a line that is no plain prose
 _ADDRESS = re.compile(r"\S*(://|@|www\.)")
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
-_NUMBER = re.compile(r"\W*\d[\d\W]*\w{0,3}")
+_NUMBER = re.compile(r"(?:[A-Z]{3} ?)?\W*\d[\d\W]*\w{0,3}")
+_MARKUP = re.compile(r"\\([*_$~`\\])|(?<!\w)\*\*|\*\*(?!\w)")  # escapes, and bold
+_LABELLED = re.compile(r"[^:]{1,30}: .{0,40}\d\S*")
+_HYPHENATED = ("self", "well", "half", "quasi")
 _SENTENCE_WORDS = 12  # fewer without a full stop may be a line of an address or a label
 
 
@@ -136,19 +144,24 @@ def _around_tables(text: str) -> Iterator[tuple[str, Rows | None]]:
         if index % 2:
             yield piece, _sole_table(piece)
             continue
-        lines, done, rows = re.split(r"\r\n|\r|\n", piece), 0, None
+        lines, done = re.split(r"\r\n|\r|\n", piece), 0
         for token in PARSER.parse(piece):
             if token.type == "table_open" and token.map and not token.level:
                 yield "\n".join(lines[done : token.map[0]]), None
-                (start, done), rows = token.map, list[list[Cell]]()
-            elif rows is not None and token.type == "tr_open":
-                rows.append([])
-            elif rows is not None and token.type == "inline":
-                rows[-1].append(Cell(html.unescape(re.sub(r"\\([*_$~`\\])", r"\1", token.content))))
-            elif rows is not None and token.type == "table_close":
-                yield "\n".join(lines[start:done]), rows
-                rows = None
+                start, done = token.map
+                yield _pipe_table(lines[start:done])
         yield "\n".join(lines[done:]), None
+
+
+def _pipe_table(lines: Sequence[str]) -> tuple[str, Rows]:
+    """Markdown drops the cells beyond the header's, so a table with such cells is written again, wider."""
+    texts = [escapedSplit(re.sub(r"^\||(?<!\\)\|$", "", line.strip())) for line in (lines[0], *lines[2:])]
+    width = max(map(len, texts))
+    rows = [
+        [Cell(html.unescape(_MARKUP.sub(r"\1", text.strip()))) for text in row + [""] * (width - len(row))]
+        for row in texts
+    ]
+    return "\n".join(lines) if width == len(texts[0]) else tables.rows_markdown(rows), rows
 
 
 def _join(block: Block, rest: Block) -> bool:
@@ -180,17 +193,21 @@ def _joined_prose(first: str, second: str, in_list: bool) -> list[str] | None:
     end, start = first[-1], second[0]
     if end == "-" and first[-2:-1].isalpha() and start.isalpha():
         whole = last_line.split()[-1] + next(iter(re.findall(r"\w+", second)), "")
-        keeps_hyphen = not start.islower() or whole.lower() in f"{first} {second}".lower()
+        keeps_hyphen = (
+            not start.islower()
+            or whole.lower() in f"{first} {second}".lower()
+            or whole.lower().partition("-")[0] in _HYPHENATED
+        )
         return [first if keeps_hyphen else first[:-1], second]
     if _UNSPACED.match(end):
         return [first, second] if (end.isalpha() or end in "\uff0c\u3001") and len(last_line) >= 20 else None
-    if not (end.isalnum() or end in ",;)%\u2013\u2014"):
+    if _LABELLED.fullmatch(last_line) or not (end.isalnum() or end in ",;)%\u2013\u2014"):
         return None
     words = first.rpartition("\n\n")[2].split()
     long_enough = len(words) >= _SENTENCE_WORDS and (
         end == "," or (words[-1].isalpha() and not words[-1][0].isupper())
     )
-    return [first, " " + second] if start.islower() or (long_enough and start.isalnum()) else None
+    return [first, " " + second] if second.split()[0].islower() or (long_enough and start.isalnum()) else None
 
 
 def _further_rows(rows: Rows, more: Rows) -> Rows | None:
@@ -201,17 +218,28 @@ def _further_rows(rows: Rows, more: Rows) -> Rows | None:
     if repeated := sum(itertools.takewhile(bool, map(_same_text, header, more))):
         return more[repeated:]
     # Models mark a page's first row as a header, whatever it is. So numbers tell more than that mark.
-    above, first, body = (
-        tuple(bool(_NUMBER.fullmatch(c.text.strip())) for c in row) for row in (rows[0], more[0], rows[-1])
-    )
+    above, first, *body = (list(map(_number_form, row)) for row in (rows[0], more[0], *rows[-3:]))
     goes_on = (
-        any(a and b for a, b in zip(first, body, strict=False)) and (first != above or not rows[0][0].header)
-        if any(body)
+        any(a and a == b for row in body for a, b in zip(first, row, strict=False))
+        and (first != above or not rows[0][0].header)
+        if any(body[-1])
         else not any(cell.header for cell in more[0])
     )
     if not goes_on:
         return None
     return [[Cell(cell.text, cell.rows, cell.columns) for cell in more[0]], *more[1:]]
+
+
+def _number_form(cell: Cell) -> str:
+    if not _NUMBER.fullmatch(text := cell.text.strip()):
+        return ""
+    return (
+        "year"
+        if re.fullmatch(r"(19|20)\d\d", text)
+        else "decimal"
+        if re.search(r"[.,]\d\d?\b", text)
+        else "whole"
+    )
 
 
 def _same_text(one: Sequence[Cell], other: Sequence[Cell]) -> bool:

@@ -1,11 +1,13 @@
 """A document in pieces for retrieval."""
 
+import bisect
 import itertools
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from fastdeploy_vl.core.elements import Box
 from fastdeploy_vl.documents.blocks import NOTICE, PARSER, Block
 
 MOST_CHARACTERS = 2000  # about 500 tokens; only a table, a formula or code makes a longer chunk
@@ -19,6 +21,7 @@ class _Piece(NamedTuple):
     level: int = 0  # if it is a heading
     title: str = ""
     whole: bool = False  # never cut, and never parted from the caption before it
+    places: Sequence[tuple[int, Box | None]] = ()
 
 
 def chunks_of(blocks: Iterable[Block], source: str) -> Iterator[dict[str, Any]]:
@@ -26,9 +29,7 @@ def chunks_of(blocks: Iterable[Block], source: str) -> Iterator[dict[str, Any]]:
     headings, held, size, count = dict[int, str](), list[_Piece](), 0, 0
 
     def chunk() -> dict[str, Any]:
-        places = dict.fromkeys(
-            place for block in {id(p.block): p.block for p in held}.values() for place in block.places
-        )
+        places = dict.fromkeys(place for piece in held for place in piece.places)
         return {
             "source": source,
             "index": count,
@@ -39,7 +40,7 @@ def chunks_of(blocks: Iterable[Block], source: str) -> Iterator[dict[str, Any]]:
             "doubtful": any(piece.block.doubtful for piece in held),
         }
 
-    for piece in (piece for block in blocks if block.category != NOTICE for piece in _pieces(block)):
+    for piece in (piece for block in blocks if block.category != NOTICE for piece in _placed(block)):
         if held and piece.level:
             cut = not 0 < held[-1].level < piece.level
         else:
@@ -56,6 +57,19 @@ def chunks_of(blocks: Iterable[Block], source: str) -> Iterator[dict[str, Any]]:
         size += len(piece.text) + 2
     if held:
         yield chunk()
+
+
+def _placed(block: Block) -> Iterator[_Piece]:
+    """Prose has a part for each page. Their letters and digits tell which of them a piece is from."""
+    ends, done = list(itertools.accumulate(map(_letters, block.parts[:-1]))), 0
+    for piece in _pieces(block):
+        first, done = bisect.bisect_right(ends, done), done + _letters(piece.text)
+        last = max(bisect.bisect_left(ends, done), first)
+        yield piece._replace(places=block.places[first : last + 1] if ends else block.places)
+
+
+def _letters(text: str) -> int:
+    return sum(map(str.isalnum, text))
 
 
 def _pieces(block: Block) -> Iterator[_Piece]:

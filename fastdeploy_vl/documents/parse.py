@@ -55,8 +55,11 @@ def parse(
         described = {"model": plan.name, "family": reader.asker.recipe.name, "dpi": reader.dpi}
         batch = Batch(reader, outputs, described | ({"lora": plan.adapter} if plan.adapter else {}))
         found = find_files(paths, is_our_output)
-        results = ParsedDocuments(batch.run(found.files))
-        results.skipped, results.fields_csv = found.skipped, batch.write_fields()
+        try:
+            results = ParsedDocuments(batch.run(found.files))
+        finally:  # an interrupted run has its rows too
+            fields_csv = batch.write_fields()
+        results.skipped, results.fields_csv = found.skipped, fields_csv
         return results
 
 

@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from fastdeploy_vl.models.otsl import INLINE_TAGS, Rows
 
 # Spreadsheets run what begins so, also in full width. Some cut at a semicolon or a tab, and run what follows.
-_FORMULA = re.compile(r"\A(?=[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20])|(?<=[;\t])(?=[-+=@])")
+_FORMULA = re.compile(
+    r"\A(?=[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20])|(?<=[;\t])(?=\"*[-+=@])|(?<=[\n\r])(?=\"*=)"
+)
 _SIGNED = re.compile(r"[-+][$€£¥]?\d[\d.,]*%?|-+")
 _TAG = re.compile(rf"</?({'|'.join(INLINE_TAGS)})>")
 _WRITTEN = {"<br>": "\n", "<sup>": "^", "<sub>": "_"}

@@ -54,7 +54,9 @@ class PromptBuilder:
         self._check_characters([part for turn in turns for part in turn.parts if isinstance(part, str)])
         if ending is not Ending.CONTINUED:
             return self.from_text(self.processor.render(turns, open_reply=ending is Ending.REPLY), images)
-        turns[-1] = replace(turns[-1], parts=(*turns[-1].parts, _END_MARK))
+        *parts, end = turns[-1].parts or ("",)  # a template may put a space between two texts
+        marked = (end + _END_MARK,) if isinstance(end, str) else (end, _END_MARK)
+        turns[-1] = replace(turns[-1], parts=(*parts, *marked))
         *pieces, last = self.processor.render(turns, open_reply=False)
         return self.from_text([*pieces, last.rpartition(_END_MARK)[0]], images)
 

@@ -9,7 +9,7 @@ import numpy as np
 from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief
-from fastdeploy_vl.inputs.embedding import Base64Embedding, Expansion, ImageEmbedding
+from fastdeploy_vl.inputs.embedding import Base64Embedding, Expansion, ImageEmbedding, are_features
 from fastdeploy_vl.inputs.processor import Processor
 
 _LARGEST = 65504.0  # of float16. Real features stay far below, and the decoder's sums could overflow.
@@ -54,6 +54,26 @@ class FeatureRules:
         if not (features.min() >= -_LARGEST and features.max() <= _LARGEST):
             raise InputError(f"the features hold NaN or infinity, or values beyond {_LARGEST:,.0f}")
         return features
+
+
+def each_image(given: Any, grid_unit: int) -> Any:
+    """Parts the bare features of several images, stacked or end to end with a grid for each. Others pass."""
+    if not are_features(given) or isinstance(given, ImageEmbedding):
+        return given
+    fields = given if isinstance(given, Mapping) else {"image_embeds": given}
+    features = _as_array(fields["image_embeds"])
+    if fields.get("image_grid_thw") is None or not grid_unit:
+        return list(features) if features.ndim == 3 else [features]
+    grids = np.asarray(fields["image_grid_thw"])
+    if grids.ndim != 2 or len(grids) == 1:
+        return [given]
+    if grids.dtype.kind not in "iu" or features.ndim != 2:
+        raise InputError("several images need features [rows, width] and whole numbers in image_grid_thw")
+    ends = np.cumsum(grids.prod(axis=1) // grid_unit**2)[:-1]
+    return [
+        {"image_embeds": part, "image_grid_thw": grid}
+        for part, grid in zip(np.split(features, ends), grids, strict=True)
+    ]
 
 
 def _as_array(features: Any) -> Array:

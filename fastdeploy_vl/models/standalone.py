@@ -39,9 +39,9 @@ class _Part(nn.Layer):
         for name, member in members.items():
             setattr(self, name, member)
 
-    def forward(self, *arguments: object) -> Tensor:
+    def forward(self, *arguments: object, **named: object) -> Tensor:
         with paddle.no_grad():
-            return self._run(*arguments)
+            return self._run(*arguments, **named)
 
 
 class ModelLayers(nn.Layer):
@@ -62,9 +62,13 @@ class ModelLayers(nn.Layer):
         )
         self.embed = _Part(lambda ids: model.embed(self._checked(ids)), {"table": model.table or model.head})
         self.decoder = _Part(
-            lambda *given: model.decoder(*self._step(*given)), dict(model.decoder.named_children())
+            lambda *given, **named: model.decoder(*self._step(*given, **named)),
+            dict(model.decoder.named_children()),
         )
-        self.head = model.head
+        self.head = _Part(
+            lambda x: model.head(x.reshape([-1, x.shape[-1]])).reshape([*x.shape[:-1], -1]),
+            {"linear": model.head},
+        )
 
     def prepare(self, messages: Messages, *, mm_processor_kwargs: Overrides = None) -> PreparedPrompt:
         options, device = self._processor.options.overridden(mm_processor_kwargs), self._placement.device

@@ -18,15 +18,15 @@ _IGNORED = {
 }
 # Fields of OpenAI, FastDeploy, vLLM and SGLang that a server may lack, with the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("tools", "functions", "documents"), ([],)),
+    **dict.fromkeys(("tools", "functions", "documents", "logits_processors", "allowed_token_ids"), ([],)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("best_of", "length_penalty"), (1,)),
     **dict.fromkeys(("echo", "use_beam_search", "return_hidden_states"), (False,)),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
-    "suffix": ("",),
-    "vllm_xargs": ({},),
+    **dict.fromkeys(("suffix", "guided_regex"), ("",)),
+    **dict.fromkeys(("vllm_xargs", "response_format"), ({},)),
     "chat_template_kwargs": ({}, {"enable_thinking": False}, {"add_generation_prompt": True}),
 }
 _SGLANG_NAMES = {

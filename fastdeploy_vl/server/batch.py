@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ from fastdeploy_vl.server.budget import HELD_UNIT, Budget
 from fastdeploy_vl.server.call import Call
 from fastdeploy_vl.server.service import Service
 
+_IMAGE_KEYS = ("url", "image_url", "image", "images", "path")
 _OPEN_BYTES = 128 << 20  # of the lines that are with the model at once
 
 
@@ -59,13 +61,16 @@ def run_batch(
         digest = _digest([engine.identity(), engine.dtype, engine.image_options.model_dump(mode="json")])
         results = Results(output, file, index, digest)
         advance = stack.enter_context(progress_bar(f"Answering {source}", os.fstat(lines.fileno()).st_size))
-        batch = _Batch(Api(Service(engine, access, limits), names), results, report)
+        batch = _Batch(Api(Service(engine, access, limits), names), access, results, report)
         asyncio.run(batch.run(_lines(lines, limits.max_body_bytes), advance))
         return batch.counts + Counter(kept=results.finish())
 
 
 class _Batch:
-    def __init__(self, api: Api, results: Results, report: Callable[[str], None]) -> None:
+    def __init__(
+        self, api: Api, access: ImageAccess, results: Results, report: Callable[[str], None]
+    ) -> None:
+        self._access = access
         self._api, self._results, self._report, self.counts = api, results, report, Counter[str]()
 
     async def run(self, lines: Iterator[bytes], advance: Callable[[float], None]) -> None:
@@ -86,7 +91,7 @@ class _Batch:
 
     async def _answer(self, number: int, line: bytes) -> None:
         service, custom_id, status, failure = self._api.service, None, 200, None
-        result_id = self._results.id_for(_digest(number))
+        result_id, same_question = self._results.id_for(_digest(number)), None
         try:
             if len(line) > service.limits.max_body_bytes:
                 raise too_large(service.limits.max_body_bytes)
@@ -97,20 +102,30 @@ class _Batch:
                 raise InputError(f"line {first} has the custom_id {brief(custom_id)} already")
             route = self._route(entry)
             request = route.body.parse(pydantic_core.to_json(entry["body"]))
-            _, lora = self._api.names.resolve(request.model, request.lora_path)
-            result_id = self._results.id_for(
-                _digest([entry["url"], entry["body"], service.engine.identity(lora)])
-            )
+            question, files = _digest([entry["url"], entry["body"]]), list(_local_files(entry["body"]))
+            same_question = self._results.id_for(question)
             del entry, line
-            if self._results.reuse(number, custom_id, result_id):
+            _, lora = self._api.names.resolve(request.model, request.lora_path)
+            contents = await service.run(lambda: list(map(self._content, files))) if files else []
+            causes = [service.engine.identity(lora), contents]
+            result_id, id_if_cut = (
+                self._results.id_for(question, _digest(lora), _digest(each))
+                for each in (causes, [*causes, service.engine.max_model_len])
+            )
+            if any(self._results.reuse(number, custom_id, each) for each in (result_id, id_if_cut)):
                 self.counts["reused"] += 1
                 return
+            same_adapter = self._results.id_for(question, _digest(lora))
+            if self._results.has(custom_id, same_question) and not self._results.has(custom_id, same_adapter):
+                raise InputError("--lora-modules was different when this was answered")
             places, held = (
                 Budget(service.limits.max_concurrency, "choices"),
                 Budget(service.limits.most_held_bytes, HELD_UNIT),
             )
             with places.share() as place, held.share() as share:
                 body = await route.answer(request, Call(Visit(result_id), place, share))
+            if any(choice["finish_reason"] == "length" for choice in (body or {}).get("choices", ())):
+                result_id = id_if_cut
         except Exception as error:
             if service.engine.stopped:
                 raise FastDeployVLError(service.engine.stopped) from None
@@ -122,12 +137,25 @@ class _Batch:
                 "message": error_fields["message"],
                 "line": number,
             }
-            self._report(f"line {number}: {refusal}")
+            kept = (
+                custom_id is not None
+                and same_question
+                and self._results.reuse(number, custom_id, same_question)
+            )
+            self._report(f"line {number}: {refusal}" + ("; its earlier answer is kept" if kept else ""))
+            if kept:
+                self.counts["failed"] += 1
+                return
         response = {"status_code": status, "request_id": result_id, "body": body}
         self._results.add(
             number, {"id": result_id, "custom_id": custom_id, "response": response, "error": failure}
         )
         self.counts["failed" if failure else "answered"] += 1
+
+    def _content(self, file: str) -> str:
+        with contextlib.suppress(InputError):  # the route says what is wrong
+            return hashlib.sha256(self._access.fetch(file)).hexdigest()
+        return ""
 
     def _route(self, entry: Mapping[str, Any]) -> Route:
         if (method := entry.get("method", "POST")) != "POST":
@@ -137,6 +165,14 @@ class _Batch:
         if not isinstance(entry.get("body"), dict):
             raise InputError(f"the body must be a JSON object, not {brief(entry.get('body'))}")
         return self._api.routes[url]
+
+
+def _local_files(value: object, key: str = "") -> Iterator[str]:
+    if isinstance(value, str) and key in _IMAGE_KEYS and not re.match(r"(?i)\s*(data|https?):", value):
+        yield value
+    elif isinstance(value, dict | list):
+        for name, member in value.items() if isinstance(value, dict) else ((key, each) for each in value):
+            yield from _local_files(member, name)
 
 
 def _lines(file: io.BufferedReader, most: int) -> Iterator[bytes]:

@@ -22,6 +22,7 @@ CREATE TABLE earlier (custom_id TEXT PRIMARY KEY, id TEXT, start INT, size INT);
 CREATE TABLE claimed (custom_id TEXT PRIMARY KEY, line INT);
 CREATE TABLE results (line INT PRIMARY KEY, start INT, size INT);
 """
+_EARLIER = "FROM earlier WHERE custom_id = ? AND instr(id, ?) = 1"
 _IN_ORDER = "SELECT start, size FROM results ORDER BY line"
 _LEFT_OVER = (
     "SELECT start, size FROM earlier WHERE custom_id NOT IN (SELECT custom_id FROM claimed) ORDER BY start"
@@ -36,9 +37,9 @@ class Results:
         index.executescript(_TABLES)
         self._read_earlier()
 
-    def id_for(self, request_digest: str) -> str:
-        """A result's id says what it answers, so that resuming needs no other file."""
-        return self._prefix + request_digest[:32]
+    def id_for(self, *digests: str) -> str:
+        """A result's id says what it answers, so that resuming needs no other file. Fewer give its start."""
+        return self._prefix + "".join(digest[:16] for digest in digests)
 
     def claim(self, custom_id: str, line: int) -> int:
         """The first line that has this id."""
@@ -47,10 +48,13 @@ class Results:
             self._index.execute("SELECT line FROM claimed WHERE custom_id = ?", (custom_id,)).fetchone()[0]
         )
 
-    def reuse(self, line: int, custom_id: str, result_id: str) -> bool:
-        """Whether an earlier run has answered this very request."""
-        query = "INSERT INTO results SELECT ?, start, size FROM earlier WHERE custom_id = ? AND id = ?"
-        return bool(self._index.execute(query, (line, custom_id, result_id)).rowcount)
+    def has(self, custom_id: str, id_start: str) -> bool:
+        return bool(self._index.execute(f"SELECT 1 {_EARLIER}", (custom_id, id_start)).fetchone())
+
+    def reuse(self, line: int, custom_id: str, id_start: str) -> bool:
+        """Takes an earlier run's answer for the line, if there is one with such an id."""
+        query = f"INSERT INTO results SELECT ?, start, size {_EARLIER}"
+        return bool(self._index.execute(query, (line, custom_id, id_start)).rowcount)
 
     def add(self, line: int, result: Mapping[str, Any]) -> None:
         data, start = pydantic_core.to_json(result) + b"\n", self._file.seek(0, os.SEEK_END)

@@ -19,6 +19,7 @@ _LONGEST_FORMULA = 10_000
 _MACROS = re.compile(
     r"\\(?:(?:re)?newcommand|def|newenvironment|DeclareMathOperator)"
 )  # they can expand without bound
+_BETWEEN_CURRENCY_SIGNS = re.compile(r"(?=[)\],/]|.*\s[^\W\d]{2})[^\\^_=]*")
 _CELL = re.compile(r"(<t[dh](?: \w+=\"\d+\")*>)(.*?)(?=</t[dh]>)")
 _CELL_MATH = re.compile(r"\$([^$<>]*[\\^_=][^$<>]*)\$(?!\d)")
 _MATH_TAGS = {
@@ -64,6 +65,8 @@ _ATTRIBUTES = {
 
 def _math(latex: str, options: Mapping[str, Any]) -> str:
     """A formula that cannot be converted shows as its source."""
+    if not options["display_mode"] and _BETWEEN_CURRENCY_SIGNS.fullmatch(latex):
+        return html.escape(f"${latex}$")
     if len(latex) <= _LONGEST_FORMULA and not _MACROS.search(latex):
         with contextlib.suppress(Exception):  # the library's errors share no base
             return convert(latex, display="block" if options["display_mode"] else "inline")

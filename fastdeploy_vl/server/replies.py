@@ -173,15 +173,23 @@ class TextCompletion(Completion):
         self, index: int, piece: Piece | Reply, echoed: Iterable[tuple[int, Mapping[int, float] | None]] = ()
     ) -> Json:
         steps, wanted = list(echoed), bool(self._request.max_tokens)
+        echoing = bool(steps)
         if wanted and piece.logprobs and piece.token_logprobs:
             own = zip(piece.token_ids, piece.token_logprobs, piece.logprobs, strict=True)
             steps += [(token, best | {token: logprob}) for token, logprob, best in own]
-        logprobs = None if self._request.logprobs is None else self._logprobs(index, steps)
+        logprobs = None if self._request.logprobs is None else self._logprobs(index, steps, echoing)
         return {"text": piece.text if wanted else "", "logprobs": logprobs}
 
-    def _logprobs(self, index: int, steps: Sequence[tuple[int, Mapping[int, float] | None]]) -> Json:
+    def _logprobs(
+        self, index: int, steps: Sequence[tuple[int, Mapping[int, float] | None]], echoing: bool
+    ) -> Json:
         names = [self._name(token) for token, _ in steps]
-        *offsets, self._offsets[index] = itertools.accumulate(map(len, names), initial=self._offsets[index])
+        bos, widths = self._processor.bos_ids, []
+        added = len(bos) if echoing and not self._echo(index).startswith("".join(map(self._name, bos))) else 0
+        for place, (token, _) in enumerate(steps):
+            starts = (byte & 0xC0 != 0x80 for byte in self._processor.token_bytes(token))  # of characters
+            widths.append(0 if place < added and token == bos[place] else sum(starts))
+        *offsets, self._offsets[index] = itertools.accumulate(widths, initial=self._offsets[index])
         return {
             "tokens": names,
             "token_logprobs": [best and max(best[token], _LEAST_LOGPROB) for token, best in steps],

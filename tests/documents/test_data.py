@@ -53,6 +53,9 @@ def table(*rows, header=False):
         ("Of the Franco-", "German kind.", "Of the Franco-German kind."),
         ("It rose for many days and for many nights until it had reached", "Paris.", "reached Paris."),
         ("潮水在三月上涨了很多天而且一直没有退下去的", "迹象。", "退下去的迹象。"),
+        ("It is well-", "known.", "It is well-known."),
+        ("Total due: 120.00", "paid by card", None),
+        ("Sold on the web", "eBay order 12", None),
         ("The tide rose.", "it fell.", None),
         ("Kind regards", "Chapter two", None),
         ("# Tides", "and more", None),
@@ -91,6 +94,10 @@ def test_nothing_is_joined_over_a_page_that_is_missing():
         ([("Caption", "Table 1 (continued)"), table("Ramp 4.7")], ["Gauge Pier Ramp"]),
         (["| Gauge | High |\n|---|---|\n| Ramp | 4.7 |\n\nThat is all."], ["Gauge Pier Ramp"]),
         ([table("Ship Flag", "Ada NO", header=True)], ["Gauge Pier", "Ship Ada"]),
+        ([table("Ramp EUR4.70")], ["Gauge Pier Ramp"]),
+        ([table("Region 2024", "North 7", header=True)], ["Gauge Pier", "Region North"]),
+        ([table("Account 12345678")], ["Gauge Pier", "Account"]),
+        (["## Continued operations", table("Gauge High", "Ramp 4.7")], ["Gauge Pier", "Gauge Ramp"]),
         ([table("Ramp 4.7 0.6")], ["Gauge Pier", "Ramp"]),
         ([("Caption", "Table 2"), table("Ramp 4.7")], ["Gauge Pier", "Ramp"]),
     ],
@@ -118,6 +125,18 @@ def test_chunks_are_cut_at_headings_and_keep_tables_whole():
     assert (chunks[3]["text"].count("Gauge"), chunks[3]["pages"]) == (400, [1, 2])
     assert chunks[3]["boxes"] == [{"page": 1, "box": (0, 3, 9, 4)}, {"page": 2, "box": (0, 0, 9, 1)}]
     assert " ".join(chunk["text"] for chunk in chunks).split() == markdown(*each).split()
+
+
+def test_a_chunk_of_joined_pages_has_its_own_pages():
+    sentences = "The sea is wide. " * 200
+    blocks = blocks_of(pages([f"{sentences}It rose and"], [f"fell. {sentences}"]), margins=False)
+    assert [chunk["pages"] for chunk in chunks_of(blocks, "a.pdf")] == [[1], [1, 2], [2], [2]]
+
+
+def test_a_pipe_table_keeps_cells_beyond_its_header():
+    [block] = blocks_of(pages(["| a | b |\n|---|---|\n| **1.50** | x \\| y | z |"]), margins=False)
+    assert [cell.text for cell in block.rows[1]] == ["1.50", "x | y", "z"]
+    assert block.markdown().endswith("| z |")
 
 
 def test_text_stays_text_in_a_spreadsheet():

@@ -83,6 +83,85 @@ def test_a_value_is_what_the_text_bears_out_or_is_flagged(extract, name, kind, f
     )
 
 
+MAYBE_TEXT, MAYBE_NUMBER = ["string", "null"], ["number", "null"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "name", "kind", "answer", "value", "flagged"),
+    [
+        ("Total: (120.00)", "total", "number", -120, -120, False),
+        ("Total 3 150.00", "total", "number", 150, 3150, True),
+        ("Total: 120.00\nBalance due: 0.00", "total", "number", 120, 120, False),
+        ("Total: 120.00\nAmount due: 70.00", "amount_due", "number", 120, 70, False),
+        ("Total: 100.00\nGrand total: 300.00", "total", "number", 100, 100, True),
+        ("Total: 120.00\nPaid in full", "amount_due", MAYBE_NUMBER, None, 120, True),
+        ("VAT Reg. 123 456 789", "tax", MAYBE_NUMBER, None, None, False),
+        ("VAT: GB123456789", "tax", MAYBE_NUMBER, None, None, True),
+        ("VAT: 24.00", "tax_rate", MAYBE_NUMBER, None, None, True),
+        ("Due: 120.00", "due_date", MAYBE_TEXT, None, None, True),
+        (
+            "Bill to: Smith Tax Advisers",
+            "customer",
+            "string",
+            "Smith Tax Advisers",
+            "Smith Tax Advisers",
+            False,
+        ),
+        ("Bill to: Remit to:\nJane Roe", "customer", "string", "Jane Roe", "Jane Roe", False),
+        ("From: 1 Feb 2026", "vendor", "string", "Acme Ltd", "Acme Ltd", False),
+        ("Gesamtbetrag: 119,00", "total", MAYBE_NUMBER, 119, 119, True),
+        ("Email: jane@roe.test", "customer_email", MAYBE_TEXT, "jane@roe.test", "jane@roe.test", False),
+        ("Stay of 3 nights", "nights", MAYBE_NUMBER, 3, 3, False),
+        (
+            "Net: 100.00\nTotal: 120.00",
+            "total",
+            {"anyOf": [{"type": "number"}, {"type": "string"}]},
+            100,
+            120,
+            False,
+        ),
+    ],
+)
+def test_labels_overrule_the_model_only_with_cause_or_a_flag(
+    extract, lines, name, kind, answer, value, flagged
+):
+    text, said = (
+        f"Acme Ltd\nInvoice No: 2041\nDate: 2026-03-14\n{lines}",
+        {name.replace("_", " "): str(answer)},
+    )
+    found = extract(schema_of(**{name: kind}), {name: answer}, said, [text])
+    assert (found["fields"], list(found["field_flags"])) == ({name: value}, [name] * flagged)
+
+
+def test_no_item_is_lost_and_no_optional_object_is_invented(extract):
+    item = schema_of(name="string", price=MAYBE_NUMBER)
+    item["properties"]["unit"] = {"type": "string"}
+    schema = schema_of(items={"type": "array", "items": item})
+    schema["properties"]["depot"] = schema_of(street="string")
+    rope = {"name": "Rope", "price": None}
+    found = extract(schema, {"items": [rope | {"unit": None}, {"price": 2}], "depot": None})
+    assert (found["fields"], list(found["field_flags"])) == ({"items": [rope]}, ["items"])
+
+
+def test_a_row_tells_of_a_failure_and_follows_its_file(extract, tmp_path):
+    def rows():
+        with (tmp_path / "out/fields.csv").open(newline="") as file:
+            return [(row["total"], row["flags"][:6]) for row in csv.DictReader(file)]
+
+    schema = schema_of(total="number")
+    extract(schema, {"total": 5}, texts=["Total: 5"])
+    moved = (tmp_path / "a.tiff").rename(tmp_path / "b.tiff")
+    parse("it", moved, tmp_path / "out", server=extract.server.url, schema=schema, check=False)
+    assert rows() == [("5", "")]
+    assert "fields" not in extract(schema, {"total": "?"}, texts=["Rope", "Sail"], name="b")
+    assert rows()[-1] == ("", "failed")
+
+
+def test_a_record_of_some_pages_says_so(extract):
+    found = extract(schema_of(total="number"), {"total": 5}, texts=["Total: 5", "Total: 9"], pages="1")
+    assert found["field_flags"] == {"*": "only 1 of 2 pages were read"}
+
+
 def test_labels_are_found_in_sentences(extract):
     text = "The text on this page is an invoice from Acme Ltd, in Leeds. "
     text += "The customer is Mr. Novak, and the total is $1,200.50."
@@ -193,6 +272,12 @@ def test_a_bad_schema_is_refused_before_anything_is_read(extract, schema, messag
         ("1,234", 1234),
         ("0,125", 0.125),
         ("-$7", -7),
+        ("\u2013120.00", -120),
+        ("120.00-", -120),
+        ("120.00 CR", -120),
+        ("(120.00)", -120),
+        ("1.234 EUR", 1234),
+        ("$4.2 million", 4_200_000),
         ("1.234.567", 1234567),
     ],
 )

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import pytest
 import safetensors.numpy
+from PIL import Image
 
 from fastdeploy_vl import ImageEmbedding, InputError, Predictor, SamplingParams
 from tests.support import IMAGES, SMALL, ask, checkpoint_of
@@ -83,3 +84,15 @@ def test_transformers_spellings_of_an_image(predictor):
         assert answer({"type": "image", key: str(IMAGE)}) == expected
     with pytest.raises(InputError, match="2 images but 1 parts"):
         answer({"type": "image"}, images=[IMAGE, IMAGE])
+
+
+def test_several_images_may_come_end_to_end():
+    with Predictor(checkpoint_of("paddleocr-vl")) as predictor:
+        pictures = [Image.new("RGB", (84, height), height) for height in (56, 140)]
+        expected = predictor.chat(ask("?", *pictures), PARAMS)
+        embeddings = predictor.encode_images(pictures)
+        given = {
+            "image_embeds": np.concatenate([one.form(lambda _: True, many=True)[0] for one in embeddings]),
+            "image_grid_thw": [[1, *2 * (one._expansion.positions[1:, -1] + 1)] for one in embeddings],
+        }
+        assert outcome(predictor.generate(expected.prompt_token_ids, given, PARAMS)) == outcome(expected)

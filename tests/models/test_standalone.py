@@ -13,9 +13,9 @@ def test_the_layers_give_the_recorded_logprobs(fixture):
     x = layers.embed(prompt.token_ids)
     for inputs, rows in zip(prompt.images, prompt.image_rows, strict=True):
         x[rows] = layers.projector(layers.tower(inputs), inputs)
-    logprobs = paddle.nn.functional.log_softmax(layers.head(layers.decoder(x, prompt.positions)[-1:]))[
-        0
-    ].numpy()
+    logprobs = paddle.nn.functional.log_softmax(
+        layers.head(layers.decoder(x, positions=prompt.positions)[None])
+    )[:, -1][0].numpy()
     recorded = dict(case["logprobs"][0])
     assert {token: logprobs[token] for token in recorded} == pytest.approx(recorded, abs=TOLERANCE)
     owned = [set(map(id, part.parameters())) for part in (layers.tower, layers.projector, layers.decoder)]

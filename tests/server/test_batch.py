@@ -145,3 +145,22 @@ def test_memory_does_not_grow_with_the_file(batch, monkeypatch):
     finally:
         tracemalloc.stop()
     assert max(held) < 2e6  # of a file of 20 MB
+
+
+def test_an_adapters_answer_outlives_a_run_without_it(batch, tmp_path):
+    adapter, lines = random_adapter("dots-ocr", tmp_path / "it", strength=1), [line("a", model="sql")]
+    first = batch(lines, "--lora-modules", f"sql={adapter}", "-tp", "1")
+    assert batch(lines, status=1) == batch(lines, "--lora-modules", f"sq={adapter}", status=1) == first
+
+
+def test_a_changed_image_and_a_reply_that_the_context_cut_are_asked_again(batch, tmp_path):
+    parts = [{"type": "image_url", "image_url": {"url": (tmp_path / "a.png").as_uri()}}]
+    lines = [line("a", "/tokenize", messages=[{"role": "user", "content": parts}])]
+    for size, expected in ((56, True), (56, False), (112, True)):
+        (tmp_path / "a.png").write_bytes(png(0, (size, size)))
+        before = batch.output.read_bytes() if batch.output.exists() else b""
+        batch(lines, "--allowed-local-media-path", tmp_path)
+        assert (batch.output.read_bytes() != before) == expected
+    for context, asked in ((40, 1), (40, 0), (256, 1)):
+        batch([line("b", max_tokens=80, ignore_eos=True)], "--max-model-len", context)
+        assert batch.asked == asked

@@ -47,6 +47,7 @@ def absent():
         (False, True, "", "embedded", "FastDeploy is not installed"),
         (True, True, "--num-threads 2", "embedded", "--num-threads was given"),
         (True, True, "--max-images 2", "fastdeploy", "it and a GPU are present"),
+        (True, True, "--served-model-name a b", "embedded", "a second adapter or name was given"),
         (True, False, "--workers 2", "fastdeploy", "--workers was given"),
     ],
 )
@@ -117,7 +118,7 @@ def test_the_environments_key_stays_out_of_fastdeploys_command(start, monkeypatc
         ("--api-key=", "k", "--api-key is empty"),
         ("", " ", "--api-key is empty"),
         ("", "a,b", "has a comma"),
-        ("--lora-modules a=x b=y", "k", "takes one adapter"),
+        ("--engine fastdeploy --lora-modules a=x b=y", "k", "takes one adapter"),
         ("--lora-modules a", "k", "NAME=PATH"),
         ("--lora-modules a=x a=y", "k", "two adapters named"),
         ("--engine embedded -tp 2", "k", "has no --tensor-parallel-size 2"),
@@ -183,3 +184,9 @@ def test_vllms_lists_and_key(start, monkeypatch):
         3,
     )
     assert (keys, named) == (["theirs"], {"served_model_name": ["m", "n"], "origins": ["http://a.test"]})
+
+
+def test_vllms_sizes_and_idle_values(start):
+    line = "--engine embedded --task generate --seed 0 --block-size 16 --max-model-len 8K "
+    _, (_, _, limits, tuning, *_), _ = start(line + """--limit-mm-per-prompt '{"image": {"count": 3}}'""")
+    assert (limits.max_images, tuning["max_model_len"]) == (3, 8192)

@@ -94,6 +94,7 @@ def test_a_page_that_kills_its_renderer_spoils_no_other(tmp_path):
 @pytest.mark.parametrize(
     ("category", "text", "part"),
     [
+        ("Text", "Tax ($) or ($)", "Tax ($) or ($)"),
         ("Formula", r"\frac{a}{b}", '<math display="block"><mrow><mfrac>'),
         ("Text", r"so \(x^2\) costs $5 or $9", "</math> costs $5 or $9"),
         ("Table", '<table><tr><td colspan="2">$x^2$ at $5</td></tr></table>', '<td colspan="2"><math'),

@@ -288,6 +288,30 @@ def test_a_question_without_an_image_prompts_for_one(page, monkeypatch):
     expect(page.locator(".question")).to_have_count(0)
     press(page, "Go on without")
     expect_answers(page, "Hello")
+    page.get_by_label("Question").fill("And in this picture?")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Add an image")).to_be_visible()
+    hand_over(page)
+    expect_read(page)
+    expect_answers(page, "Hello")
+
+
+def test_the_chosen_page_and_the_question_outlast_tabbing_and_a_reload(page, pdf):
+    hand_over(page, report=pdf)
+    expect_read(page, "3 of 3 pages read")
+    page.locator('[data-page="2"] .element').first.press("Enter")
+    page.keyboard.press("Tab")
+    page.get_by_label("Question").fill("Half a")
+    page.reload()
+    expect(page.locator("#subject")).to_contain_text("About page 2")
+    expect(page.get_by_label("Question")).to_have_value("Half a")
+
+
+def test_a_double_click_removes_one_file(page):
+    hand_over(page, a=png(1), b=png(2), c=png(3))
+    expect(page.locator("#files [data-state=read]")).to_have_count(3)
+    page.locator("#remove").dblclick()
+    expect(page.locator("#files button")).to_have_text(["b", "c"])
 
 
 def test_a_full_context_makes_room(page, server, monkeypatch):

@@ -66,7 +66,8 @@ def test_a_bad_word_loses_only_its_last_token(served):
     ("fields", "pattern"),
     [
         ({"guided_choice": ["a (b)", 'c"\\']}, r'a \(b\)|c"\\'),
-        ({"guided_regex": r"[A-C]/\d{2}"}, r"[A-C]/\d{2}"),
+        ({"guided_regex": r"[A-C]/\d{20}"}, "[A-C]/[0-9]{20}"),
+        ({"guided_grammar": '?start: "SELECT " column\ncolumn: "a" | "b"'}, "SELECT [ab]"),
         ({"guided_json": SCHEMA}, PAID),
         ({"guided_json": json.dumps(SCHEMA)}, PAID),
         ({"guided_grammar": 'root ::= "yes" | "no"'}, "yes|no"),
@@ -208,3 +209,17 @@ def test_an_echo_with_logprobs_scores_a_text(served):
         zip(tokens, alone.logprobs.token_logprobs, alone.logprobs.top_logprobs, strict=True)
     )[1:]:
         assert best[token] == logprob
+
+
+def test_offsets_skip_an_added_start_token_and_count_characters(serve):
+    text = "猫é x"
+    [choice] = complete(serve("deepseek-vl2-mha"), text, echo=True, logprobs=0, max_tokens=0).choices
+    offsets = choice.logprobs.text_offset
+    assert (choice.text, offsets[:2], text[offsets[-1] :]) == (text, [0, 0], choice.logprobs.tokens[-1])
+
+
+def test_a_continued_message_gets_no_space(serve):
+    messages = [*QUESTION, {"role": "assistant", "content": '{"name": "Jo'}]
+    http = serve("deepseek-vl-hf").http
+    ids = http.post("/tokenize", json={"messages": messages, "continue_final_message": True}).json()["tokens"]
+    assert http.post("/detokenize", json={"tokens": ids}).json()["prompt"].endswith('"Jo')

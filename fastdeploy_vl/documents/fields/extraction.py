@@ -28,6 +28,8 @@ _MOST_TOKENS, _SHORT_TOKENS, _LONGEST_ANSWER = 2000, 48, 200
 _PAGE_MODEL_SIDE = 1024  # they take pages at full size, and get the text here anyway
 _SHORT_LINE = 60
 _MISSING = object()
+_CUT_OFF = "the model's reply was cut off"
+_PROSE = re.compile(r"summary|description|abstract|notes?|terms|comments?|text")
 
 
 class Record(NamedTuple):
@@ -41,19 +43,17 @@ class Extraction:
     ) -> None:
         """`pages` are as the JSON has them, and `render` gives the source's."""
         self._schema, self._asker, self._render = schema, asker, render
-        self._texts, self._rotations, evidence = (
-            list[tuple[int, str]](),
-            dict[int, int](),
-            list[tuple[int, str]](),
-        )
+        self._texts, self._rotations = list[tuple[int, str]](), dict[int, int]()
+        evidence, all_printed = list[tuple[int, str]](), True
         for page in pages:
             if "error" not in page and (text := _plain_text(page)):
                 number, self._rotations[page["page"]] = page["page"], page.get("rotation", 0)
                 printed = _printed_lines(render(number).turned(self._rotations[number]))
                 self._texts.append((number, text))
                 evidence.append((number, _surest(printed, text)))
+                all_printed &= bool(printed)
         chats, self._shown = not asker.recipe.has_layout, dict[int, Image.Image]()
-        is_sure = not (chats and {*evidence} & {*self._texts})  # else a page has only a transcription
+        is_sure = all_printed or not chats
         read = "\n".join(text for _, text in self._texts)
         self._judge = Judge(schema, evidence, read, is_sure=is_sure, is_chat_model=chats)
         self._cut_off = False  # one of the first replies was
@@ -61,29 +61,40 @@ class Extraction:
 
     def record(self) -> Record:
         drafts = [draft for page, text in self._windows() for draft in self._drafts(page, text)]
-        fields, flags = dict[str, Any](), dict[str, str]()
-        for field in self._schema.fields:
-            values = [value for draft in drafts if (value := _at(draft, field.path)) is not _MISSING]
-            value, flag = self._copied(field, values) if field.kind else self._composed(field, values)
-            if value is None and field.required and not field.nullable:
-                value, flag = self._forced(field)
-            parent = fields
-            for name in field.path[:-1]:
-                parent = parent.setdefault(name, {})
-            if value is not None or field.nullable:
-                parent[field.path[-1]] = value
-            flags |= dict.fromkeys(self._judge.strangers(value, field.name), NOT_IN_TEXT) | (
-                {field.name: flag} if flag else {}
-            )
+        flags = dict[str, str]()
+        fields = self._object(self._schema.members, drafts, flags)
         if fault := self._schema.fault(fields):
             raise FastDeployVLError(f"the model's answers do not fit the schema ({fault})")
         return Record(fields, flags)
+
+    def _object(
+        self, members: Sequence[Field], drafts: Sequence[Any], flags: dict[str, str]
+    ) -> dict[str, Any]:
+        """Adds to `flags`."""
+        found = dict[str, Any]()
+        for field in members:
+            values = [value for draft in drafts if (value := _at(draft, field.path)) is not _MISSING]
+            if field.members:
+                labelled = any(leaf.kind and self._judge.labelled(leaf) for leaf in field.leaves())
+                absent = field.may_lack and not labelled and not any(map(_has_content, values))
+                value = None if absent else self._object(field.members, drafts, flags)
+            else:
+                value, flag = self._copied(field, values) if field.kind else self._composed(field, values)
+                if value is None and not field.may_lack:
+                    value, flag = self._forced(field)
+                flags |= dict.fromkeys(self._judge.strangers(value, field.name), NOT_IN_TEXT)
+                flags |= {field.name: flag} if flag else {}
+            if value is None and not values and self._cut_off:
+                flags.setdefault(field.name, _CUT_OFF)
+            if value is not None or field.nullable:
+                found[field.path[-1]] = value
+        return found
 
     def _copied(self, field: Field, values: Sequence[Any]) -> Verdict:
         judge = self._judge
         valid = [value for value in values if value is None or self._schema.allows(field.rules, value)]
         answers = [judge.respelt(value) for value in valid if value is not None] or valid[:1]
-        settled = judge.is_sure and any(judge.is_confirmed(field, answer) for answer in answers)
+        settled = judge.is_sure and any(judge.is_confirmed(field, answer) for answer in set(answers))
         seen = self._short_answer(field) if self._texts and not settled else []
         return judge.verdict(field, [*seen, *answers], *seen)
 
@@ -113,26 +124,21 @@ class Extraction:
 
     def _composed(self, field: Field, values: Sequence[Any]) -> Verdict:
         """A list, an object or a choice. Lists go on from one part of the text to the next."""
-        given = [self._without_nulls(field.rules, value) for value in values if value is not None]
+        schema, flag = self._schema, ""
+        given = [schema.without_forbidden_nulls(field.rules, value) for value in values if value is not None]
         if given and all(isinstance(value, list) for value in given):
-            items = [item for value in given for item in value]
-            rules = field.rules.get("items", {})
-            whole = [
-                item for item in items if not isinstance(rules, dict) or self._schema.allows(rules, item)
-            ]
+            items, rules = [item for value in given for item in value], field.rules.get("items", {})
+            whole = [item for item in items if not isinstance(rules, dict) or schema.allows(rules, item)]
             given = [whole, *given]
-        valid = [value for value in given if self._schema.allows(field.rules, value)]
-        best = min(
-            valid,
-            key=lambda value: any(self._judge.strangers(value, "")) and not isinstance(value, list),
-            default=None,
-        )
-        cut = self._cut_off and (not values or isinstance(best, list | dict))
-        return Verdict(best, "the model's reply was cut off" if cut else "")
-
-    def _without_nulls(self, rules: Mapping[str, Any], value: Any) -> Any:
-        """The model writes null for a member that the schema would have left out."""
-        return value if self._schema.allows(rules, value) else _pruned(value)
+            if len(whole) < len(items) or not schema.allows(field.rules, whole):
+                flag = "items that do not fit the schema are left out"
+        valid = [value for value in given if schema.allows(field.rules, value)]
+        if valid and not isinstance(valid[0], list):
+            # One part of the text is enough to make a thing true.
+            valid.sort(key=lambda value: value is False or any(self._judge.strangers(value, "")))
+            flag = "parts of the document give different answers" * any(each != valid[0] for each in valid)
+        best = next(iter(valid), None)
+        return Verdict(best, _CUT_OFF if self._cut_off and isinstance(best, list | dict) else flag)
 
     def _forced(self, field: Field) -> Verdict:
         """For a field that must have a value, and has none so far."""
@@ -141,12 +147,13 @@ class Extraction:
         page, text = next(self._windows())
         answer = self._ask(page, _prompt(text, [field]), self._reply_tokens, self._schema.strict_for(field))
         value = _at(_object_in(answer), field.path[-1:])
-        value = None if value is _MISSING else self._without_nulls(field.rules, value)
+        value = None if value is _MISSING else self._schema.without_forbidden_nulls(field.rules, value)
         return Verdict(value, "the model gave a value only when it had to" if field.kind else "")
 
     def _drafts(self, page: int, text: str) -> Iterator[dict[str, Any]]:
         fields = self._schema.fields
-        most = _SHORT_TOKENS * (len(fields) + 1) if all(field.kind for field in fields) else _MOST_TOKENS
+        short = all(field.kind and not _PROSE.fullmatch(field.words.rpartition(" ")[2]) for field in fields)
+        most = _SHORT_TOKENS * (len(fields) + 1) if short else _MOST_TOKENS
         try:
             answer = self._ask(
                 page, _prompt(text, fields), min(most, self._reply_tokens), self._schema.strict
@@ -229,10 +236,8 @@ def _at(value: Any, path: Sequence[str]) -> Any:
     return value
 
 
-def _pruned(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _pruned(member) for key, member in value.items() if member is not None}
-    return list(map(_pruned, value)) if isinstance(value, list) else value
+def _has_content(value: Any) -> bool:
+    return any(map(_has_content, value.values())) if isinstance(value, dict) else value is not None
 
 
 def _plain_text(page: Mapping[str, Any]) -> str:

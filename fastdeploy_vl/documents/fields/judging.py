@@ -1,5 +1,6 @@
 """Chooses a field's value from the model's answers, by what the document's text bears out."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from rapidfuzz import fuzz
 
 from fastdeploy_vl.core.validation import brief
-from fastdeploy_vl.documents.fields.labels import Label, Labels, is_always_labelled, names_of
+from fastdeploy_vl.documents.fields.labels import Label, Labels, is_always_labelled, is_party, with_synonyms
 from fastdeploy_vl.documents.fields.schema import Field, Schema
 from fastdeploy_vl.documents.fields.values import Text, amounts_in, dates_in, words_of
 
@@ -16,12 +17,13 @@ _NOTHING = re.compile(
     r"(none|null|n ?a|unknown|no answer|unanswerable|not (given|specified|provided|available|mentioned))"
 )
 _SHAPES = {
-    "date": r"\d",
+    "date": r"^(?!(?:[A-Z]{3} ?|\W)?\d+(,\d{3})*[.,]\d\d\D{0,4}$).*\d",  # anything but a price
     "email": r"\S@\S",
     "phone": r"(\d\D{0,2}){6}",
     "number": r"\d",
 }  # by a name's last word
-_RATE = re.compile("rate|percent")
+_RATE = re.compile(r"\b(rate|percent)")
+_SEVERAL = "the document labels several values so"
 _SAME_NAME = 88  # of 100: a name that the model has misread by a letter or two
 
 
@@ -47,7 +49,8 @@ class Judge:
         self.is_sure, self._is_chat_model = is_sure, is_chat_model
         self._schema, self.labels = schema, Labels(schema.fields, pages)
         self._surest = "\n".join(text for _, text in pages)
-        self.text = Text(f"{self._surest}\n{read}")
+        self.text, self._text_of = Text(f"{self._surest}\n{read}"), functools.cache(Text)
+        self._labelled_by_path = dict[tuple[str, ...], list[tuple[Label, Any]]]()
 
     def parsed(self, field: Field, text: str) -> Any:
         """The value that a short answer, or what follows a label, stands for. None if there is none."""
@@ -103,22 +106,28 @@ class Judge:
 
     def is_confirmed(self, field: Field, value: Any) -> bool:
         """Whether it is what follows the field's own label."""
+        if field.kind != "string":
+            return any(value == own for _, own in self.labelled(field))
         return value is not None and any(
-            self._agrees(field, value, label) for label in self.labels.of(field) if label.plain
+            value in self._text_of(label.value) and (words_of(value) == words_of(own) or value not in own)
+            for label, own in self.labelled(field)
         )
 
-    def _agrees(self, field: Field, value: Any, label: Label) -> bool:
-        if (own := self._labelled_value(field, label)) is None:
-            return False
-        if field.kind != "string":
-            return bool(value == own)
-        return value in Text(label.value) and (words_of(value) == words_of(own) or value not in own)
+    def labelled(self, field: Field) -> list[tuple[Label, Any]]:
+        """The field's own labels that have a value, with it."""
+        if field.path not in self._labelled_by_path:
+            found = (
+                (label, self._labelled_value(field, label)) for label in self.labels.of(field) if label.plain
+            )
+            self._labelled_by_path[field.path] = [pair for pair in found if pair[1] is not None]
+        return self._labelled_by_path[field.path]
 
     def _labelled_value(self, field: Field, label: Label) -> Any:
         """Without a colon, only a number or a code is sure to be the label's."""
         text = label.value if field.kind == "string" else label.rest
         if field.kind != "string":
-            text = "" if re.match(r"[^\W\d_]{4}", text) else text
+            no_rate = _RATE.search(field.words) and "%" not in text and not _RATE.search(label.name)
+            text = "" if no_rate or re.match(r"[^\W\d_]{4}", text) else text
         elif not label.marked and not next(dates_in(text[:30]), None):
             text = first if re.search(r"\d", first := text.partition(" ")[0]) else ""
         value = self.parsed(field, text)
@@ -126,13 +135,8 @@ class Judge:
 
     def verdict(self, field: Field, answers: Sequence[Any], seen: Any = None) -> Verdict:
         """`answers` are the model's, or None for "absent". `seen` is the one from the image alone."""
-        given = [answer for answer in answers if answer is not None and self._has_shape(field, answer)]
-        labels, may_lack = self.labels.of(field), field.nullable or not field.required
-        labelled = [
-            value
-            for label in labels
-            if label.plain and (value := self._labelled_value(field, label)) is not None
-        ]
+        given = [one for one in dict.fromkeys(answers) if one is not None and self._has_shape(field, one)]
+        labelled = [value for _, value in self.labelled(field)]
         if (
             not self.is_sure
             and labelled
@@ -143,54 +147,65 @@ class Judge:
             misread = field.kind != "string" and seen not in self.text
             both = (seen, labelled[-1]) if misread else (labelled[0 if field.kind == "string" else -1], seen)
             return Verdict(both[0], f"the model also read it as {brief(both[1])}")
-        if (
-            confirmed := next((answer for answer in given if self.is_confirmed(field, answer)), None)
-        ) is not None:
-            return Verdict(confirmed, self._date_doubt(field, confirmed))
-        if not self._is_chat_model:  # held to a schema, a page model writes a digit where a number must be
-            given = [answer for answer in given if isinstance(answer, str) or abs(answer) > 9]
-        steady, stranger = (
-            len({words_of(str(answer)) for answer in answers}) == 1,
-            given and given[0] not in self.text,
-        )
-        if stranger and not self._is_chat_model and (labelled or may_lack):
-            return Verdict(
-                next(reversed(labelled), None), f"the model's answer {brief(given[0])} is not in the text"
-            )
-        if stranger and steady and (labels or len(answers) == 1 or not self._lacks_label(field)):
-            return Verdict(given[0], NOT_IN_TEXT)  # perhaps the text is what is wrong
+        if confirmed := [answer for answer in given if self.is_confirmed(field, answer)]:
+            several = field.kind != "string" and len(set(labelled)) > 1
+            return Verdict(confirmed[0], _SEVERAL if several else self._date_doubt(field, confirmed[0]))
+        if not self._is_chat_model:
+            given = [answer for answer in given if not self._is_filler(field, answer)]
+        steady = _all_alike(answers)
+        if given and given[0] not in self.text:
+            if not self._is_chat_model and (labelled or field.may_lack):
+                stranger = f"the model's answer {brief(given[0])} is not in the text"
+                return Verdict(next(reversed(labelled), None), stranger)
+            if steady and (self.labels.of(field) or len(answers) == 1 or not self._lacks_label(field)):
+                return Verdict(given[0], NOT_IN_TEXT)  # perhaps the text is what is wrong
         if labelled:
-            value = labelled[0 if field.kind == "string" else -1]
-            several = len({words_of(str(each)) for each in labelled}) > 1
-            return Verdict(
-                value, "the document labels several values so" if several else self._date_doubt(field, value)
-            )
-        if may_lack and not labels and self._lacks_label(field):
-            return Verdict(None)
+            return self._by_label(field, given, denied=steady and answers[0] is None)
+        return self._without_label(field, given, answers, seen)
+
+    def _by_label(self, field: Field, given: Sequence[Any], *, denied: bool) -> Verdict:
+        """The label's value, which the model did not give."""
+        labelled = [value for _, value in self.labelled(field)]
+        value = labelled[0 if field.kind == "string" else -1]
+        if not _all_alike(labelled):
+            return Verdict(value, _SEVERAL)
+        if rivals := [each for each in given if each in self.text and self._may_be_meant(field, each)]:
+            return Verdict(value, f"the model read it as {brief(rivals[0])}")
+        if denied and self._is_chat_model:
+            return Verdict(value, "the model found none")
+        return Verdict(value, self._date_doubt(field, value))
+
+    def _without_label(
+        self, field: Field, given: Sequence[Any], answers: Sequence[Any], seen: Any
+    ) -> Verdict:
+        labels, steady = self.labels.of(field), _all_alike(answers)
         free = [each for each in given if each in self.text and self._may_be_meant(field, each)]
-        if (top := self.parsed(field, self.labels.letterhead(field))) is not None and (
-            not free or top in free
-        ):
-            return Verdict(
-                top, "" if top in free else "it is the name at the top, and not the model's answer"
-            )
-        if may_lack and not (free and (steady or labels or not re.search(r"\d", str(free[0])))):
-            return Verdict(
-                None,
-                "it has a label, but no value was found"
-                if any(label.plain and label.rest for label in labels)
-                else "",
-            )
+        passed_over = f"the model gave {brief(free[0])}" if free and steady else ""
+        if field.may_lack and not labels and self._lacks_label(field):
+            sure = free and steady and len(answers) > 1
+            return Verdict(free[0], "no known label stands beside it") if sure else Verdict(None, passed_over)
+        top = self.parsed(field, self.labels.letterhead(field))
+        if top is not None and (not free or top in free):
+            return Verdict(top, "" if free else "it is the name at the top, and not the model's answer")
+        if field.may_lack and not (free and (steady or labels or not re.search(r"\d", str(free[0])))):
+            unused = any(label.plain and label.rest for label in labels)
+            return Verdict(None, "it has a label, but no value was found" if unused else passed_over)
         if not self.is_sure and seen in given and seen not in self.text:
             return Verdict(seen, NOT_IN_TEXT)
         if free:
-            return Verdict(
-                free[0],
-                "the model gave several answers" if len({words_of(str(each)) for each in free}) > 1 else "",
-            )
+            several = not _all_alike(free)
+            return Verdict(free[0], "the model gave several answers" if several else "")
         if given and given[0] in self.text:
             return Verdict(given[0], "in the text, it seems to be something else")
         return Verdict(given[0] if given else None, NOT_IN_TEXT)
+
+    def _is_filler(self, field: Field, answer: Any) -> bool:
+        """Held to a schema, a page model writes any digit where a number must be."""
+        return (
+            not isinstance(answer, str)
+            and abs(answer) <= 9
+            and f"{answer:g} {field.words.rpartition(' ')[2]}" not in self.text
+        )
 
     def _lacks_label(self, field: Field) -> bool:
         """That shows a field to be absent only where the document's other labels are ones that we know."""
@@ -208,8 +223,11 @@ class Judge:
         return not (rate or self._is_anothers(field, value))
 
     def _is_anothers(self, field: Field, value: Any) -> bool:
-        names = names_of(field)
-        owners = [label for label in self.labels.found if label.value and value in Text(label.value)]
+        names = {label.name for label in self.labels.of(field)}
+        names |= with_synonyms({field.words.rpartition(" ")[2]} & {"email", "phone"})  # whosever it is
+        owners = [label for label in self.labels.found if label.value and value in self._text_of(label.value)]
+        if field.kind != "string":  # the 3 of a date is no count
+            owners = [label for label in owners if not next(dates_in(label.value), None)]
         plain = [label for label in owners if label.plain and (label.marked or re.search(r"\d", str(value)))]
         whole = field.kind != "string" or any(
             len(words_of(label.value)) < 2 * len(words_of(value)) for label in plain
@@ -217,6 +235,8 @@ class Judge:
         return bool(plain) and whole and not any(label.name in names for label in owners)
 
     def _has_shape(self, field: Field, value: Any) -> bool:
+        if field.kind == "string" and is_party(field):
+            return bool(re.search(r"[^\W\d]", value)) and all(text != value for text, _ in dates_in(value))
         return bool(re.search(_SHAPES.get(field.words.rpartition(" ")[2], ""), str(value)))
 
     def _date_doubt(self, field: Field, value: Any) -> str:
@@ -232,3 +252,7 @@ class Judge:
                 yield from self.strangers(member, f"{name}.{key}")
         elif value is not None and not isinstance(value, bool) and value not in self.text:
             yield name
+
+
+def _all_alike(values: Sequence[Any]) -> bool:
+    return len({words_of(value) if isinstance(value, str) else value for value in values}) == 1

@@ -8,31 +8,38 @@ from fastdeploy_vl.documents.fields.schema import Field
 from fastdeploy_vl.documents.fields.values import words_of
 
 # The English names of what business documents label. A field with one name of a row is known by all of them.
+_TOTAL = "total, total amount, grand total, invoice total, gross total"
+_DUE = "total due, amount due, balance due, total payable, amount payable, total amount due, "
+_DUE += "total to pay, to pay"
 _ALWAYS_LABELLED = [
+    _TOTAL,
+    _DUE,
     "invoice number, invoice, invoice id, bill number, receipt number, document number",
     "po number, po, purchase order, purchase order number, order number, order, your order",
     "due date, date due, payment due, payment due date, due by, due on, pay by, payable by, due",
-    "total, total due, amount due, total amount, grand total, balance due, total payable, amount payable, "
-    "total amount due, invoice total, total to pay, to pay, gross total",
     "subtotal, sub total, net total, net amount, total net, net",
     "tax, vat, gst, sales tax, tax amount, vat amount, total tax, total vat",
-    "tax id, vat number, vat id, tax number, vat registration number",
+    "tax id, vat number, vat id, tax number, vat registration number, vat reg, vat reg number",
     "discount, discount amount, rebate",
     "iban, bank account, account number",
     "phone, phone number, telephone, tel, mobile",
 ]
 _OTHERS = [
     "date, invoice date, issue date, date of issue, date issued, issued, issued on, dated, receipt date",
-    "vendor, seller, supplier, issuer, issued by, sold by, merchant, company, sender, from, bill from, "
+    "vendor, seller, supplier, issuer, issued by, sold by, merchant, sender, from, bill from, "
     "invoice from, receipt from",
     "customer, buyer, client, recipient, bill to, billed to, sold to, invoice to, to",
+    "ship to, deliver to, shipping address, delivery address",
     "email, e mail, email address",
 ]
 _ROWS = [frozenset(row.split(", ")) for row in (*_ALWAYS_LABELLED, *_OTHERS)]
-_NEED_A_COLON = ("to", "from", "order", "company", "due", "net", "mobile")  # they are common words too
+_SUMS = frozenset(f"{_TOTAL}, {_DUE}".split(", "))  # where a document has one kind, it is the other too
+_NEED_A_COLON = ("to", "from", "order", "due", "net", "mobile")  # they are common words too
 # A chat model may transcribe in sentences: "The total is 12.50, and ..."
 _TOLD = re.compile(r" is (?!due|on\b)(.+?)(?:, (?!\d{4}\b)|(?<!\bM[rs])(?<!\bDr)\.(?: |$)|$)")
 _SENTENCE = re.compile(r"(?:^|\b(?:[Tt]he|an?|business) )$")
+_WITHIN_A_VALUE = re.compile(r":\t?[^\t]*$")
+_BEFORE_A_VALUE = re.compile(r"[ .]*[:#]|\s*(?:[A-Z]{1,3}[ -]?|\W)?\d| is ")
 _NUMBER_SIGN = r"(?:number|num\b\.?|n[or]\b\.?|nº|#)"
 
 
@@ -46,17 +53,22 @@ class Label(NamedTuple):
     @property
     def value(self) -> str:
         """The rest, up to a wide gap."""
-        return self.rest.partition("\t")[0]
+        value = self.rest.partition("\t")[0]
+        return "" if value.endswith(":") else value
 
 
 def names_of(field: Field) -> frozenset[str]:
     given = (field.words, words_of(str(field.rules.get("title", ""))))
-    own = {
-        re.sub(r" (name|rate|percent)$", "", re.sub(r"\b(no|num|nr)$", "number", name))
-        for name in given
-        if name
-    }
-    return frozenset(own).union(*(row for row in _ROWS if row & own))
+    own = {re.sub(r"\b(no|num|nr)$", "number", name) for name in given if name}
+    return with_synonyms(own | {re.sub(r" (name|rate|percent|percentage)$", "", name) for name in own})
+
+
+def with_synonyms(names: set[str]) -> frozenset[str]:
+    return frozenset(names).union(*(row for row in _ROWS if row & names))
+
+
+def is_party(field: Field) -> bool:
+    return bool(names_of(field) & {"vendor", "customer"})
 
 
 def is_always_labelled(field: Field) -> bool:
@@ -78,6 +90,10 @@ class Labels:
 
     def of(self, field: Field) -> list[Label]:
         names = names_of(field)
+        if names & _SUMS and not any(
+            label.name in names and label.plain and re.search(r"\d", label.rest) for label in self.found
+        ):
+            names |= _SUMS
         return [label for label in self.found if label.name in names]
 
     def without_own(self, field: Field, answer: str) -> str:
@@ -126,7 +142,11 @@ class Labels:
                 yield Label(self._name(mark), value, page, not longer, marked)
 
     def _counts(self, mark: re.Match[str], line: str) -> bool:
-        return self._name(mark) not in _NEED_A_COLON or line[mark.end() :].lstrip().startswith(":")
+        """Not the "Tax" of "Bill to: Smith Tax Advisers", nor the "to" of "Remit to:"."""
+        before, after = line[max(mark.start() - 80, 0) : mark.start()], line[mark.end() : mark.end() + 20]
+        if self._name(mark) in _NEED_A_COLON:
+            return after.lstrip().startswith(":") and not (mark[0].islower() and re.search(r"\w $", before))
+        return not _WITHIN_A_VALUE.search(before) or bool(_BEFORE_A_VALUE.match(after))
 
     def _name(self, mark: re.Match[str]) -> str:
         return self._names[(mark.lastindex or 1) - 1]

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.core.files import write_whole
 from fastdeploy_vl.documents.fields.extraction import Record
 from fastdeploy_vl.documents.saved import key_of
@@ -35,10 +36,22 @@ class Records:
             "version": _VERSION,
             "first": first,
             "source": str(source),
+            "real_path": os.path.realpath(source),
             "columns": columns,
             "causes": causes,
         }
         write_whole(self._path(source), json.dumps(stored | record._asdict()).encode())
+
+    def put_failure(self, source: Path, reason: str, columns: Sequence[str]) -> None:
+        """Its row says so, and keeps earlier values only if the file is the same."""
+        try:
+            earlier = self.get(source, file=digest_of(source))
+        except OSError:
+            earlier = None
+        if not earlier:
+            self.put(source, Record({}, {}), columns)
+        stored = read_object(self._path(source)) or {}
+        write_whole(self._path(source), json.dumps(stored | {"failure": reason}).encode())
 
     def write_csv(self) -> Path | None:
         """In the order in which the documents first came."""
@@ -47,6 +60,15 @@ class Records:
             (each for each in stored if each and each.get("version") == _VERSION),
             key=lambda each: each["first"],
         )
+        # A file that has moved keeps one row.
+        present = {each["causes"].get("file") for each in records if os.path.exists(each["real_path"])} - {
+            None
+        }
+        records = [
+            each
+            for each in records
+            if os.path.exists(each["real_path"]) or each["causes"].get("file") not in present
+        ]
         if not records:
             return None
         columns = list(dict.fromkeys(name for record in records for name in record["columns"]))
@@ -62,7 +84,8 @@ class Records:
 
 
 def _row(record: Mapping[str, Any], columns: Sequence[str]) -> list[object]:
-    flags = "; ".join(f"{name}: {reason}" for name, reason in record["flags"].items())
+    reasons = record["flags"] | ({"failed": record["failure"]} if "failure" in record else {})
+    flags = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
     return [record["source"], *map(record["fields"].get, columns), flags]
 
 

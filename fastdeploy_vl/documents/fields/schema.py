@@ -1,5 +1,8 @@
 """The user's schema: checked, cut into its fields, and in the form that a model is held to."""
 
+import copy
+import functools
+import operator
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -26,6 +29,14 @@ class Field:
     rules: Mapping[str, Any]  # its own schema, past any reference and without the choice of null
     nullable: bool
     required: bool
+    members: tuple["Field", ...] = ()  # of an object
+
+    @property
+    def may_lack(self) -> bool:
+        return self.nullable or not self.required
+
+    def leaves(self) -> list["Field"]:
+        return [leaf for member in self.members for leaf in member.leaves()] or [self]
 
     @property
     def name(self) -> str:
@@ -42,7 +53,9 @@ class Field:
         kinds = (
             [self.rules["type"]] if isinstance(self.rules.get("type"), str) else self.rules.get("type", [])
         )
+        kinds = kinds or [each.get("type") for each in self.rules.get("anyOf", ()) if isinstance(each, dict)]
         own = [kind for kind in kinds if kind != "null"]
+        own = ["number"] if own == ["number", "string"] else own  # pydantic's Decimal
         copied = own in (["string"], ["number"], ["integer"]) and not {"enum", "const"} & self.rules.keys()
         return str(own[0]) if copied else ""
 
@@ -65,7 +78,8 @@ class Schema:
         self.strict = _strict(root)
         if fault := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(self.strict)):
             raise InputError(f"the schema cannot be enforced: {fault.splitlines()[0][:200]}")
-        self.fields = list(self._fields(self._resolved(root), ()))
+        self.members = tuple(self._fields(self._resolved(root), ()))
+        self.fields = [leaf for member in self.members for leaf in member.leaves()]
 
     def fault(self, record: Any) -> str | None:
         error = jsonschema.exceptions.best_match(self._validator.iter_errors(record))
@@ -73,6 +87,16 @@ class Schema:
 
     def allows(self, rules: Mapping[str, Any], value: Any) -> bool:
         return bool(self._validator.evolve(schema=rules).is_valid(value))
+
+    def without_forbidden_nulls(self, rules: Mapping[str, Any], value: Any) -> Any:
+        """The model writes null for a member that the schema would have left out."""
+        value = copy.deepcopy(value)
+        errors = list(self._validator.evolve(schema=rules).iter_errors(value))
+        for error in errors:
+            errors += error.context or ()
+            if error.instance is None and (path := list(error.absolute_path)) and isinstance(path[-1], str):
+                functools.reduce(operator.getitem, path[:-1], value).pop(path[-1], None)
+        return value
 
     def strict_for(self, field: Field) -> dict[str, Any]:
         """For an object with that field alone."""
@@ -86,10 +110,10 @@ class Schema:
             if given is False:
                 continue
             own, nullable = self._resolved(given), self.allows(given, None)
-            if own.get("properties") and len(path) < _DEEPEST and not nullable:
-                yield from self._fields(own, (*path, name))
-            else:
-                yield Field((*path, name), own, nullable, name in rules.get("required", ()))
+            members = (
+                self._fields(own, (*path, name)) if own.get("properties") and len(path) < _DEEPEST else ()
+            )
+            yield Field((*path, name), own, nullable, name in rules.get("required", ()), tuple(members))
 
     def _resolved(self, rules: Mapping[str, Any]) -> Mapping[str, Any]:
         for _ in range(32):

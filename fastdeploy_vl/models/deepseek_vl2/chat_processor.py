@@ -86,8 +86,9 @@ class DeepseekVLV2Processor:
         mm_processor_kwargs: Overrides = None,
         *,
         revision: str | None = None,
+        trust_remote_code: bool = False,
     ) -> "DeepseekVLV2Processor":
-        """From a folder or a hub id. No weights are read or downloaded."""
+        """From a folder or a hub id. No weights are read or downloaded, and none of its code runs."""
         checkpoint = open_checkpoint(model, ["deepseek_vl_v2"], weights=False, revision=revision)
         settings = checkpoint.settings(Settings)
         context = settings.language_config.max_position_embeddings
@@ -129,7 +130,7 @@ class DeepseekVLV2Processor:
         """Takes a prompt or a conversation. Without `images`, loads those that the latter names."""
         if conversations is not None and prompt is None:
             text = self.format_messages(conversations, self.sft_format, system_prompt)
-            pieces = self._pieces(conversations, system_prompt)
+            pieces = self._pieces(conversations)
             images = named_images(conversations) if images is None else images
         elif conversations is None and isinstance(prompt, str):
             text = self.format_prompts(prompt, self.sft_format, system_prompt) if apply_sft_format else prompt
@@ -193,7 +194,7 @@ class DeepseekVLV2Processor:
             seq_lens=lengths,
         )
 
-    def _pieces(self, conversations: Conversation, system_prompt: str) -> list[tuple[str, bool]]:
+    def _pieces(self, conversations: Conversation) -> list[tuple[str, bool]]:
         """The texts that are tokenized apart, and whether each is a target."""
         pieces = []
         for index, message in enumerate(conversations):
@@ -201,7 +202,7 @@ class DeepseekVLV2Processor:
             if index and not role:
                 raise InputError(f"conversations[{index}]: a system message must come first")
             if role == _USER:
-                content = self.format_prompts(content, system_prompt="" if index else system_prompt)
+                content = self.format_prompts(content)
             pieces.append((content + self._processor.eos * (role == _ASSISTANT), role == _ASSISTANT))
         return pieces
 

@@ -7,9 +7,10 @@ import { stream } from "./api.js";
 import { button, element, onSubmit, percent, placed, report, ui } from "./dom.js";
 import { readReply } from "./grounding.js";
 import { current, library, save } from "./library.js";
-import { chosen, foundLayer } from "./pages.js";
+import { chosenPage, foundLayer } from "./pages.js";
 
 const COLOURS = ["#d62828", "#1d5fd1", "#18803c", "#8a3ffc", "#b45309", "#0b7a85", "#c2187a", "#5c6b00"];
+const ABOUT_A_FILE = /\b(image|picture|photo|page|document|file|scan|screenshot|pdf|chart|table|invoice)s?\b/i;
 const nodes = new WeakMap(); // each turn's answer
 let running = null; // {item, controller}
 
@@ -161,16 +162,18 @@ export function connectChat(opened) {
     const [item, question] = [current(), ui.question.value.trim()];
     if (running || !question) return;
     item.withoutImage ||= withoutImage;
-    ui["no-image"].hidden = item !== library.unattached || item.withoutImage;
+    ui["no-image"].hidden = item !== library.unattached || withoutImage || (item.withoutImage && !ABOUT_A_FILE.test(question));
     if (!ui["no-image"].hidden) return;
-    if (item !== library.unattached && !pictureOf(item, chosen.page)) {
-      return report(new Error(`Page ${chosen.page} has not been read yet. Ask when it shows.`));
+    if (item !== library.unattached && !pictureOf(item, chosenPage())) {
+      return report(new Error(`Page ${chosenPage()} has not been read yet. Ask when it shows.`));
     }
     ui.question.value = "";
     ui.question.focus();
-    answer(item, question, chosen.page);
+    answer(item, question, chosenPage());
   }
 
+  ui.question.value ||= sessionStorage.getItem("question") ?? "";
+  addEventListener("pagehide", () => sessionStorage.setItem("question", ui.question.value));
   onSubmit(ui.ask, ask);
   ui["ask-anyway"].addEventListener("click", () => ask(true));
   ui.stop.addEventListener("click", () => stopAnswer());

@@ -1,6 +1,6 @@
 // The tab's files, each with its pages and its conversation, and how they are kept across reloads.
 //
-// An item is {id, name, state, fault, count, numbers, turns}, which is small and goes to sessionStorage, and
+// An item is {id, name, state, fault, count, numbers, turns, chosen}, which is small and goes to sessionStorage, and
 // {file, isPicture, pages, markdown}, which go to the vault. The states are waiting, reading, read, stopped
 // and failed. `unattached` has the conversation while there is no file.
 
@@ -23,7 +23,7 @@ addEventListener("beforeunload", () => {
 
 export function save() {
   if (leaving || !library.restored) return;
-  const small = ({ id, name, state, fault, count, numbers, turns }) => ({ id, name, state, fault, count, numbers, turns });
+  const small = ({ id, name, state, fault, count, numbers, turns, chosen }) => ({ id, name, state, fault, count, numbers, turns, chosen });
   const kept = { items: library.items.map(small), selected: library.selected?.id, unattached: library.unattached };
   try {
     sessionStorage.setItem("library", JSON.stringify(kept));
@@ -39,6 +39,9 @@ function keepPart(item, part, value) {
 export async function add(name, file, isPicture) {
   const id = crypto.getRandomValues(new Uint32Array(2)).join("-");
   const item = { id, name, state: "waiting", fault: "", count: 0, numbers: [], turns: [], file, isPicture, pages: new Map() };
+  if (!library.items.length && library.unattached.turns.every((turn) => turn.state !== "running")) {
+    item.turns = library.unattached.turns.splice(0); // the conversation goes on with the first file
+  }
   library.items.push(item);
   await keepPart(item, "file", { file, isPicture });
   return item;

@@ -95,6 +95,8 @@ ui.file.addEventListener("change", () => {
   open(ui.file.files);
   ui.file.value = ""; // so the same file can be chosen again
 });
+// A double-click's second click would land on the next file, or on the button that has taken this one's place.
+ui.tools.addEventListener("click", (event) => event.detail > 1 && event.stopPropagation(), { capture: true });
 ui.remove.addEventListener("click", () => discard([library.selected]));
 ui.reset.addEventListener("click", () => {
   if (library.items.length && !confirm("Remove all files and conversations?")) return;

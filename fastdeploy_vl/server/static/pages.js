@@ -1,12 +1,14 @@
 // The selected file's pages, each beside its text.
 
 import { element, placed, ui } from "./dom.js";
+import { current, save } from "./library.js";
 
 const ASIDES = ["Page-header", "Page-footer", "Picture"];
 // The server has sanitized it. The page's policy lets no other string become markup.
 const serverHtml = globalThis.trustedTypes?.createPolicy("server", { createHTML: (html) => html }) ?? { createHTML: (html) => html };
 
-export const chosen = { page: 1 }; // the page that a question is about
+/** The page that a question is about. */
+export const chosenPage = () => current().chosen ?? 1;
 
 const pageNode = (number) => ui.pages.querySelector(`[data-page="${number}"]`);
 
@@ -15,7 +17,6 @@ export const foundLayer = (number) => pageNode(number)?.querySelector(".found");
 
 export function showPages(item) {
   ui.pages.replaceChildren();
-  chosen.page = 1;
   if (item?.isPicture && !item.pages.has(1)) showPage({ page: 1, image: item.file });
   for (const page of item?.pages.values() ?? []) showPage(item.isPicture ? { image: item.file, ...page } : page);
 }
@@ -39,16 +40,22 @@ export function showPage(page) {
   frame.append(...pairs.filter(([, region]) => region).sort((a, b) => b[2] - a[2]).map(([, region]) => region));
   frame.append(foundLayer(page.page) ?? element("div", "found"));
   (pairs[0]?.[0] ?? node).tabIndex = 0;
-  for (const type of ["click", "focusin"]) node.addEventListener(type, () => choose(page.page));
+  node.addEventListener("click", () => choose(page.page));
+  node.addEventListener("keydown", (event) => event.key === "Enter" && choose(page.page));
   pageNode(page.page)?.remove();
   ui.pages.insertBefore(node, [...ui.pages.children].find((other) => other.dataset.page > page.page) ?? null);
-  choose(chosen.page);
+  showChoice(chosenPage());
 }
 
 function choose(number) {
-  chosen.page = number;
+  current().chosen = number;
+  save();
+  showChoice(number);
+}
+
+function showChoice(number) {
   for (const node of ui.pages.children) node.setAttribute("aria-current", node.dataset.page === `${number}`);
-  ui.subject.textContent = ui.pages.children.length > 1 ? `About page ${number}; click another to change.` : "";
+  ui.subject.textContent = ui.pages.children.length > 1 ? `About page ${number}; click another, or press Enter on it.` : "";
 }
 
 /** An element's text, its box and that box's area. Pointing at either marks both. */

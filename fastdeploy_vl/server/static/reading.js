@@ -60,9 +60,14 @@ export async function readWaiting() {
         showState();
       }
     }
-    setState(item, "read");
+    if (missing(item).length) setState(item, "failed", `${counted(missing(item).length)} could not be read`);
+    else setState(item, "read");
   } catch (error) {
-    if (error.status === 401) report(error);
+    if (error.status === 401) {
+      running = null;
+      setState(item, "waiting"); // for the new key
+      return report(error);
+    }
     if (controller.signal.aborted) setState(item, "stopped");
     else setState(item, "failed", error.message.replace("give its password with --password", "it needs its password"));
   }

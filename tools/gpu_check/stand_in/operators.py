@@ -20,6 +20,7 @@ CPUPlace = partial(Place, "cpu")
 pir = SimpleNamespace(Value=None)
 split, chunk = Tensor.split, Tensor.chunk
 zeros_like, rsqrt = partial(run, torch.zeros_like), partial(run, torch.rsqrt)
+where = partial(run, torch.where)
 bitwise_and = partial(run, torch.bitwise_and)
 bitwise_left_shift = partial(run, torch.bitwise_left_shift)
 bitwise_right_shift = partial(run, torch.bitwise_right_shift)
@@ -56,6 +57,10 @@ def empty(shape: Sequence[int], dtype: str, device: Device = None) -> Any:
 
 def full(shape: Sequence[int], value: float, dtype: str, device: Device = None) -> Any:
     return _made(torch.full, dtype, device, shape, value)
+
+
+def zeros(shape: Sequence[int], dtype: str, device: Device = None) -> Any:
+    return full(shape, 0, dtype, device)
 
 
 def arange(count: int, dtype: str = "int64", device: Device = None) -> Any:

@@ -88,6 +88,7 @@ class Tensor:
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __sub__, __truediv__ = _arithmetic(operator.sub), _arithmetic(operator.truediv)
     __floordiv__ = _arithmetic(operator.floordiv)
+    __eq__, __hash__ = _arithmetic(operator.eq), object.__hash__  # type: ignore[assignment]
 
     def __len__(self) -> int:
         return len(self.data)
