@@ -54,7 +54,7 @@ def test_fastdeploy_serves_a_converted_folder_in_place(tmp_path, monkeypatch):
     prepared = served(folder, "--dtype", "float16")
     config = read_json(prepared / "config.json")
     assert (config["dtype"], config["fastdeploy_vl"]["format_version"]) == ("float16", 2)
-    assert doctor._check_files(str(prepared))
+    assert doctor._check_files(str(prepared), None)
 
 
 @pytest.mark.parametrize(

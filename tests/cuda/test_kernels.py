@@ -247,6 +247,12 @@ def test_one_sequence_fills_an_h100(gpu, op, sizes):
 
 @pytest.mark.parametrize("rows", [1, 17, 70])
 @pytest.mark.parametrize("bits", [None, 4, 8])
-def test_adapters(agrees, rows, bits):
+def test_adapted_experts(agrees, rows, bits):
     agrees("adapted_experts", rows, bits)
+
+
+@pytest.mark.parametrize("bits", [None, 4, 8])
+@pytest.mark.parametrize("rows", [1, 17, 70])
+def test_adapted_linear(agrees, rows, bits):
+    rows = rows if bits else min(rows, dense._FEW_ROWS)  # more are for Paddle's matmul
     agrees("adapted_linear", rows, bits and MatrixLayout(1024, 72, WORD, gated=bits == 4, bits=bits))

@@ -117,10 +117,10 @@ def test_weights_and_cache_are_freed_without_the_garbage_collector(monkeypatch, 
         initialize(runner, model, plan)
         alive.update(enumerate([runner, model, *model.sublayers(), *model.parameters(), *runner._caches[0]]))
 
-    def open_leaving_a_cycle(model):
+    def open_leaving_a_cycle(*arguments):
         frames = [sys._getframe()]
         frames.append(frames)
-        return open_family(model)
+        return open_family(*arguments)
 
     monkeypatch.setattr(Runner, "__init__", watch)
     monkeypatch.setattr("fastdeploy_vl.engine.engine.open_family", open_leaving_a_cycle)
@@ -178,7 +178,7 @@ def test_threads_get_the_seeded_replies_that_they_would_get_alone(predictor, mon
     assert step.calls <= 21
 
 
-def spoil_image(_encoder, features, order):
+def spoil_image(_encoder, features, order, **_):
     return features[:1].tile([len(order), 1]) * np.nan
 
 

@@ -99,7 +99,7 @@ def test_bad_embeddings(predictor):
         (foreign, "another model"),
         (replace(good, features=good.features[1:]), "must be floats of shape"),
         (replace(good, features=good.features * np.nan), "NaN"),
-        (good.features, "must come from encode_images"),
+        (good.features[:, 1:], "must have the shape"),
     ]:
         with pytest.raises(InputError, match=complaint):
             predictor.chat(

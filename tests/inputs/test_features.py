@@ -51,6 +51,7 @@ def predictor():
     [
         ("features", lambda values: values * np.nan, "NaN"),
         ("features", lambda values: values + 1e30, "beyond"),
+        ("features", lambda values: values.astype(np.float64) + 4e38, "infinity"),
         ("features", lambda values: values[:, 1:], "shape"),
         ("features", lambda values: values[1:], "layout"),
         ("features", lambda values: values.astype(np.int32), "floats"),

@@ -106,7 +106,7 @@ from fastdeploy_vl.inputs.images import ImageFile
 from fastdeploy_vl.inputs.pending import ImagePlan, PendingImage
 def width(pixels):
     file = ImageFile(Image.new("L", (pixels, 1)), "")
-    return PendingImage(file, ImagePlan([], lambda image: image.width)).take_inputs()
+    return PendingImage(file, ImagePlan([], lambda image: image.width, pixels)).take_inputs()
 width(1)
 if not os.fork():
     os._exit(width(7))

@@ -56,7 +56,7 @@ def test_recorded_prompts_from_messages_and_from_ids(family, name):
 def test_collapsed_and_expanded_placeholders_agree(family):
     processor = processor_of(family)
     place, images = processor.placeholder_id, [RED, BLUE]
-    first, second = (processor.plan(image.size, processor.options, 2).token_ids for image in images)
+    first, second = (processor.plan(image.size, processor.options, 2).expansion.token_ids for image in images)
     collapsed = prompts_of(processor, None, CONTEXT).from_ids([20, place, place, 21], images)
     assert collapsed.token_ids == [20, *first, *second, 21]
     assert summary(prompts_of(processor, None, CONTEXT).from_ids(collapsed.token_ids, images)) == summary(
