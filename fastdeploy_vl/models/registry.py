@@ -11,7 +11,7 @@ from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.models.dots_ocr.recipe import DotsOcrRecipe
 from fastdeploy_vl.models.paddleocr_vl.recipe import PaddleOcrVlRecipe
 from fastdeploy_vl.models.recipe import Recipe
-from fastdeploy_vl.models.smolvlm.recipe import DoclingRecipe
+from fastdeploy_vl.models.smolvlm.recipe import DoclingRecipe, SmolVlmRecipe
 
 if TYPE_CHECKING:
     from fastdeploy_vl.models.family import Family
@@ -25,9 +25,14 @@ FAMILIES = {  # by the `model_type` of config.json: the folder, and the class in
     "paddleocr_vl": ("paddleocr_vl", "PaddleOcrVl"),
     "idefics3": ("smolvlm", "SmolVlm"),
 }
-RECIPES: dict[str, type[Recipe]] = {
-    recipe.name: recipe for recipe in (DoclingRecipe, DotsOcrRecipe, PaddleOcrVlRecipe, Recipe)
-}
+_BY_CHECKPOINT = (
+    DoclingRecipe,
+    DotsOcrRecipe,
+    PaddleOcrVlRecipe,
+    SmolVlmRecipe,
+    Recipe,
+)  # the first that suits
+RECIPES: dict[str, type[Recipe]] = {recipe.name: recipe for recipe in _BY_CHECKPOINT}  # "other" is the last
 
 
 def family_of(checkpoint: Checkpoint) -> "Family":
@@ -41,14 +46,14 @@ def open_family(model: str | os.PathLike[str], revision: str | None = None) -> "
 
 
 def recipe_of(checkpoint: Checkpoint) -> type[Recipe]:
-    return next(recipe for recipe in RECIPES.values() if recipe.suits(checkpoint))
+    return next(recipe for recipe in _BY_CHECKPOINT if recipe.suits(checkpoint))
 
 
 def served_recipe(model: str) -> type[Recipe]:
     """By the folder's files if there is one, else by the name. Nothing is downloaded."""
     if os.path.isdir(os.path.expanduser(model)):
         with contextlib.suppress(CheckpointError):
-            if (recipe := recipe_of(open_checkpoint(model, FAMILIES, weights=False))) is not Recipe:
+            if (recipe := recipe_of(open_checkpoint(model, FAMILIES, weights=False))).name != Recipe.name:
                 return recipe
         model = os.path.basename(os.path.abspath(model))
     letters = re.sub(r"[^a-z]", "", model.lower())

@@ -84,11 +84,15 @@ def test_a_value_is_what_the_text_bears_out_or_is_flagged(extract, name, kind, f
 
 
 MAYBE_TEXT, MAYBE_NUMBER = ["string", "null"], ["number", "null"]
+ABOVE = "Invoice #\tPO number\tTerms\tPay by\nA-38\tP-77\tNet 14\t2026-08-25"
 
 
 @pytest.mark.parametrize(
     ("lines", "name", "kind", "answer", "value", "flagged"),
     [
+        (ABOVE, "po_number", "string", "A-38", "P-77", False),
+        (ABOVE, "due_date", MAYBE_TEXT, "2026-03-14", "2026-08-25", False),
+        ("Item\tTax\tTotal\nRope\t2.00\t12.00\nTotal: 30.00", "total", "number", 30, 30, False),
         ("Total: (120.00)", "total", "number", -120, -120, False),
         ("Total 3 150.00", "total", "number", 150, 3150, True),
         ("Total: 120.00\nBalance due: 0.00", "total", "number", 120, 120, False),

@@ -15,14 +15,17 @@ from PIL import Image
 
 from fastdeploy_vl import CheckpointError, InputError, Predictor, parse
 from fastdeploy_vl.checkpoint import hub
+from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.documents.markdown import to_markdown
+from fastdeploy_vl.documents.page import Page
 from fastdeploy_vl.models.paddleocr_vl import detections
 from fastdeploy_vl.models.paddleocr_vl.detector import Detector
 from fastdeploy_vl.models.paddleocr_vl.recipe import trimmed
-from fastdeploy_vl.models.recipe import Answer
+from fastdeploy_vl.models.recipe import Answer, Crop
+from fastdeploy_vl.models.registry import FAMILIES, recipe_of
 from fastdeploy_vl.models.smolvlm.doctags import read_doctags
 from tests.documents.replaying import pages_of, replaying, shaded
-from tests.support import IMAGES, REAL_DOCLING, assert_recorded, cases_of, greedy
+from tests.support import IMAGES, REAL_DOCLING, assert_recorded, cases_of, checkpoint_of, greedy
 
 DOCLING, PADDLEX = (
     json.loads((Path(__file__).parent / f"recorded/{name}.json").read_text())
@@ -172,3 +175,19 @@ def test_without_the_detector_a_page_is_one_region_and_that_is_said_once(tmp_pat
             parse("PaddleOCR-VL", files, tmp_path, server=server.url, layout_model=tmp_path)
         with pytest.raises(InputError, match="one region"):
             parse("PaddleOCR-VL", files, tmp_path, server=server.url, layout_model=tmp_path, task="table")
+
+
+@pytest.mark.parametrize(
+    ("crop", "given", "edge"),
+    [
+        (Crop((0, 0, 300, 40), 30), {}, 512),
+        (Crop((0, 0, 600, 400), 30), {}, 1024),
+        (Crop((0, 0, 1400, 400), 30), {}, None),
+        (Crop((0, 0, 300, 40)), {}, None),
+        (Crop((0, 0, 300, 40), 30), {"size": {"longest_edge": 1536}}, 1536),
+    ],
+)
+def test_smolvlm_reads_a_crop_on_as_few_tiles_as_it_needs(crop, given, edge):
+    kind = recipe_of(open_checkpoint(checkpoint_of("smolvlm"), FAMILIES))
+    question = kind("Transcribe", given).second_question(Page(shaded((1400, 400), "RGB")), crop)
+    assert (kind.name, question.options) == ("other", {"size": {"longest_edge": edge}} if edge else {})

@@ -40,6 +40,8 @@ _TOLD = re.compile(r" is (?!due|on\b)(.+?)(?:, (?!\d{4}\b)|(?<!\bM[rs])(?<!\bDr)
 _SENTENCE = re.compile(r"(?:^|\b(?:[Tt]he|an?|business) )$")
 _WITHIN_A_VALUE = re.compile(r":\t?[^\t]*$")
 _BEFORE_A_VALUE = re.compile(r"[ .]*[:#]|\s*(?:[A-Z]{1,3}[ -]?|\W)?\d| is ")
+# A row that has values already, or heads a list of items.
+_NO_HEADS = re.compile(r"[\d:]|\b(description|item|product|qty|quantity|price)\b", re.IGNORECASE)
 _NUMBER_SIGN = r"(?:number|num\b\.?|n[or]\b\.?|nº|#)"
 
 
@@ -115,7 +117,7 @@ class Labels:
         )
 
     def _labels(self, text: str, page: int) -> Iterable[Label]:
-        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        lines = self._side_by_side([line.strip() for line in text.splitlines() if line.strip()])
         for line, below in zip(lines, [*lines[1:], ""], strict=False):
             marks = [mark for mark in self._pattern.finditer(line) if self._counts(mark, line)]
             for mark, end in zip(marks, [*(mark.start() for mark in marks[1:]), len(line)], strict=False):
@@ -140,6 +142,27 @@ class Labels:
                     continue
                 longer = re.search(r"[^\W\d_] ?$", before) or re.match(r" [^\W\d_][\w .]{0,20}:", after)
                 yield Label(self._name(mark), value, page, not longer, marked)
+
+    def _side_by_side(self, lines: Sequence[str]) -> list[str]:
+        """A row of labels above a row of their values becomes a line for each pair."""
+        paired, taken = list[str](), False
+        for line, below in zip(lines, [*lines[1:], ""], strict=False):
+            heads, values = [cell.rstrip(" :") for cell in line.split("\t")], below.split("\t")
+            if taken:
+                taken = False
+            elif taken := (
+                1 < len(heads) == len(values)
+                and not _NO_HEADS.search("\t".join(heads))
+                and 2 * sum(map(self._is_label, heads)) > len(heads)
+                and not any(map(self._is_label, values))
+            ):
+                paired += map(": ".join, zip(heads, values, strict=True))
+            else:
+                paired.append(line)
+        return paired
+
+    def _is_label(self, cell: str) -> bool:
+        return bool(self._pattern.fullmatch(cell.rstrip(" :")))
 
     def _counts(self, mark: re.Match[str], line: str) -> bool:
         """Not the "Tax" of "Bill to: Smith Tax Advisers", nor the "to" of "Remit to:"."""

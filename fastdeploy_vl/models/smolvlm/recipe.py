@@ -1,7 +1,7 @@
-"""granite-docling reads a whole page into DocTags."""
+"""granite-docling reads a whole page into DocTags, and SmolVLM transcribes it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -28,6 +28,7 @@ _TILE, _MOST_TILES = 512, 4  # along a side
 _SMALL_PAGE = 1200  # below this side a PDF is rendered at the size that the processor would stretch it to
 # Heights of a line, in the pixels that the model sees. It reads best at the scale of a whole page.
 _LEAST_LINE, _BEST_LINE, _LETTERING_LINE = 21, 24, 32
+_TRANSCRIBED_LINE = 40  # SmolVLM's
 _CROP_MARGIN = 24
 
 
@@ -87,6 +88,24 @@ class DoclingRecipe(Recipe):
 
     def described_v1(self) -> None:
         return None
+
+
+@dataclass(frozen=True)
+class SmolVlmRecipe(Recipe):
+    """A plain transcription."""
+
+    @classmethod
+    def suits(cls, checkpoint: Checkpoint) -> bool:
+        return bool(checkpoint.config["model_type"] == "idefics3")
+
+    def second_question(self, page: PageView, crop: Crop) -> Question:
+        """Stretched to a page's tiles, a crop would take three times as long, and get more invented words."""
+        question = super().second_question(page, crop)
+        if not crop.line_height:  # a first reading
+            return question
+        tiles = math.ceil(max(size_of(crop.box)) * _TRANSCRIBED_LINE / crop.line_height / _TILE)
+        size = {"size": {"longest_edge": tiles * _TILE}} if tiles < _MOST_TILES else {}
+        return replace(question, options={**size, **self.options})
 
 
 def _border_colour(image: Image.Image) -> tuple[int, ...]:
