@@ -74,8 +74,9 @@ def processor(fixture):
 
 
 def test_the_manual_gives_every_field_its_fate():
-    named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "fastdeploy.md").read_text()))
-    assert {*ChatCompletionRequest.model_fields, *CompletionRequest.model_fields, *admission.ADDED} <= named
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("fastdeploy", "server", "api"))
+    fields = {*ChatCompletionRequest.model_fields, *CompletionRequest.model_fields, *admission.ADDED}
+    assert sorted(fields - set(re.findall(r"`(\w+)`", manual))) == []
 
 
 def test_recorded_logprobs(server, fixture):

@@ -9,7 +9,8 @@ import pytest
 from fastdeploy.model_executor.layers.moe.moe import FusedMoE
 
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.layers.attention import LatentAttention, PagedAttention
+from fastdeploy_vl.layers.attention import PagedAttention
+from fastdeploy_vl.layers.latent import LatentAttention
 from fastdeploy_vl.layers.moe import RoutedExperts
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.plugin import choice
