@@ -93,6 +93,17 @@ ABOVE = "Invoice #\tPO number\tTerms\tPay by\nA-38\tP-77\tNet 14\t2026-08-25"
         (ABOVE, "po_number", "string", "A-38", "P-77", False),
         (ABOVE, "due_date", MAYBE_TEXT, "2026-03-14", "2026-08-25", False),
         ("Item\tTax\tTotal\nRope\t2.00\t12.00\nTotal: 30.00", "total", "number", 30, 30, False),
+        ("Customer\nKestrel Air 24 High Street York", "vendor", "string", "Kestrel Air", "Acme Ltd", True),
+        (
+            "Sold to\tPO: 7\nKestrel Air 24 High Street",
+            "customer",
+            "string",
+            "Kestrel Air",
+            "Kestrel Air",
+            False,
+        ),
+        ("Bill to: Century 21 Realty", "customer", "string", "Century 21 Realty", "Century 21 Realty", False),
+        ("Shipped with Kestrel Air", "vendor", "string", "Kestrel Air", "Kestrel Air", True),
         ("Total: (120.00)", "total", "number", -120, -120, False),
         ("Total 3 150.00", "total", "number", 150, 3150, True),
         ("Total: 120.00\nBalance due: 0.00", "total", "number", 120, 120, False),
@@ -135,6 +146,13 @@ def test_labels_overrule_the_model_only_with_cause_or_a_flag(
     )
     found = extract(schema_of(**{name: kind}), {name: answer}, said, [text])
     assert (found["fields"], list(found["field_flags"])) == ({name: value}, [name] * flagged)
+
+
+@pytest.mark.parametrize("runaway", [False, True])
+def test_absence_is_flagged_if_a_scans_reading_is_in_doubt(extract, runaway):
+    text = INVOICE + "\nand so on" * 300 * runaway
+    found = extract(schema_of(po_number=MAYBE_TEXT), {"po_number": None}, texts=[text])
+    assert (found["fields"], list(found["field_flags"])) == ({"po_number": None}, ["po_number"] * runaway)
 
 
 def test_no_item_is_lost_and_no_optional_object_is_invented(extract):

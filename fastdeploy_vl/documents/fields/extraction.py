@@ -45,6 +45,7 @@ class Extraction:
         self._schema, self._asker, self._render = schema, asker, render
         self._texts, self._rotations = list[tuple[int, str]](), dict[int, int]()
         evidence, all_printed = list[tuple[int, str]](), True
+        self._may_lack_text = False  # a scan's reading is in doubt
         for page in pages:
             if "error" not in page and (text := _plain_text(page)):
                 number, self._rotations[page["page"]] = page["page"], page.get("rotation", 0)
@@ -52,6 +53,7 @@ class Extraction:
                 self._texts.append((number, text))
                 evidence.append((number, _surest(printed, text)))
                 all_printed &= bool(printed)
+                self._may_lack_text |= bool(page.get("problems")) and not printed
         chats, self._shown = not asker.recipe.has_layout, dict[int, Image.Image]()
         is_sure = all_printed or not chats
         read = "\n".join(text for _, text in self._texts)
@@ -86,6 +88,8 @@ class Extraction:
                 flags |= {field.name: flag} if flag else {}
             if value is None and not values and self._cut_off:
                 flags.setdefault(field.name, _CUT_OFF)
+            if value is None and self._may_lack_text:
+                flags.setdefault(field.name, "none was found, but a page's reading is in doubt")
             if value is not None or field.nullable:
                 found[field.path[-1]] = value
         return found

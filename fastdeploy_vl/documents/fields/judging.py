@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 from rapidfuzz import fuzz
 
 from fastdeploy_vl.core.validation import brief
-from fastdeploy_vl.documents.fields.labels import Label, Labels, is_always_labelled, is_party, with_synonyms
+from fastdeploy_vl.documents.fields.labels import (
+    Label,
+    Labels,
+    is_always_labelled,
+    is_party,
+    labels_a_party,
+    with_synonyms,
+)
 from fastdeploy_vl.documents.fields.schema import Field, Schema
 from fastdeploy_vl.documents.fields.values import Text, amounts_in, dates_in, words_of
 
@@ -22,7 +29,11 @@ _SHAPES = {
     "phone": r"(\d\D{0,2}){6}",
     "number": r"\d",
 }  # by a name's last word
+_ADDRESS = re.compile(
+    r",? \d+\w? (\w+ ){1,2}(Street|St|Road|Rd|Avenue|Ave|Lane|Drive|Way|Boulevard|Blvd)\b.*"
+)
 _RATE = re.compile(r"\b(rate|percent)")
+_NO_LABEL = "no known label stands beside it"
 _SEVERAL = "the document labels several values so"
 _SAME_NAME = 88  # of 100: a name that the model has misread by a letter or two
 
@@ -72,6 +83,7 @@ class Judge:
         ):
             value = date[field.rules.get("format") == "date"]
         else:
+            value = _ADDRESS.sub("", value) if is_party(field) else value
             value = self._as_written(self.labels.without_own(field, value))
         return value if value is not None and self._schema.allows(field.rules, value) else None
 
@@ -183,7 +195,7 @@ class Judge:
         passed_over = f"the model gave {brief(free[0])}" if free and steady else ""
         if field.may_lack and not labels and self._lacks_label(field):
             sure = free and steady and len(answers) > 1
-            return Verdict(free[0], "no known label stands beside it") if sure else Verdict(None, passed_over)
+            return Verdict(free[0], _NO_LABEL) if sure else Verdict(None, passed_over)
         top = self.parsed(field, self.labels.letterhead(field))
         if top is not None and (not free or top in free):
             return Verdict(top, "" if free else "it is the name at the top, and not the model's answer")
@@ -192,6 +204,10 @@ class Judge:
             return Verdict(None, "it has a label, but no value was found" if unused else passed_over)
         if not self.is_sure and seen in given and seen not in self.text:
             return Verdict(seen, NOT_IN_TEXT)
+        if free and top is not None:
+            return Verdict(free[0], f"the name at the top is {brief(top)}")
+        if free and is_party(field) and not self._is_chat_model:
+            return Verdict(free[0], _NO_LABEL)
         if free:
             several = not _all_alike(free)
             return Verdict(free[0], "the model gave several answers" if several else "")
@@ -232,7 +248,8 @@ class Judge:
         whole = field.kind != "string" or any(
             len(words_of(label.value)) < 2 * len(words_of(value)) for label in plain
         )
-        return bool(plain) and whole and not any(label.name in names for label in owners)
+        of_a_party = is_party(field) and any(label.plain and labels_a_party(label) for label in owners)
+        return (of_a_party or (bool(plain) and whole)) and not any(label.name in names for label in owners)
 
     def _has_shape(self, field: Field, value: Any) -> bool:
         if field.kind == "string" and is_party(field):

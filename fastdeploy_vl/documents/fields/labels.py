@@ -73,6 +73,10 @@ def is_party(field: Field) -> bool:
     return bool(names_of(field) & {"vendor", "customer"})
 
 
+def labels_a_party(label: Label) -> bool:
+    return bool(with_synonyms({label.name}) & {"vendor", "customer", "ship to"})
+
+
 def is_always_labelled(field: Field) -> bool:
     return any(names_of(field) & row for row in _ROWS[: len(_ALWAYS_LABELLED)])
 
@@ -126,7 +130,8 @@ class Labels:
                     after.lstrip(" \t:#.").strip(),
                     after.lstrip(" .").startswith(":"),
                 )
-                if not value and len(marks) == 1 and not mark.start() and not self._pattern.match(below):
+                has_own_cell = not mark.start() and (len(marks) == 1 or "\t" in after)
+                if not value and has_own_cell and not self._pattern.match(below):
                     value, marked = (
                         below,
                         marked or mark[0].lower() not in ("invoice", "receipt"),
