@@ -104,6 +104,8 @@ ABOVE = "Invoice #\tPO number\tTerms\tPay by\nA-38\tP-77\tNet 14\t2026-08-25"
         ),
         ("Bill to: Century 21 Realty", "customer", "string", "Century 21 Realty", "Century 21 Realty", False),
         ("Shipped with Kestrel Air", "vendor", "string", "Kestrel Air", "Kestrel Air", True),
+        ("Bill to: Kestrel Air 24 High Street York", "customer", "string", "York", "Kestrel Air", True),
+        ("Customer Kestrel Air", "customer", "string", "Customer", "Customer", True),
         ("Total: (120.00)", "total", "number", -120, -120, False),
         ("Total 3 150.00", "total", "number", 150, 3150, True),
         ("Total: 120.00\nBalance due: 0.00", "total", "number", 120, 120, False),
@@ -153,6 +155,11 @@ def test_absence_is_flagged_if_a_scans_reading_is_in_doubt(extract, runaway):
     text = INVOICE + "\nand so on" * 300 * runaway
     found = extract(schema_of(po_number=MAYBE_TEXT), {"po_number": None}, texts=[text])
     assert (found["fields"], list(found["field_flags"])) == ({"po_number": None}, ["po_number"] * runaway)
+
+
+def test_a_required_text_without_any_answer_costs_no_other_field(extract):
+    found = extract(schema_of(ship="string", total="number"), {"total": 1303.2})
+    assert (found["fields"], list(found["field_flags"])) == ({"ship": "", "total": 1303.2}, ["ship"])
 
 
 def test_no_item_is_lost_and_no_optional_object_is_invented(extract):

@@ -152,6 +152,8 @@ class Extraction:
         answer = self._ask(page, _prompt(text, [field]), self._reply_tokens, self._schema.strict_for(field))
         value = _at(_object_in(answer), field.path[-1:])
         value = None if value is _MISSING else self._schema.without_forbidden_nulls(field.rules, value)
+        if value is None and self._schema.allows(field.rules, ""):  # so that the other fields are not lost
+            return Verdict("", "no value was found")
         return Verdict(value, "the model gave a value only when it had to" if field.kind else "")
 
     def _drafts(self, page: int, text: str) -> Iterator[dict[str, Any]]:

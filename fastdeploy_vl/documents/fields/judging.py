@@ -123,6 +123,7 @@ class Judge:
         return value is not None and any(
             value in self._text_of(label.value) and (words_of(value) == words_of(own) or value not in own)
             for label, own in self.labelled(field)
+            if not is_party(field) or words_of(own) in words_of(value)  # and not just its address
         )
 
     def labelled(self, field: Field) -> list[tuple[Label, Any]]:
@@ -253,7 +254,8 @@ class Judge:
 
     def _has_shape(self, field: Field, value: Any) -> bool:
         if field.kind == "string" and is_party(field):
-            return bool(re.search(r"[^\W\d]", value)) and all(text != value for text, _ in dates_in(value))
+            is_a_name = re.search(r"[^\W\d]", value) and not self.labels.is_label(value)
+            return bool(is_a_name) and all(text != value for text, _ in dates_in(value))
         return bool(re.search(_SHAPES.get(field.words.rpartition(" ")[2], ""), str(value)))
 
     def _date_doubt(self, field: Field, value: Any) -> str:

@@ -158,15 +158,15 @@ class Labels:
             elif taken := (
                 1 < len(heads) == len(values)
                 and not _NO_HEADS.search("\t".join(heads))
-                and 2 * sum(map(self._is_label, heads)) > len(heads)
-                and not any(map(self._is_label, values))
+                and 2 * sum(map(self.is_label, heads)) > len(heads)
+                and not any(map(self.is_label, values))
             ):
                 paired += map(": ".join, zip(heads, values, strict=True))
             else:
                 paired.append(line)
         return paired
 
-    def _is_label(self, cell: str) -> bool:
+    def is_label(self, cell: str) -> bool:
         return bool(self._pattern.fullmatch(cell.rstrip(" :")))
 
     def _counts(self, mark: re.Match[str], line: str) -> bool:
