@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-FASTDEPLOY_VENV ?= .venv-fastdeploy
+# Each release of FastDeploy has requirements of its own, and so an environment of its own.
+FASTDEPLOY_RELEASE := $(shell sed -n 's/.*"FASTDEPLOY_VERSION", "\([0-9]*\.[0-9]*\).*/\1/p' '$(FASTDEPLOY_SOURCE)/setup.py' 2>/dev/null)
+FASTDEPLOY_REQUIREMENTS := tests/in_fastdeploy/requirements/$(FASTDEPLOY_RELEASE).txt
+FASTDEPLOY_VENV ?= .venv-fastdeploy-$(FASTDEPLOY_RELEASE)
 # Name another interpreter to use an environment that exists already.
 FASTDEPLOY_PYTHON ?= $(FASTDEPLOY_VENV)/bin/python
 FASTDEPLOY_INSTALLED := $(if $(filter file,$(origin FASTDEPLOY_PYTHON)),$(FASTDEPLOY_VENV)/installed)
@@ -40,7 +43,7 @@ test-gpu-check: $(GPU_CHECK_VENV)/installed  ## All of tools.gpu_check on the em
 	$(GPU_CHECK_VENV)/bin/python -m pytest --confcutdir tests/gpu_check tests/gpu_check $(TESTS)
 
 ifneq ($(filter test-fastdeploy test-fastdeploy-quick serve-fastdeploy-cpu,$(MAKECMDGOALS)),)
-$(if $(FASTDEPLOY_SOURCE),,$(error Set FASTDEPLOY_SOURCE to a checkout of FastDeploy's release/2.6; it need not be built))
+$(if $(wildcard $(FASTDEPLOY_REQUIREMENTS)),,$(error Set FASTDEPLOY_SOURCE to a checkout of FastDeploy 2.5 or 2.6; it need not be built))
 endif
 ifneq ($(filter serve-fastdeploy-cpu,$(MAKECMDGOALS)),)
 $(if $(MODEL),,$(error Set MODEL to a checkpoint's folder or its name on Hugging Face))
@@ -93,9 +96,9 @@ $(GPU_CHECK_VENV)/installed: tools/gpu_check/requirements.txt
 	$(GPU_CHECK_VENV)/bin/python -m pip install --quiet -r $< torch==2.13.0 pytest
 	@touch $@
 
-$(FASTDEPLOY_VENV)/installed: pyproject.toml setup.py tests/in_fastdeploy/requirements.txt
+$(FASTDEPLOY_VENV)/installed: pyproject.toml setup.py $(wildcard tests/in_fastdeploy/requirements/*.txt)
 	$(PYTHON) -m venv $(FASTDEPLOY_VENV)
-	$(FASTDEPLOY_VENV)/bin/python -m pip install --quiet -r tests/in_fastdeploy/requirements.txt --editable '.[test]'
+	$(FASTDEPLOY_VENV)/bin/python -m pip install --quiet -r $(FASTDEPLOY_REQUIREMENTS) --editable '.[test]'
 	@# The recordings need Pillow 13's resizing. MoviePy asks for an older one, but no video is decoded.
 	$(FASTDEPLOY_VENV)/bin/python -m pip install --quiet --no-warn-conflicts 'pillow>=13'
 	@touch $@

@@ -125,7 +125,7 @@ def serve(
     if not dry_run:
         check_fastdeploy()
     import_paddle()
-    from fastdeploy_vl.plugin.launch import plan_launch
+    from fastdeploy_vl.plugin.launch.command import plan_launch
 
     dtype, weights = settings.pop("dtype", "auto"), _weights(model, settings.pop("revision", None), adapters)
     ours = {name: limits.pop(name) for name in REQUEST_LIMITS if name in limits}

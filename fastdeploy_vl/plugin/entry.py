@@ -15,7 +15,7 @@ def register_models() -> None:
     from fastdeploy_vl.plugin.installation import check_fastdeploy
 
     check_fastdeploy()
-    from fastdeploy_vl.plugin.model import register
+    from fastdeploy_vl.plugin.worker.model import register
 
     register()
 
@@ -27,8 +27,8 @@ def input_processor() -> Callable[..., Any]:
         if architecture_of(model_name_or_path) not in SERVED_ARCHITECTURES:
             raise LookupError("the model is not one of fastdeploy_vl's")  # FastDeploy then uses its own
         try:
-            from fastdeploy_vl.plugin.gate import guard_server
-            from fastdeploy_vl.plugin.processor import InputProcessor
+            from fastdeploy_vl.plugin.frontend.gate import guard_server
+            from fastdeploy_vl.plugin.frontend.processor import InputProcessor
 
             guard_server()
             return InputProcessor(model_name_or_path, **options)
@@ -47,9 +47,9 @@ def model_runner() -> Callable[..., Any]:
 
         if (architecture := fd_config.model_config.architectures[0]) not in SERVED_ARCHITECTURES:
             return GPUModelRunner(fd_config=fd_config, **options)
-        from fastdeploy_vl.plugin.model_setup import set_up
-        from fastdeploy_vl.plugin.paddleocr_vl import PaddleOcrVlRunner
-        from fastdeploy_vl.plugin.runner import OwnModelRunner
+        from fastdeploy_vl.plugin.worker.model_setup import set_up
+        from fastdeploy_vl.plugin.worker.paddleocr_vl import PaddleOcrVlRunner
+        from fastdeploy_vl.plugin.worker.runner import OwnModelRunner
 
         runner = PaddleOcrVlRunner if architecture == NATIVE_ARCHITECTURE else OwnModelRunner
         return runner(set_up(fd_config), fd_config=fd_config, **options)
@@ -58,6 +58,6 @@ def model_runner() -> Callable[..., Any]:
 
 
 def token_processor() -> type:
-    from fastdeploy_vl.plugin.tokens import PreemptibleTokenProcessor
+    from fastdeploy_vl.plugin.scheduler.tokens import PreemptibleTokenProcessor
 
     return PreemptibleTokenProcessor

@@ -22,7 +22,7 @@ import yaml
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.inputs.access import ImageAccess
-from fastdeploy_vl.plugin.launch import plan_launch
+from fastdeploy_vl.plugin.launch.command import plan_launch
 from tests.in_fastdeploy.harness import Engine, configure, words
 from tests.in_fastdeploy.shim.graphs import Graph
 from tests.support import IMAGES
@@ -85,7 +85,7 @@ def attempt(checkpoint, flags, settings):
 if __name__ == "__main__":
     checkpoint, config, output = map(Path, sys.argv[1:])
     flags = {"max_num_batched_tokens": 8192} | yaml.safe_load(config.read_text())
-    for name in ("fastdeploy.model_executor.models", "fastdeploy_vl.plugin.processor"):
+    for name in ("fastdeploy.model_executor.models", "fastdeploy_vl.plugin.frontend.processor"):
         importlib.import_module(name)  # once, and not in each attempt
     matrix = itertools.product((1, 2, 4, 8), (False, True), (None, "wint8", "wint4"))
     outcomes = {row: attempt(checkpoint, flags, Settings(*row)) for row in matrix if row[:2] != (1, True)}

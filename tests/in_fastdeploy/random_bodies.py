@@ -2,7 +2,7 @@
 
 from fastdeploy.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
 
-from fastdeploy_vl.plugin.admission import ADDED
+from fastdeploy_vl.plugin.frontend.admission import ADDED
 from tests.in_fastdeploy.serving import CHAT, COMPLETIONS, saying
 
 _WHOLE = [0, 1, 2, 3, -1, -2, 21, 600, 4096, 10**6, 2**31, 2**63, 10**30]

@@ -8,7 +8,7 @@ import pytest
 
 from fastdeploy_vl.checkpoint.identity import model_identity
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.plugin import gate
+from fastdeploy_vl.plugin.frontend import gate
 from fastdeploy_vl.protocol.entrance import VISIT, Visit
 from fastdeploy_vl.protocol.limits import ServerLimits
 from tests.in_fastdeploy.messages import inlined

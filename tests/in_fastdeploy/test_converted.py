@@ -4,7 +4,7 @@ import pytest
 from fastdeploy.input.preprocess import InputPreprocessor
 
 from fastdeploy_vl import CheckpointError, convert
-from fastdeploy_vl.plugin.model_setup import set_up
+from fastdeploy_vl.plugin.worker.model_setup import set_up
 from tests.in_fastdeploy.harness import Engine, assert_recorded, configure
 from tests.support import chat_cases, checkpoint_of
 

@@ -13,7 +13,7 @@ import pytest
 from fastdeploy.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
 
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.plugin import admission
+from fastdeploy_vl.plugin.frontend import admission
 from tests.in_fastdeploy.messages import inlined
 from tests.in_fastdeploy.sandbox import ROOT
 from tests.in_fastdeploy.serving import CHAT, COMPLETIONS, events, saying, serving

@@ -4,7 +4,7 @@ import paddle
 import pytest
 
 from fastdeploy_vl.models.decoder import Decoder
-from fastdeploy_vl.plugin.attention import StepBuffers
+from fastdeploy_vl.plugin.worker.attention import StepBuffers
 from tests.in_fastdeploy.harness import Engine, assert_recorded, configure
 from tests.in_fastdeploy.shim.graphs import CaptureError, Graph
 from tests.support import chat_cases, checkpoint_of

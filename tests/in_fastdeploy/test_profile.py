@@ -35,7 +35,7 @@ def peak_of(function):
 def test_the_profile_covers_the_largest_images_that_clients_may_send(fixture, largest, monkeypatch):
     """Without the room for the features that are kept, which would hide a shortfall on models this small."""
     engine = Engine(configure(checkpoint_of(fixture), max_model_len=CONTEXT, max_num_batched_tokens=4096))
-    monkeypatch.setattr("fastdeploy_vl.plugin.runner.FEATURE_CACHE_BYTES", 0)
+    monkeypatch.setattr("fastdeploy_vl.plugin.worker.runner.FEATURE_CACHE_BYTES", 0)
     monkeypatch.setattr(device, "WARM_UP_TOKENS", CONTEXT)
     cases = [
         {

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fastdeploy_vl.plugin import model_setup
 from fastdeploy_vl.plugin.choice import Choice
+from fastdeploy_vl.plugin.worker import model_setup
 from tests.in_fastdeploy.harness import Engine, configure
 from tests.in_fastdeploy.shim import layers
 from tests.in_fastdeploy.shim.gpu import GPU, NotCompiled
@@ -57,6 +57,6 @@ def test_layers_with_unequal_groups_on_hopper(tmp_path, monkeypatch):
     )
     best = plain.token_ids[0]
     assert 0 < abs(quantized.logprobs[0][best] - plain.logprobs[0][best]) < 0.1
-    monkeypatch.setattr("fastdeploy_vl.plugin.model.keep_group_sizes_apart", lambda _model: None)
+    monkeypatch.setattr("fastdeploy_vl.plugin.worker.model.keep_group_sizes_apart", lambda _model: None)
     with pytest.raises(ValueError, match=r"shape = \[192, 128\]"):
         Engine(configure(tmp_path, quantization="wint8"))

@@ -12,7 +12,7 @@ from fastdeploy_vl.models.registry import family_of
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.plugin.choice import Choice, Deployment, choose
 from fastdeploy_vl.plugin.folder import is_native
-from fastdeploy_vl.plugin.launch import PUBLISHED, shipped_config
+from fastdeploy_vl.plugin.launch.command import PUBLISHED, shipped_config
 from tests.plugin.offered import offered, shape_of
 
 ALL = {

@@ -8,7 +8,7 @@ import pytest
 
 from fastdeploy_vl import InputError
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.plugin.fields import reply_length, reply_rules, sampling_fields
+from fastdeploy_vl.plugin.frontend.fields import reply_length, reply_rules, sampling_fields
 from fastdeploy_vl.plugin.replies import ReplyRules, RuledReply
 from tests.support import checkpoint_of
 

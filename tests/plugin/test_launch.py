@@ -12,9 +12,9 @@ from fastdeploy_vl import InputError
 from fastdeploy_vl.cli import serve
 from fastdeploy_vl.cli.main import app
 from fastdeploy_vl.inputs.access import ImageAccess
-from fastdeploy_vl.plugin import launch
 from fastdeploy_vl.plugin.installation import SERVER
-from fastdeploy_vl.plugin.launch import PUBLISHED, plan_launch, shipped_config
+from fastdeploy_vl.plugin.launch import command as launch
+from fastdeploy_vl.plugin.launch.command import PUBLISHED, plan_launch, shipped_config
 from fastdeploy_vl.protocol.limits import ServerLimits
 from tests.support import checkpoint_of, copy_checkpoint, edit_json
 

@@ -7,7 +7,7 @@ import pytest
 from fastdeploy_vl import FastDeployVLError, InputError
 from fastdeploy_vl.cli import serve
 from fastdeploy_vl.cli.main import app
-from fastdeploy_vl.plugin import launch
+from fastdeploy_vl.plugin.launch import command as launch
 from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.server import run as run_module
 

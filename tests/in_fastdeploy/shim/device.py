@@ -177,7 +177,7 @@ _ADJUSTMENTS = {
     "fastdeploy.model_executor.layers.sample.logprobs": _replace_triton_kernel,
     "fastdeploy.worker.gpu_model_runner": _shorten_warm_up,
     "fastdeploy.worker.gpu_worker": _note_warm_up,
-    "fastdeploy_vl.plugin.model_setup": own_kernels.widen_declared_types,
+    "fastdeploy_vl.plugin.worker.model_setup": own_kernels.widen_declared_types,
 }
 
 

@@ -25,9 +25,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fastdeploy_vl.checkpoint.identity import model_identity
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.plugin import conversions
-from fastdeploy_vl.plugin.admission import admit_body
-from fastdeploy_vl.plugin.exchange import Exchange, attended
+from fastdeploy_vl.plugin.frontend import conversions
+from fastdeploy_vl.plugin.frontend.admission import admit_body
+from fastdeploy_vl.plugin.frontend.exchange import Exchange, attended
 from fastdeploy_vl.plugin.installation import SERVER
 from fastdeploy_vl.protocol import entrance
 from fastdeploy_vl.protocol.body import load_object, too_large

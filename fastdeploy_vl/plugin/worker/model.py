@@ -14,11 +14,11 @@ from fastdeploy_vl.layers.loading import check_shapes, expected_shapes, load_wei
 from fastdeploy_vl.models.decoder import Decoder, MixtureOfExperts
 from fastdeploy_vl.models.flat_config import ARCHITECTURE, PLUGIN_NAME
 from fastdeploy_vl.ops import trust
-from fastdeploy_vl.plugin.attention import PluginStep, StepBuffers
-from fastdeploy_vl.plugin.images import ImageRows
-from fastdeploy_vl.plugin.kit import FastDeployKit, keep_group_sizes_apart
-from fastdeploy_vl.plugin.model_setup import ModelSetup
-from fastdeploy_vl.plugin.towers import use_paddle_flash_attention
+from fastdeploy_vl.plugin.worker.attention import PluginStep, StepBuffers
+from fastdeploy_vl.plugin.worker.images import ImageRows
+from fastdeploy_vl.plugin.worker.kit import FastDeployKit, keep_group_sizes_apart
+from fastdeploy_vl.plugin.worker.model_setup import ModelSetup
+from fastdeploy_vl.plugin.worker.towers import use_paddle_flash_attention
 
 
 @support_graph_optimization

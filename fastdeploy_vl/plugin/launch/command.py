@@ -52,8 +52,8 @@ def shipped_config(model: str) -> Path | None:
     """Inside the package once installed; beside it in a checkout."""
     if model.lower() not in PUBLISHED:
         return None
-    packaged = Path(__file__).parent / "configs"
-    folder = packaged if packaged.is_dir() else Path(__file__).parents[2] / "configs"
+    packaged = Path(__file__).parents[1] / "configs"
+    folder = packaged if packaged.is_dir() else Path(__file__).parents[3] / "configs"
     return folder / f"{model.lower().partition('/')[2]}.yaml"
 
 

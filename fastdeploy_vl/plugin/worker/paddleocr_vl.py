@@ -18,9 +18,9 @@ from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.encoder import Inputs, scale_pixels
 from fastdeploy_vl.models.native_resolution import PackingEncoder
 from fastdeploy_vl.plugin.folder import IMAGES_KEY
-from fastdeploy_vl.plugin.images import ImageRows
 from fastdeploy_vl.plugin.overrides import overridden
-from fastdeploy_vl.plugin.runner import Runner
+from fastdeploy_vl.plugin.worker.images import ImageRows
+from fastdeploy_vl.plugin.worker.runner import Runner
 
 
 class NativeEncoder(PackingEncoder):

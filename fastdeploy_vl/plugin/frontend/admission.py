@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief, whole_number
-from fastdeploy_vl.plugin.exchange import Exchange
+from fastdeploy_vl.plugin.frontend.exchange import Exchange
 from fastdeploy_vl.plugin.installation import ADAPTER_VARIABLE
 from fastdeploy_vl.protocol.body import asked_fields, invalid, unsupported
 from fastdeploy_vl.protocol.entrance import salted

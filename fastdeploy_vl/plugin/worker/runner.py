@@ -16,11 +16,11 @@ from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.models.encoder import ImageEncoder, unsplit
 from fastdeploy_vl.models.features import FEATURE_CACHE_BYTES, ImageFeatures
 from fastdeploy_vl.plugin.folder import ENCODING_KEY, IMAGES_KEY
-from fastdeploy_vl.plugin.images import Chunk, StepImages
-from fastdeploy_vl.plugin.model_setup import ModelSetup
 from fastdeploy_vl.plugin.overrides import overridden
-from fastdeploy_vl.plugin.steering import Steering
-from fastdeploy_vl.plugin.towers import RankSplit
+from fastdeploy_vl.plugin.worker.images import Chunk, StepImages
+from fastdeploy_vl.plugin.worker.model_setup import ModelSetup
+from fastdeploy_vl.plugin.worker.steering import Steering
+from fastdeploy_vl.plugin.worker.towers import RankSplit
 from fastdeploy_vl.protocol.limits import ServerLimits
 
 

@@ -16,7 +16,7 @@ from fastdeploy_vl.layers.latent import LATENT_EPSILON
 from fastdeploy_vl.models.decoder_config import DecoderConfig
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 from fastdeploy_vl.plugin.overrides import overridden
-from fastdeploy_vl.plugin.sources import Source
+from fastdeploy_vl.plugin.worker.sources import Source
 
 
 @dataclass(frozen=True)

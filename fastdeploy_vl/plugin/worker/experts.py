@@ -8,7 +8,7 @@ from paddle import Tensor, nn
 
 from fastdeploy_vl.layers.kit import Experts
 from fastdeploy_vl.layers.moe import Router
-from fastdeploy_vl.plugin.sources import Source
+from fastdeploy_vl.plugin.worker.sources import Source
 
 
 class FusedExperts(nn.Layer):

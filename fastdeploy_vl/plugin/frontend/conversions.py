@@ -10,8 +10,8 @@ import numpy as np
 
 from fastdeploy_vl.inputs.embedding import ImageEmbedding
 from fastdeploy_vl.inputs.messages import parse_messages
-from fastdeploy_vl.plugin.admission import served_name
-from fastdeploy_vl.plugin.exchange import Exchange
+from fastdeploy_vl.plugin.frontend.admission import served_name
+from fastdeploy_vl.plugin.frontend.exchange import Exchange
 from fastdeploy_vl.protocol import conversions
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.requests import TOKENIZE, DetokenizeRequest, EmbeddingRequest, TokenizeRequest

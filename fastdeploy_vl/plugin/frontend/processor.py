@@ -20,9 +20,9 @@ from fastdeploy_vl.inputs.features import FeatureRules
 from fastdeploy_vl.inputs.messages import parse_messages
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.plugin.exchange import CURRENT_EXCHANGE, Admitted, Exchange
-from fastdeploy_vl.plugin.fields import reply_length, reply_rules, sampling_fields, token_ids
 from fastdeploy_vl.plugin.folder import ENCODING_KEY, IMAGES_KEY, check_servable
+from fastdeploy_vl.plugin.frontend.exchange import CURRENT_EXCHANGE, Admitted, Exchange
+from fastdeploy_vl.plugin.frontend.fields import reply_length, reply_rules, sampling_fields, token_ids
 from fastdeploy_vl.plugin.replies import RULES_KEY, RuledReply
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import ServerLimits
