@@ -6,6 +6,7 @@ import mmap
 import numpy as np
 import paddle
 
+from fastdeploy_vl.core import devices
 from fastdeploy_vl.core.dtypes import BFLOAT16, Array
 
 HUGE_PAGE = 2 << 20
@@ -32,12 +33,15 @@ def to_tensor(array: Array, device: str = "cpu") -> paddle.Tensor:
     array = np.require(array, requirements=["C", "W"])
     if array.dtype == BFLOAT16:
         array = array.view(np.uint16)  # which Paddle takes as bfloat16
+    # Not `paddle.Tensor(array, zero_copy=True)`, which leaks a few bytes at every call.
+    on_host = paddle._C_ops.empty([0], paddle.float32, paddle.CPUPlace())
+    on_host.get_tensor().set(array, paddle.CPUPlace(), True)
     if device == "cpu":
-        # Not `paddle.Tensor(array, zero_copy=True)`, which leaks a few bytes at every call.
-        tensor = paddle._C_ops.empty([0], paddle.float32, paddle.CPUPlace())
-        tensor.get_tensor().set(array, paddle.CPUPlace(), True)
-        return tensor
-    return paddle.to_tensor(array, place=device)
+        return on_host
+    # `paddle.to_tensor` would hold the GIL while it waits for the GPU's earlier work. It would also put
+    # an array of one element on the current device, whichever place it is given.
+    with devices.using(device):
+        return on_host.cuda(devices.gpu_index(device))
 
 
 def to_array(tensor: paddle.Tensor) -> Array:

@@ -10,6 +10,23 @@ _changed = threading.Condition()
 _device, _before, _users = "", "", 0
 
 
+def gpu_index(gpu: str) -> int:
+    """Returns the number in a name such as "gpu:1"."""
+    return int(gpu.removeprefix("gpu:"))
+
+
+def device_of(tensor: paddle.Tensor) -> str:
+    """Returns "cpu", or a name such as "gpu:1"."""
+    place = tensor.place
+    return f"gpu:{place.gpu_device_id()}" if place.is_gpu_place() else "cpu"
+
+
+def wait_for(tensor: paddle.Tensor) -> None:
+    """Waits until a GPU has computed the tensor, and lets other Python threads run meanwhile."""
+    # Reading a row back releases the GIL. The row is cloned, since Paddle reads all the memory of a view.
+    tensor[:1].clone().numpy()
+
+
 @contextlib.contextmanager
 def using(device: str) -> Iterator[None]:
     """Makes a GPU current, and afterwards what was. Threads that want another GPU wait meanwhile.

@@ -1,4 +1,8 @@
-"""Images are encoded on a thread of their own, whose CPU kernels stand still during a decoder's step."""
+"""Images are encoded on a thread of their own, which stands still during a decoder's step.
+
+The CPU's kernels pause in their middle. A GPU's cannot, so the thread also pauses before each norm of the
+tower, and never queues work beyond the next one.
+"""
 
 import contextlib
 import ctypes
@@ -10,6 +14,7 @@ from typing import Any, TypeAlias
 
 import paddle
 
+from fastdeploy_vl.core import devices
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.engine.request import Request, failing
 from fastdeploy_vl.inputs.prompt import PromptImage
@@ -30,18 +35,25 @@ class EncoderStage:
     def __init__(self, model: EmbeddedModel, threads: int, wake: Callable[[], None]) -> None:
         self.features = ImageFeatures(model.image_encoder, model.placement)
         self.requests: Work = {}  # that the pass is for
-        self._started, self._shares_passes = False, model.placement.on_gpu
+        on_gpu = model.placement.on_gpu
+        self._started, self._shares_passes = False, on_gpu
         self._signal = signal = ctypes.c_int32(_PROCEED)
+        self._between_steps = between_steps = threading.Event()
+        between_steps.set()
         self._work: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[dict[bytes, paddle.Tensor]] = queue.SimpleQueue()
 
-        def stop_if_abandoned(*_arguments: object) -> None:
+        def give_way(_norm: Norm, inputs: Sequence[paddle.Tensor]) -> None:
+            if on_gpu:
+                # The decoder shares the GPU's stream, so its next step waits for all that is queued.
+                devices.wait_for(inputs[0])
+            between_steps.wait()
             if signal.value == _ABANDON:
                 raise FastDeployVLError("the request was cancelled")
 
         for layer in model.image_encoder.sublayers():
             if isinstance(layer, Norm):
-                layer.register_forward_pre_hook(stop_if_abandoned)
+                layer.register_forward_pre_hook(give_way)
         self._thread = threading.Thread(None, self._serve, "engine-encoder", (threads, wake), daemon=True)
         self._thread.start()
 
@@ -79,10 +91,12 @@ class EncoderStage:
     def paused(self) -> Iterator[None]:
         before = self._signal.value
         self._signal.value = max(before, _PAUSE)
+        self._between_steps.clear()
         try:
             yield
         finally:
             self._signal.value = before
+            self._between_steps.set()
 
     def close(self) -> None:
         self._signal.value = _ABANDON

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import paddle
 
-from fastdeploy_vl.core import host
+from fastdeploy_vl.core import devices, host
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.engine.options import EngineOptions
 from fastdeploy_vl.layers.attention import cache_block_shapes
@@ -106,7 +106,8 @@ def _gpu_extras(config: DecoderConfig, slots: int) -> int:
 def _available(device: str, gpu_share: float) -> int:
     if device == "cpu":
         return host.available_memory()
-    cuda, index = paddle.device.cuda, int(device.removeprefix("gpu:"))
+    cuda = paddle.device.cuda
+    index = devices.gpu_index(device)
     free, total = paddle.cuda.mem_get_info(index)
     return int(min(free + cuda.memory_reserved(index), gpu_share * total) - cuda.memory_allocated(index))
 

@@ -11,6 +11,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.devices import device_of
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.layers.kit import Heads, LatentHeads
 from fastdeploy_vl.ops import limits, native
@@ -51,7 +53,7 @@ def plan_expansion(shape: Heads | LatentHeads, step: Step, cos_sin: Tensor) -> E
         return None
 
     def put(values: Array) -> Tensor:
-        return paddle.to_tensor(values.astype(np.int32), place=cos_sin.place)
+        return to_tensor(values.astype(np.int32), device_of(cos_sin))
 
     def rows_of(slots: Array) -> Array:
         return _joined([starts[slot] + np.arange(new[slot]) for slot in np.flatnonzero(slots)])

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from fastdeploy_vl.core import devices
 from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.inputs.builder import Overrides, PromptBuilder
@@ -31,16 +32,19 @@ class PreparedPrompt(NamedTuple):
 
 
 class _Part(nn.Layer):
-    """Runs a function, and owns the layers and parameters that this uses."""
+    """Runs a function on the model's device, and owns the layers and parameters that this uses."""
 
-    def __init__(self, run: Callable[..., Tensor], members: Mapping[str, nn.Layer | Tensor]) -> None:
+    def __init__(
+        self, run: Callable[..., Tensor], members: Mapping[str, nn.Layer | Tensor], device: str
+    ) -> None:
         super().__init__()
         self._run = run
+        self._device = device
         for name, member in members.items():
             setattr(self, name, member)
 
     def forward(self, *arguments: object, **named: object) -> Tensor:
-        with paddle.no_grad():
+        with paddle.no_grad(), devices.using(self._device):
             return self._run(*arguments, **named)
 
 
@@ -56,18 +60,21 @@ class ModelLayers(nn.Layer):
             "projector": towers.pop("projector"),
             **dict(encoder.named_parameters(include_sublayers=False)),
         }
-        self.tower, self.projector = (
-            _Part(encoder.run_tower, towers),
-            _Part(encoder.run_projector, projecting),
+        device = model.placement.device
+        self.tower = _Part(encoder.run_tower, towers, device)
+        self.projector = _Part(encoder.run_projector, projecting, device)
+        self.embed = _Part(
+            lambda ids: model.embed(self._checked(ids)), {"table": model.table or model.head}, device
         )
-        self.embed = _Part(lambda ids: model.embed(self._checked(ids)), {"table": model.table or model.head})
         self.decoder = _Part(
             lambda *given, **named: model.decoder(*self._step(*given, **named)),
             dict(model.decoder.named_children()),
+            device,
         )
         self.head = _Part(
             lambda x: model.head(x.reshape([-1, x.shape[-1]])).reshape([*x.shape[:-1], -1]),
             {"linear": model.head},
+            device,
         )
 
     def prepare(self, messages: Messages, *, mm_processor_kwargs: Overrides = None) -> PreparedPrompt:

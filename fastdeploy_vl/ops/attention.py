@@ -6,6 +6,8 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.devices import device_of
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Sequence, Step
 
@@ -87,7 +89,7 @@ def _cached_rows(cache: Tensor, sequence: Sequence) -> Tensor:
     """[positions, kv_heads, width], by way of `embedding`: `gather` has no float16 on the CPU."""
     _, kv_heads, _, width = cache.shape
     heads = paddle.arange(kv_heads, device=cache.place) * BLOCK_SIZE
-    starts = paddle.to_tensor(sequence.blocks * kv_heads * BLOCK_SIZE + sequence.offsets, place=cache.place)
+    starts = to_tensor(sequence.blocks * kv_heads * BLOCK_SIZE + sequence.offsets, device_of(cache))
     return F.embedding(starts.unsqueeze(1) + heads, cache.reshape([-1, width]))
 
 
@@ -99,7 +101,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: 
     outputs = []
     for start in range(0, count, _REFERENCE_QUERIES):
         rows = query[start : start + _REFERENCE_QUERIES].astype("float32").transpose([1, 0, 2])
-        scores = paddle.matmul(rows.reshape([kv_heads, -1, width]) * scale, key).reshape([heads, -1, length])
+        scaled = rows.reshape([kv_heads, -1, width]).contiguous() * scale
+        scores = paddle.matmul(scaled, key).reshape([heads, -1, length])
         if causal:
             hidden = paddle.full(scores.shape[1:], -float("inf"), "float32", device=scores.place)
             scores += hidden.triu(length - count + start + 1)

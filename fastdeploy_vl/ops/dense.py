@@ -9,6 +9,7 @@ from paddle import Tensor
 from fastdeploy_vl.ops import limits, native
 from fastdeploy_vl.ops.low_rank import SELECTED
 from fastdeploy_vl.ops.matrix import Matrix
+from fastdeploy_vl.ops.strides import contiguous
 
 _FEW_ROWS = 64  # up to these a GPU waits for the weights, and our kernel runs; beyond them, cuBLAS
 
@@ -25,6 +26,11 @@ class Activation(IntEnum):
         if self is Activation.IDENTITY:
             return x
         return F.silu(x) if self is Activation.SILU else F.gelu(x, approximate=self is Activation.GELU_TANH)
+
+    def gated_reference(self, x: Tensor) -> Tensor:
+        """Returns activation(first half) * second half, for the halves of the last axis."""
+        gate, up = paddle.chunk(x, 2, axis=-1)
+        return self.reference(contiguous(gate)) * contiguous(up)
 
 
 def embed(ids: Tensor, table: Tensor) -> Tensor:
@@ -88,18 +94,15 @@ def linear_reference(
     else:
         matrices = weight.tensor.astype(x.dtype)  # never quantized
         inputs = x.reshape([x.shape[0], layout.groups, -1])
-        out = paddle.matmul(inputs.transpose([1, 0, 2]), matrices).transpose([1, 0, 2])
+        by_group = paddle.matmul(inputs.transpose([1, 0, 2]), matrices)
+        out = contiguous(by_group.transpose([1, 0, 2]))
     if (factors := weight.factors) and (selection := SELECTED.get()):
         own = enumerate(x.chunk(layout.groups, axis=1))
         updates = [factors.reference(rows, group, selection) for group, rows in own]
         out = out + (updates[0] if layout.groups == 1 else paddle.stack(updates, axis=1))
     if bias is not None:
         out = out + bias.astype(x.dtype)
-    if layout.gated:
-        gate, up = paddle.chunk(out, 2, axis=-1)
-        out = activation.reference(gate) * up
-    else:
-        out = activation.reference(out)
+    out = activation.gated_reference(out) if layout.gated else activation.reference(out)
     out = out.flatten(1)
     return out if residual is None else out + residual
 
@@ -116,6 +119,7 @@ def add_norm(
 def add_norm_reference(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor]:
+    x = contiguous(x)
     total = x if residual is None else (x.astype("float32") + residual.astype("float32")).astype(x.dtype)
     wide = total.astype("float32")
     if bias is not None:

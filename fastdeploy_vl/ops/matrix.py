@@ -11,6 +11,7 @@ from fastdeploy_vl.core import quantization
 from fastdeploy_vl.core.dtypes import BFLOAT16, Array, DType
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.low_rank import Factors
+from fastdeploy_vl.ops.strides import contiguous
 
 STEP_DEPTH = 4  # FDVL_STEP_DEPTH
 
@@ -119,7 +120,8 @@ class Matrix:
         if not bits:
             return stored.astype(dtype)
         runs = stored.reshape([-1, 5 if bits == 4 else stored.shape[0], self.tensor.shape[2]])
-        words, pairs = runs[:, :-1], runs[:, -1:]
+        words = contiguous(runs[:, :-1])
+        pairs = contiguous(runs[:, -1:])
 
         def constant(value: int) -> paddle.Tensor:
             return paddle.full([1], value, "int32", device=stored.place)

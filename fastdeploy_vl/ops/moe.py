@@ -7,7 +7,10 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.devices import device_of
 from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.dense import Activation
 from fastdeploy_vl.ops.low_rank import SELECTED
 from fastdeploy_vl.ops.matrix import Matrix
 
@@ -71,10 +74,10 @@ def experts_reference(
     out = (paddle.zeros_like(x) if shared is None else shared).astype("float32")
     chosen = ids.numpy()
     for expert in np.unique(chosen).tolist():
-        picks = paddle.to_tensor(np.flatnonzero(chosen == expert), place=x.place)
+        picks = to_tensor(np.flatnonzero(chosen == expert), device_of(x))
         tokens = picks // ids.shape[1]
-        gate, up = paddle.chunk(_product(x[tokens], gate_up, expert, tokens), 2, axis=-1)
-        result = _product(F.silu(gate) * up, down, expert, tokens).astype("float32")
+        inner = Activation.SILU.gated_reference(_product(x[tokens], gate_up, expert, tokens))
+        result = _product(inner, down, expert, tokens).astype("float32")
         out = paddle.index_add(out, tokens, 0, result * weights.flatten()[picks].unsqueeze(1))
     return out.astype(x.dtype)
 

@@ -6,9 +6,12 @@
 import paddle
 from paddle import Tensor
 
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.devices import device_of
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.dense import add_norm_reference
 from fastdeploy_vl.ops.step import Step
+from fastdeploy_vl.ops.strides import contiguous
 
 _FLOAT16_MAX = 65504.0
 
@@ -66,8 +69,9 @@ def mla_rope_cache(
 
 
 def _rotate(first: Tensor, second: Tensor, cos_sin: Tensor) -> list[Tensor]:
-    cos, sin = paddle.chunk(cos_sin.unsqueeze(1), 2, axis=-1)
-    first, second = first.astype("float32"), second.astype("float32")
+    cos, sin = map(contiguous, paddle.chunk(cos_sin.unsqueeze(1), 2, axis=-1))
+    first = contiguous(first).astype("float32")
+    second = contiguous(second).astype("float32")
     return [first * cos - second * sin, second * cos + first * sin]
 
 
@@ -86,9 +90,8 @@ def _append(cache: Tensor, rows: Tensor, step: Step) -> None:
         rows = rows.astype("float32").clip(-_FLOAT16_MAX, _FLOAT16_MAX)
     heads = paddle.arange(cache.shape[1], device=cache.place).unsqueeze(0)
     for tokens, cached, blocks, offsets in step.sequences():
-        block, offset = (
-            paddle.to_tensor(index[cached:, None], place=cache.place) for index in (blocks, offsets)
-        )
+        block = to_tensor(blocks[cached:, None], device_of(cache))
+        offset = to_tensor(offsets[cached:, None], device_of(cache))
         paddle.index_put_(cache, (block, heads, offset), rows[tokens].astype(cache.dtype).contiguous())
 
 

@@ -15,7 +15,7 @@ from fastdeploy_vl.engine.encoder_stage import EncoderStage
 from fastdeploy_vl.engine.loop import Loop
 from fastdeploy_vl.engine.runner import Runner
 from fastdeploy_vl.inputs import images, pending
-from fastdeploy_vl.models.dots_ocr.model import DotsOcrEncoder
+from fastdeploy_vl.models.dots_ocr.model import DotsBlock, DotsOcrEncoder
 from fastdeploy_vl.ops import attention, native
 from tests.server.serving import PATIENCE, Gate, png
 from tests.support import IMAGES, ask, checkpoint_of
@@ -91,6 +91,31 @@ def test_the_tower_s_kernels_stand_still_during_a_step(predictor, tower, monkeyp
         gate.open()
         assert not ended.wait(0.3)
     assert [len(stream.wait().token_ids) for stream in (page, text)] == [6, 6]
+
+
+def test_a_tower_whose_kernels_cannot_pause_stops_at_its_next_norm_during_a_step(monkeypatch):
+    """This is how a GPU's tower gives way."""
+    monkeypatch.setattr(native.library().functions, "fdvl_cpu_obey", lambda _signal: None)
+    block_ended, forward = threading.Event(), DotsBlock.forward
+
+    def noting_its_end(*arguments):
+        result = forward(*arguments)
+        block_ended.set()
+        return result
+
+    monkeypatch.setattr(DotsBlock, "forward", noting_its_end)
+    with Predictor(checkpoint_of("dots-ocr"), device="cpu") as predictor, Gate() as tower:
+        monkeypatch.setattr(DotsOcrEncoder, "forward", tower.before(DotsOcrEncoder.forward))
+        page = predictor.stream(ask("?", Image.new("RGB", (56, 56))), SHORT)
+        tower.wait_until_reached()
+        with Gate() as step:
+            monkeypatch.setattr(Runner, "start", step.before(Runner.start))
+            text = predictor.stream(ask("Hi"), SHORT)
+            step.wait_until_reached()
+            tower.open()
+            assert not block_ended.wait(0.3)
+        assert [len(stream.wait().token_ids) for stream in (page, text)] == [6, 6]
+    assert block_ended.is_set()
 
 
 @pytest.mark.parametrize("threads", [1, 3])

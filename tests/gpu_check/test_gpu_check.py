@@ -7,15 +7,8 @@ import sys
 import pytest
 
 from tests.gpu_check import faults
-from tools.gpu_check import build, header, summary
+from tools.gpu_check import header, summary
 from tools.gpu_check.isolation import NOT_RUN, Part, outcomes
-from tools.gpu_check.run import Run
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("build")
-    return Run(build.for_emulator(scratch), scratch, True, 0)
 
 
 def command(run, file, *arguments):

@@ -17,6 +17,7 @@ from fastdeploy_vl.models.vit import squares
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.attention import shared_key_attention, varlen_attention
 from fastdeploy_vl.ops.dense import Activation, linear
+from fastdeploy_vl.ops.strides import contiguous
 
 _MAX_GRID = 128
 _NECK_EPSILON = 1e-6
@@ -182,7 +183,7 @@ class SamAttention(nn.Layer):
         ]
         if self.spare:
             terms.append(paddle.zeros_like(query[:, :, :1]).tile([1, 1, self.spare]))
-        query = paddle.concat([query * self.head_dim**-0.5, *terms], axis=2)
+        query = paddle.concat([contiguous(query) * self.head_dim**-0.5, *terms], axis=2)
         mixed = paddle.gather(self._attend(query, key, value), self.from_windows)
         mixed = mixed.reshape([x.shape[0], self.heads, -1])[:, :, : self.head_dim]
         return self.out(mixed.flatten(1), residual)

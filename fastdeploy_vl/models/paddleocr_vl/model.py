@@ -13,6 +13,7 @@ from fastdeploy_vl.models.native_resolution import PackingEncoder, PatchMerger
 from fastdeploy_vl.models.paddleocr_vl.config import Settings, VisionSettings
 from fastdeploy_vl.models.paddleocr_vl.processor import PaddleOcrVlProcessor
 from fastdeploy_vl.models.siglip import SiglipTower
+from fastdeploy_vl.ops.strides import contiguous
 
 
 class PaddleOcrVlEncoder(PackingEncoder):
@@ -37,14 +38,17 @@ class PaddleOcrVlEncoder(PackingEncoder):
         return self.projector(self.run_tower(inputs | {"corners": corners, "corner_weights": corner_weights}))
 
     def run_tower(self, inputs: Inputs) -> Tensor:
-        table, corners, weights = (
-            self.tower.positions.astype("float32"),
-            inputs["corners"],
-            inputs["corner_weights"],
-        )
-        positions = sum(paddle.gather(table, corners[:, i]) * weights[:, i : i + 1] for i in range(4))
+        positions = self._interpolated_positions(inputs["corners"], inputs["corner_weights"])
         pixels = scale_pixels(inputs["patches"], inputs["scaling"]).flatten(1)
         return self.tower.encode_patches(pixels, positions, inputs["cu_seqlens"], inputs["cos_sin"])
+
+    def _interpolated_positions(self, corners: Tensor, weights: Tensor) -> Tensor:
+        """Returns each patch's position embedding: the weighted sum of four rows of the table."""
+        table = self.tower.positions.astype("float32")
+        return sum(
+            paddle.gather(table, corners[:, corner]) * contiguous(weights[:, corner : corner + 1])
+            for corner in range(4)
+        )
 
 
 class PaddleOcrVl(Family):

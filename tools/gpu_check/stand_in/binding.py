@@ -70,6 +70,7 @@ def load_op_meta_info_and_register_op(path: str) -> None:
 
 
 def run_custom_op(name: str, *arguments: Any) -> list[Tensor]:
+    machine.queue_op()
     _calls.outputs = outputs = list[Tensor]()
     given = (Argument * len(arguments))(*map(_argument, arguments))
     error = _library.stand_in_run(name.encode(), given, len(given))

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tools.gpu_check.stand_in.tensor import Tensor, run
+from tools.gpu_check.stand_in.tensor import Tensor, run, run_elementwise
 
-silu, sigmoid, embedding = (partial(run, function) for function in (F.silu, torch.sigmoid, F.embedding))
+silu = partial(run_elementwise, F.silu)
+sigmoid = partial(run_elementwise, torch.sigmoid)
+embedding = partial(run, F.embedding)
 
 
 def softmax(x: Tensor) -> Any:
@@ -16,7 +18,7 @@ def softmax(x: Tensor) -> Any:
 
 
 def gelu(x: Tensor, approximate: bool) -> Any:
-    return run(partial(F.gelu, approximate="tanh" if approximate else "none"), x)
+    return run_elementwise(partial(F.gelu, approximate="tanh" if approximate else "none"), x)
 
 
 def one_hot(ids: Tensor, count: int) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -44,8 +44,14 @@ class Layer:
         members = (value for layer in (self, *self.sublayers()) for value in vars(layer).values())
         return [value for value in members if isinstance(value, Parameter)]
 
+    def named_children(self) -> list[tuple[str, "Layer"]]:
+        return [(name, value) for name, value in vars(self).items() if isinstance(value, Layer)]
+
+    def named_parameters(self, *, include_sublayers: Literal[False]) -> list[tuple[str, Parameter]]:
+        return [(name, value) for name, value in vars(self).items() if isinstance(value, Parameter)]
+
     def _children(self) -> Iterable["Layer"]:
-        return [value for value in vars(self).values() if isinstance(value, Layer)]
+        return [child for _, child in self.named_children()]
 
 
 class LayerList(Layer):
@@ -62,3 +68,13 @@ class LayerList(Layer):
 
     def _children(self) -> Iterable[Layer]:
         return self._layers
+
+
+class Sequential(LayerList):
+    def __init__(self, *layers: Layer) -> None:
+        super().__init__(layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self:
+            x = layer(x)
+        return x

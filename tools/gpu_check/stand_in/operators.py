@@ -12,19 +12,20 @@ import torch
 from fastdeploy_vl.core.dtypes import Array
 from tools.gpu_check.stand_in import binding
 from tools.gpu_check.stand_in import layers as nn  # noqa: F401
-from tools.gpu_check.stand_in.tensor import Place, Tensor, from_array, machine, run, type_of
+from tools.gpu_check.stand_in.tensor import Place, Tensor, from_array, machine, run, run_elementwise, type_of
 
 dtype, float32, float16, bfloat16 = torch.dtype, torch.float32, torch.float16, torch.bfloat16
 no_grad = LazyGuard = contextlib.nullcontext
 CPUPlace = partial(Place, "cpu")
 pir = SimpleNamespace(Value=None)
 split, chunk = Tensor.split, Tensor.chunk
-zeros_like, rsqrt = partial(run, torch.zeros_like), partial(run, torch.rsqrt)
+zeros_like, rsqrt = partial(run, torch.zeros_like), partial(run_elementwise, torch.rsqrt)
 where = partial(run, torch.where)
-bitwise_and = partial(run, torch.bitwise_and)
-bitwise_left_shift = partial(run, torch.bitwise_left_shift)
-bitwise_right_shift = partial(run, torch.bitwise_right_shift)
+bitwise_and = partial(run_elementwise, torch.bitwise_and)
+bitwise_left_shift = partial(run_elementwise, torch.bitwise_left_shift)
+bitwise_right_shift = partial(run_elementwise, torch.bitwise_right_shift)
 Device = Place | str | None
+_TYPES_FILLED_IN_PLACE = np.float32, np.float64, np.int32, np.int64
 
 
 def is_tensor(value: object) -> bool:
@@ -41,7 +42,13 @@ def set_device(name: str) -> None:
 
 
 def to_tensor(array: Array, place: Device = None) -> Tensor:
+    """As in Paddle, a single number that is meant for any GPU is made on the current device instead."""
     place = Place.of(place)
+    if place.is_gpu_place():
+        if array.size == 1 and array.dtype in _TYPES_FILLED_IN_PLACE:
+            return full(array.shape, array.item(), array.dtype.name)  # type: ignore[no-any-return]
+        machine.uploads_with_the_gil += 1
+        machine.synchronize()
     return Tensor(from_array(np.ascontiguousarray(array)).to(place.device, copy=True), place)
 
 

@@ -1,7 +1,9 @@
 """Tensors that know their place, and refuse what Paddle would get wrong."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,7 +12,26 @@ import torch
 
 from fastdeploy_vl.core.dtypes import Array
 
-machine = SimpleNamespace(emulated=False, current="gpu:0")  # as in Paddle, all threads share `current`
+
+@dataclass
+class Machine:
+    """The state of the GPUs, with counts that tell how the host waits for them."""
+
+    emulated: bool = False
+    current: str = "gpu:0"  # As in Paddle, all threads share the current device.
+    uploads_with_the_gil: int = 0  # Each would stop all Python threads until the GPU is idle.
+    queued_ops: int = 0  # The custom ops that were started since the host last waited for the GPU.
+    max_queued_ops: int = 0
+
+    def queue_op(self) -> None:
+        self.queued_ops += 1
+        self.max_queued_ops = max(self.max_queued_ops, self.queued_ops)
+
+    def synchronize(self) -> None:
+        self.queued_ops = 0
+
+
+machine = Machine()
 
 
 class Place(NamedTuple):
@@ -64,11 +85,28 @@ def run(function: Callable[..., Any], *arguments: Any, place: Place | None = Non
     return None if result is None else Tensor(result, place)
 
 
+def run_elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs an elementwise operator. On a GPU, Paddle 3.3.1 writes out of bounds if an input is strided."""
+    for argument in arguments:
+        if isinstance(argument, Tensor) and argument.place.is_gpu_place() and not argument.is_contiguous():
+            raise ValueError("an elementwise operator was given a strided tensor on a GPU")
+    return run(function, *arguments)
+
+
+def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _made_contiguous(data: torch.Tensor) -> torch.Tensor:
+    """Also resets the strides of axes of length 1, which torch ignores and Paddle does not."""
+    return data.contiguous().as_strided(data.shape, _contiguous_strides(data.shape))
+
+
 def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[["Tensor", Any], "Tensor"]:
     def method(self: "Tensor", other: Any) -> "Tensor":
         if isinstance(other, Tensor) and self.dtype.is_floating_point != other.dtype.is_floating_point:
             raise TypeError("Paddle does not mix integers and floats")
-        result: Tensor = run(function, self, other)
+        result: Tensor = run_elementwise(function, self, other)
         return result
 
     return method
@@ -109,16 +147,29 @@ class Tensor:
         return int(self.data.element_size())
 
     def is_contiguous(self) -> bool:
-        return bool(self.data.is_contiguous())
+        return bool(self.data.stride() == _contiguous_strides(self.shape))
+
+    def cuda(self, index: int) -> "Tensor":
+        """Copies to a GPU. Paddle releases the GIL while this waits for the GPU's earlier work."""
+        place = Place(f"gpu:{index}")
+        machine.synchronize()
+        return Tensor(_made_contiguous(self.data.to(place.device, copy=True)), place)
 
     def numpy(self) -> Array:
+        if self.place.is_gpu_place():
+            machine.synchronize()
         data = self.data.to("cpu", copy=True).contiguous()
         array: Array = (
             data.view(torch.int16).numpy().view(np.uint16) if self.dtype == torch.bfloat16 else data.numpy()
         )
         return array
 
+    def __array__(self, dtype: None = None, copy: bool | None = None) -> Array:
+        return self.numpy()
+
     def tolist(self) -> Any:
+        if self.place.is_gpu_place():
+            machine.synchronize()
         return self.data.tolist()
 
     def get_tensor(self) -> SimpleNamespace:
@@ -128,7 +179,10 @@ class Tensor:
         other.data, other.place = self.data, self.place
 
     def astype(self, dtype: str | torch.dtype) -> Any:
-        return run(torch.Tensor.to, self, type_of(dtype))
+        """A tensor that has the type already is returned as it is, strided or not."""
+        if type_of(dtype) == self.dtype:
+            return self
+        return run(torch.Tensor.to, self, type_of(dtype)).contiguous()
 
     def view(self, dtype: str) -> Any:
         if not self.is_contiguous():
@@ -148,7 +202,7 @@ class Tensor:
         return run(torch.unsqueeze, self, axis)
 
     def contiguous(self) -> Any:
-        return run(torch.Tensor.contiguous, self)
+        return run(_made_contiguous, self)
 
     def clone(self) -> Any:
         return run(torch.clone, self)
