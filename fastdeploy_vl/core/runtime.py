@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib.metadata
 import importlib.util
 import logging
 import os
+import re
 import signal
 import threading
 import warnings
@@ -15,9 +17,15 @@ from pathlib import Path
 
 from fastdeploy_vl.core.errors import FastDeployVLError
 
+logger = logging.getLogger(__name__)
+
+TESTED_PADDLE = "3.3.1"  # The kernels compile against its headers, and some private functions are called.
+_OLDEST_PADDLE = (3, 3)
+_BUILT_FROM_SOURCE = (0, 0)  # Such builds call themselves 0.0.0.
 _HOW_TO_INSTALL = (
-    "install the `cpu` extra (pip install 'paddlepaddle>=3.3'), or paddlepaddle-gpu 3.3 or later from "
-    "Paddle's own index (https://www.paddlepaddle.org.cn/install/quick)"
+    f"install the `cpu` extra (pip install paddlepaddle=={TESTED_PADDLE}), or "
+    f"paddlepaddle-gpu=={TESTED_PADDLE} from Paddle's own index "
+    "(https://www.paddlepaddle.org.cn/install/quick)"
 )
 
 
@@ -28,12 +36,18 @@ def paddle_folder() -> Path:
     return Path(spec.origin).parent
 
 
-def _check_versions() -> None:
+@functools.cache
+def check_paddle_version() -> None:
+    """Refuses a Paddle that is too old, and warns once about any other that is not the tested one."""
     for name in ("paddlepaddle", "paddlepaddle-gpu"):
-        for distribution in importlib.metadata.distributions(name=name):
-            release = tuple(int(part) for part in distribution.version.split(".")[:2])
-            if (0, 0) < release < (3, 3):  # builds from source call themselves 0.0.0
-                raise FastDeployVLError(f"{name} {distribution.version} is too old: {_HOW_TO_INSTALL}")
+        versions = {distribution.version for distribution in importlib.metadata.distributions(name=name)}
+        for version in versions:
+            release = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+            if _BUILT_FROM_SOURCE < release < _OLDEST_PADDLE:
+                raise FastDeployVLError(f"{name} {version} is too old: {_HOW_TO_INSTALL}")
+            without_build = re.split(r"\+|\.post", version)[0]
+            if without_build != TESTED_PADDLE:
+                logger.warning("%s %s is untested. If anything fails, %s", name, version, _HOW_TO_INSTALL)
 
 
 @contextlib.contextmanager
@@ -58,7 +72,7 @@ def release_free_memory() -> None:
 def import_paddle() -> None:
     """Imports Paddle without its noise and its changes to global settings, or says what to install."""
     paddle_folder()
-    _check_versions()
+    check_paddle_version()
     threads = os.environ.pop("OMP_NUM_THREADS", None)  # Paddle warns about it, or sets it to 1
     level, handlers = logging.root.level, logging.root.handlers[:]
     on_termination = signal.getsignal(signal.SIGTERM)  # Paddle's handler prints a crash report
