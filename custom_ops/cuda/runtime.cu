@@ -3,7 +3,18 @@
 
 using namespace fdvl::cuda;
 
+namespace {
+
+__global__ void empty_kernel(int) {}
+
+}  // namespace
+
 FdvlStatus fdvl_cuda_use_device(int32_t device) { return use_device(device); }
+
+FdvlStatus fdvl_cuda_check_device(int32_t device) {
+  const FdvlStatus status = use_device(device);
+  return status == FDVL_OK ? load_kernel(empty_kernel) : status;
+}
 
 FdvlStatus fdvl_cuda_capture(FdvlStatus (*calls)(void* stream, void* data), void* data, void** graph) {
   return capture([=](void* stream) { return calls(stream, data); }, graph);

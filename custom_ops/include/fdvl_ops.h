@@ -364,6 +364,10 @@ FDVL_DECLARE_KERNEL(cuda, sample, FdvlSample)
 // Each thread has a current device, which must be that of the streams and graphs that it uses.
 FdvlStatus fdvl_cuda_use_device(int32_t device);
 
+// Uses the device and loads an empty kernel, so it fails only if none of this build's kernels can run
+// there: for example, if the driver is older than the toolkit needs.
+FdvlStatus fdvl_cuda_check_device(int32_t device);
+
 // Makes a graph of the kernels that `calls` starts on the stream that it is given. They do not run, and
 // the stream is a new one, so other threads may go on using the device.
 FdvlStatus fdvl_cuda_capture(FdvlStatus (*calls)(void* stream, void* data), void* data, void** graph);

@@ -15,6 +15,7 @@ from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.core.runtime import check_paddle_version
 from fastdeploy_vl.ops import builder
 from fastdeploy_vl.ops.step import Step
 
@@ -33,6 +34,7 @@ class Library:
         self.instruction_set, self.has_cuda = instruction_set, cuda is not None
         self.trusted: dict[str, set[str]] = {}  # by GPU, the ops that `trust.vet` has cleared
         self.verdicts: dict[str, dict[str, bool]] = {}  # by GPU and op, from `trust.vet`
+        self.device_errors: dict[str, str] = {}  # by GPU, why CUDA runs no kernel there, from `trust.vet`
         self.declined: set[tuple[Any, ...]] = set()  # calls that a CUDA kernel does not take
         self.path = builder.build(instruction_set, cuda)
         try:
@@ -41,7 +43,7 @@ class Library:
             raise builder.BuildError(f"{error}; delete that file to have it built again") from error
         load_op_meta_info_and_register_op(str(self.path))
         self.functions.fdvl_begin_recording.restype = ctypes.c_void_p
-        for name in ("end_recording", "replay", *(("upload", "download") if cuda else ())):
+        for name in ("end_recording", "replay", *(("upload", "download", "cuda_last_error") if cuda else ())):
             getattr(self.functions, f"fdvl_{name}").restype = ctypes.c_char_p
         self.functions.fdvl_cpu_directory_bytes.restype = ctypes.c_size_t
         self.functions.fdvl_cpu_compact.restype = ctypes.c_size_t
@@ -65,6 +67,7 @@ def chosen_kernels() -> str:
 
 @functools.cache
 def _load() -> Library | None:
+    check_paddle_version()  # In a FastDeploy worker, Paddle was not imported through `import_paddle`.
     supported = builder.supported_instruction_sets()
     choice = chosen_kernels() or supported[0]
     if choice in ("reference", "fastdeploy"):
@@ -117,7 +120,9 @@ def attempt(name: str, *arguments: Any) -> list[paddle.Tensor] | None:
     if (gpu := gpu_of(first)) is None:
         return call(name, *arguments) if kernels and first.dtype == paddle.float32 else None
     if kernels is None or not has_gpu_kernel(name, first):
-        _announce_reference(name, f"{gpu} has no working kernel for it (they need nvcc, and sm_80 or newer)")
+        device_error = kernels.device_errors.get(gpu) if kernels else None
+        cause = device_error or "they need nvcc, and sm_80 or newer"
+        _announce_reference(name, f"{gpu} has no working kernel for it ({cause})")
         return None
     if kernels.declined and _signature(name, arguments) in kernels.declined:
         return None

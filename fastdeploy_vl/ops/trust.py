@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from fastdeploy_vl.core import devices, quantization
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, DType
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.progress import progress_bar
-from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops import native, selfcheck
 from fastdeploy_vl.ops.dense import Activation
 from fastdeploy_vl.ops.matrix import MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
@@ -24,6 +24,9 @@ from fastdeploy_vl.ops.selfcheck import SelfCheck
 
 logger = logging.getLogger(__name__)
 _checking = threading.Lock()
+
+_FDVL_OK = 0  # of FdvlStatus
+_OUT_OF_MEMORY = "out of memory"  # CUDA's and Paddle's messages both have these words.
 
 Verdicts = dict[str, bool]  # by op: whether it agreed
 
@@ -84,25 +87,23 @@ def vet(gpu: str, *, again: bool = False) -> Verdicts:
 
 
 def vet_with(kernels: native.Library, gpu: str, device: str, model: str, *, again: bool = False) -> Verdicts:
-    """`gpu` is as `native.gpu_of` names it, and `device` is where tensors are made."""
-    record = kernels.path.with_suffix(f".{hashlib.sha256(model.encode()).hexdigest()[:8]}.json")
-    verdicts: Verdicts = {}
-    if not again:
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            verdicts = {op: agreed is True for op, agreed in json.loads(record.read_bytes()).items()}
+    """Does the work of `vet`. `gpu` is as `native.gpu_of` names it, and `device` is where tensors are made.
+
+    There are no verdicts if the GPU cannot run this build at all.
+    """
+    kernels.trusted[gpu] = set()
+    if not _can_run_kernels(kernels, gpu):
+        return {}
+    record = _record_path(kernels, model)
+    verdicts = {} if again else _load(record)
     ops = list(cases(SelfCheck()))
     if unchecked := [op for op in ops if op not in verdicts]:
         with progress_bar(f"Checking the kernels on the {model} (first use only)", len(unchecked)) as advance:
             for op in unchecked:
-                verdicts[op] = False  # on record first, since a faulty kernel can take the process with it
-                _save(record, verdicts)
-                try:
+                with _blaming_on_failure(op, gpu, record, verdicts):
                     verdicts[op] = all(
                         _agrees(kernels, gpu, device, op, dtype) for dtype in (BFLOAT16, FLOAT16)
                     )
-                except KeyboardInterrupt:
-                    _save(record, {name: agreed for name, agreed in verdicts.items() if name != op})
-                    raise
                 _save(record, verdicts)
                 advance(1)
     kernels.trusted[gpu] = {op for op in ops if verdicts[op]}
@@ -116,19 +117,73 @@ def vet_with(kernels: native.Library, gpu: str, device: str, model: str, *, agai
     return verdicts
 
 
+def _can_run_kernels(kernels: native.Library, gpu: str) -> bool:
+    """Tries an empty kernel, and warns with CUDA's reason if even that fails.
+
+    The library has its own CUDA runtime, so it can need a newer driver than Paddle does.
+    """
+    kernels.device_errors.pop(gpu, None)
+    if kernels.functions.fdvl_cuda_check_device(devices.gpu_index(gpu)) == _FDVL_OK:
+        return True
+    cause = kernels.functions.fdvl_cuda_last_error().decode()
+    if _OUT_OF_MEMORY in cause:
+        raise _memory_shortage(gpu, cause)
+    kernels.device_errors[gpu] = cause
+    logger.warning(
+        "The CUDA kernels cannot run on %s: %s. If the driver is older than nvcc's toolkit needs, update it, "
+        "or set CUDA_HOME to the toolkit of Paddle's CUDA version",
+        gpu,
+        cause,
+    )
+    return False
+
+
+@contextlib.contextmanager
+def _blaming_on_failure(op: str, gpu: str, record: Path, verdicts: Verdicts) -> Iterator[None]:
+    """Keeps an op on record as wrong if its comparison fails, unless the kernel cannot be the cause."""
+    _save(record, verdicts | {op: False})  # This comes first, since a faulty kernel can end the process.
+    try:
+        yield
+    except Exception as error:  # Paddle raises several types, and a fault may have spoilt the CUDA context.
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY in str(error).lower():
+            _save(record, verdicts)
+            raise _memory_shortage(gpu, str(error).strip() or "out of memory") from error
+        raise FastDeployVLError(
+            f"the {op} kernel failed, and will not be used from the next start on: {error}"
+        ) from error
+    except (KeyboardInterrupt, SystemExit):
+        _save(record, verdicts)
+        raise
+
+
+def _memory_shortage(gpu: str, cause: str) -> FastDeployVLError:
+    return FastDeployVLError(f"not enough memory to check the kernels on {gpu}; free some: {cause}")
+
+
 def _agrees(kernels: native.Library, gpu: str, device: str, op: str, dtype: DType) -> bool:
     check = SelfCheck(device=device, dtype=dtype)
     kernels.declined.clear()
     kernels.trusted[gpu] = {op}
     try:
         agreed = all(case() <= check.tolerance for case in cases(check)[op])
-    except Exception as error:  # Paddle raises several types, and a fault may have spoilt the CUDA context
-        raise FastDeployVLError(
-            f"the {op} kernel failed, and will not be used from the next start on: {error}"
-        ) from error
     finally:
         kernels.trusted[gpu] = set()
     return agreed and not kernels.declined  # else the reference was compared with itself
+
+
+def _record_path(kernels: native.Library, model: str) -> Path:
+    """A verdict holds for one build, one model of GPU, and the code that reached it."""
+    digest = hashlib.sha256(model.encode())
+    for source in (__file__, selfcheck.__file__):
+        digest.update(Path(source).read_bytes())
+    return kernels.path.with_suffix(f".{digest.hexdigest()[:8]}.json")
+
+
+def _load(record: Path) -> Verdicts:
+    try:
+        return {op: agreed is True for op, agreed in json.loads(record.read_bytes()).items()}
+    except (OSError, ValueError, AttributeError):  # It is missing or damaged.
+        return {}
 
 
 def _save(record: Path, verdicts: Verdicts) -> None:

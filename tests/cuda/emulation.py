@@ -16,7 +16,7 @@ from fastdeploy_vl.core.arrays import to_array, to_tensor
 from fastdeploy_vl.ops import builder, native, trust
 from fastdeploy_vl.ops.selfcheck import SelfCheck
 
-GPU = "emulator"
+GPU = "gpu:0"
 OPS = set(trust.cases(SelfCheck()))
 PLATFORM = Path(__file__).parent / "emulator"
 _SUBSTITUTABLE = (
@@ -42,10 +42,17 @@ def compiler():
 class Controls(ctypes.Structure):
     """`EmulatorControls` of device.h."""
 
-    _fields_ = [
-        (name, ctypes.c_int64)
-        for name in ("enabled", "descending", "launches", "refused_launch", "device", "replays", "widest")
-    ]
+    _fields_ = (
+        ("enabled", ctypes.c_int64),
+        ("descending", ctypes.c_int64),
+        ("launches", ctypes.c_int64),
+        ("refused_launch", ctypes.c_int64),
+        ("device", ctypes.c_int64),
+        ("replays", ctypes.c_int64),
+        ("widest", ctypes.c_int64),
+        ("device_error", ctypes.c_char_p),
+        ("code_error", ctypes.c_char_p),
+    )
 
 
 class Emulator:
@@ -63,6 +70,7 @@ class Emulator:
     def as_gpu(self):
         """Every tensor is on a GPU that trusts all its kernels."""
         self.library.trusted, self.library.declined = {GPU: set(OPS)}, set()
+        self.library.device_errors.clear()
         self.ran.clear()
         self.controls.launches = self.controls.replays = self.controls.widest = 0
         native._announce_reference.cache_clear()
@@ -76,6 +84,7 @@ class Emulator:
                 self.controls.enabled = self.controls.descending = self.controls.refused_launch = (
                     self.controls.device
                 ) = 0
+                self.controls.device_error = self.controls.code_error = None
 
     @contextlib.contextmanager
     def mutated(self, kernel, edited, old, new, folder):

@@ -1,5 +1,7 @@
 """The comparison of each kernel with its reference on a GPU's first use."""
 
+import hashlib
+import json
 import shutil
 
 import pytest
@@ -11,6 +13,10 @@ from fastdeploy_vl.ops.selfcheck import SelfCheck
 from tests.cuda.emulation import GPU, OPS
 
 ALL_AGREE = {"add_norm": True, "rotate_qk": True}
+CUDA_ERRORS = {  # by the emulator's control that causes each
+    "device_error": "CUDA driver version is insufficient for CUDA runtime version",
+    "code_error": "no kernel image is available for execution on the device",
+}
 
 
 @pytest.fixture
@@ -97,14 +103,69 @@ class TestVerdicts:
         assert not gpu.library.trusted[GPU]
         assert vet() == ALL_AGREE | {"add_norm": False}
 
-    def test_an_interruption_condemns_nothing(self, vet, spoil_norm):
+    @pytest.mark.parametrize("interruption", [KeyboardInterrupt, SystemExit])
+    def test_an_interruption_condemns_nothing(self, vet, spoil_norm, interruption):
         def interrupt(_):
-            raise KeyboardInterrupt
+            raise interruption
 
         spoil_norm(interrupt)
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(interruption):
             vet()
         spoil_norm(lambda out: out)
+        assert vet() == ALL_AGREE
+
+    @pytest.mark.parametrize(("control", "cause"), CUDA_ERRORS.items())
+    def test_a_gpu_that_runs_no_kernel_is_named_and_gets_no_verdict(
+        self, gpu, vet, tmp_path, caplog, control, cause
+    ):
+        setattr(gpu.controls, control, cause.encode())
+        assert vet() == {}
+        assert SelfCheck(dtype=BFLOAT16).add_norm() == 0  # The reference answers.
+        explanation, announcement = caplog.messages
+        assert cause in explanation
+        assert "CUDA_HOME" in explanation
+        assert cause in announcement
+        assert not list(tmp_path.glob("*.json"))
+
+        setattr(gpu.controls, control, None)
+        assert vet() == ALL_AGREE
+
+    def test_good_verdicts_do_not_count_under_an_older_driver(self, gpu, vet):
+        assert vet() == ALL_AGREE
+        gpu.controls.device_error = CUDA_ERRORS["device_error"].encode()
+        assert vet() == {}
+        assert not native.library().trusted.get(GPU)
+
+    def test_a_gpu_too_full_to_be_used_is_named_and_gets_no_verdict(self, gpu, vet):
+        gpu.controls.device_error = b"out of memory"
+        with pytest.raises(FastDeployVLError, match="not enough memory to check the kernels on gpu:0"):
+            vet()
+        gpu.controls.device_error = None
+        assert vet() == ALL_AGREE
+
+    @pytest.mark.parametrize(
+        "shortage",
+        [
+            MemoryError(),
+            OSError("ResourceExhaustedError: Out of memory error on GPU 0."),
+            OSError("a CUDA launch failed: out of memory"),
+        ],
+        ids=["Python", "Paddle", "CUDA"],
+    )
+    def test_a_lack_of_memory_condemns_nothing(self, vet, spoil_norm, shortage):
+        def run_short(_):
+            raise shortage
+
+        spoil_norm(run_short)
+        with pytest.raises(FastDeployVLError, match="not enough memory to check the kernels on gpu:0"):
+            vet()
+        spoil_norm(lambda out: out)
+        assert vet() == ALL_AGREE
+
+    def test_those_of_an_earlier_release_are_not_believed(self, vet, tmp_path):
+        """It condemned kernels for an old driver or a full GPU."""
+        record = tmp_path / f"ops.{hashlib.sha256(b'Emulator').hexdigest()[:8]}.json"
+        record.write_text(json.dumps(dict.fromkeys(ALL_AGREE, False)))
         assert vet() == ALL_AGREE
 
     def test_a_kernel_that_declines_is_never_cleared(self, vet, spoil_norm):

@@ -134,6 +134,13 @@ inline FdvlStatus status_of(cudaError_t error) {
 
 inline FdvlStatus use_device(int device) { return status_of(cudaSetDevice(device)); }
 
+// Asking for a kernel's attributes makes the driver load its code, without a launch.
+template <class Parameters>
+FdvlStatus load_kernel(void (*kernel)(Parameters)) {
+  cudaFuncAttributes attributes;
+  return status_of(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)));
+}
+
 template <class Calls>
 FdvlStatus capture(Calls calls, void** graph) {
   cudaStream_t stream;

@@ -211,6 +211,23 @@ void land_copies(size_t pending_groups) {
 thread_local int current_device = 0;
 thread_local Graph* capturing = nullptr;
 
+bool use_device(int device) {
+  if (emulator_controls.device_error) {
+    error = emulator_controls.device_error;
+    return false;
+  }
+  current_device = device;
+  return true;
+}
+
+bool load_code() {
+  if (emulator_controls.code_error) {
+    error = emulator_controls.code_error;
+    return false;
+  }
+  return true;
+}
+
 bool submit(const std::function<bool()>& work, void* stream) {
   if (current_device != emulator_controls.device) {
     error = "the stream belongs to another device";
@@ -225,6 +242,7 @@ bool submit(const std::function<bool()>& work, void* stream) {
 bool run(const std::function<void()>& kernel, dim3 grid, int threads, int shared_bytes) {
   static std::mutex mutex;  // the engine's threads share the one device
   const std::lock_guard lock(mutex);
+  if (!load_code()) return false;
   if ((fault = refusal(grid, threads, shared_bytes))) {
     error = fault;
     return false;

@@ -18,10 +18,12 @@ struct EmulatorControls {
   int64_t enabled;     // the binding takes CPU tensors for GPU ones
   int64_t descending;  // the order of blocks, warps and lanes
   int64_t launches;
-  int64_t refused_launch;  // fails when `launches` reaches it
-  int64_t device;          // that the one stream, which is this struct's address, belongs to
-  int64_t replays;         // of graphs
-  int64_t widest;          // the most blocks of one launch that have copied into shared memory
+  int64_t refused_launch;    // fails when `launches` reaches it
+  int64_t device;            // that the one stream, which is this struct's address, belongs to
+  int64_t replays;           // of graphs
+  int64_t widest;            // the most blocks of one launch that have copied into shared memory
+  const char* device_error;  // if set, no device can be used, as with a driver that is too old
+  const char* code_error;    // if set, no kernel can be loaded or launched
 };
 
 extern "C" {
@@ -51,6 +53,10 @@ void check_shared_row(const void* row, size_t size);  // aligned to its size, wh
 void start_copy(void* to, const void* from_or_null, size_t size);
 void commit_copies();
 void land_copies(size_t pending_groups);
+
+// These two fail only when the controls ask for it.
+bool use_device(int device);
+bool load_code();
 
 bool run(const std::function<void()>& kernel, dim3 grid, int threads, int shared_bytes);
 

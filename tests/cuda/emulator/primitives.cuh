@@ -226,7 +226,12 @@ void wait_for_copies() {
 inline const char* last_error_text() { return emulator::last_error(); }
 
 inline FdvlStatus status_of(bool done) { return done ? FDVL_OK : FDVL_LAUNCH_FAILED; }
-inline FdvlStatus use_device(int device) { return emulator::current_device = device, FDVL_OK; }
+inline FdvlStatus use_device(int device) { return status_of(emulator::use_device(device)); }
+
+template <class Parameters>
+FdvlStatus load_kernel(void (*)(Parameters)) {
+  return status_of(emulator::load_code());
+}
 
 template <class Calls>
 FdvlStatus capture(Calls calls, void** graph) {
