@@ -3,23 +3,29 @@
 import json
 import logging
 import re
+import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
 import paddle
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from fastdeploy_vl import CheckpointError, InputError, Predictor, parse
+from fastdeploy_vl import CheckpointError, InputError, Predictor, parse, read_pages
 from fastdeploy_vl.checkpoint import hub
 from fastdeploy_vl.checkpoint.source import open_checkpoint
+from fastdeploy_vl.core import host
 from fastdeploy_vl.documents.markdown import to_markdown
 from fastdeploy_vl.documents.page import Page
 from fastdeploy_vl.models.paddleocr_vl import detections
 from fastdeploy_vl.models.paddleocr_vl.detector import Detector
+from fastdeploy_vl.models.paddleocr_vl.detector_process import child_variables
 from fastdeploy_vl.models.paddleocr_vl.recipe import trimmed
 from fastdeploy_vl.models.recipe import Answer, Crop
 from fastdeploy_vl.models.registry import FAMILIES, recipe_of
@@ -133,6 +139,60 @@ def test_pixels_are_prepared_as_in_paddlex(detector):
     assert inputs["image"].flatten()[::4999] * 255 == pytest.approx(PADDLEX["landscape_pixels"], abs=1.01)
     assert inputs["scale_factor"][0] == pytest.approx([800 / image.height, 800 / image.width])
     assert list(trimmed(Image.open(IMAGES / "page.png").convert("RGB")).size) == PADDLEX["page_trimmed"]
+
+
+def test_the_detector_s_graph_never_runs_in_the_caller_s_process(detector, monkeypatch):
+    """Paddle would hold the GIL for the whole page."""
+    monkeypatch.setattr(paddle.inference, "create_predictor", lambda _: pytest.fail("it was loaded here"))
+    with ThreadPoolExecutor(1) as pool:
+        opened = pool.submit(Detector, detector).result()
+    found = opened.find(Image.new("RGB", (1000, 1000), "white"))
+    assert [(each.label, list(each.box)) for each in found] == [(label, box) for label, box, _ in REGIONS]
+
+
+@pytest.mark.parametrize(
+    ("flags", "given", "expected"),
+    [
+        ({"AuthenticAMD", "avx2"}, None, "5"),
+        ({"AuthenticAMD", "avx2"}, "4", "4"),
+        ({"AuthenticAMD", "avx"}, None, None),
+        ({"GenuineIntel", "avx2", "avx512f"}, None, None),
+    ],
+    ids=["AMD", "chosen by the user", "AMD without AVX2", "Intel"],
+)
+def test_mkl_is_told_to_use_avx2_only_on_amd(monkeypatch, flags, given, expected):
+    monkeypatch.setattr(host, "cpu_flags", lambda: flags)
+    monkeypatch.delenv("MKL_DEBUG_CPU_TYPE", raising=False)
+    if given:
+        monkeypatch.setenv("MKL_DEBUG_CPU_TYPE", given)
+    assert child_variables().get("MKL_DEBUG_CPU_TYPE") == expected
+
+
+def test_a_damaged_graph_is_named(detector, tmp_path):
+    folder = shutil.copytree(detector, tmp_path / "damaged")
+    (folder / "inference.json").write_text("{}")
+    with pytest.raises(CheckpointError, match=r"inference\.json is not a graph"):
+        Detector(folder)
+
+
+def test_the_death_of_the_detector_s_process_costs_one_page(detector, monkeypatch):
+    others, send, killed = set(psutil.Process().children()), Connection.send, []
+
+    def kill_at_the_first_page(connection, request):
+        if isinstance(request, dict) and not killed:
+            [process] = set(psutil.Process().children()) - others
+            killed.append(process.environ())
+            process.kill()
+        send(connection, request)
+
+    monkeypatch.setattr(Connection, "send", kill_at_the_first_page)
+    with replaying(lambda _request: "Text") as server:
+        files = [IMAGES / "page.png"] * 3
+        pages = list(read_pages("PaddleOCR-VL", files, server=server.url, layout_model=detector))
+    [error] = [page.error for page in pages if page.error]
+    assert error == "the layout detector stopped: its process was killed, perhaps for lack of memory"
+    assert ["# Text" in page.markdown for page in pages if not page.error] == [True, True]
+    assert child_variables().items() <= killed[0].items()
 
 
 def test_paddleocr_vl_reads_a_pages_regions_as_a_batch(detector, tmp_path, monkeypatch):

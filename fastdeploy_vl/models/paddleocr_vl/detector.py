@@ -1,6 +1,5 @@
 """PP-DocLayoutV2 and V3, which find a page's regions. They are static graphs for `paddle.inference`."""
 
-import threading
 from pathlib import Path
 from typing import Literal
 
@@ -10,12 +9,11 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.checkpoint.files import read_bytes, read_text
-from fastdeploy_vl.core import host
 from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.core.errors import CheckpointError
-from fastdeploy_vl.core.runtime import import_paddle
 from fastdeploy_vl.core.validation import parse
 from fastdeploy_vl.models.paddleocr_vl.detections import Detection, kept_detections
+from fastdeploy_vl.models.paddleocr_vl.detector_process import start_graph
 
 FILES = "inference.yml", "inference.json", "inference.pdiparams"
 _CUBIC = -0.75  # OpenCV's kernel
@@ -40,7 +38,7 @@ class _Settings(BaseModel):
 
 
 class Detector:
-    """It runs on the CPU, for one page at a time."""
+    """Finds a page's regions. The graph runs on the CPU in a child process, for one page at a time."""
 
     def __init__(self, folder: Path) -> None:
         import yaml  # so that only this needs it
@@ -54,32 +52,15 @@ class Detector:
             raise CheckpointError(f"{settings} is not valid YAML: {error}") from None
         read_bytes(graph, 99), read_bytes(weights, 99)  # they name what is missing
         self._identity = [digest_of(folder / name) for name in FILES]
-        import_paddle()
-        from paddle import inference
-
-        config = inference.Config(str(graph), str(weights))
-        config.disable_glog_info()
-        config.disable_mkldnn()
-        config.set_cpu_math_library_num_threads(host.usable_cores())
-        try:
-            self._graph, self._busy = inference.create_predictor(config), threading.Lock()
-        except Exception as error:  # Paddle raises several types
-            raise CheckpointError(f"{graph} is not a graph that Paddle can load: {error}") from None
+        self._run_graph = start_graph(graph, weights)
 
     def __repr__(self) -> str:
         return f"Detector({self._identity})"
 
     def find(self, page: Image.Image) -> list[Detection]:
-        """In reading order."""
-        with self._busy:
-            for name, array in self.inputs(page).items():
-                self._graph.get_input_handle(name).copy_from_cpu(array)
-            self._graph.run()
-            rows, counts = (
-                self._graph.get_output_handle(name).copy_to_cpu()
-                for name in self._graph.get_output_names()[:2]
-            )
-        return kept_detections(rows[: counts[0]], self._settings.label_list, page.size)
+        """Returns the page's regions in reading order. Any thread may call this."""
+        rows = self._run_graph(self.inputs(page))
+        return kept_detections(rows, self._settings.label_list, page.size)
 
     def inputs(self, page: Image.Image) -> dict[str, Array]:
         pixels = np.asarray(page)
