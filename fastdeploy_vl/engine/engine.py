@@ -65,7 +65,7 @@ class Engine:
         network = EmbeddedModel(family, choose_placement(options.device, options.dtype, tensors), scheme)
         check_tensors(network, tensors)  # first, or a wrong size in config.json would read as short memory
         self._adapters = load_adapters(network, family, options.lora_modules or {}, os.fspath(model))
-        plan = plan_memory(network, options)
+        plan = plan_memory(network, options, self.image_options)
         self._identity, self.dtype = model_identity(checkpoint, scheme), options.dtype
         self._encoder = family.encoder_identity()
         load_weights(network, tensors)

@@ -9,6 +9,7 @@ import paddle
 from fastdeploy_vl.core import devices, host
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.engine.options import EngineOptions
+from fastdeploy_vl.inputs.processor import Options
 from fastdeploy_vl.layers.attention import cache_block_shapes
 from fastdeploy_vl.layers.expansion import EXPANDED_KEYS
 from fastdeploy_vl.layers.kit import LatentHeads
@@ -33,7 +34,7 @@ class MemoryPlan:
     step_tokens: int
 
 
-def plan_memory(model: EmbeddedModel, limits: EngineOptions) -> MemoryPlan:
+def plan_memory(model: EmbeddedModel, limits: EngineOptions, image_options: Options) -> MemoryPlan:
     config, placement = model.config, model.placement
     block_bytes = (
         config.layers * sum(map(math.prod, cache_block_shapes(config.attention))) * placement.cache.itemsize
@@ -41,7 +42,7 @@ def plan_memory(model: EmbeddedModel, limits: EngineOptions) -> MemoryPlan:
     context = _context(config, limits, block_bytes)
     weights, available = weight_bytes(model), _available(placement.device, limits.gpu_memory_utilization)
     weights += model.has_sketch * config.vocab_size * config.hidden * 5 // 8
-    images = model.image_encoder.working_bytes + FEATURE_CACHE_BYTES
+    images = _encoder_bytes(model, image_options, context) + FEATURE_CACHE_BYTES
     tokens = min(limits.max_num_batched_tokens, context * limits.max_num_seqs)
     working = images + tokens * _values_per_token(config) * placement.activations.itemsize
     working += _gpu_extras(config, min(limits.max_num_seqs, tokens)) if placement.on_gpu else 0
@@ -84,6 +85,13 @@ def _context(config: DecoderConfig, limits: EngineOptions, block_bytes: int) -> 
             f"{math.ceil(wanted / BLOCK_SIZE) * block_bytes} bytes of memory for a context of {wanted} tokens"
         )
     return min(context, capacity)
+
+
+def _encoder_bytes(model: EmbeddedModel, image_options: Options, context: int) -> int:
+    """A GPU's cache takes most of what is left, so there the largest image must have its room reserved."""
+    if model.placement.on_gpu:
+        return model.image_encoder.gpu_working_bytes(image_options, context)
+    return model.image_encoder.working_bytes
 
 
 def _values_per_token(config: DecoderConfig) -> int:

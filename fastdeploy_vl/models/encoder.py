@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 
 from fastdeploy_vl.core.arrays import to_array
 from fastdeploy_vl.core.dtypes import FLOAT32
+from fastdeploy_vl.inputs.processor import Options
 from fastdeploy_vl.ops import native
 
 TILES_PER_PASS = 16  # on a GPU; one tile keeps a CPU busy, and in its cache
@@ -28,6 +29,10 @@ class ImageEncoder(nn.Layer):
 
     working_bytes = 256 << 20  # roughly what encoding an ordinary image needs besides the weights
     fixed_inputs: tuple[str, ...] = ("scaling",)  # the first axis of the others varies with the image
+
+    def gpu_working_bytes(self, options: Options, context: int) -> int:
+        """Returns what the fullest pass needs on a GPU, given the image options and the context."""
+        return self.working_bytes
 
     def run_tower(self, inputs: Inputs) -> Tensor:
         """The first half of `forward`: [patches, width]. It uses every sublayer but `projector`."""
@@ -56,6 +61,9 @@ class ImageEncoder(nn.Layer):
 
 class TiledEncoder(ImageEncoder):
     """For square tiles that are encoded apart: `pixels` is uint8 [tiles, size, size, 3]."""
+
+    def gpu_working_bytes(self, options: Options, context: int) -> int:
+        return max(self.working_bytes, TILES_PER_PASS * int(self.tower.gpu_bytes_per_tile))
 
     def embed_tiles(self, pixels: Tensor) -> Tensor:
         """Scaled pixels -> [tiles * rows per tile, hidden]."""

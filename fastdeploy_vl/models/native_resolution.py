@@ -7,9 +7,12 @@ import paddle
 from paddle import Tensor, nn
 
 from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.inputs.patches import AreaOptions
+from fastdeploy_vl.inputs.processor import Options
 from fastdeploy_vl.layers.dense import Linear, Norm
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.encoder import ImageEncoder, Inputs
+from fastdeploy_vl.models.vit import gpu_values_per_patch
 from fastdeploy_vl.ops.dense import Activation
 
 _PAGE_PATCHES = 20_000  # an A4 page at 200 dpi; smaller images share a pass up to this size
@@ -36,11 +39,18 @@ class PackingEncoder(ImageEncoder):
     """Takes several images in one pass: `cu_seqlens` parts them, and other inputs have a row per patch."""
 
     fixed_inputs = ("scaling", "cu_seqlens")  # an exported graph takes one image
+    patch_size: int  # in pixels; a subclass sets it
 
     def __init__(self, placement: Placement, width: int, inner: int, merged: int) -> None:
         super().__init__()
         self.device, self.activations, self.merged = placement.device, placement.activations.name, merged
         self.working_bytes = _PAGE_PATCHES * (8 * width + inner) * placement.activations.itemsize
+        self._gpu_bytes_per_patch = gpu_values_per_patch(width, inner) * placement.activations.itemsize
+
+    def gpu_working_bytes(self, options: Options, context: int) -> int:
+        assert isinstance(options, AreaOptions)
+        largest_image = min(options.max_pixels // self.patch_size**2, context * self.merged)
+        return max(largest_image, _PAGE_PATCHES) * self._gpu_bytes_per_patch
 
     def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
         return [rows for pack in _packs(images, _pack_limit(self.device)) for rows in self._encode_pack(pack)]

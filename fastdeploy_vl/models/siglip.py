@@ -12,7 +12,7 @@ from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import table_parameter
 from fastdeploy_vl.models.decoder_config import MAX_LAYERS
-from fastdeploy_vl.models.vit import VitBlock, squares
+from fastdeploy_vl.models.vit import VitBlock, gpu_values_per_patch, squares
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.dense import Activation
 
@@ -129,6 +129,8 @@ class SiglipTower(nn.Layer):
         super().__init__()
         prefix, names, width = config.prefix, config.names, config.width
         self.config = config
+        values_per_tile = config.grid**2 * gpu_values_per_patch(width, config.inner)
+        self.gpu_bytes_per_tile = values_per_tile * placement.activations.itemsize
         self.patches = PatchProjection(placement, f"{prefix}.{names.patches}", 3, config.patch_size, width)
         shape = [*[1] * names.batched_positions, config.grid**2, width]
         self.positions = table_parameter(

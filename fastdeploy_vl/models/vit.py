@@ -26,6 +26,14 @@ def squares(maps: Tensor, size: int, *, channels_first: bool = False) -> Tensor:
     return cut.transpose([0, 1, 3, *inner]).reshape([-1, size * size * channels])
 
 
+def gpu_values_per_patch(width: int, inner: int) -> int:
+    """Returns an upper estimate of the activations that a tower holds at once on a GPU.
+
+    After cuBLAS, the bias and the activation each copy the MLP's inner values, so two sets are alive.
+    """
+    return 8 * width + 2 * inner
+
+
 class VitBlock(nn.Layer):
     """Pre-norm attention and MLP over packed patches. A subclass makes the layers."""
 

@@ -72,7 +72,8 @@ def linear(
     if weight.packed:
         return native.call(op, *arguments)[0]
     if not native.in_graph(x) and native.gpu_of(x):
-        preferred = float_out or x.shape[0] <= _FEW_ROWS or native.RECORDING.get()
+        # After cuBLAS, Paddle's operators would need six times a gated layer's output in memory.
+        preferred = float_out or layout.gated or x.shape[0] <= _FEW_ROWS or native.RECORDING.get()
         fits = x.dtype != paddle.float32 and limits.widths(layout.in_features)
         if (layout.bits or (preferred and fits)) and (outputs := native.attempt(op, *arguments)):
             return outputs[0]

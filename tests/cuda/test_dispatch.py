@@ -85,6 +85,16 @@ def test_the_linear_reference_takes_over(gpu, caplog, monkeypatch, dtype, layout
     assert len(caplog.messages) == warnings
 
 
+@pytest.mark.parametrize("rows", [64, 65, 300])
+def test_a_gated_layer_stays_fused_for_any_number_of_rows(gpu, monkeypatch, rows):
+    """Unfused, it would hold six times its output, and the memory plan reserves room for two."""
+    monkeypatch.setattr(dense, "linear_reference", lambda *_: pytest.fail("it ran unfused"))
+    layout = MatrixLayout(32, 8, BFLOAT16, gated=True)
+    weight = Matrix(to_tensor(np.zeros(layout.shape, BFLOAT16)), layout)
+    dense.linear(to_tensor(np.zeros((rows, 32), BFLOAT16)), weight, activation=dense.Activation.SILU)
+    assert gpu.ran == {"linear": 1}
+
+
 def test_a_declined_shape_leaves_the_others_on_the_kernel(gpu):
     check = SelfCheck(dtype=BFLOAT16)
     for head_dim in (160, 64):

@@ -1,9 +1,17 @@
+import bisect
+
 import pytest
 
 from fastdeploy_vl import FastDeployVLError, InputError, Predictor
 from fastdeploy_vl.core import host
+from fastdeploy_vl.core.dtypes import BFLOAT16
+from fastdeploy_vl.engine import memory
+from fastdeploy_vl.engine.options import EngineOptions
+from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.features import FEATURE_CACHE_BYTES
-from tests.support import checkpoint_of
+from fastdeploy_vl.models.registry import open_family
+from tests.support import checkpoint_of, copy_checkpoint, edit_json
 
 BLOCK_BYTES = 3 * 2 * 64 * 128 * 4  # layers, keys and values, tokens, width, float32
 
@@ -59,3 +67,62 @@ def test_a_long_default_context_shrinks_to_fit_but_a_chosen_one_does_not(monkeyp
     assert f"the context is {predictor.max_model_len} tokens instead of 131072" in caplog.text
     with pytest.raises(FastDeployVLError, match="not enough memory"):
         Predictor(checkpoint_of("dots-ocr"), device="cpu", max_model_len=131072)
+
+
+class GpuPlacement(Placement):
+    on_gpu = True
+
+
+def reserved_on_a_gpu(monkeypatch, folder, image_options=None, max_model_len=32768):
+    """Returns the bytes that a GPU needs besides the KV cache, by finding the smallest that is accepted."""
+    family = open_family(folder)
+    model = EmbeddedModel(family, GpuPlacement("cpu", BFLOAT16, BFLOAT16))
+    cache_bytes = 10**10
+    limits = EngineOptions(
+        max_model_len=max_model_len, max_num_seqs=1, max_num_batched_tokens=64, kv_cache_bytes=cache_bytes
+    )
+    options = family.processor().options.overridden(image_options)
+
+    def fits(available):
+        monkeypatch.setattr(memory, "_available", lambda *_: available)
+        try:
+            memory.plan_memory(model, limits, options)
+        except FastDeployVLError:
+            return False
+        return True
+
+    return bisect.bisect_left(range(10**12), True, key=fits) - cache_bytes
+
+
+@pytest.mark.parametrize(
+    ("max_pixels", "max_model_len", "patches"),
+    [
+        (11_289_600, 32768, 57_600),  # This is the published limit.
+        (11_289_600, 8192, 32_768),  # No larger image fits this context.
+        (1_000_000, 32768, 20_000),  # Small images share a pass.
+    ],
+)
+def test_a_gpu_reserves_room_for_the_largest_page(monkeypatch, tmp_path, max_pixels, max_model_len, patches):
+    width, inner = 1536, 4224  # These are the published tower's.
+    folder = copy_checkpoint("dots-ocr", tmp_path)
+    tower = {
+        "embed_dim": width,
+        "intermediate_size": inner,
+        "num_attention_heads": 12,
+        "num_hidden_layers": 1,
+    }
+    edit_json(folder / "config.json", lambda config: config["vision_config"].update(tower))
+    reserved = reserved_on_a_gpu(monkeypatch, folder, {"max_pixels": max_pixels}, max_model_len)
+    activations = patches * (8 * width + 2 * inner) * BFLOAT16.itemsize
+    max_weight_bytes = 150e6
+    assert 0 < reserved - activations - FEATURE_CACHE_BYTES < max_weight_bytes
+
+
+def test_a_gpu_reserves_room_for_a_full_pass_of_tiles(monkeypatch, tmp_path):
+    width, inner, tiles, patches = 768, 3072, 16, 1024  # These are SmolVLM-256M's.
+    folder = copy_checkpoint("smolvlm", tmp_path)
+    tower = {"hidden_size": width, "intermediate_size": inner, "num_attention_heads": 12}
+    tower |= {"image_size": 512, "patch_size": 16, "num_hidden_layers": 1}
+    edit_json(folder / "config.json", lambda config: config["vision_config"].update(tower))
+    activations = tiles * patches * (8 * width + 2 * inner) * BFLOAT16.itemsize
+    assert reserved_on_a_gpu(monkeypatch, folder) > activations + FEATURE_CACHE_BYTES

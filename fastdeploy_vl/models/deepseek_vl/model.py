@@ -7,6 +7,7 @@ from paddle import Tensor
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
+from fastdeploy_vl.inputs.processor import Options
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.decoder_config import MAX_LAYERS
 from fastdeploy_vl.models.deepseek_vl.config import Settings
@@ -57,6 +58,9 @@ class DeepseekVlEncoder(ImageEncoder):
 
     def run_projector(self, features: Tensor, inputs: Inputs) -> Tensor:
         return self.projector(*features.split(self.widths, axis=1))
+
+    def gpu_working_bytes(self, options: Options, context: int) -> int:
+        return max(self.working_bytes, TILES_PER_PASS * self.siglip.gpu_bytes_per_tile)
 
     def images_per_pass(self, inputs: Inputs) -> int:
         return TILES_PER_PASS

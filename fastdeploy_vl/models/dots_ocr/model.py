@@ -36,6 +36,7 @@ class DotsOcrEncoder(PackingEncoder):
     def __init__(self, placement: Placement, vision: VisionSettings, hidden: int) -> None:
         width, epsilon = vision.embed_dim, vision.rms_norm_eps
         super().__init__(placement, width, vision.intermediate_size, vision.spatial_merge_size**2)
+        self.patch_size = vision.patch_size
         patchifier = "vision_tower.patch_embed.patchifier"
         self.patches = PatchProjection(placement, f"{patchifier}.proj", 3, vision.patch_size, width)
         self.first_norm = Norm(placement, f"{patchifier}.norm", width, epsilon)

@@ -21,6 +21,7 @@ class PaddleOcrVlEncoder(PackingEncoder):
         super().__init__(
             placement, vision.hidden_size, vision.intermediate_size, vision.spatial_merge_size**2
         )
+        self.patch_size = vision.patch_size
         self.tower = SiglipTower(placement, vision.tower("visual.vision_model"))
         names = [f"mlp_AR.{name}" for name in ("pre_norm", "linear_1", "linear_2")]
         self.projector = PatchMerger(placement, names, vision.hidden_size, self.merged, hidden, 1e-5)
