@@ -79,11 +79,6 @@ class Grammar:
             matcher.consume_token(token)
         self._bits = None
 
-    def check_complete(self) -> None:
-        """For a reply that has ended by itself."""
-        if any(matcher.is_error() or not matcher.is_accepting() for matcher in self._matchers):
-            raise InputError(f"{self._subject} that the reply could not follow to its end")
-
     def _next_bits(self, verb: str) -> Array:
         masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers]
         for matcher in self._matchers:

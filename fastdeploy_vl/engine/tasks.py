@@ -11,11 +11,9 @@ import numpy as np
 
 from fastdeploy_vl.core.arrays import to_array
 from fastdeploy_vl.core.dtypes import FLOAT32, Array
-from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import FinishReason, Piece, Reply, Timings
-from fastdeploy_vl.decoding.bans import completing, spellings
-from fastdeploy_vl.decoding.text import TextStream
+from fastdeploy_vl.decoding.rules import CompiledRules, ReplyRules, RuledReply
 from fastdeploy_vl.engine.drafts import Guesser, Source
 from fastdeploy_vl.engine.request import Draw, Job, Request, Sample
 from fastdeploy_vl.inputs.processor import Processor
@@ -31,24 +29,17 @@ class ReplyPlan:
     def __init__(
         self, params: SamplingParams, choices: int, processor: Processor[Any], context: int, vocab_size: int
     ) -> None:
-        self.params, self.context, self.vocab_size = params, context, vocab_size
-        self.processor, self.hidden_ids = processor, processor.hidden_ids(params.skip_special_tokens)
-        self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else processor.stop_ids)}
-        self.grammar = None
-        if constraint := params.constraint():
-            from fastdeploy_vl.decoding import grammar, guided  # so that a GPU's check needs no llguidance
-
-            self.grammar = grammar.Grammar(
-                guided.lark_of(constraint), processor, self.hidden_ids, constraint.subject
-            )
-        self.biases = dict(params.checked_biases(vocab_size))
-        self.banned_runs = spellings(params.bad_words or (), processor.tokenizer)
+        self.params = params
+        self.processor = processor
+        self.context = context
+        self.vocab_size = vocab_size
+        rules = ReplyRules.of(params, processor, vocab_size)
+        self.compiled_rules = CompiledRules(rules, processor)
+        self.biases = dict(rules.logit_bias)
         self.penalized = bool(
             params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
         )
-        self.steered = bool(
-            self.grammar or self.penalized or self.biases or self.banned_runs or params.min_tokens
-        )
+        self.steered = rules.changes_logits or self.penalized
         self.settings = RowSettings(
             params.effective_temperature(choices),
             params.top_p or 1,
@@ -76,18 +67,15 @@ class Generation(Request[Piece]):
         self._followed = len(self.token_ids)  # by the guesser
         params, self._plan, self._number = plan.params, plan, number
         self._max_length = min(plan.context, len(prompt.token_ids) + (params.max_tokens or plan.context))
-        if params.min_tokens > (room := self._max_length - len(prompt.token_ids)):
-            raise InputError(f"min_tokens is more than the {room} tokens that the reply may have")
+        max_tokens = self._max_length - len(prompt.token_ids)
+        plan.compiled_rules.rules.check_room(max_tokens)
+        self._ruled = RuledReply(plan.compiled_rules, max_tokens)
         self._prompt_logprobs: list[dict[int, float] | None] = []
         if params.prompt_logprobs is not None and choice == 0:
             self._prompt_logprobs, self.next_logits = [None], 0
-        self._grammar = plan.grammar and plan.grammar.copy()
         self._random = random.Random(None if params.seed is None else (params.seed + choice) % 2**64)
         # Of the tokens that a penalty applies to: how often the reply has each.
         self._counts = Counter(dict.fromkeys(prompt.token_ids if params.repetition_penalty != 1 else (), 0))
-        self._text = TextStream(
-            plan.processor.tokenizer.decode, (), keep_stop=params.include_stop_str_in_output
-        )
         self._logprobs: list[dict[int, float]] = []
         self._token_logprobs: list[float] = []
         self._first_token = 0.0
@@ -113,7 +101,7 @@ class Generation(Request[Piece]):
             settings = self._plan.settings
             if settings.temperature:
                 settings = settings._replace(key=self._random.getrandbits(64))
-            draws.append(Draw(settings, self._adjustments(), self._allowed()))
+            draws.append(Draw(settings, self._adjustments(), self._ruled.allowed(self._plan.vocab_size)))
         return draws
 
     def _adjustments(self) -> Array | None:
@@ -132,47 +120,28 @@ class Generation(Request[Piece]):
             adjustments["bias"] += [biases.get(token, 0) for token in tokens]
         return adjustments
 
-    def _allowed(self) -> Array | None:
-        plan, start = self._plan, len(self.prompt.token_ids)
-        allowed = self._grammar.allowed(plan.vocab_size) if self._grammar else None
-        banned = completing(plan.banned_runs, self.token_ids[start:]) if plan.banned_runs else []
-        if len(self.token_ids) - start < plan.params.min_tokens:
-            banned += plan.stop_ids
-        if banned:
-            allowed = np.ones(plan.vocab_size, bool) if allowed is None else allowed
-            allowed[[token for token in banned if token < plan.vocab_size]] = False
-            if not allowed.any():
-                raise InputError("bad_words and min_tokens leave no token that may come next")
-        return allowed
-
     def accept(self, sample: Sample) -> None:
-        params = self._plan.params
         if self.next_logits < len(self.prompt.token_ids) - 1:
             (own, *best), (logprob, *others) = sample
             self._prompt_logprobs.append(dict(zip(best, others, strict=True)) | {own: logprob})
             return
         self.token_ids.append(token := sample.ids[0])
-        if len(self.token_ids) - len(self.prompt.token_ids) >= params.min_tokens:
-            self._text.stops = params.stop or ()
         self._counts[token] += 1
         self._first_token = self._first_token or time.perf_counter() - self.queued_at
         if sample.logprobs:
             self._logprobs.append(dict(zip(sample.ids[1:], sample.logprobs[1:], strict=True)))
             self._token_logprobs.append(sample.logprobs[0])
-        is_stop, reply = token in self._plan.stop_ids, None
-        unwritten = token in self._plan.hidden_ids or (is_stop and not params.include_stop_str_in_output)
-        text = "" if unwritten else self._text.add(token)
-        if is_stop or self._text.stopped or len(self.token_ids) >= self._max_length:
-            text += self._text.flush()
-            self.answered, reply = True, self._reply("stop" if is_stop or self._text.stopped else "length")
-        elif self._grammar:
-            self._grammar.advance(token)
+        text = self._ruled.add(token)
+        reply = None
+        if finish_reason := self._ruled.finish_reason:
+            self.answered = True
+            reply = self._reply(finish_reason)
         piece = Piece(text, [token], reply, self._logprobs[-1:] or None, self._token_logprobs[-1:] or None)
         self.job.put((self._number, piece), last=self.answered)
 
     def _reply(self, finish_reason: FinishReason) -> Reply:
         return Reply(
-            text=self._text.text,
+            text=self._ruled.text,
             token_ids=self.token_ids[len(self.prompt.token_ids) :],
             prompt_token_ids=self.prompt.token_ids,
             finish_reason=finish_reason,
