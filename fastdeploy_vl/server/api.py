@@ -1,8 +1,7 @@
 """The answers to the requests that have a body, whether they come over HTTP or from a file."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.reply import Reply
@@ -15,19 +14,13 @@ from fastdeploy_vl.protocol.entrance import salted
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.names import ServedNames
 from fastdeploy_vl.protocol.requests import DetokenizeRequest, EmbeddingRequest, ModelRequest, TokenizeRequest
-from fastdeploy_vl.server.call import Call, SendEvents
-from fastdeploy_vl.server.documents import DOCUMENTS, DocumentRequest, Documents
+from fastdeploy_vl.server.call import Call, Route, SendEvents
+from fastdeploy_vl.server.documents import DOCUMENTS, Documents, EmbeddedModel
 from fastdeploy_vl.server.replies import ChatCompletion, Completion, Json, TextCompletion, counts
 from fastdeploy_vl.server.requests import ChatRequest, CompletionRequest, GenerationRequest, StreamOptions
 from fastdeploy_vl.server.service import Pieces, Service, image_parts
 
 _LOGPROB_BYTES = 600  # for one token's, from the engine's dict to the reply's JSON
-
-
-class Route(NamedTuple):
-    body: Any  # its class
-    summary: str
-    answer: Callable[[Any, Call], Awaitable[Json | None]]  # None once it has been streamed
 
 
 class Api:
@@ -37,7 +30,7 @@ class Api:
             requests.CHAT: Route(ChatRequest, "Answer messages", self._chat),
             requests.COMPLETIONS: Route(CompletionRequest, "Continue texts or token ids", self._complete),
             requests.EMBEDDINGS: Route(EmbeddingRequest, "Encode images for image_embeds parts", self._embed),
-            DOCUMENTS: Route(DocumentRequest, "Read a PDF or an image", Documents(service, names).read),
+            DOCUMENTS: Documents(EmbeddedModel(service, names)).route,
             requests.TOKENIZE: Route(
                 TokenizeRequest, "Give the ids of a text or of messages", self._tokenize
             ),

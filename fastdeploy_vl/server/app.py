@@ -16,8 +16,10 @@ from fastdeploy_vl.protocol.callers import HostRule
 from fastdeploy_vl.protocol.entrance import Entrance
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.names import ServedNames
-from fastdeploy_vl.server.api import Api, Route
+from fastdeploy_vl.server.api import Api
+from fastdeploy_vl.server.call import Route
 from fastdeploy_vl.server.endpoint import Endpoint
+from fastdeploy_vl.server.metrics import Metrics
 from fastdeploy_vl.server.page import page_routes
 from fastdeploy_vl.server.service import Service
 
@@ -25,7 +27,9 @@ from fastdeploy_vl.server.service import Service
 def create_app(service: Service, names: ServedNames, *, api_keys: Sequence[str], hosts: HostRule) -> ASGIApp:
     app = FastAPI(title="fastdeploy_vl", version=__version__, docs_url=None, redoc_url=None)
     api, engine, created = Api(service, names), service.engine, int(time.time())
-    endpoint = Endpoint(api)
+    endpoint = Endpoint(api.routes, service.limits)
+    endpoint.metrics = Metrics(engine, endpoint.places)
+    registry = endpoint.metrics.registry
     for path in api.routes:
         app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
     app.router.routes.extend(page_routes())
@@ -57,7 +61,7 @@ def create_app(service: Service, names: ServedNames, *, api_keys: Sequence[str],
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        return Response(generate_latest(endpoint.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)

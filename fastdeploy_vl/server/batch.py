@@ -25,10 +25,10 @@ from fastdeploy_vl.protocol.entrance import Visit
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.protocol.names import ServedNames
-from fastdeploy_vl.server.api import Api, Route
+from fastdeploy_vl.server.api import Api
 from fastdeploy_vl.server.batch_results import Results, claimed_file
 from fastdeploy_vl.server.budget import HELD_UNIT, Budget
-from fastdeploy_vl.server.call import Call
+from fastdeploy_vl.server.call import Call, Route
 from fastdeploy_vl.server.service import Service
 
 _IMAGE_KEYS = ("url", "image_url", "image", "images", "path")

@@ -9,14 +9,15 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol
 
 from PIL import Image
 from pydantic import Field
 
+from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.documents.asking import Asker
-from fastdeploy_vl.documents.backends import Embedded
+from fastdeploy_vl.documents.backends import Backend, Embedded
 from fastdeploy_vl.documents.blocks import blocks_of, markdown_of
 from fastdeploy_vl.documents.isolated import IsolatedFile
 from fastdeploy_vl.documents.reader import Reader, check_task
@@ -27,7 +28,7 @@ from fastdeploy_vl.models.registry import recipe_of
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.names import ServedNames
 from fastdeploy_vl.protocol.requests import ModelRequest
-from fastdeploy_vl.server.call import Call
+from fastdeploy_vl.server.call import Call, Route
 from fastdeploy_vl.server.rendering import html_of
 from fastdeploy_vl.server.replies import Json
 from fastdeploy_vl.server.service import Service
@@ -49,36 +50,80 @@ class DocumentRequest(ModelRequest):
     stream: bool = False
 
 
-class Documents:
+class RequestBackend(Backend, Protocol):
+    """The backend for one request's pages."""
+
+    def close(self) -> None:
+        """Cancels the questions that are under way."""
+
+
+class ServedModel(Protocol):
+    """What reading documents needs of a server's engine."""
+
+    name: str
+    checkpoint: Checkpoint
+    image_options: Any
+
+    def open_backend(self, request: ModelRequest, cache_scope: bytes) -> tuple[str, RequestBackend]:
+        """Gives the name of the model that the request asks for, and a backend that asks that model."""
+
+    def check_running(self) -> None:
+        """Raises if the engine has stopped."""
+
+
+class EmbeddedModel:
     def __init__(self, service: Service, names: ServedNames) -> None:
-        self._service, self._names, self._turns = service, names, asyncio.Semaphore(_FILES_AT_ONCE)
+        self._service = service
+        self._names = names
+        self.name = names.base[0]
+        self.checkpoint = service.engine.checkpoint
+        self.image_options = service.engine.image_options
+
+    def open_backend(self, request: ModelRequest, cache_scope: bytes) -> tuple[str, RequestBackend]:
+        name, lora = self._names.resolve(request.model, request.lora_path)
+        return name, Embedded(self._service.engine, None, lora, self._service.caller(cache_scope))
+
+    def check_running(self) -> None:
+        if reason := self._service.engine.stopped:
+            raise ApiError(503, reason)
+
+
+class Documents:
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        self._turns = asyncio.Semaphore(_FILES_AT_ONCE)
         self._threads = ThreadPoolExecutor(2 * _FILES_AT_ONCE, "documents")
-        self._recipe = functools.lru_cache(4)(self._chosen_recipe)  # choosing one may load a detector
+        # Choosing a recipe may load a detector, so that has threads of its own and is remembered.
+        self._recipe_threads = ThreadPoolExecutor(2 * _FILES_AT_ONCE, "recipes")
+        self._recipe = functools.lru_cache(4)(self._chosen_recipe)
+        self.route = Route(DocumentRequest, "Read a PDF or an image", self._read)
 
     def _chosen_recipe(self, task: str | None, prompt: str | None) -> Recipe:
-        engine = self._service.engine
-        check_task(kind := recipe_of(engine.checkpoint), task)
-        choices = Choices(self._names.base[0], task, prompt, {}, None, False, engine.checkpoint.folder)
-        return kind.chosen(choices).fitted(engine.image_options)
+        model = self._model
+        kind = recipe_of(model.checkpoint)
+        check_task(kind, task)
+        choices = Choices(model.name, task, prompt, {}, None, False, model.checkpoint.folder)
+        return kind.chosen(choices).fitted(model.image_options)
 
-    async def read(self, request: DocumentRequest, call: Call) -> Json | None:
-        name, lora = self._names.resolve(request.model, request.lora_path)
+    async def _read(self, request: DocumentRequest, call: Call) -> Json | None:
+        name, backend = self._model.open_backend(request, call.visit.key)
         if request.stream and not call.send_events:
             raise ApiError(400, "a batch's replies cannot be streamed", param="stream")
-        ranges, run, stop = page_ranges(request.pages), self._service.run, threading.Event()
-        data, request.file = await run(lambda: _decoded(request.file)), ""
-        recipe = await run(lambda: self._recipe(request.task, request.prompt), with_images=True)
-        backend = Embedded(self._service.engine, None, lora, self._service.caller(call.visit.key))
+        ranges = page_ranges(request.pages)
+        data = await asyncio.to_thread(_decoded, request.file)
+        request.file = ""  # Otherwise the upload would be held twice.
+        loop = asyncio.get_running_loop()
+        recipe = await loop.run_in_executor(self._recipe_threads, self._recipe, request.task, request.prompt)
+        stop = threading.Event()
         reader = Reader(
             Asker(backend, recipe, stop), ranges, recipe.dpi, _PAGES_AT_ONCE, margins=request.headers_footers
         )
-        file, loop = IsolatedFile(data, recipe.dpi, request.password), asyncio.get_running_loop()
+        file = IsolatedFile(data, recipe.dpi, request.password)
         events, whole = _events(file, reader, request.images), {"model": name, "pages": list[Json]()}
         async with self._turns:
             try:
                 while event := await loop.run_in_executor(self._threads, next, events, None):
-                    if reason := self._service.engine.stopped:
-                        raise ApiError(503, reason)
+                    self._model.check_running()
                     if request.stream and call.send_events:
                         await call.send_events([event])
                     elif event["object"] == "document.page":

@@ -2,17 +2,18 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 
 import pydantic_core
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fastdeploy_vl.protocol.entrance import VISIT
+from fastdeploy_vl.protocol.entrance import VISIT, Visit
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.events import DONE
-from fastdeploy_vl.server.api import Api, Route
+from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.server.budget import HELD_UNIT, Budget
-from fastdeploy_vl.server.call import Call
+from fastdeploy_vl.server.call import Call, Route
 from fastdeploy_vl.server.connection import ClientGone, Connection
 from fastdeploy_vl.server.metrics import Metrics
 
@@ -20,34 +21,32 @@ from fastdeploy_vl.server.metrics import Metrics
 class Endpoint:
     """An ASGI application, since it must watch for a disconnect whether it streams or not."""
 
-    def __init__(self, api: Api) -> None:
-        self._api, limits = api, api.service.limits
-        self._places = Budget(
+    def __init__(self, routes: Mapping[str, Route], limits: ServerLimits) -> None:
+        self._routes = routes
+        self._max_body_bytes = limits.max_body_bytes
+        self.places = Budget(
             limits.max_concurrency,
             "choices",
             f"the queue is full at {limits.max_concurrency} (--max-concurrency)",
         )
         self._bytes = Budget(limits.most_held_bytes, HELD_UNIT, "the waiting requests fill their memory")
-        self.metrics = Metrics(api.service.engine, self._places)
+        self.metrics: Metrics | None = None  # A server that has our metrics sets this.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection, visit, status = Connection(scope, receive, send), scope[VISIT], 200
-        route = self._api.routes[scope["path"].removeprefix(scope.get("root_path", ""))]
+        route = self._routes[scope["path"].removeprefix(scope.get("root_path", ""))]
         try:
-            with self._places.share() as place, self._bytes.share() as held:
+            with self.places.share() as place, self._bytes.share() as held:
                 place.take(1)
-                call, most = (
-                    Call(visit, place, held, connection.send_events),
-                    self._api.service.limits.max_body_bytes,
-                )
+                call = Call(visit, place, held, connection.send_events)
                 response = await connection.unless_gone(
-                    _answer(route, await connection.read_body(most, held), call)
+                    _answer(route, await connection.read_body(self._max_body_bytes, held), call)
                 )
-            self.metrics.finished(call.replies, call.prompt_tokens)
+            if self.metrics:
+                self.metrics.finished(call.replies, call.prompt_tokens)
         except ClientGone as error:
             _drop_frames(error)
-            visit.status = 499
-            self.metrics.requests.labels(499).inc()
+            self._note_status(visit, 499)
             return
         except Exception as error:
             failure = ApiError.of(error)
@@ -56,14 +55,18 @@ class Endpoint:
             if connection.streaming:
                 with contextlib.suppress(ClientGone):
                     await connection.send_events([failure.body()])
-        visit.status = status
-        self.metrics.requests.labels(status).inc()
+        self._note_status(visit, status)
         if connection.streaming:
             with contextlib.suppress(ClientGone):
                 await connection.send_events([DONE])
                 await connection.end_events()
         elif response:
             await response(scope, receive, send)
+
+    def _note_status(self, visit: Visit, status: int) -> None:
+        visit.status = status
+        if self.metrics:
+            self.metrics.requests.labels(status).inc()
 
 
 async def _answer(route: Route, body: bytes, call: Call) -> Response | None:
