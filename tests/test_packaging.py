@@ -44,9 +44,9 @@ def test_wheel_built_from_the_sdist_runs_outside_the_checkout(tmp_path):
         "print(native.builder.source_folder(), native.library() is not None)"
     )
     assert run(sys.executable, "-c", code, PYTHONPATH=str(site)) == f"{site}/fastdeploy_vl/ops/sources True\n"
-    code = "from fastdeploy_vl.plugin.launch.command import *; print(shipped_config('deepseek-ai/deepseek-vl2'))"
+    code = "from fastdeploy_vl.plugin.launch.settings import configs_folder; print(configs_folder())"
     found = run(sys.executable, "-c", code, PYTHONPATH=str(site))
-    assert found == f"{site}/fastdeploy_vl/plugin/configs/deepseek-vl2.yaml\n"
+    assert found == f"{site}/fastdeploy_vl/plugin/configs\n"
 
     model, image = checkpoint_of("deepseek-vl2-mla"), IMAGES / "tiny.png"
     with Predictor(model) as predictor:

@@ -16,7 +16,7 @@ from fastdeploy_vl.cli.vllm_flags import for_embedded
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.core.runtime import import_paddle
 from fastdeploy_vl.inputs.access import ImageAccess
-from fastdeploy_vl.plugin.installation import ADAPTER_VARIABLE, check_fastdeploy
+from fastdeploy_vl.plugin.installation import ADAPTER_VARIABLE, CONTROL_ROUTES_VARIABLE, check_fastdeploy
 from fastdeploy_vl.protocol.callers import ALLOWED_ORIGINS_VARIABLE, origins_in
 from fastdeploy_vl.protocol.limits import REQUEST_LIMITS, ServerLimits
 
@@ -49,6 +49,9 @@ def serve(
     host: Annotated[str | None, flag("The address to bind; by default 127.0.0.1.")] = None,
     port: Annotated[int | None, flag("By default 8000; 0 takes a free one.", min=0, max=65535)] = None,
     dry_run: Annotated[bool, flag("Prepare the model and print FastDeploy's command.", "--dry-run")] = False,
+    enable_control_routes: Annotated[
+        bool, flag("Let any client pause FastDeploy's engine, and abort requests.", "--enable-control-routes")
+    ] = False,
     *,
     clients: dict[str, Any],
     settings: dict[str, Any],
@@ -85,6 +88,8 @@ def serve(
     )
     own = [_flag(name) for name in settings if name in _EMBEDDED_ONLY]
     implied_limits, foreign = for_embedded(context.args)
+    if enable_control_routes:
+        foreign.append("--enable-control-routes")
     if engine is EngineKind.AUTO:
         several = ["a second adapter or name"] * (len(adapters) > 1 or len(names) > 1)
         engine = EngineKind.FASTDEPLOY if dry_run else _choose_engine(foreign, own + several)
@@ -133,7 +138,11 @@ def serve(
     flags = [word for item in (address | settings | limits).items() for word in _words(*item)] + context.args
     flags += [word for key in given_keys for word in _words("api_key", key)]
     launch = plan_launch(model, flags, access, dtype, hosts, weights, **ours)
-    added = {ALLOWED_ORIGINS_VARIABLE: ",".join(origins), ADAPTER_VARIABLE: "".join(adapters)}
+    added = {
+        ALLOWED_ORIGINS_VARIABLE: ",".join(origins),
+        ADAPTER_VARIABLE: "".join(adapters),
+        CONTROL_ROUTES_VARIABLE: "1" if enable_control_routes else "",
+    }
     launch = replace(
         launch, variables={**launch.variables, **{k: v for k, v in added.items() if v or k in inherited}}
     )

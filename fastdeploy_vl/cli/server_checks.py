@@ -119,7 +119,7 @@ def _asking(question: str, page_size: tuple[int, int] | None = None) -> Messages
 
 
 def _ask(client: httpx.Client, messages: Messages, **fields: Any) -> Answer:
-    body = {"temperature": 0, "min_tokens": 1, "max_tokens": 25, "logprobs": True, "return_token_ids": True}
+    body = {"temperature": 0, "min_tokens": 1, "max_tokens": 24, "logprobs": True, "return_token_ids": True}
     try:
         response = client.post("/v1/chat/completions", json=body | fields | {"messages": messages})
     except httpx.TransportError as error:
@@ -128,12 +128,11 @@ def _ask(client: httpx.Client, messages: Messages, **fields: Any) -> Answer:
         return Answer(messages, fault=f"status {response.status_code}: {response.text[:200]}")
     reply = response.json()
     (choice,) = reply["choices"]
-    # FastDeploy puts an end token of its own in place of the last.
     return Answer(
         messages,
         text=choice["message"]["content"],
-        token_ids=choice["message"]["completion_token_ids"][:-1],
-        logprobs=[entry["logprob"] for entry in choice["logprobs"]["content"][:-1]],
+        token_ids=choice["message"]["completion_token_ids"],
+        logprobs=[entry["logprob"] for entry in choice["logprobs"]["content"]],
         cached_tokens=reply["usage"]["prompt_tokens_details"]["cached_tokens"],
     )
 

@@ -1,20 +1,33 @@
 """The targets of the entry points.
 
 FastDeploy swallows whatever a plugin raises while it loads, and carries on with its own classes. So
-these import nothing until they are called with a model, and they leave other models to FastDeploy.
+these import none of it until they are called with a model, and they leave other models to FastDeploy.
 """
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
+
+from fastdeploy_vl.plugin.installation import check_fastdeploy
 
 logger = logging.getLogger(__name__)
 
 
-def register_models() -> None:
-    from fastdeploy_vl.plugin.installation import check_fastdeploy
+class _FailedProcessor:
+    """Ends the process at its first use.
 
-    check_fastdeploy()
+    FastDeploy would catch even a SystemExit from the constructor, and take a processor of its own, which
+    opens any file or URL that a client names.
+    """
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __getattr__(self, _name: str) -> NoReturn:
+        raise SystemExit(f"fastdeploy_vl: {self._error}") from self._error
+
+
+def register_models() -> None:
     from fastdeploy_vl.plugin.worker.model import register
 
     register()
@@ -27,14 +40,15 @@ def input_processor() -> Callable[..., Any]:
         if architecture_of(model_name_or_path) not in SERVED_ARCHITECTURES:
             raise LookupError("the model is not one of fastdeploy_vl's")  # FastDeploy then uses its own
         try:
-            from fastdeploy_vl.plugin.frontend.gate import guard_server
+            check_fastdeploy()
+            from fastdeploy_vl.plugin.frontend.guard import guard_server
             from fastdeploy_vl.plugin.frontend.processor import InputProcessor
 
             guard_server()
             return InputProcessor(model_name_or_path, **options)
         except Exception as error:
             logger.exception("The input processor of fastdeploy_vl failed")
-            raise SystemExit(f"fastdeploy_vl: {error}") from error  # which FastDeploy does not catch
+            return _FailedProcessor(error)
 
     return create
 
@@ -47,6 +61,7 @@ def model_runner() -> Callable[..., Any]:
 
         if (architecture := fd_config.model_config.architectures[0]) not in SERVED_ARCHITECTURES:
             return GPUModelRunner(fd_config=fd_config, **options)
+        check_fastdeploy()
         from fastdeploy_vl.plugin.worker.model_setup import set_up
         from fastdeploy_vl.plugin.worker.paddleocr_vl import PaddleOcrVlRunner
         from fastdeploy_vl.plugin.worker.runner import OwnModelRunner
@@ -58,6 +73,6 @@ def model_runner() -> Callable[..., Any]:
 
 
 def token_processor() -> type:
-    from fastdeploy_vl.plugin.scheduler.tokens import PreemptibleTokenProcessor
+    from fastdeploy_vl.plugin.scheduler.tokens import TokenCollector
 
-    return PreemptibleTokenProcessor
+    return TokenCollector

@@ -16,8 +16,6 @@ from fastdeploy_vl.models.flat_config import ARCHITECTURE, DEFAULT_DTYPE, flat_c
 
 NATIVE_ARCHITECTURE = "PaddleOCRVLForConditionalGeneration"
 SERVED_ARCHITECTURES = (ARCHITECTURE, NATIVE_ARCHITECTURE)
-IMAGES_KEY = "fastdeploy_vl_images"  # in a request's multimodal_inputs
-ENCODING_KEY = "fastdeploy_vl_encoding"  # there too: images whose features are wanted, and the file for them
 
 _LINKED = (".json", ".jinja", ".safetensors", ".bin")
 _OWN = ("config.json", CHECKSUMS)  # the checksums cover the source's config, and not ours

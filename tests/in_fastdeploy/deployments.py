@@ -64,7 +64,11 @@ def take_steps(checkpoint, flags, settings):
     content = [{"type": "text", "text": "Hi"}]
     if settings == (1, False, None):  # the others leave the tower as it is
         content.append({"type": "image_url", "image_url": {"url": str(IMAGES / "tiny.png")}})
-    case = {"messages": [{"role": "user", "content": content}], "token_ids": [0], "fields": {"min_tokens": 1}}
+    case = {
+        "messages": [{"role": "user", "content": content}],
+        "token_ids": [0, 0],
+        "fields": {"min_tokens": 1},
+    }
     replays, (reply,) = Graph.replays, engine.answer([case])
     assert len(reply.logprobs) == 2
     assert all(math.isfinite(value) for top in reply.logprobs for value in top.values())

@@ -25,9 +25,11 @@ from fastdeploy.worker.gpu_worker import GpuWorker
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin.folder import is_native, prepare_folder
+from fastdeploy_vl.plugin.installation import installed_release
 from tests.in_fastdeploy.messages import inlined
 from tests.support import TOLERANCE
 
+RELEASE = installed_release()
 _numbers = itertools.count()
 _join_ranks = functools.cache(worker_process.init_distributed_environment)
 
@@ -64,14 +66,15 @@ def configure(checkpoint, rank=0, dtype="bfloat16", **flags):
         "num_gpu_blocks_override": 128,
         "enable_chunked_prefill": True,
         "enable_prefix_caching": True,
-        "enable_overlap_schedule": True,
+        "enable_overlap_schedule": RELEASE.overlaps_safely,
         "enable_logprob": True,
+        "speculative_config": "{}",
         "load_choices": "default_v1",
         "engine_worker_queue_port": 20000 + (os.getpid() * 100 + next(_numbers)) % 40000,  # names its signals
-        "eos_tokens_lens": len(family.processor().stop_ids),
+        "eos_tokens_lens": 1,
         "ori_vocab_size": family.decoder.vocab_size,
     } | flags
-    os.environ["FD_USE_GET_SAVE_OUTPUT_V1"] = str(int(flags["enable_logprob"]))  # as `serve` sets it
+    os.environ["FD_USE_GET_SAVE_OUTPUT_V1"] = "1"  # as `serve` sets it for logprobs
     os.environ["FD_TP_GROUP_GID_OFFSET"] = str(1000 + next(_numbers))  # Paddle takes a group id only once
     with mock.patch.object(sys, "argv", ["worker", *words(flags)]):
         arguments = worker_process.parse_args()
@@ -107,10 +110,7 @@ class Engine:
         self._tokens.set_resource_manager(self.scheduler)
 
     def answer(self, cases):
-        """Asks for one token more than was recorded, since FastDeploy turns the last into an end token.
-
-        A case may have further `fields` of the request.
-        """
+        """Asks for as many tokens as were recorded. A case may have further `fields` of the request."""
         replies = dict(self._add(case) for case in cases)
         for _ in range(2000):
             if all(reply.finished for reply in replies.values()):
@@ -123,7 +123,7 @@ class Engine:
             "request_id": f"request-{next(_numbers)}",
             "messages": inlined(case),
             "temperature": 0,
-            "max_tokens": len(case["token_ids"]) + 1,
+            "max_tokens": len(case["token_ids"]),
             "logprobs": 20,
         } | case.get("fields", {})
         fields = self.processor.process_request_dict(fields, self.config.model_config.max_model_len)
@@ -153,9 +153,11 @@ class Engine:
             self.worker.preprocess_new_task(tasks, self._slots)
         self.worker.execute_model(tasks or None, self._slots)
         for result in self._tokens._process_batch_output_use_zmq(self._sampled()):
-            reply, top = replies[result.request_id], result.outputs.top_logprobs
-            reply.token_ids += result.outputs.token_ids
-            reply.logprobs.append(dict(zip(top.logprob_token_ids[0], top.logprobs[0], strict=True)))
+            reply = replies[result.request_id]
+            output = self.processor.process_response_dict(result.to_dict())["outputs"]
+            reply.token_ids += output["token_ids"]
+            ids, logprobs, _ranks = output["top_logprobs"]
+            reply.logprobs += [dict(zip(*row, strict=True)) for row in zip(ids, logprobs, strict=True)]
             reply.finished = result.finished
         self.scheduler.finish_execution_pool.submit(int).result()
 
@@ -169,7 +171,7 @@ class Engine:
 
 def assert_recorded(reply, case):
     assert reply.prompt_token_ids == case["prompt_token_ids"]
-    assert reply.token_ids[:-1] == case["token_ids"], case["name"]
-    for found, recorded in zip(reply.logprobs[:-1], case["logprobs"], strict=True):
+    assert reply.token_ids == case["token_ids"], case["name"]
+    for found, recorded in zip(reply.logprobs, case["logprobs"], strict=True):
         tokens, values = zip(*recorded, strict=True)
         np.testing.assert_allclose([found[token] for token in tokens], values, rtol=0, atol=TOLERANCE)

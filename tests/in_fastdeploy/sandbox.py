@@ -48,6 +48,7 @@ def environment(source, scratch):
     )
     return os.environ | {
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(scratch)]),
+        "FASTDEPLOY_SOURCE": str(source),
         "FD_PLUGINS": f"{SHIM},fastdeploy_vl",
         "FD_LOG_DIR": os.environ.get("FD_LOG_DIR", str(scratch / "log")),
         "CUDA_VISIBLE_DEVICES": "0",
@@ -82,7 +83,7 @@ def relay(listener):
 def main(source, action, *arguments):
     source = Path(source).resolve()
     if not (source / "fastdeploy" / "model_executor").is_dir():
-        sys.exit(f"FASTDEPLOY_SOURCE must be a checkout of FastDeploy's release/2.6, and {source} is not")
+        sys.exit(f"FASTDEPLOY_SOURCE must be a checkout of FastDeploy 2.5 or 2.6, and {source} is not")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     prefix, descriptors = isolation(), []
     with tempfile.TemporaryDirectory(prefix="fastdeploy-") as scratch:

@@ -31,8 +31,8 @@ class Server:
         return openai.OpenAI(base_url=f"{self.http.base_url}/v1", api_key=self.key, max_retries=0)
 
     def post(self, case, **fields):
-        """Greedy, and as long as the recording: FastDeploy counts an end token among `max_tokens`."""
-        body = {"temperature": 0, "max_tokens": len(case["token_ids"]) + 1, "return_token_ids": True}
+        """Greedy, and as long as the recording."""
+        body = {"temperature": 0, "max_tokens": len(case["token_ids"]), "return_token_ids": True}
         return self.http.post(CHAT, json=body | {"messages": inlined(case)} | fields)
 
     def choices(self, case, **fields):
@@ -44,7 +44,7 @@ class Server:
         return self.choices(case, **fields)[0]["message"]["content"]
 
     def tokens(self, case, **fields):
-        return self.choices(case, **fields)[0]["message"]["completion_token_ids"][:-1]
+        return self.choices(case, **fields)[0]["message"]["completion_token_ids"]
 
     def streamed(self, case, **fields):
         chunks = events(self.post(case, stream=True, **fields))
@@ -53,9 +53,9 @@ class Server:
     def assert_recorded(self, case, **fields):
         (choice,) = self.choices(case, **fields)
         assert choice["message"]["prompt_token_ids"] == case["prompt_token_ids"]
-        assert choice["message"]["completion_token_ids"][:-1] == case["token_ids"]
+        assert choice["message"]["completion_token_ids"] == case["token_ids"]
         if fields.get("logprobs"):
-            found = [entry["logprob"] for entry in choice["logprobs"]["content"][:-1]]
+            found = [entry["logprob"] for entry in choice["logprobs"]["content"]]
             assert found == pytest.approx([top[0][1] for top in case["logprobs"]], abs=TOLERANCE)
 
     def assert_refused(self, case, message, **fields):

@@ -2,6 +2,7 @@
 
 import asyncio
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -67,7 +68,9 @@ def test_the_models_identity_is_the_embedded_engines(server):
 def test_images_wait_as_files_while_the_queue_holds_too_many_pixels(monkeypatch):
     decoded, limits = [], ServerLimits(held_bytes=1000)
     client = SimpleNamespace(
-        data_processor=SimpleNamespace(limits=limits), connection_manager=SimpleNamespace(request_map={})
+        data_processor=mock.Mock(limits=limits),
+        connection_manager=mock.Mock(request_map={}),
+        zmq_client=mock.Mock(),
     )
 
     def admit_body(values, _server, exchange, _id, chat):
@@ -90,7 +93,7 @@ def test_images_wait_as_files_while_the_queue_holds_too_many_pixels(monkeypatch)
         def post(name):
             inbox = asyncio.Queue()
             inbox.put_nowait({"type": "http.request", "body": b'{"image": "%s"}' % name.encode()})
-            app = SimpleNamespace(state=SimpleNamespace(engine_client=client))
+            app = SimpleNamespace(state=SimpleNamespace(engine_client=client, model_handler=mock.Mock()))
             scope = {
                 "type": "http",
                 "method": "POST",
@@ -106,7 +109,7 @@ def test_images_wait_as_files_while_the_queue_holds_too_many_pixels(monkeypatch)
             return inbox, asyncio.create_task(guarded(scope, inbox.get, send))
 
         _, first = post("first")
-        while not guarded._held_bytes:
+        while not (guarded._routes and guarded._routes._forwarder.held_bytes):
             await asyncio.sleep(0.01)
         (_, patient), (inbox, leaving) = post("patient"), post("leaving")
         inbox.put_nowait({"type": "http.disconnect"})

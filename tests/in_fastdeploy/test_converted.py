@@ -26,6 +26,6 @@ def test_the_recorded_answers(fixture, tmp_path):
 def test_the_engine_and_the_worker_ask_for_the_original(fixture, scheme, tmp_path):
     config = configured(fixture, tmp_path, quantization=scheme)
     with pytest.raises(SystemExit, match="give it the original checkpoint"):
-        InputPreprocessor(config.model_config).create_processor()
+        InputPreprocessor(config.model_config).create_processor().get_mm_max_tokens_per_item(1)
     with pytest.raises(CheckpointError, match="give it the original checkpoint"):
         set_up(config)

@@ -1,5 +1,6 @@
 """What each field of a request does, on a model of ours and on FastDeploy's own PaddleOCR-VL."""
 
+import contextlib
 import json
 import re
 import socket
@@ -9,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import openai
 import pytest
 from fastdeploy.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
 
@@ -17,6 +19,8 @@ from fastdeploy_vl.plugin.frontend import admission
 from tests.in_fastdeploy.messages import inlined
 from tests.in_fastdeploy.sandbox import ROOT
 from tests.in_fastdeploy.serving import CHAT, COMPLETIONS, events, saying, serving
+from tests.reply_cases import DEAD_END, DEAD_END_MESSAGE, reply_cases
+from tests.server.serving import wait_until
 from tests.support import IMAGES, cases_of, checkpoint_of
 
 SCHEMA = {
@@ -26,7 +30,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 KEY = "a-key-from-the-environment"
-PIXELS, PLACES = 2_000_000, 8
+PIXELS, PLACES, CONTEXT = 2_000_000, 8, 2048
 PREDICT = """
 import json, sys
 from fastdeploy_vl import Predictor, SamplingParams
@@ -57,7 +61,7 @@ def fixture(request):
 
 @pytest.fixture(scope="module")
 def server(fixture, tmp_path_factory):
-    flags = "--enable-logprob", f"--max-image-pixels={PIXELS}", "--max-model-len=2048"
+    flags = "--enable-logprob", f"--max-image-pixels={PIXELS}", f"--max-model-len={CONTEXT}"
     flags += (f"--max-concurrency={PLACES}", "--workers=1")
     with serving(checkpoint_of(fixture), tmp_path_factory.mktemp("server"), *flags, FD_API_KEY=KEY) as server:
         yield server
@@ -146,7 +150,7 @@ def test_guided_fields(server, case, fields, pattern):
         ({"prompt_token_ids": [10**6]}, "token ids"),
         ({"bad_words_token_ids": [10**6]}, "bad_words_token_ids"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
-        ({"min_tokens": 18}, "min_tokens"),
+        ({"min_tokens": 17}, "min_tokens"),
         ({"n": 10**6}, "n must be"),
         ({"messages": saying("one two three " * 2000)}, "too long"),
     ],
@@ -163,14 +167,47 @@ def test_a_file_is_not_opened(server, case):
     server.assert_refused(case, "opens no files", messages=saying([image]))
 
 
-def test_a_stop_string_is_found_across_tokens(server, case):
-    whole = server.text(case)
-    stop = re.search(r"(?<=..)[!-~]{3}", whole)[0]
-    before = whole.partition(stop)[0]
-    assert server.text(case, stop=[stop]) == server.streamed(case, stop=stop) == before
-    assert server.text(case, stop=[stop], include_stop_str_in_output=True) == before + stop
-    assert server.choices(case, stop=[stop])[0]["finish_reason"] == "stop"
-    assert server.text(case, stop=[stop], min_tokens=17) == whole
+def test_the_shared_cases_of_a_replys_rules(server, fixture, case):
+    for name, (fields, *expected) in reply_cases(fixture).items():
+        whole = server.post(case, logprobs=True, **fields).json()
+        (choice,) = whole["choices"]
+        ids, text = choice["message"]["completion_token_ids"], choice["message"]["content"]
+        assert [ids, text, choice["finish_reason"]] == expected, name
+        assert whole["usage"]["completion_tokens"] == len(choice["logprobs"]["content"]) == len(ids), name
+
+        pieces = [event["choices"][0] for event in events(server.post(case, stream=True, **fields))]
+        ids = [token for piece in pieces for token in piece["delta"].get("completion_token_ids") or ()]
+        text = "".join(piece["delta"]["content"] for piece in pieces)
+        assert [ids, text, pieces[-1]["finish_reason"]] == expected, name
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_completions_end_as_chats_do(server, processor, stream):
+    end = max(processor.stop_ids)
+    body = {"prompt": ["a", "b"], "n": 2, "max_tokens": 1, "logit_bias": {end: 100}, "stream": stream}
+    for ignore_eos, reason in ((False, "stop"), (True, "length")):
+        response = server.http.post(COMPLETIONS, json=body | {"ignore_eos": ignore_eos})
+        replies = events(response) if stream else [response.json()]
+        assert [choice["finish_reason"] for reply in replies for choice in reply["choices"]] == [reason] * 4
+
+
+def test_a_reply_with_no_token_left_is_an_error(server, case):
+    for route, prompt in ((CHAT, {"messages": saying("a")}), (COMPLETIONS, {"prompt": "a"})):
+        response = server.http.post(route, json=prompt | DEAD_END)
+        assert response.status_code == 400
+        assert DEAD_END_MESSAGE in response.json()["error"]["message"]
+        (event,) = events(server.http.post(route, json=prompt | DEAD_END | {"stream": True}))
+        assert DEAD_END_MESSAGE in event["error"]["message"]
+    server.assert_recorded(case)
+
+
+@pytest.mark.parametrize("room", [1, 3])
+def test_a_reply_may_fill_the_context(server, case, processor, room):
+    letter = processor.tokenizer.encode("q")[-1]
+    body = {"prompt": [5] * (CONTEXT - room), "logit_bias": {letter: 100}}
+    (choice,) = server.http.post(COMPLETIONS, json=body).json()["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("q" * room, "length")
+    server.assert_recorded(case)
 
 
 def test_tokens_that_stop_or_are_banned(server, case, processor):
@@ -186,13 +223,9 @@ def test_tokens_that_stop_or_are_banned(server, case, processor):
     assert "qqq" not in server.text(case, logit_bias={letter: 100}, bad_words=["qqq"])
 
 
-def test_when_a_reply_may_end(server, case, processor):
-    eager = {"logit_bias": dict.fromkeys(processor.stop_ids, 100)}
-    assert server.tokens(case, **eager) == []
-    assert server.tokens(case, min_tokens=5, **eager) == case["token_ids"][:5]
-    assert server.tokens(case, ignore_eos=True, **eager) == case["token_ids"]
+def test_each_name_of_the_limit(server, case):
     for name in ("max_tokens", "max_completion_tokens", "response_max_tokens"):
-        assert server.tokens(case, **{name: 4}) == case["token_ids"][:3]
+        assert server.tokens(case, **{name: 4}) == case["token_ids"][:4]
 
 
 def test_a_generated_image_token_is_only_a_token(server, case):
@@ -203,9 +236,11 @@ def test_a_generated_image_token_is_only_a_token(server, case):
 def test_sampling(server, case):
     def choices(**fields):
         replies = server.choices(case, temperature=1.5, **fields)
-        return [tuple(reply["message"]["completion_token_ids"][:-1]) for reply in replies]
+        return [tuple(reply["message"]["completion_token_ids"]) for reply in replies]
 
     assert len({*choices(n=3, seed=7), *choices(n=3, seed=7), *choices(seed=8)}) == 4
+    best = [token for token, _ in case["logprobs"][0][:2]]
+    assert set(choices(n=24, top_k=2, max_tokens=1, seed=1)) == {(token,) for token in best}
     for narrow in ({"top_k": 1}, {"top_p": 0}, {"min_p": 1}):
         assert choices(**narrow) == [tuple(case["token_ids"])]
 
@@ -225,18 +260,16 @@ def test_prompts_as_tokens_and_as_text(server, fixture):
     case = cases_of(fixture)["text"]
     ids, recorded = case["prompt_token_ids"], case["token_ids"]
     assert server.tokens(case, prompt_token_ids=ids, messages=saying("unread")) == recorded
-    assert server.tokens(case, completion_token_ids=recorded[:6], max_tokens=11) == recorded[6:]
+    assert server.tokens(case, completion_token_ids=recorded[:6], max_tokens=10) == recorded[6:]
     assert server.tokens(case, disable_chat_template=True, messages=saying(case["prompt"])) == recorded
-    body = {"prompt": [ids, ids + recorded[:6]], "n": 2, "temperature": 0, "max_tokens": 11}
+    body = {"prompt": [ids, ids + recorded[:6]], "n": 2, "temperature": 0, "max_tokens": 10}
     choices = server.http.post(COMPLETIONS, json=body | {"return_token_ids": True}).json()["choices"]
-    assert [choice["completion_token_ids"][:-1] for choice in choices] == [recorded[:10]] * 2 + [
-        recorded[6:]
-    ] * 2
+    assert [choice["completion_token_ids"] for choice in choices] == [recorded[:10]] * 2 + [recorded[6:]] * 2
 
 
 def test_usage_in_a_stream(server, case):
     usage = events(server.post(case, stream=True, stream_options={"include_usage": True}))[-1]["usage"]
-    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(case["prompt_token_ids"]), 17)
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(case["prompt_token_ids"]), 16)
 
 
 def test_mm_processor_kwargs_within_the_limit_on_pixels(server, fixture, case):
@@ -278,6 +311,18 @@ def test_clients_that_leave_at_any_moment_keep_no_place_and_no_slot(server, case
     with ThreadPoolExecutor(PLACES) as pool:
         list(pool.map(server.assert_recorded, [case] * PLACES))
     assert float(generated.search(server.http.get("/metrics").text)[1]) - float(before) <= 17 * (PLACES + 1)
+
+
+def test_a_full_server_refuses_in_openais_shape(server, case):
+    body = {"messages": saying("a"), "stream": True, "ignore_eos": True}
+    with contextlib.ExitStack() as streams:
+        for _ in range(PLACES):
+            assert streams.enter_context(server.http.stream("POST", CHAT, json=body)).is_success
+        with pytest.raises(openai.RateLimitError, match="--max-concurrency") as refusal:
+            server.openai.completions.create(model="default", prompt="a")
+    assert (refusal.value.type, refusal.value.code) == ("rate_limit_error", "queue_full")
+    assert refusal.value.response.headers["Retry-After"]
+    wait_until(lambda: server.post(case).is_success)
 
 
 def test_the_key_is_not_among_the_settings_that_anyone_may_read(server):

@@ -12,18 +12,23 @@ import pytest
 import yaml
 from fastdeploy.entrypoints.openai.utils import make_arg_parser
 from fastdeploy.input.preprocess import InputPreprocessor
-from fastdeploy.input.text_processor import TextProcessor
 from fastdeploy.utils import FlexibleArgumentParser
 from fastdeploy.worker.gpu_model_runner import GPUModelRunner
 from fastdeploy.worker.gpu_worker import GpuWorker
 from packaging.requirements import Requirement
 
 from fastdeploy_vl.core.errors import CheckpointError, InputError
+from fastdeploy_vl.inputs.access import ImageAccess
+from fastdeploy_vl.models.flat_config import QUERY_RATIOS
 from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.plugin import choice
 from fastdeploy_vl.plugin.folder import prepare_folder
+from fastdeploy_vl.plugin.launch.command import plan_launch
+from fastdeploy_vl.plugin.worker.model_setup import set_up
 from tests.in_fastdeploy.harness import Engine, configure, ready_signal
 from tests.in_fastdeploy.messages import inlined
 from tests.in_fastdeploy.sandbox import ROOT
+from tests.in_fastdeploy.shim import attention, experts, source
 from tests.support import chat_cases, checkpoint_of, copy_checkpoint, edit_json
 
 OFFLINE = """
@@ -34,9 +39,14 @@ from fastdeploy import LLM, SamplingParams
 if __name__ == "__main__":
     try:
         llm = LLM(sys.argv[1], max_model_len=2048)
-        (output,) = llm.chat(json.load(sys.stdin), SamplingParams(max_tokens=17))
+        chats, params = json.load(sys.stdin), SamplingParams(max_tokens=16)
+        outputs = [output.outputs for output in llm.chat(chats, params)]
+        streamed = [step[0].outputs for step in llm.chat(chats[:1], params, stream=True) if step[0]]
+        replies = [[output.token_ids, output.text] for output in outputs]
+        ids = [token for each in streamed for token in each.token_ids]
+        replies.append([ids, "".join(each.text for each in streamed)])
         with open("tokens.json", "w") as file:
-            json.dump(output.outputs.token_ids, file)
+            json.dump(replies, file)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     for child in psutil.Process().children(recursive=True):
@@ -47,18 +57,25 @@ if __name__ == "__main__":
 
 @pytest.mark.slow
 def test_llm_on_the_same_folder(tmp_path):
-    case = chat_cases("deepseek-vl2-mha")["landscape"]
-    folder = prepare_folder(open_family(checkpoint_of("deepseek-vl2-mha")))
+    cases = [chat_cases("deepseek-vl2-mha")[name] for name in ("landscape", "text")]
+    family = open_family(checkpoint_of("deepseek-vl2-mha"))
+    folder, processor = prepare_folder(family), family.processor()
+    variables = plan_launch(str(folder), [], ImageAccess()).variables
     result = subprocess.run(
         [sys.executable, "-c", OFFLINE, folder],
-        input=json.dumps(inlined(case)),
+        input=json.dumps(list(map(inlined, cases))),
         cwd=tmp_path,
-        env=os.environ | {"FD_LOG_DIR": str(tmp_path / "log")},
+        env=os.environ | variables | {"FD_LOG_DIR": str(tmp_path / "log")},
         capture_output=True,
         text=True,
     )
     assert (tmp_path / "tokens.json").exists(), result.stderr[-3000:]
-    assert json.loads((tmp_path / "tokens.json").read_text())[:-1] == case["token_ids"]
+    replies = json.loads((tmp_path / "tokens.json").read_text())
+    for (ids, text), case in zip(replies, [*cases, cases[0]], strict=True):
+        assert ids == case["token_ids"]
+        assert text == processor.tokenizer.decode(
+            [each for each in ids if each not in processor.hidden_ids(None)]
+        )
 
 
 def test_fastdeploys_own_models_are_left_alone(tmp_path):
@@ -71,7 +88,7 @@ def test_fastdeploys_own_models_are_left_alone(tmp_path):
 
     edit_json(folder / "config.json", make_qwen)
     config = configure(checkpoint_of("dots-ocr"), model=folder)
-    assert type(InputPreprocessor(config.model_config).create_processor()) is TextProcessor
+    assert InputPreprocessor(config.model_config).create_processor().__module__.startswith("fastdeploy.input")
     signal, worker = ready_signal(config), GpuWorker(config, 0, 0)
     try:
         worker.init_device()
@@ -85,7 +102,7 @@ def test_a_processor_error_is_shown():
         configure(checkpoint_of("smolvlm")).model_config, mm_processor_kwargs={"no_such_option": 1}
     )
     with pytest.raises(SystemExit, match="no_such_option"):
-        preprocessor.create_processor()
+        preprocessor.create_processor().get_mm_max_tokens_per_item(1)
 
 
 def test_a_runner_error_is_shown(monkeypatch):
@@ -121,17 +138,34 @@ def test_logprobs_that_the_default_queue_would_drop_are_refused(monkeypatch):
     monkeypatch.setenv("FD_USE_GET_SAVE_OUTPUT_V1", "0")
     if int(Path("/proc/sys/kernel/msgmax").read_text()) > 8192:
         pytest.skip("this system's limit on messages has been raised")
-    with pytest.raises(InputError, match="it works with FD_USE_GET_SAVE_OUTPUT_V1=1"):
+    with pytest.raises(InputError, match="FD_USE_GET_SAVE_OUTPUT_V1=1"):
         Engine(config)
+
+
+def test_a_token_queue_that_two_servers_could_share_is_refused(monkeypatch):
+    config = configure(checkpoint_of("smolvlm"), enable_logprob=False)
+    monkeypatch.setenv("FD_USE_GET_SAVE_OUTPUT_V1", "0")
+    if "custom_ftok" in source.text_of("save_with_output_msg.cc"):
+        assert set_up(config).decoder
+    else:
+        with pytest.raises(InputError, match="needs FD_USE_GET_SAVE_OUTPUT_V1=1"):
+            set_up(config)
+
+
+def test_the_limits_that_we_assume_are_this_releases():
+    assert sorted(QUERY_RATIOS) == sorted(attention.QUERY_RATIOS)
+    assert sorted(choice._HEAD_SIZES) == sorted(attention.HEAD_SIZES)
+    assert sorted(choice._EXPERTS_PER_RANK) == sorted(experts.EXPERTS_PER_RANK)
+    assert set(choice._LATENT_HEADS) <= set(attention.LATENT_HEADS)
 
 
 def test_we_install_beside_fastdeploys_pins():
     """This environment satisfies both sides, for every package that both name."""
-    source = Path(fastdeploy.__file__).resolve().parents[1]
+    folder = Path(fastdeploy.__file__).resolve().parents[1]
     lines = [
         line
         for name in ("requirements.txt", "requirements_guided_decoding.txt")
-        for line in (source / name).read_text().splitlines()
+        for line in (folder / name).read_text().splitlines()
     ]
     ours = [wanted for wanted in map(Requirement, metadata.requires("fastdeploy-vl")) if not wanted.marker]
     theirs = [

@@ -14,7 +14,8 @@ from fastdeploy_vl.layers.latent import LatentAttention
 from fastdeploy_vl.layers.moe import RoutedExperts
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.plugin import choice
-from fastdeploy_vl.plugin.worker.attention import AppendAttention, NativeLatentAttention
+from fastdeploy_vl.plugin.worker.attention import AppendAttention
+from fastdeploy_vl.plugin.worker.latent import NativeLatentAttention
 from tests.in_fastdeploy.harness import Engine, assert_recorded, configure
 from tests.in_fastdeploy.shim import attention
 from tests.in_fastdeploy.shim.gpu import GPU

@@ -87,7 +87,7 @@ def test_preemption_changes_no_reply(fields):
     assert not any(reply.preempted_at for reply in undisturbed)
     for reply, expected, case in zip(crowded("smolvlm", cases), undisturbed, cases, strict=True):
         assert reply.token_ids == expected.token_ids
-        assert reply.token_ids[:-1] != case["token_ids"]
+        assert reply.token_ids != case["token_ids"]
 
 
 def test_a_preempted_reply_may_fill_the_context():

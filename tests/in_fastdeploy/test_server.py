@@ -51,7 +51,7 @@ def test_recorded_replies_side_by_side(server):
 
 
 def test_the_openai_client_streams_the_same_text(server):
-    request = {"model": "default", "messages": inlined(CASES["tiny"]), "temperature": 0, "max_tokens": 17}
+    request = {"model": "default", "messages": inlined(CASES["tiny"]), "temperature": 0, "max_tokens": 16}
     text = server.openai.chat.completions.create(**request).choices[0].message.content
     chunks = server.openai.chat.completions.create(**request, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices) == text != ""
@@ -62,7 +62,7 @@ def test_grounding_markers_survive(server):
     family = open_family(checkpoint_of(FIXTURE))
     (marker,) = family.processor().tokenizer.backend.encode("<|ref|>", add_special_tokens=False).ids
     banned = [token for token in range(family.decoder.vocab_size) if token != marker]
-    assert server.text(TEXT, max_tokens=3, bad_words_token_ids=banned) == "<|ref|><|ref|>"
+    assert server.text(TEXT, max_tokens=2, bad_words_token_ids=banned) == "<|ref|><|ref|>"
 
 
 def test_requests_with_one_id_keep_their_own_tokens(server):
@@ -117,6 +117,22 @@ def test_logprobs_name_the_flag_that_they_need(server):
 @pytest.mark.parametrize("route", ["embeddings", "reward", "sleep", "wakeup", "update_weights"])
 def test_routes_that_would_stop_the_worker_are_closed(server, route):
     assert server.http.post(f"/v1/{route}", json={"model": "default", "input": "a"}).status_code == 404
+
+
+@pytest.mark.parametrize("route", ["pause", "resume", "abort_requests"])
+def test_routes_that_act_on_other_clients_need_a_flag(server, route):
+    response = server.http.post(f"/v1/{route}", json={"abort_all": True})
+    assert response.status_code == 403
+    assert "--enable-control-routes" in response.json()["error"]["message"]
+
+
+def test_no_other_route_of_fastdeploys_is_open(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    statuses = {path: server.http.request(next(iter(paths[path])), path).status_code for path in paths}
+    assert {path for path, status in statuses.items() if status not in (403, 404)} == {
+        *(CHAT, COMPLETIONS, "/v1/models", "/health", "/ping", "/load", "/metrics", "/config-info")
+    }
+    assert server.http.post("/v1/pause/").status_code == 404
 
 
 def test_a_stranger_is_not_served(server):

@@ -12,7 +12,7 @@ from fastdeploy_vl.models.registry import family_of
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.plugin.choice import Choice, Deployment, choose
 from fastdeploy_vl.plugin.folder import is_native
-from fastdeploy_vl.plugin.launch.command import PUBLISHED, shipped_config
+from fastdeploy_vl.plugin.launch.settings import CONFIG_NAMES
 from tests.plugin.offered import offered, shape_of
 
 ALL = {
@@ -143,7 +143,7 @@ def test_refusals(config, deployment, reason):
         choose(config, Deployment(**deployment), ALL)
 
 
-@pytest.mark.parametrize("name", [shipped_config(model).stem for model in PUBLISHED])
+@pytest.mark.parametrize("name", CONFIG_NAMES.values())
 def test_the_docs_offer_exactly_what_is_not_refused(name, tmp_path):
     checkpoint = Checkpoint(tmp_path, shape_of(name).config, {})
     decoder = served_decoder(family_of(checkpoint).decoder)

@@ -6,10 +6,12 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from fastdeploy_vl import InputError
+from fastdeploy_vl import FastDeployVLError, InputError
+from fastdeploy_vl.decoding.rules import CompiledRules, ReplyRules, RuledReply
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin.frontend.fields import reply_length, reply_rules, sampling_fields
-from fastdeploy_vl.plugin.replies import ReplyRules, RuledReply
+from fastdeploy_vl.plugin.frontend.replies import FollowedReply
+from fastdeploy_vl.plugin.tasks import closing_token
 from tests.support import checkpoint_of
 
 FAMILY = open_family(checkpoint_of("smolvlm"))
@@ -19,15 +21,16 @@ ENDS = sorted(PROCESSOR.stop_ids)
 
 def ruled(**fields):
     """By rules that have travelled as JSON."""
-    rules = reply_rules(fields, PROCESSOR.tokenizer, VOCABULARY)
+    rules = reply_rules(fields, PROCESSOR, VOCABULARY)
     rules = ReplyRules(**json.loads(json.dumps(asdict(rules))))
-    return RuledReply(rules, PROCESSOR, rules.compile_grammar(PROCESSOR))
+    return RuledReply(CompiledRules(rules, PROCESSOR), max_tokens=1000)
 
 
 def may_say(text, **fields):
     reply = ruled(**fields)
     for token in [*PROCESSOR.tokenizer.encode(text), ENDS[-1]]:
-        if not reply.allowed(VOCABULARY)[token]:
+        allowed = reply.allowed(VOCABULARY)
+        if allowed is not None and not allowed[token]:
             return False
         reply.add(token)
     return True
@@ -53,17 +56,32 @@ def test_what_a_reply_may_say(fields, right, wrong):
     assert not may_say(wrong, **fields)
 
 
-def test_only_an_end_token_follows_a_stop_string():
-    reply = ruled(stop="zq")
-    assert "".join(map(reply.add, PROCESSOR.tokenizer.encode("a qzq"))) == "a q"
-    assert np.flatnonzero(reply.allowed(VOCABULARY)).tolist() == ENDS
+def output_of(tokens, finished, **more):
+    rows = [[[token] for token in tokens] for _ in range(3)]
+    return {"outputs": {"token_ids": list(tokens), "top_logprobs": rows}, "finished": finished, **more}
 
 
-def test_a_reply_with_no_token_left_ends_and_is_an_error():
-    reply = ruled(guided_choice=["q"], bad_words_token_ids=PROCESSOR.tokenizer.encode("q"))
-    assert np.flatnonzero(reply.allowed(VOCABULARY)).tolist() == ENDS
-    with pytest.raises(InputError, match="could not follow to its end"):
-        reply.check_complete()
+def followed(**fields):
+    return FollowedReply(ruled(**fields), VOCABULARY, ENDS[0])
+
+
+def test_what_follows_a_replys_end_is_cut_off():
+    tokens = PROCESSOR.tokenizer.encode("a qzq")
+    output = output_of([*tokens, 5, closing_token(VOCABULARY)], True)
+    followed(stop="zq").read(output, stream=False)
+    assert (output["outputs"]["token_ids"], output["outputs"]["text"]) == (tokens, "a q")
+    assert [len(column) for column in output["outputs"]["top_logprobs"]] == [len(tokens)] * 3
+
+
+def test_a_reply_that_the_engine_closes_early_is_an_error():
+    with pytest.raises(FastDeployVLError, match="before it was complete"):
+        followed().read(output_of([5, closing_token(VOCABULARY)], True), stream=True)
+
+
+def test_an_aborted_reply_ends_in_the_models_end_token():
+    output = output_of([closing_token(VOCABULARY)], True, error_msg="Aborted")
+    followed().read(output, stream=True)
+    assert output["outputs"]["token_ids"] == ENDS[:1]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +92,7 @@ def test_a_reply_with_no_token_left_ends_and_is_an_error():
         ({"guided_choice": []}, "at least one"),
         ({"guided_grammar": "start: " + "(" * 20000 + '"a"' + ")" * 20000}, "guided_grammar"),
         ({"guided_regex": "a", "ignore_eos": True}, "decides where the reply ends"),
-        ({"stop_token_ids": [VOCABULARY]}, "stop_token_ids"),
+        ({"bad_words_token_ids": [VOCABULARY]}, "bad_words_token_ids"),
         ({"logit_bias": {"-1": 1}}, "logit_bias's keys"),
         ({"logit_bias": {"1": 101}}, "each value of logit_bias"),
         ({"bad_words": [" "]}, "bad_words"),

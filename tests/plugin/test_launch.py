@@ -9,13 +9,18 @@ import pytest
 import yaml
 
 from fastdeploy_vl import InputError
+from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.cli import serve
 from fastdeploy_vl.cli.main import app
 from fastdeploy_vl.inputs.access import ImageAccess
+from fastdeploy_vl.models.registry import family_of
 from fastdeploy_vl.plugin.installation import SERVER
 from fastdeploy_vl.plugin.launch import command as launch
-from fastdeploy_vl.plugin.launch.command import PUBLISHED, plan_launch, shipped_config
+from fastdeploy_vl.plugin.launch.command import plan_launch
+from fastdeploy_vl.plugin.launch.settings import CONFIG_NAMES, configs_folder, shipped_config
+from fastdeploy_vl.plugin.releases import RELEASES
 from fastdeploy_vl.protocol.limits import ServerLimits
+from tests.plugin.offered import shape_of
 from tests.support import checkpoint_of, copy_checkpoint, edit_json
 
 MLA, MHA = (str(checkpoint_of(f"deepseek-vl2-{kind}")) for kind in ("mla", "mha"))
@@ -35,11 +40,16 @@ def run(*arguments):
     app(["serve", *map(str, arguments)], standalone_mode=False)
 
 
+def with_real_sizes(fixture, name, folder, **changes):
+    """A checkpoint in a folder of no telling name. Planning reads no weights, so the fixture's will do."""
+    folder = copy_checkpoint(fixture, folder)
+    (folder / "config.json").write_text(json.dumps(shape_of(name).config | changes))
+    return folder
+
+
 @pytest.fixture
-def published(monkeypatch):
-    family = launch.open_family(MHA)
-    monkeypatch.setattr(launch, "open_family", lambda model: family)
-    return "deepseek-ai/DeepSeek-VL2-tiny"
+def published(tmp_path):
+    return with_real_sizes("deepseek-vl2-mha", "deepseek-vl2-tiny", tmp_path)
 
 
 def test_defaults(cache, monkeypatch):
@@ -50,6 +60,7 @@ def test_defaults(cache, monkeypatch):
     assert variables == {
         "FD_PLUGINS": "fastdeploy_vl",
         "DO_NOT_TRACK": "1",
+        "FD_USE_GET_SAVE_OUTPUT_V1": "1",
         "FASTDEPLOY_VL_MEDIA_PATH": "",
         "FASTDEPLOY_VL_MEDIA_DOMAINS": "",
         "FASTDEPLOY_VL_ALLOWED_HOSTS": "",
@@ -84,8 +95,18 @@ def test_defaults_do_not_override_the_users_yaml(published, tmp_path):
     assert flags["--config"] == str(config)
 
 
+@pytest.mark.parametrize("name", CONFIG_NAMES.values())
+def test_the_yaml_follows_from_the_family_and_the_sizes(name, tmp_path):
+    assert shipped_config(family_of(Checkpoint(tmp_path, shape_of(name).config, {}))).stem == name
+
+
+def test_a_shorter_context_than_the_yamls_wins(tmp_path):
+    flags, _ = plan(with_real_sizes("dots-ocr", "dots.ocr", tmp_path, max_position_embeddings=8192))
+    assert (Path(flags["--config"]).stem, flags["--max-model-len"]) == ("dots.ocr", "8192")
+
+
 def test_there_is_a_yaml_for_each_published_model_and_no_other():
-    paths = {shipped_config(model) for model in PUBLISHED}
+    paths = {configs_folder() / f"{name}.yaml" for name in CONFIG_NAMES.values()}
     assert paths == set((Path(__file__).parents[2] / "configs").iterdir())
     for path in paths:
         settings = yaml.safe_load(path.read_text())
@@ -111,7 +132,16 @@ def test_a_prepared_folder_keeps_its_dtype():
     assert plan(folder)[0]["--model"] == folder
 
 
-def test_limits_and_logprobs_reach_the_server_as_variables(capsys):
+def test_control_routes_are_opened_by_the_flag_alone(capsys, monkeypatch):
+    monkeypatch.setenv("FASTDEPLOY_VL_CONTROL_ROUTES", "1")
+    for flags, value in (([], ""), (["--enable-control-routes"], "1")):
+        run(MHA, "--dry-run", *flags)
+        assert f"FASTDEPLOY_VL_CONTROL_ROUTES={value}" in shlex.split(capsys.readouterr().out)
+
+
+def test_limits_and_logprobs_reach_the_server_as_variables(capsys, monkeypatch):
+    monkeypatch.setattr(launch, "expected_release", lambda: RELEASES["2.6"])
+    assert "FD_USE_GET_SAVE_OUTPUT_V1" not in plan(MHA)[1]
     run(MHA, "--dry-run", "--max-images=3", "--max-image-pixels=70000", "--enable-logprob")
     variables = dict(word.split("=", 1) for word in shlex.split(capsys.readouterr().out) if "=" in word)
     assert variables["FD_USE_GET_SAVE_OUTPUT_V1"] == "1"

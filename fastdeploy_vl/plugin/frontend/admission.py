@@ -51,6 +51,7 @@ def admit_body(
     fields["model"] = served_name(server, fields.get("model"), fields.get("lora_path"))
     exchange.cache_scope = salted(exchange.cache_scope, fields.get("cache_salt"))
     _check_against_config(fields, client.fd_config)
+    exchange.stream = fields.get("stream", False)
     if chat and fields.get("logprobs"):
         fields.setdefault("top_logprobs", 0)  # without which FastDeploy gives none
     _check_logprobs(fields, client)

@@ -1,83 +1,87 @@
-"""Requests that have passed every check, on their way through FastDeploy and back."""
+"""What belongs to one HTTP request while FastDeploy answers it."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastdeploy.engine.request import RequestStatus
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive
-
-from fastdeploy_vl.decoding.grammar import Grammar
+from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.core.reply import FinishReason
+from fastdeploy_vl.decoding.rules import CompiledRules
 from fastdeploy_vl.inputs.prompt import PromptImage
-from fastdeploy_vl.plugin.folder import IMAGES_KEY
-from fastdeploy_vl.plugin.replies import ReplyRules, RuledReply
+from fastdeploy_vl.plugin.frontend.replies import FollowedReply
+from fastdeploy_vl.plugin.tasks import IMAGES_KEY
+from fastdeploy_vl.protocol.errors import ApiError
+
+# It gets the new text, the finish reason if the reply has ended, and the new tokens' logprobs if any.
+Listener = Callable[[str, FinishReason | None, list[float]], None]
 
 
 @dataclass(frozen=True)
 class Admitted:
-    """One prompt."""
+    """A prompt that has passed every check."""
 
-    task: dict[str, Any]  # the keys of FastDeploy's request that we decide
-    rules: ReplyRules
-    grammar: Grammar | None
+    task: dict[str, Any]  # These are the keys of FastDeploy's request that we decide.
+    rules: CompiledRules
 
     @property
     def images(self) -> Sequence[PromptImage]:
-        return (self.task["multimodal_inputs"] or {}).get(IMAGES_KEY, ())  # type: ignore[no-any-return]
+        images: Sequence[PromptImage] = self.task["multimodal_inputs"].get(IMAGES_KEY, ())
+        return images
 
 
 @dataclass
 class Exchange:
-    """What belongs to one HTTP request, and goes when that does."""
+    cache_scope: bytes = b""  # This is the request's API key, where there are several.
+    stream: bool = False
+    listener: Listener | None = None
+    prompts: list[Admitted] = field(default_factory=list)  # FastDeploy has yet to ask for these.
+    replies: dict[str, FollowedReply] = field(default_factory=dict)  # These are unfinished, by id.
+    stopped_at_limit: set[int] = field(default_factory=set)  # These choices' finish reason needs correcting.
+    failure: Exception | None = None  # The client gets this in place of whatever FastDeploy sends.
+    abandoned: bool = False  # The client left while the request was being admitted.
 
-    prompts: list[Admitted] = field(default_factory=list)  # those that FastDeploy has yet to ask for
-    replies: dict[str, tuple[RuledReply, int]] = field(default_factory=dict)  # by id, each with max_tokens
-    failure: Exception | None = None
-    cache_scope: bytes = b""  # its API key, where there are several
-    abandoned: bool = False  # by its client, while it was being admitted
+    def read(self, outputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Gives the scheduler's outputs that FastDeploy's handler is to see, with their text."""
+        wanted = []
+        for output in outputs:
+            # After a reply's end come the closing token, and perhaps one that was sampled meanwhile.
+            if output["request_id"] not in self.replies:
+                continue
+            try:
+                self._read(output)
+            except (FastDeployVLError, ApiError) as error:
+                self.failure = error
+                break
+            wanted.append(output)
+        return wanted
+
+    def _read(self, output: dict[str, Any]) -> None:
+        name = output["request_id"]
+        followed = self.replies[name]
+        if output.get("error_code", 200) != 200:
+            del self.replies[name]
+            message = str(output.get("error_msg"))
+            if "PD Error" in message:
+                return  # A disaggregated server gives this as a finish reason, for its router to retry.
+            raise ApiError(503 if "paused" in message else 500, f"FastDeploy's engine failed: {message}")
+
+        if output["finished"]:
+            del self.replies[name]  # It needs no abort, even if reading it fails.
+        text = followed.read(output, stream=self.stream)
+        if output["finished"]:
+            self.replies.pop(name, None)
+        if followed.stopped_at_limit:
+            self.stopped_at_limit.add(int(name.rpartition("_")[2]))
+        if self.listener:
+            self.listener(text, followed.reply.finish_reason, _sampled_logprobs(output))
 
 
 CURRENT_EXCHANGE: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
 
 
-class _Outputs(asyncio.Queue[Any]):
-    """The engine's outputs for one request. An exception among them is raised."""
-
-    async def get(self) -> Any:
-        if isinstance(output := await super().get(), Exception):
-            raise output
-        return output
-
-
-@contextlib.asynccontextmanager
-async def attended(client: Any, name: str, exchange: Exchange, receive: Receive) -> AsyncIterator[None]:
-    """Around FastDeploy's handler of the request `name`. `client` is that of its engine.
-
-    FastDeploy listens for a stream only once its response has begun, and drops what comes sooner. If it is
-    cancelled by then, the request keeps its place among the concurrent ones for ever. So it is never
-    cancelled: a client that leaves is an error among the outputs, after which it does clean up.
-    """
-    connections, outputs = client.connection_manager, _Outputs()
-
-    async def get_connection(request_id: str, _choices: int = 1) -> tuple[None, _Outputs]:
-        return None, connections.request_map[request_id]
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        outputs.put_nowait(ClientDisconnect("the client has left"))
-
-    connections.get_connection, connections.request_map[name] = get_connection, outputs
-    token, watcher = CURRENT_EXCHANGE.set(exchange), asyncio.create_task(watch())
-    try:
-        yield
-    finally:
-        watcher.cancel()
-        CURRENT_EXCHANGE.reset(token)
-        connections.request_map.pop(name, None)
-        for unfinished in exchange.replies:
-            client._send_task({"request_id": unfinished, "status": RequestStatus.ABORT.value})
+def _sampled_logprobs(output: dict[str, Any]) -> list[float]:
+    if not (top_logprobs := output["outputs"].get("top_logprobs")):
+        return []
+    _ids, logprobs, _ranks = top_logprobs
+    return [row[0] for row in logprobs]  # Each row begins with the token that was sampled.

@@ -1,38 +1,39 @@
 """What a request's fields ask of its reply, checked before any reaches a worker. Imports no FastDeploy."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from fastdeploy_vl.core.constraints import CONSTRAINT_FIELDS
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.validation import listed, whole_number
-from fastdeploy_vl.decoding.bans import spellings
-from fastdeploy_vl.decoding.guided import lark_of
-from fastdeploy_vl.inputs.tokenizer import Tokenizer
-from fastdeploy_vl.plugin.replies import ReplyRules
+from fastdeploy_vl.decoding.rules import ReplyRules
+from fastdeploy_vl.inputs.processor import Processor
 
+_MIN_TOP_P = 1e-5  # FastDeploy uses this for greedy decoding too.
 _FOR_THE_SAMPLER = ("temperature", "top_p", "top_k", "min_p", "seed")
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _FOR_THE_TEXT = ("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens")
 
 
 def sampling_fields(fields: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
-    """Those that FastDeploy's sampler applies, within what its kernels take."""
+    """Gives the fields that FastDeploy's sampler applies, within what its kernels take."""
     params = _params(fields, *_FOR_THE_SAMPLER, *_PENALTIES)
     values = {name: getattr(params, name) for name in _PENALTIES}
     if not (temperature := params.effective_temperature(fields.get("n", 1))):
-        return values | {"temperature": 1.0, "top_p": 1.0, "top_k": 1, "min_p": 0.0}
+        # Top-k keeps all of the tokens that tie, so top-p is needed to take the same one every time.
+        return values | {"temperature": 1.0, "top_p": _MIN_TOP_P, "top_k": 1, "min_p": 0.0}
     return values | {
         "temperature": temperature,
-        "top_p": max(params.top_p or 1.0, 1e-5),
+        "top_p": max(params.top_p or 1.0, _MIN_TOP_P),
         "top_k": params.top_k if 0 < (params.top_k or 0) < vocab_size else 0,
         "min_p": params.min_p or 0.0,
     }
 
 
 def reply_length(fields: Mapping[str, Any], room: int) -> int:
-    """The most tokens, FastDeploy's end token included. `room` is what the prompt leaves of the context."""
+    """Gives the most tokens that the reply may have. `room` is what the prompt leaves of the context."""
     names = "max_completion_tokens", "max_tokens", "response_max_tokens"
     asked = {name: whole_number(name, fields[name], 1) for name in names if name in fields}
     if "max_completion_tokens" in asked:
@@ -40,32 +41,22 @@ def reply_length(fields: Mapping[str, Any], room: int) -> int:
     return min([room, *asked.values()])
 
 
-def reply_rules(fields: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int) -> ReplyRules:
-    """Those that we apply, since FastDeploy's own ways of doing so are wrong or can stop its worker."""
-    theirs = fields.get("logits_processors_args", {}).get("logit_bias")
-    if theirs and fields.get("logit_bias"):
-        raise InputError("give logit_bias once: by itself, or among logits_processors_args")
-    fields = {**fields, **({"logit_bias": theirs} if theirs else {})}
-    fields |= {"structured_outputs": {"json_object": True}} if fields.get("guided_json_object") else {}
+def reply_rules(fields: Mapping[str, Any], processor: Processor[Any], vocab_size: int) -> ReplyRules:
+    """Gives the rules that we apply. FastDeploy's own ways of doing so are wrong, or can stop its worker."""
+    fields = dict(fields)
+    if bias := fields.get("logits_processors_args", {}).get("logit_bias"):
+        if fields.get("logit_bias"):
+            raise InputError("give logit_bias once: by itself, or among logits_processors_args")
+        fields["logit_bias"] = bias
+    if fields.get("guided_json_object"):
+        fields["structured_outputs"] = {"json_object": True}
     params = _params(fields, *_FOR_THE_TEXT, *CONSTRAINT_FIELDS, "min_tokens", "bad_words", "logit_bias")
-    constraint, banned = params.constraint(), fields.get("bad_words_token_ids", ())
-    return ReplyRules(
-        grammar=constraint and lark_of(constraint),
-        grammar_subject=constraint.subject if constraint else "",
-        stop=list(params.stop or ()),
-        stop_token_ids=sorted(set(token_ids("stop_token_ids", params.stop_token_ids, vocab_size))),
-        min_tokens=params.min_tokens,
-        ignore_eos=params.ignore_eos,
-        banned_ids=sorted(set(token_ids("bad_words_token_ids", banned, vocab_size))),
-        banned_runs=spellings(params.bad_words or (), tokenizer),
-        logit_bias=params.checked_biases(vocab_size),
-        skip_special_tokens=params.skip_special_tokens,
-        keep_stop=params.include_stop_str_in_output,
-    )
+    banned = token_ids("bad_words_token_ids", fields.get("bad_words_token_ids", ()), vocab_size)
+    return replace(ReplyRules.of(params, processor, vocab_size), banned_ids=sorted(set(banned)))
 
 
 def token_ids(name: str, ids: object, vocab_size: int) -> list[int]:
-    """One outside the vocabulary would take the worker down."""
+    """Checks the ids, since one outside the vocabulary would take the worker down."""
     return [whole_number(f"each of {name}", token, 0, vocab_size - 1) for token in listed(name, ids)]
 
 

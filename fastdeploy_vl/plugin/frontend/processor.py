@@ -1,5 +1,6 @@
 """FastDeploy's input processor, over a family's own."""
 
+import copy
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -7,24 +8,25 @@ from dataclasses import asdict
 from typing import Any
 
 from fastdeploy.engine.request import ImagePosition
-from fastdeploy.input.text_processor import TextProcessor
 from transformers import PreTrainedTokenizerFast
 
 from fastdeploy_vl.checkpoint.files import read_text
 from fastdeploy_vl.core.constraints import CONSTRAINT_FIELDS
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import boolean, brief
+from fastdeploy_vl.decoding.rules import CompiledRules, RuledReply
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.inputs.builder import Caller, Overrides, PromptBuilder
 from fastdeploy_vl.inputs.features import FeatureRules
 from fastdeploy_vl.inputs.messages import parse_messages
+from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.plugin.folder import ENCODING_KEY, IMAGES_KEY, check_servable
+from fastdeploy_vl.plugin.folder import check_servable
 from fastdeploy_vl.plugin.frontend.exchange import CURRENT_EXCHANGE, Admitted, Exchange
 from fastdeploy_vl.plugin.frontend.fields import reply_length, reply_rules, sampling_fields, token_ids
-from fastdeploy_vl.plugin.replies import RULES_KEY, RuledReply
-from fastdeploy_vl.protocol.errors import ApiError
+from fastdeploy_vl.plugin.frontend.replies import FollowedReply
+from fastdeploy_vl.plugin.tasks import ENCODING_KEY, IMAGES_KEY, RULES_KEY, closing_token
 from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.protocol.requests import ending_of
 
@@ -59,8 +61,8 @@ class _PartOfCharacter(str):
         return self.data
 
 
-class InputProcessor(TextProcessor):
-    """Prompts, the defaults of sampling, stops and text are ours."""
+class InputProcessor:
+    """Makes prompts and text. It has the methods that FastDeploy calls on its own processors."""
 
     def __init__(
         self,
@@ -74,34 +76,34 @@ class InputProcessor(TextProcessor):
             raise InputError("this model neither reasons nor calls tools: start it without their parsers")
         family = open_family(model_name_or_path)
         check_servable(family.checkpoint)
-        self.limits, self._hidden = ServerLimits.from_environment(), family.decoder.hidden
-        self.encoder_identity = functools.cache(family.encoder_identity)  # the first call may hash the tower
-        self._processor, self.vocab_size = family.processor(), family.decoder.vocab_size
-        self._options = self._processor.options.overridden(mm_processor_kwargs)
-        self._access, self._takes_images = ImageAccess.from_environment(), enable_mm_runtime
-        template = family.checkpoint.folder / "chat_template.jinja"  # which FastDeploy puts in every request
+        self.checkpoint = family.checkpoint
+        self.limits = ServerLimits.from_environment()
+        self.vocab_size = family.decoder.vocab_size
+        self.encoder_identity = functools.cache(family.encoder_identity)  # The first call may hash the tower.
+        self._hidden = family.decoder.hidden
+        self._processor = family.processor()
+        self.image_options = self._processor.options.overridden(mm_processor_kwargs)
+        self._access = ImageAccess.from_environment()
+        self._takes_images = enable_mm_runtime
+        self._offline_replies: dict[str, FollowedReply] = {}  # These belong to `fastdeploy.LLM`, by id.
+
+        # FastDeploy puts this file's text into every request.
+        template = family.checkpoint.folder / "chat_template.jinja"
         self._own_template = read_text(template).split() if template.exists() else None
-        self._offline = Exchange()  # for `fastdeploy.LLM`
-        super().__init__(model_name_or_path)
-        self.eos_token_ids = sorted(self._processor.stop_ids)
+
+        # FastDeploy reads these.
+        self.tokenizer = _transformers_tokenizer(self._processor)
+        self.pad_token_id = self.tokenizer.pad_token_id
+        self.eos_token_ids = [closing_token(self.vocab_size)]
         self.eos_token_id_len = len(self.eos_token_ids)
 
-    def _load_tokenizer(self) -> PreTrainedTokenizerFast:
-        """From ours, which has the tokens that the files may lack. The class they name tokenizes wrongly."""
-        own = self._processor.tokenizer
-        roles = {
-            name: token
-            for name, token in own.roles.items()
-            if name in ("bos_token", "eos_token", "pad_token")
-        }
-        roles.setdefault("eos_token", own.decode([min(self._processor.stop_ids)]))
-        roles.setdefault("pad_token", roles["eos_token"])
-        return PreTrainedTokenizerFast(tokenizer_object=own.backend, **roles)
+    def get_mm_max_tokens_per_item(self, _context: int) -> None:
+        """Gives no figure, since our runner profiles the largest image itself."""
 
     def admit(
         self, request: Mapping[str, Any], context: int, exchange: Exchange, like: Admitted | None = None
     ) -> Admitted:
-        """All that can fail or take long, on any thread. `like` differs only in its prompt."""
+        """Does all that can fail or take long, on any thread. `like` differs only in its prompt."""
         fields = {name: value for name, value in request.items() if value is not None}
         sampling = sampling_fields(fields, self.vocab_size)
         begun = token_ids("completion_token_ids", fields.get("completion_token_ids", ()), self.vocab_size)
@@ -109,103 +111,111 @@ class InputProcessor(TextProcessor):
         if prompt.images and not self._takes_images:
             raise InputError("this server was started for text only")
         ids = prompt.token_ids + begun
-        length = reply_length(fields, context - len(ids))
-        rules = like.rules if like else reply_rules(fields, self._processor.tokenizer, self.vocab_size)
-        if rules.min_tokens > length:
-            raise InputError(f"min_tokens is more than the {length} tokens that the reply may have")
-        others = {
-            name: value
-            for name, value in fields.get("logits_processors_args", {}).items()
-            if name not in ("logit_bias", RULES_KEY)
-        }
+        max_tokens = reply_length(fields, context - len(ids))
+
+        if like:
+            compiled = like.rules
+        else:
+            compiled = CompiledRules(reply_rules(fields, self._processor, self.vocab_size), self._processor)
+        compiled.rules.check_room(max_tokens)
+        processors_arguments = dict(fields.get("logits_processors_args", {}))
+        processors_arguments.pop("logit_bias", None)
+        processors_arguments[RULES_KEY] = asdict(compiled.rules)
+
+        if fields.get("logprobs", False) is not False:
+            self._processor.token_bytes(0)  # The first call is slow, so it is not left to the event loop.
+        images = tuple(image.decoded() for image in prompt.images if not exchange.abandoned)
         task = sampling | {
             "prompt_token_ids": ids,
+            "multimodal_inputs": _multimodal_inputs(images, prompt.cache_scope),
             "eos_token_ids": self.eos_token_ids,
-            "max_tokens": length,
-            "min_tokens": min(rules.min_tokens, 1, length - 1),
-            "logits_processors_args": others | ({RULES_KEY: asdict(rules)} if rules.steer else {}),
+            "max_tokens": max_tokens,
+            "min_tokens": 0,
+            "logits_processors_args": processors_arguments,
         }
-        grammar = like.grammar if like else rules.compile_grammar(self._processor)
-        if fields.get("logprobs", False) is not False:
-            self._processor.token_bytes(0)  # slow at first, so not left to the event loop
-        images = tuple(image.decoded() for image in prompt.images if not exchange.abandoned)
-        task["multimodal_inputs"] = _multimodal_inputs(images, prompt.cache_scope)
-        return Admitted(task, rules, grammar)
+        return Admitted(task, compiled)
 
     def builder(self, overrides: Overrides, context: int, cache_scope: bytes) -> PromptBuilder:
         caller = Caller(self._access, self.limits.max_image_pixels, cache_scope)
         features = FeatureRules(self._hidden, lambda identity: identity == self.encoder_identity())
-        return PromptBuilder(self._processor, self._options.overridden(overrides), context, caller, features)
+        return PromptBuilder(
+            self._processor, self.image_options.overridden(overrides), context, caller, features
+        )
 
     def admit_encoding(self, forms: Sequence[PromptImage], file: str, exchange: Exchange) -> Admitted:
         """A request for one token, with which the worker also writes these images' features to `file`."""
         if not self._takes_images:
             raise InputError("this server was started for text only")
         admitted = self.admit({"prompt_token_ids": [0], "max_tokens": 1}, 2, exchange)
-        inputs = _multimodal_inputs((), exchange.cache_scope + b"encoding") or {}
+        inputs = _multimodal_inputs((), exchange.cache_scope + b"encoding")
         admitted.task["multimodal_inputs"] = inputs | {
             ENCODING_KEY: ([form.decoded() for form in forms], file)
         }
         return admitted
 
     def process_request_dict(self, request: dict[str, Any], max_model_len: int, **_options: Any) -> Any:
-        """Over HTTP the gate has admitted it, and FastDeploy wants it changed in place."""
+        """Turns a request into the scheduler's task. FastDeploy's server wants it changed in place."""
         if exchange := CURRENT_EXCHANGE.get():
             admitted = exchange.prompts.pop(0)
-            name, _, number = request["request_id"].rpartition("_")
+            name, _, prompt_number = request["request_id"].rpartition("_")
             choices = request.get("n", 1)
-            ids = [f"{name}_{int(number) * choices + choice}" for choice in range(choices)]
+            for choice in range(choices):
+                number = int(prompt_number) * choices + choice
+                exchange.replies[f"{name}_{number}"] = self._follow(admitted)
         else:
-            # FastDeploy's SamplingParams fills these in, so they do not show that sampling was asked for.
-            asked = {"seed": None} | {name: request.get(name) or None for name in ("top_k", "min_p")}
-            exchange, request = self._offline, dict(request)
-            admitted = self.admit(request | asked, max_model_len, exchange)
-            ids = [request["request_id"]]
+            admitted = self._admit_offline(request, max_model_len)
+            request = dict(request)
         for name in _SPENT:
             request.pop(name, None)
         request.update(admitted.task)
-        for name in ids:
-            reply = RuledReply(admitted.rules, self._processor, admitted.grammar and admitted.grammar.copy())
-            exchange.replies[name] = reply, request["max_tokens"]
         return request
 
     def process_response_dict(self, response_dict: dict[str, Any], **options: Any) -> dict[str, Any]:
-        """Fills in the new text when streaming, and otherwise all of it at the end."""
-        exchange, response = CURRENT_EXCHANGE.get() or self._offline, response_dict
-        interrupted = response.get("error_msg")
-        if response.get("error_code", 200) != 200:
-            if not any(word in str(interrupted) for word in ("Aborted", "PD Error")):  # finish reasons
-                status = 503 if "paused" in str(interrupted) else 500
-                self._fail(exchange, ApiError(status, f"FastDeploy's engine failed: {interrupted}"))
-            return response
-        (reply, length), outputs = exchange.replies[response["request_id"]], response["outputs"]
-        text = "".join(map(reply.add, outputs["token_ids"]))
-        if response["finished"]:
-            del exchange.replies[response["request_id"]]
-            rest = reply.flush()
-            text = text + rest if options.get("stream", True) else reply.text
-            if len(reply.token_ids) < length and not interrupted:
-                try:
-                    reply.check_complete()
-                except InputError as error:
-                    self._fail(exchange, error)
-        outputs.update(text=text, completion_tokens=text, skipped=False, tool_calls=None)
-        if options.get("stream", True):
-            outputs["reasoning_content"] = ""
-        return response
+        """Fills in an output's text. Over HTTP the exchange has done that already."""
+        if CURRENT_EXCHANGE.get():
+            return response_dict
+        name = response_dict["request_id"]
+        reply = self._offline_replies[name]
+        if response_dict["finished"]:
+            del self._offline_replies[name]
+        reply.read(response_dict, stream=options.get("stream", True))
+        return response_dict
 
     process_response_dict_streaming = process_response_dict
+
+    def process_request(self, request: Any, max_model_len: int, **options: Any) -> Any:
+        """Does what `process_request_dict` does, for a `fastdeploy.LLM` that passes a `Request` object."""
+        fields = {name: request.get(name) for name in ("request_id", "prompt_token_ids", "tools", *_SPENT)}
+        fields |= asdict(request.sampling_params)
+        fields["chat_template_kwargs"] = options.get("chat_template_kwargs")
+        admitted = self._admit_offline(fields, max_model_len)
+        # All of a call's requests share the caller's object.
+        request.sampling_params = copy.copy(request.sampling_params)
+        for name, value in (dict.fromkeys(_SPENT) | admitted.task).items():
+            request.set(name, value)
+        return request
+
+    def process_response(self, result: Any, **_options: Any) -> Any:
+        """Does what `process_response_dict` does, for a whole reply in a `RequestOutput` object."""
+        output = vars(result) | {"outputs": vars(result.outputs)}
+        self.process_response_dict(output, stream=False)
+        return result
+
+    def _admit_offline(self, request: Mapping[str, Any], context: int) -> Admitted:
+        # FastDeploy's SamplingParams fills these in, so they do not show that sampling was asked for.
+        asked = {"seed": None, "top_k": request.get("top_k") or None, "min_p": request.get("min_p") or None}
+        admitted = self.admit({**request, **asked}, context, Exchange())
+        self._offline_replies[request["request_id"]] = self._follow(admitted)
+        return admitted
+
+    def _follow(self, admitted: Admitted) -> FollowedReply:
+        reply = RuledReply(admitted.rules, admitted.task["max_tokens"])
+        return FollowedReply(reply, self.vocab_size, end_token=min(self._processor.stop_ids))
 
     def process_logprob_response(self, token_ids: list[int], **_options: Any) -> str:
         data = b"".join(map(self._processor.token_bytes, token_ids))
         text = data.decode(errors="replace")
         return _PartOfCharacter(data) if "\ufffd" in text else text
-
-    def _fail(self, exchange: Exchange, error: Exception) -> None:
-        """FastDeploy's server would answer with a traceback, or with an empty reply. The gate does better."""
-        if exchange is self._offline:
-            raise error
-        exchange.failure = error
 
     def _prompt(self, fields: Mapping[str, Any], context: int, cache_scope: bytes) -> Prompt:
         builder = self.builder(fields.get("mm_processor_kwargs"), context, cache_scope)
@@ -240,14 +250,23 @@ class InputProcessor(TextProcessor):
             )
 
 
-def _multimodal_inputs(images: Sequence[PromptImage], cache_scope: bytes) -> dict[str, Any] | None:
-    """With these keys alone the scheduler may cut through an image, and the prefix cache tells them apart.
+def _transformers_tokenizer(processor: Processor[Any]) -> PreTrainedTokenizerFast:
+    """Wraps our tokenizer. The checkpoint's files may lack tokens, or name a class that tokenizes wrongly."""
+    own = processor.tokenizer
+    roles = {name: own.roles[name] for name in ("bos_token", "eos_token", "pad_token") if name in own.roles}
+    roles.setdefault("eos_token", own.decode([min(processor.stop_ids)]))
+    roles.setdefault("pad_token", roles["eos_token"])
+    return PreTrainedTokenizerFast(tokenizer_object=own.backend, **roles)
 
-    That cache knows no scopes. So one enters its hashes as if it were an image on the first token.
-    """
-    marks = [(0, 1, hashlib.sha256(cache_scope).digest())] if cache_scope else []
-    if not (marks := marks + [(image.start, image.end - image.start, image.key) for image in images]):
-        return None
+
+def _multimodal_inputs(images: Sequence[PromptImage], cache_scope: bytes) -> dict[str, Any]:
+    """With these keys alone the scheduler may cut through an image, and the prefix cache tells them apart."""
+    marks = [(image.start, image.end - image.start, image.key) for image in images]
+    if cache_scope:
+        # That cache knows no scopes. So a scope enters its hashes as if it were an image on the first token.
+        marks.insert(0, (0, 1, hashlib.sha256(cache_scope).digest()))
+    if not marks:
+        return {}  # The scheduler may fail on None.
     return {
         IMAGES_KEY: images,
         "mm_positions": [ImagePosition(start, length) for start, length, _ in marks],

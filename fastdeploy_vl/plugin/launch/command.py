@@ -20,20 +20,11 @@ from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 from fastdeploy_vl.plugin.choice import Deployment, choose
 from fastdeploy_vl.plugin.folder import architecture_of, check_servable, is_native, prepare_folder
-from fastdeploy_vl.plugin.installation import SERVER
+from fastdeploy_vl.plugin.installation import SERVER, expected_release
+from fastdeploy_vl.plugin.launch.settings import shipped_config
 from fastdeploy_vl.protocol.callers import ALLOWED_HOSTS_VARIABLE
 from fastdeploy_vl.protocol.limits import REQUEST_LIMITS
 
-PUBLISHED = (
-    "deepseek-ai/deepseek-vl2-tiny",
-    "deepseek-ai/deepseek-vl2-small",
-    "deepseek-ai/deepseek-vl2",
-    "deepseek-ai/deepseek-vl-1.3b-chat",
-    "deepseek-ai/deepseek-vl-7b-chat",
-    "rednote-hilab/dots.ocr",
-    "paddlepaddle/paddleocr-vl",
-    "huggingfacetb/smolvlm-256m-instruct",
-)
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 _LONGEST_DEFAULT_CONTEXT = 32768  # FastDeploy sizes buffers by it, for every sequence
 
@@ -46,15 +37,6 @@ class Launch:
     def shell_line(self) -> str:
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
         return " ".join([*assignments, shlex.join(self.command)])
-
-
-def shipped_config(model: str) -> Path | None:
-    """Inside the package once installed; beside it in a checkout."""
-    if model.lower() not in PUBLISHED:
-        return None
-    packaged = Path(__file__).parents[1] / "configs"
-    folder = packaged if packaged.is_dir() else Path(__file__).parents[3] / "configs"
-    return folder / f"{model.lower().partition('/')[2]}.yaml"
 
 
 def plan_launch(
@@ -75,11 +57,16 @@ def plan_launch(
     if _flag(flags, "model") is not None:
         raise InputError("give the model as the first argument, without --model")
     own_config = _flag(flags, "config")
-    config = shipped_config(model) if own_config is None else Path(own_config)
-    settings = _read_settings(config) if config else {}
-
+    settings = {} if own_config is None else _read_settings(Path(own_config))
     family = open_family(weights or model)
     check_servable(family.checkpoint)
+    config = shipped_config(family) if own_config is None else None
+    if config:
+        settings = _read_settings(config)
+        if settings["max_model_len"] > family.decoder.context:
+            # This checkpoint has a shorter context than the original, so our default must win.
+            del settings["max_model_len"]
+
     context = min(family.decoder.context, _LONGEST_DEFAULT_CONTEXT)
     defaults = {
         "host": "127.0.0.1",
@@ -88,7 +75,7 @@ def plan_launch(
     }
     _check_deployment(family, dtype, lambda key: _setting(flags, settings, key))
     command = [sys.executable, "-m", SERVER, "--model", str(_served_folder(family, dtype))]
-    if config and own_config is None:
+    if config:
         command += ["--config", str(config)]
     for key, value in defaults.items():
         if settings.get(key) in (None, "") and _flag(flags, key) is None:
@@ -97,8 +84,9 @@ def plan_launch(
         REQUEST_LIMITS[name]: str(most) for name, most in limits.items()
     }
     variables[ALLOWED_HOSTS_VARIABLE] = ",".join(allowed_hosts)
-    if _setting(flags, settings, "enable_logprob"):
-        variables["FD_USE_GET_SAVE_OUTPUT_V1"] = "1"  # they do not fit the messages of its default queue
+    # Tokens return over a System V queue by default, whose messages are too small for logprobs.
+    if _setting(flags, settings, "enable_logprob") or not expected_release().has_own_token_queue:
+        variables["FD_USE_GET_SAVE_OUTPUT_V1"] = "1"
     return Launch(variables, [*command, *flags])
 
 
@@ -152,7 +140,7 @@ def _flag(flags: Sequence[str], key: str) -> str | None:
     return found
 
 
-def _read_settings(path: Path) -> Mapping[str, Any]:
+def _read_settings(path: Path) -> dict[str, Any]:
     try:
         settings = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:

@@ -1,4 +1,4 @@
-"""Makes tokens that return over ZeroMQ (FD_USE_GET_SAVE_OUTPUT_V1=1) behave as those of the default queue."""
+"""FastDeploy's token processor, which collects the workers' tokens, with its faults mended."""
 
 from typing import Any
 
@@ -6,15 +6,44 @@ from fastdeploy.engine.request import RequestStatus
 from fastdeploy.output.token_processor import TokenProcessor
 
 from fastdeploy_vl.plugin.folder import SERVED_ARCHITECTURES
+from fastdeploy_vl.plugin.installation import installed_release
+from fastdeploy_vl.plugin.scheduler.aborts import install_safe_aborts
 
 
-class PreemptibleTokenProcessor(TokenProcessor):
+class TokenCollector(TokenProcessor):
+    """It changes nothing for FastDeploy's other models."""
+
+    def __init__(self, cfg: Any, *arguments: Any, **options: Any) -> None:
+        super().__init__(cfg, *arguments, **options)
+        self._is_ours = cfg.model_config.architectures[0] in SERVED_ARCHITECTURES
+        if self._is_ours:
+            # This would cache a reply's last block with a token whose keys and values were never computed.
+            cfg.cache_config.enable_output_caching = False
+
+    def set_resource_manager(self, resource_manager: Any) -> None:
+        super().set_resource_manager(resource_manager)
+        if self._is_ours and not installed_release().aborts_safely:
+            install_safe_aborts(resource_manager, self.cached_generated_tokens)
+
     def _process_per_token(self, task: Any, slot: int, token_ids: Any, result: Any, is_prefill: bool) -> Any:
-        if self.cfg.model_config.architectures[0] in SERVED_ARCHITECTURES:
-            # Only decoding requests are preempted, and this path never marks one so: it would hang when full.
-            if task.status == RequestStatus.RUNNING_PREFILL:
+        """Makes tokens that come over ZeroMQ behave as those that come over the System V queue."""
+        if self._is_ours:
+            # Only decoding requests are preempted, and this path marks none so. A full cache would hang.
+            if installed_release().marks_decoding and task.status == RequestStatus.RUNNING_PREFILL:
                 task.status = RequestStatus.RUNNING_DECODE
-            # It gives these with the first token, and a whole reply's usage is taken from the last.
+            # FastDeploy gives these with the first token, and takes a reply's usage from the last.
             result.num_cached_tokens = task.num_cached_tokens
-            result.num_input_image_tokens = (task.multimodal_inputs or {}).get("num_input_image_tokens", 0)
+            result.num_input_image_tokens = task.multimodal_inputs.get("num_input_image_tokens", 0)
         return super()._process_per_token(task, slot, token_ids, result, is_prefill)
+
+    def _reschedule_preempt_task_use_zmq(self, messages: Any) -> None:
+        """Leaves out FastDeploy's guess at which slots are empty, since our worker reports that itself."""
+        if not self._is_ours:
+            super()._reschedule_preempt_task_use_zmq(messages)
+
+    def _recycle_resources(self, task_id: str, *arguments: Any, **options: Any) -> None:
+        if self._is_ours:
+            # A request that finishes just as it is preempted must not run again, with the closing token.
+            with self.resource_manager.lock:
+                self.resource_manager.to_be_rescheduled_request_id_set.discard(task_id)
+        super()._recycle_resources(task_id, *arguments, **options)

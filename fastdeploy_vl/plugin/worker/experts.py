@@ -52,7 +52,9 @@ class FusedExperts(nn.Layer):
     def forward(self, x: Tensor, router: Router, shared: Tensor | None) -> Tensor:
         if router.correction is not None:
             self.moe.gate_correction_bias = router.correction.reshape([1, -1])
-        out, routing = self.moe(x, router.logits), router.routing
+        routing = router.routing
+        # FastDeploy may widen the router's input to float32, which our 16-bit weights do not take.
+        out = self.moe(x, lambda tokens: router.logits(tokens.astype(x.dtype)))
         if router.correction is None and (not routing.normalize or routing.scale != 1):
             # But for noaux_tc, FastDeploy makes the weights sum to 1 whatever it is told.
             total = (

@@ -23,8 +23,9 @@ from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 from fastdeploy_vl.layers.latent import LatentAttention
 from fastdeploy_vl.layers.moe import RoutedExperts, Router
 from fastdeploy_vl.plugin.choice import QUANTIZED_MULTIPLE
-from fastdeploy_vl.plugin.worker.attention import AppendAttention, NativeLatentAttention, OnOwnStep
+from fastdeploy_vl.plugin.worker.attention import AppendAttention, OnOwnStep
 from fastdeploy_vl.plugin.worker.experts import FusedExperts
+from fastdeploy_vl.plugin.worker.latent import NativeLatentAttention
 from fastdeploy_vl.plugin.worker.model_setup import ModelSetup
 from fastdeploy_vl.plugin.worker.sources import Source
 

@@ -1,6 +1,6 @@
 """Any of our families as a FastDeploy model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import paddle
@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.layers.dense import Embedding
+from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.layers.loading import check_shapes, expected_shapes, load_weights
 from fastdeploy_vl.models.decoder import Decoder, MixtureOfExperts
 from fastdeploy_vl.models.flat_config import ARCHITECTURE, PLUGIN_NAME
@@ -17,6 +18,7 @@ from fastdeploy_vl.ops import trust
 from fastdeploy_vl.plugin.worker.attention import PluginStep, StepBuffers
 from fastdeploy_vl.plugin.worker.images import ImageRows
 from fastdeploy_vl.plugin.worker.kit import FastDeployKit, keep_group_sizes_apart
+from fastdeploy_vl.plugin.worker.latent import LatentPositions
 from fastdeploy_vl.plugin.worker.model_setup import ModelSetup
 from fastdeploy_vl.plugin.worker.towers import use_paddle_flash_attention
 
@@ -35,15 +37,23 @@ class Trunk(nn.Layer):
         sizes = fd_config.scheduler_config.max_num_seqs, fd_config.model_config.max_model_len
         self.step_buffers = StepBuffers(config, *sizes) if setup.choice.own_attention else None
 
-    def forward(self, ids_remove_padding: Tensor, forward_meta: Any, images: ImageRows | None) -> Tensor:
+    def forward(
+        self,
+        ids_remove_padding: Tensor,
+        forward_meta: Any,
+        images: ImageRows | None,
+        latent_positions: tuple[Tensor, ...],
+    ) -> Tensor:
         x = self.embed(ids_remove_padding.astype("int32").clip(min=0))  # padding may be -1
         if images:
             paddle.scatter_(x, *images)
         own = self.step_buffers.context(forward_meta, x.shape[0]) if self.step_buffers else None
-        return self.decoder(x, PluginStep(forward_meta, own))
+        return self.decoder(x, PluginStep(forward_meta, own, latent_positions))
 
 
 class VisionLanguageModel(ModelForCasualLM):
+    take_images: Callable[[], ImageRows | None]  # The runner sets this once the model is loaded.
+
     def __init__(self, fd_config: Any) -> None:
         super().__init__(fd_config)
         setup: ModelSetup | None = getattr(fd_config, "fastdeploy_vl_setup", None)
@@ -57,6 +67,13 @@ class VisionLanguageModel(ModelForCasualLM):
         self.head = kit.column_linear(config.head, config.hidden, config.vocab_size, quantize=False)
         self.image_encoder = setup.family.image_encoder(setup.placement)
         self.sources = kit.sources
+        self._latent_positions = None
+        if isinstance(config.attention, LatentHeads) and not setup.choice.own_attention:
+            scheduler = fd_config.scheduler_config
+            # A decode step's tokens come on top of those that the scheduler has counted.
+            self._latent_positions = LatentPositions(
+                scheduler.max_num_batched_tokens + scheduler.max_num_seqs
+            )
         keep_group_sizes_apart(self)
         if not trust.vet(setup.placement.device).get("varlen_attention"):
             use_paddle_flash_attention(self.image_encoder)
@@ -77,14 +94,20 @@ class VisionLanguageModel(ModelForCasualLM):
     def set_state_dict(self, _state: object) -> NoReturn:
         raise FastDeployVLError("this model needs --load-choices default_v1")
 
-    def forward(self, inputs: dict[str, Any], forward_meta: Any) -> Tensor:
-        ids, images = inputs["ids_remove_padding"], inputs.get("image_features")
+    def forward(self, ids_remove_padding: object, forward_meta: Any) -> Tensor:
+        """Takes the ids from `forward_meta`, since the first argument differs between releases."""
+        ids = forward_meta.ids_remove_padding
         if not ids.shape[0]:
             self.empty_input_forward(forward_meta)
-            return paddle.zeros([0, self.setup.decoder.hidden])
+            return self._zero_rows(0)
         if self.trunk.step_buffers:
             self.trunk.step_buffers.update(forward_meta)
-        return self.trunk(ids_remove_padding=ids, forward_meta=forward_meta, images=images)
+        return self.trunk(
+            ids_remove_padding=ids,
+            forward_meta=forward_meta,
+            images=self.take_images(),
+            latent_positions=self._latent_positions.of(forward_meta) if self._latent_positions else (),
+        )
 
     def compute_logits(self, hidden_states: Tensor, forward_meta: Any = None) -> Tensor:
         """Rows that pad the vocabulary are not masked, since the authors' softmax counts them."""
@@ -97,13 +120,13 @@ class VisionLanguageModel(ModelForCasualLM):
 
     def empty_input_forward(self, forward_meta: Any) -> None:
         """With expert parallelism an idle rank still serves the others' tokens."""
-        x = paddle.zeros([1, self.setup.decoder.hidden])
+        x = self._zero_rows(1)
         for layer in self.trunk.sublayers():
             if isinstance(layer, MixtureOfExperts):
                 layer.experts(x, layer.router, None)
 
-    def clear_graph_opt_backend(self) -> None:
-        self.trunk.clear_graph_opt_backend(fd_config=self.fd_config)
+    def _zero_rows(self, count: int) -> Tensor:
+        return paddle.zeros([count, self.setup.decoder.hidden], self.setup.placement.activations.name)
 
 
 def register() -> None:

@@ -20,6 +20,7 @@ from fastdeploy_vl.ops import native, trust
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 from fastdeploy_vl.plugin.choice import Choice, Deployment, choose, declined_ops
 from fastdeploy_vl.plugin.folder import check_servable, is_native
+from fastdeploy_vl.plugin.installation import installed_release
 from fastdeploy_vl.plugin.summary import WorkerSummary
 
 logger = logging.getLogger(__name__)
@@ -92,6 +93,7 @@ def set_up(fd_config: Any) -> ModelSetup:
 
 def _check_supported(fd_config: Any, decoder: DecoderConfig, is_theirs: bool) -> None:
     model, graphs = fd_config.model_config, fd_config.graph_opt_config
+    release = installed_release()
     backend = "MLA_ATTN" if isinstance(decoder.attention, LatentHeads) else "APPEND_ATTN"
     needs = {
         f"FD_ATTENTION_BACKEND={backend}": backend == envs.FD_ATTENTION_BACKEND,
@@ -100,7 +102,11 @@ def _check_supported(fd_config: Any, decoder: DecoderConfig, is_theirs: bool) ->
         f"a --max-model-len that is a multiple of {BLOCK_SIZE}": model.max_model_len % BLOCK_SIZE == 0,
         "graph_opt_level 0, without cudagraph_only_prefill": is_theirs
         or not (graphs.graph_opt_level or graphs.cudagraph_only_prefill),
-        "ZMQ_SEND_BATCH_DATA=1": envs.ZMQ_SEND_BATCH_DATA,
+        **{f"{name}={value}": int(getattr(envs, name)) == value for name, value in release.variables.items()},
+        "FD_USE_GET_SAVE_OUTPUT_V1=1": release.has_own_token_queue or envs.FD_USE_GET_SAVE_OUTPUT_V1,
+        "overlapped scheduling off": release.overlaps_safely
+        or not fd_config.scheduler_config.enable_overlap_schedule,
+        "a server for each GPU instead of --data-parallel-size": _tokens_reach_every_copy(fd_config),
         **{f"{name}=0": not getattr(envs, name) for name in _UNSUPPORTED_MODES},
         "speculative decoding off": fd_config.speculative_config.method is None,
         "chunked MoE and routing replay off": not (
@@ -114,6 +120,14 @@ def _check_supported(fd_config: Any, decoder: DecoderConfig, is_theirs: bool) ->
     }
     if unmet := [need for need, met in needs.items() if not met]:
         raise InputError(f"this model needs {'; '.join(unmet)}")
+
+
+def _tokens_reach_every_copy(fd_config: Any) -> bool:
+    """Over ZeroMQ, only the first copy of a model gets its tokens, unless each is one rank of the experts."""
+    parallel = fd_config.parallel_config
+    if parallel.data_parallel_size == 1 or not envs.FD_USE_GET_SAVE_OUTPUT_V1:
+        return True
+    return bool(parallel.enable_expert_parallel and parallel.tensor_parallel_size == 1)
 
 
 def _check_logprobs_can_return(fd_config: Any) -> None:

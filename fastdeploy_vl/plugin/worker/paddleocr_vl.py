@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 import paddle
 from einops import rearrange
+from fastdeploy.engine.request import RequestType
 from fastdeploy.model_executor.model_loader import default_loader_v1
 from paddle import Tensor
 
+from fastdeploy_vl.core.arrays import to_tensor
+from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.layers.loading import check_tensors
@@ -17,9 +20,8 @@ from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.encoder import Inputs, scale_pixels
 from fastdeploy_vl.models.native_resolution import PackingEncoder
-from fastdeploy_vl.plugin.folder import IMAGES_KEY
 from fastdeploy_vl.plugin.overrides import overridden
-from fastdeploy_vl.plugin.worker.images import ImageRows
+from fastdeploy_vl.plugin.tasks import IMAGES_KEY
 from fastdeploy_vl.plugin.worker.runner import Runner
 
 
@@ -73,13 +75,11 @@ class PaddleOcrVlRunner(Runner):
         self._use_encoder(NativeEncoder(self._setup.placement, vision, self.extract_vision_features))
         self.model.get_input_embeddings = self._embed
 
-    def _embed(
-        self, ids_remove_padding: Tensor, image_features: ImageRows | None, forward_meta: Any
-    ) -> Tensor:
-        """FastDeploy finds the rows by the image token, and so dies when the model generates one."""
+    def _embed(self, ids_remove_padding: Tensor, image_features: object, forward_meta: Any) -> Tensor:
+        """Puts in our images' rows. FastDeploy looks for the image token, and dies if one was generated."""
         x = self.model.model.get_input_embeddings(ids_remove_padding, forward_meta)
-        if image_features:
-            rows, features = image_features
+        if images := self._take_images():
+            rows, features = images
             paddle.scatter_(x, rows, features.astype(x.dtype))
         return x
 
@@ -91,9 +91,18 @@ class PaddleOcrVlRunner(Runner):
         return replace(image, inputs=inputs | {"grid": image.expansion.positions[1:, -1] + 1})
 
     def insert_tasks_v1(self, req_dicts: list[Any], num_running_requests: int) -> None:
+        """Gives each prompt the 3D positions that FastDeploy's own processor would have made."""
         for request in req_dicts:
-            if prompt_ids := getattr(request, "prompt_token_ids", None):
-                inputs = request.multimodal_inputs or {}
-                positions = Prompt(prompt_ids, inputs.get(IMAGES_KEY, ())).positions(0, len(prompt_ids))
-                request.multimodal_inputs = inputs | {"position_ids": positions.T}
+            if request.task_type.value != RequestType.PREFILL.value:
+                continue
+            prompt = Prompt(request.prompt_token_ids, request.multimodal_inputs.get(IMAGES_KEY, ()))
+            positions = prompt.positions(0, len(prompt.token_ids)).T
+            request.multimodal_inputs = request.multimodal_inputs | {"position_ids": positions}
+            if not self._release.fills_rope_tables:
+                self._fill_rope_table(request, positions)
         super().insert_tasks_v1(req_dicts, num_running_requests)
+
+    def _fill_rope_table(self, request: Any, positions: Array) -> None:
+        on_device = to_tensor(positions.astype(np.int64), paddle.get_device())
+        (table,) = self.prepare_rope3d(on_device, [request.get("max_tokens")], [0, len(positions)])
+        self.share_inputs["rope_emb"][request.idx : request.idx + 1, :] = table

@@ -1,4 +1,4 @@
-"""FastDeploy's GPU runner, with our images and requests' rules."""
+"""FastDeploy's GPU runner, with our images and each request's rules."""
 
 import contextlib
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 from fastdeploy.engine.request import RequestType
-from fastdeploy.model_executor.pre_and_post_process import async_set_value
+from fastdeploy.model_executor.ops import gpu as fastdeploy_ops
 from fastdeploy.worker.gpu_model_runner import GPUModelRunner
 from paddle import Tensor
 
@@ -15,42 +15,62 @@ from fastdeploy_vl.inputs.builder import PromptBuilder
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
 from fastdeploy_vl.models.encoder import ImageEncoder, unsplit
 from fastdeploy_vl.models.features import FEATURE_CACHE_BYTES, ImageFeatures
-from fastdeploy_vl.plugin.folder import ENCODING_KEY, IMAGES_KEY
+from fastdeploy_vl.plugin.installation import installed_release
 from fastdeploy_vl.plugin.overrides import overridden
-from fastdeploy_vl.plugin.worker.images import Chunk, StepImages
+from fastdeploy_vl.plugin.tasks import ENCODING_KEY, IMAGES_KEY, closing_token
+from fastdeploy_vl.plugin.worker.images import Chunk, ImageRows, StepImages
 from fastdeploy_vl.plugin.worker.model_setup import ModelSetup
+from fastdeploy_vl.plugin.worker.reporting import TokenReports
 from fastdeploy_vl.plugin.worker.steering import Steering
+from fastdeploy_vl.plugin.worker.top_k import install_top_k
 from fastdeploy_vl.plugin.worker.towers import RankSplit
 from fastdeploy_vl.protocol.limits import ServerLimits
 
+_SEED_STEP = 4  # FastDeploy adds this to a slot's seed in each step.
+_CHOICE_SEED_STEP = 1 << 32  # The seeds of a request's choices lie this far apart, so that they never meet.
+
 
 class Runner(GPUModelRunner):
-    """What all families need."""
+    """The part of the runner that all families share."""
 
     image_encoder: ImageEncoder
 
     def __init__(self, setup: ModelSetup, **options: Any) -> None:
         super().__init__(**options)
-        self._setup, self._processor = setup, setup.family.processor()
-        self._steering = Steering(self._processor)
+        self._setup = setup
+        self._release = installed_release()
+        self._processor = setup.family.processor()
+        self._steering = Steering(self._processor, self.share_inputs)
         self.share_inputs["logits_processors"].append(self._steering)
+        slots = self.scheduler_config.max_num_seqs
+        self._reports = TokenReports(self._steering, slots, closing_token(setup.decoder.vocab_size))
+        self.sampler.register_forward_post_hook(self._reports.keep_sampled)
+        if not self._release.applies_top_k:
+            install_top_k()
 
     def _use_encoder(self, encoder: ImageEncoder) -> None:
-        placement, parallel = self._setup.placement, self.parallel_config
-        split = RankSplit(parallel, self._setup.decoder.hidden, placement.activations.name)
-        features = ImageFeatures(encoder, placement, split if parallel.tensor_parallel_size > 1 else unsplit)
+        placement = self._setup.placement
+        split = unsplit
+        if self.parallel_config.tensor_parallel_size > 1:
+            split = RankSplit(self.parallel_config, self._setup.decoder.hidden, placement.activations.name)
+        features = ImageFeatures(encoder, placement, split)
         self.image_encoder = encoder
         self._images = StepImages(features, self.scheduler_config.max_num_batched_tokens)
 
     def _for_encoder(self, image: PromptImage) -> PromptImage:
+        """Gives the image with the inputs that this runner's encoder takes."""
         return image
+
+    def _take_images(self) -> ImageRows | None:
+        """Gives the rows that images fill in the step that is about to run."""
+        return self._images.take(self.share_inputs["cu_seqlens_q"])
 
     def profile_run(self) -> None:
         """Makes the peak of memory include the encoder's fullest pass, and the features that are kept."""
-        context, pixels = self.model_config.max_model_len, ServerLimits.from_environment().max_image_pixels
+        context = self.model_config.max_model_len
         builder = PromptBuilder(self._processor, self._processor.options, context)
-        largest = self._for_encoder(builder.largest_image(pixels))
-        # A request's own, a step's, and those of the images that are encoded together.
+        largest = self._for_encoder(builder.largest_image(ServerLimits.from_environment().max_image_pixels))
+        # Room is needed for a request's own rows, a step's, and those of images that are encoded together.
         rows = context + 3 * self.scheduler_config.max_num_batched_tokens
         row_bytes = self._setup.decoder.hidden * self._setup.placement.activations.itemsize
         features = paddle.empty([FEATURE_CACHE_BYTES + rows * row_bytes], "uint8")
@@ -62,83 +82,110 @@ class Runner(GPUModelRunner):
     def _dummy_prefill_inputs(
         self, input_length_list: list[int], max_dec_len_list: list[int], block_num: int
     ) -> None:
-        """FastDeploy gives each dummy prompt blocks of its own, even where the cache has fewer."""
+        """Keeps the dummy prompts inside the cache. FastDeploy gives each blocks of its own, however few."""
         super()._dummy_prefill_inputs(input_length_list, max_dec_len_list, block_num)
         count = len(input_length_list)
         blocks = np.arange(count * block_num, dtype=np.int32).reshape(count, block_num) % self.num_gpu_blocks
         self.share_inputs["block_tables"][:count, :block_num] = blocks
 
     def _process_mm_features(self, request_list: list[Any]) -> None:
-        """FastDeploy calls this once it has put the scheduler's tasks into its slots."""
+        """Takes in the scheduler's tasks. FastDeploy calls this once it has put them into its slots."""
         chunks = []
         for request in request_list:
             kind = request.task_type.value
-            if kind in (RequestType.DECODE.value, RequestType.EXTEND.value):
-                continue
-            self._steering.forget(request.idx)
-            if kind != RequestType.PREFILL.value:  # preempted or aborted: it holds little but the slot
-                self._images.forget(request.idx)
-                continue
-            if request.prefill_end_index >= request.num_total_tokens:
-                self._begin_decoding(request)
-            if wanted := (request.multimodal_inputs or {}).get(ENCODING_KEY):
-                self._write_features(*wanted)
-            images = tuple(map(self._for_encoder, (request.multimodal_inputs or {}).get(IMAGES_KEY, ())))
-            chunks.append(
-                Chunk(request.idx, Prompt([], images), request.prefill_start_index, request.prefill_end_index)
-            )
+            if kind == RequestType.PREFILL.value:
+                chunks.append(self._begin_chunk(request))
+            elif kind not in (RequestType.DECODE.value, RequestType.EXTEND.value):
+                # The request was preempted or aborted, perhaps with a chunk earlier in this list.
+                chunks = [chunk for chunk in chunks if chunk.slot != request.idx]
+                self._empty_slot(request.idx)
         self._images.add(chunks)
 
+    def _begin_chunk(self, request: Any) -> Chunk:
+        self._steering.forget(request.idx)
+        # Below a slot's minimum the sampler would ban the closing token, which has no logit to write to.
+        self.share_inputs["min_dec_len"].zero_()
+        if request.prefill_end_index >= request.num_total_tokens:
+            self._steering.follow(request)
+            self._set_seed(request)
+            self._restore_history(request)
+        if wanted := request.multimodal_inputs.get(ENCODING_KEY):
+            self._write_features(*wanted)
+        images = tuple(map(self._for_encoder, request.multimodal_inputs.get(IMAGES_KEY, ())))
+        return Chunk(request.idx, Prompt([], images), request.prefill_start_index, request.prefill_end_index)
+
+    def _empty_slot(self, slot: int) -> None:
+        self._steering.forget(slot)
+        self._images.forget(slot)
+        if not self._release.reports_preemption_when_idle:
+            # The scheduler waits to hear that the slot is empty, and only a step tells it so.
+            fastdeploy_ops.set_stop(self.share_inputs["not_need_stop"], True)
+
     def _write_features(self, images: list[PromptImage], file: str) -> None:
-        """All ranks encode. The first one shares a machine with the API server."""
+        """All ranks encode, and the first one writes, since it shares a machine with the API server."""
         features = self._images.features_of(list(map(self._for_encoder, images)))
         if self.parallel_config.tensor_parallel_rank == 0:
-            with contextlib.suppress(
-                OSError
-            ):  # its client has left, or the server will miss the file and say so
+            # If this fails, the client has left, or the server will miss the file and say so.
+            with contextlib.suppress(OSError):
                 np.savez(file, *features)
 
-    def _begin_decoding(self, request: Any) -> None:
-        self._steering.follow(request)
-        slot, reply, prompt = (
-            slice(request.idx, request.idx + 1),
-            request.output_token_ids,
-            len(request.prompt_token_ids),
-        )
-        # FastDeploy gives all of a request's choices one seed, and restarts it after a preemption.
+    def _set_seed(self, request: Any) -> None:
+        """FastDeploy gives all of a request's choices one seed, and restarts it after a preemption."""
         number = request.request_id.rpartition("_")[2]
         choice = int(number) % request.get("n") if number.isdecimal() else 0
-        seed = request.get("seed") + (choice << 32) + len(reply) * self.increment_value
-        async_set_value(self.share_inputs["infer_seed"][slot], [seed])
-        if reply:
-            # It also counts a preempted reply twice, and so writes later tokens past the slot's history.
-            async_set_value(self.share_inputs["prompt_lens"][slot], [prompt])
-            async_set_value(
-                self.share_inputs["token_ids_all"][slot, prompt + 1 : prompt + 1 + len(reply)], reply
-            )
+        seed = request.get("seed") + choice * _CHOICE_SEED_STEP + len(request.output_token_ids) * _SEED_STEP
+        self.share_inputs["infer_seed"][request.idx : request.idx + 1] = seed
 
-    def _execute(self, model_inputs: dict[str, Any] | None) -> Any:
-        if model_inputs:
-            model_inputs["image_features"] = self._images.take(self.share_inputs["cu_seqlens_q"])
-        return super()._execute(model_inputs)
+    def _restore_history(self, request: Any) -> None:
+        """Gives the penalties the reply so far. After a preemption FastDeploy takes it for the prompt."""
+        reply = request.output_token_ids
+        if not reply:
+            return
+        slot = slice(request.idx, request.idx + 1)
+        prompt_length = len(request.prompt_token_ids)
+        self.share_inputs["prompt_lens"][slot] = prompt_length
+        # FastDeploy counts a reply's tokens from 1.
+        if self._release.history_has_prompt:
+            history = self.share_inputs["token_ids_all"]
+            start = prompt_length + 1
+        else:
+            history = self.share_inputs["pre_ids"]
+            start = 1
+        history[slot, start : start + len(reply)] = np.array(reply, np.int64)
 
-    def _save_model_output(self, model_output_data: Any, sampler_output: Any) -> None:
-        self._steering.advance(self.share_inputs["sampled_token_ids"])
-        super()._save_model_output(model_output_data, sampler_output)
+    def _save_model_output(self, model_output_data: Any, sampler_output: Any, *events: Any) -> None:
+        """Sends a step's tokens to the scheduler. A release that has not waited for them passes an event."""
+        for event in events:
+            event.synchronize()
+        # Rows beyond the sampler's can still hold an earlier step's tokens.
+        rows = sampler_output.sampled_token_ids.shape[0]
+        step_tokens = self.share_inputs["sampled_token_ids"].numpy().ravel()[:rows]
+        preempted = self.share_inputs["last_preempted_idx"].numpy().ravel()[:rows] == 1
+        messages = self._reports.messages(step_tokens, preempted)
+        if self.scheduler_config.splitwise_role == "prefill":
+            # Such an instance ends every request at its first token, so it needs no closing one.
+            messages = messages[:1]
+        for tokens in messages:
+            on_host = to_tensor(tokens.reshape(-1, 1), "cpu")
+            with (
+                overridden(self.share_inputs, sampled_token_ids=on_host),
+                overridden(sampler_output, sampled_token_ids=on_host),
+            ):
+                super()._save_model_output(model_output_data, sampler_output, *events)
 
 
 class OwnModelRunner(Runner):
-    """For the families that run on our model, with 1D positions."""
+    """The runner for the families that run on our model, with 1D positions."""
 
     def __init__(self, setup: ModelSetup, fd_config: Any, **options: Any) -> None:
         fd_config.fastdeploy_vl_setup = setup
-        # As a text runner: the multimodal one knows only FastDeploy's towers, and wants 3D positions.
+        # It is built as a text runner. The multimodal one knows only FastDeploy's towers and 3D positions.
         with overridden(fd_config.model_config, enable_mm=False):
             super().__init__(setup, fd_config=fd_config, **options)
         self.share_inputs["rope_emb"] = self._rope_table()
 
     def _rope_table(self) -> Tensor:
-        """[2, 1, positions, 1, head_dim], for rotating halves. The default is made for pairs."""
+        """Gives [2, 1, positions, 1, head_dim], for rotating halves. The default is made for pairs."""
         table = self._setup.decoder.rope.cos_sin(np.arange(self.model_config.max_model_len)[None])
         cos_sin = np.tile(np.stack(np.hsplit(table, 2)), 2)
         return to_tensor(cos_sin[:, None, :, None], paddle.get_device())
@@ -146,3 +193,4 @@ class OwnModelRunner(Runner):
     def load_model(self) -> None:
         super().load_model()
         self._use_encoder(self.model.image_encoder)
+        self.model.take_images = self._take_images

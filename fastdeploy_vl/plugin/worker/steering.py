@@ -1,62 +1,107 @@
-"""Applies requests' rules to the logits in a worker.
+"""Applies each request's rules to the logits, and ends its reply where they say.
 
 FastDeploy's guided decoding needs torch, and forgets a grammar when its request waits for a block or is
 preempted. This reads the tokens that FastDeploy has copied to the host anyway, while the next step runs.
 """
 
-from collections.abc import Iterable
+import math
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.decoding.rules import CompiledRules, ReplyRules, RuledReply
 from fastdeploy_vl.inputs.processor import Processor
-from fastdeploy_vl.plugin.replies import RULES_KEY, ReplyRules, RuledReply
+from fastdeploy_vl.plugin.tasks import RULES_KEY
+
+_BITS_PER_BYTE = 8
 
 
 class Steering:
-    """One of FastDeploy's logits processors."""
+    """One of FastDeploy's logits processors. It follows the reply in each slot of the batch."""
 
-    def __init__(self, processor: Processor[Any]) -> None:
+    def __init__(self, processor: Processor[Any], share_inputs: Any) -> None:
         self._processor = processor
-        self._replies: dict[int, RuledReply] = {}  # by slot
-        self._bits = paddle.to_tensor((1 << np.arange(8)).astype(np.uint8))
+        self._share_inputs = share_inputs
+        self._replies: dict[int, RuledReply] = {}  # These are the unfinished ones, by slot.
+        self._ended: set[int] = set()  # These slots' replies are over, so their next token is not wanted.
+        self._bit_values = paddle.to_tensor((1 << np.arange(_BITS_PER_BYTE)).astype(np.uint8))
 
     def follow(self, request: Any) -> None:
-        """Before a prompt's last chunk. A request that was preempted has part of its reply already."""
-        if values := (request.get("logits_processors_args") or {}).get(RULES_KEY):
-            rules = ReplyRules(**values)
-            reply = RuledReply(rules, self._processor, rules.compile_grammar(self._processor))
-            for token in request.output_token_ids:
-                reply.add(token)
-            self._replies[request.idx] = reply
+        """Begins before a prompt's last chunk. A request that was preempted has part of its reply already."""
+        rules = ReplyRules(**request.get("logits_processors_args")[RULES_KEY])
+        compiled = CompiledRules(rules, self._processor)
+        self._replies[request.idx] = RuledReply(compiled, request.get("max_tokens"), needs_text=False)
+        self._ended.discard(request.idx)
+        for token in request.output_token_ids:
+            self.advance(request.idx, token)
+
+    def advance(self, slot: int, token: int) -> None:
+        reply = self._replies.get(slot)
+        if reply is None:
+            return
+        reply.add(token)
+        if reply.finish_reason:
+            self._end(slot)
+
+    def has_ended(self, slot: int) -> bool:
+        """Tells whether the rules have ended this slot's reply before FastDeploy did."""
+        return slot in self._ended
 
     def forget(self, slot: int) -> None:
         self._replies.pop(slot, None)
 
-    def advance(self, sampled: Tensor) -> None:
-        """`sampled` is on the host, and negative for a slot that took no step."""
-        tokens: Iterable[int] = sampled.numpy().ravel().tolist() if self._replies else ()
-        for slot, token in enumerate(tokens):
-            if token in self._processor.stop_ids:
-                self.forget(slot)
-            elif token >= 0 and slot in self._replies:
-                self._replies[slot].add(token)
-
     def update_state(self, _share_inputs: Any) -> None:
-        """Too early for us: with overlapped scheduling the last tokens are not known yet."""
+        """Does nothing. With overlapped scheduling FastDeploy calls it before the last tokens are known."""
 
     def apply(self, logits: Tensor) -> Tensor:
-        rows, count = logits.shape
-        if not (replies := {slot: reply for slot, reply in self._replies.items() if slot < rows}):
-            return logits
-        if biases := [(slot, *pair) for slot, reply in replies.items() for pair in reply.rules.logit_bias]:
-            slots, tokens, values = map(np.array, zip(*biases, strict=True))
-            places = paddle.to_tensor(slots), paddle.to_tensor(tokens)
-            logits = paddle.index_put(logits, places, paddle.to_tensor(values, "float32"), accumulate=True)
-        masks = np.full((rows, -(-count // 8)), 0xFF, np.uint8)  # in bits, which are quicker to upload
+        rows = logits.shape[0]
+        steered = {
+            slot: reply for slot, reply in self._replies.items() if slot < rows and reply.rules.changes_logits
+        }
+        logits = _add_biases(logits, steered)
+        masks = self._masks(steered, logits.shape[1])
+        return self._keep_allowed(logits, masks) if masks else logits
+
+    def _end(self, slot: int) -> None:
+        """Makes FastDeploy stop the slot in the step under way, as if it had reached `max_tokens`."""
+        del self._replies[slot]
+        self._ended.add(slot)
+        self._share_inputs["max_dec_len"][slot : slot + 1] = 0
+
+    def _masks(self, replies: dict[int, RuledReply], vocab_size: int) -> dict[int, Array]:
+        masks = {}
         for slot, reply in replies.items():
-            masks[slot] = np.packbits(reply.allowed(count), bitorder="little")
-        allowed = (paddle.to_tensor(masks).unsqueeze(-1) & self._bits).astype("bool").flatten(1)[:, :count]
+            try:
+                mask = reply.allowed(vocab_size)
+            except InputError:
+                # No token may come next. The frontend finds the same, and tells the client.
+                self._end(slot)
+                continue
+            if mask is not None:
+                masks[slot] = mask
+        return masks
+
+    def _keep_allowed(self, logits: Tensor, masks: dict[int, Array]) -> Tensor:
+        rows, vocab_size = logits.shape
+        # The masks are uploaded as bits, which is quicker.
+        packed = np.full((rows, math.ceil(vocab_size / _BITS_PER_BYTE)), 0xFF, np.uint8)
+        for slot, mask in masks.items():
+            packed[slot] = np.packbits(mask, bitorder="little")
+        bits = paddle.to_tensor(packed).unsqueeze(-1) & self._bit_values
+        allowed = bits.astype("bool").flatten(1)[:, :vocab_size].contiguous()
         return paddle.where(allowed, logits, paddle.full_like(logits, -np.inf))
+
+
+def _add_biases(logits: Tensor, replies: dict[int, RuledReply]) -> Tensor:
+    biases = [
+        (slot, token, bias) for slot, reply in replies.items() for token, bias in reply.rules.logit_bias
+    ]
+    if not biases:
+        return logits
+    slots, tokens, values = map(np.array, zip(*biases, strict=True))
+    places = paddle.to_tensor(slots), paddle.to_tensor(tokens)
+    return paddle.index_put(logits, places, paddle.to_tensor(values, "float32"), accumulate=True)

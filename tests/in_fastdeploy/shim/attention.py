@@ -4,13 +4,15 @@ import itertools
 
 import numpy as np
 
+from tests.in_fastdeploy.shim import source
 from tests.in_fastdeploy.shim.arrays import kernel, on_arrays, softmax
 from tests.in_fastdeploy.shim.gpu import GPU, SIXTEEN_BITS, require, require_multiple
 
-# What template_config.json has compiled.
-QUERY_RATIOS = (1, 2, 4, 5, 6, 7, 8, 12, 14, 16)
-HEAD_SIZES = (64, 128)
-LATENT_HEADS = [8, 16, 128]
+QUERY_RATIOS = source.attention_templates("GROUP_SIZE")
+HEAD_SIZES = source.attention_templates("HEAD_DIM")
+BLOCK_SIZES = source.attention_templates("BLOCK_SIZE")
+LATENT_HEADS = source.dispatched("append_attn/utils.cuh", "DISPATCH_MLA_GROUP_SIZE")
+LATENT_RANKS = source.dispatched("append_attn/utils.cuh", "DISPATCH_MLA_HEAD_DIM")
 _QUERIES = 512  # at a time
 
 
@@ -34,7 +36,7 @@ def places(cache, table, positions):
     blocks = table[positions // cache.shape[2]]
     assert (blocks >= 0).all()
     assert table.max() < len(cache)
-    require("attention", dtype=(GPU.dtype, SIXTEEN_BITS), block_size=(cache.shape[2], [64]))
+    require("attention", dtype=(GPU.dtype, SIXTEEN_BITS), block_size=(cache.shape[2], BLOCK_SIZES))
     return blocks, slice(None), positions % cache.shape[2]
 
 
@@ -134,9 +136,7 @@ def decode_mla_write_cache(latent, rotary, cache, cached, encoder, _slots, start
 def multi_head_latent_attention(query, cache, _values, cached, lengths, starts, _slots, tables, *rest):
     rank, scale = rest[22], rest[24]
     query = query.reshape(len(query), -1, cache.shape[3])
-    require(
-        "multi_head_latent_attention", heads=(query.shape[1], LATENT_HEADS), rank=(rank, [128, 192, 512, 576])
-    )
+    require("multi_head_latent_attention", heads=(query.shape[1], LATENT_HEADS), rank=(rank, LATENT_RANKS))
     out = np.zeros((*query.shape[:2], rank), query.dtype)
     for slot, rows, positions in slots(starts, cached, lengths):
         if cached.flat[slot]:

@@ -12,7 +12,17 @@ import paddle
 import pynvml
 from paddle.device.cuda import graphs as cuda_graphs
 
-from tests.in_fastdeploy.shim import attention, deep_ep, experts, graphs, layers, own_kernels, queues, steps
+from tests.in_fastdeploy.shim import (
+    attention,
+    deep_ep,
+    experts,
+    graphs,
+    layers,
+    own_kernels,
+    queues,
+    source,
+    steps,
+)
 from tests.in_fastdeploy.shim.arrays import KERNELS
 from tests.in_fastdeploy.shim.gpu import GPU, SIXTEEN_BITS
 from tests.in_fastdeploy.shim.memory import host_copy
@@ -56,7 +66,8 @@ def install():
     ops = sys.modules[_OPS] = types.ModuleType(_OPS)
     ops.deep_gemm = sys.modules[f"{_OPS}.deep_gemm"] = types.ModuleType("deep_gemm")
     ops.deep_gemm.__getattr__ = _missing_kernel
-    vars(ops).update(KERNELS, __getattr__=_missing_kernel, __path__=[])
+    compiled = {name: KERNELS[name] for name in source.op_names() & KERNELS.keys()}
+    vars(ops).update(compiled, __getattr__=_missing_kernel, __path__=[])
     importlib.import_module("fastdeploy.model_executor.ops").gpu = ops
     sys.meta_path.insert(0, _AfterImport())
     if manager := sys.modules.get("fastdeploy.cache_manager.prefix_cache_manager"):
@@ -86,7 +97,6 @@ def _answer_as_cuda():
     cuda.create_event = cuda.Event = Event
     cuda_graphs.CUDAGraph = graphs.Graph
     paddle.Tensor.pin_memory = paddle.Tensor.cpu = host_copy
-    paddle.Tensor.cuda = lambda tensor, *_, **__: tensor
 
     to_tensor, index = paddle.to_tensor, paddle.Tensor.__getitem__
 
@@ -94,11 +104,16 @@ def _answer_as_cuda():
         graphs.forbid("to_tensor copies from the host and waits for the stream")
         return to_tensor(data, _widened(dtype), None, stop_gradient)
 
+    def copy_to_device(tensor, *_arguments, **_options):
+        graphs.forbid("cuda copies from the host and waits for the stream")
+        return tensor.clone()
+
     def noted_index(tensor, where):
         graphs.note_owner(tensor)
         return index(tensor, where)
 
     paddle.to_tensor, paddle.Tensor.__getitem__ = upload, noted_index
+    paddle.Tensor.cuda = copy_to_device
 
 
 def _widened(value):

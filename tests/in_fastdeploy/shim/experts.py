@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from tests.in_fastdeploy.shim import source
 from tests.in_fastdeploy.shim.arrays import kernel, softmax, swiglu
 from tests.in_fastdeploy.shim.gpu import GPU, SIXTEEN_BITS, require, require_multiple
 from tests.in_fastdeploy.shim.layers import multiply_quantized
 
-EXPERTS_PER_RANK = (2, 3, 5, 6, 7, 8, 9, 10, 16, 17, 20, 32, 48, 64, 128, 160)
+EXPERTS_PER_RANK = source.dispatched("moe/ep_moe_expert_dispatch.cu", "DISPATCH_NUM_EXPERTS_PER_RANK")
+REDUCED_TYPES = source.types_with_own_branch("moe/moe_reduce.cu")
 
 
 def best(scores, count):
@@ -87,7 +89,7 @@ def moe_expert_ffn(x, ends, gate_up, down, _in_scale, _bias, gate_up_scale, down
 @kernel
 def moe_expert_reduce(outputs, weights, rows, _ids, _bias, norm_topk_prob, routed_scaling_factor):
     """Its float16 branch runs the bfloat16 template, whose type check throws."""
-    require("moe_expert_reduce", dtype=(GPU.dtype, ["bfloat16"]))
+    require("moe_expert_reduce", dtype=(GPU.dtype, REDUCED_TYPES))
     if norm_topk_prob:
         weights = weights / weights.sum(-1, keepdims=True)
     return (outputs[rows] * weights[..., None]).sum(1) * np.float32(routed_scaling_factor)

@@ -24,7 +24,7 @@ _LAUNCHES = _VIEWS | {
     *("matmul", "bmm", "linear", "linear_v2", "embedding", "gather", "concat", "full", "full_like", "empty"),
     *("add", "subtract", "multiply", "scale", "clip", "sigmoid", "softmax", "silu", "sum", "topk", "assign"),
     *("__add__", "__sub__", "__mul__", "__rmul__", "__truediv__", "_setitem_dygraph", "copy_", "clone"),
-    *("arange", "arange_v2", "_run_custom_op"),
+    *("arange", "arange_v2", "swiglu", "_run_custom_op"),
 }
 _READS = {"numpy", "_getitem_from_offset", "_copy_to", "get_tensor"}
 # These run through thrust, or learn their result's size from the device.
@@ -104,6 +104,8 @@ class Graph:
             self._made |= made
             if operation == "reshape_":  # which would point its recorded argument at a copy
                 function = paddle._C_ops.reshape
+            if operation == "contiguous":  # likewise
+                function = _contiguous_copy
             if made or operation not in _VIEWS:
                 self._calls.append((function, *frozen, _frozen(_tensors(result))))
         except BaseException:
@@ -111,6 +113,10 @@ class Graph:
             raise
         Graph.capturing = self
         return result
+
+
+def _contiguous_copy(tensor):
+    return _frozen(tensor).contiguous()
 
 
 def forbid(reason):

@@ -5,9 +5,14 @@ import os
 
 import numpy as np
 
+from tests.in_fastdeploy.shim import source
 from tests.in_fastdeploy.shim.arrays import kernel
 
-_SLOTS, _LOGPROBS = 512, 21
+_SLOTS = source.defined("save_with_output_msg.h", "MAX_BSZ")
+_LOGPROBS = source.defined("save_output_msg_with_topk.cc", "K") + 1
+# The C library's `ftok` takes only the low byte of the id.
+_ID_MASK = 0xFFFFF if "custom_ftok" in source.text_of("save_with_output_msg.cc") else 0xFF
+_PACKS_LOGPROBS = "<< 16" in source.text_of("save_output_msg_with_topk.cc")
 _TOKENS = np.dtype([("type", "i8"), ("words", "i4", _SLOTS + 2)])
 _WITH_LOGPROBS = np.dtype(
     [
@@ -24,7 +29,7 @@ _libc = ctypes.CDLL(None)
 
 
 def _addressed(message):
-    queue = _libc.msgget(int(os.environ["INFERENCE_MSG_QUEUE_ID"]), _CREATE)
+    queue = _libc.msgget(1 << 20 | int(os.environ["INFERENCE_MSG_QUEUE_ID"]) & _ID_MASK, _CREATE)
     return queue, ctypes.c_void_p(message.ctypes.data), ctypes.c_size_t(message.itemsize - 8)
 
 
@@ -57,6 +62,7 @@ def get_output(words, _rank, wait):
 
 @kernel
 def save_output_topk(tokens, ids, scores, ranks, _busy, preempted, rank):
+    assert _PACKS_LOGPROBS, "this release's layout of the message has no stand-in"
     if not rank:
         message, count = np.zeros((), _WITH_LOGPROBS), len(tokens)
         ids = np.where(preempted[:count], _PREEMPTED, np.hstack([tokens, ids[:count, 1:]]))

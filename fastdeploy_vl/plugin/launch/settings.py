@@ -1,0 +1,31 @@
+"""Chooses the YAML of FastDeploy's settings that suits a checkpoint."""
+
+from pathlib import Path
+
+from fastdeploy_vl.models.family import Family
+from fastdeploy_vl.models.registry import FAMILIES
+
+# The settings follow from a model's size, so later versions and fine-tunes get those of the original.
+# Each key is a family's folder, with its decoder's hidden size and number of layers.
+CONFIG_NAMES = {
+    ("deepseek_vl2", 1280, 12): "deepseek-vl2-tiny",
+    ("deepseek_vl2", 2048, 27): "deepseek-vl2-small",
+    ("deepseek_vl2", 2560, 30): "deepseek-vl2",
+    ("deepseek_vl", 2048, 24): "deepseek-vl-1.3b-chat",
+    ("deepseek_vl", 4096, 30): "deepseek-vl-7b-chat",
+    ("dots_ocr", 1536, 28): "dots.ocr",
+    ("paddleocr_vl", 1024, 18): "paddleocr-vl",
+    ("smolvlm", 576, 30): "smolvlm-256m-instruct",
+}
+
+
+def shipped_config(family: Family) -> Path | None:
+    folder, _class_name = FAMILIES[family.checkpoint.config["model_type"]]
+    name = CONFIG_NAMES.get((folder, family.decoder.hidden, family.decoder.layers))
+    return configs_folder() / f"{name}.yaml" if name else None
+
+
+def configs_folder() -> Path:
+    """It is inside the package once that is installed, and beside it in a checkout."""
+    packaged = Path(__file__).parents[1] / "configs"
+    return packaged if packaged.is_dir() else Path(__file__).parents[3] / "configs"

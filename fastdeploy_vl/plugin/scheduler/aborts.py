@@ -1,0 +1,89 @@
+"""Aborts requests on a release whose own way of doing so harms other requests.
+
+That release tells the worker to empty the request's slot even if it has none, which stops the worker or
+another request. For a request that is still queued, it moves the queue's cursor back, so that an earlier
+request runs twice. Here the scheduler's own thread aborts a request, between two rounds of scheduling.
+"""
+
+import queue
+from typing import Any
+
+from fastdeploy.engine.request import RequestOutput, RequestStatus
+
+from fastdeploy_vl.plugin.tasks import ABORT_METHOD
+
+_CLIENT_CLOSED_REQUEST = 499
+
+
+class SafeAborts:
+    def __init__(self, resource_manager: Any, request_queue: Any) -> None:
+        """`request_queue` knows all unfinished requests, and `resource_manager` those it has handed on."""
+        self._manager = resource_manager
+        self._request_queue = request_queue
+        self._schedule = resource_manager.schedule
+        self._asked: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._pending: set[str] = set()
+
+    def ask(self, control_request: Any) -> None:
+        """Notes the requests to abort. Any thread may call it."""
+        for request_id in control_request.args["request_ids"]:
+            self._asked.put(request_id)
+
+    def schedule(self) -> tuple[list[Any], list[Any]]:
+        """Gives the next tasks and errors, as the resource manager's method of this name does."""
+        while not self._asked.empty():
+            self._pending.add(self._asked.get())
+        if self._pending and (tasks := self._abort_pending()):
+            # The freed blocks may be given out only after the worker has been told to let go of them.
+            return tasks, []
+        return self._schedule()  # type: ignore[no-any-return]
+
+    def _abort_pending(self) -> list[Any]:
+        """Aborts the requests that are waiting or running. The others are tried again in the next round."""
+        manager = self._manager
+        tasks = []
+        with manager.lock:
+            # Forget the requests that have finished meanwhile.
+            self._pending = {name for name in self._pending if name in self._request_queue.requests}
+            manager.abort_req_ids_set &= manager.requests.keys()
+
+            for request in [each for each in manager.waiting if each.request_id in self._pending]:
+                self._drop_waiting(request)
+            for request in [each for each in manager.running if each.request_id in self._pending]:
+                tasks.append(self._stop_running(request))
+        return tasks
+
+    def _drop_waiting(self, request: Any) -> None:
+        manager = self._manager
+        manager.waiting.remove(request)
+        del manager.requests[request.request_id]
+        if request.status == RequestStatus.PREEMPTED:
+            # Such a request has given up its blocks, but it still has its slot.
+            manager.tasks_list[request.idx] = None
+            manager.stop_flags[request.idx] = True
+            del manager.req_dict[request.request_id]
+        last_output = RequestOutput(
+            request_id=request.request_id,
+            finished=True,
+            error_code=_CLIENT_CLOSED_REQUEST,
+            error_msg="Aborted",
+        )
+        self._request_queue.put_results([last_output])
+
+    def _stop_running(self, request: Any) -> Any:
+        """Gives the task that empties its slot. FastDeploy ends the request when the worker reports that."""
+        manager = self._manager
+        manager.running.remove(request)
+        manager._free_blocks(request)
+        manager.abort_req_ids_set.add(request.request_id)
+        return manager._prepare_preempt_task(request)
+
+
+def install_safe_aborts(resource_manager: Any, request_queue: Any) -> None:
+    # This import is late because that module loads the token processor, and so this one.
+    from fastdeploy.engine.common_engine import EngineService
+
+    aborts = SafeAborts(resource_manager, request_queue)
+    resource_manager.schedule = aborts.schedule
+    # FastDeploy finds a control method by this name.
+    setattr(EngineService, f"_control_{ABORT_METHOD}", aborts.ask)
