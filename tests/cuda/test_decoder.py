@@ -14,6 +14,7 @@ from fastdeploy_vl import Predictor, SamplingParams
 from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.core.dtypes import BFLOAT16
 from fastdeploy_vl.engine import buffers
+from fastdeploy_vl.engine.loop import Loop
 from fastdeploy_vl.engine.replays import Replays
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.ops import dense, moe
@@ -145,13 +146,27 @@ def test_graphs_give_the_replies_of_plain_steps(emulator, caplog, monkeypatch, f
     assert replies() == graphed
 
 
-def test_adapters_and_the_base_share_graphs(emulator, caplog, tmp_path):
+def submit_together(monkeypatch, count):
+    """Makes requests reach the engine at once. One that came a step later would need a graph of its own."""
+    submit, held = Loop.submit, []
+
+    def hold(loop, requests):
+        held.extend(requests)
+        if len(held) == count:
+            submit(loop, held.copy())
+            monkeypatch.setattr(Loop, "submit", submit)
+
+    monkeypatch.setattr(Loop, "submit", hold)
+
+
+def test_adapters_and_the_base_share_graphs(emulator, caplog, tmp_path, monkeypatch):
     fixture, names = "deepseek-vl2-mla", [None, "tuned"]
     case, adapters = (
         cases_of(fixture)["text"],
         {"tuned": random_adapter(fixture, tmp_path / "it", r"attn|experts|lm_head")},
     )
     with in_bfloat16(emulator, fixture, lora_modules=adapters) as predictor:
+        submit_together(monkeypatch, len(names))
         replies = predictor.chat_batch([case["messages"]] * 2, greedy(case), lora=names)
     assert {"adapted_linear", "adapted_experts"} <= set(+emulator.ran)
     assert emulator.controls.replays >= 14
