@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from fastdeploy_vl.plugin.summary import WorkerSummary
+from tests.in_fastdeploy.messages import data_url
 from tests.in_fastdeploy.serving import serving
-from tests.support import REAL_SMOLVLM, SMALL, cases_of, chat_cases, checkpoint_of
+from tests.support import IMAGES, REAL_SMOLVLM, SMALL, cases_of, chat_cases, checkpoint_of
 
 pytestmark = pytest.mark.slow
 CHECKS = ["text", "image", "batch", "prefix hit", "schema"]
@@ -41,6 +42,11 @@ def test_the_real_smolvlm_reads_an_invoice(tmp_path):
         small = cases_of("smolvlm-256m")["page"]
         server.assert_recorded(small, mm_processor_kwargs=small["processor_kwargs"])
         assert server.streamed(small, mm_processor_kwargs=small["processor_kwargs"]) == small["text"]
+        upload = {"file": data_url((IMAGES / "page.png").read_bytes())}
+        server.http.timeout = 600
+        markdown = server.http.post("/v1/documents", json=upload).json()["markdown"]
+    for printed in ("INVOICE 2041", "Harbour Supply Ltd", "86.00", "12.50", "98.50"):
+        assert printed in markdown
 
 
 def doctor(fixture, folder, *flags, **variables):

@@ -43,8 +43,10 @@ class SafeAborts:
         manager = self._manager
         tasks = []
         with manager.lock:
-            # Forget the requests that have finished meanwhile.
-            self._pending = {name for name in self._pending if name in self._request_queue.requests}
+            # Forget the requests that have finished meanwhile. A queue that several engines share has no
+            # list of its requests, so one that is still in there is forgotten too, and runs to its end.
+            unfinished = getattr(self._request_queue, "requests", manager.requests)
+            self._pending = {name for name in self._pending if name in unfinished}
             manager.abort_req_ids_set &= manager.requests.keys()
 
             for request in [each for each in manager.waiting if each.request_id in self._pending]:
