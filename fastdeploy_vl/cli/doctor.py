@@ -86,7 +86,8 @@ def _check_gpu(gpu: str, list_all: bool) -> bool:
     from fastdeploy_vl.ops import trust
 
     verdicts = trust.vet(gpu, again=True)
-    print(f"{gpu}: {'CUDA kernels' if verdicts else 'no kernels; they need nvcc, a driver for its CUDA version, and sm_80 or newer")
+    needs = "nvcc, a driver for its CUDA version, and sm_80 or newer"
+    print(f"{gpu}: CUDA kernels" if verdicts else f"{gpu}: no kernels; they need {needs}")
     for name, agreed in verdicts.items():
         if list_all or not agreed:
             print(f"  {name:<18}{'ok' if agreed else 'WRONG'}")
