@@ -67,6 +67,7 @@ SHARED_NAMES: Names = {
     "config": [
         "PREEMPTED_TOKEN_ID",
         "CacheConfig.enable_output_caching",
+        "EarlyStopConfig.enable_early_stop",
         "ModelConfig.enable_mm",
         "ParallelConfig.enable_chunked_moe",
         "ParallelConfig.use_sequence_parallel_moe",
@@ -109,12 +110,11 @@ SHARED_NAMES: Names = {
     ],
     # These are used by the scheduler.
     "engine.sched.resource_manager_v1": [
-        "ResourceManagerV1.lock",
-        "ResourceManagerV1.to_be_rescheduled_request_id_set",
+        "ResourceManagerV1.requests",
+        "ResourceManagerV1.reschedule_preempt_task(request_id, process_func)",
     ],
     "output.token_processor": [
         "TokenProcessor._process_per_token(task, batch_id, token_ids, result, is_prefill)",
-        "TokenProcessor._recycle_resources(task_id, index, task, result, is_prefill)",
         "TokenProcessor._reschedule_preempt_task_use_zmq(datas)",
         "TokenProcessor.set_resource_manager(resource_manager)",
     ],
@@ -133,7 +133,7 @@ SHARED_NAMES: Names = {
     "worker.input_batch": [
         "InputBatch.block_tables",
         "InputBatch.cu_seqlens_q",
-        "InputBatch.infer_seed",
+        "InputBatch.ids_remove_padding",
         "InputBatch.last_preempted_idx",
         "InputBatch.logits_processors",
         "InputBatch.max_dec_len",
@@ -172,6 +172,7 @@ SHARED_NAMES: Names = {
         "FusedMoE.num_local_experts",
     ],
     "model_executor.layers.normalization": ["RMSNorm"],
+    "model_executor.layers.sample.meta_data": ["SamplingMetadata.seed", "SamplingMetadata.step_idx"],
     "model_executor.layers.quantization.weight_only": [
         "MacheteWeightOnlyLinearMethod",
         "WeightOnlyConfig.group_size",
@@ -214,7 +215,7 @@ _RELEASE_2_5 = Release(
         "engine.sched.resource_manager_v1": [
             "ResourceManagerV1._free_blocks(request)",
             "ResourceManagerV1._prepare_preempt_task(request)",
-            "ResourceManagerV1.requests",
+            "ResourceManagerV1.lock",
             "ResourceManagerV1.running",
             "ResourceManagerV1.schedule()",
             "ResourceManagerV1.waiting",
@@ -257,7 +258,10 @@ _RELEASE_2_6 = Release(
     commit="0a5d4b65d4dfd86a745b5b2b825112ff09c7d25b",
     own_names={
         "envs": ["environment_variables.ZMQ_SEND_BATCH_DATA"],
-        "config": ["ParallelConfig.enable_flashinfer_allreduce_fusion"],
+        "config": [
+            "ModelConfig.enable_keep_sampling_mask",
+            "ParallelConfig.enable_flashinfer_allreduce_fusion",
+        ],
         "engine.request": ["RequestStatus.RUNNING_DECODE", "RequestStatus.RUNNING_PREFILL"],
         "entrypoints.engine_client": ["EngineClient._send_task(task)"],
         "model_executor.forward_meta": ["ForwardMeta.position_ids"],

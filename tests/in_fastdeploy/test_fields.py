@@ -239,6 +239,8 @@ def test_sampling(server, case):
         return [tuple(reply["message"]["completion_token_ids"]) for reply in replies]
 
     assert len({*choices(n=3, seed=7), *choices(n=3, seed=7), *choices(seed=8)}) == 4
+    for seed in (-1, 2**63 - 1):
+        assert choices(seed=seed) == choices(seed=seed)
     best = [token for token, _ in case["logprobs"][0][:2]]
     assert set(choices(n=24, top_k=2, max_tokens=1, seed=1)) == {(token,) for token in best}
     for narrow in ({"top_k": 1}, {"top_p": 0}, {"min_p": 1}):
@@ -270,6 +272,17 @@ def test_prompts_as_tokens_and_as_text(server, fixture):
 def test_usage_in_a_stream(server, case):
     usage = events(server.post(case, stream=True, stream_options={"include_usage": True}))[-1]["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(case["prompt_token_ids"]), 16)
+
+
+@pytest.mark.parametrize(("prompt", "choices"), [("a b", 1), ("a b", 3), (["a b c", "d"], 2)])
+def test_a_streamed_completion_has_one_usage(server, prompt, choices):
+    body = {"prompt": prompt, "n": choices, "max_tokens": 4, "ignore_eos": True}
+    expected = server.http.post(COMPLETIONS, json=body).json()["usage"]
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    *pieces, last = events(server.http.post(COMPLETIONS, json=body))
+    assert all(piece["choices"] for piece in pieces)
+    for count in ("prompt_tokens", "completion_tokens", "total_tokens"):
+        assert last["usage"][count] == expected[count]
 
 
 def test_mm_processor_kwargs_within_the_limit_on_pixels(server, fixture, case):

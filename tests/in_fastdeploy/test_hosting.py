@@ -142,6 +142,12 @@ def test_logprobs_that_the_default_queue_would_drop_are_refused(monkeypatch):
         Engine(config)
 
 
+def test_early_stopping_is_refused():
+    config = configure(checkpoint_of("smolvlm"), early_stop_config='{"enable_early_stop": true}')
+    with pytest.raises(InputError, match="early stopping"):
+        set_up(config)
+
+
 def test_a_token_queue_that_two_servers_could_share_is_refused(monkeypatch):
     config = configure(checkpoint_of("smolvlm"), enable_logprob=False)
     monkeypatch.setenv("FD_USE_GET_SAVE_OUTPUT_V1", "0")

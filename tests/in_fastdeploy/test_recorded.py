@@ -1,5 +1,7 @@
 """The recorded tokens and logprobs, through FastDeploy's loader, scheduler and runner."""
 
+import itertools
+
 import pytest
 
 from fastdeploy_vl.models import features
@@ -95,3 +97,34 @@ def test_a_preempted_reply_may_fill_the_context():
     cases = [case | {"fields": {"max_tokens": 999, "ignore_eos": True}} for case in cases]
     for reply in crowded("smolvlm", cases):
         assert len(reply.prompt_token_ids) + len(reply.token_ids) == 64 * (blocks(cases[0]) + 1)
+
+
+def test_waiting_for_a_block_changes_no_seeded_reply():
+    """While the scheduler stalls, the reply with the longer prompt runs out of blocks first, and waits."""
+    fields = {"temperature": 2.0, "seed": 3, "max_tokens": 70, "ignore_eos": True}
+    cases = [
+        {"messages": [], "token_ids": [], "fields": fields | {"prompt_token_ids": [5] * n}} for n in (40, 4)
+    ]
+    engine = Engine(configure(checkpoint_of("smolvlm")))
+    undisturbed = engine.answer(cases)
+
+    schedule, rounds, waited = engine.scheduler.schedule, itertools.count(), []
+
+    def stalling():
+        waited.append(engine.runner.share_inputs["is_block_step"].any().item())
+        return ([], []) if 1 < next(rounds) < 40 else schedule()
+
+    engine.scheduler.schedule = stalling
+    replies = engine.answer(cases)
+    assert any(waited)
+    assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in undisturbed]
+
+
+def test_a_request_that_is_preempted_as_it_finishes_does_not_run_again():
+    engine = Engine(configure(checkpoint_of("smolvlm")))
+    scheduler, finished = engine.scheduler, []
+    scheduler.finish_requests_async = finished.append  # The thread that removes it is late.
+    engine.answer([chat_cases("smolvlm")["text"]])
+    scheduler.to_be_rescheduled_request_id_set.update(finished)
+    scheduler.reschedule_preempt_task(*finished)
+    assert not scheduler.waiting

@@ -20,13 +20,14 @@ from tests.support import IMAGES, cases_of, checkpoint_of
 FIXTURE = "deepseek-vl2-mla"
 CASES = cases_of(FIXTURE)
 TEXT = CASES["text"]
+SECRETS = {name: f"hush-{name.lower()}" for name in ("FASTDEPLOY_VL_API_KEY", "VLLM_API_KEY", "HF_TOKEN")}
 
 pytestmark = pytest.mark.xdist_group("default server")
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serving(checkpoint_of(FIXTURE), tmp_path_factory.mktemp("server")) as server:
+    with serving(checkpoint_of(FIXTURE), tmp_path_factory.mktemp("server"), **SECRETS) as server:
         yield server
 
 
@@ -186,8 +187,15 @@ def test_no_image_prompt_reply_or_key_reaches_a_log(server):
     server.assert_recorded(TEXT)
 
     runs = message["prompt_token_ids"][-12:-6], message["completion_token_ids"][:5]
-    secrets = ["xylophone", "zebra", base64.b64encode(picture[90:150]).decode(), server.key]
+    secrets = [
+        "xylophone",
+        "zebra",
+        base64.b64encode(picture[90:150]).decode(),
+        server.key,
+        *SECRETS.values(),
+    ]
     secrets += [separator.join(map(str, run)) for run in runs for separator in (", ", ",", " ")]
     logs = {path: path.read_text(errors="replace") for path in server.logs.rglob("*") if path.is_file()}
+    assert "Traceback" not in logs[server.logs / "api_server_error.log"]
     assert any("chatcmpl-" in text for text in logs.values())
     assert not [(path.name, secret) for path, text in logs.items() for secret in secrets if secret in text]

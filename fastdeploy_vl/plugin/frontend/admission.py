@@ -23,7 +23,7 @@ from fastdeploy_vl.protocol.requests import prompts_in
 
 # FastDeploy's server sees these alone.
 FORWARDED = {
-    *("model", "stream", "stream_options", "max_streaming_response_tokens", "n", "seed", "echo"),
+    *("model", "stream", "stream_options", "max_streaming_response_tokens", "n", "echo"),
     *("logprobs", "top_logprobs", "temp_scaled_logprobs", "top_p_normalized_logprobs"),
     *("include_logprobs_decode_token", "return_token_ids", "collect_metrics", "trace_context"),
     "disaggregate_info",
@@ -32,7 +32,7 @@ FORWARDED = {
 ADDED = {
     *("mm_processor_kwargs", "response_format", "logit_bias", "ignore_eos", "skip_special_tokens"),
     *("structured_outputs", "add_generation_prompt", "continue_final_message", "add_special_tokens"),
-    *("cache_salt", "lora_path"),
+    *("cache_salt", "lora_path", "seed"),
 }
 # These models neither reason, draft nor take videos, and we hash the images ourselves.
 IDLE = {"reasoning_effort", "reasoning_max_tokens", "include_draft_logprobs", "video_fps", "mm_hashes"}
@@ -58,6 +58,7 @@ def admit_body(
     body = {name: value for name, value in fields.items() if name in FORWARDED}
     body["request_id"] = _unique_id(values.get("request_id"), request_id)
     choices = whole_number("n", fields.get("n", 1), 1, MAX_CHOICES)
+    exchange.choices = choices
     if chat:
         requests = [_without_template(fields) if fields.get("disable_chat_template") else fields]
         body["messages"] = [{"role": "user", "content": ""}]

@@ -18,6 +18,8 @@ from fastdeploy_vl.plugin.tasks import ABORT_METHOD
 class ExchangeFailed(Exception):
     """Ends FastDeploy's handler. It does not name the cause, which FastDeploy would log."""
 
+    MESSAGE = "fastdeploy_vl has ended this request"
+
 
 class _Outputs(asyncio.Queue[list[dict[str, Any]]]):
     """The scheduler's outputs for one HTTP request, as its exchange has read them."""
@@ -34,7 +36,7 @@ class _Outputs(asyncio.Queue[list[dict[str, Any]]]):
         while True:
             outputs = self._exchange.read(await super().get())
             if self._exchange.failure:
-                raise ExchangeFailed("the request has failed, or its client has left")
+                raise ExchangeFailed(ExchangeFailed.MESSAGE)
             if outputs:
                 return outputs
 

@@ -34,6 +34,7 @@ class Admitted:
 class Exchange:
     cache_scope: bytes = b""  # This is the request's API key, where there are several.
     stream: bool = False
+    choices: int = 1  # Each prompt gets this many replies.
     listener: Listener | None = None
     prompts: list[Admitted] = field(default_factory=list)  # FastDeploy has yet to ask for these.
     replies: dict[str, FollowedReply] = field(default_factory=dict)  # These are unfinished, by id.
@@ -64,7 +65,9 @@ class Exchange:
             message = str(output.get("error_msg"))
             if "PD Error" in message:
                 return  # A disaggregated server gives this as a finish reason, for its router to retry.
-            raise ApiError(503 if "paused" in message else 500, f"FastDeploy's engine failed: {message}")
+            if "paused" in message:
+                raise ApiError(503, "the operator has paused the engine")
+            raise ApiError(500, f"FastDeploy's engine failed: {message}")
 
         if output["finished"]:
             del self.replies[name]  # It needs no abort, even if reading it fails.

@@ -12,6 +12,7 @@ from fastdeploy_vl.decoding.rules import ReplyRules
 from fastdeploy_vl.inputs.processor import Processor
 
 _MIN_TOP_P = 1e-5  # FastDeploy uses this for greedy decoding too.
+_SEED_COUNT = 922_337_203_685_477_581  # FastDeploy takes only the seeds from 0 up to this.
 _FOR_THE_SAMPLER = ("temperature", "top_p", "top_k", "min_p", "seed")
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _FOR_THE_TEXT = ("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens")
@@ -24,6 +25,8 @@ def sampling_fields(fields: Mapping[str, Any], vocab_size: int) -> dict[str, Any
     if not (temperature := params.effective_temperature(fields.get("n", 1))):
         # Top-k keeps all of the tokens that tie, so top-p is needed to take the same one every time.
         return values | {"temperature": 1.0, "top_p": _MIN_TOP_P, "top_k": 1, "min_p": 0.0}
+    if params.seed is not None:
+        values["seed"] = params.seed % _SEED_COUNT
     return values | {
         "temperature": temperature,
         "top_p": max(params.top_p or 1.0, _MIN_TOP_P),

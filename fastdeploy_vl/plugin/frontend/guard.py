@@ -5,6 +5,7 @@ FastDeploy has no plugin group for its server, so this runs when the input proce
 
 import logging
 import os
+import re
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ from starlette.middleware import Middleware
 
 from fastdeploy_vl.checkpoint.identity import model_identity
 from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.plugin.frontend.engine_link import ExchangeFailed
 from fastdeploy_vl.plugin.frontend.gate import Gate
 from fastdeploy_vl.plugin.installation import SERVER
 from fastdeploy_vl.protocol import entrance
@@ -23,6 +25,9 @@ from fastdeploy_vl.protocol.callers import (
     HostRule,
     origins_in,
 )
+
+# This takes in our own keys, and the likes of HF_TOKEN and AWS_SECRET_ACCESS_KEY, which no worker needs.
+_SECRET_NAME = re.compile(r"(?!FD_|FLAGS_).*_(TOKEN|SECRET|PASSWORD)|.*_(API|ACCESS|SECRET)_KEY")
 
 
 def guard_server() -> None:
@@ -40,7 +45,7 @@ def guard_server() -> None:
     server.app.user_middleware.insert(0, Middleware(entrance.Entrance, server.tokens, hosts))
     server.app.user_middleware.append(Middleware(Gate, len(server.tokens) > 1, _identity(server.args)))
     server.app.middleware_stack = None  # Starlette then builds it again.
-    os.environ.pop("FD_API_KEY", None)  # The app has read it, and /config-info would show it to anyone.
+    _forget_secrets()
     _set_up_logs()
 
 
@@ -61,10 +66,22 @@ def _identity(arguments: Any) -> str:
     return model_identity(open_family(arguments.model).checkpoint, scheme)
 
 
+def _forget_secrets() -> None:
+    """Paddle's launcher writes the workers' whole environment to its logs, and /config-info shows a part.
+
+    The application has read its key by now, and the workers have not been started.
+    """
+    for name in list(os.environ):
+        if _SECRET_NAME.fullmatch(name):
+            del os.environ[name]
+
+
 def _set_up_logs() -> None:
     entrance.logger.addHandler(logging.StreamHandler())
     entrance.logger.setLevel(logging.INFO)
     entrance.logger.propagate = False
     logging.getLogger("uvicorn.access").addFilter(lambda _record: False)  # Our line takes the place of its.
+    # FastDeploy would log an error with a traceback for every client that leaves.
+    api_server_logger.addFilter(lambda record: ExchangeFailed.MESSAGE not in record.getMessage())
     if not envs.FD_DEBUG:
         api_server_logger.setLevel(logging.WARNING)  # Its notices hold prompts, replies and API keys.

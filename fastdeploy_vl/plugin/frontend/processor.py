@@ -197,8 +197,11 @@ class InputProcessor:
 
     def process_response(self, result: Any, **_options: Any) -> Any:
         """Does what `process_response_dict` does, for a whole reply in a `RequestOutput` object."""
-        output = vars(result) | {"outputs": vars(result.outputs)}
+        # These lists are cut in place.
+        content = {"token_ids": result.outputs.token_ids, "top_logprobs": result.outputs.top_logprobs}
+        output = {"request_id": result.request_id, "finished": result.finished, "outputs": content}
         self.process_response_dict(output, stream=False)
+        result.outputs.text = content["text"]
         return result
 
     def _admit_offline(self, request: Mapping[str, Any], context: int) -> Admitted:

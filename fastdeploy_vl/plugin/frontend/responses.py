@@ -1,6 +1,7 @@
 """Corrects what FastDeploy's handlers send to a client."""
 
 import json
+from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Send
@@ -11,6 +12,7 @@ from fastdeploy_vl.protocol.events import DONE, encode_events
 
 _TOO_MANY_REQUESTS = 429
 _EVENT_PREFIX = b"data: "
+_NO_CHOICES = b'"choices":[]'  # Only an event with usage has this, since quotes in text are escaped.
 
 
 def api_error(failure: Exception) -> ApiError:
@@ -27,6 +29,7 @@ class CorrectedResponse:
         self._send = send
         self._started = False
         self._complete = False
+        self._usage_events: list[dict[str, Any]] = []
 
     async def __call__(self, message: Message) -> None:
         exchange = self._exchange
@@ -37,6 +40,8 @@ class CorrectedResponse:
             return
         if exchange.stopped_at_limit:
             message = self._with_right_finish_reasons(message)
+        if self._started and exchange.stream:
+            message = self._with_one_usage(message)
         self._started = True
         self._complete = message["type"] == "http.response.body" and not message.get("more_body")
         await self._send(message)
@@ -54,6 +59,24 @@ class CorrectedResponse:
             {"type": "http.response.start", "status": error.status, "headers": response.raw_headers}
         )
         await self._send({"type": "http.response.body", "body": response.body})
+
+    def _with_one_usage(self, message: Message) -> Message:
+        """FastDeploy streams a completion's usage for each choice apart. Clients expect one sum, last."""
+        body = message.get("body", b"")
+        if _NO_CHOICES in body:
+            self._usage_events.append(json.loads(body.removeprefix(_EVENT_PREFIX)))
+            return {**message, "body": b""}
+        if not (self._usage_events and body.removeprefix(_EVENT_PREFIX).startswith(b"[DONE]")):
+            return message
+        *earlier, last = self._usage_events
+        if earlier:
+            usages = [event["usage"] for event in self._usage_events]
+            prompt = sum(usage["prompt_tokens"] for usage in usages) // self._exchange.choices
+            completion = sum(usage["completion_tokens"] for usage in usages)
+            last["usage"].update(
+                prompt_tokens=prompt, completion_tokens=completion, total_tokens=prompt + completion
+            )
+        return {**message, "body": encode_events([last, DONE])}
 
     def _with_right_finish_reasons(self, message: Message) -> Message:
         """FastDeploy says "length" for any reply of `max_tokens` tokens, even if it ended by itself."""

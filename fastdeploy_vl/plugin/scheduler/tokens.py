@@ -22,7 +22,10 @@ class TokenCollector(TokenProcessor):
 
     def set_resource_manager(self, resource_manager: Any) -> None:
         super().set_resource_manager(resource_manager)
-        if self._is_ours and not installed_release().aborts_safely:
+        if not self._is_ours:
+            return
+        _never_reschedule_finished(resource_manager)
+        if not installed_release().aborts_safely:
             install_safe_aborts(resource_manager, self.cached_generated_tokens)
 
     def _process_per_token(self, task: Any, slot: int, token_ids: Any, result: Any, is_prefill: bool) -> Any:
@@ -41,9 +44,17 @@ class TokenCollector(TokenProcessor):
         if not self._is_ours:
             super()._reschedule_preempt_task_use_zmq(messages)
 
-    def _recycle_resources(self, task_id: str, *arguments: Any, **options: Any) -> None:
-        if self._is_ours:
-            # A request that finishes just as it is preempted must not run again, with the closing token.
-            with self.resource_manager.lock:
-                self.resource_manager.to_be_rescheduled_request_id_set.discard(task_id)
-        super()._recycle_resources(task_id, *arguments, **options)
+
+def _never_reschedule_finished(resource_manager: Any) -> None:
+    """A request can be preempted between its last token and its removal, which another thread does.
+
+    It must not be scheduled again then, since its tokens end in one that is not in the vocabulary.
+    """
+    reschedule = resource_manager.reschedule_preempt_task
+
+    def reschedule_unless_finished(request_id: str, *arguments: Any, **options: Any) -> None:
+        request = resource_manager.requests.get(request_id)
+        if request is None or request.output_token_ids[-1:] != request.eos_token_ids:
+            reschedule(request_id, *arguments, **options)
+
+    resource_manager.reschedule_preempt_task = reschedule_unless_finished

@@ -109,6 +109,11 @@ def _check_supported(fd_config: Any, decoder: DecoderConfig, is_theirs: bool) ->
         "a server for each GPU instead of --data-parallel-size": _tokens_reach_every_copy(fd_config),
         **{f"{name}=0": not getattr(envs, name) for name in _UNSUPPORTED_MODES},
         "speculative decoding off": fd_config.speculative_config.method is None,
+        # The first ends replies behind their rules' back, and the second cannot report one step twice.
+        "early stopping and sampling masks off": not (
+            fd_config.early_stop_config.enable_early_stop
+            or getattr(model, "enable_keep_sampling_mask", False)
+        ),
         "chunked MoE and routing replay off": not (
             fd_config.parallel_config.enable_chunked_moe
             or fd_config.routing_replay_config.enable_routing_replay

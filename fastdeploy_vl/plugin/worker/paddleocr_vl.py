@@ -74,6 +74,14 @@ class PaddleOcrVlRunner(Runner):
         vision = self.model_config.vision_config
         self._use_encoder(NativeEncoder(self._setup.placement, vision, self.extract_vision_features))
         self.model.get_input_embeddings = self._embed
+        self._forward = self.model.forward
+        self.model.forward = self._forward_unless_empty
+
+    def _forward_unless_empty(self, *arguments: Any) -> Tensor:
+        """A step that only reports an emptied slot has no tokens, which FastDeploy's kernels may not take."""
+        if self.share_inputs["ids_remove_padding"].shape[0]:
+            return self._forward(*arguments)
+        return paddle.zeros([0, self._setup.decoder.hidden], self._setup.placement.activations.name)
 
     def _embed(self, ids_remove_padding: Tensor, image_features: object, forward_meta: Any) -> Tensor:
         """Puts in our images' rows. FastDeploy looks for the image token, and dies if one was generated."""

@@ -21,13 +21,11 @@ from fastdeploy_vl.plugin.tasks import ENCODING_KEY, IMAGES_KEY, closing_token
 from fastdeploy_vl.plugin.worker.images import Chunk, ImageRows, StepImages
 from fastdeploy_vl.plugin.worker.model_setup import ModelSetup
 from fastdeploy_vl.plugin.worker.reporting import TokenReports
+from fastdeploy_vl.plugin.worker.seeds import Seeds
 from fastdeploy_vl.plugin.worker.steering import Steering
 from fastdeploy_vl.plugin.worker.top_k import install_top_k
 from fastdeploy_vl.plugin.worker.towers import RankSplit
 from fastdeploy_vl.protocol.limits import ServerLimits
-
-_SEED_STEP = 4  # FastDeploy adds this to a slot's seed in each step.
-_CHOICE_SEED_STEP = 1 << 32  # The seeds of a request's choices lie this far apart, so that they never meet.
 
 
 class Runner(GPUModelRunner):
@@ -45,6 +43,8 @@ class Runner(GPUModelRunner):
         slots = self.scheduler_config.max_num_seqs
         self._reports = TokenReports(self._steering, slots, closing_token(setup.decoder.vocab_size))
         self.sampler.register_forward_post_hook(self._reports.keep_sampled)
+        self._seeds = Seeds(slots)
+        self.sampler.register_forward_pre_hook(self._seeds.set_for_step)
         if not self._release.applies_top_k:
             install_top_k()
 
@@ -107,7 +107,7 @@ class Runner(GPUModelRunner):
         self.share_inputs["min_dec_len"].zero_()
         if request.prefill_end_index >= request.num_total_tokens:
             self._steering.follow(request)
-            self._set_seed(request)
+            self._seeds.follow(request)
             self._restore_history(request)
         if wanted := request.multimodal_inputs.get(ENCODING_KEY):
             self._write_features(*wanted)
@@ -128,13 +128,6 @@ class Runner(GPUModelRunner):
             # If this fails, the client has left, or the server will miss the file and say so.
             with contextlib.suppress(OSError):
                 np.savez(file, *features)
-
-    def _set_seed(self, request: Any) -> None:
-        """FastDeploy gives all of a request's choices one seed, and restarts it after a preemption."""
-        number = request.request_id.rpartition("_")[2]
-        choice = int(number) % request.get("n") if number.isdecimal() else 0
-        seed = request.get("seed") + choice * _CHOICE_SEED_STEP + len(request.output_token_ids) * _SEED_STEP
-        self.share_inputs["infer_seed"][request.idx : request.idx + 1] = seed
 
     def _restore_history(self, request: Any) -> None:
         """Gives the penalties the reply so far. After a preemption FastDeploy takes it for the prompt."""
