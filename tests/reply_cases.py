@@ -6,6 +6,7 @@ The models are random, so a case starts from a recorded reply, or forces tokens 
 import re
 from typing import NamedTuple
 
+from fastdeploy_vl.decoding.text import TextStream
 from fastdeploy_vl.models.registry import open_family
 from tests.support import cases_of, checkpoint_of
 
@@ -32,7 +33,9 @@ def reply_cases(fixture):
     eager = {"logit_bias": {end: FORCED}}
 
     def text(ids):
-        return processor.tokenizer.decode([token for token in ids if token not in hidden])
+        """Token by token, since some tokenizers blank a whole run of bytes for a single broken one."""
+        stream = TextStream(processor.tokenizer.decode, ())
+        return "".join(stream.add(token) for token in ids if token not in hidden) + stream.flush()
 
     def case(ids, finish_reason, written=None, **fields):
         fields = {"max_tokens": len(recorded), "temperature": 0} | fields
@@ -88,5 +91,5 @@ def reply_cases(fixture):
 
 
 # These leave no token that may come next, and both runtimes must say so.
-DEAD_END = {"guided_choice": ["q"], "bad_words": ["q"]}
+DEAD_END = {"min_tokens": 2, "stop_token_ids": list(range(4096))}
 DEAD_END_MESSAGE = "leave no token that may come next"
