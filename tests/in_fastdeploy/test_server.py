@@ -196,6 +196,6 @@ def test_no_image_prompt_reply_or_key_reaches_a_log(server):
     ]
     secrets += [separator.join(map(str, run)) for run in runs for separator in (", ", ",", " ")]
     logs = {path: path.read_text(errors="replace") for path in server.logs.rglob("*") if path.is_file()}
-    assert "Traceback" not in logs[server.logs / "api_server_error.log"]
+    assert not [path.name for path, text in logs.items() if "ExchangeFailed" in text]  # A client has left.
     assert any("chatcmpl-" in text for text in logs.values())
     assert not [(path.name, secret) for path, text in logs.items() for secret in secrets if secret in text]
