@@ -84,7 +84,6 @@ def main(source, action, *arguments):
     source = Path(source).resolve()
     if not (source / "fastdeploy" / "model_executor").is_dir():
         sys.exit(f"FASTDEPLOY_SOURCE must be a checkout of FastDeploy 2.5 or 2.6, and {source} is not")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     prefix, descriptors = isolation(), []
     with tempfile.TemporaryDirectory(prefix="fastdeploy-") as scratch:
         variables = environment(source, Path(scratch))
@@ -102,6 +101,8 @@ def main(source, action, *arguments):
                 descriptors = [socket.create_server(("127.0.0.1", int(port))).detach()]
                 command = [sys.executable, __file__, "--relay", str(descriptors[0]), *command]
             print(f"FastDeploy logs to {variables['FD_LOG_DIR']}", file=sys.stderr)
+        # This comes after Paddle's import, whose own handler would leave the command running.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         return subprocess.call([*prefix, *command], env=variables, cwd=folder, pass_fds=descriptors)
 
 
