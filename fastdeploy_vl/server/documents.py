@@ -37,6 +37,7 @@ DOCUMENTS = "/v1/documents"
 MAX_PAGES = 2000  # of one request
 _FILES_AT_ONCE, _PAGES_AT_ONCE = 4, 4  # other files wait as their bytes
 _SHOWN_SIDE = 1800
+_RECIPES_REMEMBERED = 4  # There is one for each pair of a task and a prompt.
 
 
 class DocumentRequest(ModelRequest):
@@ -72,6 +73,8 @@ class ServedModel(Protocol):
 
 
 class EmbeddedModel:
+    """The `ServedModel` of the built-in engine."""
+
     def __init__(self, service: Service, names: ServedNames) -> None:
         self._service = service
         self._names = names
@@ -95,7 +98,7 @@ class Documents:
         self._threads = ThreadPoolExecutor(2 * _FILES_AT_ONCE, "documents")
         # Choosing a recipe may load a detector, so that has threads of its own and is remembered.
         self._recipe_threads = ThreadPoolExecutor(2 * _FILES_AT_ONCE, "recipes")
-        self._recipe = functools.lru_cache(4)(self._chosen_recipe)
+        self._recipe = functools.lru_cache(_RECIPES_REMEMBERED)(self._chosen_recipe)
         self.route = Route(DocumentRequest, "Read a PDF or an image", self._read)
 
     def _chosen_recipe(self, task: str | None, prompt: str | None) -> Recipe:

@@ -12,6 +12,7 @@ from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.documents.backends import (
     Chunk,
     Chunks,
+    Embedded,
     Result,
     Stream,
     messages_of,
@@ -49,9 +50,9 @@ class FastDeployModel:
 
 
 class ChatBackend:
-    """It is made on the event loop, and asked from the threads that read pages."""
+    """The `Backend` that asks FastDeploy. It is made on the event loop, and called from page threads."""
 
-    crops_at_once = 16
+    crops_at_once = Embedded.crops_at_once
 
     def __init__(self, server: Any, forwarder: Forwarder, model: str, cache_scope: bytes) -> None:
         self._server = server

@@ -32,6 +32,8 @@ class Admitted:
 
 @dataclass
 class Exchange:
+    """The state of one request, which the gate, the processor and the response share."""
+
     cache_scope: bytes = b""  # This is the request's API key, where there are several.
     stream: bool = False
     choices: int = 1  # Each prompt gets this many replies.
@@ -72,6 +74,7 @@ class Exchange:
         if output["finished"]:
             del self.replies[name]  # It needs no abort, even if reading it fails.
         text = followed.read(output, stream=self.stream)
+        # Reading marks the output as finished when one of our rules, such as a stop string, ends the reply.
         if output["finished"]:
             self.replies.pop(name, None)
         if followed.stopped_at_limit:

@@ -61,25 +61,28 @@ class CorrectedResponse:
         await self._send({"type": "http.response.body", "body": response.body})
 
     def _with_one_usage(self, message: Message) -> Message:
-        """FastDeploy streams a completion's usage for each choice apart. Clients expect one sum, last."""
+        """Holds usage events back, and sends one at the end. FastDeploy sends one for each choice."""
         body = message.get("body", b"")
         if _NO_CHOICES in body:
             self._usage_events.append(json.loads(body.removeprefix(_EVENT_PREFIX)))
             return {**message, "body": b""}
-        if not (self._usage_events and body.removeprefix(_EVENT_PREFIX).startswith(b"[DONE]")):
+        ends_stream = body.removeprefix(_EVENT_PREFIX).startswith(b"[DONE]")
+        if not (ends_stream and self._usage_events):
             return message
-        *earlier, last = self._usage_events
-        if earlier:
-            usages = [event["usage"] for event in self._usage_events]
-            prompt = sum(usage["prompt_tokens"] for usage in usages) // self._exchange.choices
-            completion = sum(usage["completion_tokens"] for usage in usages)
-            last["usage"].update(
-                prompt_tokens=prompt, completion_tokens=completion, total_tokens=prompt + completion
-            )
-        return {**message, "body": encode_events([last, DONE])}
+        event = self._usage_events[-1]
+        if len(self._usage_events) > 1:
+            event["usage"].update(self._summed_usage())
+        return {**message, "body": encode_events([event, DONE])}
+
+    def _summed_usage(self) -> dict[str, int]:
+        usages = [event["usage"] for event in self._usage_events]
+        # Every choice reports its prompt, which is to count once.
+        prompt = sum(usage["prompt_tokens"] for usage in usages) // self._exchange.choices
+        completion = sum(usage["completion_tokens"] for usage in usages)
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     def _with_right_finish_reasons(self, message: Message) -> Message:
-        """FastDeploy says "length" for any reply of `max_tokens` tokens, even if it ended by itself."""
+        """Turns FastDeploy's "length" into "stop" for a reply that ended by itself at `max_tokens`."""
         if message["type"] == "http.response.start":
             return {
                 **message,

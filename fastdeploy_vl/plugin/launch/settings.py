@@ -26,6 +26,6 @@ def shipped_config(family: Family) -> Path | None:
 
 
 def configs_folder() -> Path:
-    """It is inside the package once that is installed, and beside it in a checkout."""
+    """Finds the configuration files: inside the installed package, or beside the package in a checkout."""
     packaged = Path(__file__).parents[1] / "configs"
     return packaged if packaged.is_dir() else Path(__file__).parents[3] / "configs"

@@ -11,7 +11,7 @@ from fastdeploy_vl.plugin.scheduler.aborts import install_safe_aborts
 
 
 class TokenCollector(TokenProcessor):
-    """It changes nothing for FastDeploy's other models."""
+    """Collects the tokens of our models. For FastDeploy's other models it behaves as its base class."""
 
     def __init__(self, cfg: Any, *arguments: Any, **options: Any) -> None:
         super().__init__(cfg, *arguments, **options)
@@ -46,15 +46,18 @@ class TokenCollector(TokenProcessor):
 
 
 def _never_reschedule_finished(resource_manager: Any) -> None:
-    """A request can be preempted between its last token and its removal, which another thread does.
+    """Stops the resource manager from scheduling a finished request again.
 
-    It must not be scheduled again then, since its tokens end in one that is not in the vocabulary.
+    A request can be preempted between its last token and its removal, which another thread does.
+    Its tokens then end in one that is not in the vocabulary.
     """
     reschedule = resource_manager.reschedule_preempt_task
 
     def reschedule_unless_finished(request_id: str, *arguments: Any, **options: Any) -> None:
         request = resource_manager.requests.get(request_id)
-        if request is None or request.output_token_ids[-1:] != request.eos_token_ids:
+        # Our requests have exactly one end token, so the two lists are equal when it has come.
+        has_finished = request is not None and request.output_token_ids[-1:] == request.eos_token_ids
+        if not has_finished:
             reschedule(request_id, *arguments, **options)
 
     resource_manager.reschedule_preempt_task = reschedule_unless_finished

@@ -95,25 +95,26 @@ def _check_supported(fd_config: Any, decoder: DecoderConfig, is_theirs: bool) ->
     model, graphs = fd_config.model_config, fd_config.graph_opt_config
     release = installed_release()
     backend = "MLA_ATTN" if isinstance(decoder.attention, LatentHeads) else "APPEND_ATTN"
+    uses_other_graphs = graphs.graph_opt_level or graphs.cudagraph_only_prefill
+    overlaps_unsafely = not release.overlaps_safely and fd_config.scheduler_config.enable_overlap_schedule
+    stops_early = fd_config.early_stop_config.enable_early_stop
+    keeps_sampling_mask = getattr(model, "enable_keep_sampling_mask", False)
+
+    # Each key words a requirement for the error message, and its value tells whether it is met.
     needs = {
         f"FD_ATTENTION_BACKEND={backend}": backend == envs.FD_ATTENTION_BACKEND,
         "ENABLE_V1_KVCACHE_SCHEDULER=1": int(envs.ENABLE_V1_KVCACHE_SCHEDULER),
         f"--block-size {BLOCK_SIZE}": fd_config.cache_config.block_size == BLOCK_SIZE,
         f"a --max-model-len that is a multiple of {BLOCK_SIZE}": model.max_model_len % BLOCK_SIZE == 0,
-        "graph_opt_level 0, without cudagraph_only_prefill": is_theirs
-        or not (graphs.graph_opt_level or graphs.cudagraph_only_prefill),
+        "graph_opt_level 0, without cudagraph_only_prefill": is_theirs or not uses_other_graphs,
         **{f"{name}={value}": int(getattr(envs, name)) == value for name, value in release.variables.items()},
         "FD_USE_GET_SAVE_OUTPUT_V1=1": release.has_own_token_queue or envs.FD_USE_GET_SAVE_OUTPUT_V1,
-        "overlapped scheduling off": release.overlaps_safely
-        or not fd_config.scheduler_config.enable_overlap_schedule,
+        "overlapped scheduling off": not overlaps_unsafely,
         "a server for each GPU instead of --data-parallel-size": _tokens_reach_every_copy(fd_config),
         **{f"{name}=0": not getattr(envs, name) for name in _UNSUPPORTED_MODES},
         "speculative decoding off": fd_config.speculative_config.method is None,
         # The first ends replies behind their rules' back, and the second cannot report one step twice.
-        "early stopping and sampling masks off": not (
-            fd_config.early_stop_config.enable_early_stop
-            or getattr(model, "enable_keep_sampling_mask", False)
-        ),
+        "early stopping and sampling masks off": not (stops_early or keeps_sampling_mask),
         "chunked MoE and routing replay off": not (
             fd_config.parallel_config.enable_chunked_moe
             or fd_config.routing_replay_config.enable_routing_replay
