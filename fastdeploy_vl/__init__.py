@@ -7,13 +7,13 @@ from fastdeploy_vl.core import __version__ as __version__
 from fastdeploy_vl.core.errors import CheckpointError, FastDeployVLError, InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import Piece, Reply, Timings
-from fastdeploy_vl.documents.grounding import Grounding, find_boxes
+from fastdeploy_vl.models.deepseek_vl2.grounding import Grounding, find_boxes
 
 if TYPE_CHECKING:
     from fastdeploy_vl.conversion.convert import convert
     from fastdeploy_vl.conversion.export import encoder_inputs, export_encoder
-    from fastdeploy_vl.documents.document import ParsedDocument
-    from fastdeploy_vl.documents.parse import parse
+    from fastdeploy_vl.documents.api import parse
+    from fastdeploy_vl.documents.store.publishing import ParsedDocument
     from fastdeploy_vl.documents.streaming import ParsedPage, read_pages
     from fastdeploy_vl.inputs.embedding import ImageEmbedding
     from fastdeploy_vl.models.authors import load_pil_images
@@ -50,7 +50,7 @@ __all__ = [
 _LATE = {
     "DeepseekVLV2Processor": "models.deepseek_vl2.chat_processor",
     "ImageEmbedding": "inputs.embedding",
-    "ParsedDocument": "documents.document",
+    "ParsedDocument": "documents.store.publishing",
     "ParsedPage": "documents.streaming",
     "Predictor": "predictor",
     "VLChatProcessor": "models.deepseek_vl.chat_processor",
@@ -59,7 +59,7 @@ _LATE = {
     "export_encoder": "conversion.export",
     "load_layers": "models.standalone",
     "load_pil_images": "models.authors",
-    "parse": "documents.parse",
+    "parse": "documents.api",
     "read_pages": "documents.streaming",
 }
 

@@ -11,7 +11,7 @@ from paddle import inference
 
 from fastdeploy_vl import ImageEmbedding, InputError, Predictor, SamplingParams, encoder_inputs, parse
 from fastdeploy_vl.checkpoint import checksums
-from fastdeploy_vl.documents.remote import Server
+from fastdeploy_vl.documents.backends.remote import Server
 from fastdeploy_vl.engine.engine import Engine
 from tests.support import IMAGES, ask, assert_recorded, cases_of, checkpoint_of, edit_json, greedy
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 from fastdeploy_vl.cli.terminal import print_note
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.documents.drawing import draw_boxes
-from fastdeploy_vl.documents.grounding import find_boxes
+from fastdeploy_vl.documents.export.drawing import draw_boxes
+from fastdeploy_vl.models.deepseek_vl2.grounding import find_boxes
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 

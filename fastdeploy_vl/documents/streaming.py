@@ -14,13 +14,13 @@ from PIL import Image
 from fastdeploy_vl.core.elements import Element
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.validation import user_path
+from fastdeploy_vl.documents.export.markdown import to_markdown
 from fastdeploy_vl.documents.failures import explain
-from fastdeploy_vl.documents.markdown import to_markdown
-from fastdeploy_vl.documents.page import Page
-from fastdeploy_vl.documents.pipeline import read_page
-from fastdeploy_vl.documents.reader import Location, Reader, ReadingOptions, ReadingPlan
-from fastdeploy_vl.documents.sources import Pages, find_files, open_pages
-from fastdeploy_vl.documents.storage import is_our_output
+from fastdeploy_vl.documents.options import Location, Reader, ReadingOptions, ReadingPlan
+from fastdeploy_vl.documents.reading.pipeline import read_page
+from fastdeploy_vl.documents.sources.opening import Pages, find_files, open_pages
+from fastdeploy_vl.documents.sources.page import Page
+from fastdeploy_vl.documents.store.slots import is_our_output
 
 if TYPE_CHECKING:
     from fastdeploy_vl.predictor import Predictor

@@ -1,27 +1,12 @@
-"""Tables as rows of cells: read from OTSL, which has a token for each place, and written as HTML."""
+"""Reads tables in OTSL, the notation that has a token for each place of the grid."""
 
-import html
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 
-INLINE_TAGS = ("sub", "sup", "b", "i", "u", "s", "em", "strong", "br")
+from fastdeploy_vl.core.tables import Cell, Rows, as_html
 
-_INLINE = re.compile(rf"(</?(?:{'|'.join(INLINE_TAGS)})>)")
 _OTSL = re.compile(r"<(fcel|ecel|lcel|ucel|xcel|nl|ched|rhed|srow)>")
 _HEADERS = ("ched", "rhed", "srow")
 _MOST_PADDING = 20  # times a table's own cells
-
-
-@dataclass
-class Cell:
-    text: str = ""  # unescaped, with any inline tags
-    rows: int = 1
-    columns: int = 1
-    header: bool = False
-
-
-Rows = list[list[Cell]]
 
 
 def split_otsl(reply: str) -> tuple[str, str, str] | None:
@@ -75,20 +60,3 @@ def _merged(grid: list[list[tuple[str, str]]]) -> Rows:
             covered.update((y + dy, x + dx) for dy in range(cell.rows) for dx in range(cell.columns))
             rows[y].append(cell)
     return rows
-
-
-def one_line(text: str) -> str:
-    return "<br>".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
-
-
-def as_html(rows: Rows, finish: Callable[[str], str] = str) -> str:
-    """On one line, since Markdown ends HTML at a blank one. `finish` gets each cell's escaped text."""
-
-    def written(cell: Cell) -> str:
-        pieces = _INLINE.split(one_line(cell.text))
-        text = "".join(piece if i % 2 else html.escape(piece, quote=False) for i, piece in enumerate(pieces))
-        spans = {"rowspan": cell.rows, "colspan": cell.columns}
-        name, attributes = "th" if cell.header else "td", [f' {k}="{n}"' for k, n in spans.items() if n > 1]
-        return f"<{name}{''.join(attributes)}>{finish(text)}</{name}>"
-
-    return f"<table>{''.join('<tr>' + ''.join(map(written, row)) + '</tr>' for row in rows)}</table>"

@@ -16,12 +16,12 @@ from pydantic import Field
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.documents.asking import Asker
-from fastdeploy_vl.documents.backends import Backend, Embedded
-from fastdeploy_vl.documents.blocks import blocks_of, markdown_of
-from fastdeploy_vl.documents.isolated import IsolatedFile
-from fastdeploy_vl.documents.reader import Reader, check_task
-from fastdeploy_vl.documents.sources import page_ranges
+from fastdeploy_vl.documents.backends.asking import Asker
+from fastdeploy_vl.documents.backends.interface import Backend, Embedded
+from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
+from fastdeploy_vl.documents.options import Reader, check_task
+from fastdeploy_vl.documents.sources.isolated import IsolatedFile
+from fastdeploy_vl.documents.sources.opening import page_ranges
 from fastdeploy_vl.documents.streaming import ParsedPage, in_order, start_page
 from fastdeploy_vl.models.recipe import Choices, Recipe
 from fastdeploy_vl.models.registry import recipe_of

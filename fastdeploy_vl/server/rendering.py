@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 
 from fastdeploy_vl.core.elements import Element
-from fastdeploy_vl.documents.markdown import block_markdown
-from fastdeploy_vl.models.otsl import INLINE_TAGS
+from fastdeploy_vl.core.tables import INLINE_TAGS
+from fastdeploy_vl.documents.export.markdown import block_markdown
 
 _LONGEST_FORMULA = 10_000
 _MACROS = re.compile(

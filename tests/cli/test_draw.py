@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from fastdeploy_vl import InputError
 from fastdeploy_vl.cli.main import app
-from fastdeploy_vl.documents.drawing import COLOURS
+from fastdeploy_vl.documents.export.drawing import COLOURS
 from tests.documents.scripted import script_replies
 from tests.support import IMAGES, checkpoint_of
 

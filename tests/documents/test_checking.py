@@ -7,8 +7,8 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
 from fastdeploy_vl import parse
-from fastdeploy_vl.documents.draft import MOST_SECOND_READINGS
-from fastdeploy_vl.documents.sources import open_pages
+from fastdeploy_vl.documents.reading.checks.draft import MOST_SECOND_READINGS
+from fastdeploy_vl.documents.sources.opening import open_pages
 from tests.documents.replaying import ending, pages_of, replaying, shaded
 from tests.documents.sighted import NAMES, Sheet, drawn, prose, raw_pdf, stream
 

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 from fastdeploy_vl import FastDeployVLError, InputError, parse, read_pages
 from fastdeploy_vl.cli.main import app
-from fastdeploy_vl.documents import remote
-from fastdeploy_vl.documents.blocks import blocks_of, markdown_of
-from fastdeploy_vl.documents.chunks import MOST_CHARACTERS, chunks_of
-from fastdeploy_vl.documents.spreadsheets import as_csv
+from fastdeploy_vl.documents.backends import remote
+from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
+from fastdeploy_vl.documents.export.chunks import MOST_CHARACTERS, chunks_of
+from fastdeploy_vl.documents.export.spreadsheets import as_csv
 from tests.documents.replaying import by_width, replaying, write_pdf
 
 

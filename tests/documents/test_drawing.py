@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageColor
 
-from fastdeploy_vl.documents.drawing import COLOURS, draw_boxes
+from fastdeploy_vl.documents.export.drawing import COLOURS, draw_boxes
 
 WHITE = (255, 255, 255)
 FIRST, SECOND = map(ImageColor.getrgb, COLOURS[:2])

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from fastdeploy_vl.core.elements import Element
-from fastdeploy_vl.documents.markdown import to_markdown
-from fastdeploy_vl.models.otsl import INLINE_TAGS, otsl_to_html
+from fastdeploy_vl.core.tables import INLINE_TAGS
+from fastdeploy_vl.documents.export.markdown import to_markdown
+from fastdeploy_vl.models.otsl import otsl_to_html
 
 RENDERER = MarkdownIt("commonmark").enable("table")
 RENDERER.validateLink = lambda url: True  # as a renderer without a guard of its own

@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 
 from fastdeploy_vl import FastDeployVLError, InputError, parse
 from fastdeploy_vl.cli.main import app
-from fastdeploy_vl.documents import remote, sources
+from fastdeploy_vl.documents.backends import remote
+from fastdeploy_vl.documents.sources import opening as sources
 from tests.documents.replaying import by_width, pages_of, replaying, shaded, write_pdf
 
 WITHOUT_PADDLE = "import sys; sys.modules['paddle'] = None; from fastdeploy_vl.cli.main import main; main()"

@@ -21,8 +21,8 @@ from fastdeploy_vl import CheckpointError, InputError, Predictor, parse, read_pa
 from fastdeploy_vl.checkpoint import hub
 from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.core import host
-from fastdeploy_vl.documents.markdown import to_markdown
-from fastdeploy_vl.documents.page import Page
+from fastdeploy_vl.documents.export.markdown import to_markdown
+from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.models.paddleocr_vl import detections
 from fastdeploy_vl.models.paddleocr_vl.detector import Detector
 from fastdeploy_vl.models.paddleocr_vl.detector_process import child_variables

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from fastdeploy_vl.documents.repetition import RepetitionGuard
+from fastdeploy_vl.documents.backends.runaways import RepetitionGuard
 from fastdeploy_vl.models.dots_ocr.layout import read_layout
 
 INTRO = "The sound part comes first.\n"

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy_vl import parse
-from fastdeploy_vl.documents import remote
+from fastdeploy_vl.documents.backends import remote
 from fastdeploy_vl.engine.engine import Engine
 from tests.documents.replaying import by_width, pages_of, replaying, write_pdf
 from tests.support import IMAGES, copy_checkpoint

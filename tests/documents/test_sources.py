@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from fastdeploy_vl import InputError, parse
-from fastdeploy_vl.documents.sources import open_pages
+from fastdeploy_vl.documents.sources.opening import open_pages
 from tests.documents.replaying import pages_of, replaying, shaded, write_pdf
 from tests.documents.sighted import drawn, raw_pdf, stream
 from tests.support import IMAGES

@@ -1,4 +1,4 @@
-from fastdeploy_vl.documents import storage
+from fastdeploy_vl.documents.store import slots as storage
 
 
 def test_each_name_is_looked_at_once_however_many_files_share_it(tmp_path, monkeypatch):

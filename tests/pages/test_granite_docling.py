@@ -6,7 +6,7 @@ import pytest
 from PIL import ImageFilter
 
 from fastdeploy_vl import Predictor, parse
-from fastdeploy_vl.documents.sources import open_pages
+from fastdeploy_vl.documents.sources.opening import open_pages
 from fastdeploy_vl.models.smolvlm.recipe import DoclingRecipe
 from tests.documents.replaying import pages_of
 from tests.support import REAL_DOCLING

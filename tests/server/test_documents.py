@@ -9,7 +9,7 @@ import pytest
 
 from fastdeploy_vl import parse
 from fastdeploy_vl.core.elements import Element
-from fastdeploy_vl.documents import isolated
+from fastdeploy_vl.documents.sources import isolated
 from fastdeploy_vl.server import documents
 from fastdeploy_vl.server.rendering import html_of
 from tests.documents.replaying import write_pdf

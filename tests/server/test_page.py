@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 from fastdeploy_vl import find_boxes
 from fastdeploy_vl.core.elements import Element
 from fastdeploy_vl.documents import streaming
-from fastdeploy_vl.documents.reading import Reading
+from fastdeploy_vl.documents.records import Reading
 from fastdeploy_vl.inputs.images import load_image
 from tests.documents.replaying import write_pdf
 from tests.documents.scripted import script_replies

@@ -14,13 +14,13 @@ from PIL import Image
 
 from fastdeploy_vl.core.elements import Box
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
-from fastdeploy_vl.documents.asking import Asker
-from fastdeploy_vl.documents.blocks import blocks_of
+from fastdeploy_vl.documents.backends.asking import Asker
+from fastdeploy_vl.documents.export.blocks import blocks_of
+from fastdeploy_vl.documents.export.spreadsheets import grid_of
 from fastdeploy_vl.documents.fields.judging import NOT_IN_TEXT, Judge, Verdict
 from fastdeploy_vl.documents.fields.schema import Field, Schema
 from fastdeploy_vl.documents.fields.values import words_of
-from fastdeploy_vl.documents.page import Page
-from fastdeploy_vl.documents.spreadsheets import grid_of
+from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.models.recipe import Answer, Question, Region, scaled, within_limit
 
 _IMAGE_TOKENS, _LEAST_WINDOW, _MOST_WINDOW = 2200, 500, 24_000  # room for a page; bytes of text in a question

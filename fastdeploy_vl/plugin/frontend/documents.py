@@ -9,7 +9,7 @@ from typing import Any
 from starlette.types import Message
 
 from fastdeploy_vl.core.errors import FastDeployVLError
-from fastdeploy_vl.documents.backends import (
+from fastdeploy_vl.documents.backends.interface import (
     Chunk,
     Chunks,
     Embedded,

@@ -1,4 +1,4 @@
-// DeepSeek-VL2's labelled boxes, by the grammar of documents/grounding.py.
+// DeepSeek-VL2's labelled boxes, by the grammar of models/deepseek_vl2/grounding.py.
 
 const FAR_EDGE = 999;
 const UNMARKED = String.raw`(?:(?!<\|/?(?:ref|det)\|>).)*`;

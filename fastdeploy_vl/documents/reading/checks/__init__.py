@@ -1,0 +1,1 @@
+"""Checks of a first reading."""
