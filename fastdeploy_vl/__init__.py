@@ -12,9 +12,8 @@ from fastdeploy_vl.models.deepseek_vl2.grounding import Grounding, find_boxes
 if TYPE_CHECKING:
     from fastdeploy_vl.conversion.convert import convert
     from fastdeploy_vl.conversion.export import encoder_inputs, export_encoder
-    from fastdeploy_vl.documents.api import parse
-    from fastdeploy_vl.documents.store.publishing import ParsedDocument
-    from fastdeploy_vl.documents.streaming import ParsedPage, read_pages
+    from fastdeploy_vl.documents.api import ParsedPage, parse, read_pages
+    from fastdeploy_vl.documents.parsing import ParsedDocument
     from fastdeploy_vl.inputs.embedding import ImageEmbedding
     from fastdeploy_vl.models.authors import load_pil_images
     from fastdeploy_vl.models.deepseek_vl.chat_processor import VLChatProcessor
@@ -50,8 +49,8 @@ __all__ = [
 _LATE = {
     "DeepseekVLV2Processor": "models.deepseek_vl2.chat_processor",
     "ImageEmbedding": "inputs.embedding",
-    "ParsedDocument": "documents.store.publishing",
-    "ParsedPage": "documents.streaming",
+    "ParsedDocument": "documents.parsing",
+    "ParsedPage": "documents.api",
     "Predictor": "predictor",
     "VLChatProcessor": "models.deepseek_vl.chat_processor",
     "convert": "conversion.convert",
@@ -60,7 +59,7 @@ _LATE = {
     "load_layers": "models.standalone",
     "load_pil_images": "models.authors",
     "parse": "documents.api",
-    "read_pages": "documents.streaming",
+    "read_pages": "documents.api",
 }
 
 

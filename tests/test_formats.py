@@ -11,6 +11,7 @@ from paddle import inference
 
 from fastdeploy_vl import ImageEmbedding, InputError, Predictor, SamplingParams, encoder_inputs, parse
 from fastdeploy_vl.checkpoint import checksums
+from fastdeploy_vl.documents.backends.listing import Listing
 from fastdeploy_vl.documents.backends.remote import Server
 from fastdeploy_vl.engine.engine import Engine
 from tests.support import IMAGES, ask, assert_recorded, cases_of, checkpoint_of, edit_json, greedy
@@ -98,7 +99,8 @@ def test_parse_results_resume_without_reading_a_page(plain, tmp_path, monkeypatc
 @pytest.mark.parametrize("sample", ["parsed-v1-dots", "parsed-v2"])
 def test_a_servers_parse_results_resume(sample, tmp_path, monkeypatch):
     copied_job(sample, tmp_path, monkeypatch)
-    monkeypatch.setattr(Server, "_served_models", lambda _: [{"id": "dots.ocr", "root": "makers/dots.ocr"}])
+    cards = b'{"data": [{"id": "dots.ocr", "root": "makers/dots.ocr"}]}'
+    monkeypatch.setattr(Server, "_list_models", lambda server: Listing(cards, server.model))
     monkeypatch.delattr(Server, "stream")
     assert_unchanged(
         *parse("dots.ocr", "scan.tiff", "out", server="http://127.0.0.1:8000", prompt="Go."), sample

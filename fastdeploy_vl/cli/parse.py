@@ -1,12 +1,15 @@
 """`fastdeploy-vl parse`."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import fastdeploy_vl
 from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.terminal import ending_quietly, print_note, print_result
+
+if TYPE_CHECKING:
+    from fastdeploy_vl.documents.parsing import ParsedDocuments
 
 _READING: options.Flags = {
     "pages": (str, "Such as 1-3,7,9-; by default all."),
@@ -56,20 +59,33 @@ def parse(
         documents = fastdeploy_vl.parse(
             model, files, output, api_key=api_key, password=password, **outputs, **reading
         )
+    _print_documents(documents)
+    print_note(_summary(documents))
+    has_failed = documents.errors or any(document.errors for document in documents)
+    raise typer.Exit(1 if has_failed else 0)
+
+
+def _print_documents(documents: "ParsedDocuments") -> None:
     for document in documents:
-        for kind, messages in (("warning", document.warnings), ("error", document.errors)):
-            for message in messages:
-                print_note(f"{kind}: {document.source}: {message}")
+        for warning in document.warnings:
+            print_note(f"warning: {document.source}: {warning}")
+        for error in document.errors:
+            print_note(f"error: {document.source}: {error}")
         if document.markdown:
             print_result(str(document.markdown))
     if documents.fields_csv:
         print_result(str(documents.fields_csv))
         if documents.fields_csv.name != "fields.csv":
             print_note(f"warning: fields.csv was edited, so the rows are in {documents.fields_csv.name}")
-    failed, pages = sum(bool(each.errors) for each in documents), sum(len(each.pages) for each in documents)
-    flagged = sum(bool(each.warnings) and not each.errors for each in documents)
-    print_note(
-        f"files: {len(documents) - failed} read ({pages} page{'s' * (pages != 1)}), {flagged} flagged, "
-        f"{failed} failed, {len(documents.skipped)} skipped"
+
+
+def _summary(documents: "ParsedDocuments") -> str:
+    read = [document for document in documents if not document.errors]
+    flagged = [document for document in read if document.warnings]
+    failed_count = len(documents) - len(read)
+    page_count = sum(len(document.pages) for document in documents)
+    noun = "page" if page_count == 1 else "pages"
+    return (
+        f"files: {len(read)} read ({page_count} {noun}), {len(flagged)} flagged, "
+        f"{failed_count} failed, {len(documents.skipped)} skipped"
     )
-    raise typer.Exit(1 if failed else 0)

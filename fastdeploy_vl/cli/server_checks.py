@@ -18,7 +18,7 @@ from PIL import Image, ImageDraw
 from fastdeploy_vl.cli.terminal import print_note, print_result
 from fastdeploy_vl.cli.trial_server import last_error, trial_server
 from fastdeploy_vl.core.errors import FastDeployVLError
-from fastdeploy_vl.documents.backends.remote import data_url
+from fastdeploy_vl.documents.backends.wire import data_url
 from fastdeploy_vl.inputs.messages import Messages
 from fastdeploy_vl.plugin.installation import check_fastdeploy
 from fastdeploy_vl.plugin.summary import WorkerSummary

@@ -27,6 +27,10 @@ _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serv
 _EXIT_SECONDS = 5  # A child that has closed its connection gets this long to give its exit status.
 
 
+class ChildStopped(FastDeployVLError):
+    """The child died, ran out of time or was closed before it answered."""
+
+
 class _Reply(NamedTuple):
     result: Any = None
     error: Exception | None = None
@@ -44,24 +48,38 @@ class ChildProcess(Generic[Argument, Result]):
         name: str,
         make_function: Callable[[], Callable[[Argument], Result]],
         variables: Mapping[str, str],
+        *,
+        timeout: float | None = None,
     ) -> None:
         """Starts the child, and raises what `make_function` raises there.
 
         `make_function` must be picklable. `variables` are added to the child's environment, and error
-        messages begin with `name`.
+        messages begin with `name`. A child that takes more than `timeout` seconds over a call is killed.
         """
         self._name = name
         self._make_function = make_function
         self._variables = variables
+        self._timeout = timeout
+        self._closed = False
         self._turn = threading.Lock()
         self._child = self._start()
 
     def __call__(self, argument: Argument) -> Result:
         with self._turn:
-            if not self._child.is_running():
+            if not (self._closed or self._child.is_running()):
                 self._child = self._start()
-            result: Result = self._child.ask(argument)
+            if self._closed:
+                self._child.stop()  # It may have been started while `close` was called.
+                raise ChildStopped(f"{self._name} was closed")
+            result: Result = self._child.ask(argument, self._timeout)
         return result
+
+    def close(self) -> None:
+        """Ends the child, from any thread. The call that is under way fails, and so do all later ones."""
+        self._closed = True
+        self._child.kill()
+        with self._turn:
+            self._child.stop()
 
     def _start(self) -> "_Child":
         child = _Child(self._name, self._variables)
@@ -97,15 +115,21 @@ class _Child:
         """In a fork of the parent this is false too, so the fork starts a child of its own."""
         return self._process.poll() is None
 
-    def ask(self, request: object) -> Any:
+    def kill(self) -> None:
+        """Ends the process, and leaves the connection to the thread that may be waiting on it."""
+        self._process.kill()
+
+    def ask(self, request: object, timeout: float | None = None) -> Any:
         """Sends a request, and returns its result or raises its error."""
         try:
             self._connection.send(request)
+            if not self._connection.poll(timeout):
+                raise ChildStopped(f"{self._name} gave no answer within {timeout} seconds")
             reply: _Reply = self._connection.recv()
         except (EOFError, OSError):
             ending = self._ending()
             self.stop()
-            raise FastDeployVLError(f"{self._name} stopped: its process {ending}") from None
+            raise ChildStopped(f"{self._name} stopped: its process {ending}") from None
         except BaseException:
             self.stop()  # Otherwise the next request would get this one's reply.
             raise

@@ -1,1 +1,9 @@
-"""From models' replies to finished documents and located objects."""
+"""Turns files into Markdown, chunks, tables and fields.
+
+    file ─► sources ─► Page ─► reading ─► PageResult ─► store ─► export ─► Markdown, chunks, CSV
+                                  │                                └─► fields
+                               backends
+
+Start at `api.py`, which has `parse` and `read_pages`. `records.py` has the types that flow between the
+stages, and `run.py` decides when each page is read.
+"""

@@ -1,25 +1,53 @@
-"""`parse`: from files to an output folder."""
+"""`parse` and `read_pages`, which docs/documents.md describes."""
 
+import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from PIL import Image
+
+from fastdeploy_vl.core.elements import Element
+from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.validation import boolean, user_path
+from fastdeploy_vl.documents.export.blocks import page_markdown
+from fastdeploy_vl.documents.failures import explain
 from fastdeploy_vl.documents.fields.schema import read_schema
-from fastdeploy_vl.documents.options import Location, ReadingOptions, ReadingPlan
-from fastdeploy_vl.documents.run import Batch
-from fastdeploy_vl.documents.sources.opening import find_files
-from fastdeploy_vl.documents.store.publishing import Outputs, ParsedDocument
-from fastdeploy_vl.documents.store.slots import is_our_output, locked
+from fastdeploy_vl.documents.model import open_model
+from fastdeploy_vl.documents.options import Location, ReadingOptions, ReadingPlan, plan_reading
+from fastdeploy_vl.documents.parsing import ParsedDocuments, parse_files
+from fastdeploy_vl.documents.reading.pipeline import read_page
+from fastdeploy_vl.documents.records import PageResult
+from fastdeploy_vl.documents.run import FinishedPage, Job, Scheduler, page_job
+from fastdeploy_vl.documents.sources.finding import find_files
+from fastdeploy_vl.documents.sources.opening import open_pages
+from fastdeploy_vl.documents.sources.page import Page
+from fastdeploy_vl.documents.sources.selection import chosen_pages
+from fastdeploy_vl.documents.store.layout import Extra, OutputOptions, is_our_output, locked
 
 if TYPE_CHECKING:
     from fastdeploy_vl.predictor import Predictor
 
+FileBytes: TypeAlias = bytes | bytearray | memoryview
+Source: TypeAlias = Location | FileBytes
+_SourceName: TypeAlias = Path | int
+_Unopened: TypeAlias = str  # This is the error of a source that could not be opened.
 
-class ParsedDocuments(list[ParsedDocument]):
-    skipped: list[Path]  # in the folders, and no documents
-    fields_csv: Path | None
+
+@dataclass(frozen=True)
+class ParsedPage:
+    """A page from `read_pages`."""
+
+    source: Path | int  # Bytes are known by their place among the sources, from 0.
+    number: int | None  # Pages count from 1. It is None if the source could not be opened.
+    markdown: str = ""
+    elements: list[Element] = field(default_factory=list)
+    image: Image.Image | None = field(default=None, repr=False)  # It is upright, as the boxes lie on it.
+    rotation: int = 0
+    problems: list[str] = field(default_factory=list)
+    error: str | None = None
 
 
 def parse(
@@ -39,31 +67,91 @@ def parse(
 
     A file or a page that fails is reported in the result's `errors`, and raises nothing.
     """
-    listed = [files] if isinstance(files, str | os.PathLike) or not isinstance(files, Iterable) else files
-    folder, paths = user_path("output", output), [user_path("each file", file) for file in listed]
-    outputs = Outputs(
-        folder,
-        _common_folder(paths) if boolean("keep_folders", keep_folders) and paths else None,
-        None if schema is None else read_schema(schema),
-        boolean("chunks", chunks),
-        boolean("tables", tables),
-        boolean("page_markers", page_markers),
-        draw,
+    paths = [user_path("each file", file) for file in _one_or_many(files)]
+    wanted = {
+        Extra.CHUNKS: boolean("chunks", chunks),
+        Extra.TABLES: boolean("tables", tables),
+        Extra.DRAWINGS: draw,
+    }
+    outputs = OutputOptions(
+        folder=user_path("output", output),
+        mirrored=_common_folder(paths) if boolean("keep_folders", keep_folders) else None,
+        extras=frozenset(extra for extra in Extra if wanted[extra]),
+        page_markers=boolean("page_markers", page_markers),
     )
-    plan = ReadingPlan(model, ReadingOptions(**reading))
-    with locked(folder), plan.opened() as reader:
-        described = {"model": plan.name, "family": reader.asker.recipe.name, "dpi": reader.dpi}
-        batch = Batch(reader, outputs, described | ({"lora": plan.adapter} if plan.adapter else {}))
+    fields_schema = None if schema is None else read_schema(schema)
+    plan = plan_reading(model, ReadingOptions(**reading))
+
+    with locked(outputs.folder), open_model(plan) as asker:
         found = find_files(paths, is_our_output)
+        return parse_files(found, plan, asker, outputs, fields_schema)
+
+
+def read_pages(
+    model: "Location | Predictor", sources: Source | Iterable[Source], **reading: Any
+) -> Generator[ParsedPage, None, None]:
+    """Yields the pages of files, folders or files' bytes in order. The options are `parse`'s.
+
+    A file or a page that fails gives a page with an `error`. Closing the iterator ends the reading.
+    """
+    plan = plan_reading(model, ReadingOptions(**reading))  # A mistake is raised by this call already.
+    return _stream_pages(_one_or_many(sources), plan)
+
+
+def _stream_pages(sources: Iterable[Any], plan: ReadingPlan) -> Generator[ParsedPage, None, None]:
+    with open_model(plan) as asker:
+        read = functools.partial(read_page, asker=asker, check=plan.check)
+        scheduler: Scheduler[_SourceName, FinishedPage | _Unopened] = Scheduler(
+            plan.batch_size, in_order=True
+        )
+        for name, outcome in scheduler.run(_page_jobs(sources, plan, read)):
+            if isinstance(outcome, FinishedPage):
+                yield _public_view(name, outcome, plan.margins)
+            else:
+                yield ParsedPage(name, None, error=outcome)
+
+
+def _page_jobs(
+    sources: Iterable[Any], plan: ReadingPlan, read: Callable[[Page], PageResult]
+) -> Iterator[tuple[_SourceName, Job[FinishedPage | _Unopened]]]:
+    for name, content in _named_files(sources):
         try:
-            results = ParsedDocuments(batch.run(found.files))
-        finally:  # an interrupted run has its rows too
-            fields_csv = batch.write_fields()
-        results.skipped, results.fields_csv = found.skipped, fields_csv
-        return results
+            with open_pages(content, plan.dpi, plan.password) as pages:
+                for number in chosen_pages(plan.ranges, pages.count):
+                    yield name, page_job(pages, number, read)
+        except (FastDeployVLError, OSError) as error:
+            yield name, Job.done(explain(error))
 
 
-def _common_folder(paths: Iterable[Path]) -> Path:
-    return Path(
-        os.path.commonpath([os.path.abspath(path if os.path.isdir(path) else path.parent) for path in paths])
+def _named_files(sources: Iterable[Any]) -> Iterator[tuple[_SourceName, Path | bytes]]:
+    for place, source in enumerate(sources):
+        if isinstance(source, FileBytes):
+            yield place, bytes(source)
+            continue
+        for file in find_files([user_path("each source", source)], is_our_output).files:
+            yield file, file
+
+
+def _public_view(source: _SourceName, page: FinishedPage, margins: bool) -> ParsedPage:
+    result = page.result
+    return ParsedPage(
+        source=source,
+        number=result.number,
+        markdown=page_markdown(result, margins=margins),
+        elements=list(result.elements),
+        image=page.upright_image(),
+        rotation=result.rotation,
+        problems=result.problems,
+        error=result.error,
     )
+
+
+def _one_or_many(given: object) -> Iterable[Any]:
+    if isinstance(given, Iterable) and not isinstance(given, str | os.PathLike | FileBytes):
+        return given
+    return [given]
+
+
+def _common_folder(paths: Iterable[Path]) -> Path | None:
+    folders = [os.path.abspath(path if os.path.isdir(path) else path.parent) for path in paths]
+    return Path(os.path.commonpath(folders)) if folders else None

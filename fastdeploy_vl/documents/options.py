@@ -1,9 +1,7 @@
-"""Checks the options of reading, and chooses the backend and the recipe."""
+"""The options of `parse` and `read_pages`, checked once and before any weights or servers are touched."""
 
-import contextlib
 import os
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,38 +11,24 @@ from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.core.errors import CheckpointError, InputError
 from fastdeploy_vl.core.runtime import import_paddle
 from fastdeploy_vl.core.validation import boolean, brief, listed, user_path, whole_number
-from fastdeploy_vl.documents.backends.asking import Asker
-from fastdeploy_vl.documents.backends.interface import Backend, Embedded
-from fastdeploy_vl.documents.backends.pool import Pool
-from fastdeploy_vl.documents.backends.remote import Server
-from fastdeploy_vl.documents.sources.opening import page_ranges
+from fastdeploy_vl.documents.sources.selection import PageRange, page_ranges
 from fastdeploy_vl.models.recipe import Choices, Recipe
 from fastdeploy_vl.models.registry import FAMILIES, RECIPES, recipe_of, served_recipe
 
 if TYPE_CHECKING:
+    from fastdeploy_vl.engine.engine import Engine
     from fastdeploy_vl.predictor import Predictor
 
 Location: TypeAlias = str | os.PathLike[str]
-_PAGES_AT_ONCE = 8  # for each server
 
-
-@dataclass(frozen=True)
-class Reader:
-    """A model, and how it is to read."""
-
-    asker: Asker
-    ranges: Sequence[tuple[int, float]]
-    dpi: int
-    batch_size: int
-    check: bool = True
-    margins: bool = False
-    password: str | None = None
-    max_tokens: int | None = None
+_PAGES_PER_SERVER = 8  # By default this many pages are in flight for each server, or for the embedded engine.
+_MAX_BATCH_SIZE = 1024
+_MAX_DPI = 2400
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadingOptions:
-    """Those of `parse` and `read_pages`, which docs/documents.md describes."""
+    """The keywords of reading as the user gave them. docs/documents.md describes each."""
 
     pages: str | Iterable[int] | None = None
     server: str | Sequence[str] | None = None
@@ -66,129 +50,167 @@ class ReadingOptions:
     predictor_options: Mapping[str, Any] | None = None
 
 
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ModelChoice:
+    """The model that reads: one on servers, a predictor's engine, or else one that is loaded by name."""
+
+    name: str | None
+    servers: Sequence[str]
+    api_key: str | None
+    engine: "Engine | None"
+    engine_options: Mapping[str, Any]
+    adapter: str | None
+    image_options: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
 class ReadingPlan:
-    """Making it checks everything that takes no weights and no server."""
+    """The options of reading once they are checked, with all defaults filled in."""
 
-    def __init__(self, model: "Location | Predictor", options: ReadingOptions) -> None:
-        self._options, server = options, options.server
-        self._urls = (
-            [] if server is None else [server] if isinstance(server, str) else listed("server", server)
-        )
-        if server is not None and not self._urls:
-            raise InputError("server must be a URL, or a list with at least one")
-        self.name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-        self._engine = None if self.name is not None else getattr(model, "engine", None)
-        if self.name is None and (self._urls or self._engine is None):
-            raise InputError(f"model must be a name, or without a server a Predictor, not {brief(model)}")
-        self._tuning = dict(options.predictor_options or {}) | (
-            {} if options.revision is None else {"revision": options.revision}
-        )
-        if self._tuning and (self._urls or self.name is None):
-            raise InputError(f"{', '.join(self._tuning)}: only for a model that parse itself loads")
-        if not isinstance(options.mm_processor_kwargs, Mapping | None):
-            raise InputError(f"mm_processor_kwargs must be a dict, not {brief(options.mm_processor_kwargs)}")
-        if not isinstance(options.lora, str | os.PathLike | None) or options.lora == "":
-            raise InputError(f"lora must be an adapter's name or folder, not {brief(options.lora)}")
-        self.adapter = None if options.lora is None else os.fspath(options.lora)
-        if not isinstance(options.password, str | None):
-            raise InputError("the password must be text")
-        _check_choice("family", options.family, list(RECIPES))
-        self._ranges, self._check = page_ranges(options.pages), boolean("check", options.check)
-        self._batch_size, self._dpi, self._max_tokens = (
-            None if (value := getattr(options, name)) is None else whole_number(name, value, 1, most)
-            for name, most in (("batch_size", 1024), ("dpi", 2400), ("max_tokens", None))
-        )
-        self._recipe = self._chosen_recipe()
-
-    def _chosen_recipe(self) -> Recipe:
-        options, name = self._options, self.name or ""
-        if self._urls:
-            kind, folder = served_recipe(name), Path(os.path.expanduser(name))
-        else:
-            import_paddle()
-            revision = self._tuning.get("revision")
-            checkpoint = (
-                self._engine.checkpoint
-                if self._engine
-                else open_checkpoint(name, FAMILIES, weights=False, revision=revision)
-            )
-            kind, folder = recipe_of(checkpoint), checkpoint.folder
-        kind = RECIPES[options.family] if options.family else kind
-        check_task(kind, options.task, has_detector=options.layout_model is not None)
-        detector = (
-            None if options.layout_model is None else str(user_path("layout_model", options.layout_model))
-        )
-        prompt, overrides = (
-            _given_prompt(options.prompt, options.prompt_file, kind),
-            dict(options.mm_processor_kwargs or {}),
-        )
-        return kind.chosen(Choices(name, options.task, prompt, overrides, detector, bool(self._urls), folder))
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[Reader]:
-        """Loads the model or contacts the servers. Leaving ends whatever is still being read."""
-        options, stop = self._options, threading.Event()
-        with contextlib.ExitStack() as stack:
-            backend: Backend
-            if self._urls:
-                backend, resolved = self._servers(stack), None
-            else:
-                from fastdeploy_vl.engine.engine import Engine, EngineOptions
-
-                adapters = {"lora_modules": {self.adapter: self.adapter}} if self.adapter else {}
-                tuning: dict[str, Any] = adapters | self._tuning
-                engine = self._engine or stack.enter_context(
-                    contextlib.closing(Engine(str(self.name), EngineOptions(**tuning)))
-                )
-                backend = stack.enter_context(
-                    contextlib.closing(Embedded(engine, self._max_tokens, self.adapter))
-                )
-                resolved = engine.image_options.overridden(options.mm_processor_kwargs or {})
-            stack.callback(stop.set)
-            yield Reader(
-                Asker(backend, self._recipe.fitted(resolved), stop),
-                self._ranges,
-                self._dpi or self._recipe.dpi,
-                self._batch_size or _PAGES_AT_ONCE * max(len(self._urls), 1),
-                self._check,
-                options.headers_footers,
-                options.password,
-                self._max_tokens,
-            )
-
-    def _servers(self, stack: contextlib.ExitStack) -> Backend:
-        def connect(url: str) -> Server:
-            name, alone = self.adapter or str(self.name), len(self._urls) == 1
-            return Server(url, name, self._options.api_key, self._max_tokens, patient=alone)
-
-        backend = (
-            stack.enter_context(connect(self._urls[0]))
-            if len(self._urls) == 1
-            else Pool(self._urls, connect, stack)
-        )
-        for server in (backend.servers if isinstance(backend, Pool) else [backend]) if self.adapter else ():
-            server.check_listed()
-        return backend
+    model: ModelChoice
+    recipe: Recipe
+    ranges: Sequence[PageRange]
+    dpi: int
+    batch_size: int
+    max_tokens: int | None
+    check: bool
+    margins: bool
+    password: str | None
 
 
-def check_task(kind: type[Recipe], task: str | None, *, has_detector: bool = False) -> None:
-    if not kind.tasks and (task is not None or has_detector):
-        raise InputError(f"the family {kind.name} has no tasks and no layout model; is --family needed?")
-    _check_choice("task", task, kind.tasks)
+def plan_reading(model: "Location | Predictor", options: ReadingOptions) -> ReadingPlan:
+    """Checks the options, and chooses the recipe. The recipe comes last, since it may download files."""
+    choice = _choose_model(model, options)
+    if not isinstance(options.password, str | None):
+        raise InputError("the password must be text")
+    _check_choice("family", options.family, list(RECIPES))
+    ranges = page_ranges(options.pages)
+    check = boolean("check", options.check)
+    batch_size = _optional_count("batch_size", options.batch_size, _MAX_BATCH_SIZE)
+    dpi = _optional_count("dpi", options.dpi, _MAX_DPI)
+    max_tokens = _optional_count("max_tokens", options.max_tokens)
+
+    recipe = _choose_recipe(choice, options)
+    return ReadingPlan(
+        model=choice,
+        recipe=recipe,
+        ranges=ranges,
+        dpi=dpi or recipe.dpi,
+        batch_size=batch_size or _PAGES_PER_SERVER * max(len(choice.servers), 1),
+        max_tokens=max_tokens,
+        check=check,
+        margins=options.headers_footers,
+        password=options.password,
+    )
 
 
-def _given_prompt(prompt: str | None, file: Location | None, recipe: type[Recipe]) -> str | None:
-    if file is not None:
+def check_task(family: type[Recipe], task: str | None, *, has_detector: bool = False) -> None:
+    if not family.tasks and (task is not None or has_detector):
+        raise InputError(f"the family {family.name} has no tasks and no layout model; is --family needed?")
+    _check_choice("task", task, family.tasks)
+
+
+def _choose_model(model: "Location | Predictor", options: ReadingOptions) -> ModelChoice:
+    servers = _server_urls(options.server)
+    name = None
+    engine = None
+    if isinstance(model, str | os.PathLike):
+        name = os.fspath(model)
+    elif hasattr(model, "engine") and not servers:
+        engine = model.engine
+    else:
+        raise InputError(f"model must be a name, or without a server a Predictor, not {brief(model)}")
+
+    engine_options = dict(options.predictor_options or {})
+    if options.revision is not None:
+        engine_options["revision"] = options.revision
+    if engine_options and (servers or engine):
+        raise InputError(f"{', '.join(engine_options)}: only for a model that parse itself loads")
+
+    if not isinstance(options.mm_processor_kwargs, Mapping | None):
+        raise InputError(f"mm_processor_kwargs must be a dict, not {brief(options.mm_processor_kwargs)}")
+    if not isinstance(options.lora, str | os.PathLike | None) or options.lora == "":
+        raise InputError(f"lora must be an adapter's name or folder, not {brief(options.lora)}")
+
+    return ModelChoice(
+        name=name,
+        servers=servers,
+        api_key=options.api_key,
+        engine=engine,
+        engine_options=engine_options,
+        adapter=None if options.lora is None else os.fspath(options.lora),
+        image_options=dict(options.mm_processor_kwargs or {}),
+    )
+
+
+def _server_urls(server: str | Sequence[str] | None) -> Sequence[str]:
+    if server is None:
+        return []
+    if isinstance(server, str):
+        return [server]
+    if not listed("server", server):
+        raise InputError("server must be a URL, or a list with at least one")
+    return server
+
+
+def _choose_recipe(model: ModelChoice, options: ReadingOptions) -> Recipe:
+    family, folder = _detect_family(model)
+    if options.family:
+        family = RECIPES[options.family]
+
+    detector = None
+    check_task(family, options.task, has_detector=options.layout_model is not None)
+    if options.layout_model is not None:
+        detector = str(user_path("layout_model", options.layout_model))
+
+    choices = Choices(
+        model=model.name or "",
+        task=options.task,
+        prompt=_given_prompt(options, family),
+        options=model.image_options,
+        layout_model=detector,
+        served=bool(model.servers),
+        folder=folder,
+    )
+    return family.chosen(choices)
+
+
+def _detect_family(model: ModelChoice) -> tuple[type[Recipe], Path]:
+    """Gives the family's recipe and the checkpoint's folder. For a served model, only its name can tell."""
+    name = model.name or ""
+    if model.servers:
+        return served_recipe(name), Path(os.path.expanduser(name))
+
+    import_paddle()
+    if model.engine:
+        checkpoint = model.engine.checkpoint
+    else:
+        revision = model.engine_options.get("revision")
+        checkpoint = open_checkpoint(name, FAMILIES, weights=False, revision=revision)
+    return recipe_of(checkpoint), checkpoint.folder
+
+
+def _given_prompt(options: ReadingOptions, family: type[Recipe]) -> str | None:
+    prompt = options.prompt
+    if options.prompt_file is not None:
         if prompt is not None:
             raise InputError("give a prompt or a prompt file, not both")
-        try:
-            text = read_text(user_path("prompt_file", file))
-        except CheckpointError as error:
-            raise InputError(str(error)) from None
-        prompt = recipe.prompt_in(text.replace("\r\n", "\n").replace("\r", "\n"))
+        prompt = family.prompt_in(_read_prompt_file(options.prompt_file))
     if prompt is not None and not (isinstance(prompt, str) and prompt.strip()):
         raise InputError(f"the prompt must be text, not {brief(prompt)}")
     return prompt
+
+
+def _read_prompt_file(file: Location) -> str:
+    try:
+        text = read_text(user_path("prompt_file", file))
+    except CheckpointError as error:
+        raise InputError(str(error)) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _optional_count(name: str, value: object, maximum: int | None = None) -> int | None:
+    return None if value is None else whole_number(name, value, 1, maximum)
 
 
 def _check_choice(name: str, value: str | None, choices: Sequence[str]) -> None:

@@ -1,26 +1,66 @@
-"""What came of reading a page. It is saved, and the Markdown and JSON follow from it."""
+"""What comes of reading a page. Every later stage works from these types."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
 from typing import Literal
 
 from fastdeploy_vl.core.elements import Box, Element, Size
 
 
+class Cause(Enum):
+    """The kinds of doubt. Saved pages hold these values, so they must not change."""
+
+    SOURCE = "source"  # The file could not be drawn in full.
+    CUT_OFF = "cut off"  # A reply reached the limit of tokens.
+    RUNAWAY = "runaway"  # A reply repeated itself, and was stopped.
+    MALFORMED = "malformed"  # A reply was not in its family's format.
+    ELEMENT = "element"  # The checks could not confirm an element.
+    UNREAD = "unread"  # Some text on the page is in no element.
+    INTERRUPTED = "interrupted"  # A second reading failed, so the next run reads the page again.
+    UNKNOWN = "unknown"  # Only the message was saved.
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A reason why a page may be wrong or incomplete. Code looks at the cause, and people at the message."""
+
+    cause: Cause
+    message: str
+
+
 @dataclass(frozen=True)
 class Check:
-    """One thing that checking did."""
+    """One thing that checking did to a page."""
 
     kind: Literal["second reading", "correction", "text layer", "dropped", "boxes scaled"]
     box: Box | None
-    before: str  # the text that was replaced or dropped, or why a part was read again
-    after: str  # the text that came of it, if any was used
+    before: str  # This is the text that was replaced or dropped, or why a part was read again.
+    after: str  # This is the text that came of it, if any was used.
 
 
 @dataclass(frozen=True)
-class Reading:
-    size: Size  # of the upright page
-    elements: list[Element] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # why it may be incomplete or wrong
-    checks: list[Check] = field(default_factory=list)
-    rotation: int = 0  # the degrees, clockwise, by which the page was turned
-    interrupted: bool = False  # a second reading failed, so the next run reads the page again
+class PageResult:
+    """A page that was read, or one that failed and has only its `error`."""
+
+    number: int  # Pages count from 1.
+    size: Size = (0, 0)  # This is the size of the upright page, on which the boxes lie.
+    elements: Sequence[Element] = ()
+    doubts: Sequence[Doubt] = ()
+    checks: Sequence[Check] = ()
+    rotation: int = 0  # The page was turned clockwise by this many degrees.
+    error: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.error is not None
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Tells whether reading the page again may give a better result."""
+        return any(doubt.cause is Cause.INTERRUPTED for doubt in self.doubts)
+
+    @property
+    def problems(self) -> list[str]:
+        """Gives the doubts as users see them."""
+        return [doubt.message for doubt in self.doubts]

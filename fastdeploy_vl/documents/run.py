@@ -1,214 +1,113 @@
-"""Keeps a few pages with the model at a time, across documents."""
+"""The scheduler of pages, for `parse`, `read_pages` and `/v1/documents`.
 
-import contextlib
-import functools
-import hashlib
-import json
-import queue
-import threading
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+The caller's thread renders each page and takes each outcome. A thread for each page waits for the model.
+"""
 
-from fastdeploy_vl.checkpoint.checksums import digest_of
-from fastdeploy_vl.core.errors import FastDeployVLError
-from fastdeploy_vl.core.progress import progress_bar
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from PIL import Image
+
+from fastdeploy_vl.documents import threads
 from fastdeploy_vl.documents.failures import explain
-from fastdeploy_vl.documents.fields.extraction import Extraction
-from fastdeploy_vl.documents.options import Reader
-from fastdeploy_vl.documents.reading.pipeline import read_page
-from fastdeploy_vl.documents.records import Reading
-from fastdeploy_vl.documents.sources.opening import Pages, open_pages
-from fastdeploy_vl.documents.sources.page import Page
-from fastdeploy_vl.documents.store.publishing import Document, Outputs, ParsedDocument, Published
-from fastdeploy_vl.documents.store.rows import Records
-from fastdeploy_vl.documents.store.saved import PagesByContent, SavedPages, key_of
-from fastdeploy_vl.documents.store.slots import Slot, Slots
+from fastdeploy_vl.documents.records import PageResult
+from fastdeploy_vl.documents.sources.page import Page, Pages
 
-Result = TypeVar("Result")
+Owner = TypeVar("Owner")
+Value = TypeVar("Value")
+Outcome = TypeVar("Outcome", covariant=True)
 
 
-class Batch:
-    """The caller's thread renders and writes. A thread per page, or per document's fields, asks the model."""
+@dataclass(frozen=True)
+class Job(Generic[Outcome]):
+    """Work for a background thread, and the pixels that it holds until its outcome is taken."""
 
-    def __init__(self, reader: Reader, outputs: Outputs, described: Mapping[str, Any]) -> None:
-        """`described` goes into each JSON."""
-        self._reader, self._outputs, self._described = reader, outputs, described
-        backend, self._recipe = reader.asker.backend, reader.asker.recipe
-        self._key = key_of(backend.identity, repr(self._recipe), reader.dpi, reader.max_tokens, reader.check)
-        self._identity_v1, self._slots_in = functools.cache(backend.identity_v1), functools.cache(Slots)
-        self._by_content, self._records = PagesByContent(outputs.folder, self._key), Records(outputs.folder)
-        self._ended = queue.SimpleQueue[Callable[[], None]]()  # what is to be done with each outcome
-        self._running = 0
-        self._done: Counter[Path] = Counter()
-        self._advance: Callable[[float], None] = lambda _pages: None
+    work: Callable[[], Outcome]
+    pixels: int = 0
 
-    def run(self, files: Sequence[Path]) -> list[ParsedDocument]:
-        results = [ParsedDocument(file) for file in files]
-        total = sum(map(self._count, files))
-        with progress_bar(f"reading {total} page{'s' * (total != 1)}", total) as self._advance:
-            for result in results:
-                try:
-                    with self._open(result.source) as pages:
-                        self._start(self._document(result, pages), pages)
-                except (FastDeployVLError, OSError) as error:
-                    result.errors.append(explain(error))
-                    self._fields_failed(result.source, explain(error))
-            while self._running:
-                self._collect()
-        return results
+    @staticmethod
+    def done(outcome: Value) -> "Job[Value]":
+        """Gives a job whose outcome is known already, so that it takes its turn among the others."""
+        return Job(lambda: outcome)
 
-    def write_fields(self) -> Path | None:
+
+@dataclass(frozen=True)
+class FinishedPage:
+    """The outcome of a page's job."""
+
+    result: PageResult
+    rendered: Image.Image | None = None  # This is the page as it lies in its file, if it could be drawn.
+
+    def upright_image(self) -> Image.Image | None:
+        """Gives the picture on which the result's boxes lie. A page that failed has none."""
+        if self.rendered is None or self.result.failed:
+            return None
+        return self.rendered.rotate(-self.result.rotation, expand=True)
+
+
+def page_job(pages: Pages, number: int, read: Callable[[Page], PageResult]) -> Job[FinishedPage]:
+    """Renders a page now, and gives the job that reads it. Any failure becomes the result's `error`."""
+    try:
+        page = pages.render(number)
+    except Exception as error:
+        return Job.done(FinishedPage(PageResult(number, error=explain(error))))
+
+    def work() -> FinishedPage:
         try:
-            return self._records.write_csv() if self._outputs.schema else None
-        except OSError as error:
-            raise FastDeployVLError(f"cannot write fields.csv: {explain(error)}") from None
-
-    def _open(self, file: Path) -> contextlib.AbstractContextManager[Pages]:
-        return open_pages(file, self._reader.dpi, self._reader.password)
-
-    def _count(self, file: Path) -> int:
-        with contextlib.suppress(FastDeployVLError, OSError), self._open(file) as pages:
-            return len(pages.chosen(self._reader.ranges))
-        return 0
-
-    def _document(self, result: ParsedDocument, pages: Pages) -> Document:
-        reader = self._reader
-        numbers, digest = pages.chosen(reader.ranges), digest_of(result.source)
-        if any(first > pages.count for first, _ in reader.ranges):
-            result.warnings.append(f"it ends at page {pages.count}, before some that were asked for")
-
-        def loses_nothing(slot: Slot) -> bool:
-            """Some pages of a file that has changed do not replace all that was read of it before."""
-            earlier = Published(slot.json)
-            return (
-                earlier.sha256 == digest
-                or len(numbers) == pages.count
-                or earlier.offsets.keys() <= set(numbers)
-            )
-
-        def key_v1() -> str | None:
-            described = self._recipe.described_v1()
-            return described and key_of(digest, self._identity_v1(), described, reader.dpi, reader.max_tokens)
-
-        slot = self._slots_in(self._outputs.folder_for(result.source)).take(result.source, loses_nothing)
-        saved = SavedPages(slot, key_of(digest, self._key), self._recipe, key_v1)
-        header = {
-            "source": str(result.source),
-            "sha256": digest,
-            "page_count": pages.count,
-            **self._described,
-        }
-        return Document(result, slot, saved, numbers, header, self._outputs, reader.margins)
-
-    def _start(self, document: Document, pages: Pages) -> None:
-        for number in document.numbers:
-            while self._running >= self._reader.batch_size or not self._ended.empty():
-                self._collect()
-            try:
-                if (reading := document.saved.get(number)) is None or reading.interrupted:
-                    self._start_page(document, number, pages.render(number))
-                    continue
-                if document.lacks_images(number, reading):
-                    document.save(number, reading, pages.render(number).image)
-            except Exception as error:
-                document.failures[number] = explain(error)
-            self._page_ended(document)
-
-    def _start_page(self, document: Document, number: int, page: Page) -> None:
-        def read() -> Reading:
-            if not (reading := self._by_content.get(key := self._by_content.key_for(page))):
-                reading = read_page(page, self._reader.asker, check=self._reader.check)
-                if not reading.interrupted:
-                    self._by_content.put(key, reading)
-            return reading
-
-        def save(outcome: Reading | str) -> None:
-            try:
-                if isinstance(outcome, str):
-                    raise FastDeployVLError(outcome)
-                document.save(number, outcome, page.image)
-            except Exception as error:
-                document.failures[number] = explain(error)
-            self._page_ended(document)
-
-        self._in_background(read, save)
-
-    def _in_background(self, work: Callable[[], Result], then: Callable[[Result | str], None]) -> None:
-        """`then` runs on the caller's thread, with the result or with what went wrong."""
-
-        def run() -> None:
-            try:
-                self._ended.put(functools.partial(then, work()))
-            except Exception as error:
-                self._ended.put(functools.partial(then, explain(error)))
-
-        threading.Thread(target=run, daemon=True).start()  # so that Ctrl-C waits for no silent server
-        self._running += 1
-
-    def _collect(self) -> None:
-        follow_up = self._ended.get()
-        self._running -= 1
-        follow_up()
-
-    def _page_ended(self, document: Document) -> None:
-        self._advance(1)
-        self._done[document.result.source] += 1
-        if self._done[document.result.source] < len(document.numbers):
-            return
-        if self._outputs.schema:
-            self._in_background(lambda: self._extract(document), lambda fault: self._publish(document, fault))
-        else:
-            self._publish(document, None)
-
-    def _extract(self, document: Document) -> None:
-        """Unless the same model has done so for the same pages and schema."""
-        schema, source, pages = self._outputs.schema, document.result.source, hashlib.sha256()
-        assert schema
-        unread, count = [], 0
-        for page in document.pages():
-            count += 1
-            pages.update(
-                json.dumps([[each["text"] for each in page.get("elements", ())], page["page"]]).encode()
-            )
-            unread += [str(page["page"])] * ("error" in page)
-        causes = {
-            "file": document.header["sha256"],
-            "schema": key_of(schema.root),
-            "request": key_of(self._key, pages.hexdigest()),
-        }
-        if record := self._records.get(source, **causes):
-            return self._records.put(source, record, schema.columns, **causes)  # without a later failure
-        if unread and (
-            len(unread) == len(document.numbers) or self._records.get(source, file=causes["file"])
-        ):
-            raise FastDeployVLError(f"page {', '.join(unread)} could not be read")
-        with self._open(source) as opened:
-            record = Extraction(schema, self._reader.asker, document.pages(), opened.render).record()
-        if unread:
-            record.flags["*"] = f"page {', '.join(unread)} could not be read"
-        elif count < document.header["page_count"]:
-            record.flags["*"] = f"only {count} of {document.header['page_count']} pages were read"
-        return self._records.put(source, record, schema.columns, **causes)
-
-    def _fields_failed(self, source: Path, reason: str) -> None:
-        if self._outputs.schema:
-            with contextlib.suppress(OSError):  # the document has its error already
-                self._records.put_failure(source, reason, self._outputs.schema.columns)
-
-    def _publish(self, document: Document, fields_fault: str | None) -> None:
-        """Fields stay from an earlier run while the file is the same, and no other schema is given."""
-        result, fields = document.result, dict[str, Any]()
-        result.errors += [f"page {number}: {error}" for number, error in sorted(document.failures.items())]
-        if fields_fault:
-            result.errors.append(f"fields: {fields_fault}")
-            self._fields_failed(result.source, fields_fault)
-        wanted = {"schema": key_of(self._outputs.schema.root)} if self._outputs.schema else {}
-        if record := self._records.get(result.source, file=document.header["sha256"], **wanted):
-            result.fields, fields = record.fields, {"fields": record.fields, "field_flags": record.flags}
-            result.warnings += [f"field {name}: {reason}" for name, reason in record.flags.items()]
-        try:
-            document.publish(fields)
+            result = read(page)
         except Exception as error:
-            result.errors.append(explain(error))
+            result = PageResult(number, error=explain(error))
+        return FinishedPage(result, page.image)
+
+    return Job(work, page.image.width * page.image.height)
+
+
+class Scheduler(Generic[Owner, Outcome]):
+    """Keeps a bounded number of jobs in flight. Each job has an owner, which comes back with its outcome."""
+
+    def __init__(self, max_jobs: int, *, in_order: bool, max_pixels: float = math.inf) -> None:
+        """With `in_order`, outcomes come in the order of their jobs. Otherwise they come as the jobs end.
+
+        No further job is taken while those in flight hold `max_pixels` or more.
+        """
+        self._max_jobs = max_jobs
+        self._max_pixels = max_pixels
+        self._in_order = in_order
+        self._in_flight: dict[Future[Outcome], tuple[Owner, int]] = {}  # The oldest comes first.
+        self._pixels = 0
+
+    def run(self, jobs: Iterable[tuple[Owner, Job[Outcome]]]) -> Iterator[tuple[Owner, Outcome]]:
+        """Yields each job's outcome. It draws from `jobs` only when there is room, which bounds memory."""
+        for owner, job in jobs:
+            self.start(owner, job)
+            while self._is_full() or self._has_outcome():
+                yield self._next_outcome()
+        while self._in_flight:
+            yield self._next_outcome()
+
+    def start(self, owner: Owner, job: Job[Outcome]) -> None:
+        """Starts a job at once. Whoever has just taken an outcome may use its room for a follow-up."""
+        self._in_flight[threads.start(job.work)] = (owner, job.pixels)
+        self._pixels += job.pixels
+
+    def _is_full(self) -> bool:
+        return len(self._in_flight) >= self._max_jobs or self._pixels >= self._max_pixels
+
+    def _has_outcome(self) -> bool:
+        return any(future.done() for future in self._candidates())
+
+    def _candidates(self) -> list[Future[Outcome]]:
+        """Lists the jobs whose outcome may come next."""
+        futures = list(self._in_flight)
+        return futures[:1] if self._in_order else futures
+
+    def _next_outcome(self) -> tuple[Owner, Outcome]:
+        candidates = self._candidates()
+        wait(candidates, return_when=FIRST_COMPLETED)
+        future = next(future for future in candidates if future.done())
+        owner, pixels = self._in_flight.pop(future)
+        self._pixels -= pixels
+        return owner, future.result()

@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -63,12 +64,26 @@ class Question:
     about_fields: bool = False  # so the limit on a page's tokens does not apply
 
 
+class Ending(Enum):
+    """The ways in which a reply ends."""
+
+    COMPLETE = "complete"
+    CUT_OFF = "cut off"  # It reached the limit of tokens.
+    RUNAWAY = "runaway"  # It repeated itself, and was stopped.
+
+
 @dataclass(frozen=True)
 class Answer:
+    """A model's reply to a question."""
+
     text: str
-    problem: str = ""  # why it has no proper end
+    ending: Ending = Ending.COMPLETE
     ends: Sequence[int] = ()  # where each token ends in the text, if there are logprobs
     logprobs: Sequence[float] = ()
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.ending is not Ending.COMPLETE
 
     def confidence(self, start: int, end: int) -> float | None:
         """Of the tokens that end within this span."""
@@ -77,7 +92,7 @@ class Answer:
 
 
 class Choices(NamedTuple):
-    """The user's."""
+    """Reading options chosen by the user."""
 
     model: str
     task: str | None
@@ -151,10 +166,6 @@ class Recipe:
         if region.category == TEXT and (split := split_otsl(text)):
             parts = [(TEXT, split[0]), (TABLE, otsl_to_html(split[1])), (TEXT, split[2])]
         return [Element(category, text, region.frame, confidence) for category, text in parts if text], []
-
-    def described_v1(self) -> str | None:
-        """As the keys of saved pages of version 1 have it. None if they cannot be this recipe's."""
-        return f"Reader(prompt={self.prompt!r}, options={self.options!r}, category={self.category!r})"
 
 
 def within_limit(size: Size) -> Size:

@@ -4,39 +4,31 @@ import asyncio
 import base64
 import contextlib
 import functools
-import io
 import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from typing import Any, Protocol
 
-from PIL import Image
 from pydantic import Field
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.documents.backends.asking import Asker
-from fastdeploy_vl.documents.backends.interface import Backend, Embedded
-from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
-from fastdeploy_vl.documents.options import Reader, check_task
-from fastdeploy_vl.documents.sources.isolated import IsolatedFile
-from fastdeploy_vl.documents.sources.opening import page_ranges
-from fastdeploy_vl.documents.streaming import ParsedPage, in_order, start_page
+from fastdeploy_vl.documents.backends.embedded import Embedded
+from fastdeploy_vl.documents.backends.interface import Backend
+from fastdeploy_vl.documents.options import check_task
+from fastdeploy_vl.documents.sources.selection import page_ranges
 from fastdeploy_vl.models.recipe import Choices, Recipe
 from fastdeploy_vl.models.registry import recipe_of
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.names import ServedNames
 from fastdeploy_vl.protocol.requests import ModelRequest
 from fastdeploy_vl.server.call import Call, Route
-from fastdeploy_vl.server.rendering import html_of
 from fastdeploy_vl.server.replies import Json
 from fastdeploy_vl.server.service import Service
+from fastdeploy_vl.server.upload import Upload
 
 DOCUMENTS = "/v1/documents"
-MAX_PAGES = 2000  # of one request
-_FILES_AT_ONCE, _PAGES_AT_ONCE = 4, 4  # other files wait as their bytes
-_SHOWN_SIDE = 1800
+_FILES_AT_ONCE = 4  # Other uploads wait as their bytes.
 _RECIPES_REMEMBERED = 4  # There is one for each pair of a task and a prompt.
 
 
@@ -117,76 +109,43 @@ class Documents:
         request.file = ""  # Otherwise the upload would be held twice.
         loop = asyncio.get_running_loop()
         recipe = await loop.run_in_executor(self._recipe_threads, self._recipe, request.task, request.prompt)
-        stop = threading.Event()
-        reader = Reader(
-            Asker(backend, recipe, stop), ranges, recipe.dpi, _PAGES_AT_ONCE, margins=request.headers_footers
+        asker = Asker(backend, recipe, threading.Event())
+        upload = Upload(
+            data, request.password, ranges, asker, margins=request.headers_footers, images=request.images
         )
-        file = IsolatedFile(data, recipe.dpi, request.password)
-        events, whole = _events(file, reader, request.images), {"model": name, "pages": list[Json]()}
         async with self._turns:
             try:
-                while event := await loop.run_in_executor(self._threads, next, events, None):
-                    self._model.check_running()
-                    if request.stream and call.send_events:
-                        await call.send_events([event])
-                    elif event["object"] == "document.page":
-                        call.held.take(len(repr(event)))
-                        whole["pages"].append(event)  # type: ignore[attr-defined]
-                    else:
-                        whole |= event
-                    call.visit.notes |= (
-                        {"model": name, "pages": len(event["numbers"])} if "numbers" in event else {}
-                    )
+                return await self._answer(upload, name, call, stream=request.stream)
             finally:
-                stop.set()
+                upload.cancel()
                 backend.close()
-                threading.Thread(target=file.close).start()  # it may wait for a moment
-        return None if request.stream else whole | {"object": "document"}
+
+    async def _answer(self, upload: Upload, name: str, call: Call, *, stream: bool) -> Json | None:
+        """Sends the upload's events as they come, or gathers them into one reply."""
+        loop = asyncio.get_running_loop()
+        events = upload.events()
+        pages: list[Json] = []
+        reply = {"model": name, "pages": pages}
+        while event := await loop.run_in_executor(self._threads, next, events, None):
+            self._model.check_running()
+            if event["object"] == "document.start":
+                call.visit.notes |= {"model": name, "pages": len(event["numbers"])}
+
+            if stream and call.send_events:
+                await call.send_events([event])
+            elif event["object"] == "document.page":
+                call.held.take(len(repr(event)))
+                pages.append(event)
+            else:
+                reply |= event
+        return None if stream else reply | {"object": "document"}
 
 
 def _decoded(text: str) -> bytes:
+    """Reads base64, which may stand in a data: URL and be broken over lines."""
+    encoded = "".join(text.rpartition(",")[2].split())
     with contextlib.suppress(ValueError):
-        if data := base64.b64decode("".join(text.rpartition(",")[2].split()), validate=True):
+        data = base64.b64decode(encoded, validate=True)
+        if data:
             return data
     raise InputError("file must be a file's bytes in base64, or a data: URL")
-
-
-def _events(file: IsolatedFile, reader: Reader, images: bool) -> Iterator[Json]:
-    pages, texts = file.pages(), list[Json]()
-    if len(numbers := pages.chosen(reader.ranges)) > MAX_PAGES:
-        raise InputError(
-            f"there are {len(numbers)} pages, and the limit is {MAX_PAGES}: choose some with `pages`"
-        )
-    yield {"object": "document.start", "page_count": pages.count, "numbers": numbers}
-    for page in in_order((start_page(0, number, pages, reader) for number in numbers), reader.batch_size):
-        texts.append(described := _described(page))
-        yield {
-            "object": "document.page",
-            **described,
-            **({"image": _shown(page.image)} if images and page.image else {}),
-        }
-    yield {
-        "object": "document.end",
-        "markdown": "".join(markdown_of(blocks_of(texts, margins=reader.margins))),
-    }
-
-
-def _described(page: ParsedPage) -> dict[str, Any]:
-    if not page.image:
-        return {"page": page.number, "error": page.error}
-    return {
-        "page": page.number,
-        "width": page.image.width,
-        "height": page.image.height,
-        "rotation": page.rotation,
-        "problems": page.problems,
-        "markdown": page.markdown,
-        "elements": [asdict(element) | {"html": html_of(element)} for element in page.elements],
-    }
-
-
-def _shown(image: Image.Image) -> str:
-    image, file = image.copy(), io.BytesIO()
-    image.thumbnail((_SHOWN_SIDE, 4 * _SHOWN_SIDE))
-    image.save(file, "JPEG", quality=88)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getbuffer()).decode()}"

@@ -21,7 +21,8 @@ from fastdeploy_vl import CheckpointError, InputError, Predictor, parse, read_pa
 from fastdeploy_vl.checkpoint import hub
 from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.core import host
-from fastdeploy_vl.documents.export.markdown import to_markdown
+from fastdeploy_vl.documents.export.blocks import page_markdown
+from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.models.paddleocr_vl import detections
 from fastdeploy_vl.models.paddleocr_vl.detector import Detector
@@ -57,7 +58,7 @@ def test_doctags_give_the_items_that_docling_core_reads():
 
 
 def test_doctags_become_markdown():
-    blocks = to_markdown(doctags(DOCLING["reply"]), {}, margins=False).split("\n\n")
+    blocks = page_markdown(PageResult(1, elements=doctags(DOCLING["reply"])), margins=False).split("\n\n")
     assert blocks[:4] == ["# Tides", "## Readings", "### March", "Low water was 0.6 m."]
     assert blocks[4:8] == ["- Check the gauge.", "- Wait.", "1. Enter.", "2. Moor."]
     assert blocks[8].startswith('<table><tr><th rowspan="2">Gauge</th><th colspan="2">Level</th></tr>')
@@ -249,5 +250,5 @@ def test_without_the_detector_a_page_is_one_region_and_that_is_said_once(tmp_pat
 )
 def test_smolvlm_reads_a_crop_on_as_few_tiles_as_it_needs(crop, given, edge):
     kind = recipe_of(open_checkpoint(checkpoint_of("smolvlm"), FAMILIES))
-    question = kind("Transcribe", given).second_question(Page(shaded((1400, 400), "RGB")), crop)
+    question = kind("Transcribe", given).second_question(Page(1, shaded((1400, 400), "RGB")), crop)
     assert (kind.name, question.options) == ("other", {"size": {"longest_edge": edge}} if edge else {})

@@ -54,9 +54,11 @@ def test_fewer_pages_keep_the_others(run, options):
     assert (document.markdown.read_text(), document.pages) == (WHOLE, [1])
 
 
-def test_some_pages_of_a_changed_file_get_a_new_name(run, tmp_path):
-    write_pdf(tmp_path / "a.pdf", [104, 105])
-    assert (run(pages="1").markdown.name, (tmp_path / "out/a.md").read_text()) == ("a-2.md", WHOLE)
+def test_a_changed_file_keeps_only_those_other_pages_that_are_the_same(server, run, tmp_path):
+    write_pdf(tmp_path / "a.pdf", [104, 105, 103])
+    document = run(pages="1")
+    assert (document.markdown.name, server.widths()) == ("a.md", [104])
+    assert document.markdown.read_text() == "Width 104.\n\nWidth 103.\n"
 
 
 def test_a_disk_that_fills_at_any_write_loses_nothing(server, run, tmp_path, monkeypatch):

@@ -113,8 +113,8 @@ def test_a_font_that_is_missing_is_drawn_or_named(tmp_path):
     part = f"<</Subtype/CIDFontType0{name}/CIDSystemInfo{system}>>"
     font = f"<</Type/Font/Subtype/Type0{name}/Encoding/UniKS-UCS2-H/DescendantFonts[{part}]>>"
     page = page_of(raw_pdf(tmp_path / "a.pdf", "BT /F 20 Tf 30 400 Td <D56DAD6C> Tj ET", font=font))
-    assert bool(page.words) != ("HYSMyeongJo" in str(page.problems))
-    assert not page_of(raw_pdf(tmp_path / "a.pdf", drawn("Tides", 30, 400))).problems
+    assert bool(page.words) != ("HYSMyeongJo" in str(page.doubts))
+    assert not page_of(raw_pdf(tmp_path / "a.pdf", drawn("Tides", 30, 400))).doubts
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

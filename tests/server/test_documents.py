@@ -3,17 +3,22 @@
 import base64
 import json
 import re
+import subprocess
+import sys
 
 import psutil
+import pypdf
 import pytest
 
 from fastdeploy_vl import parse
 from fastdeploy_vl.core.elements import Element
+from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.sources import isolated
-from fastdeploy_vl.server import documents
+from fastdeploy_vl.server import upload as uploads
 from fastdeploy_vl.server.rendering import html_of
 from tests.documents.replaying import write_pdf
 from tests.documents.scripted import script_replies
+from tests.documents.sighted import raw_pdf
 from tests.server.serving import png, refusal, serving, wait_until
 
 ROUTE = "/v1/documents"
@@ -33,12 +38,12 @@ def renderers():
     return [
         child
         for child in psutil.Process().children()
-        if child.status() != "zombie" and "isolated" in " ".join(child.cmdline())
+        if child.status() != "zombie" and "child_process" in " ".join(child.cmdline())
     ]
 
 
 def test_it_gives_what_parse_gives(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "_PAGES_AT_ONCE", 1)
+    monkeypatch.setattr(uploads, "_PAGES_AT_ONCE", 1)
     source = write_pdf(tmp_path / "a.pdf", [100, 101, 102])
     script_replies(monkeypatch, *["It *rose* and", "fell."] * 3)
     [parsed] = parse(server.model, source, tmp_path / "out", pages="2-", batch_size=1)
@@ -59,7 +64,7 @@ def test_it_gives_what_parse_gives(server, tmp_path, monkeypatch):
 
 
 def test_bad_files_and_limits(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_PAGES", 2)
+    monkeypatch.setattr(uploads, "MAX_PAGES", 2)
     pdf = write_pdf(tmp_path / "a.pdf", [100] * 3).read_bytes()
     for body, message in [
         ({"file": "/etc/hostname"}, "base64"),
@@ -81,14 +86,62 @@ def test_leaving_cancels_the_reading_and_ends_the_renderer(server, tmp_path, sam
     server.wait_until_idle()
 
 
-def test_a_page_that_kills_its_renderer_spoils_no_other(tmp_path):
-    file = isolated.IsolatedFile(write_pdf(tmp_path / "a.pdf", [100, 101]).read_bytes(), 72, None)
-    first = file.pages().render(1)
-    file._child.kill()
-    with pytest.raises(ValueError, match="cannot be rendered"):
-        file._page(2)
-    assert (file._page(2).image.width, first.cut((0, 0, 10, 10), (40, 40)).size) == (101, (40, 40))
+def slow_pdf(path):
+    """Its one page draws a million large triangles."""
+    form = "/Type/XObject/Subtype/Form/BBox[0 0 420 500]"
+    forms = [f"<<{form}/Length 25>>\nstream\n0 0 m 400 500 l 9 9 l h B\nendstream"]
+    for inner in range(6, 12):
+        head = f"{form}/Resources<</XObject<</X {inner} 0 R>>>>/Length 60"
+        forms.append(f"<<{head}>>\nstream\n{'/X Do ' * 10}\nendstream")
+    annotation = "/Annots[<</Subtype/Stamp/F 4/Rect[0 0 420 500]/AP<</N 12 0 R>>>>]"
+    return raw_pdf(path, "", page=annotation, more_objects=forms)
+
+
+def test_a_page_that_takes_too_long_spoils_no_other(tmp_path, monkeypatch):
+    writer = pypdf.PdfWriter(clone_from=write_pdf(tmp_path / "a.pdf", [100, 101]))
+    writer.insert_page(pypdf.PdfReader(slow_pdf(tmp_path / "b.pdf")).pages[0], 1)
+    writer.write(tmp_path / "c.pdf")
+    file = isolated.IsolatedFile((tmp_path / "c.pdf").read_bytes(), 72, None)
+    pages = file.pages()
+    first = pages.render(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(file._child, "_timeout", 0.5)
+        with pytest.raises(ValueError, match="cannot be rendered"):
+            pages.render(2)
+    assert (pages.render(3).image.width, first.cut((0, 0, 10, 10), (40, 40)).size) == (101, (40, 40))
     file.close()
+    with pytest.raises(ValueError, match="cannot be rendered"):
+        pages.render(3)
+
+
+def test_a_busy_renderer_ends_with_a_killed_server(tmp_path):
+    program = (
+        "import sys; from fastdeploy_vl.documents.sources.isolated import IsolatedFile;"
+        "pages = IsolatedFile(open(sys.argv[1], 'rb').read(), 72, None).pages();"
+        "print(flush=True); pages.render(1)"
+    )
+    with psutil.Popen(
+        [sys.executable, "-c", program, slow_pdf(tmp_path / "a.pdf")], stdout=subprocess.PIPE
+    ) as parent:
+        parent.stdout.readline()
+        [child] = parent.children()
+        idle_seconds = child.cpu_times().user
+        wait_until(lambda: child.cpu_times().user > idle_seconds + 0.3)
+        parent.kill()
+    _, alive = psutil.wait_procs([child], 3)
+    assert [each for each in alive if each.status() != "zombie"] == []
+
+
+def test_large_pages_are_read_one_at_a_time(server, tmp_path, monkeypatch):
+    events = []
+    page_job = uploads.page_job
+    page_json = uploads.page_json
+    monkeypatch.setattr(uploads, "read_page", lambda page, **_: PageResult(page.number, page.image.size))
+    monkeypatch.setattr(uploads, "page_job", lambda *given: events.append("render") or page_job(*given))
+    monkeypatch.setattr(uploads, "page_json", lambda *given: events.append("send") or page_json(*given))
+    monkeypatch.setattr(uploads, "_PIXELS_AT_ONCE", 100_000)
+    server.http.post(ROUTE, json=upload(write_pdf(tmp_path / "a.pdf", [100] * 3).read_bytes()))
+    assert events == ["render", "send"] * 3
 
 
 @pytest.mark.parametrize(

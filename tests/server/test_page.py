@@ -10,9 +10,9 @@ from PIL import ExifTags, Image
 
 from fastdeploy_vl import find_boxes
 from fastdeploy_vl.core.elements import Element
-from fastdeploy_vl.documents import streaming
-from fastdeploy_vl.documents.records import Reading
+from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.inputs.images import load_image
+from fastdeploy_vl.server import upload as uploads
 from tests.documents.replaying import write_pdf
 from tests.documents.scripted import script_replies
 from tests.server.serving import NAME, PATIENCE, Gate, png, serving, wait_until
@@ -60,7 +60,9 @@ def page(browser, server, monkeypatch):
 
     Pages are read as ELEMENTS, so that scripted replies go to the questions.
     """
-    monkeypatch.setattr(streaming, "read_page", lambda page, *_, **__: Reading(page.image.size, ELEMENTS))
+    monkeypatch.setattr(
+        uploads, "read_page", lambda page, *_, **__: PageResult(page.number, page.image.size, ELEMENTS)
+    )
     faults, own = [], ("http://127.0.0.1:", "data:", "blob:")
     with browser.new_context(reduced_motion="reduce", viewport={"width": 1100, "height": 700}) as context:
         tab = context.new_page()
@@ -158,7 +160,7 @@ def test_all_files_are_taken_and_a_bad_one_spoils_none(page, pdf):
 
 
 def test_a_reading_is_cancelled_and_goes_on_from_there(page, server, pdf, monkeypatch):
-    read, widths = streaming.read_page, []
+    read, widths = uploads.read_page, []
     with Gate() as gate:
         held = gate.before(read)
 
@@ -166,7 +168,7 @@ def test_a_reading_is_cancelled_and_goes_on_from_there(page, server, pdf, monkey
             widths.append(one.image.width)
             return (read if one.image.width == 278 else held)(one, *arguments, **options)
 
-        monkeypatch.setattr(streaming, "read_page", slow)
+        monkeypatch.setattr(uploads, "read_page", slow)
         hand_over(page, report=pdf)
         expect_read(page, "Reading · 1 of 3 pages read")
         left = server.metric('requests_total{status="499"}')
@@ -212,7 +214,7 @@ def test_work_is_kept_through_another_image_and_a_reload_but_not_for_another_tab
     assert load_image(only["content"][0]["image_url"]["url"]).getpixel((0, 0)) == (7, 0, 99)
     expect_answers(page, "Two")
     expect_read(page)
-    monkeypatch.delattr(streaming, "read_page")
+    monkeypatch.delattr(uploads, "read_page")
     page.reload()
     expect_answers(page, "Two")
     press(page, "first")

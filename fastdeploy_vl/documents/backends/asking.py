@@ -1,103 +1,122 @@
-"""Puts questions to the model, and stops replies that run away."""
+"""Puts questions to the model, stops replies that run away, and turns answers into elements."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from fastdeploy_vl.core.elements import PICTURE, Element, area, common
+from fastdeploy_vl.core.elements import PICTURE, Box, Element, area, common
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.documents.backends.interface import Backend, Stream
 from fastdeploy_vl.documents.backends.runaways import RepetitionGuard
+from fastdeploy_vl.documents.records import Cause, Doubt
 from fastdeploy_vl.documents.sources.page import Page
-from fastdeploy_vl.models.recipe import Answer, Question, Recipe
+from fastdeploy_vl.documents.threads import map_together
+from fastdeploy_vl.models.recipe import Answer, Ending, Question, Recipe
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-REPEATED = "the model repeated itself and was stopped"
-_AT_ONCE = 16  # of one page's regions
-_MOST_CHARACTERS = 2_000_000  # far beyond any context, for a server that never stops
+_REGIONS_AT_ONCE = 16  # This many regions of one page are asked together in a first reading.
+_MAX_REPLY_CHARACTERS = 2_000_000  # This is far beyond any context, and ends a server that never stops.
+_STOP_REASONS = ("stop", "eos", "eos_token")  # Servers name a reply's proper end in these ways.
+
+_DOUBTS = {
+    Ending.CUT_OFF: Doubt(Cause.CUT_OFF, "the reply was cut off at the limit of tokens"),
+    Ending.RUNAWAY: Doubt(Cause.RUNAWAY, "the model repeated itself and was stopped"),
+}
 
 
-class Read(NamedTuple):
-    elements: list[Element]  # if the reply has no proper end, the last has that as its doubt
-    problem: str  # why it has none
-    flaws: list[str]  # of its form
+class RegionReading(NamedTuple):
+    """What the model made of one region of a page."""
+
+    elements: list[Element]
+    unfinished: Doubt | None = (
+        None  # This says why the reply has no proper end. Its last element says so too.
+    )
+    flaws: Sequence[Doubt] = ()  # These say what was wrong with the reply's format.
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        if self.unfinished:
+            return [self.unfinished, *self.flaws]
+        return list(self.flaws)
 
 
 @dataclass(frozen=True)
 class Asker:
+    """A model with its family's recipe. Setting `stop` ends the questions that are under way."""
+
     backend: Backend
     recipe: Recipe
     stop: threading.Event
 
-    def read(self, questions: Sequence[Question], page: Page, at_once: int = _AT_ONCE) -> list[Read]:
-        return _together(lambda question: self._read(question, page), questions, at_once)
-
-    def _read(self, question: Question, page: Page) -> Read:
-        if question.image is None:
-            return Read([Element(question.region.category, "", question.region.frame)], "", [])
-        words = (word.text for word in page.words if area(common(word.box, question.region.frame)))
-        answer = self.ask(replace(question, prediction=" ".join(words)))
-        elements, flaws = self.recipe.elements(answer, question.region)
-        elements = [
-            replace(each, box=common(each.box, page.box))
-            if each.box and area(common(each.box, page.box))
-            else each
-            for each in elements
-        ]
-        if answer.problem and elements and elements[-1].category != PICTURE:
-            elements[-1] = replace(elements[-1], doubt=answer.problem)
-        return Read(elements, answer.problem, flaws)
+    def read(
+        self, questions: Sequence[Question], page: Page, at_once: int = _REGIONS_AT_ONCE
+    ) -> list[RegionReading]:
+        """Reads the regions of a page that the questions are about."""
+        return map_together(functools.partial(self._read_region, page), questions, at_once)
 
     def ask(self, question: Question) -> Answer:
-        return self.backend.attempt(lambda stream: self._ask(stream, question))
+        return self.backend.attempt(functools.partial(self._collect_answer, question))
 
-    def _ask(self, stream: Stream, question: Question) -> Answer:
+    def _read_region(self, page: Page, question: Question) -> RegionReading:
+        region = question.region
+        if question.image is None:
+            return RegionReading([Element(region.category, "", region.frame)])
+
+        # The PDF's words are the draft for speculative decoding.
+        words = [word.text for word in page.words if area(common(word.box, region.frame))]
+        answer = self.ask(replace(question, prediction=" ".join(words)))
+        elements, flaws = self.recipe.elements(answer, region)
+        elements = [_clipped(element, page.box) for element in elements]
+
+        unfinished = _DOUBTS.get(answer.ending)
+        if unfinished and elements and elements[-1].category != PICTURE:
+            elements[-1] = replace(elements[-1], doubt=unfinished.message)
+        return RegionReading(elements, unfinished, [Doubt(Cause.MALFORMED, flaw) for flaw in flaws])
+
+    def _collect_answer(self, question: Question, stream: Stream) -> Answer:
         if self.stop.is_set():
             raise InputError("the reading was cancelled")
-        guard, reason, length = RepetitionGuard(), None, 0
-        ends, logprobs = list[int](), list[float]()
+
+        guard = RepetitionGuard()
+        finish_reason = None
+        length = 0
+        token_ends: list[int] = []
+        logprobs: list[float] = []
         with contextlib.closing(stream(question)) as chunks:
             for chunk in chunks:
                 length += len(chunk.text)
-                ends += [length] * len(chunk.logprobs)
+                token_ends += [length] * len(chunk.logprobs)
                 logprobs += chunk.logprobs
-                reason = "length" if length > _MOST_CHARACTERS else reason or chunk.finish_reason
-                if guard.add(chunk.text) or self.stop.is_set() or length > _MOST_CHARACTERS:
+                finish_reason = finish_reason or chunk.finish_reason
+                runs_away = guard.add(chunk.text)
+                if length > _MAX_REPLY_CHARACTERS:
+                    finish_reason = "length"
                     break
-        if not guard.repeated and reason not in ("stop", "length", "eos", "eos_token"):
-            raise FastDeployVLError("the reply broke off" + (f" ({reason})" if reason else ""))
-        guard.finish(cut_off=reason == "length")
-        cut_off = "the reply was cut off at the limit of tokens" * (reason == "length")
-        return Answer(
-            guard.text,
-            REPEATED if guard.repeated else cut_off,
-            ends,
-            logprobs,
-        )
+                if runs_away or self.stop.is_set():
+                    break
+
+        ending = _ending(guard, finish_reason)
+        return Answer(guard.text, ending, token_ends, logprobs)
 
 
-def _together(work: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
-    """On daemon threads, so that Ctrl-C waits for no silent server. The first error ends it."""
-    waiting, results, errors = list(enumerate(items))[::-1], dict[int, Result](), list[Exception]()
+def _ending(guard: RepetitionGuard, finish_reason: str | None) -> Ending:
+    """Tells how a reply ended, after the guard's last look at it. One that merely broke off is an error."""
+    cut_off = finish_reason == "length"
+    if not (guard.repeated or cut_off or finish_reason in _STOP_REASONS):
+        detail = f" ({finish_reason})" if finish_reason else ""
+        raise FastDeployVLError(f"the reply broke off{detail}")
 
-    def serve() -> None:
-        with contextlib.suppress(IndexError):
-            while not errors:
-                index, item = waiting.pop()
-                try:
-                    results[index] = work(item)
-                except Exception as error:
-                    errors.append(error)
+    guard.finish(cut_off=cut_off)
+    if guard.repeated:
+        return Ending.RUNAWAY
+    return Ending.CUT_OFF if cut_off else Ending.COMPLETE
 
-    threads = [threading.Thread(target=serve, daemon=True) for _ in range(min(len(items), at_once) - 1)]
-    for thread in threads:
-        thread.start()
-    serve()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
-    return [results[index] for index in range(len(items))]
+
+def _clipped(element: Element, page_box: Box) -> Element:
+    """Cuts an element's box at the page's edges, unless it lies wholly outside them."""
+    if not element.box:
+        return element
+    box = common(element.box, page_box)
+    return replace(element, box=box) if area(box) else element

@@ -1,82 +1,210 @@
-"""Several servers of one model, which share the work and stand in for each other."""
+"""The backend that shares questions among several servers of one model, which stand in for each other."""
 
 import contextlib
+import itertools
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
 
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.documents import threads
 from fastdeploy_vl.documents.backends import remote
-from fastdeploy_vl.documents.backends.interface import Result, Stream
-from fastdeploy_vl.documents.backends.remote import Server, api_root
+from fastdeploy_vl.documents.backends.interface import Chunks, Result, Stream
+from fastdeploy_vl.documents.backends.listing import difference
+from fastdeploy_vl.documents.backends.remote import Server
+from fastdeploy_vl.documents.backends.wire import api_root
+from fastdeploy_vl.models.recipe import Question
 
 logger = logging.getLogger(__name__)
 
-_REST_SECONDS = 30  # for which a server that has failed gets work only if the others fail too
+_REST_SECONDS = 30  # For this long, a server that has failed gets work only if the others fail too.
+_WATCH_SECONDS = 0.5  # A question that waits looks this often whether its server has stalled.
+
+# A request has stalled once it is silent for both this long, and this many times the slowest whole reply.
+STALL_SECONDS = 20
+_STALL_FACTOR = 3
+
+
+@dataclass(eq=False)
+class _Member:
+    """A server, and how it has fared."""
+
+    server: Server
+    open_requests: set["_Request"] = field(default_factory=set)
+    request_count: int = 0
+    answered_at: float = 0
+    resting_until: float = 0
+
+    @property
+    def is_suspect(self) -> bool:
+        has_stalled = any(request.stalled for request in self.open_requests)
+        return has_stalled or self.resting_until > time.monotonic()
+
+
+@dataclass(eq=False)
+class _Request:
+    """One server's try at one question."""
+
+    member: _Member
+    heard_at: float = field(default_factory=time.monotonic)
+    stalled: bool = False
+    abandoned: bool = False
+
+    def stream(self, question: Question) -> Chunks:
+        with contextlib.closing(self.member.server.stream(question)) as chunks:
+            for chunk in chunks:
+                if self.abandoned:
+                    raise InputError("another server has answered")
+                self.heard_at = time.monotonic()
+                self.stalled = False
+                yield chunk
 
 
 class Pool:
     crops_at_once = Server.crops_at_once
 
-    def __init__(
-        self, urls: Sequence[str], connect: Callable[[str], Server], stack: contextlib.ExitStack
-    ) -> None:
-        self.servers, roots, errors = list[Server](), sorted(map(api_root, urls)), list[FastDeployVLError]()
-        for url in urls:
-            try:
-                self.servers.append(stack.enter_context(connect(url)))
-            except FastDeployVLError as error:
-                errors.append(error)
-        if not self.servers:
-            raise errors[0]
-        for failure in errors:
-            logger.warning("going on without a server: %s", failure)
-        if len(weights := set().union(*(server.weights for server in self.servers))) > 1:
-            raise InputError("the servers have different models: their identities in /v1/models differ")
-        # It must not depend on which of them can be reached, or a rerun would read every page again.
-        self.identity = (
-            next(server.identity for server in self.servers if server.weights) if weights else roots
-        )
+    def __init__(self, urls: Sequence[str], connect: Callable[[str], Server]) -> None:
+        """Goes on without the servers that cannot be reached, as long as one can."""
+        self.urls = [api_root(url) for url in urls]
+        self.servers = _connect_all(urls, connect)
+        _check_same_model(self.servers)
         self.context = min(server.context for server in self.servers)
-        self._lock, self._open, self._given = threading.Lock(), Counter[Server](), Counter[Server]()
-        self._resting_until = dict.fromkeys(self.servers, 0.0)
-
-    def identity_v1(self) -> object:
-        return self.servers[0].identity_v1()
+        self._members = [_Member(server) for server in self.servers]
+        self._slowest_reply_seconds = 0.0
+        self._lock = threading.Lock()
 
     def attempt(self, work: Callable[[Stream], Result]) -> Result:
-        """On the least busy server, then on each other one, and after a pause on all of them again."""
-        for pause in (*remote.RETRY_SECONDS, None):
-            untried, errors = list(self.servers), list[FastDeployVLError]()
-            while untried:
-                untried.remove(server := self._take(untried))
-                try:
-                    return work(server.stream)
-                except FastDeployVLError as error:
-                    errors.append(error)
-                    if not isinstance(error, InputError):
-                        self._rest(server, error)
-                finally:
-                    with self._lock:
-                        self._open[server] -= 1
-            if pause is None or all(isinstance(error, InputError) for error in errors):
-                break
-            time.sleep(pause)
-        raise errors[0]
+        """Tries the servers in turn, and after a pause all of them again."""
+        for pause in remote.RETRY_SECONDS:
+            try:
+                return self._try_each_server(work)
+            except InputError:
+                raise  # The question itself is at fault.
+            except FastDeployVLError:
+                time.sleep(pause)
+        return self._try_each_server(work)
 
-    def _take(self, servers: Sequence[Server]) -> Server:
+    def _try_each_server(self, work: Callable[[Stream], Result]) -> Result:
+        """Starts with the least busy server, and adds another when that one fails or stalls.
+
+        A stalled request stays open, since its server may only be slow. The first whole answer is taken.
+        """
+        untried = list(self._members)
+        running: dict[Future[Result], _Request] = {}
+        errors: list[FastDeployVLError] = []
+        try:
+            while running or untried:
+                request = self._next_request(untried, list(running.values()))
+                if request:
+                    untried.remove(request.member)
+                    running[self._start(request, work)] = request
+
+                ended, _ = wait(running, _WATCH_SECONDS, FIRST_COMPLETED)
+                for future in ended:
+                    del running[future]
+                    try:
+                        return future.result()
+                    except FastDeployVLError as error:
+                        errors.append(error)
+        finally:
+            for request in running.values():
+                request.abandoned = True
+
+        server_errors = [error for error in errors if not isinstance(error, InputError)]
+        raise (server_errors or errors)[0]
+
+    def _next_request(self, untried: Sequence[_Member], running: Sequence[_Request]) -> _Request | None:
+        """Opens a request on the best of the untried servers, unless the running ones deserve more time."""
         with self._lock:
-            now = time.monotonic()
-            server = min(
-                servers, key=lambda one: (self._resting_until[one] > now, self._open[one], self._given[one])
-            )
-            self._open[server] += 1
-            self._given[server] += 1
-        return server
+            candidates = self._stand_ins(untried, running) if running else untried
+            if not candidates:
+                return None
+            for silent in running:
+                self._mark_stalled(silent)
 
-    def _rest(self, server: Server, error: Exception) -> None:
-        if self._resting_until[server] <= time.monotonic():
-            logger.warning("trying another server: %r", str(error))
-        self._resting_until[server] = time.monotonic() + _REST_SECONDS
+            member = min(
+                candidates, key=lambda each: (each.is_suspect, len(each.open_requests), each.request_count)
+            )
+            request = _Request(member)
+            member.open_requests.add(request)
+            member.request_count += 1
+            return request
+
+    def _stand_ins(self, untried: Sequence[_Member], running: Sequence[_Request]) -> list[_Member]:
+        """Lists the servers that may take over stalled requests: they are idle, or have answered since."""
+        heard_at = max(request.heard_at for request in running)
+        patience = max(STALL_SECONDS, _STALL_FACTOR * self._slowest_reply_seconds)
+        if time.monotonic() - heard_at < patience:
+            return []
+        sound = [member for member in untried if not member.is_suspect]
+        return [member for member in sound if not member.open_requests or member.answered_at > heard_at]
+
+    def _mark_stalled(self, request: _Request) -> None:
+        if not request.member.is_suspect:
+            seconds = time.monotonic() - request.heard_at
+            url = request.member.server.url
+            logger.warning("trying another server: %s has been silent for %d seconds", url, seconds)
+        request.stalled = True
+
+    def _start(self, request: _Request, work: Callable[[Stream], Result]) -> Future[Result]:
+        started_at = time.monotonic()
+
+        def run() -> Result:
+            try:
+                result = work(request.stream)
+            except Exception as error:
+                self._note_failure(request, error)
+                raise
+            self._note_answer(request, started_at)
+            return result
+
+        return threads.start(run)
+
+    def _note_answer(self, request: _Request, started_at: float) -> None:
+        member = request.member
+        with self._lock:
+            member.open_requests.remove(request)
+            member.answered_at = time.monotonic()
+            self._slowest_reply_seconds = max(self._slowest_reply_seconds, member.answered_at - started_at)
+
+    def _note_failure(self, request: _Request, error: Exception) -> None:
+        member = request.member
+        with self._lock:
+            member.open_requests.remove(request)
+            if isinstance(error, InputError):
+                return
+            if not (member.is_suspect or request.abandoned):
+                logger.warning("trying another server: %r", str(error))
+            member.resting_until = time.monotonic() + _REST_SECONDS
+
+
+def _connect_all(urls: Sequence[str], connect: Callable[[str], Server]) -> list[Server]:
+    servers = []
+    errors = []
+    for url in urls:
+        try:
+            servers.append(connect(url))
+        except FastDeployVLError as error:
+            errors.append(error)
+    if not servers:
+        raise errors[0]
+    for failure in errors:
+        logger.warning("going on without a server: %s", failure)
+    return servers
+
+
+def _check_same_model(servers: Sequence[Server]) -> None:
+    """Refuses servers that list different weights, and says so where their listings cannot be compared."""
+    for one, other in itertools.combinations(servers, 2):
+        found = difference(one.listing, other.listing)
+        if found:
+            raise InputError(f"{one.url} and {other.url} have different models: they list {found}")
+
+    all_tell_alike = any(
+        all(server.listing.stated(field) for server in servers) for field in ("identity", "root")
+    )
+    if len(servers) > 1 and not all_tell_alike:
+        logger.warning("the servers do not all say which weights they have, so they are taken to be the same")

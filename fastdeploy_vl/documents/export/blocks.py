@@ -5,17 +5,19 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block.table import escapedSplit
 
-from fastdeploy_vl.core.elements import CHART, LIST_ITEM, MARGINS, TABLE, TEXT, Box
+from fastdeploy_vl.core.elements import CHART, LIST_ITEM, MARGINS, TABLE, TEXT, Box, Element
 from fastdeploy_vl.core.tables import Cell, Rows
 from fastdeploy_vl.documents.export import tables
 from fastdeploy_vl.documents.export.markdown import HTML_TABLE, block_markdown, picture_link
+from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.models.otsl import otsl_to_html
 
+PicturePaths = Mapping[tuple[int, int], str]
+NO_PICTURES: PicturePaths = {}
 PARSER = MarkdownIt("commonmark").enable("table")
 NOTICE = "Notice"  # a comment of ours, and none of the document's text
 
@@ -61,13 +63,19 @@ class Block:
         return found or list(filter(None, [tables.chart_rows(self.parts[0])]))
 
 
-def blocks_of(pages: Iterable[Mapping[str, Any]], *, margins: bool, markers: bool = False) -> Iterator[Block]:
+def blocks_of(
+    pages: Iterable[PageResult], *, margins: bool, markers: bool = False, pictures: PicturePaths = NO_PICTURES
+) -> Iterator[Block]:
     """From pages as the JSON has them. Only a page's last blocks wait for the next one."""
     held: list[Block] = []  # a page's last block, and the asides after it
     previous = 0
     for page in pages:
-        number = page["page"]
-        own = [block for element in page.get("elements", ()) for block in _split(element, number)]
+        number = page.number
+        own = [
+            block
+            for index, element in enumerate(page.elements)
+            for block in _split(element, number, pictures.get((number, index)))
+        ]
         if (
             held
             and number == previous + 1
@@ -79,7 +87,7 @@ def blocks_of(pages: Iterable[Mapping[str, Any]], *, margins: bool, markers: boo
             yield from _shown(held, margins)
             held = []
         notices = [f"<!-- page {number} -->"] * markers + [f"<!-- page {number} could not be read -->"] * (
-            "error" in page
+            page.failed
         )
         held += [Block(NOTICE, [text], [(number, None)]) for text in notices]
         # A block that was joined stays the last one, if this page has nothing else.
@@ -93,6 +101,13 @@ def blocks_of(pages: Iterable[Mapping[str, Any]], *, margins: bool, markers: boo
 def markdown_of(blocks: Iterable[Block]) -> Iterator[str]:
     texts = filter(None, (block.markdown().strip("\n") for block in blocks))
     return ("\n" * bool(index) + text + "\n" for index, text in enumerate(texts))
+
+
+def page_markdown(page: PageResult, *, margins: bool) -> str:
+    """Gives one page's Markdown as a document would have it, without the last line break."""
+    if page.failed:
+        return ""
+    return "".join(markdown_of(blocks_of([page], margins=margins))).removesuffix("\n")
 
 
 def _shown(blocks: Iterable[Block], margins: bool) -> Iterator[Block]:
@@ -111,25 +126,25 @@ def _first_of_body(blocks: Sequence[Block]) -> int | None:
     return next((index for index, block in enumerate(blocks) if not _is_aside(block)), None)
 
 
-def _split(element: Mapping[str, Any], page: int) -> Iterator[Block]:
+def _split(element: Element, page: int, picture: str | None) -> Iterator[Block]:
     """A model without a layout writes its tables into the page's one text."""
     category, text, box = (
-        element["category"],
-        element["text"].strip(),
-        element["box"] and tuple(element["box"]),
+        element.category,
+        element.text.strip(),
+        element.box,
     )
     pieces: Iterable[tuple[str, Rows | None]] = [(text, _sole_table(text) if category == TABLE else None)]
     if category == TEXT and "```" not in text and re.search(r"\||<table", text, re.IGNORECASE):
         pieces = _around_tables(text)
     for piece, rows in pieces:
-        if piece.strip() or element.get("picture"):
+        if piece.strip() or picture:
             yield Block(
                 category,
                 [piece.strip()],
                 [(page, box)],
-                element.get("picture"),
+                picture,
                 rows,
-                bool(element.get("doubt")),
+                bool(element.doubt),
             )
 
 

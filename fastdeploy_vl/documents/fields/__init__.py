@@ -1,1 +1,4 @@
-"""A document's fields, by the user's JSON Schema."""
+"""Takes `PageResult`s and a JSON Schema, and gives a `Record` of values and their flags.
+
+Start at `extraction.py`.
+"""

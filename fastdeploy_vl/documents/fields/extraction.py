@@ -20,6 +20,7 @@ from fastdeploy_vl.documents.export.spreadsheets import grid_of
 from fastdeploy_vl.documents.fields.judging import NOT_IN_TEXT, Judge, Verdict
 from fastdeploy_vl.documents.fields.schema import Field, Schema
 from fastdeploy_vl.documents.fields.values import words_of
+from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.models.recipe import Answer, Question, Region, scaled, within_limit
 
@@ -39,21 +40,21 @@ class Record(NamedTuple):
 
 class Extraction:
     def __init__(
-        self, schema: Schema, asker: Asker, pages: Iterable[Mapping[str, Any]], render: Callable[[int], Page]
+        self, schema: Schema, asker: Asker, pages: Iterable[PageResult], render: Callable[[int], Page]
     ) -> None:
-        """`pages` are as the JSON has them, and `render` gives the source's."""
+        """`render` gives a page of the source by its number."""
         self._schema, self._asker, self._render = schema, asker, render
         self._texts, self._rotations = list[tuple[int, str]](), dict[int, int]()
         evidence, all_printed = list[tuple[int, str]](), True
         self._may_lack_text = False  # a scan's reading is in doubt
         for page in pages:
-            if "error" not in page and (text := _plain_text(page)):
-                number, self._rotations[page["page"]] = page["page"], page.get("rotation", 0)
+            if not page.failed and (text := _plain_text(page)):
+                number, self._rotations[page.number] = page.number, page.rotation
                 printed = _printed_lines(render(number).turned(self._rotations[number]))
                 self._texts.append((number, text))
                 evidence.append((number, _surest(printed, text)))
                 all_printed &= bool(printed)
-                self._may_lack_text |= bool(page.get("problems")) and not printed
+                self._may_lack_text |= bool(page.doubts) and not printed
         chats, self._shown = not asker.recipe.has_layout, dict[int, Image.Image]()
         is_sure = all_printed or not chats
         read = "\n".join(text for _, text in self._texts)
@@ -119,7 +120,7 @@ class Extraction:
         answer = self._ask(page, prompt, _SHORT_TOKENS)
         text = answer.text.strip()
         unusable = (
-            answer.problem
+            answer.is_unfinished
             or len(text) > _LONGEST_ANSWER
             or re.search(r"[\n{]", text)
             or text == dict(self._texts)[page].strip()
@@ -172,7 +173,7 @@ class Extraction:
                 draft for half in (text[:middle], text[middle:]) for draft in self._drafts(page, half)
             )
             return
-        self._cut_off |= bool(answer.problem)
+        self._cut_off |= answer.is_unfinished
         yield _object_in(answer)
 
     def _windows(self) -> Iterator[tuple[int, str]]:
@@ -227,7 +228,7 @@ def _object_in(answer: Answer) -> dict[str, Any]:
     text = answer.text[max(answer.text.find("{"), 0) :]
     with contextlib.suppress(ValueError):
         value = pydantic_core.from_json(
-            text[: max(text.rfind(","), 0)] if answer.problem else text.rstrip("` \n"),
+            text[: max(text.rfind(","), 0)] if answer.is_unfinished else text.rstrip("` \n"),
             allow_partial=True,
             allow_inf_nan=False,
         )
@@ -246,7 +247,7 @@ def _has_content(value: Any) -> bool:
     return any(map(_has_content, value.values())) if isinstance(value, dict) else value is not None
 
 
-def _plain_text(page: Mapping[str, Any]) -> str:
+def _plain_text(page: PageResult) -> str:
     """Without markup. A table has a line for each row, or for each column if it has one row of values."""
     lines, rows = list[str](), dict[int, Box]()  # the boxes of the short lines, by their places
     for block in blocks_of([page], margins=True):

@@ -1,67 +1,86 @@
-"""From a page to its reading, the same way for every family and backend."""
+"""Reads one page: finds which way is up, gets a first reading, and runs the passes over it."""
 
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
-
-from fastdeploy_vl.core.elements import Box
-from fastdeploy_vl.documents.backends.asking import Asker, Read
-from fastdeploy_vl.documents.reading.checks.checking import finished, judge
+from fastdeploy_vl.documents.backends.asking import Asker, RegionReading
+from fastdeploy_vl.documents.reading.checks.checking import judge, result_of
 from fastdeploy_vl.documents.reading.checks.draft import Draft
 from fastdeploy_vl.documents.reading.checks.ink import Ink
-from fastdeploy_vl.documents.records import Reading
+from fastdeploy_vl.documents.reading.passes import run_passes
+from fastdeploy_vl.documents.reading.pieces import pieces_of
+from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.sources.page import Page
 
-_TALL, _PIECE = 2.5, 1.4  # a page's height in its widths, and that of the pieces which it is then cut into
-_LEAST_PIECE = 1400  # pixels
-_POOR = 0.5  # a reading's quality below which another turn of the page is tried
+_MIN_QUALITY = 0.5  # Below this score of a first reading, from 0 to 1, another turn of the page is tried.
+_LIKELIEST_BONUS = 0.1  # Another turn must beat the likeliest one by this much.
+
+# A PDF's words say which way is up, unless they are few beside the ink, as a stamp on a scan is.
+_MIN_WORDS = 3
+_MIN_WORDS_PER_LINE = 0.5
+_MIN_AGREEING_SHARE = 0.7  # A page is turned only if more than this share of its words lie the same way.
 
 
-def read_page(page: Page, asker: Asker, *, check: bool) -> Reading:
+class _Attempt(NamedTuple):
+    """A first reading of the page at one turn."""
+
+    draft: Draft
+    rotation: int
+    score: float
+
+
+def read_page(page: Page, asker: Asker, *, check: bool) -> PageResult:
+    """Reads a page. Without `check`, the result is one pass of the model, unchanged."""
     if page.given:
-        return Reading(page.image.size, page.given, list(page.problems))
+        return PageResult(page.number, page.image.size, page.given, page.doubts)
     if not check:
-        reads = _first_reading(page, asker)
-        problems = [problem for read in reads for problem in (read.problem, *read.flaws) if problem]
-        return Reading(
-            page.image.size, [each for read in reads for each in read.elements], [*page.problems, *problems]
-        )
+        return _read_unchecked(page, asker)
+
     ink = Ink(page.image)
     if not page.words and ink.is_blank:
-        return Reading(page.image.size, problems=list(page.problems))
-    tried = []
-    for turn in _likely_turns(page, ink):
-        turned = page.turned(turn)
-        draft = Draft(turned, Ink(turned.image) if turn else ink, asker, _first_reading(turned, asker))
-        tried.append((judge(draft), turn, draft))
-        if tried[-1][0] >= _POOR:
+        return PageResult(page.number, page.image.size, doubts=page.doubts)
+
+    attempt = _best_attempt(page, ink, asker)
+    draft = run_passes(attempt.draft)
+    return replace(result_of(draft), rotation=attempt.rotation)
+
+
+def _read_unchecked(page: Page, asker: Asker) -> PageResult:
+    elements = []
+    doubts = list(page.doubts)
+    for reading in _first_reading(page, asker):
+        elements += reading.elements
+        doubts += reading.doubts
+    return PageResult(page.number, page.image.size, elements, doubts)
+
+
+def _best_attempt(page: Page, ink: Ink, asker: Asker) -> _Attempt:
+    """Reads the page at its likely turns, until one reads well."""
+    attempts: list[_Attempt] = []
+    for rotation in _likely_turns(page, ink):
+        turned = page.turned(rotation)
+        turned_ink = Ink(turned.image) if rotation else ink
+        draft = Draft(turned, turned_ink, asker, _first_reading(turned, asker))
+        quality = judge(draft)
+        bonus = 0 if attempts else _LIKELIEST_BONUS
+        attempts.append(_Attempt(draft, rotation, quality + bonus))
+        if quality >= _MIN_QUALITY:
             break
-    _, turn, draft = max(tried, key=lambda attempt: attempt[0] + 0.1 * (attempt is tried[0]))
-    return replace(finished(draft), rotation=turn)
+    return max(attempts, key=lambda attempt: attempt.score)
 
 
 def _likely_turns(page: Page, ink: Ink) -> list[int]:
-    """A PDF's words say which way is up, unless they are few beside the ink, as a stamp on a scan is."""
-    if len(page.words) < max(len(ink.lines), 5) / 2:
+    """Lists the clockwise turns that may make the page upright, the likeliest first."""
+    word_count = len(page.words)
+    if word_count < max(_MIN_WORDS, _MIN_WORDS_PER_LINE * len(ink.lines)):
         return ink.likely_turns()
-    turn, count = Counter(word.turn for word in page.words).most_common(1)[0]
-    return [turn if count > 0.7 * len(page.words) else 0]
+    [(turn, count)] = Counter(word.turn for word in page.words).most_common(1)
+    return [turn] if count > _MIN_AGREEING_SHARE * word_count else [0]
 
 
-def _first_reading(page: Page, asker: Asker) -> list[Read]:
-    return asker.read(
-        [question for box in _pieces(page) for question in asker.recipe.questions(page, box)], page
-    )
-
-
-def _pieces(page: Page) -> list[Box]:
-    """A model would shrink a very tall page until nothing can be read. It is cut at its calmest rows."""
-    (width, height), cuts = page.image.size, [0]
-    piece = max(round(_PIECE * width), _LEAST_PIECE)
-    while height > _TALL * width and height - cuts[-1] > 1.3 * piece:
-        first = cuts[-1] + piece * 2 // 3
-        rows = np.asarray(page.image.crop((0, first, width, cuts[-1] + piece)).convert("L")).astype(np.int16)
-        unrest = np.convolve(np.abs(np.diff(rows, axis=1)).sum(1), np.bartlett(33)[1:-1] ** 4, "valid")
-        cuts.append(first + 15 + int(unrest.argmin()))
-    return [(0, top, width, bottom) for top, bottom in zip(cuts, [*cuts[1:], height], strict=True)]
+def _first_reading(page: Page, asker: Asker) -> list[RegionReading]:
+    questions = []
+    for box in pieces_of(page.image):
+        questions += asker.recipe.questions(page, box)
+    return asker.read(questions, page)

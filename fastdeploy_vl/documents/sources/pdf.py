@@ -1,123 +1,104 @@
-"""A PDF's pages, rendered by PDFium."""
+"""The pages of a PDF, as PDFium renders them."""
 
 import contextlib
 import functools
 import logging
 import math
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import pypdfium2 as pdfium  # type: ignore[import-untyped]
 from PIL import Image
 
 from fastdeploy_vl.core.elements import Box, Size
-from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.documents.records import Cause, Doubt
 from fastdeploy_vl.documents.sources import text_layer, xfa
 from fastdeploy_vl.documents.sources.page import Page
+from fastdeploy_vl.documents.sources.pdf_file import PdfFile
 
-MAX_PAGE_PIXELS = 16_000_000  # a larger page gets fewer dpi
+PDF_SIGNATURE = b"%PDF-"
+
+# A page that would pass either limit gets fewer dpi.
+MAX_PAGE_PIXELS = 16_000_000
 _MAX_PAGE_SIDE = 30_000
-_POINTS_PER_INCH = 72
-_PDFIUM = threading.RLock()  # it is not thread-safe, even across documents
 
-logging.getLogger("pypdf").addHandler(logging.NullHandler())  # it reports every flaw that it gets past
+_POINTS_PER_INCH = 72
+_JUST_BELOW_ONE = 1 - 1e-9  # PDFium rounds sides up, and 792 * (200 / 72) must not become 2201.
+_HALF_PIXEL = 0.5  # It rounds the margins of a part up too.
+
+logging.getLogger("pypdf").addHandler(logging.NullHandler())  # It reports every flaw that it gets past.
 
 
 class Pdf:
-    """The file is opened for each rendering, since PDFium keeps every stream it has read until it closes."""
+    """Renders a PDF's pages, and finds their words."""
 
-    def __init__(self, source: Path | bytes, file: BinaryIO, dpi: int, password: str | None) -> None:
-        self._source, self._file, self._dpi, self._password = source, file, dpi, None
-        try:
-            self._inspect()
-        except InputError:
-            if not password:
-                raise
-            self._password = password  # only now: PDFium refuses one for a file that needs none
-            self._inspect()
+    def __init__(self, source: Path | bytes, stream: BinaryIO, dpi: int, password: str | None) -> None:
+        """`stream` has the same content as `source`, and must stay open while pages are rendered."""
+        self._file = PdfFile(source, password)
+        self._stream = stream
+        self._dpi = dpi
+        is_dynamic_form = self._file.form_data is not None
+        self.count = 1 if is_dynamic_form else self._file.page_count
 
     def page(self, number: int) -> Page:
-        unit = self._unit(number)
-        with self._opened(number) as page:
-            width, height = page.get_size()
-            scale = min(
-                unit * self._dpi / _POINTS_PER_INCH,
-                math.sqrt(MAX_PAGE_PIXELS / (width * height)),
-                _MAX_PAGE_SIDE / max(width, height),
-            )
-            scale *= 1 - 1e-9  # sides are rounded up, and 792 * (200 / 72) must not become 2201
-            image = _rendered(page, scale)
-            if self._form_data is not None:
-                return Page(image, problems=[xfa.PROBLEM], given=xfa.filled_in(self._form_data, image.size))
-            visible, problems = text_layer.read(page, image, lambda: _rendered(page, scale))
-        return Page(image, visible, problems, functools.partial(self._part, number, image.size))
+        user_unit = self._user_units.get(number, 1)
+        with self._file.page(number) as page:
+            scale = self._scale(page, user_unit)
+            image = _render(page, scale)
+            if self._file.form_data is not None:
+                fields = xfa.filled_in(self._file.form_data, image.size)
+                return Page(number, image, doubts=[Doubt(Cause.SOURCE, xfa.PROBLEM)], given=fields)
+            words, problems = text_layer.read(page, image, lambda: _render(page, scale))
 
-    def _inspect(self) -> None:
-        with self._document() as document:
-            self._form_data = xfa.data_of(document)
-            self.count = len(document) if self._form_data is None else 1
+        doubts = [Doubt(Cause.SOURCE, problem) for problem in problems]
+        render_part = functools.partial(self._render_part, number, image.size)
+        return Page(number, image, words, doubts, render_part)
 
-    def _part(self, number: int, whole: Size, box: Box, size: Size) -> Image.Image:
-        zoom = size[0] / (box[2] - box[0])
-        with self._opened(number) as page:
-            scale = zoom * whole[0] / page.get_width()
-            margins = box[0], whole[1] - box[3], whole[0] - box[2], box[1]
-            part = _rendered(page, scale, crop=[max(margin * zoom - 0.5, 0) / scale for margin in margins])
+    def close(self) -> None:
+        """Frees the file. Pages that were rendered can still render their parts."""
+        self._file.close()
+
+    def _scale(self, page: Any, user_unit: float) -> float:
+        """Gives the pixels for each of the page's units."""
+        width, height = page.get_size()
+        wanted = user_unit * self._dpi / _POINTS_PER_INCH
+        max_by_area = math.sqrt(MAX_PAGE_PIXELS / (width * height))
+        max_by_side = _MAX_PAGE_SIDE / max(width, height)
+        return float(min(wanted, max_by_area, max_by_side) * _JUST_BELOW_ONE)
+
+    def _render_part(self, number: int, page_size: Size, box: Box, size: Size) -> Image.Image:
+        page_width, page_height = page_size
+        left, top, right, bottom = box
+        zoom = size[0] / (right - left)
+        margins = (left, page_height - bottom, page_width - right, top)
+        with self._file.page(number) as page:
+            scale = zoom * page_width / page.get_width()
+            crop = [max(margin * zoom - _HALF_PIXEL, 0) / scale for margin in margins]
+            part = _render(page, scale, crop=crop)
         return part.resize(size, Image.Resampling.BICUBIC)
 
-    @contextlib.contextmanager
-    def _document(self) -> Iterator[Any]:
-        with _PDFIUM:
-            try:
-                document = pdfium.PdfDocument(self._source, self._password)
-            except pdfium.PdfiumError as error:
-                if "password" in str(error).lower():
-                    advice = (
-                        "the password is wrong" if self._password else "give its password with --password"
-                    )
-                    raise InputError(f"the PDF is encrypted: {advice}") from None
-                locked = "security" in str(error).lower()
-                raise InputError(
-                    "the PDF is encrypted in an unknown way"
-                    if locked
-                    else "the PDF is damaged or has no pages"
-                ) from None
-            with contextlib.closing(document):
-                yield document
-
-    @contextlib.contextmanager
-    def _opened(self, number: int) -> Iterator[Any]:
-        with self._document() as document:
-            try:
-                # Or filled-in fields stay blank. A page that was split from its form still has them.
-                document.get_formtype = lambda: pdfium.raw.FORMTYPE_ACRO_FORM
-                document.init_forms()
-                yield document[number - 1]
-            except (pdfium.PdfiumError, ValueError, ZeroDivisionError) as error:
-                raise InputError(f"the page is damaged ({error})") from None
-
-    def _unit(self, number: int) -> float:
-        """The page's /UserUnit, which PDFium ignores."""
-        with contextlib.suppress(Exception):  # pypdf raises almost anything on files that PDFium can read
-            if (
-                len(self._structure) == self.count
-                and 0 < (unit := float(self._structure[number - 1].user_unit)) < math.inf
-            ):
-                return unit
-        return 1
-
     @functools.cached_property
-    def _structure(self) -> list[Any]:
-        import pypdf  # slow to import
+    def _user_units(self) -> dict[int, float]:
+        """Gives each page's /UserUnit, which PDFium ignores, as far as pypdf can read them."""
+        import pypdf  # It is slow to import.
 
-        with contextlib.suppress(Exception):
-            return list(pypdf.PdfReader(self._file, password=self._password).pages)
-        return []
+        # pypdf raises almost anything on files that PDFium can read.
+        try:
+            pages = list(pypdf.PdfReader(self._stream, password=self._file.password).pages)
+        except Exception:
+            return {}
+        if len(pages) != self.count:
+            return {}
+
+        units = {}
+        for number, page in enumerate(pages, 1):
+            with contextlib.suppress(Exception):
+                unit = float(page.user_unit)
+                if 0 < unit < math.inf:
+                    units[number] = unit
+        return units
 
 
-def _rendered(page: Any, scale: float, **options: Any) -> Image.Image:
+def _render(page: Any, scale: float, **options: Any) -> Image.Image:
     with contextlib.closing(page.render(scale, **options)) as bitmap:
         image: Image.Image = bitmap.to_pil().convert("RGB")
     return image

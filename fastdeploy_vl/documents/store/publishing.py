@@ -1,219 +1,107 @@
-"""From the readings of one source's pages to its Markdown, JSON and pictures."""
+"""Writes a document's files from its saved pages. All are whole before any replaces an earlier one."""
 
-import contextlib
-import io
+import itertools
 import json
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
-from fastdeploy_vl.core.elements import PICTURE, Element, area
-from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.files import write_whole
 from fastdeploy_vl.documents.export.blocks import Block, blocks_of, markdown_of
 from fastdeploy_vl.documents.export.chunks import chunks_of
-from fastdeploy_vl.documents.export.drawing import draw_boxes
+from fastdeploy_vl.documents.export.page_json import page_json
 from fastdeploy_vl.documents.export.spreadsheets import as_csv, grid_of
-from fastdeploy_vl.documents.fields.schema import Schema
-from fastdeploy_vl.documents.records import Reading
-from fastdeploy_vl.documents.store.saved import SavedPages
-from fastdeploy_vl.documents.store.slots import OwnFiles, Slot
+from fastdeploy_vl.documents.store.document import StoredDocument
+from fastdeploy_vl.documents.store.layout import Extra
 
 FORMAT_VERSION = 1
-_PAGES = ', "pages": ['
 
 
 @dataclass
-class ParsedDocument:
-    source: Path
-    markdown: Path | None = None  # None, like `json`, if the source could not be opened
-    json: Path | None = None
-    pages: list[int] = field(default_factory=list)  # those that were read, now or in an earlier run
-    errors: list[str] = field(default_factory=list)  # the file, or pages, that failed
-    warnings: list[str] = field(default_factory=list)  # pages that may be incomplete, and fields in doubt
-    fields: dict[str, Any] | None = None
+class Published:
+    """The paths of a document's files."""
+
+    markdown: Path
+    json: Path
     chunks: Path | None = None
     tables: list[Path] = field(default_factory=list)
+    outdated: list[Path] = field(
+        default_factory=list
+    )  # These are no longer in use, but the user edited them.
 
 
-@dataclass(frozen=True)
-class Outputs:
-    """What a run writes."""
+class Publication:
+    """One writing of a document's files."""
 
-    folder: Path
-    mirrored: Path | None  # the folder whose subfolders it keeps
-    schema: Schema | None
-    chunks: bool
-    tables: bool
-    page_markers: bool
-    draw: bool
+    def __init__(self, document: StoredDocument, failures: Mapping[int, str], *, margins: bool) -> None:
+        self._document = document
+        self._slot = document.slot
+        self._failures = failures
+        self._margins = margins
+        self._files = document.slot.files()
+        self._pictures = document.pictures.plan(document.pages(failures), self._files)
+        self._drafts = dict(self._pictures.drafts)  # This says where each new file waits, by its name.
 
-    def folder_for(self, source: Path) -> Path:
-        return (
-            self.folder / Path(os.path.abspath(source)).parent.relative_to(self.mirrored)
-            if self.mirrored
-            else self.folder
-        )
+    def write(self, header: Mapping[str, Any], *, page_markers: bool) -> Published:
+        """`header` has what the JSON says besides its pages."""
+        slot = self._slot
+        published = Published(slot.markdown, slot.json)
+        slot.staging.mkdir(parents=True, exist_ok=True)
+        if Extra.CHUNKS in slot.extras:
+            published.chunks = self._draft_chunks()
+        if Extra.TABLES in slot.extras:
+            published.tables = self._draft_tables()
+        self._draft_text(slot.json.name, self._json(header))
+        self._draft_text(slot.markdown.name, markdown_of(self._blocks(markers=page_markers)))
 
+        if slot.is_edited():
+            raise InputError(f"{slot.markdown} or its JSON was changed during the run, and is kept")
+        self._document.pictures.record(self._pictures.by_stamp)
+        published.outdated = self._files.replace(self._drafts, kept=self._pictures.by_stamp.values())
+        shutil.rmtree(slot.staging)
+        slot.remove_empty_pictures_folder()
+        return published
 
-class Published:
-    """The finished pages in a slot's JSON, which has a line for each. They are read back one at a time."""
+    def _blocks(self, *, markers: bool = False) -> Iterator[Block]:
+        pages = self._document.pages(self._failures)
+        return blocks_of(pages, margins=self._margins, markers=markers, pictures=self._pictures.crops)
 
-    def __init__(self, path: Path) -> None:
-        self._path, self.offsets, self.sha256 = path, dict[int, int](), None
-        with contextlib.suppress(OSError, ValueError, LookupError), path.open("rb") as file:
-            self.sha256 = json.loads(file.readline() + b"]}")["sha256"]
-            while (offset := file.tell()) and (line := file.readline()).startswith(b"{"):
-                if "error" not in (page := json.loads(line.rstrip(b",\n"))):
-                    self.offsets[page["page"]] = offset
-
-    def page(self, number: int) -> dict[str, Any]:
-        with self._path.open("rb") as file:
-            file.seek(self.offsets[number])
-            return dict(json.loads(file.readline().rstrip(b",\n")))
-
-
-@dataclass
-class Document:
-    """Holds no page: each is saved as it ends, and read back one at a time."""
-
-    result: ParsedDocument
-    slot: Slot
-    saved: SavedPages
-    numbers: Sequence[int]  # that were asked for
-    header: Mapping[str, Any]  # of the JSON
-    outputs: Outputs
-    margins: bool
-    failures: dict[int, str] = field(default_factory=dict)
-
-    def lacks_images(self, number: int, reading: Reading) -> bool:
-        folder = self._staged(number) if self._staged(number).exists() else self.slot.pictures
-        names = [*_pictures(number, reading.elements).values(), *[_drawing(number)] * bool(self.outputs.draw)]
-        return not all((folder / name).exists() for name in names)
-
-    def save(self, number: int, reading: Reading, image: Image.Image) -> None:
-        """The pictures first: a saved page's are staged, or else published."""
-        page, folder = image.rotate(-reading.rotation, expand=True), self._staged(number)
-        folder.mkdir(parents=True, exist_ok=True)
-        for index, name in _pictures(number, reading.elements).items():
-            _write_image(folder / name, page.crop(reading.elements[index].box), "PNG")
-        if self.outputs.draw:
-            boxes = [
-                (f"{n} {each.category}", each.box) for n, each in enumerate(reading.elements, 1) if each.box
-            ]
-            _write_image(folder / _drawing(number), draw_boxes(page, boxes), "JPEG")
-        self.saved.put(number, reading)
-
-    def publish(self, fields: Mapping[str, Any]) -> None:
-        """`fields` go into the JSON. A page that an earlier run finished stays, unless it is read anew."""
-        earlier, slot = self._earlier(), self.slot
-        numbers = sorted({*self.numbers, *earlier.offsets})
-        staged = {n: self._staged(n) for n in numbers if self._staged(n).exists() and self.saved.get(n)}
-        markdown = markdown_of(self.blocks(markers=self.outputs.page_markers))
-        slot.publish(self._json(numbers, earlier, fields), markdown, staged, set(numbers))
-        self.result.markdown, self.result.json = slot.markdown, slot.json
-        # Those that an earlier run asked for are written too, or they would go stale.
-        chunks, tables = (
-            OwnFiles(slot.json.parent, slot.state / f"{kind}.json") for kind in ("chunks", "tables")
-        )
-        if self.outputs.chunks or chunks.were_written:
-            lines = (
-                json.dumps(chunk, ensure_ascii=False)
-                for chunk in chunks_of(self.blocks(), self.header["source"])
-            )
-            data = "".join(line + "\n" for line in lines).encode(errors="backslashreplace")
-            [self.result.chunks] = chunks.replace([(f"{slot.json.stem}.chunks.jsonl", data)])
-        if self.outputs.tables or tables.were_written:
-            found = enumerate((rows for block in self.blocks() for rows in block.tables()), 1)
-            self.result.tables = tables.replace(
-                (slot.relative(f"table-{n}.csv"), as_csv(grid_of(rows))) for n, rows in found
-            )
-
-    def blocks(self, *, markers: bool = False) -> Iterator[Block]:
-        return blocks_of(self.pages(), margins=self.margins, markers=markers)
-
-    def pages(self) -> Iterator[dict[str, Any]]:
-        """All that the document has, as the JSON has them."""
-        earlier = self._earlier()
-        return (self._page(number, earlier) for number in sorted({*self.numbers, *earlier.offsets}))
-
-    def _earlier(self) -> Published:
-        earlier = Published(self.slot.json)
-        if earlier.sha256 != self.header["sha256"]:
-            if earlier.offsets and self.failures:
-                raise FastDeployVLError(f"{self.slot.markdown} stays as it was, from before the file changed")
-            earlier.offsets.clear()
-        return earlier
-
-    def _staged(self, number: int) -> Path:
-        return self.slot.state / f"page-{number}-{self.saved.key[:16]}"
-
-    def _page(self, number: int, earlier: Published) -> dict[str, Any]:
-        if not (reading := self.saved.get(number)) or (
-            number in self.failures and self.lacks_images(number, reading)
-        ):
-            kept = earlier.page(number) | {"kept": True} if number in earlier.offsets else None
-            return kept or {"page": number, "error": self.failures.get(number, "lost")}
-        pictures, drawn = (
-            _pictures(number, reading.elements),
-            self.outputs.draw
-            and any(
-                (folder / _drawing(number)).exists() for folder in (self._staged(number), self.slot.pictures)
-            ),
-        )
-        page = {
-            "page": number,
-            "width": reading.size[0],
-            "height": reading.size[1],
-            "problems": reading.problems,
-            "drawing": self.slot.relative(_drawing(number)) if drawn else None,
-            "elements": [
-                {"category": each.category, "text": each.text, "box": each.box}
-                | {"picture": self.slot.relative(pictures[index]) if index in pictures else None}
-                | ({} if each.confidence is None else {"confidence": each.confidence})
-                | ({"doubt": each.doubt} if each.doubt else {})
-                for index, each in enumerate(reading.elements)
-            ],
-        }
-        extras = {"rotation": reading.rotation, "checks": list(map(asdict, reading.checks))}
-        return page | {name: value for name, value in extras.items() if value}
-
-    def _json(self, numbers: Sequence[int], earlier: Published, fields: Mapping[str, Any]) -> Iterator[str]:
-        yield (
-            json.dumps({"version": FORMAT_VERSION, **self.header, **fields}, ensure_ascii=False)[:-1] + _PAGES
-        )
-        asked = set(self.numbers)
-        for position, number in enumerate(numbers):
-            if (
-                "error" not in (page := self._page(number, earlier))
-                and number in asked
-                and number not in self.failures
-            ):
-                self.result.pages.append(number)
-                self.result.warnings += [f"page {number}: {'; '.join(page['problems'])}"] * bool(
-                    page["problems"]
-                )
-            yield ("," if position else "") + "\n" + json.dumps(page, ensure_ascii=False)
+    def _json(self, header: Mapping[str, Any]) -> Iterator[str]:
+        """Yields the JSON with a line for each page, so that no more than one is in memory."""
+        opening = json.dumps({"version": FORMAT_VERSION, **header}, ensure_ascii=False).removesuffix("}")
+        yield f'{opening}, "pages": ['
+        separator = "\n"
+        for page in self._document.pages(self._failures):
+            fields = page_json(page, self._pictures.crops, self._pictures.drawings.get(page.number))
+            if self._document.is_kept(page.number):
+                fields["kept"] = True
+            yield separator + json.dumps(fields, ensure_ascii=False)
+            separator = ",\n"
         yield "\n]}\n"
 
+    def _draft_chunks(self) -> Path:
+        name = self._files.free_name(f"{self._slot.name}.chunks.jsonl")
+        chunks = chunks_of(self._blocks(), str(self._document.source.path))
+        self._draft_text(name, (json.dumps(chunk, ensure_ascii=False) + "\n" for chunk in chunks))
+        return self._slot.folder / name
 
-def _pictures(number: int, elements: Sequence[Element]) -> dict[int, str]:
-    return {
-        index: f"page-{number}-{index + 1}.png"
-        for index, element in enumerate(elements)
-        if element.category == PICTURE and element.box and area(element.box)
-    }
+    def _draft_tables(self) -> list[Path]:
+        paths = []
+        tables = itertools.chain.from_iterable(block.tables() for block in self._blocks())
+        for number, rows in enumerate(tables, 1):
+            name = self._files.free_name(f"{self._slot.pictures.name}/table-{number}.csv")
+            write_whole(self._new_draft(name), as_csv(grid_of(rows)))
+            paths.append(self._slot.folder / name)
+        return paths
 
+    def _draft_text(self, name: str, pieces: Iterable[str]) -> None:
+        draft = self._new_draft(name)
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.writelines(pieces)
 
-def _drawing(number: int) -> str:
-    return f"page-{number}-boxes.jpg"
-
-
-def _write_image(path: Path, image: Image.Image, kind: str) -> None:
-    file = io.BytesIO()
-    image.save(file, kind, quality=90)
-    write_whole(path, file.getvalue())
+    def _new_draft(self, name: str) -> Path:
+        self._drafts[name] = self._slot.staging / f"draft-{len(self._drafts)}"
+        return self._drafts[name]

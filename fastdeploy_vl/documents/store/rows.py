@@ -1,93 +1,182 @@
-"""The fields of all the documents that an output folder has had, and its fields.csv."""
+"""The rows of fields.csv: one for each document that the output folder has had with a schema."""
 
-import json
 import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastdeploy_vl.checkpoint.checksums import digest_of
+from pydantic import BaseModel, ValidationError
+
 from fastdeploy_vl.core.files import write_whole
 from fastdeploy_vl.documents.export.spreadsheets import as_csv
 from fastdeploy_vl.documents.fields.extraction import Record
-from fastdeploy_vl.documents.store.saved import key_of
-from fastdeploy_vl.documents.store.slots import STATE, OwnFiles, read_object
+from fastdeploy_vl.documents.store.layout import STATE, key_of, read_object, write_object
+from fastdeploy_vl.documents.store.own_files import OwnFiles
 
 _VERSION = 1
 
 
-class Records:
-    """One file for each source, written as its document ends."""
+class Row(BaseModel):
+    """A document's fields, or why it has none."""
 
-    def __init__(self, output: Path) -> None:
-        self._output, self._folder = output, output / STATE / ".fields"
+    version: int = _VERSION
+    first: float  # This is when the document first came, which orders the rows.
+    source: Any  # This is the path as the user gave it. Like the next, it need not be valid Unicode.
+    real_path: Any
+    columns: Sequence[str]
+    # These are digests of what the values came from: the `file`, the `schema`, and the `request`.
+    causes: Mapping[str, str] = {}
+    fields: dict[str, Any] = {}
+    flags: dict[str, Any] = {}
+    failure: Any = None
 
-    def get(self, source: Path, **causes: str) -> Record | None:
-        """Only if it was put with these `causes`."""
-        stored = read_object(self._path(source)) or {}
-        if stored.get("version") != _VERSION or not stored["causes"].items() >= causes.items():
-            return None
-        return Record(stored["fields"], stored["flags"])
+    @property
+    def content(self) -> str | None:
+        return self.causes.get("file")
 
-    def put(self, source: Path, record: Record, columns: Sequence[str], **causes: str) -> None:
-        first = (read_object(self._path(source)) or {}).get("first", time.time())
-        stored = {
-            "version": _VERSION,
-            "first": first,
-            "source": str(source),
-            "real_path": os.path.realpath(source),
-            "columns": columns,
-            "causes": causes,
-        }
-        write_whole(self._path(source), json.dumps(stored | record._asdict()).encode())
+    @property
+    def has_values(self) -> bool:
+        return "schema" in self.causes
 
-    def put_failure(self, source: Path, reason: str, columns: Sequence[str]) -> None:
-        """Its row says so, and keeps earlier values only if the file is the same."""
-        try:
-            earlier = self.get(source, file=digest_of(source))
-        except OSError:
-            earlier = None
-        if not earlier:
-            self.put(source, Record({}, {}), columns)
-        stored = read_object(self._path(source)) or {}
-        write_whole(self._path(source), json.dumps(stored | {"failure": reason}).encode())
+    @property
+    def record(self) -> Record:
+        return Record(self.fields, self.flags)
+
+
+def rows_folder(root: Path) -> Path:
+    return root / STATE / ".fields"
+
+
+class Rows:
+    """Keeps each row in a file of its own, which is written as its document ends."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._folder = rows_folder(root)
+        self._stale_marker = self._folder / "stale"  # It exists while fields.csv lags behind the rows.
+        self._unreadable: list[Row] = []
+        self._failed_now: list[Row] = []
+
+    @property
+    def is_csv_stale(self) -> bool:
+        return self._stale_marker.exists()
+
+    def get(self, source: Path | str) -> Row | None:
+        return _read_row(self._path(os.path.realpath(source)))
+
+    def put(self, source: Path, columns: Sequence[str], causes: Mapping[str, str], record: Record) -> None:
+        row = self._blank_row(source, columns)
+        row.causes = causes
+        row.fields = record.fields
+        row.flags = record.flags
+        self._write(row)
+
+    def put_failure(self, source: Path, columns: Sequence[str], sha256: str, reason: str) -> None:
+        """Notes why a document failed. Its earlier values stay if they are of the same content."""
+        row = self.get(source)
+        if not row or row.content != sha256:
+            row = self._blank_row(source, columns)
+            row.causes = {"file": sha256}
+        row.failure = reason
+        self._write(row)
+        self._failed_now.append(row)
+
+    def note_unreadable(self, source: Path, columns: Sequence[str], reason: str) -> None:
+        """Flags a missing or unreadable file in this run's CSV only, since its content is unknown."""
+        row = self.get(source) or self._blank_row(source, columns)
+        row.failure = reason
+        self._unreadable.append(row)
+
+    def follow(self, source: Path, earlier_paths: Sequence[str]) -> None:
+        """Moves a file's row from where the file was before."""
+        for earlier_path in earlier_paths:
+            row = _read_row(self._path(earlier_path))
+            if row:
+                row.source = str(source)
+                row.real_path = os.path.realpath(source)
+                self._write(row)
+                self._path(earlier_path).unlink()
 
     def write_csv(self) -> Path | None:
-        """In the order in which the documents first came."""
-        stored = (read_object(path) for path in self._folder.glob("*.json"))
-        records = sorted(
-            (each for each in stored if each and each.get("version") == _VERSION),
-            key=lambda each: each["first"],
-        )
-        # A file that has moved keeps one row.
-        present = {each["causes"].get("file") for each in records if os.path.exists(each["real_path"])} - {
-            None
+        """Writes all rows, in the order in which their documents first came."""
+        rows = {row.real_path: row for row in self._distinct_rows()}
+        rows.update((row.real_path, row) for row in self._unreadable)
+        ordered = sorted(rows.values(), key=lambda row: row.first)
+
+        files = OwnFiles(self._root, self._folder / "written")
+        name = files.free_name("fields.csv")
+        drafts = {}
+        if ordered:
+            drafts[name] = self._folder / "draft"
+            write_whole(drafts[name], as_csv(_table(ordered)))
+        files.replace(drafts)
+        self._stale_marker.unlink(missing_ok=True)
+        return self._root / name if ordered else None
+
+    def _distinct_rows(self) -> list[Row]:
+        """Reads the rows, and deletes those that another row has replaced.
+
+        A file that could not be opened has no results by which its move would have been noticed.
+        """
+        rows = list(filter(None, map(_read_row, self._folder.glob("*.json"))))
+        failed_paths = {row.real_path for row in self._failed_now}
+        failed_files = {(row.content, os.path.basename(row.real_path)) for row in self._failed_now}
+        present_contents = {row.content for row in rows if row.content and os.path.exists(row.real_path)}
+        present_with_values = {
+            row.content for row in rows if row.has_values and os.path.exists(row.real_path)
         }
-        records = [
-            each
-            for each in records
-            if os.path.exists(each["real_path"]) or each["causes"].get("file") not in present
-        ]
-        if not records:
-            return None
-        columns = list(dict.fromkeys(name for record in records for name in record["columns"]))
-        rows = [
-            [_unused("source", columns), *columns, _unused("flags", columns)],
-            *(_row(each, columns) for each in records),
-        ]
-        [path] = OwnFiles(self._output, self._folder / "written").replace([("fields.csv", as_csv(rows))])
-        return path
 
-    def _path(self, source: Path) -> Path:
-        return self._folder / f"{key_of(os.path.realpath(source))}.json"
+        distinct = []
+        for row in rows:
+            is_gone = not os.path.exists(row.real_path)
+            if row.has_values:
+                if not (is_gone and row.content in present_with_values):
+                    distinct.append(row)
+                continue
+            was_moved = is_gone and row.content in present_contents
+            was_copied = (row.content, os.path.basename(row.real_path)) in failed_files
+            if row.real_path not in failed_paths and (was_moved or was_copied):
+                self._path(row.real_path).unlink()
+            else:
+                distinct.append(row)
+        return distinct
+
+    def _blank_row(self, source: Path, columns: Sequence[str]) -> Row:
+        earlier = self.get(source)
+        first = earlier.first if earlier else time.time()
+        return Row(first=first, source=str(source), real_path=os.path.realpath(source), columns=columns)
+
+    def _write(self, row: Row) -> None:
+        self._folder.mkdir(exist_ok=True)
+        self._stale_marker.touch()
+        write_object(self._path(row.real_path), row.model_dump(exclude_none=True) | {"fields": row.fields})
+
+    def _path(self, real_path: str) -> Path:
+        return self._folder / f"{key_of(real_path)}.json"
 
 
-def _row(record: Mapping[str, Any], columns: Sequence[str]) -> list[object]:
-    reasons = record["flags"] | ({"failed": record["failure"]} if "failure" in record else {})
-    flags = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
-    return [record["source"], *map(record["fields"].get, columns), flags]
+def _read_row(path: Path) -> Row | None:
+    try:
+        row = Row.model_validate(read_object(path))
+    except ValidationError:
+        return None
+    return row if row.version == _VERSION else None
 
 
-def _unused(name: str, columns: Sequence[str]) -> str:
-    return _unused(f"_{name}", columns) if name in columns else name
+def _table(rows: Sequence[Row]) -> list[list[object]]:
+    columns = list(dict.fromkeys(name for row in rows for name in row.columns))
+    table: list[list[object]] = [[_unused_name("source", columns), *columns, _unused_name("flags", columns)]]
+    for row in rows:
+        flags = [f"{name}: {reason}" for name, reason in row.flags.items()]
+        if row.failure:
+            flags.append(f"failed: {row.failure}")
+        values = [row.fields.get(column) for column in columns]
+        table.append([row.source, *values, "; ".join(flags)])
+    return table
+
+
+def _unused_name(name: str, columns: Sequence[str]) -> str:
+    while name in columns:
+        name = f"_{name}"
+    return name

@@ -1,104 +1,66 @@
-"""Readings that are on disk, so that no page is read twice."""
+"""A document's finished pages on disk. Its Markdown and JSON are always made from these."""
 
-import hashlib
-import json
-import secrets
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from functools import cached_property
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from fastdeploy_vl.core.elements import Size
-from fastdeploy_vl.core.files import write_whole
-from fastdeploy_vl.documents.records import Reading
-from fastdeploy_vl.documents.sources.page import Page
-from fastdeploy_vl.documents.store.slots import STATE, Slot, read_object
-from fastdeploy_vl.models.recipe import Answer, Recipe, Region
+from fastdeploy_vl.documents.records import PageResult
+from fastdeploy_vl.documents.store.layout import read_object, write_object
 
-_VERSION = 2
-_READING = TypeAdapter(Reading)
+PAGE_VERSION = 3
+
+_PAGE_FILE = re.compile(r"page-(\d+)\.json")
+_RESULT = TypeAdapter(PageResult)
 
 
-def key_of(*causes: object) -> str:
-    return hashlib.sha256(json.dumps(causes).encode()).hexdigest()
-
-
-@dataclass(frozen=True)
-class _ReadingV1:
-    reply: str
-    page_size: Size
-    model_size: Size
-    problems: list[str]
+class SavedPage(NamedTuple):
+    result: PageResult
+    key: str | None  # This names the model and the options that read it, where they are known.
 
 
 class SavedPages:
-    """A source's own, by number. `key` stands for the file's content, the model and the settings."""
+    """The pages of one version of a file. Those of any other version are invisible."""
 
-    def __init__(self, slot: Slot, key: str, recipe: Recipe, key_v1: Callable[[], str | None]) -> None:
-        self._slot, self.key, self._recipe, self._key_v1 = slot, key, recipe, key_v1
+    def __init__(self, state: Path, sha256: str) -> None:
+        self._state = state
+        self._sha256 = sha256
 
-    def get(self, number: int) -> Reading | None:
-        stored = read_object(self._path(number)) or {}
-        if "version" in stored:
-            return _reading_in(stored) if stored.get("key") == self.key else None
-        if stored and self._matches_v1 and (reading := self._upgraded(stored)):
-            self.put(number, reading)
-            return reading
-        return None
+    def get(self, number: int) -> SavedPage | None:
+        stored = read_object(self._path(number))
+        if stored.get("sha256") != self._sha256:
+            return None
+        result = decode_result(stored)
+        return SavedPage(result, stored.get("key")) if result else None
 
-    def put(self, number: int, reading: Reading) -> None:
-        _write(self._path(number), reading, key=self.key)
+    def put(self, page: SavedPage) -> None:
+        stored = {"sha256": self._sha256, "key": page.key, **encode_result(page.result)}
+        write_object(self._path(page.result.number), stored)
+
+    def numbers_of_any_version(self) -> list[int]:
+        matches = (_PAGE_FILE.fullmatch(path.name) for path in self._state.glob("page-*.json"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def remove_other_versions(self) -> None:
+        for number in self.numbers_of_any_version():
+            if read_object(self._path(number)).get("sha256") != self._sha256:
+                self._path(number).unlink()
 
     def _path(self, number: int) -> Path:
-        return self._slot.state / f"page-{number}.json"
-
-    @cached_property
-    def _matches_v1(self) -> bool:
-        return bool(self._slot.key_v1) and self._slot.key_v1 == self._key_v1()
-
-    def _upgraded(self, stored: dict[str, Any]) -> Reading | None:
-        try:
-            old = TypeAdapter(_ReadingV1).validate_python(stored)
-        except ValidationError:
-            return None
-        region = Region((0, 0, *old.page_size), old.model_size, self._recipe.category)
-        elements, flaws = self._recipe.elements(Answer(old.reply), region)
-        return Reading(old.page_size, elements, [*old.problems, *flaws])
+        return self._state / f"page-{number}.json"
 
 
-class PagesByContent:
-    """Those of earlier runs, found by what the page shows: its file may have moved, or changed elsewhere."""
-
-    def __init__(self, output: Path, settings_key: str) -> None:
-        self._folder, self._settings_key, self._run = (
-            output / STATE / ".pages",
-            settings_key,
-            secrets.token_hex(8),
-        )
-
-    def key_for(self, page: Page) -> str:
-        pixels = hashlib.sha256(page.image.tobytes()).hexdigest()
-        return key_of(
-            self._settings_key, page.image.size, pixels, [word.text for word in page.words], repr(page.given)
-        )
-
-    def get(self, key: str) -> Reading | None:
-        stored = read_object(self._folder / f"{key}.json")
-        return _reading_in(stored) if stored and stored.get("run") != self._run else None
-
-    def put(self, key: str, reading: Reading) -> None:
-        _write(self._folder / f"{key}.json", reading, run=self._run)
+def encode_result(result: PageResult) -> dict[str, Any]:
+    return {"version": PAGE_VERSION, "result": _RESULT.dump_python(result, mode="json")}
 
 
-def _write(path: Path, reading: Reading, **more: str) -> None:
-    write_whole(path, json.dumps({"version": _VERSION, **more, "reading": asdict(reading)}).encode())
-
-
-def _reading_in(stored: dict[str, Any]) -> Reading | None:
+def decode_result(stored: Mapping[str, Any]) -> PageResult | None:
+    """Gives None for a damaged file, whose page is then read again."""
+    if stored.get("version") != PAGE_VERSION:
+        return None
     try:
-        return _READING.validate_python(stored.get("reading")) if stored.get("version") == _VERSION else None
+        return _RESULT.validate_python(stored.get("result"))
     except ValidationError:
         return None

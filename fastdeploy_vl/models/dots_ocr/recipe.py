@@ -71,6 +71,3 @@ class DotsOcrRecipe(Recipe):
         return [
             replace(each, box=each.box and moved(each.box, *region.frame[:2])) for each in layout.elements
         ], layout.problems
-
-    def described_v1(self) -> str:
-        return f"Layout{str(super().described_v1())[:-1]}, area={self.area!r})"

@@ -86,9 +86,6 @@ class DoclingRecipe(Recipe):
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
         return read_doctags(answer, region.frame)
 
-    def described_v1(self) -> None:
-        return None
-
 
 @dataclass(frozen=True)
 class SmolVlmRecipe(Recipe):

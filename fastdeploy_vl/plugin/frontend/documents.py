@@ -9,10 +9,10 @@ from typing import Any
 from starlette.types import Message
 
 from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.documents.backends.embedded import Embedded
 from fastdeploy_vl.documents.backends.interface import (
     Chunk,
     Chunks,
-    Embedded,
     Result,
     Stream,
     messages_of,
@@ -62,11 +62,7 @@ class ChatBackend:
         self._loop = asyncio.get_running_loop()
         self._closed = False
         self._cancellations: set[asyncio.Event] = set()  # There is one for each question under way.
-        self.identity: object = model  # The server saves no pages, so nothing is keyed by this.
         self.context: int = server.engine_client.max_model_len
-
-    def identity_v1(self) -> object:
-        return self.identity
 
     def attempt(self, work: Callable[[Stream], Result]) -> Result:
         return work(self.stream)

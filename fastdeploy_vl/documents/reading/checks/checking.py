@@ -2,7 +2,6 @@
 
 import re
 import statistics
-from collections.abc import Sequence
 from dataclasses import replace
 
 from fastdeploy_vl.core.elements import FORMULA, MARGINS, PICTURE, Element, area, common, grown
@@ -10,11 +9,13 @@ from fastdeploy_vl.documents.reading.checks import layout
 from fastdeploy_vl.documents.reading.checks.alignment import Alignment, latin_width, plain_letters, repeats
 from fastdeploy_vl.documents.reading.checks.draft import Draft
 from fastdeploy_vl.documents.reading.checks.ink import extent, long_lines
-from fastdeploy_vl.documents.reading.checks.mending import UNSURE, mend
-from fastdeploy_vl.documents.reading.checks.rereading import Rereading
-from fastdeploy_vl.documents.reading.checks.uncovered import LEAST_EXTENT, Block, margin_of
-from fastdeploy_vl.documents.records import Check, Reading
+from fastdeploy_vl.documents.reading.checks.mending import UNSURE
+from fastdeploy_vl.documents.records import Cause, Check, Doubt, PageResult
 
+# A reply to a user's prompt counts as a transcription if it has more of the PDF's words than these allow for.
+_MIN_AGREED_WORDS = 5
+_AGREED_PER_SURPLUS_WORD = 4
+_MAX_NAMED_BOXES = 5  # A doubt names this many places of unread text.
 _DESCRIBING = re.compile(
     r"Th(e|is) (text (on|in) th(e|is) )?(page|image) (is|contains|shows|reads|appears)\b"
 )
@@ -36,28 +37,31 @@ def judge(draft: Draft) -> float:
     return extent(covered) / max(extent(lines), 1) * statistics.fmean(known or [1])
 
 
-def finished(draft: Draft) -> Reading:
-    """Of a draft that has been judged."""
-    unread: list[Block] = []
-    if draft.recipe.transcribes or _looks_like_a_transcription(draft.aligned()):
-        _drop_invented(draft)
-        unread = Rereading(draft).run()
-        _add_pictures(draft)
-        mend(draft)
-    draft.elements = [
-        replace(each, doubt=each.doubt or _unsureness(draft, each) or _description(draft, each))
-        for each in draft.elements
-    ]
-    problems, interrupted = _problems(draft, unread), bool(draft.interruption)
-    return Reading(draft.page.image.size, draft.elements, problems, draft.checks, interrupted=interrupted)
+def is_transcription(draft: Draft) -> bool:
+    """Tells whether the reply is meant as the page's words. Under a user's prompt, the PDF must show that."""
+    if draft.recipe.transcribes:
+        return True
+    alignment = draft.aligned()
+    agreed = sum(len(each.agreed) for each in alignment.each)
+    surplus = sum(each.surplus for each in alignment.each)
+    return agreed > _MIN_AGREED_WORDS + _AGREED_PER_SURPLUS_WORD * surplus
 
 
-def _looks_like_a_transcription(alignment: Alignment) -> bool:
-    agreed, surplus = (
-        sum(len(each.agreed) for each in alignment.each),
-        sum(each.surplus for each in alignment.each),
-    )
-    return agreed > 5 + 4 * surplus
+def flag_unsure_text(draft: Draft) -> Draft:
+    """Flags low-confidence text that the PDF does not confirm."""
+    draft.elements = [replace(each, doubt=each.doubt or _unsureness(draft, each)) for each in draft.elements]
+    return draft
+
+
+def flag_descriptions(draft: Draft) -> Draft:
+    """Flags a reply that describes the page instead of copying it."""
+    draft.elements = [replace(each, doubt=each.doubt or _description(draft, each)) for each in draft.elements]
+    return draft
+
+
+def result_of(draft: Draft) -> PageResult:
+    """Turns a draft that has had its passes into the page's result."""
+    return PageResult(draft.page.number, draft.page.image.size, draft.elements, _doubts(draft), draft.checks)
 
 
 def _thinness(draft: Draft, element: Element) -> str:
@@ -104,38 +108,50 @@ def _description(draft: Draft, element: Element) -> str:
     return "" if opening[0] in printed else "the model described the page instead of copying it"
 
 
-def _drop_invented(draft: Draft) -> None:
-    """Text with nothing under it, unless the PDF has it in another place."""
+def drop_invented_text(draft: Draft) -> Draft:
+    """Drops text with nothing under it, unless the PDF has it in another place."""
+    if not draft.recipe.has_layout:
+        return draft
     drawn = "".join(filter(str.isalnum, "".join(word.text for word in draft.page.words))).lower()
-    for element in draft.elements[:] if draft.recipe.has_layout else ():
+    for element in list(draft.elements):
         bare = element.text and element.box and draft.ink.is_bare(grown(element.box, 4))
         if bare and not repeats(plain_letters(element), drawn):
             draft.elements.remove(element)
             draft.checks.append(Check("dropped", element.box, element.text, ""))
+    return draft
 
 
-def _add_pictures(draft: Draft) -> None:
-    for left, top, right, bottom in draft.ink.shapes.tolist() if draft.recipe.has_layout else ():
+def add_missed_pictures(draft: Draft) -> Draft:
+    """Adds the large shapes that no element touches."""
+    if not draft.recipe.has_layout:
+        return draft
+    for left, top, right, bottom in draft.ink.shapes.tolist():
         box = left, top, right, bottom
         taken = any(area(common(box, each.box or box)) for each in draft.elements)
         if not taken and area(box) < area(draft.page.box) / 2:
             draft.insert([Element(PICTURE, "", box)])
+    return draft
 
 
-def _problems(draft: Draft, unread: Sequence[Block]) -> list[str]:
-    missed = [
-        block.box
-        for block in unread
-        if (block.has_words or extent(block.lines) >= 2 * LEAST_EXTENT) and not margin_of(draft, block)
-    ]
-    problems, doubts = [*draft.page.problems], dict.fromkeys(each.doubt for each in draft.elements)
+def _doubts(draft: Draft) -> list[Doubt]:
+    """Collects what stays doubtful about the file, the first replies, the elements and the unread ink."""
+    doubts = list(draft.page.doubts)
+    on_elements = dict.fromkeys(each.doubt for each in draft.elements if each.doubt)
     for read in draft.first:
-        ended_in_doubt = read.problem and any(each.doubt for each in read.elements[-1:])
-        mended = ended_in_doubt and not missed and read.problem not in doubts
-        problems += [] if mended else [read.problem, *read.flaws]
-    for doubt in [doubt for doubt in doubts if doubt and doubt not in problems]:
-        numbers = [str(number) for number, each in enumerate(draft.elements, 1) if each.doubt == doubt]
-        problems.append(f"element {', '.join(numbers)}: {doubt}")
-    if missed:
-        problems.append(f"text at {', '.join(str(list(box)) for box in missed[:5])} could not be read")
-    return list(dict.fromkeys(filter(None, [*problems, draft.interruption])))
+        ended_in_doubt = any(each.doubt for each in read.elements[-1:])
+        gone = read.unfinished and read.unfinished.message not in on_elements
+        mended = ended_in_doubt and gone and not draft.unread
+        if not mended:
+            doubts += read.doubts
+
+    said = {doubt.message for doubt in doubts}
+    for message in on_elements:
+        if message not in said:
+            numbers = [str(number) for number, each in enumerate(draft.elements, 1) if each.doubt == message]
+            doubts.append(Doubt(Cause.ELEMENT, f"element {', '.join(numbers)}: {message}"))
+    if draft.unread:
+        boxes = ", ".join(str(list(box)) for box in draft.unread[:_MAX_NAMED_BOXES])
+        doubts.append(Doubt(Cause.UNREAD, f"text at {boxes} could not be read"))
+    if draft.interruption:
+        doubts.append(draft.interruption)
+    return list(dict.fromkeys(doubts))

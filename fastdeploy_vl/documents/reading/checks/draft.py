@@ -9,11 +9,11 @@ import numpy as np
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.elements import TEXT, Box, Element, common, grown
 from fastdeploy_vl.core.errors import FastDeployVLError
-from fastdeploy_vl.documents.backends.asking import Asker, Read
+from fastdeploy_vl.documents.backends.asking import Asker, RegionReading
 from fastdeploy_vl.documents.reading.checks import layout
 from fastdeploy_vl.documents.reading.checks.alignment import Alignment, Token, latin_width
 from fastdeploy_vl.documents.reading.checks.ink import Ink, extent, long_lines
-from fastdeploy_vl.documents.records import Check
+from fastdeploy_vl.documents.records import Cause, Check, Doubt
 from fastdeploy_vl.documents.sources.page import Page, Word
 from fastdeploy_vl.models.recipe import Question
 
@@ -21,10 +21,13 @@ MOST_SECOND_READINGS = 16  # for a page
 
 
 class Draft:
-    def __init__(self, page: Page, ink: Ink, asker: Asker, first: Sequence[Read]) -> None:
+    def __init__(self, page: Page, ink: Ink, asker: Asker, first: Sequence[RegionReading]) -> None:
         self.page, self.ink, self.recipe, self.first = page, ink, asker.recipe, first
         self.elements = [each for read in first for each in read.elements]
-        self.checks, self.budget, self.interruption = list[Check](), MOST_SECOND_READINGS, ""
+        self.checks: list[Check] = []
+        self.budget = MOST_SECOND_READINGS
+        self.interruption: Doubt | None = None
+        self.unread: list[Box] = []  # No reading has given the text in these boxes.
         self.word_boxes = np.array([word.box for word in page.words], int).reshape(-1, 4)
         self._asker, self._aligned = asker, (self.elements[:], Alignment(self.elements, page.words))
 
@@ -64,12 +67,12 @@ class Draft:
     def with_margin(self, box: Box, line_height: float) -> Box:
         return common(grown(box, 0.2 * line_height), self.page.box)
 
-    def read_again(self, questions: Sequence[Question]) -> list[Read]:
+    def read_again(self, questions: Sequence[Question]) -> list[RegionReading]:
         """Fewer come back if the budget runs out or the model fails."""
         questions = questions[: 0 if self.interruption else self.budget]
         self.budget -= len(questions)
         try:
             return self._asker.read(questions, self.page, self._asker.backend.crops_at_once)
         except FastDeployVLError as error:
-            self.interruption = f"a second reading failed: {error}"
+            self.interruption = Doubt(Cause.INTERRUPTED, f"a second reading failed: {error}")
             return []

@@ -16,6 +16,7 @@ from fastdeploy_vl.models.recipe import scaled
 
 _SHORT_SIDES = 1000, 1600  # the page is scaled into this range, and the sizes below are in those pixels
 _MOST_PIXELS = 30_000_000
+_MAX_ENLARGED_PIXELS = 6_000_000  # A narrow page is enlarged no further, as each pixel takes several bytes.
 _BOLD, _SHARP, _FAINT = 130, 48, 20  # changes over two pixels, of 255
 _FLAT = 14  # a range of greys
 _RULE = 120  # the length from which a straight edge is no letter's
@@ -32,9 +33,12 @@ class Ink:
         factor = min(
             float(np.clip(short, *_SHORT_SIDES)) / short, 3, math.sqrt(_MOST_PIXELS / math.prod(image.size))
         )
+        max_enlargement = max(math.sqrt(_MAX_ENLARGED_PIXELS / math.prod(image.size)), 1)
+        factor = min(factor, max_enlargement)
         self._factor = factor = factor if min(image.size) > 200 else min(factor, 1)
         working = image.resize(scaled(image.size, factor), Image.Resampling.BICUBIC)
-        self._grey, self._change = np.asarray(working.convert("L")), _change(np.asarray(working))
+        self._grey, self._change = np.asarray(working.convert("L")), _change(working)
+        del working
         self._edges, self._marks, large = _marks(self._change > _SHARP)
         self._lines = _lines(self._marks, self._edges)
         if not len(self._lines):
@@ -118,10 +122,11 @@ class Ink:
         return [0, *([270, 90] if flush > 0 else [90, 270])] if turned else [0] if flush > 0.2 else [0, 180]
 
 
-def _change(pixels: Array) -> Array:
+def _change(image: Image.Image) -> Array:
     """The largest difference between a pixel's opposite neighbours, in any channel."""
-    change = np.zeros(pixels.shape[:2], np.uint8)
-    for channel in np.ascontiguousarray(pixels.transpose(2, 0, 1)):
+    change = np.zeros((image.height, image.width), np.uint8)
+    for band in image.getbands():
+        channel = np.asarray(image.getchannel(band))
         for values, target in ((channel, change), (channel.T, change.T)):
             before, after = values[:-2], values[2:]
             np.maximum(target[1:-1], np.maximum(before, after) - np.minimum(before, after), out=target[1:-1])
@@ -135,7 +140,7 @@ def _marks(edges: Array) -> tuple[Array, Array, Array]:
         if cores.any():
             edges = edges & ~ndimage.maximum_filter1d(cores, _RULE + 1, axis).view(bool)
     labels, _ = ndimage.label(edges, _CONNECTED)
-    sizes, boxes = np.bincount(labels.ravel())[1:], _boxes(labels)
+    sizes, boxes = np.bincount(labels[edges])[1:], _boxes(labels)
     widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
     large = (np.minimum(widths, heights) > _MOST_HEIGHT) & (sizes > 0.02 * widths * heights)
     return (

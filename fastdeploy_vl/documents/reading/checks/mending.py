@@ -34,13 +34,13 @@ def table_again(draft: Draft, table: Element, reason: str) -> Element | None:
     for read in draft.read_again([draft.recipe.second_question(draft.page, Crop(box, height, TABLE))]):
         draft.checks.append(Check("second reading", box, reason, ""))
         tables = [each for each in read.elements if each.category == TABLE]
-        if len(tables) == 1 and not read.problem:
+        if len(tables) == 1 and not read.unfinished:
             return replace(tables[0], box=table.box)
     return None
 
 
-def mend(draft: Draft) -> None:
-    """What an element still lacks afterwards becomes its doubt."""
+def mend_by_printed_words(draft: Draft) -> Draft:
+    """Corrects and completes elements from the PDF. What one still lacks afterwards becomes its doubt."""
     for index, aligned in enumerate(draft.aligned().each):
         if draft.elements[index].category == TABLE and aligned.lack and not draft.elements[index].doubt:
             _choose_table(draft, index, aligned)
@@ -57,6 +57,7 @@ def mend(draft: Draft) -> None:
         if len(lacking) > (not strict) and not element.doubt:
             sample = drawn_text(words_of(lacking[:8], words), TEXT)
             draft.elements[index] = replace(element, doubt=f"it lacks the PDF's words {brief(sample)}")
+    return draft
 
 
 def _choose_table(draft: Draft, index: int, aligned: Aligned) -> None:
@@ -80,7 +81,7 @@ def _filling(draft: Draft, gap: Difference, element: Element, alignment: Alignme
         text = " ".join(each.text.lstrip("# ") for each in read.elements if each.category not in GRIDS)
         again = Alignment([whole := Element(TEXT, text, draft.page.box)], words)
         [aligned] = again.each
-        agrees = not (read.problem or aligned.lack or aligned.surplus or again.doubted_fonts)
+        agrees = not (read.unfinished or aligned.lack or aligned.surplus or again.doubted_fonts)
         text = corrected(whole, aligned, words, [])[0].text if agrees else ""
         draft.checks.append(Check("second reading", box, _LACKS, text))
         if text:

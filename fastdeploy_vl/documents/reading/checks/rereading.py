@@ -17,7 +17,7 @@ from fastdeploy_vl.core.elements import (
     common,
     grown,
 )
-from fastdeploy_vl.documents.backends.asking import REPEATED, Read
+from fastdeploy_vl.documents.backends.asking import RegionReading
 from fastdeploy_vl.documents.reading.checks import layout
 from fastdeploy_vl.documents.reading.checks.alignment import Alignment, latin_width, plain_letters, repeats
 from fastdeploy_vl.documents.reading.checks.corrections import GRIDS, drawn_text
@@ -31,13 +31,24 @@ from fastdeploy_vl.documents.reading.checks.uncovered import (
     may_hide_text,
     uncovered,
 )
-from fastdeploy_vl.documents.records import Check
+from fastdeploy_vl.documents.records import Cause, Check
 from fastdeploy_vl.models.recipe import Question, Region
 
 _MOST_LETTERS = 3.2  # in a length of line that equals its height
 
 
-class Rereading:
+def read_uncovered_ink(draft: Draft) -> Draft:
+    """Reads again what no element covers, and notes the text that stays unread."""
+    unread = _Rereading(draft).run()
+    draft.unread = [
+        block.box
+        for block in unread
+        if (block.has_words or extent(block.lines) >= 2 * LEAST_EXTENT) and not margin_of(draft, block)
+    ]
+    return draft
+
+
+class _Rereading:
     """Elements in doubt are set aside, so that their ink is read again too."""
 
     def __init__(self, draft: Draft) -> None:
@@ -92,7 +103,7 @@ class Rereading:
             draft.checks.append(Check("second reading", block.box, "no element covers this ink", found))
             draft.insert(new)
 
-    def _sound_elements(self, block: Block, read: Read) -> list[Element]:
+    def _sound_elements(self, block: Block, read: RegionReading) -> list[Element]:
         draft, new = self._draft, list[Element]()
         near = grown(block.box, 60)
         known = "".join(
@@ -103,8 +114,11 @@ class Rereading:
         boxed = [replace(each, box=common(each.box or block.box, block.box)) for each in read.elements]
         inked = [each for each in boxed if each.box and area(each.box) and not draft.ink.is_bare(each.box)]
         inked = [_without_echo(each, _MOST_LETTERS * extent(block.lines)) for each in inked]
-        looping = _looping(inked) or any(
-            _looping([each, *inked]) for each in draft.elements if each not in self._first
+        ran_away = read.unfinished is not None and read.unfinished.cause is Cause.RUNAWAY
+        looping = (
+            (ran_away and any(each.doubt for each in inked))
+            or _looping(inked)
+            or any(_looping([each, *inked]) for each in draft.elements if each not in self._first)
         )
         for element in inked:
             box = element.box or block.box
@@ -194,7 +208,7 @@ class Rereading:
 def _looping(elements: Sequence[Element]) -> bool:
     """Whether a reply has lost its way: then its other elements are often wrong too."""
     phrases = [letters for each in elements if len(letters := plain_letters(each)) > 30]
-    return len(set(phrases)) < len(phrases) or any(each.doubt == REPEATED for each in elements)
+    return len(set(phrases)) < len(phrases)
 
 
 def _without_echo(element: Element, most_letters: float) -> Element:

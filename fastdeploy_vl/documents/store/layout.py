@@ -1,0 +1,123 @@
+"""What lies where in an output folder.
+
+    report.md, report.json, report_files/, report.chunks.jsonl, fields.csv     what users read
+    .fastdeploy-vl/
+        report/               the state of one name, beside its files even in a mirrored subfolder
+            owner.json        the source that has the name, and the content that was published
+            files.json        the digest of each file that we wrote, which tells a later edit
+            pictures.json     what each picture shows
+            page-1.json       a saved page
+            cached.txt        this source's entries in .pages/
+            staged/           files that are not yet published
+        .pages/               results by what a page shows, for a page that turns up in another place
+        .index/               names by their source's path and content
+        .fields/              the rows of fields.csv
+        .models.json          servers that have been pooled as one model
+
+The entries that begin with a dot are only at the top. A document's name never begins with one.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.files import write_whole
+
+STATE = ".fastdeploy-vl"
+PICTURES_SUFFIX = "_files"
+
+_SIDE_FILE = re.compile(r"(fields|.*\.chunks)(-\d+)?\.(csv|jsonl)")
+
+
+class Extra(Enum):
+    """A document's optional files. Once one kind is written, every later run keeps it up to date."""
+
+    CHUNKS = "chunks"
+    TABLES = "tables"
+    DRAWINGS = "drawings"
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """What a run writes, and where."""
+
+    folder: Path
+    mirrored: Path | None  # The subfolders below this one are kept in the output.
+    extras: frozenset[Extra]
+    page_markers: bool
+
+    def folder_for(self, source: Path) -> Path:
+        if not self.mirrored:
+            return self.folder
+        return self.folder / Path(os.path.abspath(source)).parent.relative_to(self.mirrored)
+
+
+@contextlib.contextmanager
+def locked(output: Path) -> Iterator[None]:
+    """Creates the output folder, and keeps other runs out of it."""
+    lock = filelock.FileLock(output / STATE / ".lock", timeout=0)
+    try:
+        (output / STATE).mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"another run is writing to {output}") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {output}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_our_output(path: Path) -> bool:
+    """Tells whether a file or folder among the inputs is the output of some run."""
+    state = path.parent / STATE
+    if _SIDE_FILE.fullmatch(path.name):
+        return os.path.isdir(state)
+    if path.suffix in (".md", ".json"):
+        return os.path.isdir(state / path.stem)
+    if path.name.endswith(PICTURES_SUFFIX):
+        return os.path.isdir(state / path.name.removesuffix(PICTURES_SUFFIX))
+    return False
+
+
+def key_of(*parts: object) -> str:
+    """Gives a digest of JSON values, which serves as a file's name or to tell a change."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Reads a JSON object. A file that is missing or damaged counts as an empty one."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def write_object(path: Path, value: object) -> None:
+    write_whole(path, json.dumps(value).encode())
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        return path.read_text("ascii", "replace").split("\n")[1:]
+    except FileNotFoundError:
+        return []
+
+
+def append_line(path: Path, line: str) -> None:
+    """Adds a line of ASCII. Its break comes first, so a line that was cut short spoils no later one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", encoding="ascii") as file:
+        file.write(f"\n{line}")
