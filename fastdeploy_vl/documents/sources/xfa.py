@@ -1,4 +1,4 @@
-"""Dynamic XFA forms. Their only page asks for another viewer, but what was filled in is there as XML."""
+"""Reads dynamic XFA forms. Their only page asks for another viewer, but their values are there as XML."""
 
 import ctypes
 import html
@@ -11,37 +11,55 @@ from fastdeploy_vl.core.elements import TABLE, Element, Size
 from fastdeploy_vl.core.errors import InputError
 
 PROBLEM = "this XFA form cannot be drawn, so it has only the names and values of its fields"
-_DATA = "{http://www.xfa.org/schema/xfa-data/1.0/}data"
+_DATA_TAG = "{http://www.xfa.org/schema/xfa-data/1.0/}data"
 
 
 def data_of(document: Any) -> list[tuple[str, str]] | None:
-    """Each filled field's name and value. None for any other kind of PDF."""
+    """Returns the name and value of each filled field, or None if the PDF is not a dynamic XFA form."""
     if document.get_formtype() != raw.FORMTYPE_XFA_FULL:
         return None
-    packets, length = [], ctypes.c_ulong()
-    for index in range(raw.FPDF_GetXFAPacketCount(document)):
-        raw.FPDF_GetXFAPacketContent(document, index, None, 0, length)
-        raw.FPDF_GetXFAPacketContent(
-            document, index, packet := ctypes.create_string_buffer(length.value), length, length
+    fields = _filled_fields(_read_xml(document))
+    if not fields:
+        raise InputError(
+            "it is an XFA form without values, which cannot be drawn: print it to PDF in Acrobat first"
         )
-        packets.append(packet.raw)
-    try:
-        nodes = [
-            node for data in ElementTree.fromstring(b"".join(packets)).iter(_DATA) for node in data.iter()
-        ]
-    except ElementTree.ParseError:
-        nodes = []
-    if fields := [
-        (node.tag.rpartition("}")[2], value) for node in nodes if (value := (node.text or "").strip())
-    ]:
-        return fields
-    raise InputError(
-        "it is an XFA form without values, which cannot be drawn: print it to PDF in Acrobat first"
-    )
+    return fields
 
 
 def filled_in(fields: list[tuple[str, str]], size: Size) -> list[Element]:
+    """Returns the form's elements: one table of its fields, which covers a page of this size."""
+    header = "<tr><th>Field</th><th>Value</th></tr>"
     rows = "".join(
         f"<tr><td>{html.escape(name)}</td><td>{html.escape(value)}</td></tr>" for name, value in fields
     )
-    return [Element(TABLE, f"<table><tr><th>Field</th><th>Value</th></tr>{rows}</table>", (0, 0, *size))]
+    width, height = size
+    return [Element(TABLE, f"<table>{header}{rows}</table>", (0, 0, width, height))]
+
+
+def _read_xml(document: Any) -> bytes:
+    """Returns the form's XML, which a PDF may store in several packets."""
+    packets = []
+    length = ctypes.c_ulong()
+    for index in range(raw.FPDF_GetXFAPacketCount(document)):
+        # Without a buffer, PDFium gives only the packet's length.
+        raw.FPDF_GetXFAPacketContent(document, index, None, 0, length)
+        packet = ctypes.create_string_buffer(length.value)
+        raw.FPDF_GetXFAPacketContent(document, index, packet, length, length)
+        packets.append(packet.raw)
+    return b"".join(packets)
+
+
+def _filled_fields(xml: bytes) -> list[tuple[str, str]]:
+    """Returns the name and text of each data node that has text. Damaged XML has none."""
+    try:
+        root = ElementTree.fromstring(xml)
+    except ElementTree.ParseError:
+        return []
+    fields = []
+    for data in root.iter(_DATA_TAG):
+        for node in data.iter():
+            name = node.tag.rpartition("}")[2]  # ElementTree writes a tag as {namespace}name.
+            value = (node.text or "").strip()
+            if value:
+                fields.append((name, value))
+    return fields
