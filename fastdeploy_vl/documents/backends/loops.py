@@ -1,10 +1,12 @@
-"""Rules that find a loop at the end of a reply.
+"""Rules that find a loop at the end of a reply, unless the loop is a table, which `table_loops` judges.
 
 Each `find_*` function returns the position at which to cut the text so that the loop's beginning stays, or
 None if the text does not end in its kind of loop. `limit_scale` multiplies a rule's limits.
+`ends_in_table` tells whether a given number of characters at the end of the text are a table.
 """
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 # Repeats are looked for in the last 150 characters, the last 300, and so on up to the last 38,400.
@@ -12,16 +14,14 @@ _WINDOWS = [150 * 2**doublings for doublings in range(9)]
 MAX_WINDOW = _WINDOWS[-1]
 # A window is periodic if it holds its unit this many times.
 _MIN_UNITS_IN_WINDOW = 3
-# A loop's start is searched for in blocks of this many characters, and then one character at a time.
-_SEARCH_BLOCK = 256
+# A loop's start is searched for in blocks of these lengths, since long blocks are compared much faster.
+_SEARCH_STEPS = (4096, 256, 16, 1)
 
 # Real pages repeat things too, so each of these limits is more than a page has reason or room for.
 _MAX_PHRASE_CHARACTERS = 1000  # of a repeating phrase
 _MAX_PHRASE_REPEATS = 5  # of a phrase so long that fewer would exceed the limit of characters
 _MAX_WORDLESS_CHARACTERS = 4000  # of zeros, symbols or markup
 _MAX_LEADER_CHARACTERS = 1500  # of dots, dashes or underscores, which fill one line at most
-_MAX_EQUAL_CELLS = 2000
-_MAX_CELL_CHARACTERS = 16_000  # of equal cells
 _MAX_EQUAL_ELEMENTS = 100  # of a layout, which differ only in their boxes
 _MAX_COUNTED_UNITS = 500  # whose numbers go in even steps, with the same text between them
 
@@ -41,11 +41,10 @@ _MIN_PROSE_LETTERS = _VARIETY_WINDOW / 3
 _MAX_SENTENCE_CHARACTERS = 200
 
 _LEADER_CHARACTERS = " ._-·…"
-_CELL = re.compile(r"<(?:[felux]cel|t[dh])\b")
 # This matches a tag, a LaTeX command or an HTML entity, whose letters are not words.
 _MARKUP = re.compile(r"</?[a-z]+>|\\+[a-z]+|&[a-z]+;")
-# This matches an element's box in dots.ocr's JSON or in DocTags.
-_BOX = re.compile(r'"bbox"\s*:\s*\[[^\]]{0,200}\]|(?:<loc_\d+>){4}')
+# This matches an element's box in dots.ocr's JSON or in DocTags, but not the box of a table's cell.
+_BOX = re.compile(r'"bbox"\s*:\s*\[[^\]]{0,200}\]|(?<!cel>)(?<!hed>)(?:<loc_\d+>){4}')
 _BOX_PLACEHOLDER = "\0"
 _NUMBER = re.compile(r"(?<!\d)(\d{1,9})(?!\d)")
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
@@ -55,6 +54,7 @@ _BOUNDARY = re.compile(r'(?<!\\)["\]]\s*\}|</tr>|<nl>|[.!?。]\s|\n')
 
 # This is the text since the previous number, and then a number's digits.
 _Numbered = tuple[str, str]
+_EndsInTable = Callable[[int], bool]
 
 
 class _PeriodicTail(NamedTuple):
@@ -64,11 +64,12 @@ class _PeriodicTail(NamedTuple):
     period: int  # the unit's length
 
 
-def find_exact_loop(text: str, limit_scale: float) -> int | None:
+def find_exact_loop(text: str, limit_scale: float, ends_in_table: _EndsInTable) -> int | None:
     """Finds a unit that repeats character for character, and cuts after the first one."""
     for start, period in _periodic_tails(text):
         unit = text[start : start + period]
-        if _repeats_too_long(unit, len(text) - start, limit_scale):
+        length = len(text) - start
+        if not ends_in_table(length) and _repeats_too_long(unit, length, limit_scale):
             return _end_of_first_unit(text, start, period)
     return None
 
@@ -91,7 +92,7 @@ def _periodic_tails(text: str) -> list[_PeriodicTail]:
 
 def _extend_backwards(text: str, start: int, period: int) -> int:
     """Returns where the repeats begin, given that the text is periodic from `start` on."""
-    for step in (_SEARCH_BLOCK, 1):
+    for step in _SEARCH_STEPS:
         while start >= step:
             block = text[start - step : start]
             if not text.startswith(block, start - step + period):
@@ -102,11 +103,6 @@ def _extend_backwards(text: str, start: int, period: int) -> int:
 
 def _repeats_too_long(unit: str, length: int, limit_scale: float) -> bool:
     """Tells whether `length` characters of this unit are more than a real page would have."""
-    # The unit may begin in the middle of a tag, so this counts the cells that one more unit adds.
-    cells_per_unit = len(_CELL.findall(unit * 3)) - len(_CELL.findall(unit * 2))
-    if cells_per_unit:
-        num_cells = length // len(unit) * cells_per_unit
-        return num_cells >= _MAX_EQUAL_CELLS * limit_scale or length >= _MAX_CELL_CHARACTERS * limit_scale
     if _has_words(unit):
         return length >= _MAX_PHRASE_CHARACTERS * limit_scale and length >= _MAX_PHRASE_REPEATS * len(unit)
     if unit.strip(_LEADER_CHARACTERS):
@@ -155,7 +151,7 @@ def find_element_loop(text: str, limit_scale: float) -> int | None:
     return None
 
 
-def find_counting_loop(text: str) -> int | None:
+def find_counting_loop(text: str, ends_in_table: _EndsInTable) -> int | None:
     """Finds a unit that repeats while its numbers count up or down, and cuts after the first few."""
     window_start = max(len(text) - MAX_WINDOW, 0)
     pieces = _NUMBER.split(text[window_start:])
@@ -167,13 +163,19 @@ def find_counting_loop(text: str) -> int | None:
             break
         first = _start_of_counting(numbers, numbers_in_unit)
         num_units = (len(numbers) - first) // numbers_in_unit
-        unit = "".join(before + digits for before, digits in numbers[-numbers_in_unit:])
-        max_units = _MAX_EQUAL_CELLS if _CELL.search(unit) else _MAX_COUNTED_UNITS
-        if num_units >= max_units:
+        if num_units < _MAX_COUNTED_UNITS:
+            continue
+        loop_start = window_start + _length_of(numbers[:first])
+        if not ends_in_table(len(text) - loop_start):
             # The unit before `first` is the one that the counting starts from, so it is one of those kept.
-            kept = numbers[: first + (_KEPT_COUNTED_UNITS - 1) * numbers_in_unit]
-            return window_start + sum(len(before) + len(digits) for before, digits in kept)
+            num_kept = first + (_KEPT_COUNTED_UNITS - 1) * numbers_in_unit
+            return window_start + _length_of(numbers[:num_kept])
     return None
+
+
+def _length_of(numbers: list[_Numbered]) -> int:
+    """Counts the characters of these numbers and of the text before each."""
+    return sum(len(before) + len(digits) for before, digits in numbers)
 
 
 def _start_of_counting(numbers: list[_Numbered], numbers_in_unit: int) -> int:
@@ -196,13 +198,12 @@ def _start_of_counting(numbers: list[_Numbered], numbers_in_unit: int) -> int:
     return first
 
 
-def find_varying_loop(text: str) -> int | None:
+def find_varying_loop(text: str, ends_in_table: _EndsInTable) -> int | None:
     """Finds a long stretch of prose that is made of a few phrases, and cuts after its first sentence."""
     window_start = len(text) - _VARIETY_WINDOW
     if window_start < 0:
         return None
-    window = text[window_start:]
-    if _CELL.search(window) or _count_letters(window) < _MIN_PROSE_LETTERS:
+    if ends_in_table(_VARIETY_WINDOW) or _count_letters(text[window_start:]) < _MIN_PROSE_LETTERS:
         return None
 
     # The words of one more window show where the loop began. The last word may be unfinished.
