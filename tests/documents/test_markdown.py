@@ -1,3 +1,5 @@
+"""Tests the Markdown that is written for an element, and that none of it can become active."""
+
 import re
 import time
 from html.parser import HTMLParser
@@ -7,14 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from fastdeploy_vl.core.elements import Element
 from fastdeploy_vl.core.tables import INLINE_TAGS
-from fastdeploy_vl.documents.export.markdown import to_markdown
+from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
 from fastdeploy_vl.models.otsl import otsl_to_html
 
 RENDERER = MarkdownIt("commonmark").enable("table")
-RENDERER.validateLink = lambda url: True  # as a renderer without a guard of its own
-HARMLESS = {
+RENDERER.validateLink = lambda url: True  # It stands for a renderer that has no guard of its own.
+HARMLESS_TAGS = {
     *INLINE_TAGS,
     "p",
     "a",
@@ -35,8 +36,18 @@ HARMLESS = {
 }
 
 
+def element(category, text, picture=None):
+    return {"category": category, "text": text, "box": None, "picture": picture}
+
+
+def page_markdown(elements, *, margins=True):
+    """Returns the Markdown of a document of one page, without its final line break."""
+    blocks = blocks_of([{"page": 1, "elements": elements}], margins=margins)
+    return "".join(markdown_of(blocks)).removesuffix("\n")
+
+
 def markdown(category, text):
-    return to_markdown([Element(category, text, None)], {}, margins=True)
+    return page_markdown([element(category, text)])
 
 
 @pytest.mark.parametrize(
@@ -85,13 +96,12 @@ def test_blocks(category, text, expected):
 
 
 def test_pictures_and_margins():
-    page = [
-        Element("Page-header", "Top", None),
-        Element("Picture", "", (0, 0, 1, 1)),
-        Element("Text", "a", None),
-    ]
-    assert to_markdown(page, {1: "my (1)/p.png"}, margins=False) == "![](my%20%281%29/p.png)\n\na"
-    assert to_markdown(page, {}, margins=True) == "Top\n\na"
+    header = element("Page-header", "Top")
+    text = element("Text", "a")
+    saved_picture = element("Picture", "", "my (1)/p.png")
+    unsaved_picture = element("Picture", "")
+    assert page_markdown([header, saved_picture, text], margins=False) == "![](my%20%281%29/p.png)\n\na"
+    assert page_markdown([header, unsaved_picture, text], margins=True) == "Top\n\na"
 
 
 @pytest.mark.parametrize(
@@ -119,68 +129,53 @@ def test_any_otsl_fills_a_rectangle_and_keeps_its_text(tokens):
     table = otsl_to_html("<fcel>x" + "".join(tokens))
     cells = re.findall(r'<td(?: rowspan="(\d+)")?(?: colspan="(\d+)")?>', table)
     assert table.count("x") == 1 + tokens.count("<fcel>x")
-    assert sum(int(rows or 1) * int(columns or 1) for rows, columns in cells) % table.count("<tr>") == 0
+    slot_count = sum(int(rows or 1) * int(columns or 1) for rows, columns in cells)
+    assert slot_count % table.count("<tr>") == 0
 
 
 class Audit(HTMLParser):
+    """Fails on any tag, attribute or link that could be active."""
+
     def handle_starttag(self, tag, attributes):
-        assert tag in HARMLESS
+        assert tag in HARMLESS_TAGS
         for name, value in attributes:
             assert name in ("colspan", "rowspan", "class", "href", "title")
             assert name != "href" or value.startswith(("https://", "#"))
 
 
-ATTACKS = [
-    *(
-        "<script>a</script>",
-        "<img src=x onerror=a>",
-        "<b onclick=a>",
-        "&lt;svg&gt;",
-        "<javascript:a>",
-        "<",
-        "svg>",
-    ),
-    *(
-        "[a](javascript:a)",
-        "[a]",
-        "(javascript:a)",
-        ": javascript:a",
-        "![a](https://a.test)",
-        "[a](https://a.test)",
-    ),
-    *(
-        "`",
-        "```",
-        "\n```\n",
-        "~~~",
-        "$",
-        "$$",
-        "\\",
-        "\\[",
-        "\\]",
-        "\n",
-        "\n\n",
-        "\r",
-        "|",
-        "> ",
-        "- ",
-        " ",
-        "<br>",
-    ),
-    *("<table><tr><td colspan=2>", "<td>", "</table>", "<fcel>", "<lcel>", "!"),
+TAG_FRAGMENTS = [
+    "<script>a</script>",
+    "<img src=x onerror=a>",
+    "<b onclick=a>",
+    "&lt;svg&gt;",
+    "<javascript:a>",
+    "<",
+    "svg>",
 ]
+LINK_FRAGMENTS = [
+    "[a](javascript:a)",
+    "[a]",
+    "(javascript:a)",
+    ": javascript:a",
+    "![a](https://a.test)",
+    "[a](https://a.test)",
+]
+DELIMITERS = ["`", "```", "\n```\n", "~~~", "$", "$$", "\\", "\\[", "\\]", "!"]
+SEPARATORS = ["\n", "\n\n", "\r", "|", "> ", "- ", " ", "<br>"]
+TABLE_FRAGMENTS = ["<table><tr><td colspan=2>", "<td>", "</table>", "<fcel>", "<lcel>"]
+ATTACKS = TAG_FRAGMENTS + LINK_FRAGMENTS + DELIMITERS + SEPARATORS + TABLE_FRAGMENTS
+
 elements = st.builds(
-    Element,
+    element,
     st.sampled_from(["Text", "Table", "Formula", "Chart"]),
     st.lists(st.sampled_from(ATTACKS), max_size=9).map("".join),
-    st.none(),
 )
 
 
 @settings(max_examples=500)
 @given(st.lists(elements, min_size=1, max_size=3))
 def test_no_markup_becomes_active_or_swallows_what_follows(page):
-    rendered = RENDERER.render(to_markdown([*page, Element("Text", "End", None)], {}, margins=True))
+    rendered = RENDERER.render(page_markdown([*page, element("Text", "End")]))
     Audit().feed(rendered)
     assert rendered.endswith("<p>End</p>\n")
 
@@ -199,4 +194,4 @@ def test_time_is_linear_however_many_delimiters_stay_open(category, unit):
         markdown(category, f"{unit}word " * count)
         return time.process_time() - start
 
-    assert seconds(8000) < 30 * seconds(800) + 0.2  # a square would be 100 times
+    assert seconds(8000) < 30 * seconds(800) + 0.2  # Quadratic time would be 100 times as long.
