@@ -5,14 +5,17 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+# The HTML tags that only format text. They are the only ones that a cell's text may contain.
 INLINE_TAGS = ("sub", "sup", "b", "i", "u", "s", "em", "strong", "br")
 
-_INLINE = re.compile(rf"(</?(?:{'|'.join(INLINE_TAGS)})>)")
+_INLINE_TAG = re.compile(rf"(</?(?:{'|'.join(INLINE_TAGS)})>)")
 
 
 @dataclass
 class Cell:
-    text: str = ""  # unescaped, with any inline tags
+    """A table cell, which may span several rows and columns."""
+
+    text: str = ""  # It is unescaped, and may contain inline tags.
     rows: int = 1
     columns: int = 1
     header: bool = False
@@ -22,17 +25,39 @@ Rows = list[list[Cell]]
 
 
 def one_line(text: str) -> str:
-    return "<br>".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
+    """Joins the lines of a text with `<br>`, dropping blank lines and extra spaces."""
+    lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
+    return "<br>".join(lines)
 
 
 def as_html(rows: Rows, finish: Callable[[str], str] = str) -> str:
-    """On one line, since Markdown ends HTML at a blank one. `finish` gets each cell's escaped text."""
+    """Writes a table as HTML on one line, since Markdown ends an HTML block at a blank line.
 
-    def written(cell: Cell) -> str:
-        pieces = _INLINE.split(one_line(cell.text))
-        text = "".join(piece if i % 2 else html.escape(piece, quote=False) for i, piece in enumerate(pieces))
-        spans = {"rowspan": cell.rows, "colspan": cell.columns}
-        name, attributes = "th" if cell.header else "td", [f' {k}="{n}"' for k, n in spans.items() if n > 1]
-        return f"<{name}{''.join(attributes)}>{finish(text)}</{name}>"
+    `finish` is applied to each cell's text after it has been escaped.
+    """
+    html_rows = []
+    for row in rows:
+        cells = "".join(_cell_html(cell, finish) for cell in row)
+        html_rows.append(f"<tr>{cells}</tr>")
+    return f"<table>{''.join(html_rows)}</table>"
 
-    return f"<table>{''.join('<tr>' + ''.join(map(written, row)) + '</tr>' for row in rows)}</table>"
+
+def _cell_html(cell: Cell, finish: Callable[[str], str]) -> str:
+    tag = "th" if cell.header else "td"
+    attributes = ""
+    if cell.rows > 1:
+        attributes += f' rowspan="{cell.rows}"'
+    if cell.columns > 1:
+        attributes += f' colspan="{cell.columns}"'
+    text = finish(_escape_except_inline_tags(one_line(cell.text)))
+    return f"<{tag}{attributes}>{text}</{tag}>"
+
+
+def _escape_except_inline_tags(text: str) -> str:
+    pieces = []
+    for piece in _INLINE_TAG.split(text):
+        if _INLINE_TAG.fullmatch(piece):
+            pieces.append(piece)
+        else:
+            pieces.append(html.escape(piece, quote=False))
+    return "".join(pieces)

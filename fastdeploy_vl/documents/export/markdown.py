@@ -1,17 +1,15 @@
-"""A page's elements as Markdown."""
+"""Writes a page's elements as Markdown."""
 
-import re
 import urllib.parse
 from collections.abc import Mapping, Sequence
 
 from fastdeploy_vl.core.elements import CHART, FORMULA, MARGINS, TABLE, Element
-from fastdeploy_vl.documents.export import tables
-from fastdeploy_vl.documents.export.prose import with_plain_signs
-from fastdeploy_vl.documents.export.safety import safe_markdown, safe_math, split_fenced
+from fastdeploy_vl.documents.export.formulas import formula_markdown
+from fastdeploy_vl.documents.export.prose import prose_markdown
+from fastdeploy_vl.documents.export.safety import has_code_block, safe_markdown
+from fastdeploy_vl.documents.export.table_reading import split_at_html_tables
+from fastdeploy_vl.documents.export.table_writing import chart_markdown, table_markdown
 from fastdeploy_vl.models.otsl import otsl_to_html
-
-_DISPLAY = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\\\[((?:(?!(?<!\\)\\\[).)+?)(?<!\\)\\\]", re.DOTALL)
-HTML_TABLE = re.compile(r"(<table[\s>].*?(?:</table>|\Z))", re.DOTALL | re.IGNORECASE)
 
 
 def to_markdown(elements: Sequence[Element], pictures: Mapping[int, str], *, margins: bool) -> str:
@@ -26,47 +24,34 @@ def to_markdown(elements: Sequence[Element], pictures: Mapping[int, str], *, mar
 
 
 def picture_link(path: str) -> str:
-    return f"![]({urllib.parse.quote(path, errors='surrogateescape')})"
+    """Returns the Markdown that shows the picture at a relative path."""
+    url = urllib.parse.quote(path, errors="surrogateescape")
+    return f"![]({url})"
 
 
 def block_markdown(category: str, text: str) -> str:
+    """Returns harmless Markdown for the text of an element of the given category."""
     if category == FORMULA:
-        return _formula(text)
+        return formula_markdown(text)
     if category in (TABLE, CHART):
-        table = tables.table_markdown(otsl_to_html(text))
-        if table := table or (tables.chart_markdown(text) if category == CHART else None):
+        table = table_markdown(otsl_to_html(text))
+        if not table and category == CHART:
+            table = chart_markdown(text)
+        if table:
             return table
-    if "```" in text:  # a table or a delimiter may then be code
-        return safe_markdown(text) if len(split_fenced(text)) > 1 else _prose(text)
-    pieces = enumerate(HTML_TABLE.split(text))
-    return "\n\n".join(
-        filter(None, ((i % 2 and tables.table_markdown(p)) or _prose(p.strip()) for i, p in pieces))
-    )
+    return _text_markdown(text)
 
 
-def _prose(text: str) -> str:
-    text = re.sub(r"\A`(\$[^`]+\$)`\Z", r"\1", text)
-    return safe_markdown(with_plain_signs(text))
+def _text_markdown(text: str) -> str:
+    """Writes running text, which may have code blocks or HTML tables in it."""
+    # Near a fence, what looks like a table or like math may be code, which must not be rewritten.
+    if has_code_block(text):
+        return safe_markdown(text)
+    if "```" in text:
+        return prose_markdown(text)
 
-
-def _formula(text: str) -> str:
-    text = re.sub(r"\A```(?:latex|tex|math)?|```\Z", "", text).strip("` \n")
-    text = re.sub(
-        r"\\(?:documentclass|usepackage)(?:\[[^\[\]]*\])?\{[^{}]*\}|\\(?:begin|end)\{document\}", "", text
-    ).strip()
-    if whole := re.fullmatch(r"\$([^$]+)\$|\\\(((?:(?!\\\)).)+)\\\)", text, re.DOTALL):
-        return _display(whole[1] or whole[2])
-    if not _DISPLAY.search(text):
-        bare = re.sub(
-            r"\A(\$\$|\\\[)|\$\Z" if text.startswith(("$$", "\\[")) else r"\A\Z", "", text
-        )  # cut off
-        return _prose(text) if re.search(r"(?<!\\)\$|\\\(", bare) else _display(bare)
-    pieces = _DISPLAY.split(text)
-    blocks = [_display(p) if i % 3 else _prose(p.strip()) for i, p in enumerate(pieces) if p]
-    return "\n\n".join(filter(None, blocks))
-
-
-def _display(latex: str) -> str:
-    """A blank line would end the block."""
-    lines = [line.strip() for line in safe_math(latex).splitlines() if line.strip()]
-    return "\n".join(["$$", *lines, "$$"]) if lines else ""
+    blocks = []
+    for piece, is_table in split_at_html_tables(text):
+        table = table_markdown(piece) if is_table else None
+        blocks.append(table or prose_markdown(piece.strip()))
+    return "\n\n".join(block for block in blocks if block)

@@ -5,82 +5,149 @@ that all of them recognise, nothing is left that could open a tag or an unsafe l
 """
 
 import re
+from typing import NamedTuple
 
 from fastdeploy_vl.core.tables import INLINE_TAGS
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\x85\u2028\u2029]")
-_FENCED = re.compile(r"^```([\w+#.-]*)[ \t]*\n(.*?)\n```[ \t]*$", re.MULTILINE | re.DOTALL)
+_MIN_FENCE_BACKTICKS = 3  # Markdown requires this many.
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\x85\u2028\u2029]")
+_CODE_BLOCK = re.compile(
+    r"^```(?P<language>[\w+#.-]*)[ \t]*\n(?P<code>.*?)\n```[ \t]*$", re.MULTILINE | re.DOTALL
+)
 _FENCE = re.compile(r"`{3,}|~{3,}")
 _CLOSING_FENCE = re.compile(r"^```[ \t]*$", re.MULTILINE)
-_MATH = re.compile(r"(?<!\\)(\$\$[^$]+\$\$|\$[^$\n]+\$)")
-_SPAN = re.compile(r"(`[^`\n]+`)")
-_TAG = re.compile(rf"<(?!/?(?:{'|'.join(INLINE_TAGS)}) ?/?>)(?=[^\s=<])", re.IGNORECASE)
-_LINK = re.compile(r"(?<=\])(?:\((?!https?://|mailto:|#)|:)|(?<=!)\[")
-# Commands with which MathJax and KaTeX make links, load things or set attributes.
-_ACTIVE = re.compile(
+_CODE_SPAN = re.compile(r"`[^`\n]+`")
+# In some renderer, math, an escape, a table cell, a link or another fence could take a span's backtick.
+_MAY_BREAK_CODE_SPAN = re.compile(r"[$\\|\]]|``|~~~|://|www\.")
+_DOLLAR_MATH = re.compile(r"(?<!\\)(?:\$\$[^$]+\$\$|\$[^$\n]+\$)")
+
+_UNSAFE_TAG_START = re.compile(
+    rf"<(?!/?(?:{'|'.join(INLINE_TAGS)}) ?/?>)"  # A bare inline tag such as <sub> is harmless,
+    r"(?=[^\s=<])",  # and so is a comparison such as "a < b" or "a <= b".
+    re.IGNORECASE,
+)
+_TAG_START_IN_MATH = re.compile(r"<(?=[^\s=])")
+_UNSAFE_LINK_START = re.compile(
+    r"(?<=\])\((?!https?://|mailto:|#)"  # This is the "(" of a link whose scheme is not allowed,
+    r"|(?<=\]):"  # the ":" of a link reference definition,
+    r"|(?<=!)\["  # or the "[" of an image.
+)
+# With these commands MathJax and KaTeX make links, load things or set attributes.
+_UNSAFE_LATEX_COMMAND = re.compile(
     r"\\(href|url|require|style|class|cssId|unicode|mmlToken|includegraphics|html[A-Z][a-z]+)(?![a-zA-Z])"
 )
 
 
+class _CodeBlock(NamedTuple):
+    """A fenced code block, and its position in the text."""
+
+    language: str
+    code: str
+    start: int
+    end: int
+
+
 def safe_markdown(text: str) -> str:
-    """It also ends outside any code block, so that it cannot affect what follows."""
-    pieces = split_fenced(_plain(text))
-    blocks = [_safe_prose(pieces[0])]
-    for language, code, prose in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
-        fence = "`" * max(3, *(len(run) + 1 for run in ["", *re.findall("`+", code)]))
-        # To a renderer with math, an earlier $$ may make this no code block, and this one end that math.
-        blocks += [
-            f"{fence}{language}\n{safe_math(code) if '$$' in code else code}\n{fence}",
-            _safe_prose(prose),
-        ]
+    """Makes Markdown harmless. The result ends outside any code block, so it cannot affect what follows."""
+    text = _normalize_controls(text)
+    blocks = []
+    position = 0
+    for code_block in _find_code_blocks(text):
+        blocks.append(_safe_prose(text[position : code_block.start]))
+        blocks.append(_safe_code_block(code_block))
+        position = code_block.end
+    blocks.append(_safe_prose(text[position:]))
     return "\n\n".join(block.strip("\n") for block in blocks if block.strip())
 
 
-def split_fenced(text: str) -> list[str]:
-    """Prose, and then for each code block its language, its code and the prose after it."""
-    end = max(
-        (fence.end() for fence in _CLOSING_FENCE.finditer(text)), default=0
-    )  # or each opening searches on
-    *pieces, last = _FENCED.split(text[:end])
-    return [*pieces, last + text[end:]]
+def has_code_block(text: str) -> bool:
+    """Tells whether a text has a fenced code block that is closed."""
+    return bool(_find_code_blocks(text))
 
 
 def safe_math(latex: str) -> str:
-    """Adds spaces, which mean nothing to LaTeX."""
-    spaced = _LINK.sub(r" \g<0>", re.sub(r"<(?=[^\s=])", "< ", _plain(latex)))
-    return _ACTIVE.sub(r"\\mathrm{\1}", _FENCE.sub(lambda run: " ".join(run[0]), spaced))
+    """Breaks up tags, links and fences in a formula with spaces, which LaTeX ignores."""
+    latex = _normalize_controls(latex)
+    latex = _TAG_START_IN_MATH.sub("< ", latex)
+    latex = _UNSAFE_LINK_START.sub(r" \g<0>", latex)
+    latex = _FENCE.sub(lambda fence: " ".join(fence[0]), latex)
+    return _disable_latex_commands(latex)
 
 
 def safe_text(text: str) -> str:
-    """Uses character references, which Markdown and HTML both show as the character."""
-    for pattern in (_TAG, _LINK, _FENCE):
-        text = pattern.sub(lambda match: "".join(map(_reference, match[0])), text)
-    return _ACTIVE.sub(r"\\mathrm{\1}", text)
+    """Disables tags, links and fences with character references, which show as the same characters."""
+    for pattern in (_UNSAFE_TAG_START, _UNSAFE_LINK_START, _FENCE):
+        text = pattern.sub(_character_references, text)
+    return _disable_latex_commands(text)
 
 
 def safe_inline(text: str) -> str:
-    pieces = _MATH.split(_plain(text))
-    done = "".join(safe_math(piece) if index % 2 else piece for index, piece in enumerate(pieces))
-    return safe_text(done)  # finds nothing more to do within the math
+    """Makes text harmless that may contain math, but no code that must be kept as it is."""
+    text = _normalize_controls(text)
+    # The math goes first, so that `safe_text` finds nothing in it to replace with a character reference.
+    text = _DOLLAR_MATH.sub(lambda math: safe_math(math[0]), text)
+    return safe_text(text)
+
+
+def _find_code_blocks(text: str) -> list[_CodeBlock]:
+    # The search stops at the last closing fence. Otherwise each unclosed fence after it would scan
+    # the rest of the text, which takes quadratic time.
+    search_end = max((fence.end() for fence in _CLOSING_FENCE.finditer(text)), default=0)
+    return [
+        _CodeBlock(match["language"], match["code"], match.start(), match.end())
+        for match in _CODE_BLOCK.finditer(text[:search_end])
+    ]
+
+
+def _safe_code_block(block: _CodeBlock) -> str:
+    """Writes a code block with a fence that nothing in its code can close."""
+    max_backticks = max((len(run) for run in re.findall("`+", block.code)), default=0)
+    fence = "`" * max(_MIN_FENCE_BACKTICKS, max_backticks + 1)
+    code = block.code
+    if "$$" in code:
+        # A renderer may be inside math that an earlier $$ opened. It then sees no code block,
+        # and reads whatever follows this $$ as Markdown.
+        code = safe_math(code)
+    return f"{fence}{block.language}\n{code}\n{fence}"
 
 
 def _safe_prose(text: str) -> str:
-    return "\n\n".join(map(_safe_paragraph, text.split("\n\n")))
+    return "\n\n".join(_safe_paragraph(paragraph) for paragraph in text.split("\n\n"))
 
 
 def _safe_paragraph(text: str) -> str:
-    """Code spans stay as they are, unless something in the paragraph could take one of their backticks."""
-    pieces = _SPAN.split(text)
-    if re.search(r"[$\\|\]]|``|~~~|://|www\.", text) or any("`" in piece for piece in pieces[::2]):
+    """Makes a paragraph harmless, and keeps its code spans as they are if all renderers agree on them."""
+    has_stray_backtick = "`" in _CODE_SPAN.sub("", text)
+    if has_stray_backtick or _MAY_BREAK_CODE_SPAN.search(text):
         return safe_inline(text)
-    return "".join(
-        piece if index % 2 else _TAG.sub("&lt;", piece + "`")[:-1] for index, piece in enumerate(pieces)
-    )
+
+    # A paragraph with a link or with math was handled above, so only tags are left to escape.
+    pieces = []
+    position = 0
+    for span in _CODE_SPAN.finditer(text):
+        pieces.append(_escape_tags(text[position : span.start()]))
+        pieces.append(span[0])
+        position = span.end()
+    pieces.append(_escape_tags(text[position:]))
+    return "".join(pieces)
 
 
-def _plain(text: str) -> str:
-    return _CONTROLS.sub(" ", text.replace("\r\n", "\n").replace("\r", "\n"))
+def _escape_tags(text: str) -> str:
+    # The backtick stands for whatever follows, so that a "<" at the very end is escaped too.
+    escaped = _UNSAFE_TAG_START.sub("&lt;", text + "`")
+    return escaped.removesuffix("`")
 
 
-def _reference(character: str) -> str:
-    return "&lt;" if character == "<" else f"&#{ord(character)};"
+def _disable_latex_commands(text: str) -> str:
+    return _UNSAFE_LATEX_COMMAND.sub(r"\\mathrm{\1}", text)
+
+
+def _normalize_controls(text: str) -> str:
+    """Turns carriage returns into line feeds, and control characters other than tabs into spaces."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return _CONTROL_CHARACTER.sub(" ", text)
+
+
+def _character_references(match: re.Match[str]) -> str:
+    return "".join("&lt;" if character == "<" else f"&#{ord(character)};" for character in match[0])

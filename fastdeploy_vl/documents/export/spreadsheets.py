@@ -1,4 +1,4 @@
-"""CSV in which text stays text when a spreadsheet opens it."""
+"""Writes tables as CSV in which text stays text when a spreadsheet opens it."""
 
 import csv
 import io
@@ -7,44 +7,59 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from fastdeploy_vl.core.tables import INLINE_TAGS, Rows
+from fastdeploy_vl.documents.export.csv_injection import escape_formulas
 
-# Spreadsheets run what begins so, also in full width. Some cut at a semicolon or a tab, and run what follows.
-_FORMULA = re.compile(
-    r"\A(?=[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20])|(?<=[;\t])(?=\"*[-+=@])|(?<=[\n\r])(?=\"*=)"
-)
-_SIGNED = re.compile(r"[-+][$€£¥]?\d[\d.,]*%?|-+")
-_TAG = re.compile(rf"</?({'|'.join(INLINE_TAGS)})>")
-_WRITTEN = {"<br>": "\n", "<sup>": "^", "<sub>": "_"}
-_WIDEST_SPAN = 100
+# A span or padding fills at most this many columns, so that a wild `colspan` cannot make a huge file.
+_MAX_FILLED_COLUMNS = 100
+
+_INLINE_TAG = re.compile(rf"</?(?:{'|'.join(INLINE_TAGS)})>")
+_TAGS_AS_PLAIN_TEXT = {"<br>": "\n", "<sup>": "^", "<sub>": "_"}  # Other tags are dropped.
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> bytes:
-    """Numbers are bare, and texts in quotes. Excel reads UTF-8 only after a byte order mark."""
+    """Returns a CSV file in which numbers are bare and texts are in quotes."""
     file = io.StringIO()
-    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in rows)
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    for row in rows:
+        writer.writerow([_csv_value(value) for value in row])
     text = file.getvalue()
-    return text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return value
-    text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
-    text = text.replace("\0", " ")
-    return text if _SIGNED.fullmatch(text) else _FORMULA.sub("'", text)
+    # Excel reads a file as UTF-8 only if it starts with a byte order mark.
+    encoding = "ascii" if text.isascii() else "utf-8-sig"
+    return text.encode(encoding, "backslashreplace")
 
 
 def grid_of(rows: Rows) -> Iterator[list[str]]:
-    """A cell that spans has its text in its first place, as a merged one does in a spreadsheet."""
-    covered_until: dict[int, int] = {}  # by column, the row after a span
-    width = min(sum(cell.columns for cell in rows[0]), _WIDEST_SPAN)
-    for number, row in enumerate(rows):
+    """Yields a table's rows as plain texts, one for each column.
+
+    A spanning cell has its text in its first position, as a merged cell does in a spreadsheet.
+    """
+    width = min(sum(cell.columns for cell in rows[0]), _MAX_FILLED_COLUMNS)
+    next_free_row: dict[int, int] = {}  # For each column, this is the first row that no span covers.
+    for row_index, row in enumerate(rows):
         line: list[str] = []
         for cell in row:
-            while covered_until.get(len(line), 0) > number:
+            while next_free_row.get(len(line), 0) > row_index:
                 line.append("")
-            columns = min(cell.columns, _WIDEST_SPAN)
-            covered_until |= dict.fromkeys(range(len(line), len(line) + columns), number + cell.rows)
-            line += [_TAG.sub(lambda tag: _WRITTEN.get(tag[0], ""), cell.text).strip(), *[""] * (columns - 1)]
+            first_column = len(line)
+            column_count = min(cell.columns, _MAX_FILLED_COLUMNS)
+            for column in range(first_column, first_column + column_count):
+                next_free_row[column] = row_index + cell.rows
+            line.append(_plain_text(cell.text))
+            line.extend([""] * (column_count - 1))
         if line:
             yield line + [""] * (width - len(line))
+
+
+def _csv_value(value: object) -> int | float | str:
+    """Returns a number as it is, and anything else as text. Lists, objects and booleans become JSON."""
+    if value is None:
+        return ""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return escape_formulas(text.replace("\0", " "))
+
+
+def _plain_text(cell_text: str) -> str:
+    text = _INLINE_TAG.sub(lambda tag: _TAGS_AS_PLAIN_TEXT.get(tag[0], ""), cell_text)
+    return text.strip()
