@@ -2,8 +2,12 @@
 
 import csv
 import io
+import re
+import time
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
 from fastdeploy_vl.documents.export.chunks import MAX_CHUNK_CHARACTERS, chunks_of
@@ -144,3 +148,95 @@ def test_text_stays_text_in_a_spreadsheet():
     assert [cell[0] for cell in row[: len(formulas)]] == ["'"] * len(formulas)
     assert row[len(formulas) :] == ["a;'=1", "-5.2%", "-", 'é\n"']
     assert as_csv([["007", -5, 1.5, None, True, [1]]]) == b'"007",-5,1.5,"","true","[1]"\r\n'
+
+
+def through_csv(text):
+    """Returns a cell's text as it is read back from a CSV file."""
+    file = io.StringIO(as_csv([[text]]).decode("utf-8-sig"), newline="")
+    [[cell]] = csv.reader(file)
+    return cell
+
+
+SPACES = [" ", "\N{NO-BREAK SPACE}", "\N{THIN SPACE}", "\N{NARROW NO-BREAK SPACE}", "\N{FIGURE SPACE}"]
+NUMBERS = ["-5", "- 5", " -5 ", "-.5", "-1.5e-3", "-1'234.50", "-1,23,456.00", "-0.123 45", "\uff0d\uff15"]
+PREFIXED_AMOUNTS = ["-€5", "-₹ 5", "-CHF 5", "-R$ 5,00", "-R$5,00", "-US$1,200", "-kr. 5", "-zł 5"]
+SUFFIXED_AMOUNTS = ["-5 €", "-5€", "-5 EUR", "-5 kr", "-5,- €", "-5.-", "-1,2 Mio. €", "-500円", "-5 रुपये"]
+MEASUREMENTS = ["+3.2 %", "-2 % p.a.", "-5 °C", "-12 kg", "-3 km/h", "-4 m²", "-9.8 m/s^2", "-5 ± 0.3"]
+SIGNS = ["-", "+", "---", "++", "+/-", "+/- 5"]
+
+
+@pytest.mark.parametrize("text", NUMBERS + PREFIXED_AMOUNTS + SUFFIXED_AMOUNTS + MEASUREMENTS + SIGNS)
+def test_a_signed_amount_reaches_the_csv_as_it_is(text):
+    assert through_csv(text) == text
+
+
+REFERENCES = ["=A1", "-A1", "-E1", "-e1", "-$A$1", "-$A1", "-R$5", "-EUR5", "-R1C1", "-1:1", "-5 A1", "-5%A1"]
+NAMES = ["-total", "-EUR4.70", "-5/kg", "-5%/a", "-5.-EUR", "-S/ 5"]
+CALLS = ["@SUM(1)", "-SUM(1)", "-SUM (1)", "-5 SUM(1)", "-5+cmd|' /C calc'!A0", "-5 cmd|a!b"]
+ARITHMETIC = ["=5", "=-5", "--5", "-1+1", "-1-1", "-1/2", "-2*3", "-10^3", "-1&1", "-1=1", "-1e3-1", "-(5)"]
+TELEPHONE_NUMBERS = ["+49 30 1", "+1 555 0100", "+1-555-0100", "+44 (20) 7946"]
+
+
+@pytest.mark.parametrize("text", REFERENCES + NAMES + CALLS + ARITHMETIC + TELEPHONE_NUMBERS)
+def test_what_a_spreadsheet_would_evaluate_gets_an_apostrophe(text):
+    assert through_csv(text) == f"'{text}"
+
+
+@pytest.mark.parametrize("separator", [";", "\t", "\n", "\r"])
+def test_an_amount_hides_no_formula_after_a_separator(separator):
+    assert through_csv(f"-5 €{separator}=A1") == f"'-5 €{separator}'=A1"
+
+
+@st.composite
+def printed_amounts(draw):
+    """Draws a signed amount in one of the ways that countries print them."""
+    space = draw(st.sampled_from(SPACES))
+    sign = draw(st.sampled_from(["-", "+", f"-{space}"]))
+    group_separator, point = draw(
+        st.sampled_from([("", "."), (",", "."), (".", ","), ("'", "."), (space, ",")])
+    )
+    number = f"{draw(st.integers(0, 10**12)):,}".replace(",", group_separator)
+    if draw(st.booleans()):
+        number += f"{point}{draw(st.integers(0, 99)):02}"
+    form = draw(
+        st.sampled_from(["#", "$#", "€ #", "CHF #", "R$ #", "#%", "# %", "# €", "# EUR", "# °C", "#kg"])
+    )
+    return sign + form.replace(" ", space).replace("#", number)
+
+
+@settings(max_examples=500)
+@given(printed_amounts())
+def test_any_printed_amount_reaches_the_csv_as_it_is(amount):
+    assert through_csv(amount) == amount
+
+
+@settings(max_examples=500)
+@given(
+    printed_amounts(),
+    st.sampled_from(["", " "]),
+    st.sampled_from("+-*/^&=<>:|!"),
+    st.sampled_from(["1", "A1", "$B$2", "SUM(1)", "cmd|a!b", '"a"']),
+)
+def test_any_amount_with_an_operation_gets_an_apostrophe(amount, space, operator, operand):
+    text = space.join([amount, operator, operand])
+    assert through_csv(text) == f"'{text}"
+
+
+@settings(max_examples=1000)
+@given(st.sampled_from("-+"), st.text("15.,eAm $€%-+/()|!=;\t", max_size=6))
+def test_no_signed_cell_without_an_apostrophe_has_a_call_or_starts_with_a_reference(sign, rest):
+    cell = through_csv(sign + rest)
+    if not cell.startswith("'"):
+        assert not set(cell) & set("()|!=;\t")
+        assert not re.match(r"[-+ ]+\$?[A-Za-z]+\$?\d+(?![\d.,])", cell)
+
+
+@pytest.mark.parametrize("unit", ["1", "1,", " ", " 123", "a", "a.", "-", "+/-", "€", "\u0e3f", "\u09f3"])
+def test_time_is_linear_however_long_a_cell_looks_like_an_amount(unit):
+    def seconds(count):
+        start = time.process_time()
+        for prefix in ("-", "-1"):
+            as_csv([[f"{prefix}{unit * count}("]])
+        return time.process_time() - start
+
+    assert seconds(20_000) < 30 * seconds(2000) + 0.2  # Quadratic time would be 100 times as long.
