@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
 from fastdeploy_vl.documents.export.chunks import MAX_CHUNK_CHARACTERS, chunks_of
-from fastdeploy_vl.documents.export.spreadsheets import as_csv
+from fastdeploy_vl.documents.export.spreadsheets import as_csv, grid_of
 
 
 def pages(*contents):
@@ -240,3 +240,71 @@ def test_time_is_linear_however_long_a_cell_looks_like_an_amount(unit):
         return time.process_time() - start
 
     assert seconds(20_000) < 30 * seconds(2000) + 0.2  # Quadratic time would be 100 times as long.
+
+
+def joined_rows(*contents):
+    """Returns the rows of the one table that the pages hold, in the notation of `table`."""
+    [block] = blocks_of(pages(*contents), margins=False)
+    return [" ".join(cell.text for cell in row) for row in block.rows]
+
+
+@pytest.mark.parametrize("marked_as_header", [False, True])
+@pytest.mark.parametrize(
+    "rows_by_page",
+    [
+        [["Ticket 2.50"] * 3, ["Ticket 2.50"] * 3, ["Ticket 2.50"]],
+        [["Ticket 2.50"], ["Ticket 2.50"]],
+        [["Ticket 2.50", "Coffee 3"], ["Ticket 2.50", "Tea 2"]],
+        [["Ticket paid"] * 2, ["Ticket paid"] * 2],
+        [["Ticket paid"], ["Ticket paid"]],
+        [["Ticket paid", "Coffee open"], ["Ticket paid", "Ticket paid"]],
+        [["Ada 1990", "Bob 1985"], ["Ada 1990", "Eve 2001"]],
+        [["01.03.2024 open", "02.03.2024 shut"], ["01.03.2024 open"]],
+    ],
+)
+def test_a_row_of_data_that_starts_two_pages_is_not_taken_for_a_header(rows_by_page, marked_as_header):
+    contents = [[table(*rows, header=marked_as_header)] for rows in rows_by_page]
+    assert joined_rows(*contents) == [row for rows in rows_by_page for row in rows]
+
+
+@pytest.mark.parametrize("marked_as_header", [False, True])
+@pytest.mark.parametrize(
+    "header", ["Item Price", "Item 2024", "Item 2023/24", "Item 31.12.2024", "Item £'000"]
+)
+def test_a_repeated_header_goes_and_the_equal_rows_under_it_stay(header, marked_as_header):
+    page = [table(header, "Ticket 2.50", "Ticket 2.50", header=marked_as_header)]
+    assert joined_rows(page, page, page) == [header] + ["Ticket 2.50"] * 6
+
+
+def test_a_header_alone_at_the_end_of_a_page_is_not_repeated():
+    rows = joined_rows([table("Item Price")], [table("Item Price", "Ticket 2.50")])
+    assert rows == ["Item Price", "Ticket 2.50"]
+
+
+def test_a_repeated_header_goes_with_its_row_of_column_numbers():
+    header = "<tr><th>Item<th>Price<tr><th>1<th>2"
+    page = [("Table", f"<table>{header}<tr><td>Ticket<td>2.50</table>")]
+    assert joined_rows(page, page) == ["Item Price", "1 2", "Ticket 2.50", "Ticket 2.50"]
+
+
+def test_equal_rows_stay_when_every_row_is_marked_as_a_header():
+    page = [("Table", "<table><tr><th>Item<th>Price<tr><th>Ticket<th>2.50</table>")]
+    assert joined_rows(page, page) == ["Item Price", "Ticket 2.50", "Ticket 2.50"]
+
+
+@pytest.mark.parametrize(
+    "element",
+    [
+        table(*["Ticket 2.50"] * 30),
+        ("Table", "<fcel>Ticket<fcel>2.50<nl>" * 30),
+        ("Text", "| Ticket | 2.50 |\n|---|---|\n" + "| Ticket | 2.50 |\n" * 29),
+        ("Chart", "Ticket | 2.50\n" * 30),
+    ],
+    ids=["html", "otsl", "pipes", "chart"],
+)
+def test_every_export_keeps_all_equal_rows(element):
+    blocks = list(blocks_of(pages([element], [element]), margins=False))
+    csv_files = [as_csv(grid_of(rows)) for block in blocks for rows in block.tables()]
+    assert b"".join(csv_files) == b'"Ticket","2.50"\r\n' * 60
+    assert "".join(markdown_of(blocks)).count("Ticket") == 60
+    assert sum(chunk["text"].count("Ticket") for chunk in chunks_of(blocks, "a.pdf")) == 60

@@ -9,6 +9,9 @@ from fastdeploy_vl.core.tables import Cell, Rows
 
 # The next page's first row is compared with this many of the last rows, since one may be a subtotal.
 _COMPARED_ROWS = 3
+# A repeated row is compared with at most this many earlier rows. That is more than a page holds,
+# and keeps a table of many pages quick to join.
+_MAX_BODY_ROWS = 200
 
 _NUMBER = re.compile(
     r"(?:[A-Z]{3} ?)?\W*"  # A currency code and signs may come first,
@@ -17,6 +20,12 @@ _NUMBER = re.compile(
 )
 _YEAR = re.compile(r"(19|20)\d\d")
 _DECIMAL_PLACES = re.compile(r"[.,]\d\d?\b")
+
+# These numbers often name a column, so they do not show by themselves that a row is data.
+_PERIOD = rf"(?:[A-Z]{{3}} ?|\d\d?[./-])?{_YEAR.pattern}(?:[/\u2013-]\d{{2,4}})?\*?"  # "DEC 2024", "2023/24"
+_DATE = r"\d{1,4}[./-]\d\d?[./-]\d{1,4}"
+_IN_THOUSANDS = r"(?:[A-Z]{3})?\W*000s?\W*"  # "£'000"
+_COLUMN_LABEL = re.compile("|".join([_PERIOD, _DATE, _IN_THOUSANDS]))
 
 
 class _NumberFormat(enum.Enum):
@@ -28,15 +37,16 @@ class _NumberFormat(enum.Enum):
 def continuation_rows(table: Rows, next_table: Rows) -> Rows | None:
     """Returns the rows that `next_table` adds to `table`, or None if it is another table.
 
-    A header that the next page repeats is left out.
+    A header that the next page repeats is left out. A row of data is always kept, even if it is repeated.
     """
     if _width(table[0]) != _width(next_table[0]):
         return None
-    repeated_rows = _count_repeated_header_rows(table, next_table)
-    if repeated_rows:
-        return next_table[repeated_rows:]
-    if not _starts_with_more_values(table, next_table):
+    starts_alike = _words(table[0]) == _words(next_table[0])
+    if not starts_alike and not _starts_with_more_values(table, next_table):
         return None
+    header_length = _count_repeated_header_rows(table, next_table)
+    if header_length:
+        return next_table[header_length:]
     first_row = [dataclasses.replace(cell, header=False) for cell in next_table[0]]
     return [first_row, *next_table[1:]]
 
@@ -56,12 +66,49 @@ def _header_rows(table: Rows) -> Rows:
 
 
 def _count_repeated_header_rows(table: Rows, next_table: Rows) -> int:
-    count = 0
-    for header_row, next_row in zip(_header_rows(table), next_table, strict=False):
+    """Counts the rows at the top of `next_table` that repeat the header of `table`."""
+    header = _header_rows(table)
+    repeated = []
+    for header_row, next_row in zip(header, next_table, strict=False):
         if _words(header_row) != _words(next_row):
             break
-        count += 1
-    return count
+        repeated.append(next_row)
+
+    # Models mark any first row as a header, and some mark every row. Only marks that go on past
+    # the first row and then stop are evidence of a header.
+    if 1 < len(header) < len(table):
+        return len(repeated)
+    for index, row in enumerate(repeated):
+        earlier_rows = table[index + 1 :][-_MAX_BODY_ROWS:]
+        if _is_data(row, earlier_rows + next_table[index + 1 :]):
+            return index
+    return len(repeated)
+
+
+def _is_data(row: Sequence[Cell], rows_below: Rows) -> bool:
+    """Tells whether a row that starts two pages is data, and not a header over the rows below it.
+
+    In doubt it is data, since a header that shows twice does less harm than a row that is lost.
+    """
+    if not rows_below:
+        return True
+    words = _words(row)
+    if any(_words(other) == words for other in rows_below):
+        return True
+    for column, cell in enumerate(row):
+        if _is_column_label(cell):
+            # A year or a date is a value only in a column of years or dates.
+            cells_below = [other[column] for other in rows_below if column < len(other)]
+            label_count = sum(1 for other in cells_below if _is_column_label(other))
+            if label_count > len(cells_below) / 2:
+                return True
+        elif _number_format(cell) is not None:
+            return True
+    return False
+
+
+def _is_column_label(cell: Cell) -> bool:
+    return bool(_COLUMN_LABEL.fullmatch(cell.text.strip()))
 
 
 def _starts_with_more_values(table: Rows, next_table: Rows) -> bool:
