@@ -1,4 +1,4 @@
-"""Joined pages, chunks, tables, folders, several servers and streaming."""
+"""Side files, mirrored folders, servers that fail, and streaming."""
 
 import csv
 import io

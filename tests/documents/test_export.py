@@ -9,9 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fastdeploy_vl.core.elements import Element
 from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
 from fastdeploy_vl.documents.export.chunks import MAX_CHUNK_CHARACTERS, chunks_of
 from fastdeploy_vl.documents.export.spreadsheets import as_csv, grid_of
+from fastdeploy_vl.documents.records import PageResult
 
 
 def pages(*contents):
@@ -21,8 +23,8 @@ def pages(*contents):
         elements = []
         for index, item in enumerate(items):
             category, text = item if isinstance(item, tuple) else ("Text", item)
-            elements.append({"category": category, "text": text, "box": [0, index, 9, index + 1]})
-        built.append({"page": number, "elements": elements})
+            elements.append(Element(category, text, (0, index, 9, index + 1)))
+        built.append(PageResult(number, elements=elements))
     return built
 
 
@@ -85,7 +87,7 @@ def test_margins_footnotes_and_markers_follow_a_joined_paragraph():
 
 def test_nothing_is_joined_over_a_page_that_is_missing():
     first, _, third = pages(["It rose and"], [], ["fell."])
-    for between in ([], [{"page": 2, "error": "lost"}]):
+    for between in ([], [PageResult(2, error="lost")]):
         assert "and fell" not in "".join(markdown_of(blocks_of([first, *between, third], margins=False)))
 
 

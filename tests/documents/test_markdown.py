@@ -9,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from fastdeploy_vl.core.elements import Element
 from fastdeploy_vl.core.tables import INLINE_TAGS
-from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
+from fastdeploy_vl.documents.export.blocks import NO_PICTURES, blocks_of, markdown_of
+from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.models.otsl import otsl_to_html
 
 RENDERER = MarkdownIt("commonmark").enable("table")
@@ -36,13 +38,13 @@ HARMLESS_TAGS = {
 }
 
 
-def element(category, text, picture=None):
-    return {"category": category, "text": text, "box": None, "picture": picture}
+def element(category, text):
+    return Element(category, text, None)
 
 
-def page_markdown(elements, *, margins=True):
+def page_markdown(elements, *, margins=True, pictures=NO_PICTURES):
     """Returns the Markdown of a document of one page, without its final line break."""
-    blocks = blocks_of([{"page": 1, "elements": elements}], margins=margins)
+    blocks = blocks_of([PageResult(1, elements=elements)], margins=margins, pictures=pictures)
     return "".join(markdown_of(blocks)).removesuffix("\n")
 
 
@@ -98,10 +100,12 @@ def test_blocks(category, text, expected):
 def test_pictures_and_margins():
     header = element("Page-header", "Top")
     text = element("Text", "a")
-    saved_picture = element("Picture", "", "my (1)/p.png")
-    unsaved_picture = element("Picture", "")
-    assert page_markdown([header, saved_picture, text], margins=False) == "![](my%20%281%29/p.png)\n\na"
-    assert page_markdown([header, unsaved_picture, text], margins=True) == "Top\n\na"
+    page = [header, element("Picture", ""), text]
+    assert (
+        page_markdown(page, margins=False, pictures={(1, 1): "my (1)/p.png"})
+        == "![](my%20%281%29/p.png)\n\na"
+    )
+    assert page_markdown(page, margins=True) == "Top\n\na"
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
-from fastdeploy_vl.core.elements import CHART, LIST_ITEM, MARGINS, TABLE, TEXT, Box
+from fastdeploy_vl.core.elements import CHART, LIST_ITEM, MARGINS, TABLE, TEXT, Box, Element
 from fastdeploy_vl.core.tables import Rows
 from fastdeploy_vl.documents.export.asides import is_aside
 from fastdeploy_vl.documents.export.markdown import block_markdown, picture_link
@@ -12,12 +13,16 @@ from fastdeploy_vl.documents.export.splitting import split_element
 from fastdeploy_vl.documents.export.table_joining import continuation_rows
 from fastdeploy_vl.documents.export.table_reading import read_chart, read_html_tables
 from fastdeploy_vl.documents.export.table_writing import rows_markdown
+from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.models.otsl import otsl_to_html
 
 # This is the category of a comment that the export adds, and that is no part of the document's text.
 NOTICE = "Notice"
 
 Place = tuple[int, Box | None]  # A page number, and a box on that page.
+PicturePaths = Mapping[tuple[int, int], str]  # The keys are a page number, and an element's index there.
+
+NO_PICTURES: PicturePaths = MappingProxyType({})
 
 
 @dataclass
@@ -58,12 +63,14 @@ class Block:
         return [chart] if chart else []
 
 
-def blocks_of(pages: Iterable[Mapping[str, Any]], *, margins: bool, markers: bool = False) -> Iterator[Block]:
-    """Yields the blocks of pages, which are given as the JSON has them.
+def blocks_of(
+    pages: Iterable[PageResult], *, margins: bool, markers: bool = False, pictures: PicturePaths = NO_PICTURES
+) -> Iterator[Block]:
+    """Yields the blocks of a document's pages.
 
     `margins` keeps running headers and footers, and `markers` adds a comment with each page's number.
     """
-    for block in _joined_blocks(pages, markers):
+    for block in _joined_blocks(pages, markers, pictures):
         if margins or block.category not in MARGINS:
             yield block
 
@@ -78,17 +85,25 @@ def markdown_of(blocks: Iterable[Block]) -> Iterator[str]:
             separator = "\n"
 
 
-def _joined_blocks(pages: Iterable[Mapping[str, Any]], markers: bool) -> Iterator[Block]:
+def page_markdown(page: PageResult, *, margins: bool) -> str:
+    """Returns the Markdown that a document of this one page has, without its last line break."""
+    if page.failed:
+        return ""
+    blocks = blocks_of([page], margins=margins)
+    return "".join(markdown_of(blocks)).removesuffix("\n")
+
+
+def _joined_blocks(pages: Iterable[PageResult], markers: bool, pictures: PicturePaths) -> Iterator[Block]:
     """Yields each block as soon as no later page can continue it."""
     # The first pending block is the one that the next page may continue. Asides and notices follow it.
     pending: list[Block] = []
     previous_number = 0
     for page in pages:
-        number = page["page"]
-        notices = _page_notices(number, marker=markers, failed="error" in page)
+        number = page.number
+        notices = _page_notices(number, marker=markers, failed=page.failed)
         blocks: list[Block] = []
-        for element in page.get("elements", ()):
-            blocks.extend(_element_blocks(element, number))
+        for index, element in enumerate(page.elements):
+            blocks.extend(_element_blocks(element, number, pictures.get((number, index))))
 
         body = _body_indices(blocks)
         may_continue = pending and body and number == previous_number + 1
@@ -119,17 +134,12 @@ def _page_notices(number: int, *, marker: bool, failed: bool) -> list[Block]:
     return [Block(NOTICE, [comment], [(number, None)]) for comment in comments]
 
 
-def _element_blocks(element: Mapping[str, Any], page_number: int) -> Iterator[Block]:
-    category = element["category"]
-    text = element["text"].strip()
-    box = tuple(element["box"]) if element["box"] else None
-    picture = element.get("picture")
-    doubtful = bool(element.get("doubt"))
-
-    for segment in split_element(category, text):
-        segment_text = segment.text.strip()
-        if segment_text or picture:
-            yield Block(category, [segment_text], [(page_number, box)], picture, segment.rows, doubtful)
+def _element_blocks(element: Element, page_number: int, picture: str | None) -> Iterator[Block]:
+    place = (page_number, element.box)
+    for segment in split_element(element.category, element.text.strip()):
+        text = segment.text.strip()
+        if text or picture:
+            yield Block(element.category, [text], [place], picture, segment.rows, bool(element.doubt))
 
 
 def _body_indices(blocks: Sequence[Block]) -> list[int]:

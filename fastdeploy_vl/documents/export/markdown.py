@@ -1,26 +1,14 @@
-"""Writes a page's elements as Markdown."""
+"""Writes an element's text as Markdown."""
 
 import urllib.parse
-from collections.abc import Mapping, Sequence
 
-from fastdeploy_vl.core.elements import CHART, FORMULA, MARGINS, TABLE, Element
+from fastdeploy_vl.core.elements import CHART, FORMULA, TABLE
 from fastdeploy_vl.documents.export.formulas import formula_markdown
 from fastdeploy_vl.documents.export.prose import prose_markdown
 from fastdeploy_vl.documents.export.safety import has_code_block, safe_markdown
 from fastdeploy_vl.documents.export.table_reading import split_at_html_tables
 from fastdeploy_vl.documents.export.table_writing import chart_markdown, table_markdown
 from fastdeploy_vl.models.otsl import otsl_to_html
-
-
-def to_markdown(elements: Sequence[Element], pictures: Mapping[int, str], *, margins: bool) -> str:
-    """`pictures` has relative paths by element index. `margins` keeps running headers and footers."""
-    blocks = []
-    for index, element in enumerate(elements):
-        if margins or element.category not in MARGINS:
-            if index in pictures:
-                blocks.append(picture_link(pictures[index]))
-            blocks.append(block_markdown(element.category, element.text.strip()))
-    return "\n\n".join(filter(None, blocks))
 
 
 def picture_link(path: str) -> str:
