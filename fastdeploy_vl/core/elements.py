@@ -37,8 +37,8 @@ def size_of(box: Box) -> Size:
     return box[2] - box[0], box[3] - box[1]
 
 
-def common(one: Box, other: Box) -> Box:
-    """Its area is 0 if they do not meet."""
+def intersection(one: Box, other: Box) -> Box:
+    """Gives the box that both cover. Its area is 0 if they do not meet."""
     return max(one[0], other[0]), max(one[1], other[1]), min(one[2], other[2]), min(one[3], other[3])
 
 
@@ -47,7 +47,7 @@ def around(boxes: Iterable[Box]) -> Box:
     return min(lefts), min(tops), max(rights), max(bottoms)
 
 
-def grown(box: Box, by: float) -> Box:
+def expand(box: Box, by: float) -> Box:
     margin = round(by)
     return box[0] - margin, box[1] - margin, box[2] + margin, box[3] + margin
 

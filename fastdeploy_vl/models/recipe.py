@@ -46,7 +46,7 @@ class Crop(NamedTuple):
     box: Box
     line_height: float = 0  # in the page's pixels
     category: str = TEXT
-    most_tokens: int | None = None
+    max_tokens: int | None = None
     last: bool = False  # an earlier try has failed, and there will be no other
     lettering: bool = False  # a few words on a picture
 
@@ -58,7 +58,7 @@ class Question:
     prompt: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)  # mm_processor_kwargs
     special_tokens: bool = False  # whether the reply needs them
-    most_tokens: int | None = None
+    max_tokens: int | None = None
     prediction: str = ""  # the visible words of the PDF there
     schema: Mapping[str, Any] | None = None  # that the reply must follow
     about_fields: bool = False  # so the limit on a page's tokens does not apply
@@ -154,7 +154,7 @@ class Recipe:
     def second_question(self, page: PageView, crop: Crop) -> Question:
         region = Region(crop.box, size := within_limit(size_of(crop.box)), crop.category)
         return Question(
-            region, page.cut(crop.box, size), self.prompt, self.options, most_tokens=crop.most_tokens
+            region, page.cut(crop.box, size), self.prompt, self.options, max_tokens=crop.max_tokens
         )
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fastdeploy_vl.core.elements import PICTURE, Box, Element, area, common
+from fastdeploy_vl.core.elements import PICTURE, Box, Element, area, intersection
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.documents.backends.interface import Backend, Stream
 from fastdeploy_vl.documents.backends.runaways import RepetitionGuard
@@ -65,7 +65,7 @@ class Asker:
             return RegionReading([Element(region.category, "", region.frame)])
 
         # The PDF's words are the draft for speculative decoding.
-        words = [word.text for word in page.words if area(common(word.box, region.frame))]
+        words = [word.text for word in page.words if area(intersection(word.box, region.frame))]
         answer = self.ask(replace(question, prediction=" ".join(words)))
         elements, flaws = self.recipe.elements(answer, region)
         elements = [_clipped(element, page.box) for element in elements]
@@ -118,5 +118,5 @@ def _clipped(element: Element, page_box: Box) -> Element:
     """Cuts an element's box at the page's edges, unless it lies wholly outside them."""
     if not element.box:
         return element
-    box = common(element.box, page_box)
+    box = intersection(element.box, page_box)
     return replace(element, box=box) if area(box) else element

@@ -37,8 +37,8 @@ def token_limit(max_tokens: int | None, question: Question) -> int | None:
     limits = []
     if max_tokens and not question.about_fields:
         limits.append(max_tokens)
-    if question.most_tokens and question.most_tokens <= _MAX_SENT_TOKEN_LIMIT:
-        limits.append(question.most_tokens)
+    if question.max_tokens and question.max_tokens <= _MAX_SENT_TOKEN_LIMIT:
+        limits.append(question.max_tokens)
     return min(limits, default=None)
 
 

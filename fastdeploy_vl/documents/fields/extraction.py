@@ -191,7 +191,7 @@ class Extraction:
             yield first, "\n".join(held)
 
     def _ask(
-        self, number: int, prompt: str, most_tokens: int, schema: Mapping[str, Any] | None = None
+        self, number: int, prompt: str, max_tokens: int, schema: Mapping[str, Any] | None = None
     ) -> Answer:
         recipe = self._asker.recipe
         if number not in self._shown:
@@ -209,7 +209,7 @@ class Extraction:
                 image,
                 prompt,
                 recipe.options,
-                most_tokens=most_tokens,
+                max_tokens=max_tokens,
                 schema=schema,
                 about_fields=True,
             )

@@ -13,7 +13,7 @@ from PIL import Image, ImageChops
 from pypdfium2 import raw  # type: ignore[import-untyped]
 
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.core.elements import Box, area, common, size_of
+from fastdeploy_vl.core.elements import Box, area, intersection, size_of
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.sources.page import Word
 from fastdeploy_vl.documents.sources.pdf_characters import Character, read_characters
@@ -113,7 +113,7 @@ def _grid_squares(box: Box) -> list[tuple[int, int]]:
 
 
 def _in_one_place(box: Box, other: Box) -> bool:
-    overlap = area(common(box, other))
+    overlap = area(intersection(box, other))
     return overlap > _MAX_OVERLAP * min(area(box), area(other))
 
 

@@ -63,7 +63,7 @@ class DotsOcrRecipe(Recipe):
         prompt = _MARKER + self.prompt.removeprefix(_MARKER)  # or vLLM puts a newline before the prompt
         options, size = AreaOptions.from_aliases(self.options) | limits, (width, height)
         return Question(
-            Region(crop.box, size), page.cut(crop.box, size), prompt, options, most_tokens=crop.most_tokens
+            Region(crop.box, size), page.cut(crop.box, size), prompt, options, max_tokens=crop.max_tokens
         )
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.core.elements import Box, Size, area, around, common, size_of
+from fastdeploy_vl.core.elements import Box, Size, area, around, intersection, size_of
 
 PICTURES = {"image", "header_image", "footer_image", "chart", "seal"}
 
@@ -44,15 +44,19 @@ def kept_detections(rows: Array, labels: Sequence[str], size: Size) -> list[Dete
         if score > float(np.float32(threshold)) and not any(_suppresses(better, found) for better in places):
             places[found] = values[4], -values[-1]
     kept, most = list(places), (0.82 if size[0] > size[1] else 0.93) * area(page)
-    kept = [each for each in kept if each.label != "image" or area(common(each.box, page)) <= most] or kept
+    kept = [
+        each for each in kept if each.label != "image" or area(intersection(each.box, page)) <= most
+    ] or kept
     kept = [each for each in kept if not any(_absorbs(other, each) for other in kept)]
-    clipped = [Detection(label, common(box, page)) for label, box in sorted(kept, key=places.__getitem__)]
+    clipped = [
+        Detection(label, intersection(box, page)) for label, box in sorted(kept, key=places.__getitem__)
+    ]
     return _without_overlaps([each for each in clipped if area(each.box) and each.label != "reference"])
 
 
 def _suppresses(better: Detection, other: Detection) -> bool:
     first, second = ((*each.box[:2], each.box[2] + 1, each.box[3] + 1) for each in (better, other))
-    shared = area(common(first, second))
+    shared = area(intersection(first, second))
     return shared >= (0.6 if better.label == other.label else 0.98) * (area(first) + area(second) - shared)
 
 
@@ -60,7 +64,7 @@ def _absorbs(outer: Detection, inner: Detection) -> bool:
     return (
         outer is not inner
         and outer.label in _ABSORBING
-        and 0 < 0.9 * area(inner.box) <= area(common(outer.box, inner.box))
+        and 0 < 0.9 * area(inner.box) <= area(intersection(outer.box, inner.box))
     )
 
 
@@ -73,7 +77,7 @@ def _without_overlaps(found: Sequence[Detection]) -> list[Detection]:
             if i in dropped or j in dropped:
                 continue
             share, labels = (
-                area(common(one.box, other.box)) / min(area(one.box), area(other.box)),
+                area(intersection(one.box, other.box)) / min(area(one.box), area(other.box)),
                 {one.label, other.label},
             )
             if "inline_formula" in labels:
@@ -126,4 +130,6 @@ def _continues(before: Box, box: Box, obstacles: Sequence[Detection]) -> bool:
         return 0 < box[0] - before[2] < 0.3 * widest and box[1] < before[3]
     one_edge = (abs(box[0] - before[0]) <= _ALIGNED) != (abs(box[2] - before[2]) <= _ALIGNED)
     near = box[3] >= before[1] and abs(box[1] - before[3]) < 0.5 * highest
-    return one_edge and near and any(area(common(around([before, box]), each.box)) for each in obstacles)
+    return (
+        one_edge and near and any(area(intersection(around([before, box]), each.box)) for each in obstacles)
+    )

@@ -81,7 +81,7 @@ class DoclingRecipe(Recipe):
             prompt = _PLACE_PROMPT + locations((left, top, left + part.width, top + part.height), canvas.size)
         options = {**self.options, "size": {"longest_edge": max(width, height)}, "do_image_splitting": True}
         region = Region(frame, canvas.size, crop.category)
-        return Question(region, canvas, prompt, options, special_tokens=True, most_tokens=crop.most_tokens)
+        return Question(region, canvas, prompt, options, special_tokens=True, max_tokens=crop.max_tokens)
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
         return read_doctags(answer, region.frame)

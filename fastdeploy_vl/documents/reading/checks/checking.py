@@ -4,7 +4,7 @@ import re
 import statistics
 from dataclasses import replace
 
-from fastdeploy_vl.core.elements import FORMULA, MARGINS, PICTURE, Element, area, common, grown
+from fastdeploy_vl.core.elements import FORMULA, MARGINS, PICTURE, Element, area, expand, intersection
 from fastdeploy_vl.documents.reading.checks import layout
 from fastdeploy_vl.documents.reading.checks.alignment import Alignment, latin_width, plain_letters, repeats
 from fastdeploy_vl.documents.reading.checks.draft import Draft
@@ -72,7 +72,7 @@ def _thinness(draft: Draft, element: Element) -> str:
     if len(lines) < (4 if draft.recipe.has_layout else 8) or len(draft.words_in(box)) > len(lines) / 2:
         return ""
     within = [
-        each for each in draft.elements if each.box and area(common(each.box, box)) > area(each.box) / 2
+        each for each in draft.elements if each.box and area(intersection(each.box, box)) > area(each.box) / 2
     ]
     least = draft.least_density(element) * extent(lines) - 20
     return "it has far less text than ink" if sum(map(latin_width, within)) < least else ""
@@ -114,7 +114,7 @@ def drop_invented_text(draft: Draft) -> Draft:
         return draft
     drawn = "".join(filter(str.isalnum, "".join(word.text for word in draft.page.words))).lower()
     for element in list(draft.elements):
-        bare = element.text and element.box and draft.ink.is_bare(grown(element.box, 4))
+        bare = element.text and element.box and draft.ink.is_bare(expand(element.box, 4))
         if bare and not repeats(plain_letters(element), drawn):
             draft.elements.remove(element)
             draft.checks.append(Check("dropped", element.box, element.text, ""))
@@ -127,7 +127,7 @@ def add_missed_pictures(draft: Draft) -> Draft:
         return draft
     for left, top, right, bottom in draft.ink.shapes.tolist():
         box = left, top, right, bottom
-        taken = any(area(common(box, each.box or box)) for each in draft.elements)
+        taken = any(area(intersection(box, each.box or box)) for each in draft.elements)
         if not taken and area(box) < area(draft.page.box) / 2:
             draft.insert([Element(PICTURE, "", box)])
     return draft

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.core.elements import TEXT, Box, Element, common, grown
+from fastdeploy_vl.core.elements import TEXT, Box, Element, expand, intersection
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.documents.backends.asking import Asker, RegionReading
 from fastdeploy_vl.documents.reading.checks import layout
@@ -65,7 +65,7 @@ class Draft:
         return boxes
 
     def with_margin(self, box: Box, line_height: float) -> Box:
-        return common(grown(box, 0.2 * line_height), self.page.box)
+        return intersection(expand(box, 0.2 * line_height), self.page.box)
 
     def read_again(self, questions: Sequence[Question]) -> list[RegionReading]:
         """Fewer come back if the budget runs out or the model fails."""

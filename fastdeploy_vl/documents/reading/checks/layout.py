@@ -15,8 +15,8 @@ from fastdeploy_vl.core.elements import (
     Element,
     area,
     around,
-    common,
-    grown,
+    expand,
+    intersection,
     size_of,
 )
 
@@ -48,7 +48,7 @@ def centred_in(inner: Array | Sequence[Box], outer: Array | Sequence[Box]) -> Ar
 def with_neighbours(box: Box, marks: Array, line_height: float) -> Box:
     """Grown over the lone marks beside it, such as a formula's signs and a large initial."""
     for _ in range(2):
-        reach = np.array(grown(box, line_height))
+        reach = np.array(expand(box, line_height))
         near = ((marks[:, :2] < reach[2:]) & (marks[:, 2:] > reach[:2])).all(1)
         box = bounds(np.vstack([marks[near], box]))
     return box
@@ -83,7 +83,9 @@ def blocks(lines: Array, obstacles: Sequence[Box], most_area: float) -> list[Arr
         ]
         return beside + blocks(across, [*obstacles, *map(bounds, beside)], most_area)
     gaps = [_widest_gap(lines, axis) for axis in range(2)]
-    crossed = any(area(common(box, grown(obstacle, -height / 4))) > height**2 for obstacle in obstacles)
+    crossed = any(
+        area(intersection(box, expand(obstacle, -height / 4))) > height**2 for obstacle in obstacles
+    )
     apart = max(gaps)[0] > (5 if len(lines) < 15 else 3) * height
     if not (crossed or apart or area(box) > most_area):
         return [lines]
@@ -129,7 +131,7 @@ def inserted(elements: Sequence[Element], new: Sequence[Element]) -> list[Elemen
 
 def _precedes(one: Box, other: Box) -> float:
     """How surely. Something further left, but neither level nor in the same column, counts a little."""
-    width, height = size_of(common(one, other))
+    width, height = size_of(intersection(one, other))
     if width > 0.2 * min(size_of(one)[0], size_of(other)[0]):
         return float(one[1] + one[3] < other[1] + other[3])
     return (1 if height > 0 else 0.01) * (one[0] < other[0])
@@ -175,7 +177,7 @@ def fitted_to_ink(elements: Sequence[Element], lines: Array, frame: Box) -> tupl
 
     def scaled(box: Box) -> Box:
         left, top, right, bottom = np.rint((box - origin) * scale + origin).astype(int).tolist()
-        return common((left, top, right, bottom), frame)
+        return intersection((left, top, right, bottom), frame)
 
     return [replace(each, box=each.box and scaled(each.box)) for each in elements], round(scale, 3)
 

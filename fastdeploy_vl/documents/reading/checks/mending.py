@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.core.elements import TABLE, TEXT, Box, Element, common, grown
+from fastdeploy_vl.core.elements import TABLE, TEXT, Box, Element, expand, intersection
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.reading.checks import layout
 from fastdeploy_vl.documents.reading.checks.alignment import Aligned, Alignment, Difference, words_of
@@ -24,13 +24,13 @@ def crop_of(box: Box, lines: Array) -> Crop:
     """Its tokens suffice for any script and any family's markup, and end a runaway soon."""
     smallest = np.diff(long_lines(lines)[:, 1::2]).min(initial=box[3] - box[1])
     height = min(layout.line_height(lines), 1.5 * max(smallest, 1))
-    return Crop(box, height, most_tokens=round(100 + 30 * len(lines) + 5 * extent(lines)))
+    return Crop(box, height, max_tokens=round(100 + 30 * len(lines) + 5 * extent(lines)))
 
 
 def table_again(draft: Draft, table: Element, reason: str) -> Element | None:
     assert table.box
     height = layout.line_height(lines) if len(lines := draft.lines_in(table.box)) else 20
-    box = common(grown(table.box, height / 2), draft.page.box)
+    box = intersection(expand(table.box, height / 2), draft.page.box)
     for read in draft.read_again([draft.recipe.second_question(draft.page, Crop(box, height, TABLE))]):
         draft.checks.append(Check("second reading", box, reason, ""))
         tables = [each for each in read.elements if each.category == TABLE]

@@ -14,8 +14,8 @@ from fastdeploy_vl.core.elements import (
     Box,
     Element,
     area,
-    common,
-    grown,
+    expand,
+    intersection,
 )
 from fastdeploy_vl.documents.backends.asking import RegionReading
 from fastdeploy_vl.documents.reading.checks import layout
@@ -105,13 +105,13 @@ class _Rereading:
 
     def _sound_elements(self, block: Block, read: RegionReading) -> list[Element]:
         draft, new = self._draft, list[Element]()
-        near = grown(block.box, 60)
+        near = expand(block.box, 60)
         known = "".join(
             plain_letters(each)
             for each in draft.elements
-            if each in self._first and each.box and area(common(each.box, near))
+            if each in self._first and each.box and area(intersection(each.box, near))
         )
-        boxed = [replace(each, box=common(each.box or block.box, block.box)) for each in read.elements]
+        boxed = [replace(each, box=intersection(each.box or block.box, block.box)) for each in read.elements]
         inked = [each for each in boxed if each.box and area(each.box) and not draft.ink.is_bare(each.box)]
         inked = [_without_echo(each, _MOST_LETTERS * extent(block.lines)) for each in inked]
         ran_away = read.unfinished is not None and read.unfinished.cause is Cause.RUNAWAY
@@ -123,7 +123,7 @@ class _Rereading:
         for element in inked:
             box = element.box or block.box
             echoed = any(
-                each.text == element.text and area(common(each.box or box, box)) > area(box) / 2
+                each.text == element.text and area(intersection(each.box or box, box)) > area(box) / 2
                 for each in new
             )
             if element.doubt or echoed or not self._suits_its_ink(element, block, looping):
@@ -190,7 +190,7 @@ class _Rereading:
         """It goes only if its ink or its text has been read again. Else it stays, without what repeats it."""
         draft, letters = self._draft, plain_letters(doubted)
         again = "".join(plain_letters(each) for each in draft.elements if each not in self._first)
-        lacks_ink = any(area(common(block.box, doubted.box or block.box)) for block in unread)
+        lacks_ink = any(area(intersection(block.box, doubted.box or block.box)) for block in unread)
         if not lacks_ink or (
             len(letters) > 100 and repeats(letters, again) and repeats(letters[-300:], again)
         ):
