@@ -26,7 +26,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "JPEG2000", "PPM
 _JPEG_END = b"\xff\xd9"  # of JPEG 2000 too
 _PNG_HEADER_BYTES, _PNG_METADATA = 33, (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
-_STRIP_PIXELS = 1 << 20
+_STRIP_PIXELS = 1 << 20  # Conversions take so many pixels at a time, so their copies are a few MB each.
 _WHITE_IS_ZERO = 0  # in a TIFF; Pillow inverts such greys only up to 8 bits
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -128,9 +128,22 @@ def _loaded(content: bytes | Image.Image) -> Image.Image:
     first, second = (
         _open(content.removesuffix(b"\xff") + filler * 64 + _JPEG_END) for filler in (b"\x55", b"\xaa")
     )
-    if not _has_every_scan(content, len(image.getbands())) or first.tobytes() != second.tobytes():
+    if not _has_every_scan(content, len(image.getbands())) or not _have_same_pixels(first, second):
         raise InputError("the file is truncated")
     return first
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Yields the image in strips, each with its top row, so that a conversion never copies all of it."""
+    rows = max(_STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        bottom = min(top + rows, image.height)
+        yield top, image.crop((0, top, image.width, bottom))
+
+
+def _have_same_pixels(first: Image.Image, second: Image.Image) -> bool:
+    pairs = zip(_strips(first), _strips(second), strict=True)
+    return all(one.tobytes() == other.tobytes() for (_, one), (_, other) in pairs)
 
 
 def _has_every_scan(jpeg: bytes, components: int) -> bool:
@@ -183,36 +196,67 @@ def _png_metadata(data: bytes) -> bytes:
 
 
 def _to_rgb(image: Image.Image, backdrop: Callable[[Image.Image], str]) -> Image.Image:
+    """Returns a new RGB image. At most two whole copies of the pixels exist at any time."""
     if image.mode[0] in "IF":
-        image = _to_eight_bits(image)
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        return _to_eight_bits(image).convert("RGB")
+    if image.mode == "CMYK":
         # Ink amounts mean little without their profile. RGB profiles are ignored, as the authors do.
-        with contextlib.suppress(ImageCms.PyCMSError):
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    rgb, lines = Image.new("RGB", image.size), max(_STRIP_PIXELS // image.width, 1)
-    colour = backdrop(image)
-    for top in range(0, image.height, lines):  # or there would be three more copies of it all
-        strip = image.crop((0, top, image.width, min(top + lines, image.height)))
-        rgba = (strip.convert("LA") if strip.mode == "La" else strip).convert("RGBA")
-        opaque = Image.alpha_composite(Image.new("RGBA", strip.size, colour), rgba)
+        converted = _to_srgb_by_profile(image)
+        if converted is not None:
+            return converted
+    if image.has_transparency_data:
+        return _flattened(image, backdrop(image))
+    return image.convert("RGB")
+
+
+def _to_srgb_by_profile(image: Image.Image) -> Image.Image | None:
+    """Converts the image through its ICC profile. Returns None if it has no usable one."""
+    profile = image.info.get("icc_profile")
+    if not profile:
+        return None
+    try:
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+    except ImageCms.PyCMSError:
+        return None
+
+
+def _flattened(image: Image.Image, colour: str) -> Image.Image:
+    """Composites an image that has transparency over a plain colour."""
+    rgb = Image.new("RGB", image.size)
+    for top, strip in _strips(image):
+        if strip.mode == "La":  # Pillow converts premultiplied grey only to LA.
+            strip = strip.convert("LA")
+        background = Image.new("RGBA", strip.size, colour)
+        opaque = Image.alpha_composite(background, strip.convert("RGBA"))
         rgb.paste(opaque.convert("RGB"), (0, top))
     return rgb
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip deep greys instead of scaling them."""
-    values = np.array(image, dtype=np.float32)
-    white = _white_level(image, float(values.max(initial=0, where=np.isfinite(values))))
-    clear = values == key if isinstance(key := image.info.get("transparency"), int) else False
-    np.fmin(np.fmax(values, 0, out=values), white, out=values)  # NaN becomes 0
-    grey = np.rint(np.multiply(values, 255 / white, out=values), out=values).astype(np.uint8)
-    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
-        grey = 255 - grey
-    grey[clear] = 255
-    return Image.fromarray(grey)
+    """Scales deep greys to 8 bits, where Pillow would clip them."""
+    peak = max(_finite_peak(strip) for _, strip in _strips(image))
+    white = _white_level(image, peak)
+    tiff_tags = getattr(image, "tag_v2", {})
+    inverted = tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+    transparent_value = image.info.get("transparency")
+
+    result = Image.new("L", image.size)
+    for top, strip in _strips(image):
+        values = np.asarray(strip, dtype=np.float32)
+        clipped = np.fmin(np.fmax(values, 0), white)  # NaN becomes 0.
+        grey = np.rint(clipped * (255 / white)).astype(np.uint8)
+        if inverted:
+            grey = 255 - grey
+        if isinstance(transparent_value, int):
+            grey[values == transparent_value] = 255
+        result.paste(Image.fromarray(grey), (0, top))
+    return result
+
+
+def _finite_peak(image: Image.Image) -> float:
+    values = np.asarray(image, dtype=np.float32)
+    return float(values.max(initial=0, where=np.isfinite(values)))
 
 
 def _white_level(image: Image.Image, peak: float) -> float:

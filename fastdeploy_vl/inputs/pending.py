@@ -1,91 +1,89 @@
-"""Images that wait as their files, and the bounds on the pixels of all of them together."""
+"""Images that wait as their files, and the bound on the pixels that are resized ahead of their turn."""
 
-import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
-from PIL import Image
-
-from fastdeploy_vl.core import host
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.inputs.images import MAX_IMAGE_PIXELS, ImageFile
+from fastdeploy_vl.inputs.image_decoder import ImageDecoder, never
+from fastdeploy_vl.inputs.images import ImageFile
 from fastdeploy_vl.inputs.processor import ImagePlan
 
-DECODING_PIXELS = MAX_IMAGE_PIXELS + (32 << 20)  # at once: ordinary images pass beside the largest
-READY_PIXELS = 32 << 20  # resized ahead of their turn
-_LEAST_PIXELS = 1 << 18  # that an image counts for, which also bounds their number
-
-Result = TypeVar("Result")
+READY_PIXELS = 32 << 20  # So many resized pixels may wait for the encoder; that is about 100 MB.
+_MIN_PIXELS = 1 << 18  # An image counts for at least so many, which also bounds the number of images.
 
 
 class PendingImage:
+    """An image that is held as its file until the encoder needs its pixels."""
+
     def __init__(self, file: ImageFile, plan: ImagePlan) -> None:
-        self._file, self._plan, self._checked = file, plan, False
-        self.pixels = max(plan.pixels, _LEAST_PIXELS)
+        self._file = file
+        self._plan = plan
+        self._checked = False
+        self.pixels = max(plan.pixels, _MIN_PIXELS)
 
-    def check(self, cancelled: Callable[[], bool] = bool, *, keep: bool = True, passed: bool = False) -> None:
-        """Decodes it, so that a damaged file is refused at once, unless an equal one has `passed`.
+    def check(
+        self, cancelled: Callable[[], bool] = never, *, keep: bool = True, passed: bool = False
+    ) -> None:
+        """Decodes the image, so that a damaged file is refused at once, unless an equal one has `passed`.
 
-        The result is kept only if there is room.
+        With `keep`, the encoder's inputs are made too and kept, if there is room for them.
         """
-        shared = _shared(os.getpid())
-        with shared.changed:
-            room = self.pixels + sum(image.pixels for image in shared.ready) <= READY_PIXELS
-            if room := room and keep and self not in shared.ready:
-                shared.ready[self] = None
-            elif passed or self._checked:
-                self._checked = True
-                return
+        shared = _shared()
+        known_good = passed or self._checked
         self._checked = True
-        inputs = shared.decode(self._file, self._plan.inputs if room else lambda _image: None, cancelled)
-        with shared.changed:
-            if self in shared.ready:
-                shared.ready[self] = inputs
+        if keep and shared.reserve(self):
+            inputs = shared.decoder.decode(self._file, self._plan.inputs, cancelled)
+            shared.store(self, inputs)
+        elif not known_good:
+            shared.decoder.decode(self._file, lambda _image: None, cancelled)
 
     def take_inputs(self) -> dict[str, Array]:
-        shared = _shared(os.getpid())
-        with shared.changed:
-            inputs = shared.ready.pop(self, None)
-        return inputs or shared.decode(self._file, self._plan.inputs) or {}
+        """Returns the encoder's inputs, and makes them now if none were kept."""
+        shared = _shared()
+        inputs = shared.take(self)
+        if not inputs:
+            inputs = shared.decoder.decode(self._file, self._plan.inputs)
+        return inputs or {}
 
 
 class _Shared:
-    """The C allocator keeps a thread's freed memory for that thread, so only one for each core decodes."""
+    """What all pending images of a process share: the decoder, and the room for inputs that are ready."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.ready = weakref.WeakKeyDictionary[PendingImage, dict[str, Array] | None]()
-        self._threads, self._decoding = ThreadPoolExecutor(host.usable_cores(), "images"), 0
+        self.decoder = ImageDecoder()
+        self._lock = threading.Lock()
+        self._ready = weakref.WeakKeyDictionary[PendingImage, dict[str, Array] | None]()
 
-    def decode(
-        self, file: ImageFile, use: Callable[[Image.Image], Result], cancelled: Callable[[], bool] = bool
-    ) -> Result | None:
-        """None if it is cancelled before its turn."""
+    def reserve(self, image: PendingImage) -> bool:
+        """Reserves room for the image's inputs. Returns False if there is none, or it has some already."""
+        with self._lock:
+            reserved_pixels = sum(other.pixels for other in self._ready)
+            if image in self._ready or reserved_pixels + image.pixels > READY_PIXELS:
+                return False
+            self._ready[image] = None
+            return True
 
-        def work() -> Result | None:
-            return None if cancelled() else use(file.decode())
+    def store(self, image: PendingImage, inputs: dict[str, Array] | None) -> None:
+        """Keeps the inputs, unless the image has given up its room in the meantime."""
+        with self._lock:
+            if image in self._ready:
+                self._ready[image] = inputs
 
-        pixels = file.size[0] * file.size[1]
-        with self.changed:
-            self.changed.wait_for(lambda: self._decoding + pixels <= DECODING_PIXELS)
-            self._decoding += pixels
-        try:
-            try:
-                result = self._threads.submit(work).result
-            except RuntimeError:  # the main thread has ended, or the system allows no more threads
-                return work()
-            return result()
-        finally:
-            with self.changed:
-                self._decoding -= pixels
-                self.changed.notify_all()
+    def take(self, image: PendingImage) -> dict[str, Array] | None:
+        """Returns the inputs that were kept, if any, and frees their room."""
+        with self._lock:
+            return self._ready.pop(image, None)
 
 
-@functools.cache
-def _shared(_process: int) -> _Shared:
-    """One for each process, as threads do not survive a fork."""
-    return _Shared()
+_shared_by_process: dict[int, _Shared] = {}  # Threads do not survive a fork, so a child needs its own.
+
+
+def _shared() -> _Shared:
+    """Returns this process's one `_Shared`, even to threads that are the first to ask at the same time."""
+    process = os.getpid()
+    if process not in _shared_by_process:
+        # `setdefault` is atomic. `functools.cache` would give each of those threads a budget of its own.
+        _shared_by_process.setdefault(process, _Shared())
+    return _shared_by_process[process]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from fastdeploy_vl import InputError
+from fastdeploy_vl.inputs import images
 from fastdeploy_vl.inputs.images import load_image
 
 NOISE = np.random.default_rng(0).integers(0, 256, (16, 24, 3), dtype=np.uint8)
@@ -264,3 +265,17 @@ def test_an_icon_cannot_hide_an_oversized_image(monkeypatch):
     inner = png(12_000, 11_000)
     with pytest.raises(InputError):
         load_image(struct.pack("<3H4B2H2I", 0, 1, 1, 16, 16, 0, 0, 1, 32, len(inner), 22) + inner)
+
+
+@pytest.mark.parametrize("mode", ["LA", "RGBA", "I;16", "I", "F"])
+def test_strips_give_the_pixels_of_a_whole_conversion(monkeypatch, mode):
+    if mode in ("LA", "RGBA"):
+        image = PICTURE.convert(mode)
+        image.putalpha(PICTURE.getchannel("R"))
+    else:
+        values = NOISE[..., 0].astype({"I;16": np.uint16, "I": np.int32, "F": np.float32}[mode])
+        values[-1, -1] = 60_000  # The last strip alone tells the range.
+        image = Image.fromarray(values)
+    whole = load_image(image)
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 5 * image.width)
+    assert_loads_as(image, np.asarray(whole))

@@ -1,18 +1,23 @@
 """Images wait as their files, and their pixels are bounded."""
 
+import contextlib
 import io
+import os
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image, ImageFile, PngImagePlugin
 
 from fastdeploy_vl import InputError
 from fastdeploy_vl.core import host
-from fastdeploy_vl.inputs import images, pending
+from fastdeploy_vl.core.runtime import release_free_memory
+from fastdeploy_vl.inputs import image_decoder, images, pending
 from fastdeploy_vl.inputs.processor import ImagePlan
 from fastdeploy_vl.models.registry import open_family
 from tests.support import IMAGES, ask, checkpoint_of, memory_growth, prompts_of
@@ -84,7 +89,7 @@ def test_a_cancelled_image_is_not_decoded(decodings):
 
 
 def test_large_images_are_decoded_one_after_another_on_few_threads(monkeypatch):
-    monkeypatch.setattr(pending, "DECODING_PIXELS", 64 * 48 * 3 // 2)
+    monkeypatch.setattr(image_decoder, "DECODING_PIXELS", 64 * 48 * 3 // 2)
     alone, threads = threading.Lock(), set()
 
     def use(_image):
@@ -96,6 +101,47 @@ def test_large_images_are_decoded_one_after_another_on_few_threads(monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(pending.PendingImage.take_inputs, [waiting(use) for _ in range(16)]))
     assert len(threads) <= host.usable_cores()
+
+
+def test_the_first_threads_to_decode_share_one_budget(monkeypatch):
+    threads = 4
+    all_have_asked = threading.Barrier(threads)
+
+    def slow_core_count():
+        with contextlib.suppress(threading.BrokenBarrierError):  # A lock would let only one thread ask.
+            all_have_asked.wait(timeout=5)
+        return 1
+
+    monkeypatch.setattr(os, "getpid", lambda: -1)  # This is a process that has decoded nothing yet.
+    monkeypatch.setattr(host, "usable_cores", slow_core_count)
+    queued = [waiting(lambda _image: threading.current_thread()) for _ in range(threads)]
+    with ThreadPoolExecutor(threads) as pool:
+        decoding_threads = set(pool.map(pending.PendingImage.take_inputs, queued))
+    assert len(decoding_threads) == 1
+
+
+@pytest.mark.parametrize("fault", ["truncated file", "failed resize"])
+def test_an_error_holds_no_pixels(monkeypatch, fault):
+    opened = []
+    open_header = images.open_header
+
+    def watched(file):
+        image = open_header(file)
+        opened.append(weakref.ref(image))
+        return image
+
+    def resize(image):
+        opened.append(weakref.ref(image))
+        raise MemoryError
+
+    data = saved("BMP")[:-100] if fault == "truncated file" else saved("BMP")
+    image = pending.PendingImage(images.ImageFile(data, "it"), ImagePlan([0], resize, pixels=0))
+    monkeypatch.setattr(images, "open_header", watched)
+    with pytest.raises((InputError, MemoryError)) as caught:
+        image.check()
+    assert caught.value.__traceback__
+    assert opened
+    assert not any(reference() for reference in opened)
 
 
 def test_it_works_after_a_fork_and_after_the_main_thread_has_ended():
@@ -123,3 +169,45 @@ def test_converting_holds_few_copies_of_an_image(mode):
     with memory_growth() as growth:
         images.load_image(file.getvalue())
     assert growth.bytes < 13 * 5000**2
+
+
+def large_file(kind, side):
+    """Returns a file of a kind whose conversion takes more than one step."""
+    file = io.BytesIO()
+    if kind == "JPEG without its end":
+        Image.new("RGB", (side, side)).save(file, "JPEG")
+        return file.getvalue()[:-2]
+    if kind == "turned RGBA":
+        exif = Image.Exif()
+        exif[0x0112] = 6
+        Image.new("RGBA", (side, side)).save(file, "PNG", compress_level=1, exif=exif)
+    else:
+        Image.new(kind, (side, side)).save(file, "TIFF", compression="packbits")
+    return file.getvalue()
+
+
+@pytest.mark.own_process
+@pytest.mark.parametrize("kind", ["F", "turned RGBA", "JPEG without its end"])
+def test_converting_holds_two_copies_of_four_bytes_a_pixel(kind):
+    side = 5000
+    data = large_file(kind, side)
+    release_free_memory()
+    with memory_growth() as growth:
+        images.load_image(data)
+    assert growth.bytes < 10 * side**2
+
+
+@pytest.mark.own_process
+def test_decoding_threads_return_a_large_images_memory():
+    side = 5000
+    file = images.ImageFile(large_file("LA", side), "it")
+    kept = []
+
+    def resize(image):
+        # What is allocated after the pixels and outlives them stops the heap from shrinking by itself.
+        kept.append(np.asarray(image.resize((1500, 1500), Image.Resampling.NEAREST)))
+
+    before = psutil.Process().memory_info().rss
+    for _ in range(3):
+        pending.PendingImage(file, ImagePlan([0], resize, pixels=0)).take_inputs()
+    assert psutil.Process().memory_info().rss - before < 4 * side**2  # That is one copy of the pixels.
