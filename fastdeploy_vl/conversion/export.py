@@ -12,6 +12,7 @@ from typing import Any
 from fastdeploy_vl.checkpoint import checksums
 from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.conversion.destination import Destination
+from fastdeploy_vl.conversion.graph import INCOMPLETE_FILES_STATUS
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.validation import listed
@@ -72,6 +73,8 @@ def _trace(source: Path, prefix: Path) -> dict[str, Any]:
     ended = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
+    if ended.returncode == INCOMPLETE_FILES_STATUS:
+        raise OSError("the encoder's files were cut short, probably by a full disk")
     if ended.returncode:
         reason = " ".join(ended.stderr.split())[-300:]
         raise FastDeployVLError(f"tracing the encoder failed with status {ended.returncode}: {reason}")

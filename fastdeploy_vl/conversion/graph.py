@@ -5,6 +5,8 @@ that does nothing else may call `save_graph`.
 """
 
 import json
+import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +21,24 @@ from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.registry import open_family
 
 OUTPUT = "features"
+INCOMPLETE_FILES_STATUS = 3  # `main` exits with this if the files could not be written whole.
+
+# In a .pdiparams file, each tensor has two versions and an empty list of offsets, the size of its
+# description, that description, and its values.
+_TENSOR_PREAMBLE_BYTES = 16
+_DESCRIPTION_SIZE_BYTES = 4
+
+
+class IncompleteFilesError(Exception):
+    """Paddle wrote only a part of a file. It does not report failed writes, as on a full disk."""
 
 
 def main(model: str, prefix: str) -> None:
-    print(json.dumps(save_graph(open_family(Path(model)), Path(prefix))))
+    try:
+        signature = save_graph(open_family(Path(model)), Path(prefix))
+    except IncompleteFilesError:
+        sys.exit(INCOMPLETE_FILES_STATUS)
+    print(json.dumps(signature))
 
 
 def save_graph(family: Family, prefix: Path) -> dict[str, Any]:
@@ -53,7 +69,30 @@ def save_graph(family: Family, prefix: Path) -> dict[str, Any]:
     names = sorted(weights)  # the file has no names, and is read in this order
     tensors = [weights[name].get_tensor() for name in names]
     paddle.core.save_combine_func(tensors, names, f"{prefix}.pdiparams", True, False, False)
+    _check_graph_file(Path(f"{prefix}.json"))
+    _check_weights_file(Path(f"{prefix}.pdiparams"), [weights[name] for name in names])
     return {"inputs": inputs, "outputs": {OUTPUT: {"dtype": "float32", "shape": list(features.shape)}}}
+
+
+def _check_graph_file(path: Path) -> None:
+    """Raises unless the file is whole, which a JSON object is if it parses."""
+    try:
+        json.loads(path.read_bytes())
+    except ValueError:
+        raise IncompleteFilesError(path) from None
+
+
+def _check_weights_file(path: Path, tensors: list[Tensor]) -> None:
+    """Raises unless the file ends exactly where the last of these tensors does."""
+    with path.open("rb") as file:
+        end = 0
+        for tensor in tensors:
+            file.seek(end + _TENSOR_PREAMBLE_BYTES)
+            description_bytes = int.from_bytes(file.read(_DESCRIPTION_SIZE_BYTES), sys.byteorder)
+            value_bytes = math.prod(tensor.shape) * tensor.element_size()
+            end += _TENSOR_PREAMBLE_BYTES + _DESCRIPTION_SIZE_BYTES + description_bytes + value_bytes
+    if path.stat().st_size != end:
+        raise IncompleteFilesError(path)
 
 
 def _weights(encoder: nn.Layer) -> dict[str, Tensor]:

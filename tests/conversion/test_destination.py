@@ -16,6 +16,7 @@ from fastdeploy_vl.checkpoint import checksums
 from fastdeploy_vl.conversion.destination import Destination
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin.folder import prepare_folder
+from tests.full_disk import file_size_limit
 from tests.support import checkpoint_of
 
 SOURCE, OTHER = checkpoint_of("dots-ocr-heads"), checkpoint_of("smolvlm")
@@ -151,3 +152,24 @@ def test_files_that_appear_meanwhile_survive(earlier):
     with pytest.raises(InputError, match="such as notes"), destination.draft(0):
         (earlier / "notes").touch()
     assert (earlier / "notes").exists()
+
+
+@pytest.mark.parametrize(
+    ("write", "fixture", "cut_file"),
+    [
+        (convert, "smolvlm", "model.safetensors"),
+        (export_encoder, "smolvlm", "encoder.pdiparams"),
+        (export_encoder, None, "encoder.json"),  # The kept sample's graph is larger than its weights.
+    ],
+)
+def test_a_disk_that_fills_up_while_writing_keeps_the_earlier_result(write, fixture, cut_file, tmp_path):
+    source = checkpoint_of(fixture) if fixture else Path(__file__).parents[1] / "formats" / "v2-plain"
+    folder = write(source, tmp_path / "out")
+    before = tree(tmp_path)
+    room = (folder / cut_file).stat().st_size - 1
+    with (
+        file_size_limit(room),
+        pytest.raises(FastDeployVLError, match=r"cannot write .*(too large|full disk)"),
+    ):
+        write(source, folder, overwrite=True)
+    assert tree(tmp_path) == before
