@@ -1,5 +1,6 @@
 """The commands, and how their errors reach the user."""
 
+import errno
 import logging
 import sys
 import warnings
@@ -15,10 +16,13 @@ from fastdeploy_vl.cli.doctor import doctor
 from fastdeploy_vl.cli.export import export
 from fastdeploy_vl.cli.parse import parse
 from fastdeploy_vl.cli.serve import serve
-from fastdeploy_vl.cli.terminal import print_error
+from fastdeploy_vl.cli.terminal import flush_or_discard, print_error, print_note, replace_closed_streams
 from fastdeploy_vl.cli.vllm_flags import VllmCommand
 
 _WITH_FASTDEPLOYS_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+_ERROR_STATUS = 2
+_CLOSED_PIPE_STATUS = 1  # Typer gives the same when a pipe closes during a command.
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # The disk, a quota or a file is full.
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(chat)
@@ -46,12 +50,38 @@ def _options(
 
 
 def main() -> None:
+    replace_closed_streams()
     logger = logging.getLogger("fastdeploy_vl")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     warnings.filterwarnings("ignore", module="PIL")  # we enforce our own limits, and survive bad metadata
     try:
-        app(prog_name="fastdeploy-vl")
+        _run_command()
+    finally:
+        flush_or_discard(sys.stderr)
+
+
+def _run_command() -> None:
+    """Runs the command, and turns each failure that is no bug into one line and an exit status."""
+    try:
+        try:
+            app(prog_name="fastdeploy-vl")
+        finally:
+            _finish_stdout()
     except FastDeployVLError as error:
         print_error(error)
-        sys.exit(2)
+        sys.exit(_ERROR_STATUS)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        print_note(f"error: cannot write {error.filename or 'the output'}: {error.strerror}")
+        sys.exit(_ERROR_STATUS)
+
+
+def _finish_stdout() -> None:
+    """Writes what stdout has buffered. A closed pipe ends the command quietly, as `| head` expects."""
+    error = flush_or_discard(sys.stdout)
+    if isinstance(error, BrokenPipeError):
+        sys.exit(_CLOSED_PIPE_STATUS)
+    if error:
+        raise FastDeployVLError(f"cannot write to stdout: {error.strerror}")

@@ -1,4 +1,4 @@
-"""Writing text that a model or a file supplied, and ending on a signal."""
+"""Writes text that a model or a file supplied, copes with unwritable streams, and ends on a signal."""
 
 import contextlib
 import os
@@ -24,11 +24,34 @@ def print_result(line: str) -> None:
 
 
 def print_note(line: str) -> None:
-    print(printable(line, sys.stderr), file=sys.stderr)
+    """Prints to stderr. If that fails, there is nowhere to say so, and the work goes on."""
+    with contextlib.suppress(OSError):
+        print(printable(line, sys.stderr), file=sys.stderr)
 
 
 def print_error(error: Exception) -> None:
     print_note(f"error: {' '.join(str(error).splitlines())}")
+
+
+def replace_closed_streams() -> None:
+    """Sends stdout and stderr to the null device if the process was started without them."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115 (it stays open until the exit)
+
+
+def flush_or_discard(stream: TextIO) -> OSError | None:
+    """Flushes a stream, and returns the error if that fails.
+
+    The stream then leads to the null device. Otherwise Python would try again as it exits, and complain.
+    """
+    try:
+        stream.flush()
+    except OSError as error:
+        with open(os.devnull, "w") as null_device:
+            os.dup2(null_device.fileno(), stream.fileno())
+        return error
+    return None
 
 
 @contextlib.contextmanager
@@ -37,7 +60,8 @@ def ending_quietly() -> Iterator[None]:
 
     def end(number: int, _frame: object) -> None:
         cursor = b"\x1b[?25h\n" if sys.stderr.isatty() else b""  # the progress bar has hidden it
-        os.write(2, cursor + b"stopped; the same command goes on from here\n")
+        with contextlib.suppress(OSError):
+            os.write(2, cursor + b"stopped; the same command goes on from here\n")
         os._exit(128 + number)
 
     before = {number: signal.signal(number, end) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -77,3 +77,44 @@ def test_conversation_in_a_terminal():
         os.write(screen, b"\x04")
         assert process.wait(PATIENCE) == 0
     os.close(screen)
+
+
+def run_with(arguments, unbuffered="", **streams):
+    environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    streams = {"stderr": subprocess.PIPE} | streams
+    return subprocess.run([*COMMAND, *arguments], env=environment, text=True, timeout=PATIENCE, **streams)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unbuffered"),
+    [
+        (["--version"], ""),
+        (["--version"], "1"),
+        (["--help"], ""),
+        (["chat", checkpoint_of("smolvlm"), "Hi", "--max-tokens=2"], ""),
+    ],
+)
+def test_a_full_stdout_gives_one_line(arguments, unbuffered):
+    with open("/dev/full", "w") as full:
+        ended = run_with(arguments, unbuffered, stdout=full)
+    assert ended.returncode == 2
+    [message] = ended.stderr.split("Loading the weights\n")[-1].splitlines()
+    assert message.startswith("error: cannot write")
+    assert message.endswith("No space left on device")
+
+
+@pytest.mark.parametrize("flag", ["--version", "--help"])
+def test_a_pipe_that_closes_before_the_last_flush_ends_it_quietly(flag):
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    with open(writing_end, "w") as pipe:
+        ended = run_with([flag], stdout=pipe)
+    assert (ended.returncode, ended.stderr) == (1, "")
+
+
+def test_an_error_keeps_its_status_when_stderr_is_full_or_closed():
+    arguments = ["batch", "model", "in.jsonl", "-o", "out.jsonl", "--no-such-flag"]
+    with open("/dev/full", "w") as full:
+        assert run_with(arguments, stderr=full).returncode == 2
+    closed = subprocess.run(["sh", "-c", '"$@" 2>&-', "sh", *COMMAND, *arguments], timeout=PATIENCE)
+    assert closed.returncode == 2
