@@ -36,17 +36,17 @@ def batch(
     access = ImageAccess.allowing(
         requests.get("allowed_local_media_path"), requests.get("allowed_media_domains", ())
     )
-    paths, names = (
-        (user_path("the input", source), user_path("the output", output)),
-        requests.get("served_model_name", ()),
-    )
+    input_path = user_path("the input", source)
+    output_path = user_path("the output", output)
+    server_limits = ServerLimits(**implied_limits | limits)
+    names = requests.get("served_model_name", ())
     import_paddle()
     from fastdeploy_vl.server.batch import run_batch
 
     with ending_quietly():
-        counts = run_batch(
-            model, *paths, access, ServerLimits(**implied_limits | limits), engine, names, print_note
-        )
+        counts = run_batch(model, input_path, output_path, access, server_limits, engine, names, print_note)
     summary = f"{counts['answered']} answered, {counts['reused']} reused, {counts['failed']} failed"
-    print_note(summary + (f"; {counts['kept']} others are kept at the end" if counts["kept"] else ""))
+    if counts["kept"]:
+        summary += f"; {counts['kept']} others are kept at the end"
+    print_note(summary)
     raise typer.Exit(1 if counts["failed"] else 0)

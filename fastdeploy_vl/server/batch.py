@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import hashlib
-import io
-import json
 import os
-import re
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +18,22 @@ from fastdeploy_vl.core.progress import progress_bar
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.engine.engine import Engine, EngineOptions
 from fastdeploy_vl.inputs.access import ImageAccess
-from fastdeploy_vl.protocol.body import load_object, too_large
 from fastdeploy_vl.protocol.entrance import Visit
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.protocol.names import ServedNames
 from fastdeploy_vl.server.api import Api
-from fastdeploy_vl.server.batch_results import Results, claimed_file
+from fastdeploy_vl.server.batch_file import OutputFile, StorageError
+from fastdeploy_vl.server.batch_input import load_entry, local_images, open_input, read_lines, route_of
+from fastdeploy_vl.server.batch_pages import describe_failures, failed_pages, fill_failed_pages, loses_pages
+from fastdeploy_vl.server.batch_results import Earlier, Result, ResultId, Results, digest
 from fastdeploy_vl.server.budget import HELD_UNIT, Budget
 from fastdeploy_vl.server.call import Call, Route
+from fastdeploy_vl.server.replies import Json
 from fastdeploy_vl.server.service import Service
 
-_IMAGE_KEYS = ("url", "image_url", "image", "images", "path")
-_OPEN_BYTES = 128 << 20  # of the lines that are with the model at once
+_MAX_OPEN_BYTES = 128 << 20  # The lines that are with the model at once may have so many bytes.
+_OPEN_LINES_PER_SEQUENCE = 2  # One line runs, and one is ready to take its place.
 
 
 def run_batch(
@@ -46,145 +47,201 @@ def run_batch(
     report: Callable[[str], None],
 ) -> Counter[str]:
     """Counts the lines that were `answered`, `reused` or `failed`, and other answers that were `kept`."""
-    tuning, output = EngineOptions(**options), Path(os.path.realpath(output))
-    names = ServedNames(served_model_name or [model], list(tuning.lora_modules or ()), not served_model_name)
+    engine_options = EngineOptions(**options)
+    adapters = list(engine_options.lora_modules or ())
+    names = ServedNames(served_model_name or [model], adapters, any_name=not served_model_name)
+    output = Path(os.path.realpath(output))
     with contextlib.ExitStack() as stack:
-        try:
-            lines = stack.enter_context(source.open("rb"))
-        except OSError as error:
-            raise InputError(f"cannot read {source}: {error.strerror}") from None
+        input_file = stack.enter_context(open_input(source))
         if os.path.exists(output) and output.samefile(source):
             raise InputError(f"{output} is the input: name another file")
-        file = stack.enter_context(claimed_file(output))
-        engine = stack.enter_context(contextlib.closing(Engine(model, tuning)))
-        index = stack.enter_context(contextlib.closing(sqlite3.connect("")))  # a temporary file
-        digest = _digest([engine.identity(), engine.dtype, engine.image_options.model_dump(mode="json")])
-        results = Results(output, file, index, digest)
-        advance = stack.enter_context(progress_bar(f"Answering {source}", os.fstat(lines.fileno()).st_size))
-        batch = _Batch(Api(Service(engine, access, limits), names), access, results, report)
-        asyncio.run(batch.run(_lines(lines, limits.max_body_bytes), advance))
-        return batch.counts + Counter(kept=results.finish())
+        output_file = stack.enter_context(contextlib.closing(OutputFile(output)))
+        engine = stack.enter_context(contextlib.closing(Engine(model, engine_options)))
+        index = stack.enter_context(contextlib.closing(sqlite3.connect("")))  # "" means a temporary file.
+        model_digest = digest([engine.identity(), engine.dtype, engine.image_options.model_dump(mode="json")])
+        results = Results(output_file, index, model_digest)
+
+        input_bytes = os.fstat(input_file.fileno()).st_size
+        advance = stack.enter_context(progress_bar(f"Answering {source}", input_bytes))
+        api = Api(Service(engine, access, limits), names)
+        batch = _Batch(api, access, results, report)
+        asyncio.run(batch.run(read_lines(input_file, limits.max_body_bytes), advance))
+        kept = results.finish()
+        return batch.counts + Counter(kept=kept)
+
+
+@dataclass
+class _Line:
+    """What is known of a line of the input. A line that fails early has only the first of these."""
+
+    number: int
+    custom_id: str | None = None
+    question: str = ""  # This is the digest of its URL and body.
+    earlier: Earlier | None = None  # This answers the same question under the same custom_id.
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What a well-formed line asks for."""
+
+    route: Route
+    body: Any  # This is an instance of the route's class of requests.
+    local_images: list[str]
 
 
 class _Batch:
+    """Answers lines, and decides between each outcome and what an earlier run has answered."""
+
     def __init__(
         self, api: Api, access: ImageAccess, results: Results, report: Callable[[str], None]
     ) -> None:
+        self.counts = Counter[str]()
+        self._api = api
+        self._service = api.service
         self._access = access
-        self._api, self._results, self._report, self.counts = api, results, report, Counter[str]()
+        self._results = results
+        self._report = report
 
     async def run(self, lines: Iterator[bytes], advance: Callable[[float], None]) -> None:
-        """Keeps the engine's queue filled, and no more."""
-        sizes: dict[asyncio.Task[None], int] = {}
+        """Answers all lines. It reads only so far ahead that the engine's queue stays filled."""
+        max_open_lines = _OPEN_LINES_PER_SEQUENCE * self._service.engine.max_num_seqs
+        open_sizes: dict[asyncio.Task[None], int] = {}
 
-        async def wait_for(most_lines: int) -> None:
-            while len(sizes) > most_lines or sum(sizes.values()) > _OPEN_BYTES:
-                for task in (await asyncio.wait(sizes, return_when=asyncio.FIRST_COMPLETED))[0]:
+        async def wait_until_at_most(open_lines: int) -> None:
+            while len(open_sizes) > open_lines or sum(open_sizes.values()) > _MAX_OPEN_BYTES:
+                done, _ = await asyncio.wait(open_sizes, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
                     task.result()
-                    advance(sizes.pop(task))
+                    advance(open_sizes.pop(task))
 
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                sizes[asyncio.create_task(self._answer(number, line))] = len(line)
-                await wait_for(2 * self._api.service.engine.max_num_seqs)
-        await wait_for(0)
-
-    async def _answer(self, number: int, line: bytes) -> None:
-        service, custom_id, status, failure = self._api.service, None, 200, None
-        result_id, same_question = self._results.id_for(_digest(number)), None
         try:
-            if len(line) > service.limits.max_body_bytes:
-                raise too_large(service.limits.max_body_bytes)
-            entry = load_object(line)
-            if not isinstance(given := entry.get("custom_id"), str):
-                raise InputError(f"custom_id must be a string, not {brief(given)}")
-            if (first := self._results.claim(custom_id := given, number)) != number:
-                raise InputError(f"line {first} has the custom_id {brief(custom_id)} already")
-            route = self._route(entry)
-            request = route.body.parse(pydantic_core.to_json(entry["body"]))
-            question, files = _digest([entry["url"], entry["body"]]), list(_local_files(entry["body"]))
-            same_question = self._results.id_for(question)
-            del entry, line
-            _, lora = self._api.names.resolve(request.model, request.lora_path)
-            contents = await service.run(lambda: list(map(self._content, files))) if files else []
-            causes = [service.engine.identity(lora), contents]
-            result_id, id_if_cut = (
-                self._results.id_for(question, _digest(lora), _digest(each))
-                for each in (causes, [*causes, service.engine.max_model_len])
-            )
-            if any(self._results.reuse(number, custom_id, each) for each in (result_id, id_if_cut)):
-                self.counts["reused"] += 1
-                return
-            same_adapter = self._results.id_for(question, _digest(lora))
-            if self._results.has(custom_id, same_question) and not self._results.has(custom_id, same_adapter):
-                raise InputError("--lora-modules was different when this was answered")
-            places, held = (
-                Budget(service.limits.max_concurrency, "choices"),
-                Budget(service.limits.most_held_bytes, HELD_UNIT),
-            )
-            with places.share() as place, held.share() as share:
-                body = await route.answer(request, Call(Visit(result_id), place, share))
-            if any(choice["finish_reason"] == "length" for choice in (body or {}).get("choices", ())):
-                result_id = id_if_cut
+            for number, data in enumerate(lines, 1):
+                if data.strip():
+                    task = asyncio.create_task(self._handle(_Line(number), data))
+                    open_sizes[task] = len(data)
+                    await wait_until_at_most(max_open_lines)
+            await wait_until_at_most(0)
+        finally:
+            # What ends the run fails other lines too, and asyncio would log each error that nobody took.
+            for task in open_sizes:
+                task.cancel()
+            await asyncio.gather(*open_sizes, return_exceptions=True)
+
+    async def _handle(self, line: _Line, data: bytes) -> None:
+        """Gives the line its result. Raises only if the whole run must end."""
+        try:
+            request = self._parse(line, data)
+            del data  # Otherwise a waiting line would hold its images twice.
+            await self._answer(line, request)
+        except StorageError:
+            raise
         except Exception as error:
-            if service.engine.stopped:
-                raise FastDeployVLError(service.engine.stopped) from None
-            refusal = ApiError.of(error)
-            status, body = refusal.status, refusal.body()
-            error_fields = body["error"]
-            failure = {
-                "code": error_fields["code"] or error_fields["type"],
-                "message": error_fields["message"],
-                "line": number,
-            }
-            kept = (
-                custom_id is not None
-                and same_question
-                and self._results.reuse(number, custom_id, same_question)
-            )
-            self._report(f"line {number}: {refusal}" + ("; its earlier answer is kept" if kept else ""))
-            if kept:
-                self.counts["failed"] += 1
-                return
-        response = {"status_code": status, "request_id": result_id, "body": body}
-        self._results.add(
-            number, {"id": result_id, "custom_id": custom_id, "response": response, "error": failure}
-        )
-        self.counts["failed" if failure else "answered"] += 1
+            if self._service.engine.stopped:
+                raise FastDeployVLError(self._service.engine.stopped) from None
+            self._record_error(line, ApiError.of(error))
 
-    def _content(self, file: str) -> str:
-        with contextlib.suppress(InputError):  # the route says what is wrong
-            return hashlib.sha256(self._access.fetch(file)).hexdigest()
-        return ""
+    def _parse(self, line: _Line, data: bytes) -> _Request:
+        """Checks a line, and fills in `line` as far as it gets."""
+        entry = load_entry(data, self._service.limits.max_body_bytes)
+        custom_id = entry["custom_id"]
+        line.custom_id = custom_id
+        first_number = self._results.claim(custom_id, line.number)
+        if first_number != line.number:
+            raise InputError(f"line {first_number} has the custom_id {brief(custom_id)} already")
+        line.question = digest([entry.get("url"), entry.get("body")])
+        line.earlier = self._results.find_earlier(custom_id, line.question)
+        route = route_of(entry, self._api.routes)
+        body = route.body.parse(pydantic_core.to_json(entry["body"]))
+        return _Request(route, body, list(local_images(entry["body"])))
 
-    def _route(self, entry: Mapping[str, Any]) -> Route:
-        if (method := entry.get("method", "POST")) != "POST":
-            raise InputError(f"the method must be POST, not {brief(method)}")
-        if not isinstance(url := entry.get("url"), str) or url not in self._api.routes:
-            raise ApiError(404, f"the url must be one of {', '.join(self._api.routes)}, not {brief(url)}")
-        if not isinstance(entry.get("body"), dict):
-            raise InputError(f"the body must be a JSON object, not {brief(entry.get('body'))}")
-        return self._api.routes[url]
+    async def _answer(self, line: _Line, request: _Request) -> None:
+        """Reuses the earlier answer if it is complete and still valid, and otherwise asks the model."""
+        result_id, id_if_cut = await self._result_ids(line, request)
+        earlier = line.earlier
+        if earlier and earlier.complete and earlier.id in (result_id, id_if_cut):
+            self._results.reuse(line.number, earlier)
+            self.counts["reused"] += 1
+            return
+        if earlier and earlier.id.adapter != result_id.adapter:
+            raise InputError("--lora-modules was different when this was answered")
 
+        reply = await self._ask(request, result_id)
+        if earlier and failed_pages(reply):
+            reply = self._with_earlier_pages(reply, result_id, request, earlier)
+        if any(choice["finish_reason"] == "length" for choice in reply.get("choices", ())):
+            result_id = id_if_cut
+        self._record_reply(line, result_id, reply)
 
-def _local_files(value: object, key: str = "") -> Iterator[str]:
-    if isinstance(value, str) and key in _IMAGE_KEYS and not re.match(r"(?i)\s*(data|https?):", value):
-        yield value
-    elif isinstance(value, dict | list):
-        for name, member in value.items() if isinstance(value, dict) else ((key, each) for each in value):
-            yield from _local_files(member, name)
+    async def _result_ids(self, line: _Line, request: _Request) -> tuple[ResultId, ResultId]:
+        """Returns the id for a reply that ends by itself, and the id for one that is cut off."""
+        engine = self._service.engine
+        _, adapter = self._api.names.resolve(request.body.model, request.body.lora_path)
+        image_hashes = []
+        if request.local_images:
+            image_hashes = await self._service.run(lambda: list(map(self._hash_image, request.local_images)))
+        inputs = [engine.identity(adapter), image_hashes]
+        shared_parts = (self._results.model_digest, line.question, digest(adapter))
+        result_id = ResultId(*shared_parts, digest(inputs))
+        id_if_cut = ResultId(*shared_parts, digest([*inputs, engine.max_model_len]))
+        return result_id, id_if_cut
 
+    def _hash_image(self, location: str) -> str:
+        try:
+            return hashlib.sha256(self._access.fetch(location)).hexdigest()
+        except InputError:
+            return ""  # The route will say what is wrong.
 
-def _lines(file: io.BufferedReader, most: int) -> Iterator[bytes]:
-    """In UTF-8, however the file was saved. An overlong one is cut, but stays above `most` bytes."""
-    encoding = json.detect_encoding(file.peek(4)[:4])
-    text = io.TextIOWrapper(file, encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
-    while line := (rest := text.readline(most + 1)):
-        while rest and not rest.endswith("\n"):
-            rest = text.readline(most)
-        yield line.encode(errors="surrogateescape")
+    async def _ask(self, request: _Request, result_id: ResultId) -> Json:
+        """Calls the route. Each line has budgets of its own, so none is refused for a full queue."""
+        limits = self._service.limits
+        places = Budget(limits.max_concurrency, "choices")
+        held_bytes = Budget(limits.most_held_bytes, HELD_UNIT)
+        with places.share() as place, held_bytes.share() as held:
+            reply = await request.route.answer(request.body, Call(Visit(str(result_id)), place, held))
+        return reply or {}
 
+    def _with_earlier_pages(
+        self, reply: Json, result_id: ResultId, request: _Request, earlier: Earlier
+    ) -> Json:
+        """Returns a document that lacks no page which the earlier answer has, or raises to keep that one."""
+        earlier_reply = self._results.body_of(earlier)
+        if not loses_pages(reply, earlier_reply):
+            return reply
+        if earlier.id != result_id:  # The adapter's weights have changed, so the pages must not be mixed.
+            raise InputError(describe_failures(reply))
+        return fill_failed_pages(reply, earlier_reply, headers_footers=request.body.headers_footers)
 
-def _digest(value: object) -> str:
-    """The order of keys counts, as it does in a schema."""
-    return hashlib.sha256(pydantic_core.to_json(value)).hexdigest()
+    def _record_reply(self, line: _Line, result_id: ResultId, reply: Json) -> None:
+        """Writes a reply. A document with failed pages is a failed line that keeps its other pages."""
+        failure = None
+        if failed_pages(reply):
+            failure = {"code": "pages_failed", "message": describe_failures(reply), "line": line.number}
+        result = Result.of(result_id, line.custom_id, 200, reply, failure)
+        self._results.add(line.number, result, line.earlier)
+        if failure:
+            self._count_failure(line, describe_failures(reply))
+        else:
+            self.counts["answered"] += 1
+
+    def _record_error(self, line: _Line, error: ApiError) -> None:
+        """Writes an error, unless an earlier answer to the same question can stay in the line's place."""
+        if line.earlier:
+            self._results.reuse(line.number, line.earlier)
+            self._count_failure(line, f"{error}; its earlier answer is kept")
+            return
+        body = error.body()
+        fields = body["error"]
+        failure = {
+            "code": fields["code"] or fields["type"],
+            "message": fields["message"],
+            "line": line.number,
+        }
+        result_id = ResultId(self._results.model_digest, digest(line.number))
+        self._results.add(line.number, Result.of(result_id, line.custom_id, error.status, body, failure))
+        self._count_failure(line, str(error))
+
+    def _count_failure(self, line: _Line, message: str) -> None:
+        if line.custom_id is not None:
+            self._results.note_failure(line.custom_id)
+        self.counts["failed"] += 1
+        self._report(f"line {line.number}: {message}")

@@ -1,129 +1,207 @@
-"""A batch's output file. Results are added as they come, and put into the input's order at the end."""
+"""A batch's results. They are added as they come, and put into the input's order at the end."""
 
 import contextlib
-import fcntl
-import json
-import os
-import shutil
+import hashlib
+import itertools
 import sqlite3
-import tempfile
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import pydantic_core
+from pydantic import BaseModel, Field, ValidationError
 
-from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.server.batch_file import OutputFile, Span, StorageError
+from fastdeploy_vl.server.batch_pages import failed_pages, good_pages
+from fastdeploy_vl.server.replies import Json
 
 _ID_START = "batch_req_"
 _LINE_START = f'{{"id":"{_ID_START}'.encode()
-_TABLES = """
-CREATE TABLE earlier (custom_id TEXT PRIMARY KEY, id TEXT, start INT, size INT);
-CREATE TABLE claimed (custom_id TEXT PRIMARY KEY, line INT);
-CREATE TABLE results (line INT PRIMARY KEY, start INT, size INT);
-"""
-_EARLIER = "FROM earlier WHERE custom_id = ? AND instr(id, ?) = 1"
+_DIGEST_DIGITS = 16  # Each part of an id has so many hexadecimal digits.
+
+# `earlier` has the answers of earlier runs that this run has neither used nor replaced so far.
+_TABLES = (
+    "earlier (custom_id TEXT, question TEXT, id TEXT, complete INT, start INT, size INT,"
+    " PRIMARY KEY (custom_id, question))",
+    "claimed (custom_id TEXT PRIMARY KEY, line INT, failed INT DEFAULT FALSE)",
+    "results (line INT PRIMARY KEY, start INT, size INT)",
+)
 _IN_ORDER = "SELECT start, size FROM results ORDER BY line"
+# An earlier answer is dropped only if the input has its custom_id, and no line with that id has failed.
 _LEFT_OVER = (
-    "SELECT start, size FROM earlier WHERE custom_id NOT IN (SELECT custom_id FROM claimed) ORDER BY start"
+    "SELECT start, size FROM earlier"
+    " WHERE custom_id NOT IN (SELECT custom_id FROM claimed WHERE NOT failed) ORDER BY start"
 )
 
 
-class Results:
-    """The index lies on disk, so memory does not grow with the file."""
+def digest(value: object) -> str:
+    """Hashes a JSON value to one part of an id. The order of keys counts, as it does in a schema."""
+    return hashlib.sha256(pydantic_core.to_json(value)).hexdigest()[:_DIGEST_DIGITS]
 
-    def __init__(self, path: Path, file: BinaryIO, index: sqlite3.Connection, model_digest: str) -> None:
-        self._path, self._file, self._index, self._prefix = path, file, index, _ID_START + model_digest[:16]
-        index.executescript(_TABLES)
+
+class ResultId(NamedTuple):
+    """The digests that say what a result answers, so that resuming needs no other file."""
+
+    model: str  # This covers the weights, the dtype and the image options.
+    question: str  # This covers the URL and the body.
+    adapter: str = ""  # This covers the adapter's name.
+    inputs: str = ""  # This covers the adapter's weights, local images, and a context that cut the reply.
+
+    def __str__(self) -> str:
+        return _ID_START + "".join(self)
+
+    @classmethod
+    def parse(cls, text: str) -> "ResultId":
+        digits = text.removeprefix(_ID_START)
+        starts = range(0, len(cls._fields) * _DIGEST_DIGITS, _DIGEST_DIGITS)
+        return cls(*(digits[start : start + _DIGEST_DIGITS] for start in starts))
+
+
+class Response(BaseModel):
+    status_code: int
+    request_id: str
+    body: Json
+
+
+class Result(BaseModel):
+    """One line of the output, in OpenAI's batch format."""
+
+    id: str = Field(pattern=f"^{_ID_START}")
+    custom_id: str | None
+    response: Response
+    error: Json | None
+
+    @classmethod
+    def of(
+        cls, result_id: ResultId, custom_id: str | None, status: int, body: Json, error: Json | None = None
+    ) -> "Result":
+        response = Response(status_code=status, request_id=str(result_id), body=body)
+        return cls(id=str(result_id), custom_id=custom_id, response=response, error=error)
+
+    @property
+    def complete(self) -> bool:
+        """Tells whether nothing failed. Earlier releases left `error` empty when only pages had."""
+        return self.error is None and not failed_pages(self.response.body)
+
+    @property
+    def has_answer(self) -> bool:
+        """Tells whether it is worth keeping: it is complete, or some of its pages were read."""
+        return self.complete or bool(good_pages(self.response.body))
+
+
+class Earlier(NamedTuple):
+    """An answer that an earlier run left in the file."""
+
+    custom_id: str
+    id: ResultId
+    complete: bool
+    span: Span
+
+
+class Results:
+    """The output's lines with an index of them. The index lies on disk, so memory does not grow."""
+
+    def __init__(self, file: OutputFile, index: sqlite3.Connection, model_digest: str) -> None:
+        self.model_digest = model_digest
+        self._file = file
+        self._index = index
+        for table in _TABLES:
+            self._query(f"CREATE TABLE {table}")
         self._read_earlier()
 
-    def id_for(self, *digests: str) -> str:
-        """A result's id says what it answers, so that resuming needs no other file. Fewer give its start."""
-        return self._prefix + "".join(digest[:16] for digest in digests)
-
     def claim(self, custom_id: str, line: int) -> int:
-        """The first line that has this id."""
-        self._index.execute("INSERT OR IGNORE INTO claimed VALUES (?, ?)", (custom_id, line))
-        return int(
-            self._index.execute("SELECT line FROM claimed WHERE custom_id = ?", (custom_id,)).fetchone()[0]
-        )
+        """Notes that a line has this id, and returns the number of the first line that has it."""
+        self._query("INSERT OR IGNORE INTO claimed (custom_id, line) VALUES (?, ?)", custom_id, line)
+        [first_line] = self._query("SELECT line FROM claimed WHERE custom_id = ?", custom_id)
+        return int(first_line)
 
-    def has(self, custom_id: str, id_start: str) -> bool:
-        return bool(self._index.execute(f"SELECT 1 {_EARLIER}", (custom_id, id_start)).fetchone())
+    def note_failure(self, custom_id: str) -> None:
+        """Notes that a line with this id has failed, so that the id's earlier answers stay in the file."""
+        self._query("UPDATE claimed SET failed = TRUE WHERE custom_id = ?", custom_id)
 
-    def reuse(self, line: int, custom_id: str, id_start: str) -> bool:
-        """Takes an earlier run's answer for the line, if there is one with such an id."""
-        query = f"INSERT INTO results SELECT ?, start, size {_EARLIER}"
-        return bool(self._index.execute(query, (line, custom_id, id_start)).rowcount)
+    def find_earlier(self, custom_id: str, question: str) -> Earlier | None:
+        query = "SELECT id, complete, start, size FROM earlier WHERE custom_id = ? AND question = ?"
+        row = self._query(query, custom_id, question)
+        if row is None:
+            return None
+        result_id, complete, start, size = row
+        return Earlier(custom_id, ResultId.parse(result_id), bool(complete), Span(start, size))
 
-    def add(self, line: int, result: Mapping[str, Any]) -> None:
-        data, start = pydantic_core.to_json(result) + b"\n", self._file.seek(0, os.SEEK_END)
-        self._file.write(data)
-        self._file.flush()
-        self._index.execute("INSERT INTO results VALUES (?, ?, ?)", (line, start, len(data)))
+    def body_of(self, earlier: Earlier) -> Json:
+        return Result.model_validate_json(self._file.read(earlier.span)).response.body
+
+    def reuse(self, line: int, earlier: Earlier) -> None:
+        """Makes an earlier answer the line's result."""
+        self._place(line, earlier.span)
+        self._forget(earlier)
+
+    def add(self, line: int, result: Result, superseded: Earlier | None = None) -> None:
+        """Writes the line's result, which may supersede an earlier answer to the same question."""
+        fields = dict(result, response=dict(result.response))
+        span = self._file.append(pydantic_core.to_json(fields) + b"\n")
+        self._place(line, span)
+        if superseded:
+            self._forget(superseded)
 
     def finish(self) -> int:
-        """Replaces the file whole. Answers to requests that the input no longer has are kept, and counted."""
-        with tempfile.NamedTemporaryFile(
-            dir=self._path.parent, prefix=".", suffix=".partial", delete=False
-        ) as draft:
-            try:
-                for query in (_IN_ORDER, _LEFT_OVER):
-                    for start, size in self._index.execute(query):
-                        self._file.seek(start)
-                        draft.write(self._file.read(size).rstrip() + b"\n")
-                draft.flush()
-                os.fsync(draft.fileno())
-                shutil.copymode(self._path, draft.name)
-                os.replace(draft.name, self._path)
-            finally:
-                Path(draft.name).unlink(missing_ok=True)
-        return int(self._index.execute(f"SELECT count(*) FROM ({_LEFT_OVER})").fetchone()[0])
+        """Puts the results into the input's order. Returns the number of earlier answers kept after them."""
+        with _index_errors():
+            rows = itertools.chain(self._index.execute(_IN_ORDER), self._index.execute(_LEFT_OVER))
+            self._file.rewrite(Span(*row) for row in rows)
+        [count] = self._query(f"SELECT count(*) FROM ({_LEFT_OVER})")
+        return int(count)
+
+    def _place(self, line: int, span: Span) -> None:
+        self._query("INSERT INTO results VALUES (?, ?, ?)", line, span.start, span.size)
+
+    def _forget(self, earlier: Earlier) -> None:
+        query = "DELETE FROM earlier WHERE custom_id = ? AND question = ?"
+        self._query(query, earlier.custom_id, earlier.id.question)
+
+    def _query(self, statement: str, *values: object) -> Any:
+        """Runs a statement on the index, and returns its first row, or None."""
+        with _index_errors():
+            return self._index.execute(statement, values).fetchone()
 
     def _read_earlier(self) -> None:
-        self._file.seek(start := 0)
-        for number, line in enumerate(self._file, 1):
-            try:
-                if line.strip():
-                    self._note(json.loads(line), start, len(line))
-            except InputError:
-                raise
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError, sqlite3.Error):
-                if line.endswith(b"\n") or not _LINE_START.startswith(line[: len(_LINE_START)]):
+        """Indexes the answers that the file has already, and mends its end if a run was killed there."""
+        for number, (span, line) in enumerate(self._file.lines(), 1):
+            if line.strip():
+                try:
+                    self._index_earlier(Result.model_validate_json(line), span)
+                except (ValidationError, LookupError, TypeError):
+                    if _is_cut_result(line):
+                        self._file.truncate(span.start)
+                        return
                     raise InputError(
-                        f"line {number} of {self._path} is no result of a batch, so it is not overwritten: "
-                        "name another file"
+                        f"line {number} of {self._file.path} is no result of a batch, "
+                        "so it is not overwritten: name another file"
                     ) from None
-                self._file.truncate(start)  # a run was killed as it wrote this
-                return
             if not line.endswith(b"\n"):
-                self._file.write(b"\n")
-            start += len(line)
+                self._file.append(b"\n")
+                return
 
-    def _note(self, result: Mapping[str, Any], start: int, size: int) -> None:
-        if not result["id"].startswith(_ID_START):
-            raise ValueError
-        if result["error"] is None:
-            if not result["id"].startswith(self._prefix):
-                raise InputError(
-                    f"{self._path} has the results of another model or of other options: name another file"
-                )
-            row = result["custom_id"], result["id"], start, size
-            self._index.execute("INSERT OR REPLACE INTO earlier VALUES (?, ?, ?, ?)", row)
+    def _index_earlier(self, result: Result, span: Span) -> None:
+        """Indexes a result that has an answer. Of two answers to one question, the later one counts."""
+        if not result.has_answer:
+            return
+        result_id = ResultId.parse(result.id)
+        if result_id.model != self.model_digest:
+            raise InputError(
+                f"{self._file.path} has the results of another model or of other options: name another file"
+            )
+        row = (result.custom_id, result_id.question, result.id, result.complete, span.start, span.size)
+        self._query("INSERT OR REPLACE INTO earlier VALUES (?, ?, ?, ?, ?, ?)", *row)
+
+
+def _is_cut_result(line: bytes) -> bool:
+    """Tells whether the line is the start of a result that a killed run did not finish writing."""
+    return not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)])
 
 
 @contextlib.contextmanager
-def claimed_file(path: Path) -> Iterator[BinaryIO]:
-    """Opens an output for this process alone. Any failure to write it becomes one of our errors."""
+def _index_errors() -> Iterator[None]:
     try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is not a regular file")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another run is writing {path}") from None
-            yield file
-    except (OSError, sqlite3.Error) as error:
-        raise FastDeployVLError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+        yield
+    except sqlite3.Error as error:
+        raise StorageError(f"cannot write the batch's index in the temporary folder: {error}") from None

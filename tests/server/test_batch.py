@@ -1,19 +1,29 @@
 """`fastdeploy-vl batch`."""
 
+import base64
 import fcntl
+import gc
 import json
+import shutil
+import sqlite3
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
-from fastdeploy_vl import InputError
+from fastdeploy_vl import FastDeployVLError, InputError
 from fastdeploy_vl.cli.main import app
 from fastdeploy_vl.engine.engine import Engine
+from fastdeploy_vl.server import documents
 from fastdeploy_vl.server.batch_results import Results
 from tests.adapting import random_adapter
+from tests.documents.replaying import write_pdf
+from tests.full_disk import file_size_limit
 from tests.server.serving import CHAT_PATH, body, data_url, png, user
 from tests.support import checkpoint_of
+
+FORMATS = Path(__file__).parents[1] / "formats"
 
 
 def line(name, url=CHAT_PATH, **fields):
@@ -30,10 +40,10 @@ def batch(tmp_path, monkeypatch):
         run.asked += 1
         return submit(*arguments)
 
-    def run(lines, *flags, fixture="dots-ocr", encoding="utf-8", status=0):
+    def run(lines, *flags, fixture="dots-ocr", model=None, encoding="utf-8", status=0):
         run.asked = 0
         (tmp_path / "in.jsonl").write_text("\r\n".join(lines), encoding, "surrogateescape")
-        command = ["batch", checkpoint_of(fixture), tmp_path / "in.jsonl", "-o", run.output, *flags]
+        command = ["batch", model or checkpoint_of(fixture), tmp_path / "in.jsonl", "-o", run.output, *flags]
         assert CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False).exit_code == status
         return list(map(json.loads, run.output.read_bytes().splitlines()))
 
@@ -164,3 +174,158 @@ def test_a_changed_image_and_a_reply_that_the_context_cut_are_asked_again(batch,
     for context, asked in ((40, 1), (40, 0), (256, 1)):
         batch([line("b", max_tokens=80, ignore_eos=True)], "--max-model-len", context)
         assert batch.asked == asked
+
+
+def changed(text, **fields):
+    return json.dumps(json.loads(text) | fields)
+
+
+TYPOS = {
+    "method": changed(line("a"), method="post"),
+    "url": changed(line("a"), url="/v1/chat/completion"),
+    "another route": changed(line("a"), url="/v1/completions"),
+    "body": changed(line("a"), body="Hello"),
+    "key of the body": line("a").replace('"body"', '"bdy"'),
+    "unknown field": line("a", max_token=3),
+    "bad value": line("a", n=0),
+    "model": line("a", lora_path="absent"),
+    "missing image": changed(line("a"), body=body(user("?", "absent.png"))),
+    "too large": line("a", user="x" * 9000),
+    "broken JSON": line("a")[:-1],
+    "custom_id": changed(line("a"), custom_id=None),
+}
+
+
+@pytest.mark.parametrize("typo", TYPOS)
+def test_a_mistyped_line_keeps_its_earlier_answer(batch, typo):
+    first = batch([line("a"), line("b")])
+    for _ in range(2):
+        results = batch([TYPOS[typo], line("b")], "--max-body-bytes=2000", status=1)
+        assert results.count(first[0]) == 1
+        if typo != "method":  # That leaves the question as it was, so its answer stays in its place.
+            assert results[0]["error"]["line"] == 1
+    assert batch([line("a"), line("b")]) == first
+    assert batch.asked == 0
+
+
+def test_a_line_that_takes_anothers_custom_id_deletes_no_answer(batch):
+    first = batch([line("a"), line("b")])
+    batch([changed(line("a"), custom_id="b"), line("b")], status=1)
+    assert batch([line("a"), line("b")]) == first
+    assert batch.asked == 0
+
+
+@pytest.fixture
+def read_document(batch, tmp_path, monkeypatch):
+    """Runs one line with a document of three pages, of which the given ones fail, and gives its result."""
+    file = base64.b64encode(write_pdf(tmp_path / "a.pdf", [30, 40, 50], height=30).read_bytes()).decode()
+    described = documents._described
+
+    def run(failing, *flags, status=1, **fields):
+        def described_or_failed(page):
+            return {"page": page.number, "error": "no luck"} if page.number in failing else described(page)
+
+        monkeypatch.setattr(documents, "_described", described_or_failed)
+        lines = [line("a", "/v1/documents", file=file, **fields)]
+        [result] = batch(lines, "--max-model-len=80", *flags, model=FORMATS / "v2-plain", status=status)
+        return result
+
+    return run
+
+
+def failed_numbers(result):
+    return [page["page"] for page in result["response"]["body"]["pages"] if "error" in page]
+
+
+def test_a_document_with_failed_pages_fails_and_is_read_again(batch, read_document):
+    partial = read_document({2})
+    assert partial["error"] == {
+        "code": "pages_failed",
+        "message": "1 of 3 pages failed; page 2: no luck",
+        "line": 1,
+    }
+    assert failed_numbers(partial) == [2]
+    whole = read_document((), status=0)
+    assert (whole["error"], failed_numbers(whole)) == (None, [])
+    assert read_document({1, 2, 3}, status=0) == whole
+    assert batch.asked == 0
+
+
+def test_a_page_that_was_read_once_is_never_lost(batch, read_document):
+    whole = read_document((), status=0)
+    batch.output.unlink()
+    first = read_document({2, 3})
+    assert read_document({1, 2, 3}) == first
+    assert failed_numbers(read_document({1, 3})) == [3]
+    assert read_document({1, 2}, status=0) == whole
+
+
+def test_pages_of_two_versions_of_an_adapter_are_not_mixed(read_document, tmp_path):
+    results = []
+    for seed, failing in enumerate([{2}, {1}]):
+        adapter = random_adapter(FORMATS / "v2-plain", tmp_path / str(seed), seed=seed)
+        results.append(read_document(failing, "--lora-modules", f"sql={adapter}", model="sql"))
+    assert results[1] == results[0]
+
+
+def test_an_earlier_releases_results_are_reused_but_for_failed_pages(batch):
+    sample = FORMATS / "batch-v1"
+    lines = (sample / "requests.jsonl").read_text().splitlines()
+    shutil.copyfile(sample / "results.jsonl", batch.output)
+    *others, partial = map(json.loads, batch.output.read_bytes().splitlines())
+    assert (partial["error"], failed_numbers(partial)) == (None, [2])
+
+    def run(context):
+        flags = ["--dtype=float32", "--device=cpu", "--served-model-name=tiny", f"--max-model-len={context}"]
+        return batch(lines, *flags, model=FORMATS / "v2-plain", status=1)  # One line is always refused.
+
+    *reused, document = run(context=58)  # The sample was made with this, and its second page needs more.
+    assert reused == others
+    assert (document["error"]["code"], failed_numbers(document)) == ("pages_failed", [2])
+    *_, document = run(context=128)
+    assert (document["error"], failed_numbers(document)) == (None, [])
+
+
+def test_a_full_disk_is_one_error_and_the_run_resumes(batch, caplog):
+    lines = [line(str(number), "/tokenize", prompt="many words " * 40) for number in range(100)]
+    earlier = batch(lines[:10])
+    before = batch.output.read_bytes()
+    room = 6 * len(before) + 100  # That is more than the input, and ends within a result.
+    with file_size_limit(room), pytest.raises(FastDeployVLError, match=r"out\.jsonl: File too large"):
+        batch(lines)
+    gc.collect()  # asyncio logs a task's error as the task is freed.
+    assert not [record for record in caplog.records if record.exc_info]
+    saved = batch.output.read_bytes()
+    assert saved.startswith(before)
+    assert saved.endswith(b"\n")
+    assert len(saved) > len(before)
+    results = batch(lines)
+    assert [result["custom_id"] for result in results] == list(map(str, range(100)))
+    assert results[:10] == earlier
+
+
+def test_no_room_for_ordering_the_results_loses_none(batch, tmp_path):
+    lines = [line(str(number), "/tokenize", prompt="many words " * 40) for number in range(10)]
+    batch(lines)
+    before = batch.output.read_bytes()
+    with file_size_limit(len(before) - 1), pytest.raises(FastDeployVLError, match="File too large"):
+        batch(lines[::-1])
+    assert batch.output.read_bytes() == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+@pytest.mark.parametrize("table", ["earlier", "claimed", "results"])
+def test_no_room_for_the_index_ends_the_run_and_loses_nothing(batch, monkeypatch, table):
+    class FullIndex(sqlite3.Connection):
+        def execute(self, statement, *values):
+            if f"INTO {table}" in statement:
+                raise sqlite3.OperationalError("database or disk is full")
+            return super().execute(statement, *values)
+
+    batch([line("a")])
+    before = batch.output.read_bytes().rstrip()
+    batch.output.write_bytes(before)
+    monkeypatch.setattr(sqlite3, "connect", FullIndex)
+    with pytest.raises(FastDeployVLError, match=r"index .* disk is full"):
+        batch([line("a")])
+    assert batch.output.read_bytes().rstrip() == before

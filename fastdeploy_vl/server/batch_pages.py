@@ -1,0 +1,34 @@
+"""Handles replies of /v1/documents in which some pages failed. Other routes' replies have no pages."""
+
+from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
+from fastdeploy_vl.server.replies import Json
+
+
+def failed_pages(reply: Json) -> list[Json]:
+    return [page for page in reply.get("pages", ()) if "error" in page]
+
+
+def good_pages(reply: Json) -> dict[int, Json]:
+    """Returns the pages that were read, by their numbers."""
+    return {page["page"]: page for page in reply.get("pages", ()) if "error" not in page}
+
+
+def describe_failures(reply: Json) -> str:
+    """Says how many pages failed, and why the first of them did."""
+    failed = failed_pages(reply)
+    first = failed[0]
+    return f"{len(failed)} of {len(reply['pages'])} pages failed; page {first['page']}: {first['error']}"
+
+
+def loses_pages(reply: Json, earlier: Json) -> bool:
+    """Tells whether a page failed in `reply` that was read in `earlier`."""
+    read_earlier = good_pages(earlier)
+    return any(page["page"] in read_earlier for page in failed_pages(reply))
+
+
+def fill_failed_pages(reply: Json, earlier: Json, *, headers_footers: bool) -> Json:
+    """Returns `reply` with each failed page taken from `earlier`, if it was read there."""
+    best = good_pages(earlier) | good_pages(reply)
+    pages = [best.get(page["page"], page) for page in reply["pages"]]
+    blocks = blocks_of(pages, margins=headers_footers)
+    return reply | {"pages": pages, "markdown": "".join(markdown_of(blocks))}
