@@ -137,8 +137,8 @@ class Results:
 
     def add(self, line: int, result: Result, superseded: Earlier | None = None) -> None:
         """Writes the line's result, which may supersede an earlier answer to the same question."""
-        fields = dict(result, response=dict(result.response))
-        span = self._file.append(pydantic_core.to_json(fields) + b"\n")
+        data = pydantic_core.to_json(result.model_dump())
+        span = self._file.append(data + b"\n")
         self._place(line, span)
         if superseded:
             self._forget(superseded)
