@@ -1,12 +1,13 @@
 """`fastdeploy-vl parse`."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import fastdeploy_vl
 from fastdeploy_vl.cli import options
-from fastdeploy_vl.cli.terminal import ending_quietly, print_note, print_result
+from fastdeploy_vl.cli.terminal import ending_quietly, flush_or_discard, print_note, print_result
 
 if TYPE_CHECKING:
     from fastdeploy_vl.documents.parsing import ParsedDocuments
@@ -59,24 +60,36 @@ def parse(
         documents = fastdeploy_vl.parse(
             model, files, output, api_key=api_key, password=password, **outputs, **reading
         )
-    _print_documents(documents)
+    _print_messages(documents)
+    has_paths = _print_paths(documents)
     print_note(_summary(documents))
-    has_failed = documents.errors or any(document.errors for document in documents)
+    has_failed = not has_paths or documents.errors or any(document.errors for document in documents)
     raise typer.Exit(1 if has_failed else 0)
 
 
-def _print_documents(documents: "ParsedDocuments") -> None:
+def _print_messages(documents: "ParsedDocuments") -> None:
     for document in documents:
         for warning in document.warnings:
             print_note(f"warning: {document.source}: {warning}")
         for error in document.errors:
             print_note(f"error: {document.source}: {error}")
-        if document.markdown:
-            print_result(str(document.markdown))
-    if documents.fields_csv:
-        print_result(str(documents.fields_csv))
-        if documents.fields_csv.name != "fields.csv":
-            print_note(f"warning: fields.csv was edited, so the rows are in {documents.fields_csv.name}")
+    if documents.fields_csv and documents.fields_csv.name != "fields.csv":
+        print_note(f"warning: fields.csv was edited, so the rows are in {documents.fields_csv.name}")
+
+
+def _print_paths(documents: "ParsedDocuments") -> bool:
+    """Tells whether stdout took them. If not, the files are there all the same, so the status is not 2."""
+    paths = [*(document.markdown for document in documents), documents.fields_csv]
+    try:
+        for path in filter(None, paths):
+            print_result(str(path))
+        sys.stdout.flush()
+    except OSError as error:
+        flush_or_discard(sys.stdout)
+        if not isinstance(error, BrokenPipeError):
+            print_note(f"error: cannot write to stdout: {error.strerror}")
+        return False
+    return True
 
 
 def _summary(documents: "ParsedDocuments") -> str:

@@ -1,6 +1,8 @@
 """Handles replies of /v1/documents in which some pages failed. Other routes' replies have no pages."""
 
+from fastdeploy_vl.core.elements import Element
 from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
+from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.server.replies import Json
 
 
@@ -30,5 +32,13 @@ def fill_failed_pages(reply: Json, earlier: Json, *, headers_footers: bool) -> J
     """Returns `reply` with each failed page taken from `earlier`, if it was read there."""
     best = good_pages(earlier) | good_pages(reply)
     pages = [best.get(page["page"], page) for page in reply["pages"]]
-    blocks = blocks_of(pages, margins=headers_footers)
+    blocks = blocks_of(map(_result_of, pages), margins=headers_footers)
     return reply | {"pages": pages, "markdown": "".join(markdown_of(blocks))}
+
+
+def _result_of(page: Json) -> PageResult:
+    """Takes from a reply's page what its Markdown is made from."""
+    if "error" in page:
+        return PageResult(page["page"], error=page["error"])
+    elements = [Element(element["category"], element["text"], box=None) for element in page["elements"]]
+    return PageResult(page["page"], elements=elements)

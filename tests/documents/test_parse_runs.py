@@ -203,3 +203,13 @@ def test_memory_is_flat_from_30_pages_to_300(server, run, tmp_path):
     [document] = run(write_pdf(tmp_path / "a.pdf", [400] * 300, 400), batch_size=2)
     assert len(document.pages) == 300
     assert max(used) - max(used[:30]) < 30 << 20  # holding the pages would take 170 MB
+
+
+def test_a_full_stdout_does_not_say_that_nothing_ran(server, tmp_path):
+    arguments = command(server, tmp_path, write_pdf(tmp_path / "a.pdf", [101]))
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [sys.executable, "-c", WITHOUT_PADDLE, *arguments], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (done.returncode, (tmp_path / "out/a.md").read_text()) == (1, "Width 101.\n")
+    assert done.stderr.splitlines()[-2] == "error: cannot write to stdout: No space left on device"

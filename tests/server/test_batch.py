@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from fastdeploy_vl import FastDeployVLError, InputError
 from fastdeploy_vl.cli.main import app
 from fastdeploy_vl.engine.engine import Engine
-from fastdeploy_vl.server import documents
+from fastdeploy_vl.server import upload
 from fastdeploy_vl.server.batch_results import Results
 from tests.adapting import random_adapter
 from tests.documents.replaying import write_pdf
@@ -219,13 +219,15 @@ def test_a_line_that_takes_anothers_custom_id_deletes_no_answer(batch):
 def read_document(batch, tmp_path, monkeypatch):
     """Runs one line with a document of three pages, of which the given ones fail, and gives its result."""
     file = base64.b64encode(write_pdf(tmp_path / "a.pdf", [30, 40, 50], height=30).read_bytes()).decode()
-    described = documents._described
+    read_page = upload.read_page
 
     def run(failing, *flags, status=1, **fields):
-        def described_or_failed(page):
-            return {"page": page.number, "error": "no luck"} if page.number in failing else described(page)
+        def read_or_fail(page, **options):
+            if page.number in failing:
+                raise FastDeployVLError("no luck")
+            return read_page(page, **options)
 
-        monkeypatch.setattr(documents, "_described", described_or_failed)
+        monkeypatch.setattr(upload, "read_page", read_or_fail)
         lines = [line("a", "/v1/documents", file=file, **fields)]
         [result] = batch(lines, "--max-model-len=80", *flags, model=FORMATS / "v2-plain", status=status)
         return result
