@@ -88,3 +88,18 @@ def test_the_row_of_an_empty_inbox_goes(server):
     Path(f"out/.fastdeploy-vl/.fields/{key_of(inbox)}.json").write_text(json.dumps(row))
     resume(server)
     assert [row[1] for row in rows()] == [secret(4), secret(2)]
+
+
+def test_unpublished_pages_of_a_file_that_has_changed_go(server):
+    for name in ("a.md", "a.json", "a.chunks.jsonl"):
+        os.unlink(f"out/{name}")
+    scan("in/a.tiff", 3, 5)
+    resume(server)
+    assert holders(2) == []
+
+
+def test_a_moved_project_is_recognised_by_a_run_over_other_files(server):
+    run(server, scan("c.tiff", 6))
+    scan("in/a.tiff", 5)
+    resume(server)
+    assert (holders(2), len(rows())) == ([], 2)

@@ -123,3 +123,36 @@ def test_a_slow_server_keeps_its_page_if_no_other_does_better(servers, run, monk
     slow.answer = lambda request: taken_over.wait(60) and by_width(request)
     broken.answer = lambda _request: taken_over.set() or 500
     assert (run(slow, broken, pages="1").markdown.read_text(), slow.widths()) == ("Width 100.\n", [100])
+
+
+def test_servers_that_each_swallow_a_request_take_over_from_each_other(servers, run, monkeypatch):
+    monkeypatch.setattr(pool, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(pool, "_REST_SECONDS", 0.2)
+    release = threading.Event()
+
+    def swallowing(server, index):
+        def answer(request):
+            if server.requests.index(request) == index:
+                while not release.wait(0.05):
+                    yield ""  # Empty chunks are no sign of progress.
+            yield from (by_width(request), ending("stop"))
+
+        return answer
+
+    for index, server in enumerate(servers):
+        server.answer = swallowing(server, index)
+    (deadline := threading.Timer(30, release.set)).start()
+    document = run(*servers, batch_size=2)
+    ended_in_time = not release.is_set()
+    deadline.cancel()
+    release.set()
+    assert (len(document.pages), ended_in_time) == (len(WIDTHS), True)
+
+
+def test_pages_stay_valid_while_servers_are_exchanged_one_by_one(servers, run):
+    first, second = servers
+    with replaying() as third:
+        run(first)
+        first.requests = []
+        for chosen in ([first, second], [second, third], [third]):
+            assert (run(*chosen).errors, first.requests, second.requests, third.requests) == ([], [], [], [])

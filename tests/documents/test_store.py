@@ -116,6 +116,103 @@ def test_equal_files_each_keep_their_own_results(server):
     assert (markdown_names(), len(rows()), server.requests) == (["a.md", "b-2.md", "b.md", "copy.md"], 4, [])
 
 
+def test_a_number_in_the_old_name_is_no_part_of_the_new(server):
+    for old, new in (("a", "report-2023"), ("report-2023", "report")):
+        os.rename(f"in/{old}.tiff", f"in/{new}.tiff")
+        run(server)
+        assert markdown_names() == ["b.md", f"{new}.md"]
+
+
+def test_a_file_that_is_renamed_in_a_copy_of_the_project(server):
+    os.chdir(shutil.copytree("../project", "../copy"))
+    os.rename("in/a.tiff", "in/c.tiff")
+    run(server)
+    assert (markdown_names(), len(rows()), server.requests) == (["b.md", "c.md"], 2, [])
+
+
+def test_a_folder_that_is_copied_with_the_results_beside_its_files(server):
+    scan("all/one/x.tiff", 5)
+    run(server, "all", "all", keep_folders=True)
+    shutil.copytree("all/one", "all/two")
+    scan("all/two/x.tiff", 6)
+    run(server, "all", "all", keep_folders=True)
+    assert (markdown_names("all"), holders(5, "all/two")) == (["one/x.md", "two/x.md"], [])
+
+
+def test_a_copy_that_changes_leaves_its_original_the_results(server):
+    scan("other/b.tiff", 4)
+    run(server, "other", schema=SCHEMA)
+    scan("other/b.tiff", 5)
+    [document] = run(server, "other", schema=SCHEMA)
+    assert (document.markdown.name, secret(4) in Path("out/b.md").read_text()) == ("b-2.md", True)
+    assert [row[1] for row in rows()] == [secret(2), secret(4), secret(5)]
+
+
+def test_an_equal_file_keeps_its_results_and_is_named_when_the_other_changes(server, caplog):
+    shutil.copy("in/b.tiff", "in/copy.tiff")
+    run(server, schema=SCHEMA)
+    os.unlink("in/copy.tiff")
+    run(server, schema=SCHEMA)
+    assert len(rows()) == 3
+    scan("in/b.tiff", 5)
+    run(server, schema=SCHEMA)
+    assert "what 'in/b.tiff' held before is still in 'out/copy.md', from an equal file" in caplog.messages
+    assert [row[1] for row in rows()] == [secret(2), secret(5), secret(4)]
+
+
+def test_an_archived_file_keeps_its_readings_when_a_new_one_takes_its_place(server):
+    os.renames("in/a.tiff", "in/done/lease.tiff")
+    scan("in/a.tiff", 5)
+    run(server)
+    assert len(server.requests) == 1
+    scan("in/done/lease.tiff", 2, 6)
+    [document] = run(server, "in/done", pages="2")
+    assert (len(server.requests), len(pages_of(document))) == (1, 2)
+
+
+def test_deleting_a_mirrored_folder_deletes_its_text(server):
+    scan("in/staff/c.tiff", 5)
+    run(server, keep_folders=True)
+    shutil.rmtree("out/staff")
+    assert holders(5) == []
+
+
+def test_a_file_that_was_damaged_for_a_while_has_its_values_again(server):
+    content = Path("in/b.tiff").read_bytes()
+    Path("in/b.tiff").write_bytes(b"")
+    run(server, schema=SCHEMA)
+    assert (rows()[1][1], rows()[1][2].startswith("failed")) == ("", True)
+    Path("in/b.tiff").write_bytes(content)
+    assert (run(server)[1].fields, rows()) == ({"ticket": secret(4)}, FIRST_ROWS)
+
+
+def test_edited_tables_are_named_after_a_rename_and_a_change(server, caplog):
+    for name in ("b_files/table-1.csv", "fields.csv"):
+        with Path("out", name).open("a") as file:
+            file.write("mine")
+    os.rename("in/b.tiff", "in/c.tiff")
+    run(server)
+    scan("in/c.tiff", 5)
+    [document] = run(server, "in/c.tiff")
+    assert holders(4) == ["out/b_files/table-1.csv", "out/fields.csv"]
+    assert ["b_files/table-1.csv was edited" in warning for warning in document.warnings] == [True]
+    assert "'out/fields.csv' was edited" in caplog.text
+
+
+def test_the_name_beside_an_edited_markdown_has_chunks_and_tables_too(server):
+    Path("out/b.md").write_text("mine")
+    [document] = run(server, "in/b.tiff")
+    assert (document.chunks.name, len(document.tables), server.requests) == ("b-2.chunks.jsonl", 1, [])
+
+
+def test_going_back_to_earlier_options_reads_nothing_again(server):
+    run(server, prompt="Another reading.")
+    os.rename("in/a.tiff", "in/c.tiff")
+    run(server, prompt="Another reading.")
+    run(server)
+    assert server.requests == []
+
+
 def test_a_missing_file_keeps_its_values_and_is_flagged_for_one_run(server):
     os.rename("in/a.tiff", "archived.tiff")
     run(server, ["in/a.tiff", "in/mistyped.tiff"], schema=SCHEMA)
@@ -216,12 +313,14 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("change", ["content", "name"])
+@pytest.mark.parametrize("change", ["content", "name", "content beside an edit"])
 def test_a_run_that_is_killed_at_any_step_is_finished_by_the_next(server, monkeypatch, change):
-    if change == "content":
-        scan("in/b.tiff", 5)
-    else:
+    if change == "name":
         os.rename("in/b.tiff", "in/c.tiff")
+    else:
+        scan("in/b.tiff", 5)
+    if change == "content beside an edit":
+        Path("out/b.md").write_text("mine")
     shutil.copytree("out", "before")
     run(server, schema=SCHEMA)
     expected = {name: Path("out", name).read_bytes() for name in visible()}
@@ -240,11 +339,11 @@ def test_a_run_that_is_killed_at_any_step_is_finished_by_the_next(server, monkey
             return perform
 
         with monkeypatch.context() as patch:
-            for name in ("replace", "rename"):
+            for name in ("replace", "rename", "rmdir"):
                 patch.setattr(os, name, mortal(getattr(os, name)))
             patch.setattr(Path, "replace", lambda path, target: os.replace(path, target))
             try:
-                run(server, "in/b.tiff" if change == "content" else "in/c.tiff", schema=SCHEMA)
+                run(server, "in/c.tiff" if change == "name" else "in/b.tiff", schema=SCHEMA)
                 break
             except Killed:
                 pass
@@ -342,7 +441,7 @@ def test_each_name_is_looked_at_once_however_many_files_share_it(tmp_path, monke
     sources = [tmp_path / str(number) / "scan.png" for number in range(50)]
     names = ["scan", *(f"scan-{number}" for number in range(2, 51))]
     for order in (1, -1):  # A later run finds each file's own name.
-        catalog = Catalog(tmp_path / "out", sources)
+        catalog = Catalog(tmp_path / "out", sources, stored_rows.Rows(tmp_path / "out"))
         claims = [catalog.claim(source, source.parent.name, tmp_path / "out") for source in sources[::order]]
         assert [claim.slot.name for claim in claims] == names[::order]
     assert len(looks) < 3 * len(sources)

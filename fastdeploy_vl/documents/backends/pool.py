@@ -20,7 +20,7 @@ from fastdeploy_vl.models.recipe import Question
 
 logger = logging.getLogger(__name__)
 
-_REST_SECONDS = 30  # For this long, a server that has failed gets work only if the others fail too.
+_REST_SECONDS = 30  # For this long, a server that failed or stalled gets work only if the others fail too.
 _WATCH_SECONDS = 0.5  # A question that waits looks this often whether its server has stalled.
 
 # A request has stalled once it is silent for both this long, and this many times the slowest whole reply.
@@ -39,9 +39,17 @@ class _Member:
     resting_until: float = 0
 
     @property
-    def is_suspect(self) -> bool:
-        has_stalled = any(request.stalled for request in self.open_requests)
-        return has_stalled or self.resting_until > time.monotonic()
+    def is_resting(self) -> bool:
+        return self.resting_until > time.monotonic()
+
+    def rest(self, reason: str) -> None:
+        if not self.is_resting:
+            logger.warning("trying another server: %s", reason)
+        self.resting_until = time.monotonic() + _REST_SECONDS
+
+
+class _Abandoned(Exception):
+    """Ends a request whose question another server has answered."""
 
 
 @dataclass(eq=False)
@@ -50,16 +58,15 @@ class _Request:
 
     member: _Member
     heard_at: float = field(default_factory=time.monotonic)
-    stalled: bool = False
     abandoned: bool = False
 
     def stream(self, question: Question) -> Chunks:
         with contextlib.closing(self.member.server.stream(question)) as chunks:
             for chunk in chunks:
                 if self.abandoned:
-                    raise InputError("another server has answered")
-                self.heard_at = time.monotonic()
-                self.stalled = False
+                    raise _Abandoned
+                if chunk.text or chunk.logprobs:  # An empty chunk only keeps the connection alive.
+                    self.heard_at = time.monotonic()
                 yield chunk
 
 
@@ -123,10 +130,11 @@ class Pool:
             if not candidates:
                 return None
             for silent in running:
-                self._mark_stalled(silent)
+                seconds = round(time.monotonic() - silent.heard_at)
+                silent.member.rest(f"{silent.member.server.url} has been silent for {seconds} seconds")
 
             member = min(
-                candidates, key=lambda each: (each.is_suspect, len(each.open_requests), each.request_count)
+                candidates, key=lambda each: (each.is_resting, len(each.open_requests), each.request_count)
             )
             request = _Request(member)
             member.open_requests.add(request)
@@ -135,19 +143,20 @@ class Pool:
 
     def _stand_ins(self, untried: Sequence[_Member], running: Sequence[_Request]) -> list[_Member]:
         """Lists the servers that may take over stalled requests: they are idle, or have answered since."""
-        heard_at = max(request.heard_at for request in running)
         patience = max(STALL_SECONDS, _STALL_FACTOR * self._slowest_reply_seconds)
-        if time.monotonic() - heard_at < patience:
+        stalled_before = time.monotonic() - patience
+        heard_at = max(request.heard_at for request in running)
+        if heard_at > stalled_before:
             return []
-        sound = [member for member in untried if not member.is_suspect]
-        return [member for member in sound if not member.open_requests or member.answered_at > heard_at]
 
-    def _mark_stalled(self, request: _Request) -> None:
-        if not request.member.is_suspect:
-            seconds = time.monotonic() - request.heard_at
-            url = request.member.server.url
-            logger.warning("trying another server: %s has been silent for %d seconds", url, seconds)
-        request.stalled = True
+        stand_ins = []
+        for member in untried:
+            # Requests that have stalled keep no server busy. Before the first reply, all may just be slow.
+            only_stalled = all(request.heard_at < stalled_before for request in member.open_requests)
+            is_idle = not member.open_requests or (only_stalled and self._slowest_reply_seconds > 0)
+            if not member.is_resting and (is_idle or member.answered_at > heard_at):
+                stand_ins.append(member)
+        return stand_ins
 
     def _start(self, request: _Request, work: Callable[[Stream], Result]) -> Future[Result]:
         started_at = time.monotonic()
@@ -174,11 +183,8 @@ class Pool:
         member = request.member
         with self._lock:
             member.open_requests.remove(request)
-            if isinstance(error, InputError):
-                return
-            if not (member.is_suspect or request.abandoned):
-                logger.warning("trying another server: %r", str(error))
-            member.resting_until = time.monotonic() + _REST_SECONDS
+            if not (request.abandoned or isinstance(error, InputError)):
+                member.rest(repr(str(error)))
 
 
 def _connect_all(urls: Sequence[str], connect: Callable[[str], Server]) -> list[Server]:

@@ -1,86 +1,109 @@
 """Decides which name a file gets, and which earlier results are its own.
 
-Earlier results belong to a file if they came from its path, or if they have its content and came from a
-file that it has replaced: one that is gone, or one of the same name in a copied folder.
+Earlier results are a file's own if they came from its path. Failing that, they are if they have its content
+and came from a file that it stands for: see `twins.py`. Each such name then meets one of three fates.
+
+| The name | Fate |
+|---|---|
+| Is in the right folder, has the file's stem, and is not edited | The first such name is used again. |
+| Has the file's content, and is edited or merely lies in another folder | It stays beside the one in use. |
+| Has other content, or is left from before a move | It is superseded, and goes once the file is published. |
 """
 
 import itertools
+import logging
 import os
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.documents.store import migration
 from fastdeploy_vl.documents.store.index import Index
+from fastdeploy_vl.documents.store.layout import stem_of
+from fastdeploy_vl.documents.store.rows import Rows
 from fastdeploy_vl.documents.store.slot import Slot
+from fastdeploy_vl.documents.store.twins import Twins
 
-_MAX_STEM_BYTES = 200  # File systems allow 255, and suffixes need some room.
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A file's place in the output folder."""
+    """A file's place in the output folder: the name that it uses, and its other names."""
 
-    slot: Slot  # Its results go here.
-    superseded: Sequence[Slot]  # These go once it is published: they have its old name or its old content.
-    staying: Sequence[Slot]  # These stay beside it, as the user edited them or they lie in another folder.
-    earlier_paths: Sequence[
-        str
-    ]  # It was at these real paths before. The last one had today's content, if any.
+    slot: Slot
+    staying: Sequence[Slot]
+    superseded: Sequence[Slot]
 
     @property
-    def others(self) -> list[Slot]:
-        return [*self.superseded, *self.staying]
+    def all_slots(self) -> list[Slot]:
+        return [self.slot, *self.staying, *self.superseded]
 
 
 class Catalog:
-    def __init__(self, root: Path, files: Sequence[Path]) -> None:
+    def __init__(self, root: Path, files: Sequence[Path], rows: Rows) -> None:
         """`files` are all of this run's. None of them loses its results to another with the same content."""
         self._index = Index(root)
+        self._rows = rows
         self._in_this_run = {os.path.realpath(file) for file in files if os.path.isfile(file)}
         self._slots: dict[Path, Slot] = {}
         self._claimed: set[Slot] = set()
         self._surveyed: set[Path] = set()
         self._abandoned: dict[Path, list[Slot]] = {}
-        self._twins: dict[str, dict[str, list[Slot]]] = {}
+        self._twins: dict[str, Twins] = {}
         self._unused_names: dict[Path, Iterator[str]] = {}
 
     def claim(self, file: Path, sha256: str, folder: Path) -> Claim:
-        """Finds the file's earlier results, and reserves a name for it in `folder`."""
+        """Reserves a name for the file in `folder`, and hands it its earlier results and its row."""
         source = os.path.realpath(file)
-        stem = _stem_of(file)
+        stem = stem_of(file)
         self._survey(folder, stem)
+        self._return_to_originals(source, sha256)
 
         at_path = self._slots_at(source)
-        moved: list[Slot] = []
-        if not any(slot.sha256 == sha256 for slot in at_path):
-            moved = self._slots_moved_to(source, sha256, folder)
-        if not (at_path or moved):
-            moved = self._abandoned_slot(source, folder)
-        leftovers = self._leftovers_of(at_path, source, sha256)
-        earlier = list(dict.fromkeys([*leftovers, *at_path, *moved]))
-        earlier_paths = [slot.source for slot in earlier if slot.source and slot.source != source]
+        moved = self._take_moved_slots(source, sha256, folder, at_path)
+        earlier = [*at_path, *moved]
+        usable = [
+            slot for slot in earlier if (slot.folder, slot.stem) == (folder, stem) and not slot.is_edited()
+        ]
+        chosen = usable[0] if usable else self._take_free_slot(folder, stem)
 
-        usable = (slot for slot in [*at_path, *moved] if _can_serve(slot, folder, stem))
-        chosen = next(usable, None) or self._free_slot(folder, stem)
-        superseded = []
         staying = []
+        superseded = []
         for slot in earlier:
             if slot is chosen:
                 continue
-            is_current = slot.sha256 == sha256
-            if is_current and (slot in at_path or slot.is_edited()):
+            is_only_elsewhere = slot in at_path and slot.stem == stem
+            if slot.sha256 == sha256 and (is_only_elsewhere or slot.is_edited()):
                 staying.append(slot)
             else:
                 superseded.append(slot)
 
-        self._claimed.update([chosen, *earlier])
-        for slot in (chosen, *staying):
+        claim = Claim(chosen, staying, superseded)
+        self._record(claim, file, sha256)
+        return claim
+
+    def other_holders(self, sha256: str, claim: Claim) -> list[Slot]:
+        """Lists the names of other files that have this content."""
+        slots = (self._slot(place) for place in self._index.by_content(sha256))
+        return [slot for slot in slots if slot.sha256 == sha256 and slot not in claim.all_slots]
+
+    def _record(self, claim: Claim, file: Path, sha256: str) -> None:
+        """Writes a claim down. Superseded names keep their source, to be found again after a kill."""
+        source = os.path.realpath(file)
+        for slot in claim.all_slots:
+            self._claimed.add(slot)
+            if slot.source and slot.source != source:
+                self._rows.move(slot.source, file)
+
+        slot = claim.slot
+        if slot.source and slot.locate_source() != source and not slot.is_source_gone():
+            slot.originals = list(dict.fromkeys([slot.source, *slot.originals]))
+        for slot in (claim.slot, *claim.staying):
             slot.assign(source)
-            self._index.add(slot, sha256)
-        return Claim(chosen, superseded, staying, earlier_paths)
+        for slot in claim.all_slots:
+            self._index.add(slot, source, sha256)
 
     def _slot(self, place: Path) -> Slot:
         if place not in self._slots:
@@ -88,7 +111,7 @@ class Catalog:
         return self._slots[place]
 
     def _survey(self, folder: Path, stem: str) -> None:
-        """Indexes the names of this stem. A run with a subfolder as its output may have written them."""
+        """Indexes the names of this stem. They may be copies, or from a run with a subfolder as output."""
         if folder / stem in self._surveyed:
             return
         self._surveyed.add(folder / stem)
@@ -96,85 +119,68 @@ class Catalog:
             slot = self._slot(folder / name)
             if slot.is_free:
                 return
-            self._index.add(slot, slot.sha256)
-            if slot.source and not slot.sha256 and _is_gone(slot):
+            self._index.add(slot, slot.locate_source(), slot.sha256)
+            if slot.source and not slot.sha256 and slot.is_source_gone():
                 self._abandoned.setdefault(folder / os.path.basename(slot.source), []).append(slot)
 
-    def _abandoned_slot(self, source: str, folder: Path) -> list[Slot]:
-        """Gives a name that a vanished namesake never filled, since its saved pages may fit this file."""
+    def _slots_at(self, source: str) -> list[Slot]:
+        slots = [self._slot(place) for place in dict.fromkeys(self._index.by_source(source))]
+        return [slot for slot in slots if slot not in self._claimed and slot.locate_source() == source]
+
+    def _return_to_originals(self, source: str, sha256: str) -> None:
+        """Gives a changed copy's results back to its original, if that is unchanged and has none."""
+        for slot in self._slots_at(source):
+            if slot.sha256 in (None, sha256):
+                continue
+            for original in slot.originals:
+                is_unchanged = os.path.isfile(original) and digest_of(Path(original)) == slot.sha256
+                if is_unchanged and not self._has_results(original):
+                    logger.warning(
+                        "%r has changed; its earlier results stay as those of %r", source, original
+                    )
+                    self._rows.move(source, Path(original))
+                    slot.assign(original)
+                    self._index.add(slot, original, slot.sha256)
+                    break
+
+    def _has_results(self, source: str) -> bool:
+        return any(self._slot(place).source == source for place in self._index.by_source(source))
+
+    def _take_moved_slots(
+        self, source: str, sha256: str, folder: Path, at_path: Sequence[Slot]
+    ) -> list[Slot]:
+        """Gives the names that the file had at another path, unless this path has its content already."""
+        if any(slot.sha256 == sha256 for slot in at_path):
+            return []
+        moved = self._unclaimed(self._twins_of(sha256).take(source, folder))
+        if moved or at_path:
+            return [slot for slot in moved if slot not in at_path]
+        # A vanished file of this name may have been interrupted here. Its saved pages will show if they fit.
         return self._unclaimed(self._abandoned.get(folder / os.path.basename(source), []))[:1]
 
-    def _slots_at(self, source: str) -> list[Slot]:
-        """Lists the names that belong to this path, also where the project was moved or copied as a whole."""
-        found = []
-        for place in dict.fromkeys(self._index.by_source(source)):
-            slot = self._slot(place)
-            came_along = slot.relocated_source == source and slot.source not in self._in_this_run
-            if slot not in self._claimed and (slot.source == source or came_along):
-                found.append(slot)
-        return found
-
-    def _slots_moved_to(self, source: str, sha256: str, folder: Path) -> list[Slot]:
-        """Lists the names of the one earlier file that this one most likely is."""
-        twins = self._twins_of(sha256)
-        fallback = None
-        for path, slots in twins.items():
-            same_name = os.path.basename(path) == os.path.basename(source)
-            if same_name and any(slot.folder == folder for slot in slots):
-                return self._unclaimed(twins.pop(path))
-            if _is_gone(slots[0]) and (fallback is None or same_name):
-                fallback = path
-        return self._unclaimed(twins.pop(fallback)) if fallback else []
-
-    def _leftovers_of(self, at_path: Sequence[Slot], source: str, sha256: str) -> list[Slot]:
-        """Lists further results of a changed file's old content, from folders that it has since left."""
-        leftovers = []
-        for old_content in {slot.sha256 for slot in at_path if slot.sha256} - {sha256}:
-            for path, slots in self._twins_of(old_content).items():
-                if os.path.basename(path) == os.path.basename(source) and _is_gone(slots[0]):
-                    leftovers += self._unclaimed(slots)
-        return leftovers
-
-    def _twins_of(self, sha256: str) -> dict[str, list[Slot]]:
-        """Groups the names with this content by their source, leaving out the files of this run."""
+    def _twins_of(self, sha256: str) -> Twins:
+        """Collects the names that have this content or were begun for it, except this run's files'."""
         if sha256 not in self._twins:
-            twins = defaultdict(list)
-            for place in self._index.by_content(sha256):
-                slot = self._slot(place)
-                is_in_run = not self._in_this_run.isdisjoint([slot.source, slot.relocated_source])
-                # A name without any content yet is that of a run which was interrupted.
-                if slot.source and slot.sha256 in (sha256, None) and not is_in_run:
-                    twins[slot.source].append(slot)
-            self._twins[sha256] = dict(twins)
+            slots = [self._slot(place) for place in self._index.by_content(sha256)]
+            matching = [slot for slot in slots if slot.source and slot.sha256 in (sha256, None)]
+            self._twins[sha256] = Twins(
+                slot for slot in matching if slot.locate_source() not in self._in_this_run
+            )
         return self._twins[sha256]
 
     def _unclaimed(self, slots: Sequence[Slot]) -> list[Slot]:
         return [slot for slot in slots if slot not in self._claimed]
 
-    def _free_slot(self, folder: Path, stem: str) -> Slot:
+    def _take_free_slot(self, folder: Path, stem: str) -> Slot:
         """Goes on where the last search for this stem ended, so many files of one name cost no more."""
         names = self._unused_names.setdefault(folder / stem, _names_for(stem))
         slots = (self._slot(folder / name) for name in names)
-        return next(slot for slot in slots if slot.is_free)
-
-
-def _stem_of(file: Path) -> str:
-    shortened = os.fsencode(file.stem)[:_MAX_STEM_BYTES].decode(errors="ignore")
-    return shortened.lstrip(".") or "document"
+        slot = next(slot for slot in slots if slot.is_free)
+        slot.stem = stem
+        return slot
 
 
 def _names_for(stem: str) -> Iterator[str]:
     yield stem
     for number in itertools.count(2):
         yield f"{stem}-{number}"
-
-
-def _can_serve(slot: Slot, folder: Path, stem: str) -> bool:
-    """Tells whether a file may keep a name that it had."""
-    is_named_right = re.fullmatch(rf"{re.escape(stem)}(-\d+)?", slot.name) is not None
-    return slot.folder == folder and is_named_right and not slot.is_edited()
-
-
-def _is_gone(slot: Slot) -> bool:
-    """Tells whether the source has left its place, in this copy of the project or altogether."""
-    return not any(path and os.path.exists(path) for path in (slot.source, slot.relocated_source))

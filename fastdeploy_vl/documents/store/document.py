@@ -10,7 +10,7 @@ from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.documents.store.catalog import Claim
 from fastdeploy_vl.documents.store.keys import ReadingKeys
-from fastdeploy_vl.documents.store.page_cache import PageCache, UseLog
+from fastdeploy_vl.documents.store.page_cache import PageCache, Readings
 from fastdeploy_vl.documents.store.pictures import Pictures
 from fastdeploy_vl.documents.store.saved import SavedPage, SavedPages
 
@@ -27,27 +27,26 @@ class EarlierPage(NamedTuple):
 
 
 class StoredDocument:
-    def __init__(self, source: SourceFile, claim: Claim, keys: ReadingKeys, cache: PageCache) -> None:
+    def __init__(
+        self, root: Path, source: SourceFile, claim: Claim, keys: ReadingKeys, cache: PageCache
+    ) -> None:
         self.source = source
         self.claim = claim
         self.slot = claim.slot
         self.saved = SavedPages(self.slot.state, source.sha256)
         self.pictures = Pictures(self.slot, source.sha256)
-        self.use_log = UseLog(self.slot.state)
+        self.readings = Readings(root, self.slot.state)
         self._keys = keys
         self._cache = cache
 
         # These pages were read before, under any of the file's names and in any of its versions.
         self.earlier_numbers: set[int] = set()
-        for slot in (self.slot, *claim.others):
+        for slot in claim.all_slots:
             numbers = SavedPages(slot.state, source.sha256).numbers_of_any_version()
             self.earlier_numbers.update(number for number in numbers if number <= source.page_count)
+        # These are the digests of what was published for this file before it changed.
+        self.old_contents = {slot.sha256 for slot in claim.all_slots if slot.sha256} - {source.sha256}
         self._take_over_pages()
-
-    @property
-    def has_changed(self) -> bool:
-        """Tells whether other content was published for this file."""
-        return any(slot.sha256 not in (None, self.source.sha256) for slot in (self.slot, *self.claim.others))
 
     def saved_page(self, number: int) -> EarlierPage | None:
         saved = self.saved.get(number)
@@ -62,7 +61,7 @@ class StoredDocument:
 
     def cached_or(self, page: Page, read: Callable[[], PageResult]) -> PageResult:
         """Gives the result of an equal page in an earlier run, or else calls `read`. Any thread may ask."""
-        return self._cache.get_or_read(page, self.use_log, self.source.sha256, read)
+        return self._cache.get_or_read(page, self.readings, self.source.sha256, read)
 
     def save(self, result: PageResult, rendered: Image.Image) -> None:
         """Keeps a new reading with its pictures. After a failed one, the earlier reading stays."""
@@ -85,7 +84,7 @@ class StoredDocument:
 
     def _take_over_pages(self) -> None:
         """Copies the pages that this name lacks from the file's other names."""
-        for other in self.claim.others:
+        for other in (*self.claim.staying, *self.claim.superseded):
             theirs = SavedPages(other.state, self.source.sha256)
             for number in theirs.numbers_of_any_version():
                 page = theirs.get(number)

@@ -19,10 +19,11 @@ from fastdeploy_vl.documents.options import ReadingPlan
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.store import migration
 from fastdeploy_vl.documents.store.catalog import Catalog
+from fastdeploy_vl.documents.store.cleanup import Cleanup
 from fastdeploy_vl.documents.store.document import SourceFile, StoredDocument
 from fastdeploy_vl.documents.store.keys import reading_keys
 from fastdeploy_vl.documents.store.layout import OutputOptions, key_of
-from fastdeploy_vl.documents.store.page_cache import PageCache, UseLog
+from fastdeploy_vl.documents.store.page_cache import PageCache
 from fastdeploy_vl.documents.store.publishing import Publication, Published
 from fastdeploy_vl.documents.store.rows import Rows
 
@@ -44,7 +45,7 @@ class OutputFolder:
         root = outputs.folder
         try:
             migration.upgrade_folder(root)
-            self._keys = reading_keys(root, plan, asker)
+            self._keys = reading_keys(root, plan, asker, migration.former_identities(root, asker))
         except OSError as error:
             raise FastDeployVLError(f"cannot write to {root}: {explain(error)}") from None
 
@@ -53,52 +54,40 @@ class OutputFolder:
         self._schema = schema
         self._family = asker.recipe.name
         self._older_pages = migration.OlderPages(plan, asker, self._keys)
-        self._catalog = Catalog(root, files)
-        self._cache = PageCache(root, self._keys)
+        self._cache = PageCache(self._keys)
         self._rows = Rows(root)
-        self._to_forget: list[tuple[UseLog, str]] = []
-        self._has_changed_files = False
+        self._catalog = Catalog(root, files, self._rows)
+        self._cleanup = Cleanup(root, self._catalog, self._rows)
 
     def open_document(self, file: Path, page_count: int) -> StoredDocument:
         """Gives a file its name, and all that earlier runs made of it."""
         source = SourceFile(file, digest_of(file), page_count)
         claim = self._catalog.claim(file, source.sha256, self._outputs.folder_for(file))
-        self._rows.follow(file, claim.earlier_paths)
-        claim.slot.add_extras(self._outputs.extras.union(*(slot.extras for slot in claim.superseded)))
-        for slot in (claim.slot, *claim.others):
+        claim.slot.add_extras(self._outputs.extras)
+        for slot in claim.all_slots:
+            claim.slot.add_extras(slot.extras)
             self._older_pages.adopt(slot, source.sha256)
-        return StoredDocument(source, claim, self._keys, self._cache)
+        return StoredDocument(self._outputs.folder, source, claim, self._keys, self._cache)
 
     def publish(
         self, document: StoredDocument, failures: Mapping[int, str], record: Record | None
     ) -> Published:
         """Writes the document's files, and then removes what is left of its old name and its old content."""
-        has_changed = document.has_changed
-        if has_changed and all(page.failed for page in document.pages(failures)):
+        if document.old_contents and all(page.failed for page in document.pages(failures)):
             raise FastDeployVLError("the file has changed, but its earlier results stay until a page is read")
 
         publication = Publication(document, failures, margins=self._plan.margins)
         header = self._header(document.source, record)
-        published = publication.write(header, page_markers=self._outputs.page_markers)
-        published.outdated += self._remove_superseded(document)
-        if has_changed:
-            self._remove_old_content(document)
-        else:
-            published.outdated = []  # They are of the same content, so there is nothing to warn of.
-
-        sha256 = document.source.sha256
-        document.saved.remove_other_versions()
-        if any(version != sha256 for version, _ in document.use_log.uses()):
-            self._to_forget.append((document.use_log, sha256))
-        document.slot.mark_published(sha256)  # This comes last, so that the next run finishes after a kill.
+        published, edited = publication.write(header, page_markers=self._outputs.page_markers)
+        edited += self._cleanup.after_publishing(document)
+        if document.old_contents:
+            published.outdated = edited
+        # This comes last, so that after a kill the next run notices the change again.
+        document.slot.mark_published(document.source.sha256)
         return published
 
     def forget_old_versions(self) -> None:
-        """Deletes changed files' old pages from the cache. Until a run ends, another file may want them."""
-        for use_log, sha256 in self._to_forget:
-            self._cache.forget_other_versions(use_log, sha256)
-        if self._has_changed_files:
-            self._cache.forget_unowned()
+        self._cleanup.finish()
 
     def ensure_fields(
         self, document: StoredDocument, failures: Mapping[int, str], extract: Callable[[], Record]
@@ -112,7 +101,7 @@ class OutputFolder:
             "schema": key_of(self._schema.root),
             "request": key_of(self._keys.current, text),
         }
-        reusable = [causes | {"request": key_of(key, text)} for key in self._older_pages.accepted_keys()]
+        reusable = [causes | {"request": key_of(key, text)} for key in self._keys.accepted]
 
         row = self._rows.get(source.path)
         if row and row.causes in reusable:
@@ -146,7 +135,11 @@ class OutputFolder:
     def write_fields_csv(self) -> Path | None:
         """Writes fields.csv, even without a schema if a file with a row has moved or changed."""
         if self._schema or self._rows.is_csv_stale:
-            return self._rows.write_csv()
+            path = self._rows.write_csv()
+            if self._cleanup.has_changed_files:
+                for edited in self._rows.edited_csvs:
+                    logger.warning("%r was edited, so it is kept, and may hold earlier values", str(edited))
+            return path
         return None
 
     def _header(self, source: SourceFile, record: Record | None) -> dict[str, Any]:
@@ -164,32 +157,6 @@ class OutputFolder:
             header["fields"] = record.fields
             header["field_flags"] = record.flags
         return header
-
-    def _remove_superseded(self, document: StoredDocument) -> list[Path]:
-        """Removes the file's former names, and gives the edited files that stay."""
-        edited = []
-        for slot in document.claim.superseded:
-            for version, entry in UseLog(slot.state).uses():
-                document.use_log.add(version, entry)
-            if slot.sha256 == document.source.sha256:
-                logger.info(
-                    "%r has moved to %r, with its source", str(slot.markdown), str(document.slot.markdown)
-                )
-            edited += slot.remove()
-        return edited
-
-    def _remove_old_content(self, document: StoredDocument) -> None:
-        source = document.source
-        logger.warning("%r has changed, so its earlier results are replaced", str(source.path))
-        self._has_changed_files = True
-        migration.discard_older_pages(document.slot)
-        for half_written in document.slot.state.glob(".*.partial"):
-            half_written.unlink()
-
-        row = self._rows.get(source.path)
-        if row and row.content != source.sha256:
-            reason = "the file has changed, and was read without a schema"
-            self._rows.put_failure(source.path, row.columns, source.sha256, reason)
 
 
 def _digest_of_text(pages: Iterable[PageResult]) -> str:

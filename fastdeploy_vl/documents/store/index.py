@@ -1,10 +1,11 @@
 """Finds names in an output folder by their source's path or content, without looking at every name."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
 
-from fastdeploy_vl.documents.store.layout import STATE, append_line, key_of, read_lines
+from fastdeploy_vl.documents.store.layout import STATE, key_of, stays_inside
 from fastdeploy_vl.documents.store.slot import Slot
 
 
@@ -23,15 +24,15 @@ class Index:
     def by_content(self, sha256: str) -> list[Path]:
         return list(self._list(key_of("content", sha256)))
 
-    def add(self, slot: Slot, sha256: str | None) -> None:
-        keys = self._source_keys(slot.source) if slot.source else []
+    def add(self, slot: Slot, source: str | None, sha256: str | None) -> None:
+        keys = self._source_keys(source) if source else []
         if sha256:
             keys.append(key_of("content", sha256))
 
         place = slot.folder / slot.name
         for key in keys:
             if place not in self._list(key):
-                append_line(self._path(key), json.dumps(str(place.relative_to(self._root))))
+                _append_place(self._path(key), place.relative_to(self._root))
                 self._list(key)[place] = None
 
     def _source_keys(self, source: str) -> list[str]:
@@ -40,18 +41,25 @@ class Index:
 
     def _list(self, key: str) -> dict[Path, None]:
         if key not in self._lists:
-            places = (_place_in(line) for line in read_lines(self._path(key)))
-            self._lists[key] = {self._root / place: None for place in places if place}
+            self._lists[key] = {self._root / place: None for place in _read_places(self._path(key))}
         return self._lists[key]
 
     def _path(self, key: str) -> Path:
         return self._root / STATE / ".index" / key
 
 
-def _place_in(line: str) -> Path | None:
-    """Reads a line, unless it was cut short or leads out of the output folder."""
-    try:
-        place = Path(json.loads(line))
-    except (ValueError, TypeError):
-        return None
-    return None if place.is_absolute() or ".." in place.parts else place
+def _append_place(path: Path, place: Path) -> None:
+    """Writes the line's break first, so that a line which a full disk cut short spoils no later one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", encoding="ascii") as file:
+        file.write("\n" + json.dumps(str(place)))
+
+
+def _read_places(path: Path) -> list[str]:
+    if not path.exists():
+        return []
+    places = []
+    for line in path.read_bytes().splitlines():
+        with contextlib.suppress(ValueError):
+            places.append(json.loads(line))
+    return [place for place in places if isinstance(place, str) and stays_inside(place)]

@@ -24,44 +24,55 @@ class ReadingKeys:
         return self.accepted[0]
 
 
-def reading_keys(root: Path, plan: ReadingPlan, asker: Asker) -> ReadingKeys:
+def reading_keys(
+    root: Path, plan: ReadingPlan, asker: Asker, former_identities: Sequence[object]
+) -> ReadingKeys:
+    """Gives this run's keys, and notes in the output folder which servers it takes to have one model."""
     backend = asker.backend
     if isinstance(backend, Embedded):
         identities = [backend.identity]
-    elif isinstance(backend, Server):
-        identities = _identities_of([backend], root)
     else:
-        assert isinstance(backend, Pool)
-        identities = _identities_of(backend.servers, root)
-    keys = (reading_key(identity, plan, asker) for identity in identities)
-    return ReadingKeys(list(dict.fromkeys(keys)))
+        assert isinstance(backend, Server | Pool)
+        servers = backend.servers if isinstance(backend, Pool) else [backend]
+        identities = _pool_identities(root, servers, former_identities)
+
+    options = (repr(asker.recipe), plan.dpi, plan.max_tokens, plan.check)
+    return ReadingKeys([key_of(identity, *options) for identity in identities])
 
 
-def reading_key(identity: object, plan: ReadingPlan, asker: Asker) -> str:
-    return key_of(identity, repr(asker.recipe), plan.dpi, plan.max_tokens, plan.check)
+def is_noted(root: Path, identity: object) -> bool:
+    """Tells whether some server's model is known to have had this identity."""
+    return any(identity in aliases for aliases in read_object(_notes_path(root)).values())
 
 
-def _identities_of(servers: Sequence[Server], root: Path) -> list[object]:
-    """Lists the identities that these servers' model has had, so that leaving one out reads nothing again.
+def _pool_identities(root: Path, servers: Sequence[Server], former: Sequence[object]) -> list[object]:
+    """Lists every identity that these servers' model has had, and notes the list for each of them.
 
-    A server that tells less about its weights than the others is noted as having theirs. Such notes count
-    only when no better informed server is present, or it could not reveal that its weights have changed.
+    So leaving a server out reads nothing again. Only the notes of the servers that tell most about their
+    weights are believed. Otherwise a server that tells nothing would hide that the others have new weights.
     """
-    path = root / STATE / ".models.json"
-    pooled_with = read_object(path)
+    notes = read_object(_notes_path(root))
     best_evidence = max(server.listing.evidence for server in servers)
     leaders = [server.identity for server in servers if server.listing.evidence == best_evidence]
 
-    identities = [*leaders, *(server.identity for server in servers)]
-    for identity in leaders:
-        identities += pooled_with.get(key_of(identity), [])
+    identities = [*leaders, *(server.identity for server in servers), *former]
+    for leader in leaders:
+        identities += notes.get(key_of(leader), [])
+    identities = _distinct(identities)
 
-    has_news = False
-    for server in servers:
-        for leader in leaders:
-            if leader != server.identity and leader not in pooled_with.get(key_of(server.identity), []):
-                pooled_with.setdefault(key_of(server.identity), []).append(leader)
-                has_news = True
-    if has_news:
-        write_object(path, pooled_with)
+    if len(identities) > 1:
+        updated = dict(notes)
+        for server in servers:
+            key = key_of(server.identity)
+            updated[key] = _distinct([*notes.get(key, []), *identities])
+        if updated != notes:
+            write_object(_notes_path(root), updated)
     return identities
+
+
+def _distinct(identities: Sequence[object]) -> list[object]:
+    return list({key_of(identity): identity for identity in identities}.values())
+
+
+def _notes_path(root: Path) -> Path:
+    return root / STATE / ".models.json"

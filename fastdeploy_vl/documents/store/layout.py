@@ -7,14 +7,16 @@
             files.json        the digest of each file that we wrote, which tells a later edit
             pictures.json     what each picture shows
             page-1.json       a saved page
-            cached.txt        this source's entries in .pages/
+            readings/         every result by what its page shows, in a folder for each version of the file
             staged/           files that are not yet published
-        .pages/               results by what a page shows, for a page that turns up in another place
+        .pointers/            where a reading lies, for a page that turns up in another document
         .index/               names by their source's path and content
         .fields/              the rows of fields.csv
+        .version              the folder's format
         .models.json          servers that have been pooled as one model
 
-The entries that begin with a dot are only at the top. A document's name never begins with one.
+The entries that begin with a dot are only at the top, and no document's name begins with one. Apart from the
+values of fields, they hold none of a document's text.
 """
 
 import contextlib
@@ -36,7 +38,8 @@ from fastdeploy_vl.core.files import write_whole
 STATE = ".fastdeploy-vl"
 PICTURES_SUFFIX = "_files"
 
-_SIDE_FILE = re.compile(r"(fields|.*\.chunks)(-\d+)?\.(csv|jsonl)")
+_SIDE_FILE = re.compile(r"(fields|.*\.chunks)(-\d+)?\.(csv|jsonl)", re.DOTALL)
+_MAX_STEM_BYTES = 200  # File systems allow 255, and suffixes need some room.
 
 
 class Extra(Enum):
@@ -91,6 +94,17 @@ def is_our_output(path: Path) -> bool:
     return False
 
 
+def stem_of(file: Path) -> str:
+    """Gives the stem from which a source's names are made."""
+    shortened = os.fsencode(file.stem)[:_MAX_STEM_BYTES].decode(errors="ignore")
+    return shortened.lstrip(".") or "document"
+
+
+def stays_inside(name: str) -> bool:
+    """Tells whether a recorded path is within its folder. An output folder may have come from anybody."""
+    return not os.path.isabs(name) and ".." not in Path(name).parts
+
+
 def key_of(*parts: object) -> str:
     """Gives a digest of JSON values, which serves as a file's name or to tell a change."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
@@ -107,17 +121,3 @@ def read_object(path: Path) -> dict[str, Any]:
 
 def write_object(path: Path, value: object) -> None:
     write_whole(path, json.dumps(value).encode())
-
-
-def read_lines(path: Path) -> list[str]:
-    try:
-        return path.read_text("ascii", "replace").split("\n")[1:]
-    except FileNotFoundError:
-        return []
-
-
-def append_line(path: Path, line: str) -> None:
-    """Adds a line of ASCII. Its break comes first, so a line that was cut short spoils no later one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="ascii") as file:
-        file.write(f"\n{line}")

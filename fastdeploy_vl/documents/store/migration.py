@@ -33,9 +33,9 @@ from fastdeploy_vl.documents.backends.remote import Server
 from fastdeploy_vl.documents.options import ReadingPlan
 from fastdeploy_vl.documents.records import Cause, Doubt, PageResult
 from fastdeploy_vl.documents.store.index import Index
-from fastdeploy_vl.documents.store.keys import ReadingKeys, reading_key
-from fastdeploy_vl.documents.store.layout import STATE, Extra, key_of, read_object, write_object
-from fastdeploy_vl.documents.store.page_cache import UNKNOWN_VERSION, UseLog, cache_folder
+from fastdeploy_vl.documents.store.keys import ReadingKeys, is_noted
+from fastdeploy_vl.documents.store.layout import STATE, Extra, key_of, read_object, stem_of, write_object
+from fastdeploy_vl.documents.store.page_cache import Readings
 from fastdeploy_vl.documents.store.pictures import Picture, Pictures, pictures_of
 from fastdeploy_vl.documents.store.rows import rows_folder
 from fastdeploy_vl.documents.store.saved import SavedPage, SavedPages, encode_result
@@ -47,14 +47,11 @@ from fastdeploy_vl.models.smolvlm.recipe import DoclingRecipe
 FOLDER_VERSION = 3
 
 _RESULT = TypeAdapter(PageResult)
-_DAMAGE = (
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-)  # A damaged page is passed over, and read again.
+# A damaged page raises one of these. It is passed over, and read again.
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError)
 _PAGE_FILE = re.compile(r"page-(\d+)\.json")
 _PICTURE_FILE = re.compile(r"page-\d+-(\d+\.png|boxes\.jpg)")
+_UNKNOWN_VERSION = "unknown"  # Readings of such a version of a file go when it is next published.
 _COPY_SECONDS = 10  # Copying a folder may leave a picture this much younger than its JSON.
 
 
@@ -75,10 +72,33 @@ def upgrade_folder(root: Path) -> None:
         slots = list(_all_slots(root))
         index = Index(root)
         for slot in slots:
-            index.add(slot, slot.sha256)
+            index.add(slot, slot.locate_source(), slot.sha256)
         _upgrade_cache(root, slots)
-        _drop_rows_of_no_document(root)
-    write_object(marker, {"version": FOLDER_VERSION})
+        _drop_stray_rows(root)
+    write_object(marker, {"version": FOLDER_VERSION, "upgraded": not is_new})
+
+
+def former_identities(root: Path, asker: Asker) -> list[object]:
+    """Gives the identity that a pool had in format 2, where its addresses stood for its model.
+
+    Only the first model that is found at those addresses inherits it.
+    """
+    was_upgraded = read_object(root / STATE / ".version").get("upgraded")
+    if not (was_upgraded and isinstance(asker.backend, Pool)):
+        return []
+    addresses = sorted(asker.backend.urls)
+    return [] if is_noted(root, addresses) else [addresses]
+
+
+def discard_unowned_readings(root: Path) -> None:
+    """Deletes the readings that belong to no document, since they may be of a file that has changed."""
+    readings = Readings(root, _unowned_folder(root))
+    for version in readings.versions():
+        readings.remove(version)
+
+
+def _unowned_folder(root: Path) -> Path:
+    return root / STATE / ".unowned"
 
 
 def _all_slots(root: Path) -> Iterator[Slot]:
@@ -99,31 +119,52 @@ def _all_slots(root: Path) -> Iterator[Slot]:
 
 
 def _upgrade_cache(root: Path, slots: list[Slot]) -> None:
-    """Rewrites the cache's entries, and traces each to the documents that have the same reading saved."""
-    owners: dict[str, list[Slot]] = {}
+    """Moves each reading of the shared cache in `.pages/` to the documents that have it saved."""
+    cache = root / STATE / ".pages"
+    if not cache.is_dir():
+        return
+    owners: dict[str, list[tuple[Path, str]]] = {}
     for slot in slots:
-        for _, path in _older_pages(slot):
-            owners.setdefault(key_of(read_object(path).get("reading")), []).append(slot)
+        for number, path in _older_pages(slot):
+            reading = read_object(path).get("reading")
+            version = _version_of(slot, number, reading)
+            owners.setdefault(key_of(reading), []).append((slot.state, version))
 
-    for path in cache_folder(root).glob("*.json"):
-        stored = read_object(path)
-        if stored.get("version") != 2:
-            continue
-        own_slots = dict.fromkeys(owners.get(key_of(stored.get("reading")), ()))
-        for slot in own_slots:
-            UseLog(slot.state).add(slot.sha256 or UNKNOWN_VERSION, path.stem)
-        if not own_slots:
-            UseLog(path.parent).add(UNKNOWN_VERSION, path.stem)
+    for path in list(cache.glob("*.json")):
+        reading = read_object(path).get("reading", {})
         with contextlib.suppress(*_DAMAGE):
-            write_object(path, encode_result(_result_of_reading(stored["reading"], number=1)))
+            stored = encode_result(_result_of_reading(reading, number=1))
+            for state, version in owners.get(key_of(reading), [(_unowned_folder(root), _UNKNOWN_VERSION)]):
+                Readings(root, state).put(version, path.stem, stored)
+        path.unlink()
+    shutil.rmtree(cache)
 
 
-def _drop_rows_of_no_document(root: Path) -> None:
-    """Deletes the rows that an empty folder or a mistyped name left. They have no values, and no file."""
-    for path in rows_folder(root).glob("*.json"):
-        row = read_object(path)
-        was_never_there = str(row.get("failure")).startswith("No such file")
-        if not row.get("causes") and (was_never_there or os.path.isdir(row.get("real_path", ""))):
+def _version_of(slot: Slot, number: int, reading: Any) -> str:
+    """Gives the version of the file that an old reading is of, which is known only if it was published."""
+    published = SavedPages(slot.state, slot.sha256).get(number) if slot.sha256 else None
+    with contextlib.suppress(*_DAMAGE):
+        if (
+            slot.sha256
+            and published
+            and published.result.elements == _result_of_reading(reading, number).elements
+        ):
+            return slot.sha256
+    return _UNKNOWN_VERSION
+
+
+def _drop_stray_rows(root: Path) -> None:
+    """Deletes the rows of empty folders and mistyped names, and the hidden ones of files that moved."""
+    rows = {path: read_object(path) for path in rows_folder(root).glob("*.json")}
+    rows = {path: row for path, row in rows.items() if row.get("version") == 1}
+    present = {row["causes"].get("file") for row in rows.values() if os.path.exists(row["real_path"])}
+    for path, row in rows.items():
+        content = row["causes"].get("file")
+        if content:
+            is_stray = content in present and not os.path.exists(row["real_path"])
+        else:
+            is_stray = os.path.isdir(row["real_path"]) or row.get("failure", "").startswith("No such file")
+        if is_stray:
             path.unlink()
 
 
@@ -159,10 +200,29 @@ def _upgrade_slot(slot: Slot, owner: Mapping[str, Any]) -> None:
             pictures = _import_published_pages(slot, published)
     digests |= _digests_of_pictures(slot, pictures)
 
+    _describe_source(slot, published)
+
     write_object(slot.state / "files.json", digests)
     slot.save()
     for name in ("chunks.json", "tables.json", "draft", "draft.json", "draft.md"):
         (slot.state / name).unlink(missing_ok=True)
+
+
+def _describe_source(slot: Slot, published: Mapping[str, Any]) -> None:
+    """Works out the stem of the name, and where the source lies as seen from the output folder."""
+    if not slot.source:
+        return
+    as_given = Path(str(published.get("source", slot.source)))
+    if slot.name.startswith(f"{stem_of(as_given)}-"):
+        slot.stem = stem_of(as_given)
+
+    # If the path as it was typed now leads to an equal file elsewhere, the project was moved or copied.
+    source = slot.source
+    today = os.path.realpath(as_given)
+    with contextlib.suppress(OSError):
+        if today != source and os.path.isfile(today) and digest_of(as_given) == slot.sha256:
+            source = today
+    slot.relative_source = slot.path_from_here(source)
 
 
 def _set_older_pages_aside(slot: Slot, owner: Mapping[str, Any]) -> None:
@@ -224,20 +284,12 @@ class OlderPages:
         self._asker = asker
         self._keys = keys
 
-    def accepted_keys(self) -> list[str]:
-        """Lists the keys of today, and the one that a pool had when it was known by its addresses."""
-        keys = list(self._keys.accepted)
-        backend = self._asker.backend
-        if isinstance(backend, Pool):
-            keys.append(reading_key(sorted(backend.urls), self._plan, self._asker))
-        return keys
-
     def adopt(self, slot: Slot, sha256: str) -> None:
         pages = _older_pages(slot)
         if not pages:
             return
         saved = SavedPages(slot.state, sha256)
-        keys_v2 = [key_of(sha256, key) for key in self.accepted_keys()]
+        keys_v2 = [key_of(sha256, key) for key in self._keys.accepted]
         key_v1 = read_object(_older_folder(slot) / "key.json").get("key")
         for number, path in pages:
             stored = read_object(path)
@@ -292,9 +344,16 @@ class OlderPages:
         return replace(result, elements=elements, doubts=doubts)
 
 
-def discard_older_pages(slot: Slot) -> None:
-    """Deletes the old saved pages that no run has taken over."""
-    if _older_folder(slot).exists():
+def discard_older_pages(slot: Slot, sha256: str) -> None:
+    """Deletes old saved pages, except where this version still has the page that was published with them."""
+    if not _older_folder(slot).exists():
+        return
+    saved = SavedPages(slot.state, sha256)
+    for number, path in _older_pages(slot):
+        page = saved.get(number)
+        if not page or page.key:
+            path.unlink()
+    if not _older_pages(slot):
         shutil.rmtree(_older_folder(slot))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from fastdeploy_vl.checkpoint.checksums import digest_of
-from fastdeploy_vl.documents.store.layout import read_object, write_object
+from fastdeploy_vl.documents.store.layout import read_object, stays_inside, write_object
 
 
 class OwnFiles:
@@ -17,7 +17,7 @@ class OwnFiles:
         self._folder = folder
         self._record = record
         stored = read_object(record)
-        self._digests: dict[str, list[str]] = {name: stored[name] for name in stored if _stays_inside(name)}
+        self._digests: dict[str, list[str]] = {name: stored[name] for name in stored if stays_inside(name)}
 
     def is_foreign(self, name: str) -> bool:
         """Tells whether something is there that we did not write in just that form."""
@@ -65,8 +65,3 @@ class OwnFiles:
             return
         path.parent.mkdir(exist_ok=True)
         shutil.move(draft, path)
-
-
-def _stays_inside(name: str) -> bool:
-    """Tells whether a recorded name is within the folder. An output folder may have come from anybody."""
-    return not os.path.isabs(name) and ".." not in Path(name).parts

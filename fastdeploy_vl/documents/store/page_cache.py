@@ -1,106 +1,103 @@
 """Results by what their page shows, so that a changed file costs only its changed pages.
 
-Each document keeps a log of the entries that it has used, by the version of its file. That is how the
-entries of an old version are found and deleted.
+Each document holds its own readings, by the version of its file, so its text is nowhere else and goes with
+it. The top of the output folder only has pointers, through which other documents find those readings.
 """
 
 import contextlib
 import hashlib
-import re
 import secrets
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from fastdeploy_vl.core.files import write_whole
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.documents.store.keys import ReadingKeys
-from fastdeploy_vl.documents.store.layout import (
-    STATE,
-    append_line,
-    key_of,
-    read_lines,
-    read_object,
-    write_object,
-)
+from fastdeploy_vl.documents.store.layout import STATE, key_of, read_object, stays_inside, write_object
 from fastdeploy_vl.documents.store.saved import decode_result, encode_result
 
-UNKNOWN_VERSION = "unknown"
 
-_LOG_LINE = re.compile(r"(?P<version>\w+) (?P<entry>[0-9a-f]{64})")
+class Readings:
+    """One document's readings. An entry is a digest of a page's content, the model and the options."""
 
+    def __init__(self, root: Path, state: Path) -> None:
+        self._root = root
+        self._folder = state / "readings"
 
-class UseLog:
-    """The entries of the cache that one document has used."""
+    def find(self, entry: str) -> Iterator[Path]:
+        """Yields where the entry may be: in any version of this document, or where its pointer leads."""
+        for version in self.versions():
+            yield self._folder / version / f"{entry}.json"
+        target = self._target_of(entry)
+        if target:
+            yield target
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "cached.txt"
+    def put(self, version: str, entry: str, stored: Mapping[str, Any]) -> None:
+        path = self._folder / version / f"{entry}.json"
+        write_object(path, stored)
+        write_object(self._pointer(entry), {"path": str(path.relative_to(self._root))})
 
-    def add(self, version: str, entry: str) -> None:
-        append_line(self._path, f"{version} {entry}")
+    def versions(self) -> list[str]:
+        return [folder.name for folder in self._folder.glob("*")]
 
-    def uses(self) -> list[tuple[str, str]]:
-        """Lists each version of the file with an entry that it used."""
-        matches = (_LOG_LINE.fullmatch(line) for line in read_lines(self._path))
-        return list(dict.fromkeys((match["version"], match["entry"]) for match in matches if match))
+    def copy_to(self, other: "Readings") -> None:
+        for version in self.versions():
+            for path in self._entries(version):
+                other.put(version, path.stem, read_object(path))
 
-    def keep_only(self, version: str) -> None:
-        lines = [f"\n{version} {entry}" for used_by, entry in self.uses() if used_by == version]
-        write_whole(self._path, "".join(lines).encode())
+    def remove(self, version: str) -> None:
+        for path in self._entries(version):
+            if self._target_of(path.stem) == path:
+                self._pointer(path.stem).unlink()
+        shutil.rmtree(self._folder / version)
 
+    def _entries(self, version: str) -> list[Path]:
+        return list((self._folder / version).glob("*.json"))
 
-def cache_folder(root: Path) -> Path:
-    return root / STATE / ".pages"
+    def _target_of(self, entry: str) -> Path | None:
+        target = read_object(self._pointer(entry)).get("path")
+        return self._root / target if isinstance(target, str) and stays_inside(target) else None
+
+    def _pointer(self, entry: str) -> Path:
+        return self._root / STATE / ".pointers" / entry
 
 
 class PageCache:
-    def __init__(self, root: Path, keys: ReadingKeys) -> None:
-        self._folder = cache_folder(root)
+    """Looks pages up for one run."""
+
+    def __init__(self, keys: ReadingKeys) -> None:
         self._keys = keys
         self._run = secrets.token_hex(8)
 
     def get_or_read(
-        self, page: Page, log: UseLog, version: str, read: Callable[[], PageResult]
+        self, page: Page, readings: Readings, version: str, read: Callable[[], PageResult]
     ) -> PageResult:
-        """Gives an earlier run's result for a page that looks the same, or else reads it and keeps that.
-
-        This run's own entries are passed over, so that what is asked does not depend on timing.
-        """
+        """Gives an earlier run's result for a page that looks the same, or else reads it and keeps that."""
         content = _content_of(page)
-        for key in self._keys.accepted:
-            entry = key_of(key, *content)
-            stored = read_object(self._path(entry))
-            result = decode_result(stored)
-            if result and stored.get("run") != self._run:
-                log.add(version, entry)
-                return replace(result, number=page.number)
+        result = self._earlier_result(content, readings)
+        if result:
+            stored = encode_result(result)
+        else:
+            result = read()
+            stored = encode_result(result) | {"run": self._run}
 
-        result = read()
         if not result.is_interrupted:
-            entry = key_of(self._keys.current, *content)
             with contextlib.suppress(OSError):  # Saving the page will tell of a full disk.
-                log.add(version, entry)  # The log comes first, so that no entry can escape deletion.
-                write_object(self._path(entry), {"run": self._run, **encode_result(result)})
-        return result
+                readings.put(version, key_of(self._keys.current, *content), stored)
+        return replace(result, number=page.number)
 
-    def forget_other_versions(self, log: UseLog, version: str) -> None:
-        """Deletes the entries that only other versions of the file have used."""
-        uses = log.uses()
-        current = {entry for used_by, entry in uses if used_by == version}
-        for _, entry in uses:
-            if entry not in current:
-                self._path(entry).unlink(missing_ok=True)
-        log.keep_only(version)
-
-    def forget_unowned(self) -> None:
-        """Deletes what cannot be traced to a document, and so may be the old text of one that has changed."""
-        self.forget_other_versions(UseLog(self._folder), version="none")
-        for half_written in self._folder.glob(".*.partial"):
-            half_written.unlink()
-
-    def _path(self, entry: str) -> Path:
-        return self._folder / f"{entry}.json"
+    def _earlier_result(self, content: list[object], readings: Readings) -> PageResult | None:
+        """Passes over this run's own readings, so that what is asked does not depend on timing."""
+        for key in self._keys.accepted:
+            for path in readings.find(key_of(key, *content)):
+                stored = read_object(path)
+                result = decode_result(stored)
+                if result and stored.get("run") != self._run:
+                    return result
+        return None
 
 
 def _content_of(page: Page) -> list[object]:

@@ -28,9 +28,8 @@ class Published:
     json: Path
     chunks: Path | None = None
     tables: list[Path] = field(default_factory=list)
-    outdated: list[Path] = field(
-        default_factory=list
-    )  # These are no longer in use, but the user edited them.
+    # These were made from the file before it changed, and stay because the user edited them.
+    outdated: list[Path] = field(default_factory=list)
 
 
 class Publication:
@@ -45,8 +44,11 @@ class Publication:
         self._pictures = document.pictures.plan(document.pages(failures), self._files)
         self._drafts = dict(self._pictures.drafts)  # This says where each new file waits, by its name.
 
-    def write(self, header: Mapping[str, Any], *, page_markers: bool) -> Published:
-        """`header` has what the JSON says besides its pages."""
+    def write(self, header: Mapping[str, Any], *, page_markers: bool) -> tuple[Published, list[Path]]:
+        """Gives the new paths, and the edited files that are no longer in use.
+
+        `header` has what the JSON says besides its pages.
+        """
         slot = self._slot
         published = Published(slot.markdown, slot.json)
         slot.staging.mkdir(parents=True, exist_ok=True)
@@ -60,10 +62,10 @@ class Publication:
         if slot.is_edited():
             raise InputError(f"{slot.markdown} or its JSON was changed during the run, and is kept")
         self._document.pictures.record(self._pictures.by_stamp)
-        published.outdated = self._files.replace(self._drafts, kept=self._pictures.by_stamp.values())
+        edited = self._files.replace(self._drafts, kept=self._pictures.by_stamp.values())
         shutil.rmtree(slot.staging)
         slot.remove_empty_pictures_folder()
-        return published
+        return published, edited
 
     def _blocks(self, *, markers: bool = False) -> Iterator[Block]:
         pages = self._document.pages(self._failures)

@@ -30,6 +30,7 @@ class Row(BaseModel):
     fields: dict[str, Any] = {}
     flags: dict[str, Any] = {}
     failure: Any = None
+    failed_content: str | None = None  # The file had this digest when it failed.
 
     @property
     def content(self) -> str | None:
@@ -38,6 +39,11 @@ class Row(BaseModel):
     @property
     def has_values(self) -> bool:
         return "schema" in self.causes
+
+    @property
+    def shows_values(self) -> bool:
+        """Tells whether the values still apply. They are kept in case a damaged file is restored."""
+        return self.failed_content in (None, self.content)
 
     @property
     def record(self) -> Record:
@@ -55,6 +61,7 @@ class Rows:
         self._root = root
         self._folder = rows_folder(root)
         self._stale_marker = self._folder / "stale"  # It exists while fields.csv lags behind the rows.
+        self.edited_csvs: list[Path] = []  # These were found when fields.csv was last written.
         self._unreadable: list[Row] = []
         self._failed_now: list[Row] = []
 
@@ -73,12 +80,13 @@ class Rows:
         self._write(row)
 
     def put_failure(self, source: Path, columns: Sequence[str], sha256: str, reason: str) -> None:
-        """Notes why a document failed. Its earlier values stay if they are of the same content."""
+        """Notes why a document failed."""
         row = self.get(source)
-        if not row or row.content != sha256:
+        if not (row and row.has_values):
             row = self._blank_row(source, columns)
             row.causes = {"file": sha256}
         row.failure = reason
+        row.failed_content = sha256
         self._write(row)
         self._failed_now.append(row)
 
@@ -88,19 +96,40 @@ class Rows:
         row.failure = reason
         self._unreadable.append(row)
 
-    def follow(self, source: Path, earlier_paths: Sequence[str]) -> None:
-        """Moves a file's row from where the file was before."""
-        for earlier_path in earlier_paths:
-            row = _read_row(self._path(earlier_path))
-            if row:
-                row.source = str(source)
-                row.real_path = os.path.realpath(source)
-                self._write(row)
-                self._path(earlier_path).unlink()
+    def move(self, earlier_path: str, source: Path) -> None:
+        """Hands the row of the file at a real path to `source`."""
+        row = _read_row(self._path(earlier_path))
+        if row:
+            row.source = str(source)
+            row.real_path = os.path.realpath(source)
+            self._write(row)
+            self._path(earlier_path).unlink()
+
+    def settle(self, source: Path, sha256: str) -> None:
+        """Makes the row agree with the content that was just published."""
+        row = self.get(source)
+        if not row:
+            return
+        if row.content != sha256:
+            blank = self._blank_row(source, row.columns)
+            blank.causes = {"file": sha256}
+            failed_on_this = row.failed_content == sha256
+            blank.failure = (
+                row.failure if failed_on_this else "the file has changed, and was read without a schema"
+            )
+            self._write(blank)
+        elif not row.shows_values:
+            row.failure = None
+            row.failed_content = None
+            self._write(row)
 
     def write_csv(self) -> Path | None:
         """Writes all rows, in the order in which their documents first came."""
-        rows = {row.real_path: row for row in self._distinct_rows()}
+        stored = list(filter(None, map(_read_row, self._folder.glob("*.json"))))
+        rows = {row.real_path: row for row in stored}
+        for row in self._repeated_failures(stored):
+            self._path(row.real_path).unlink()
+            del rows[row.real_path]
         rows.update((row.real_path, row) for row in self._unreadable)
         ordered = sorted(rows.values(), key=lambda row: row.first)
 
@@ -110,37 +139,28 @@ class Rows:
         if ordered:
             drafts[name] = self._folder / "draft"
             write_whole(drafts[name], as_csv(_table(ordered)))
-        files.replace(drafts)
+        self.edited_csvs = files.replace(drafts)
         self._stale_marker.unlink(missing_ok=True)
         return self._root / name if ordered else None
 
-    def _distinct_rows(self) -> list[Row]:
-        """Reads the rows, and deletes those that another row has replaced.
+    def _repeated_failures(self, rows: Sequence[Row]) -> list[Row]:
+        """Finds the old rows of failed files that were moved or copied.
 
-        A file that could not be opened has no results by which its move would have been noticed.
+        A file that cannot be opened gets no name, so the catalog cannot follow it.
         """
-        rows = list(filter(None, map(_read_row, self._folder.glob("*.json"))))
         failed_paths = {row.real_path for row in self._failed_now}
         failed_files = {(row.content, os.path.basename(row.real_path)) for row in self._failed_now}
         present_contents = {row.content for row in rows if row.content and os.path.exists(row.real_path)}
-        present_with_values = {
-            row.content for row in rows if row.has_values and os.path.exists(row.real_path)
-        }
 
-        distinct = []
+        repeated = []
         for row in rows:
-            is_gone = not os.path.exists(row.real_path)
-            if row.has_values:
-                if not (is_gone and row.content in present_with_values):
-                    distinct.append(row)
+            if row.has_values or row.real_path in failed_paths:
                 continue
-            was_moved = is_gone and row.content in present_contents
+            was_moved = row.content in present_contents and not os.path.exists(row.real_path)
             was_copied = (row.content, os.path.basename(row.real_path)) in failed_files
-            if row.real_path not in failed_paths and (was_moved or was_copied):
-                self._path(row.real_path).unlink()
-            else:
-                distinct.append(row)
-        return distinct
+            if was_moved or was_copied:
+                repeated.append(row)
+        return repeated
 
     def _blank_row(self, source: Path, columns: Sequence[str]) -> Row:
         earlier = self.get(source)
@@ -168,10 +188,11 @@ def _table(rows: Sequence[Row]) -> list[list[object]]:
     columns = list(dict.fromkeys(name for row in rows for name in row.columns))
     table: list[list[object]] = [[_unused_name("source", columns), *columns, _unused_name("flags", columns)]]
     for row in rows:
-        flags = [f"{name}: {reason}" for name, reason in row.flags.items()]
+        record = row.record if row.shows_values else Record({}, {})
+        flags = [f"{name}: {reason}" for name, reason in record.flags.items()]
         if row.failure:
             flags.append(f"failed: {row.failure}")
-        values = [row.fields.get(column) for column in columns]
+        values = [record.fields.get(column) for column in columns]
         table.append([row.source, *values, "; ".join(flags)])
     return table
 

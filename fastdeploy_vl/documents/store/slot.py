@@ -11,6 +11,9 @@ from fastdeploy_vl.documents.store.own_files import OwnFiles
 
 OWNER_VERSION = 2
 
+_OWNER = "owner.json"
+_FILES = "files.json"
+
 
 class Slot:
     def __init__(self, folder: Path, name: str) -> None:
@@ -21,27 +24,38 @@ class Slot:
         self.pictures = folder / f"{name}{PICTURES_SUFFIX}"
         self.state = folder / STATE / name
         self.staging = self.state / "staged"
+        self._load()
 
-        record = read_object(self.state / "owner.json")
-        self.source: str | None = record.get("source")  # This is the real path of the file that has the name.
-        self.sha256: str | None = record.get("sha256")  # This is the content that was last published.
+    def _load(self) -> None:
+        record = read_object(self.state / _OWNER)
+        # This is the real path of the file that has the name, and that path as seen from the folder.
+        self.source: str | None = record.get("source")
+        self.relative_source: str | None = record.get("relative_source")
+        # The name was made from this stem, perhaps with a number added.
+        self.stem: str = record.get("stem", self.name)
+        # This is the content that was last published. It is None until then.
+        self.sha256: str | None = record.get("sha256")
+        # The source is a copy of the files at these real paths, whose results it has taken over.
+        self.originals: list[str] = record.get("originals", [])
         self.extras = {extra for extra in Extra if extra.value in record.get("extras", ())}
-        self._relative_source: str | None = record.get("relative_source")
-
-    @property
-    def relocated_source(self) -> str | None:
-        """Gives the source's path as seen from here. It differs once both are moved or copied together."""
-        if self._relative_source is None:
-            return None
-        return os.path.normpath(os.path.join(os.path.realpath(self.folder), self._relative_source))
 
     @property
     def is_free(self) -> bool:
         """Tells whether no source has the name, and no file of the user's."""
         return not self.source and not any(map(os.path.lexists, (self.markdown, self.json, self.pictures)))
 
+    def locate_source(self) -> str | None:
+        """Gives the source's path today, which differs if it was moved or copied with this folder."""
+        nearby = self._nearby_source()
+        return nearby if nearby and os.path.exists(nearby) else self.source
+
+    def is_source_gone(self) -> bool:
+        """Tells whether the source has left its place. An original beside another copy does not count."""
+        path = self._nearby_source() or self.source
+        return not (path and os.path.exists(path))
+
     def files(self) -> OwnFiles:
-        return OwnFiles(self.folder, self.state / "files.json")
+        return OwnFiles(self.folder, self.state / _FILES)
 
     def is_edited(self) -> bool:
         """Tells whether the Markdown or the JSON is no longer as we wrote it."""
@@ -50,11 +64,14 @@ class Slot:
 
     def assign(self, source: str) -> None:
         """Gives the name to the file at this real path."""
-        relative_source = os.path.relpath(source, os.path.realpath(self.folder))
-        if (self.source, self._relative_source) != (source, relative_source):
+        relative_source = self.path_from_here(source)
+        if (self.source, self.relative_source) != (source, relative_source):
             self.source = source
-            self._relative_source = relative_source
+            self.relative_source = relative_source
             self.save()
+
+    def path_from_here(self, source: str) -> str:
+        return os.path.relpath(source, os.path.realpath(self.folder))
 
     def add_extras(self, extras: Iterable[Extra]) -> None:
         if not self.extras.issuperset(extras):
@@ -70,25 +87,40 @@ class Slot:
         record = {
             "version": OWNER_VERSION,
             "source": self.source,
-            "relative_source": self._relative_source,
+            "relative_source": self.relative_source,
+            "stem": self.stem,
             "sha256": self.sha256,
+            "originals": self.originals,
             "extras": sorted(extra.value for extra in self.extras),
         }
-        write_object(self.state / "owner.json", record)
+        write_object(self.state / _OWNER, record)
 
-    def remove(self) -> list[Path]:
-        """Deletes our files and the state, and gives the files that stay because they were edited."""
+    def clear(self) -> list[Path]:
+        """Deletes our files and saved pages, and gives the files that stay because they were edited."""
         edited = self.files().replace({})
         self.remove_empty_pictures_folder()
-        shutil.rmtree(self.state)
-        self.source = None
-        self.sha256 = None
-        self.extras = set()
-        self._relative_source = None
-        if edited:
-            self.state.mkdir()  # This marks what stays as output, so that it is never read as an input.
+        for path in list(self.state.iterdir()):
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name not in (_OWNER, _FILES):
+                path.unlink()
         return edited
+
+    def release(self) -> None:
+        """Takes a cleared name from its source."""
+        (self.state / _OWNER).unlink()
+        (self.state / _FILES).unlink()
+        self._load()
+        if (
+            self.is_free
+        ):  # Otherwise the folder marks what stays as output, so that it is never read as input.
+            self.state.rmdir()
 
     def remove_empty_pictures_folder(self) -> None:
         with contextlib.suppress(OSError):
             self.pictures.rmdir()
+
+    def _nearby_source(self) -> str | None:
+        if self.relative_source is None:
+            return None
+        return os.path.normpath(os.path.join(os.path.realpath(self.folder), self.relative_source))
