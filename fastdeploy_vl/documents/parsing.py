@@ -156,7 +156,7 @@ class _Run:
                         yield document, self._job_for(document, pages, number)
             except (FastDeployVLError, OSError) as error:
                 report.errors.append(explain(error))
-                self._folder.note_failure(report.source, explain(error))
+                self._folder.fields.note_failure(report.source, explain(error))
 
     def _begin(self, report: ParsedDocument, page_count: int) -> _Progress:
         """Finds the document's place. Pages from earlier runs stay part of it, even if not asked for."""
@@ -233,7 +233,7 @@ class _Run:
         """Runs in the background, once the document has all its pages."""
         extract = functools.partial(self._extract_fields, document)
         try:
-            self._folder.ensure_fields(document.stored, document.failures, extract)
+            self._folder.fields.ensure(document.stored, document.failures, extract)
         except Exception as error:
             return _FieldsEnded(explain(error))
         return _FieldsEnded()
@@ -250,9 +250,9 @@ class _Run:
             report.errors.append(f"page {number}: {failure}")
         if fields_error:
             report.errors.append(f"fields: {fields_error}")
-            self._folder.note_failure(report.source, fields_error)
+            self._folder.fields.note_failure(report.source, fields_error)
 
-        record = self._folder.fields_of(document.stored)
+        record = self._folder.fields.record_of(document.stored)
         if record:
             report.fields = record.fields
             report.warnings += [f"field {name}: {reason}" for name, reason in record.flags.items()]

@@ -97,10 +97,11 @@ class Catalog:
             if slot.source and slot.source != source:
                 self._rows.move(slot.source, file)
 
-        slot = claim.slot
-        if slot.source and slot.locate_source() != source and not slot.is_source_gone():
-            slot.originals = list(dict.fromkeys([slot.source, *slot.originals]))
-        for slot in (claim.slot, *claim.staying):
+        chosen = claim.slot
+        is_from_elsewhere = chosen.locate_source() != source
+        if chosen.source and is_from_elsewhere and not chosen.is_source_gone():
+            chosen.originals = list(dict.fromkeys([chosen.source, *chosen.originals]))
+        for slot in (chosen, *claim.staying):
             slot.assign(source)
         for slot in claim.all_slots:
             self._index.add(slot, source, sha256)
