@@ -8,7 +8,7 @@ from dataclasses import dataclass
 # The HTML tags that only format text. They are the only ones that a cell's text may contain.
 INLINE_TAGS = ("sub", "sup", "b", "i", "u", "s", "em", "strong", "br")
 
-_INLINE_TAG = re.compile(rf"(</?(?:{'|'.join(INLINE_TAGS)})>)")
+INLINE_TAG = re.compile(rf"(</?(?:{'|'.join(INLINE_TAGS)})>)")
 
 
 @dataclass
@@ -55,8 +55,8 @@ def _cell_html(cell: Cell, finish: Callable[[str], str]) -> str:
 
 def _escape_except_inline_tags(text: str) -> str:
     pieces = []
-    for piece in _INLINE_TAG.split(text):
-        if _INLINE_TAG.fullmatch(piece):
+    for piece in INLINE_TAG.split(text):
+        if INLINE_TAG.fullmatch(piece):
             pieces.append(piece)
         else:
             pieces.append(html.escape(piece, quote=False))

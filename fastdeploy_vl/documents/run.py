@@ -77,7 +77,6 @@ class Scheduler(Generic[Owner, Outcome]):
         self._max_pixels = max_pixels
         self._in_order = in_order
         self._in_flight: dict[Future[Outcome], tuple[Owner, int]] = {}  # The oldest comes first.
-        self._pixels = 0
 
     def run(self, jobs: Iterable[tuple[Owner, Job[Outcome]]]) -> Iterator[tuple[Owner, Outcome]]:
         """Yields each job's outcome. It draws from `jobs` only when there is room, which bounds memory."""
@@ -91,10 +90,10 @@ class Scheduler(Generic[Owner, Outcome]):
     def start(self, owner: Owner, job: Job[Outcome]) -> None:
         """Starts a job at once. Whoever has just taken an outcome may use its room for a follow-up."""
         self._in_flight[threads.start(job.work)] = (owner, job.pixels)
-        self._pixels += job.pixels
 
     def _is_full(self) -> bool:
-        return len(self._in_flight) >= self._max_jobs or self._pixels >= self._max_pixels
+        held_pixels = sum(pixels for _, pixels in self._in_flight.values())
+        return len(self._in_flight) >= self._max_jobs or held_pixels >= self._max_pixels
 
     def _has_outcome(self) -> bool:
         return any(future.done() for future in self._candidates())
@@ -108,6 +107,5 @@ class Scheduler(Generic[Owner, Outcome]):
         candidates = self._candidates()
         wait(candidates, return_when=FIRST_COMPLETED)
         future = next(future for future in candidates if future.done())
-        owner, pixels = self._in_flight.pop(future)
-        self._pixels -= pixels
+        owner, _ = self._in_flight.pop(future)
         return owner, future.result()

@@ -30,9 +30,8 @@ class RegionReading(NamedTuple):
     """What the model made of one region of a page."""
 
     elements: list[Element]
-    unfinished: Doubt | None = (
-        None  # This says why the reply has no proper end. Its last element says so too.
-    )
+    # This says why the reply has no proper end. Its last element says so too.
+    unfinished: Doubt | None = None
     flaws: Sequence[Doubt] = ()  # These say what was wrong with the reply's format.
 
     @property

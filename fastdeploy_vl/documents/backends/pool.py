@@ -42,6 +42,10 @@ class _Member:
     def is_resting(self) -> bool:
         return self.resting_until > time.monotonic()
 
+    def rank(self) -> tuple[bool, int, int]:
+        """Orders servers for new work: not resting first, then the least busy, then the least used."""
+        return self.is_resting, len(self.open_requests), self.request_count
+
     def rest(self, reason: str) -> None:
         if not self.is_resting:
             logger.warning("trying another server: %s", reason)
@@ -133,9 +137,7 @@ class Pool:
                 seconds = round(time.monotonic() - silent.heard_at)
                 silent.member.rest(f"{silent.member.server.url} has been silent for {seconds} seconds")
 
-            member = min(
-                candidates, key=lambda each: (each.is_resting, len(each.open_requests), each.request_count)
-            )
+            member = min(candidates, key=_Member.rank)
             request = _Request(member)
             member.open_requests.add(request)
             member.request_count += 1

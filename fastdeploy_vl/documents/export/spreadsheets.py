@@ -3,16 +3,14 @@
 import csv
 import io
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from fastdeploy_vl.core.tables import INLINE_TAGS, Rows
+from fastdeploy_vl.core.tables import INLINE_TAG, Rows
 from fastdeploy_vl.documents.export.csv_injection import escape_formulas
 
 # A span or padding fills at most this many columns, so that a wild `colspan` cannot make a huge file.
 _MAX_FILLED_COLUMNS = 100
 
-_INLINE_TAG = re.compile(rf"</?(?:{'|'.join(INLINE_TAGS)})>")
 _TAGS_AS_PLAIN_TEXT = {"<br>": "\n", "<sup>": "^", "<sub>": "_"}  # Other tags are dropped.
 
 
@@ -61,5 +59,5 @@ def _csv_value(value: object) -> int | float | str:
 
 
 def _plain_text(cell_text: str) -> str:
-    text = _INLINE_TAG.sub(lambda tag: _TAGS_AS_PLAIN_TEXT.get(tag[0], ""), cell_text)
+    text = INLINE_TAG.sub(lambda tag: _TAGS_AS_PLAIN_TEXT.get(tag[0], ""), cell_text)
     return text.strip()

@@ -10,7 +10,6 @@ and came from a file that it stands for: see `twins.py`. Each such name then mee
 | Has other content, or is left from before a move | It is superseded, and goes once the file is published. |
 """
 
-import itertools
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,7 @@ from pathlib import Path
 from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.documents.store import migration
 from fastdeploy_vl.documents.store.index import Index
-from fastdeploy_vl.documents.store.layout import stem_of
+from fastdeploy_vl.documents.store.layout import numbered_names, stem_of
 from fastdeploy_vl.documents.store.rows import Rows
 from fastdeploy_vl.documents.store.slot import Slot
 from fastdeploy_vl.documents.store.twins import Twins
@@ -64,9 +63,8 @@ class Catalog:
         at_path = self._slots_at(source)
         moved = self._take_moved_slots(source, sha256, folder, at_path)
         earlier = [*at_path, *moved]
-        usable = [
-            slot for slot in earlier if (slot.folder, slot.stem) == (folder, stem) and not slot.is_edited()
-        ]
+        rightly_named = [slot for slot in earlier if slot.folder == folder and slot.stem == stem]
+        usable = [slot for slot in rightly_named if not slot.is_edited()]
         chosen = usable[0] if usable else self._take_free_slot(folder, stem)
 
         staying = []
@@ -116,7 +114,7 @@ class Catalog:
         if folder / stem in self._surveyed:
             return
         self._surveyed.add(folder / stem)
-        for name in _names_for(stem):
+        for name in numbered_names(stem):
             slot = self._slot(folder / name)
             if slot.is_free:
                 return
@@ -174,14 +172,8 @@ class Catalog:
 
     def _take_free_slot(self, folder: Path, stem: str) -> Slot:
         """Goes on where the last search for this stem ended, so many files of one name cost no more."""
-        names = self._unused_names.setdefault(folder / stem, _names_for(stem))
+        names = self._unused_names.setdefault(folder / stem, numbered_names(stem))
         slots = (self._slot(folder / name) for name in names)
         slot = next(slot for slot in slots if slot.is_free)
         slot.stem = stem
         return slot
-
-
-def _names_for(stem: str) -> Iterator[str]:
-    yield stem
-    for number in itertools.count(2):
-        yield f"{stem}-{number}"

@@ -52,7 +52,8 @@ class StoredDocument:
         saved = self.saved.get(number)
         if not saved:
             return None
-        return EarlierPage(saved.result, saved.key in self._keys.accepted and not saved.result.is_interrupted)
+        was_read_alike = saved.key in self._keys.accepted
+        return EarlierPage(saved.result, is_final=was_read_alike and not saved.result.is_interrupted)
 
     def is_kept(self, number: int) -> bool:
         """Tells whether the page comes from a run with another model or other options."""

@@ -46,14 +46,14 @@ class Extractions:
         if row and row.causes in reusable:
             record = row.record
         else:
-            has_values = row is not None and row.has_values and row.content == source.sha256
+            has_values = row is not None and row.has_values_of(source.sha256)
             record = _extract_with_caveat(document, failures, extract, must_be_whole=has_values)
         self._rows.put(source.path, self._schema.columns, causes, record)
 
     def record_of(self, document: StoredDocument) -> Record | None:
         """Gives the fields of this content. Those of an earlier run stay unless another schema is given."""
         row = self._rows.get(document.source.path)
-        if not (row and row.has_values and row.content == document.source.sha256):
+        if not (row and row.has_values_of(document.source.sha256)):
             return None
         if self._schema and row.causes["schema"] != key_of(self._schema.root):
             return None

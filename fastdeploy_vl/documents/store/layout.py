@@ -21,6 +21,7 @@ values of fields, they hold none of a document's text.
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -98,6 +99,13 @@ def stem_of(file: Path) -> str:
     """Gives the stem from which a source's names are made."""
     shortened = os.fsencode(file.stem)[:_MAX_STEM_BYTES].decode(errors="ignore")
     return shortened.lstrip(".") or "document"
+
+
+def numbered_names(stem: str) -> Iterator[str]:
+    """Yields `stem`, `stem-2`, `stem-3` and so on, which are tried in turn when a name is taken."""
+    yield stem
+    for number in itertools.count(2):
+        yield f"{stem}-{number}"
 
 
 def stays_inside(name: str) -> bool:

@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from pydantic import TypeAdapter
 
 from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.core.elements import size_of
@@ -38,18 +37,22 @@ from fastdeploy_vl.documents.store.layout import STATE, Extra, key_of, read_obje
 from fastdeploy_vl.documents.store.page_cache import Readings
 from fastdeploy_vl.documents.store.pictures import Picture, Pictures, pictures_of
 from fastdeploy_vl.documents.store.rows import rows_folder
-from fastdeploy_vl.documents.store.saved import SavedPage, SavedPages, encode_result
-from fastdeploy_vl.documents.store.slot import Slot
+from fastdeploy_vl.documents.store.saved import (
+    RESULT_ADAPTER,
+    SavedPage,
+    SavedPages,
+    encode_result,
+    page_files,
+)
+from fastdeploy_vl.documents.store.slot import FILES_RECORD, OWNER_RECORD, Slot
 from fastdeploy_vl.models.dots_ocr.recipe import DotsOcrRecipe
 from fastdeploy_vl.models.recipe import Answer, Region
 from fastdeploy_vl.models.smolvlm.recipe import DoclingRecipe
 
 FOLDER_VERSION = 3
 
-_RESULT = TypeAdapter(PageResult)
 # A damaged page raises one of these. It is passed over, and read again.
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError)
-_PAGE_FILE = re.compile(r"page-(\d+)\.json")
 _PICTURE_FILE = re.compile(r"page-\d+-(\d+\.png|boxes\.jpg)")
 _UNKNOWN_VERSION = "unknown"  # Readings of such a version of a file go when it is next published.
 _COPY_SECONDS = 10  # Copying a folder may leave a picture this much younger than its JSON.
@@ -110,10 +113,9 @@ def _all_slots(root: Path) -> Iterator[Slot]:
             subfolders.clear()
             continue
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        names = [path.parent.name for path in state.glob(f"*/{OWNER_RECORD}")]
         # The shorter name comes first, so that `scan-2` is before `scan-10`.
-        names = sorted(
-            (path.parent.name for path in state.glob("*/owner.json")), key=lambda name: (len(name), name)
-        )
+        names.sort(key=lambda name: (len(name), name))
         for name in names:
             yield open_slot(Path(folder), name)
 
@@ -142,15 +144,16 @@ def _upgrade_cache(root: Path, slots: list[Slot]) -> None:
 
 def _version_of(slot: Slot, number: int, reading: Any) -> str:
     """Gives the version of the file that an old reading is of, which is known only if it was published."""
-    published = SavedPages(slot.state, slot.sha256).get(number) if slot.sha256 else None
-    with contextlib.suppress(*_DAMAGE):
-        if (
-            slot.sha256
-            and published
-            and published.result.elements == _result_of_reading(reading, number).elements
-        ):
-            return slot.sha256
-    return _UNKNOWN_VERSION
+    if not slot.sha256:
+        return _UNKNOWN_VERSION
+    published = SavedPages(slot.state, slot.sha256).get(number)
+    if not published:
+        return _UNKNOWN_VERSION
+    try:
+        elements = _result_of_reading(reading, number).elements
+    except _DAMAGE:
+        return _UNKNOWN_VERSION
+    return slot.sha256 if elements == published.result.elements else _UNKNOWN_VERSION
 
 
 def _drop_stray_rows(root: Path) -> None:
@@ -163,7 +166,9 @@ def _drop_stray_rows(root: Path) -> None:
         if content:
             is_stray = content in present and not os.path.exists(row["real_path"])
         else:
-            is_stray = os.path.isdir(row["real_path"]) or row.get("failure", "").startswith("No such file")
+            # Format 2 kept only the message of a failure.
+            was_mistyped = row.get("failure", "").startswith("No such file")
+            is_stray = was_mistyped or os.path.isdir(row["real_path"])
         if is_stray:
             path.unlink()
 
@@ -174,7 +179,7 @@ def _drop_stray_rows(root: Path) -> None:
 def open_slot(folder: Path, name: str) -> Slot:
     """Opens a name, in today's format."""
     slot = Slot(folder, name)
-    owner = read_object(slot.state / "owner.json")
+    owner = read_object(slot.state / OWNER_RECORD)
     if owner and "version" not in owner:
         _upgrade_slot(slot, owner)
     return slot
@@ -202,7 +207,7 @@ def _upgrade_slot(slot: Slot, owner: Mapping[str, Any]) -> None:
 
     _describe_source(slot, published)
 
-    write_object(slot.state / "files.json", digests)
+    write_object(slot.state / FILES_RECORD, digests)
     slot.save()
     for name in ("chunks.json", "tables.json", "draft", "draft.json", "draft.md"):
         (slot.state / name).unlink(missing_ok=True)
@@ -362,12 +367,7 @@ def _older_folder(slot: Slot) -> Path:
 
 
 def _older_pages(slot: Slot) -> list[tuple[int, Path]]:
-    pages = []
-    for path in _older_folder(slot).glob("page-*.json"):
-        match = _PAGE_FILE.fullmatch(path.name)
-        if match:
-            pages.append((int(match[1]), path))
-    return pages
+    return page_files(_older_folder(slot))
 
 
 def _result_of_reading(reading: Mapping[str, Any], number: int) -> PageResult:
@@ -375,4 +375,4 @@ def _result_of_reading(reading: Mapping[str, Any], number: int) -> PageResult:
     doubts = [Doubt(Cause.UNKNOWN, problem) for problem in reading["problems"]]
     if reading.get("interrupted"):
         doubts[-1] = replace(doubts[-1], cause=Cause.INTERRUPTED)
-    return _RESULT.validate_python({**reading, "number": number, "doubts": doubts})
+    return RESULT_ADAPTER.validate_python({**reading, "number": number, "doubts": doubts})

@@ -1,13 +1,12 @@
 """Replaces the files that we wrote, and never one that somebody made or edited."""
 
-import itertools
 import os
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from fastdeploy_vl.checkpoint.checksums import digest_of
-from fastdeploy_vl.documents.store.layout import read_object, stays_inside, write_object
+from fastdeploy_vl.documents.store.layout import numbered_names, read_object, stays_inside, write_object
 
 
 class OwnFiles:
@@ -29,8 +28,8 @@ class OwnFiles:
     def free_name(self, name: str) -> str:
         """Gives the first of `table.csv`, `table-2.csv` and so on that we may write."""
         stem, suffix = os.path.splitext(name)
-        numbered = (f"{stem}-{number}{suffix}" for number in itertools.count(2))
-        return next(each for each in itertools.chain([name], numbered) if not self.is_foreign(each))
+        candidates = (numbered + suffix for numbered in numbered_names(stem))
+        return next(candidate for candidate in candidates if not self.is_foreign(candidate))
 
     def replace(self, drafts: Mapping[str, Path], kept: Collection[str] = ()) -> list[Path]:
         """Moves the drafts to their names, which must be free, and removes our other files unless `kept`.

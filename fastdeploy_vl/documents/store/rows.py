@@ -40,6 +40,10 @@ class Row(BaseModel):
     def has_values(self) -> bool:
         return "schema" in self.causes
 
+    def has_values_of(self, sha256: str) -> bool:
+        """Tells whether the row has values, and they came from a file with this content."""
+        return self.has_values and self.content == sha256
+
     @property
     def shows_values(self) -> bool:
         """Tells whether the values still apply. They are kept in case a damaged file is restored."""
@@ -69,7 +73,7 @@ class Rows:
     def is_csv_stale(self) -> bool:
         return self._stale_marker.exists()
 
-    def get(self, source: Path | str) -> Row | None:
+    def get(self, source: Path) -> Row | None:
         return _read_row(self._path(os.path.realpath(source)))
 
     def put(self, source: Path, columns: Sequence[str], causes: Mapping[str, str], record: Record) -> None:
@@ -113,10 +117,10 @@ class Rows:
         if row.content != sha256:
             blank = self._blank_row(source, row.columns)
             blank.causes = {"file": sha256}
-            failed_on_this = row.failed_content == sha256
-            blank.failure = (
-                row.failure if failed_on_this else "the file has changed, and was read without a schema"
-            )
+            if row.failed_content == sha256:
+                blank.failure = row.failure
+            else:
+                blank.failure = "the file has changed, and was read without a schema"
             self._write(blank)
         elif not row.shows_values:
             row.failure = None

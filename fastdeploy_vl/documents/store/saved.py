@@ -13,7 +13,7 @@ from fastdeploy_vl.documents.store.layout import read_object, write_object
 PAGE_VERSION = 3
 
 _PAGE_FILE = re.compile(r"page-(\d+)\.json")
-_RESULT = TypeAdapter(PageResult)
+RESULT_ADAPTER = TypeAdapter(PageResult)
 
 
 class SavedPage(NamedTuple):
@@ -40,20 +40,29 @@ class SavedPages:
         write_object(self._path(page.result.number), stored)
 
     def numbers_of_any_version(self) -> list[int]:
-        matches = (_PAGE_FILE.fullmatch(path.name) for path in self._state.glob("page-*.json"))
-        return sorted(int(match[1]) for match in matches if match)
+        return [number for number, _ in page_files(self._state)]
 
     def remove_other_versions(self) -> None:
-        for number in self.numbers_of_any_version():
-            if read_object(self._path(number)).get("sha256") != self._sha256:
-                self._path(number).unlink()
+        for _, path in page_files(self._state):
+            if read_object(path).get("sha256") != self._sha256:
+                path.unlink()
 
     def _path(self, number: int) -> Path:
         return self._state / f"page-{number}.json"
 
 
+def page_files(folder: Path) -> list[tuple[int, Path]]:
+    """Lists the saved pages in a folder with their numbers, in order."""
+    pages = []
+    for path in folder.glob("page-*.json"):
+        match = _PAGE_FILE.fullmatch(path.name)
+        if match:
+            pages.append((int(match[1]), path))
+    return sorted(pages)
+
+
 def encode_result(result: PageResult) -> dict[str, Any]:
-    return {"version": PAGE_VERSION, "result": _RESULT.dump_python(result, mode="json")}
+    return {"version": PAGE_VERSION, "result": RESULT_ADAPTER.dump_python(result, mode="json")}
 
 
 def decode_result(stored: Mapping[str, Any]) -> PageResult | None:
@@ -61,6 +70,6 @@ def decode_result(stored: Mapping[str, Any]) -> PageResult | None:
     if stored.get("version") != PAGE_VERSION:
         return None
     try:
-        return _RESULT.validate_python(stored.get("result"))
+        return RESULT_ADAPTER.validate_python(stored.get("result"))
     except ValidationError:
         return None

@@ -11,8 +11,8 @@ from fastdeploy_vl.documents.store.own_files import OwnFiles
 
 OWNER_VERSION = 2
 
-_OWNER = "owner.json"
-_FILES = "files.json"
+OWNER_RECORD = "owner.json"
+FILES_RECORD = "files.json"
 
 
 class Slot:
@@ -27,7 +27,7 @@ class Slot:
         self._load()
 
     def _load(self) -> None:
-        record = read_object(self.state / _OWNER)
+        record = read_object(self.state / OWNER_RECORD)
         # This is the real path of the file that has the name, and that path as seen from the folder.
         self.source: str | None = record.get("source")
         self.relative_source: str | None = record.get("relative_source")
@@ -55,7 +55,7 @@ class Slot:
         return not (path and os.path.exists(path))
 
     def files(self) -> OwnFiles:
-        return OwnFiles(self.folder, self.state / _FILES)
+        return OwnFiles(self.folder, self.state / FILES_RECORD)
 
     def is_edited(self) -> bool:
         """Tells whether the Markdown or the JSON is no longer as we wrote it."""
@@ -93,7 +93,7 @@ class Slot:
             "originals": self.originals,
             "extras": sorted(extra.value for extra in self.extras),
         }
-        write_object(self.state / _OWNER, record)
+        write_object(self.state / OWNER_RECORD, record)
 
     def clear(self) -> list[Path]:
         """Deletes our files and saved pages, and gives the files that stay because they were edited."""
@@ -102,18 +102,17 @@ class Slot:
         for path in list(self.state.iterdir()):
             if path.is_dir():
                 shutil.rmtree(path)
-            elif path.name not in (_OWNER, _FILES):
+            elif path.name not in (OWNER_RECORD, FILES_RECORD):
                 path.unlink()
         return edited
 
     def release(self) -> None:
         """Takes a cleared name from its source."""
-        (self.state / _OWNER).unlink()
-        (self.state / _FILES).unlink()
+        (self.state / OWNER_RECORD).unlink()
+        (self.state / FILES_RECORD).unlink()
         self._load()
-        if (
-            self.is_free
-        ):  # Otherwise the folder marks what stays as output, so that it is never read as input.
+        # If edited files stay, so does the empty folder: it marks them as output, never to be read as input.
+        if self.is_free:
             self.state.rmdir()
 
     def remove_empty_pictures_folder(self) -> None:
