@@ -16,12 +16,26 @@ _MARKUP = re.compile(r"[\\`*]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)")
 
 
 @dataclass(frozen=True)
+class Typeset:
+    """How a PDF prints an element. The structure of the whole document is worked out from this."""
+
+    size: float  # Most of its letters have this size, in points.
+    bold: bool = False
+    italic: bool = False
+    outline_depth: int | None = None  # This is set if the PDF's outline names it. The outermost depth is 0.
+    # Each word was broken at a line's end, such as "long-term", and the text has it without its hyphen.
+    broken_words: tuple[str, ...] = ()
+    column_edges: tuple[int, ...] = ()  # A table's columns part at these places, in the page's pixels.
+
+
+@dataclass(frozen=True)
 class Element:
     category: str  # dots.ocr's names, Chart and Code
     text: str  # LaTeX for a formula, HTML for a table, else Markdown
     box: Box | None  # in the page's pixels; None if the model gave no usable one
     confidence: float | None = None  # the geometric mean of its tokens' probabilities
     doubt: str = ""  # why it may be wrong or incomplete
+    typeset: Typeset | None = None  # None unless the text was written from a PDF's words
 
 
 def as_markdown(plain: str) -> str:
@@ -50,6 +64,16 @@ def around(boxes: Iterable[Box]) -> Box:
 def expand(box: Box, by: float) -> Box:
     margin = round(by)
     return box[0] - margin, box[1] - margin, box[2] + margin, box[3] + margin
+
+
+def turned_box(box: Box, page_size: Size, degrees: int) -> Box:
+    """Gives a box's place after its page has turned clockwise by a multiple of 90 degrees."""
+    width, height = page_size
+    for _ in range(degrees // 90):
+        left, top, right, bottom = box
+        box = (height - bottom, left, height - top, right)
+        width, height = height, width
+    return box
 
 
 def moved(box: Box, right: int, down: int) -> Box:

@@ -13,6 +13,7 @@ from fastdeploy_vl.documents.backends.interface import Backend, Stream
 from fastdeploy_vl.documents.backends.runaways import RepetitionGuard
 from fastdeploy_vl.documents.records import Cause, Doubt
 from fastdeploy_vl.documents.sources.page import Page
+from fastdeploy_vl.documents.sources.printed import whole_words
 from fastdeploy_vl.documents.threads import map_together
 from fastdeploy_vl.models.recipe import Answer, Ending, Question, Recipe
 
@@ -64,7 +65,7 @@ class Asker:
             return RegionReading([Element(region.category, "", region.frame)])
 
         # The PDF's words are the draft for speculative decoding.
-        words = [word.text for word in page.words if area(intersection(word.box, region.frame))]
+        words = whole_words(word for word in page.words if area(intersection(word.box, region.frame)))
         answer = self.ask(replace(question, prediction=" ".join(words)))
         elements, flaws = self.recipe.elements(answer, region)
         elements = [_clipped(element, page.box) for element in elements]

@@ -1,27 +1,19 @@
 """A page as it is seen: its pixels, and the words that a PDF visibly draws on it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from PIL import Image
 
-from fastdeploy_vl.core.elements import Box, Element, Size, size_of
+from fastdeploy_vl.core.elements import Box, Element, Size, size_of, turned_box
 from fastdeploy_vl.documents.records import Doubt
+from fastdeploy_vl.documents.sources.printed import Printed, Word
 
 PartRenderer: TypeAlias = Callable[[Box, Size], Image.Image]
 
 _MAX_STRETCH = 1.2  # A part that is enlarged by more than this is rendered again, which adds detail.
-
-
-class Word(NamedTuple):
-    """The text between two spaces. A word that is broken over two lines is whole, without its hyphen."""
-
-    text: str
-    box: Box
-    font: str
-    turn: int = 0  # The page must turn clockwise by this many degrees for the word to be upright.
 
 
 @dataclass(frozen=True)
@@ -30,10 +22,14 @@ class Page:
 
     number: int
     image: Image.Image
-    words: Sequence[Word] = ()  # They are in the order in which the PDF draws them.
+    printed: Printed = field(default_factory=Printed)
     doubts: Sequence[Doubt] = ()  # They name what could not be drawn.
     render_part: PartRenderer | None = None  # Only a PDF can draw a part again at another size.
     given: Sequence[Element] = ()  # A file that has its content only as data needs no model.
+
+    @property
+    def words(self) -> Sequence[Word]:
+        return self.printed.words
 
     @property
     def box(self) -> Box:
@@ -51,11 +47,11 @@ class Page:
         if not degrees:
             return self
         image = self.image.rotate(-degrees, expand=True)
-        words = [_turned_word(word, self.image.size, degrees) for word in self.words]
+        printed = self.printed.turned(self.image.size, degrees)
         render_part = None
         if self.render_part:
             render_part = partial(_turned_part, self.render_part, image.size, degrees)
-        return replace(self, image=image, words=words, render_part=render_part)
+        return replace(self, image=image, printed=printed, render_part=render_part)
 
 
 @dataclass(frozen=True)
@@ -66,24 +62,10 @@ class Pages:
     render: Callable[[int], Page]
 
 
-def _turned_word(word: Word, page_size: Size, degrees: int) -> Word:
-    box = _turned_box(word.box, page_size, degrees)
-    return word._replace(box=box, turn=(word.turn - degrees) % 360)
-
-
 def _turned_part(
     render_part: PartRenderer, page_size: Size, degrees: int, box: Box, size: Size
 ) -> Image.Image:
     """Renders a part of a turned page from the page as it lies in its file."""
-    unturned_box = _turned_box(box, page_size, 360 - degrees)
+    unturned_box = turned_box(box, page_size, 360 - degrees)
     unturned_size = size if degrees == 180 else (size[1], size[0])
     return render_part(unturned_box, unturned_size).rotate(-degrees, expand=True)
-
-
-def _turned_box(box: Box, page_size: Size, degrees: int) -> Box:
-    width, height = page_size
-    for _ in range(degrees // 90):
-        left, top, right, bottom = box
-        box = (height - bottom, left, height - top, right)
-        width, height = height, width
-    return box

@@ -14,6 +14,7 @@ from fastdeploy_vl.documents.records import Cause, Doubt
 from fastdeploy_vl.documents.sources import text_layer, xfa
 from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.documents.sources.pdf_file import PdfFile
+from fastdeploy_vl.documents.sources.printed import Printed
 
 PDF_SIGNATURE = b"%PDF-"
 
@@ -51,7 +52,7 @@ class Pdf:
 
         doubts = [Doubt(Cause.SOURCE, problem) for problem in problems]
         render_part = functools.partial(self._render_part, number, image.size)
-        return Page(number, image, words, doubts, render_part)
+        return Page(number, image, Printed(words), doubts, render_part)
 
     def close(self) -> None:
         """Frees the file. Pages that were rendered can still render their parts."""

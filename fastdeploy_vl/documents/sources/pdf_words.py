@@ -3,8 +3,8 @@
 import unicodedata
 
 from fastdeploy_vl.core.elements import around, size_of
-from fastdeploy_vl.documents.sources.page import Word
 from fastdeploy_vl.documents.sources.pdf_characters import REPLACEMENT_CHARACTER, Character, Space
+from fastdeploy_vl.documents.sources.printed import Word
 
 # PDFium's two marks for a hyphen at the end of a line, and the soft hyphen.
 _LINE_END_HYPHENS = "\x02\ufffe\xad"
@@ -22,7 +22,7 @@ def visible_words(characters: list[Character]) -> list[Word]:
         text = "".join(character.text for character in spelling)
         box = around(character.box for character in _on_first_line(group))
         style = spelling[0].text_object
-        words.append(Word(text, box, style.font, style.turn))
+        words.append(Word(text, box, style.font, turn=style.turn))
     return words
 
 

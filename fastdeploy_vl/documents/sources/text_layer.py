@@ -15,9 +15,9 @@ from pypdfium2 import raw  # type: ignore[import-untyped]
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.elements import Box, area, intersection, size_of
 from fastdeploy_vl.core.validation import brief
-from fastdeploy_vl.documents.sources.page import Word
 from fastdeploy_vl.documents.sources.pdf_characters import Character, read_characters
 from fastdeploy_vl.documents.sources.pdf_words import visible_words
+from fastdeploy_vl.documents.sources.printed import Word
 
 # A page with more characters would take too long, so it is checked by its ink alone.
 _MAX_CHARACTERS = 200_000

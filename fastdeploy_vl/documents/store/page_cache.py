@@ -15,6 +15,7 @@ from typing import Any
 
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.sources.page import Page
+from fastdeploy_vl.documents.sources.printed import whole_words
 from fastdeploy_vl.documents.store.keys import ReadingKeys
 from fastdeploy_vl.documents.store.layout import STATE, key_of, read_object, stays_inside, write_object
 from fastdeploy_vl.documents.store.saved import decode_result, encode_result
@@ -102,4 +103,4 @@ class PageCache:
 
 def _content_of(page: Page) -> list[object]:
     pixels = hashlib.sha256(page.image.tobytes()).hexdigest()
-    return [page.image.size, pixels, [word.text for word in page.words], repr(list(page.given))]
+    return [page.image.size, pixels, whole_words(page.words), repr(list(page.given))]

@@ -12,7 +12,7 @@ from rapidfuzz import fuzz
 from rapidfuzz.distance import Indel, Levenshtein
 
 from fastdeploy_vl.core.elements import FORMULA, PICTURE, Element
-from fastdeploy_vl.documents.sources.page import Word
+from fastdeploy_vl.documents.sources.printed import Word
 
 _IDEOGRAPH = "\u2e80-\u9fff\uf900-\ufaff"
 _LETTER = rf"(?:[^\W_{_IDEOGRAPH}]|[\u0300-\u036f])"

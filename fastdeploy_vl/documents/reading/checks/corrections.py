@@ -10,7 +10,7 @@ from itertools import pairwise
 from fastdeploy_vl.core.elements import CHART, CODE, TABLE, Element, as_markdown
 from fastdeploy_vl.documents.reading.checks.alignment import Aligned, Difference, Token, words_of
 from fastdeploy_vl.documents.records import Check
-from fastdeploy_vl.documents.sources.page import Word
+from fastdeploy_vl.documents.sources.printed import Word
 
 GRIDS = TABLE, CHART
 _LIGATURE = re.compile("[\ufb00-\ufb06]")

@@ -14,7 +14,8 @@ from fastdeploy_vl.documents.reading.checks import layout
 from fastdeploy_vl.documents.reading.checks.alignment import Alignment, Token, latin_width
 from fastdeploy_vl.documents.reading.checks.ink import Ink, extent, long_lines
 from fastdeploy_vl.documents.records import Cause, Check, Doubt
-from fastdeploy_vl.documents.sources.page import Page, Word
+from fastdeploy_vl.documents.sources.page import Page
+from fastdeploy_vl.documents.sources.printed import Word
 from fastdeploy_vl.models.recipe import Question
 
 MOST_SECOND_READINGS = 16  # for a page
