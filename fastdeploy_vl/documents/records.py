@@ -17,6 +17,7 @@ class Cause(Enum):
     MALFORMED = "malformed"  # A reply was not in its family's format.
     ELEMENT = "element"  # The checks could not confirm an element.
     UNREAD = "unread"  # Some text on the page is in no element.
+    WORDS = "words"  # The result and the PDF's words differ.
     INTERRUPTED = "interrupted"  # A second reading failed, so the next run reads the page again.
     UNKNOWN = "unknown"  # Only the message was saved.
 

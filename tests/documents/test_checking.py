@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
 from fastdeploy_vl import parse
-from fastdeploy_vl.documents.reading.checks.draft import MOST_SECOND_READINGS
+from fastdeploy_vl.documents.reading.draft import MAX_SECOND_READINGS
 from fastdeploy_vl.documents.sources.opening import open_pages
 from tests.documents.replaying import ending, pages_of, replaying, shaded
 from tests.documents.sighted import NAMES, Sheet, drawn, prose, raw_pdf, stream
@@ -124,7 +124,7 @@ def test_a_page_that_is_read_as_nothing_is_flagged_after_bounded_retries(tmp_pat
     with replaying(lambda _: reply) as server:
         [document] = parse(model, written(sheet), tmp_path, server=server.url, **NAMES[model])
     assert "could not be read" in document.warnings[0]
-    assert 1 < len(server.requests) <= 3 + MOST_SECOND_READINGS
+    assert 1 < len(server.requests) <= 3 + MAX_SECOND_READINGS
 
 
 def test_a_failed_second_reading_keeps_the_first_and_is_tried_by_the_next_run(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from fastdeploy_vl import parse, read_pages
-from fastdeploy_vl.documents.reading.checks.ink import Ink
+from fastdeploy_vl.documents.reading.ink.finding import Ink
 from fastdeploy_vl.documents.run import Job, Scheduler
 from fastdeploy_vl.documents.sources import pdf_file
 from fastdeploy_vl.documents.sources.opening import open_pages

@@ -3,27 +3,30 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from fastdeploy_vl.documents.reading.checks import checking, mending, rereading
-from fastdeploy_vl.documents.reading.checks.draft import Draft
+from fastdeploy_vl.documents.reading.draft import Draft
+from fastdeploy_vl.documents.reading.scans import rereading, suspicion
+from fastdeploy_vl.documents.reading.merging import fonts, merge, missed, transcripts
 
 Pass: TypeAlias = Callable[[Draft], Draft]
 
-# These change the text, so they apply only to a reply that is meant as the page's words.
-REPAIRS: Sequence[Pass] = (
-    checking.drop_invented_text,
+PASSES: Sequence[Pass] = (
+    # Where a PDF has sound words, they become the text.
+    transcripts.split_transcription,
+    fonts.distrust_wrong_fonts,
+    missed.read_missed_regions,
+    merge.write_from_print,
+    # The ink judges whatever else the model has read, and shows what it has not.
+    suspicion.drop_text_on_bare_paper,
+    suspicion.doubt_thin_text,
     rereading.read_uncovered_ink,
-    checking.add_missed_pictures,
-    mending.mend_by_printed_words,
-)
-# These only add doubts, and apply to every reply.
-FLAGS: Sequence[Pass] = (
-    checking.flag_unsure_text,
-    checking.flag_descriptions,
+    suspicion.add_missed_pictures,
 )
 
 
 def run_passes(draft: Draft) -> Draft:
-    passes = [*REPAIRS, *FLAGS] if checking.is_transcription(draft) else FLAGS
-    for apply in passes:
-        draft = apply(draft)
+    """Runs the passes, unless the reply is not meant as the page's words."""
+    draft.is_transcription = transcripts.is_transcription(draft)
+    if draft.is_transcription:
+        for apply in PASSES:
+            draft = apply(draft)
     return draft

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fastdeploy_vl.documents.backends.asking import Asker, RegionReading
-from fastdeploy_vl.documents.reading.checks.checking import judge, result_of
-from fastdeploy_vl.documents.reading.checks.draft import Draft
-from fastdeploy_vl.documents.reading.checks.ink import Ink
+from fastdeploy_vl.documents.reading.audit.report import audit
+from fastdeploy_vl.documents.reading.draft import Draft, Sheet
+from fastdeploy_vl.documents.reading.scans.suspicion import fit_boxes, quality_of
 from fastdeploy_vl.documents.reading.passes import run_passes
 from fastdeploy_vl.documents.reading.pieces import pieces_of
 from fastdeploy_vl.documents.records import PageResult
@@ -37,13 +37,13 @@ def read_page(page: Page, asker: Asker, *, check: bool) -> PageResult:
     if not check:
         return _read_unchecked(page, asker)
 
-    ink = Ink(page.image)
-    if not page.words and ink.is_blank:
+    sheet = Sheet(page)
+    if not page.words and sheet.ink.is_blank:
         return PageResult(page.number, page.image.size, doubts=page.doubts)
 
-    attempt = _best_attempt(page, ink, asker)
+    attempt = _best_attempt(sheet, asker)
     draft = run_passes(attempt.draft)
-    return replace(result_of(draft), rotation=attempt.rotation)
+    return replace(audit(draft), rotation=attempt.rotation)
 
 
 def _read_unchecked(page: Page, asker: Asker) -> PageResult:
@@ -55,14 +55,13 @@ def _read_unchecked(page: Page, asker: Asker) -> PageResult:
     return PageResult(page.number, page.image.size, elements, doubts)
 
 
-def _best_attempt(page: Page, ink: Ink, asker: Asker) -> _Attempt:
+def _best_attempt(sheet: Sheet, asker: Asker) -> _Attempt:
     """Reads the page at its likely turns, until one reads well."""
     attempts: list[_Attempt] = []
-    for rotation in _likely_turns(page, ink):
-        turned = page.turned(rotation)
-        turned_ink = Ink(turned.image) if rotation else ink
-        draft = Draft(turned, turned_ink, asker, _first_reading(turned, asker))
-        quality = judge(draft)
+    for rotation in _likely_turns(sheet):
+        turned = Sheet(sheet.page.turned(rotation)) if rotation else sheet
+        draft = fit_boxes(Draft(turned, asker, _first_reading(turned.page, asker)))
+        quality = quality_of(draft)
         bonus = 0 if attempts else _LIKELIEST_BONUS
         attempts.append(_Attempt(draft, rotation, quality + bonus))
         if quality >= _MIN_QUALITY:
@@ -70,12 +69,12 @@ def _best_attempt(page: Page, ink: Ink, asker: Asker) -> _Attempt:
     return max(attempts, key=lambda attempt: attempt.score)
 
 
-def _likely_turns(page: Page, ink: Ink) -> list[int]:
+def _likely_turns(sheet: Sheet) -> list[int]:
     """Lists the clockwise turns that may make the page upright, the likeliest first."""
-    word_count = len(page.words)
-    if word_count < max(_MIN_WORDS, _MIN_WORDS_PER_LINE * len(ink.lines)):
-        return ink.likely_turns()
-    [(turn, count)] = Counter(word.turn for word in page.words).most_common(1)
+    word_count = len(sheet.page.words)
+    if word_count < max(_MIN_WORDS, _MIN_WORDS_PER_LINE * len(sheet.ink.lines)):
+        return sheet.ink.likely_turns()
+    [(turn, count)] = Counter(word.turn for word in sheet.page.words).most_common(1)
     return [turn] if count > _MIN_AGREEING_SHARE * word_count else [0]
 
 

@@ -4,6 +4,7 @@ Ink is wherever the colour changes sharply, so light text on a dark ground count
 """
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -12,8 +13,12 @@ from scipy import ndimage
 
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.elements import Box
+from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.models.recipe import scaled
 
+MAX_LETTERS_PER_EXTENT = 3.2  # No script fits more letters into a length of line that equals its height.
+
+_KNOWN_INK_MARGIN = 3  # The edges of known ink reach this many pixels beyond its box.
 _SHORT_SIDES = 1000, 1600  # the page is scaled into this range, and the sizes below are in those pixels
 _MOST_PIXELS = 30_000_000
 _MAX_ENLARGED_PIXELS = 6_000_000  # A narrow page is enlarged no further, as each pixel takes several bytes.
@@ -28,7 +33,8 @@ _CONNECTED = np.ones((3, 3))
 class Ink:
     """Boxes are rows of an array, in the page's pixels."""
 
-    def __init__(self, image: Image.Image) -> None:
+    def __init__(self, image: Image.Image, known: Sequence[Box] = ()) -> None:
+        """Ink in the `known` boxes, such as a PDF's words and rules, is left out."""
         short = min(image.size)
         factor = min(
             float(np.clip(short, *_SHORT_SIDES)) / short, 3, math.sqrt(_MOST_PIXELS / math.prod(image.size))
@@ -39,9 +45,13 @@ class Ink:
         working = image.resize(scaled(image.size, factor), Image.Resampling.BICUBIC)
         self._grey, self._change = np.asarray(working.convert("L")), _change(working)
         del working
+        self._is_known = np.zeros(self._change.shape, bool)
+        for box in known:
+            self._is_known[self._slices(box, _KNOWN_INK_MARGIN)] = True
+        self._change[self._is_known] = 0
         self._edges, self._marks, large = _marks(self._change > _SHARP)
         self._lines = _lines(self._marks, self._edges)
-        if not len(self._lines):
+        if not len(self._lines) and not known:
             self._edges, self._marks, _ = _marks(self._change > _FAINT)
             self._lines = _lines(self._marks, self._edges)
         self.lines, self.shapes = (np.rint(boxes / factor).astype(int) for boxes in (self._lines, large))
@@ -55,6 +65,21 @@ class Ink:
         xs, ys = (self._marks[:, :2] + self._marks[:, 2:]).T // 2
         strays: Array = np.rint(self._marks[~lined[ys, xs]] / self._factor).astype(int)
         return strays
+
+    def lines_in(self, box: Box) -> Array:
+        lines: Array = self.lines[geometry.covered(self.lines, [box])]
+        return lines
+
+    def has_letters_in(self, box: Box) -> bool:
+        """Tells whether a line of text, or a lone mark of a letter's size, lies in a box."""
+        return bool(len(self.lines_in(box)) or geometry.centred_in(self.strays, [box]).any())
+
+    def _slices(self, box: Box, margin: int = 0) -> tuple[slice, slice]:
+        """Gives the rows and columns of a box in the scaled page."""
+        left, top, right, bottom = (round(edge * self._factor) for edge in box)
+        rows = slice(max(top - margin, 0), max(bottom + margin, 0))
+        columns = slice(max(left - margin, 0), max(right + margin, 0))
+        return rows, columns
 
     def letter_height(self, box: Box) -> float:
         """The median, on a scale that serves only to compare."""
@@ -89,14 +114,12 @@ class Ink:
         return bool(lightest - darkest < 60 and min(height, width) > 4 * _LEAST_HEIGHT)
 
     def is_bare(self, box: Box) -> bool:
-        """Whether nothing at all is to be seen there."""
-        left, top, right, bottom = (max(round(edge * self._factor), 0) for edge in box)
-        grey, change = self._grey[top:bottom, left:right], self._change[top:bottom, left:right]
-        return bool(
-            grey.size
-            and (change > _FAINT).sum() < _LEAST_HEIGHT
-            and np.ptp(np.percentile(grey, [1, 99])) < _FLAT
-        )
+        """Tells whether nothing is to be seen in a box, apart from the known ink."""
+        part = self._slices(box)
+        if not self._grey[part].size or (self._change[part] > _FAINT).sum() >= _LEAST_HEIGHT:
+            return False
+        grey = self._grey[part][~self._is_known[part]]
+        return bool(not grey.size or np.ptp(np.percentile(grey, [1, 99])) < _FLAT)
 
     def likely_turns(self) -> list[int]:
         """The turns, clockwise, that may make the page upright, likeliest first. Just one if it is plain."""

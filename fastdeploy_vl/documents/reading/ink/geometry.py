@@ -1,6 +1,5 @@
 """Geometry for second readings: which lines are covered, which belong together, and where they go."""
 
-import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -120,13 +119,20 @@ def _gutter(lines: Array, height: float) -> int | None:
 
 
 def inserted(elements: Sequence[Element], new: Sequence[Element]) -> list[Element]:
-    """`new`, which have boxes, stay together. They go where the fewest elements are on their wrong side."""
-    box = around(each.box for each in new if each.box)
-    body = [each.box if each.category not in MARGINS else None for each in elements]
-    early = np.cumsum([0, *(_precedes(box, other) if other else 0 for other in body)])
-    late = np.cumsum([0, *(_precedes(other, box) if other else 0 for other in reversed(body))])[::-1]
-    place = len(elements) - int(np.argmin(np.round(early + late, 6)[::-1]))
+    """Puts elements with boxes, which stay together, at their place in the reading order."""
+    boxes = [each.box if each.category not in MARGINS else None for each in elements]
+    place = best_place(boxes, around(each.box for each in new if each.box))
     return [*elements[:place], *new, *elements[place:]]
+
+
+def best_place(boxes: Sequence[Box | None], new: Box, preferred: int | None = None) -> int:
+    """Gives the index at which the fewest boxes are on the wrong side of a new one."""
+    too_early = np.cumsum([0, *(_precedes(new, box) if box else 0 for box in boxes)])
+    too_late = np.cumsum([0, *(_precedes(box, new) if box else 0 for box in reversed(boxes))])[::-1]
+    misplaced = np.round(too_early + too_late, 6)
+    if preferred is not None and int(misplaced[preferred]) <= int(misplaced.min()):
+        return preferred
+    return len(boxes) - int(np.argmin(misplaced[::-1]))
 
 
 def _precedes(one: Box, other: Box) -> float:
@@ -135,26 +141,6 @@ def _precedes(one: Box, other: Box) -> float:
     if width > 0.2 * min(size_of(one)[0], size_of(other)[0]):
         return float(one[1] + one[3] < other[1] + other[3])
     return (1 if height > 0 else 0.01) * (one[0] < other[0])
-
-
-def in_drawn_order(elements: Sequence[Element], places: Sequence[Sequence[int]]) -> list[Element]:
-    """Sorted by where their words stand in the PDF, unless that suits their boxes worse."""
-    keys: list[float] = []
-    for element, own in zip(elements, places, strict=True):
-        keys.append(
-            statistics.median(own) if own and element.category not in MARGINS else keys[-1] if keys else -1
-        )
-    drawn = [elements[index] for index in sorted(range(len(keys)), key=keys.__getitem__)]
-    return drawn if _disorder(drawn) <= _disorder(elements) else list(elements)
-
-
-def _disorder(elements: Sequence[Element]) -> int:
-    boxes = [each.box for each in elements if each.box and each.category not in MARGINS]
-    return sum(
-        _precedes(later, box) == 1
-        for index, box in enumerate(boxes)
-        for later in boxes[index + 1 : index + 200]
-    )
 
 
 def fitted_to_ink(elements: Sequence[Element], lines: Array, frame: Box) -> tuple[list[Element], float]:

@@ -1,0 +1,136 @@
+"""Runs the audit's checks, and words what they find."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fastdeploy_vl.core.elements import CHART, FORMULA, MARGINS, TABLE, Element
+from fastdeploy_vl.core.validation import brief
+from fastdeploy_vl.documents.reading.audit.cells import misplaced_cell
+from fastdeploy_vl.documents.reading.audit.words import word_differences
+from fastdeploy_vl.documents.reading.draft import MAX_SECOND_READINGS, Draft
+from fastdeploy_vl.documents.reading.scans.vetting import MIN_CONFIDENCE
+from fastdeploy_vl.documents.reading.letters import element_letters, letters_of
+from fastdeploy_vl.documents.reading.lines import Line, lies_in, words_in
+from fastdeploy_vl.documents.records import Cause, Doubt, PageResult
+
+_MAX_NAMED_WORDS = 8
+_MAX_NAMED_BOXES = 5
+_UNKNOWN_CHARACTER = "\ufffd"
+_DESCRIPTION = re.compile(
+    r"Th(e|is) (text (on|in) th(e|is) )?(page|image) (is|contains|shows|reads|appears)\b"
+)
+
+
+def audit(draft: Draft) -> PageResult:
+    """Gives the page's result, with a doubt for everything that does not add up."""
+    findings = [each.doubt or _finding(each, draft) for each in draft.elements]
+    page_doubts = list(draft.doubts)
+    if draft.is_transcription and draft.lines:
+        for index, lacking, added in word_differences(draft.elements, draft.lines, draft.ink):
+            if index is None:
+                page_doubts.append(Doubt(Cause.WORDS, f"no element has the printed words {_sample(lacking)}"))
+            else:
+                findings[index] = findings[index] or _difference_in_words(lacking, added)
+
+    elements = [replace(each, doubt=finding) for each, finding in zip(draft.elements, findings, strict=True)]
+    doubts = [*draft.page.doubts, *_reply_doubts(draft, findings)]
+    doubts += _element_doubts(findings, doubts)
+    doubts += [*page_doubts, *_unread_doubts(draft)]
+    return PageResult(
+        draft.page.number, draft.page.image.size, elements, list(dict.fromkeys(doubts)), draft.checks
+    )
+
+
+def _finding(element: Element, draft: Draft) -> str:
+    """Says what is wrong with one element by itself, or gives an empty string."""
+    lines = [line for line in draft.lines if element.box and lies_in(line.box, element.box)]
+    if _UNKNOWN_CHARACTER in element.text:
+        return f"it has characters that could not be read, shown as {_UNKNOWN_CHARACTER}"
+    if draft.is_transcription and lines:
+        if element.category == FORMULA:
+            return _finding_in_formula(element, lines, draft)
+        if element.category == CHART and _digits(element_letters(element)) - _printed_digits(lines):
+            return "the chart's values are the model's estimates, as they are not printed"
+        if element.category == TABLE:
+            cell = misplaced_cell(element, lines)
+            if cell:
+                return f"the cell {brief(cell)} is printed in another row or column"
+
+    if element.typeset or not element.text:
+        return ""
+    if (element.confidence or 1) < MIN_CONFIDENCE and element.category not in MARGINS:
+        return "the model was unsure of it"
+    if draft.recipe.transcribes and not draft.recipe.has_layout and _DESCRIPTION.match(element.text):
+        return "the model described the page instead of copying it"
+    return ""
+
+
+def _finding_in_formula(formula: Element, lines: Sequence[Line], draft: Draft) -> str:
+    """Compares only the digits, since LaTeX has many ways to write a letter or a sign."""
+    assert formula.box
+    read = _digits(element_letters(formula))
+    printed = _printed_digits(lines)
+    has_other_ink = draft.ink.has_letters_in(formula.box) or not all(word.sound for word in words_in(lines))
+    if printed - read or (read - printed and not has_other_ink):
+        return "the formula's digits differ from the printed ones"
+    return ""
+
+
+def _digits(text: str) -> Counter[str]:
+    return Counter(filter(str.isdigit, text))
+
+
+def _printed_digits(lines: Sequence[Line]) -> Counter[str]:
+    return _digits("".join(letters_of(word.text) for word in words_in(lines) if word.sound))
+
+
+def _difference_in_words(lacking: Sequence[str], added: Sequence[str]) -> str:
+    parts = []
+    if lacking:
+        parts.append(f"lacks the printed words {_sample(lacking)}")
+    if added:
+        parts.append(f"has {_sample(added)}, which is not printed")
+    return f"it {', and '.join(parts)}"
+
+
+def _sample(words: Sequence[str]) -> str:
+    return brief(" ".join(words[:_MAX_NAMED_WORDS]))
+
+
+def _reply_doubts(draft: Draft, findings: Sequence[str]) -> Iterator[Doubt]:
+    """Yields what was wrong with the first replies, unless the page has been made whole since."""
+    for reading in draft.first:
+        is_cut = reading.unfinished is not None
+        still_shows = reading.unfinished is not None and reading.unfinished.message in findings
+        was_replaced = is_cut and any(each.doubt for each in reading.elements[-1:])
+        is_written_from_print = draft.is_transcription and any(each.typeset for each in draft.elements)
+        is_mended = (was_replaced or is_written_from_print) and not still_shows and not draft.unread
+        if not is_mended:
+            yield from reading.doubts
+
+
+def _element_doubts(findings: Sequence[str], earlier: Sequence[Doubt]) -> list[Doubt]:
+    """Gives one doubt for each finding, with the numbers of the elements that have it."""
+    said = {doubt.message for doubt in earlier}
+    numbers: dict[str, list[str]] = {}
+    for number, finding in enumerate(findings, 1):
+        if finding and finding not in said:
+            numbers.setdefault(finding, []).append(str(number))
+    return [Doubt(Cause.ELEMENT, f"element {', '.join(own)}: {finding}") for finding, own in numbers.items()]
+
+
+def _unread_doubts(draft: Draft) -> Iterator[Doubt]:
+    if draft.unread:
+        boxes = ", ".join(str(list(box)) for box in draft.unread[:_MAX_NAMED_BOXES])
+        yield Doubt(Cause.UNREAD, f"text at {boxes} could not be read")
+    elif not draft.lines and not any(each.text for each in draft.elements):
+        yield Doubt(Cause.UNREAD, "the page is not blank, but no text was found on it")
+    if draft.is_over_budget:
+        yield Doubt(
+            Cause.UNREAD,
+            f"the page needed more than the {MAX_SECOND_READINGS} second readings that it may have",
+        )
+    if draft.interruption:
+        yield draft.interruption

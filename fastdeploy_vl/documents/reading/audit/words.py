@@ -1,0 +1,136 @@
+"""Checks that the result has each printed word once, signs included, and no word that is not printed."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from fastdeploy_vl.core.elements import CHART, FORMULA, PICTURE, Element, expand
+from fastdeploy_vl.documents.reading.ink.finding import Ink
+from fastdeploy_vl.documents.reading.letters import element_stretches, folded, letters_of
+from fastdeploy_vl.documents.reading.lines import (
+    BULLETS,
+    EMPTY_BOXES,
+    TICKED_BOXES,
+    Line,
+    is_filler,
+    lies_in,
+    words_in,
+)
+from fastdeploy_vl.documents.sources.printed import Word
+
+_BOX_SLACK = 4  # A box may miss its words by this many pixels.
+_MARKERS = set(BULLETS + EMPTY_BOXES + TICKED_BOXES)
+_SIGNS_OF_VALUE = re.compile(r"[-+±%$€£¥<>≤≥=]")
+
+
+class Difference(NamedTuple):
+    """How one element differs from the print. Without an element, these words are in none."""
+
+    element: int | None
+    lacking: list[str]
+    added: list[str]
+
+
+def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: Ink) -> list[Difference]:
+    """Compares the page as a whole, and then tells each difference to the element at its place."""
+    figures = [each.box for each in elements if each.category in (PICTURE, CHART, FORMULA) and each.box]
+    texts = {
+        index: _Text(each)
+        for index, each in enumerate(elements)
+        if each.category not in (PICTURE, CHART, FORMULA)
+    }
+    optional = {line.words[0] for line in lines if line.words[0].text in _MARKERS}
+    optional |= {
+        word for word in words_in(lines) if is_filler(word) or any(lies_in(word.box, box) for box in figures)
+    }
+
+    # Each word is looked for in the elements at its place first, as a whole and then as part of a word.
+    missing = sorted(
+        (word for word in words_in(lines) if word.sound), key=lambda word: (word in optional, -len(word.text))
+    )
+    holders = {word: _holders_of(word, elements, texts) for word in missing}
+    for take in (_Text.take_whole, _Text.take_part, _Text.take_from_math):
+        missing = [word for word in missing if not any(take(texts[index], word) for index in holders[word])]
+
+    lacking: dict[int | None, list[str]] = {}
+    for word in sorted(missing, key=lambda word: (word.line, word.box)):
+        if word not in optional:
+            lacking.setdefault(next(iter(holders[word]), None), []).append(word.text)
+
+    differences = [Difference(None, lacking[None], [])] if None in lacking else []
+    for index, text in texts.items():
+        added = [] if _has_unworded_ink(elements[index], lines, ink) else text.rest()
+        if added or index in lacking:
+            differences.append(Difference(index, lacking.get(index, []), added))
+    return differences
+
+
+class _Text:
+    """What an element shows, from which the printed words are taken out one by one."""
+
+    def __init__(self, element: Element) -> None:
+        stretches = element_stretches(element)
+        plain = " ".join(stretch.characters for stretch in stretches if not stretch.latex)
+        self._words = Counter(folded(plain).split())
+        self._math = Counter(folded("".join(stretch.characters for stretch in stretches if stretch.latex)))
+        self._remainder: str | None = None
+
+    def take_whole(self, word: Word) -> bool:
+        text = folded(word.text)
+        if self._words[text] <= 0:
+            return False
+        self._words[text] -= 1
+        return True
+
+    def take_part(self, word: Word) -> bool:
+        """Finds a word that is joined to its neighbour, as after a hyphen or in a script without spaces."""
+        if self._remainder is None:
+            self._remainder = " ".join(self._words.elements())
+        spellings = [word.text, word.text.removesuffix("-")] if word.hyphenated else [word.text]
+        for spelling in spellings:
+            text = folded(spelling)
+            if text in self._remainder:
+                self._remainder = self._remainder.replace(text, " ", 1)
+                return True
+        return False
+
+    def take_from_math(self, word: Word) -> bool:
+        """Finds a word that is wholly or partly in math, by its letters, digits and signs of value."""
+        if not self._math:
+            return False
+        remainder = self._remainder or ""
+        math = self._math.copy()
+        for character in folded(word.text):
+            if math[character] > 0:
+                math[character] -= 1
+            elif character in remainder:
+                remainder = remainder.replace(character, "", 1)
+            elif character.isalnum() or _SIGNS_OF_VALUE.match(character):
+                return False
+        self._math = math
+        self._remainder = remainder
+        return True
+
+    def rest(self) -> list[str]:
+        """Gives what no printed word accounts for. Math may name its signs and letters in other ways."""
+        words = list(self._words.elements()) if self._remainder is None else self._remainder.split()
+        digits = "".join(character for character in self._math.elements() if character.isdigit())
+        return [word for word in [*words, digits] if letters_of(word) or _SIGNS_OF_VALUE.search(word)]
+
+
+def _holders_of(word: Word, elements: Sequence[Element], indices: Iterable[int]) -> list[int]:
+    """Lists the elements whose box has the word, or that have no box."""
+    return [
+        index for index in indices if lies_in(word.box, expand(elements[index].box or word.box, _BOX_SLACK))
+    ]
+
+
+def _has_unworded_ink(element: Element, lines: Sequence[Line], ink: Ink) -> bool:
+    """Tells whether an element shows something that no sound word explains, which the model may have read."""
+    if element.box is None:
+        return bool(len(ink.lines))
+    box = expand(element.box, _BOX_SLACK)
+    return ink.has_letters_in(box) or any(
+        not word.sound and lies_in(word.box, box) for word in words_in(lines)
+    )

@@ -1,0 +1,149 @@
+"""Tells from the print which line goes on in which, and so where paragraphs begin and end."""
+
+import bisect
+import re
+import statistics
+from collections.abc import Sequence
+
+from fastdeploy_vl.core.elements import size_of
+from fastdeploy_vl.documents.reading.letters import UNSPACED
+from fastdeploy_vl.documents.reading.lines import (
+    BULLETS,
+    EMPTY_BOXES,
+    TICKED_BOXES,
+    Line,
+    are_level,
+    shared_width,
+)
+
+# A pitch is the distance from one baseline to the next, in ems.
+_MAX_PITCH = 2.8  # Double spacing stays below this.
+_ORDINARY_PITCH = 1.25  # This is assumed where a page has no wider spacing of its own.
+_PITCH_TOLERANCE = 0.3  # A paragraph's lines may stand this much further apart than is usual on the page.
+_SIZE_TOLERANCE = 0.12  # Its type may vary by this share.
+_MIN_PROSE_WIDTH = 15  # A line of this many ems is running text, and no label or cell.
+_MIN_INDENT = 0.8  # A first line is indented by at least this many ems.
+_MAX_MARKER_GAP = 5  # A list's marker stands at most this many ems before its text.
+
+ENUMERATOR = re.compile(r"\(?(?:\d{1,3}|[a-zA-Z]|[ivxIVX]{2,5})[.)]|\[\d{1,3}\]")
+_SENTENCE_END = re.compile(r"[.!?:。！？：؟।][\"'”’»)\]]*$")  # noqa: RUF001
+_UNSPACED_START = re.compile(f"[{UNSPACED}]")
+
+
+class Flow:
+    """The spacing of one page's lines."""
+
+    def __init__(self, lines: Sequence[Line]) -> None:
+        self._above = _lines_above(lines)
+        pitches = [
+            _pitch(upper, lower)
+            for lower, upper in self._above.items()
+            if upper.width >= _MIN_PROSE_WIDTH * upper.size and _have_one_size(upper, lower)
+        ]
+        usual_pitch = statistics.median_low(pitches) if pitches else _ORDINARY_PITCH
+        self._max_pitch = max(usual_pitch, _ORDINARY_PITCH) + _PITCH_TOLERANCE
+
+    def paragraphs(self, lines: Sequence[Line]) -> list[list[Line]]:
+        """Groups some of the page's lines into paragraphs, in the order in which the PDF draws them."""
+        paragraphs = []
+        ending_in: dict[Line, list[Line]] = {}
+        for line in sorted(lines, key=lambda line: line.baseline):
+            upper = self._above.get(line)
+            if upper in ending_in and upper and self.goes_on(upper, line):
+                paragraph = ending_in.pop(upper)
+            else:
+                paragraph = []
+                paragraphs.append(paragraph)
+            paragraph.append(line)
+            ending_in[line] = paragraph
+        return sorted(paragraphs, key=lambda paragraph: paragraph[0].order)
+
+    def follows(self, upper: Line, lower: Line) -> bool:
+        """Tells whether one line stands under another, in the same size and at the page's usual spacing."""
+        if shared_width(upper.box, lower.box) <= 0 or not _have_one_size(upper, lower):
+            return False
+        return 0 < _pitch(upper, lower) <= self._max_pitch
+
+    def stands_apart(self, upper: Line, lower: Line) -> bool:
+        """Tells whether a blank line, or as much space, lies between two lines of one column."""
+        return shared_width(upper.box, lower.box) > 0 and _pitch(upper, lower) > self._max_pitch + 1
+
+    def goes_on(self, upper: Line, lower: Line) -> bool:
+        """Tells whether nothing shows that a paragraph ends between two lines."""
+        if not self.follows(upper, lower) or upper.is_bold != lower.is_bold or has_bullet(lower):
+            return False
+        is_full = self.is_full(upper, lower)
+        if ENUMERATOR.fullmatch(lower.words[0].text):
+            return is_full and not ends_sentence(upper) and not _is_outdented(upper, lower)
+        if ends_sentence(upper):
+            return is_full and not _is_outdented(lower, upper)
+        return True
+
+    def wraps(self, upper: Line, lower: Line) -> bool:
+        """Tells whether a sentence plainly goes on in the next line, for lack of room."""
+        is_prose = upper.width >= _MIN_PROSE_WIDTH * upper.size
+        is_unfinished = upper.words[-1].hyphenated or lower.text[0].islower() or lower.text[0].isdigit()
+        if not (is_prose and is_unfinished) or ends_sentence(upper):
+            return False
+        return self.goes_on(upper, lower) and self.is_full(upper, lower)
+
+    def is_full(self, upper: Line, lower: Line) -> bool:
+        """Tells whether the next line's first word would not have fitted on this one."""
+        neighbours = [upper, lower, self._above.get(upper, upper)]
+        if upper.is_right_to_left:
+            room = upper.box[0] - min(line.box[0] for line in neighbours)
+        else:
+            room = max(line.box[2] for line in neighbours) - upper.box[2]
+        can_break_anywhere = _UNSPACED_START.match(lower.text)
+        needed = lower.size if can_break_anywhere else size_of(lower.words[0].box)[0]
+        return room < needed + upper.size
+
+
+def has_bullet(line: Line) -> bool:
+    """Tells whether a line begins with a bullet or a checkbox."""
+    first = line.words[0].text
+    if len(line.words) > 1 and line.words[1].attached and first in "*-":
+        return False
+    return len(first) == 1 and first in BULLETS + EMPTY_BOXES + TICKED_BOXES
+
+
+def is_lone_marker(line: Line) -> bool:
+    """Tells whether a line is only a list's bullet or number, which a wide gap parts from its text."""
+    return len(line.words) == 1 and (has_bullet(line) or bool(ENUMERATOR.fullmatch(line.text)))
+
+
+def stands_before(marker: Line, line: Line) -> bool:
+    gap = marker.box[0] - line.box[2] if line.is_right_to_left else line.box[0] - marker.box[2]
+    return 0 <= gap <= _MAX_MARKER_GAP * line.size and are_level(marker, line)
+
+
+def ends_sentence(line: Line) -> bool:
+    return bool(_SENTENCE_END.search(line.text))
+
+
+def _is_outdented(line: Line, other: Line) -> bool:
+    """Tells whether `other` begins clearly further out than `line`."""
+    indent = other.box[2] - line.box[2] if line.is_right_to_left else line.box[0] - other.box[0]
+    return indent > _MIN_INDENT * line.size
+
+
+def _have_one_size(one: Line, other: Line) -> bool:
+    return abs(one.size - other.size) <= _SIZE_TOLERANCE * max(one.size, other.size)
+
+
+def _pitch(upper: Line, lower: Line) -> float:
+    return (lower.baseline - upper.baseline) / max(upper.size, lower.size)
+
+
+def _lines_above(lines: Sequence[Line]) -> dict[Line, Line]:
+    """Finds the nearest line above each upright line, if there is one within the widest spacing."""
+    upright = sorted((line for line in lines if not line.is_turned), key=lambda line: line.baseline)
+    baselines = [line.baseline for line in upright]
+    above = {}
+    for index, line in enumerate(upright):
+        first = bisect.bisect_left(baselines, line.baseline - _MAX_PITCH * line.size)
+        for upper in reversed(upright[first:index]):
+            if shared_width(upper.box, line.box) > 0 and not are_level(upper, line):
+                above[line] = upper
+                break
+    return above

@@ -1,0 +1,192 @@
+"""Writes spans as Markdown or as a cell's text, with the emphasis, links and marks that are printed."""
+
+import itertools
+import re
+import urllib.parse
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from fastdeploy_vl.core.elements import as_markdown
+from fastdeploy_vl.core.tables import INLINE_TAG
+from fastdeploy_vl.documents.reading.letters import letters_of
+from fastdeploy_vl.documents.reading.merging.spelling import Span
+from fastdeploy_vl.documents.sources.printed import Shift
+
+Style = TypeVar("Style")
+
+_LINK_SCHEMES = ("http://", "https://", "mailto:")
+_URL_CHARACTERS = "%/:=&?~#+!,;@"  # All others are encoded, so that none can end the link or start math.
+_LATEX_SIGNS = re.compile(r"[\\{}$%#&^_~]")
+_RAISED_BY_DESIGN = re.compile(r"[®©™°'\"’”*]+")  # noqa: RUF001
+_SHIFT_TAGS = {Shift.RAISED: "sup", Shift.LOWERED: "sub"}
+_SHIFT_OPERATORS = {Shift.RAISED: "^", Shift.LOWERED: "_"}
+
+
+@dataclass(frozen=True)
+class Styles:
+    """The styles that mean something in a text. A heading's bold type does not, nor a typewriter's pitch."""
+
+    bold: bool = True
+    italic: bool = True
+    code: bool = True
+
+
+class _Piece(NamedTuple):
+    """Finished text, and the space before it."""
+
+    space: str
+    text: str
+
+
+def markdown_of(spans: Sequence[Span], styles: Styles) -> str:
+    return _MarkdownWriter(spans, styles).write()
+
+
+def cell_text_of(spans: Sequence[Span]) -> str:
+    """Writes plain text with math, and with inline tags for raised, lowered and struck words."""
+    pieces = []
+    for tag, group in _runs(spans, _cell_tag):
+        text = _joined([_Piece(span.space, _math_or(span, span.text)) for span in group]).text
+        pieces.append(_Piece(group[0].space, f"<{tag}>{text}</{tag}>" if tag else text))
+    return _joined(pieces).text
+
+
+def plain_text_of(spans: Sequence[Span]) -> str:
+    return _joined([_Piece(span.space, span.text) for span in spans]).text
+
+
+class _MarkdownWriter:
+    """Nests the styles: emphasis outermost, then strikes, links, and code or marks."""
+
+    def __init__(self, spans: Sequence[Span], styles: Styles) -> None:
+        self._spans = spans
+        self._styles = styles
+        # A lone dollar sign starts no math, so it needs no backslash.
+        has_math = any(span.is_math or _shift_of(span) is not Shift.NONE for span in spans)
+        self._escapes_dollars = has_math or sum(span.text.count("$") for span in spans) > 1
+
+    def write(self) -> str:
+        # Markdown's emphasis is reliable only next to spaces, so it applies to all that stands between two.
+        pieces = []
+        for stars, group in itertools.groupby(_between_spaces(self._spans), key=self._stars):
+            inner = self._with_strikes([span for chunk in group for span in chunk])
+            pieces.append(inner._replace(text=f"{stars}{inner.text}{stars}"))
+        return _joined(pieces).text
+
+    def _stars(self, chunk: Sequence[Span]) -> str:
+        words = [span.word for span in chunk if span.word and _shift_of(span) is Shift.NONE]
+        words = [word for word in words if letters_of(word.text)] or words
+        if not words or any(self._is_code(span) for span in chunk):
+            return ""
+        is_bold = self._styles.bold and all(word.bold for word in words)
+        is_italic = self._styles.italic and all(word.italic for word in words)
+        return "**" * is_bold + "*" * is_italic
+
+    def _with_strikes(self, spans: Sequence[Span]) -> _Piece:
+        runs = _runs(spans, lambda span: bool(span.word and span.word.struck))
+        pieces = []
+        for index, (is_struck, group) in enumerate(runs):
+            piece = self._with_links(group)
+            if is_struck:
+                touches_before = index > 0 and not piece.space
+                touches_after = index + 1 < len(runs) and not runs[index + 1][1][0].space
+                # Within a word, renderers do not agree on tildes.
+                opening, closing = ("<s>", "</s>") if touches_before or touches_after else ("~~", "~~")
+                piece = piece._replace(text=opening + piece.text + closing)
+            pieces.append(piece)
+        return _joined(pieces)
+
+    def _with_links(self, spans: Sequence[Span]) -> _Piece:
+        pieces = []
+        for address, group in _runs(spans, _link_of):
+            piece = self._with_code_and_marks(group)
+            if address:
+                label = re.sub(r"(?<!\\)[\[\]]", r"\\\g<0>", piece.text)
+                piece = piece._replace(text=f"[{label}]({urllib.parse.quote(address, _URL_CHARACTERS)})")
+            pieces.append(piece)
+        return _joined(pieces)
+
+    def _with_code_and_marks(self, spans: Sequence[Span]) -> _Piece:
+        pieces = []
+        for (shift, is_code), group in _runs(spans, lambda span: (_shift_of(span), self._is_code(span))):
+            plain = plain_text_of(group)
+            if shift is not Shift.NONE:
+                text = self._mark(plain, shift)
+            elif is_code and "`" not in plain:
+                text = f"`{' '.join(plain.split())}`"
+            else:
+                text = self._plain(group)
+            pieces.append(_Piece(group[0].space, text))
+        return _joined(pieces)
+
+    def _plain(self, spans: Sequence[Span]) -> str:
+        pieces = []
+        for is_math, group in _runs(spans, lambda span: span.is_math):
+            if is_math:
+                pieces += [_Piece(span.space, f"${span.text}$") for span in group]
+            else:
+                pieces.append(_Piece(group[0].space, self._escaped(plain_text_of(group))))
+        return _joined(pieces).text
+
+    def _mark(self, text: str, shift: Shift) -> str:
+        if _LATEX_SIGNS.search(text) or " " in text:
+            tag = _SHIFT_TAGS[shift]
+            return f"<{tag}>{self._escaped(text)}</{tag}>"
+        return f"${_SHIFT_OPERATORS[shift]}{{{text}}}$"
+
+    def _is_code(self, span: Span) -> bool:
+        return self._styles.code and span.word is not None and span.word.fixed_pitch and not _link_of(span)
+
+    def _escaped(self, text: str) -> str:
+        text = as_markdown(text).replace("~~", r"\~\~").replace("](", "]&#40;")
+        text = INLINE_TAG.sub(lambda tag: tag[0].replace("<", "&lt;"), text)
+        return text.replace("$", r"\$") if self._escapes_dollars else text
+
+
+def _runs(spans: Sequence[Span], style_of: Callable[[Span], Style]) -> list[tuple[Style, list[Span]]]:
+    return [(style, list(group)) for style, group in itertools.groupby(spans, key=style_of)]
+
+
+def _between_spaces(spans: Sequence[Span]) -> list[list[Span]]:
+    chunks: list[list[Span]] = []
+    for span in spans:
+        if span.space or not chunks:
+            chunks.append([])
+        chunks[-1].append(span)
+    return chunks
+
+
+def _joined(pieces: Sequence[_Piece]) -> _Piece:
+    """Joins pieces into one. Two pieces of math that touch become one, as `$$` would start a block."""
+    if not pieces:
+        return _Piece("", "")
+    parts = [pieces[0].text]
+    for piece in pieces[1:]:
+        ends_in_math = parts[-1].endswith("$") and not parts[-1].endswith("\\$") and len(parts[-1]) > 2
+        if not piece.space and ends_in_math and piece.text.startswith(("$^", "$_")):
+            parts[-1] = parts[-1][:-1] + piece.text[1:]
+        else:
+            parts.append(piece.space + piece.text)
+    return _Piece(pieces[0].space, "".join(parts))
+
+
+def _math_or(span: Span, text: str) -> str:
+    return f"${span.text}$" if span.is_math else text
+
+
+def _shift_of(span: Span) -> Shift:
+    if span.word is None or _RAISED_BY_DESIGN.fullmatch(span.text):
+        return Shift.NONE
+    return span.word.shift
+
+
+def _link_of(span: Span) -> str:
+    address = span.word.link if span.word else ""
+    return address if address.lower().startswith(_LINK_SCHEMES) else ""
+
+
+def _cell_tag(span: Span) -> str:
+    if span.word and span.word.struck:
+        return "s"
+    return _SHIFT_TAGS.get(_shift_of(span), "")

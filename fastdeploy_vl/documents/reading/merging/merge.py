@@ -1,0 +1,154 @@
+"""Finds each element by its words, and writes it again from them.
+
+The model keeps its categories, its order, its math, and whatever has no sound word.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fastdeploy_vl.core.elements import (
+    CHART,
+    FORMULA,
+    LIST_ITEM,
+    PICTURE,
+    TABLE,
+    TEXT,
+    Element,
+    around,
+    expand,
+)
+from fastdeploy_vl.documents.reading.draft import Draft
+from fastdeploy_vl.documents.reading.ink.finding import extent
+from fastdeploy_vl.documents.reading.letters import element_letters, letters_of, repeats
+from fastdeploy_vl.documents.reading.lines import box_of, in_row_order, lies_in
+from fastdeploy_vl.documents.reading.merging.corrections import corrections_between
+from fastdeploy_vl.documents.reading.merging.leftovers import Placed, leftover_paragraphs, with_inserted
+from fastdeploy_vl.documents.reading.merging.placing import EQUATION_NUMBER, Placement
+from fastdeploy_vl.documents.reading.merging.prose_writing import ProseWriter, in_reading_order
+from fastdeploy_vl.documents.reading.merging.spare_ink import SpareInk
+from fastdeploy_vl.documents.reading.merging.table_writing import written_table
+from fastdeploy_vl.documents.records import Check
+
+_MAX_SPARE_INK_SHARE = 0.25  # A table with more ink than this that is no word of the PDF stays the model's.
+_BOX_SLACK = 4  # A box may miss its ink by this many pixels.
+
+
+def write_from_print(draft: Draft) -> Draft:
+    if draft.lines:
+        draft.elements = _Merger(draft).run()
+    return draft
+
+
+class _Merger:
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._lines = draft.lines
+        self._page = draft.page
+        self._ink = draft.ink
+        self._placement = Placement(draft.elements, draft.lines, draft.page, draft.ink)
+        self._prose = ProseWriter(draft.page.printed, draft.lines, self._placement.flow, draft.ink)
+
+    def run(self) -> list[Element]:
+        elements = []
+        for placed in self._with_wrapped_lines_joined(self._in_order()):
+            written = self._write(placed)
+            elements += written
+            self._draft.checks += corrections_between(placed.element, written)
+        return elements
+
+    def _in_order(self) -> list[Placed]:
+        """Lists the model's elements in its order, with the tables and paragraphs that it missed among them."""
+        placement = self._placement
+        placed = []
+        for index, element in enumerate(placement.elements):
+            lines = placement.lines_of(index)
+            if lines and element.category not in (TABLE, FORMULA, PICTURE, CHART):
+                lines = in_reading_order(lines, element, placement.matches.positions)
+            placed.append(Placed(element, lines, placement.box_of(index)))
+
+        read_count = len(self._draft.elements)
+        ordered = []
+        for each in placed[:read_count]:
+            if each.lines or self._stands_on_ink(each.element):
+                ordered.append(each)
+            elif each.element.text:
+                self._draft.checks.append(Check("dropped", each.element.box, each.element.text, ""))
+
+        missed = placed[read_count:]
+        missed += leftover_paragraphs(placement.leftovers, self._lines, placement.flow, self._page.box)
+        for each in missed:
+            ordered = with_inserted(ordered, each)
+        return ordered
+
+    def _stands_on_ink(self, element: Element) -> bool:
+        """Tells whether an element without printed words reads something that is there."""
+        box = expand(element.box or self._page.box, _BOX_SLACK)
+        if self._ink.is_bare(box):
+            return False
+        if element.category in (PICTURE, CHART):
+            return True
+        if not self._ink.has_letters_in(box):
+            return False
+
+        letters = element_letters(element)
+        nearby = "".join(line.letters for line in self._lines if lies_in(line.box, box))
+        overlays = letters_of("".join(word.text for word in self._page.printed.overlays))
+        return not (repeats(letters, nearby) or repeats(letters, overlays))
+
+    def _with_wrapped_lines_joined(self, ordered: Sequence[Placed]) -> list[Placed]:
+        """Makes one element of a paragraph that the model has cut at the end of a line."""
+        joined: list[Placed] = []
+        for each in ordered:
+            last = joined[-1] if joined else None
+            if last and self._goes_on_in(last, each):
+                text = f"{last.element.text} {each.element.text.removeprefix('- ')}"
+                box = around([last.box, each.box]) if last.box and each.box else None
+                joined[-1] = Placed(replace(last.element, text=text), [*last.lines, *each.lines], box)
+            else:
+                joined.append(each)
+        return joined
+
+    def _goes_on_in(self, first: Placed, second: Placed) -> bool:
+        are_prose = all(each.lines and each.element.category in (TEXT, LIST_ITEM) for each in (first, second))
+        return are_prose and self._placement.flow.wraps(first.lines[-1], second.lines[0])
+
+    def _write(self, placed: Placed) -> list[Element]:
+        element = placed.element
+        if not placed.lines or element.category in (PICTURE, CHART):
+            return self._keep(element)
+        if element.category == FORMULA:
+            return self._keep(_with_equation_number(placed))
+        if element.category == TABLE:
+            return self._write_table(placed)
+        return self._write_prose(placed)
+
+    def _keep(self, element: Element) -> list[Element]:
+        return [replace(element, box=element.box or self._page.box)]
+
+    def _write_table(self, placed: Placed) -> list[Element]:
+        box = around([box_of(placed.lines), placed.box or box_of(placed.lines)])
+        worded = sum(line.width / line.size for line in placed.lines)
+        if placed.element.text and extent(self._ink.lines_in(box)) > _MAX_SPARE_INK_SHARE * worded:
+            return self._keep(replace(placed.element, box=box))
+        table = written_table(placed.element, placed.lines, self._page.printed)
+        if table:
+            return [table]
+        return self._write_prose(Placed(Element(TEXT, "", box), in_row_order(placed.lines)))
+
+    def _write_prose(self, placed: Placed) -> list[Element]:
+        spare_ink = SpareInk(self._ink, placed.lines, placed.box if placed.element.box else self._page.box)
+        written = self._prose.write(placed.element, placed.lines, spare_ink)
+        self._draft.read_ink += spare_ink.used
+        return written
+
+
+def _with_equation_number(formula: Placed) -> Element:
+    """Adds a formula's number if the model left it out, and takes in all its printed parts."""
+    element = formula.element
+    last = max(formula.lines, key=lambda line: line.box[2])
+    text = element.text
+    if EQUATION_NUMBER.fullmatch(last.text) and not element_letters(element).endswith(last.letters):
+        latex = text.rstrip("$ \n")
+        text = f"{latex} \\qquad {last.text}{text[len(latex) :]}"
+    box = box_of(formula.lines)
+    return replace(element, text=text, box=around([box, element.box or box]))

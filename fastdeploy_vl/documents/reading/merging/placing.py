@@ -1,0 +1,194 @@
+"""Gives each printed line to the element that it belongs to, also where the model dropped or misread it."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from fastdeploy_vl.core.elements import (
+    CHART,
+    FORMULA,
+    PICTURE,
+    TABLE,
+    Box,
+    Element,
+    area,
+    expand,
+    intersection,
+)
+from fastdeploy_vl.documents.reading.ink.finding import Ink
+from fastdeploy_vl.documents.reading.letters import element_letters, tokens_of
+from fastdeploy_vl.documents.reading.lines import Line, letter_count, lies_in
+from fastdeploy_vl.documents.reading.flow import Flow, is_lone_marker, stands_before
+from fastdeploy_vl.documents.reading.merging.matching import Matches, match
+from fastdeploy_vl.documents.reading.tables.extent import table_lines
+from fastdeploy_vl.documents.reading.tables.frames import ruled_tables
+from fastdeploy_vl.documents.sources.page import Page
+
+EQUATION_NUMBER = re.compile(r"\([A-Z]?\.?\d[\d.\-]*[a-z]?\)")
+
+_NOT_PROSE = (TABLE, FORMULA, PICTURE, CHART)
+_FORMULA_SLACK = 0.6  # A formula's parts lie within this many ems of its box.
+_MIN_WORD_LETTERS = 4  # A shorter word may be the name of a function or a product of variables.
+_MAX_WORDS_IN_FORMULA = 2  # A line with more words that a formula lacks is prose.
+_MIN_PROSE_LETTERS = 45  # A line of this many letters in a picture is running text, and no label.
+_MAX_PICTURE_SHARE = 0.75  # A picture on more of the page than this is its background.
+_MAX_LABEL_SHARE = 0.25  # Where text covers more of a picture than this, the text is what matters.
+
+
+class Placement:
+    """The lines of each element. Ruled tables that the model did not see are added to the elements."""
+
+    def __init__(self, elements: Sequence[Element], lines: Sequence[Line], page: Page, ink: Ink) -> None:
+        self.elements = list(elements)
+        self.flow = Flow(lines)
+        self.matches = match(elements, lines)
+        self._page = page
+        self._ink = ink
+        self._lines: list[Line] = []
+        self._owners: dict[Line, int] = {}
+        for line in lines:
+            for part, owner in _split_between_readers(line, self.matches):
+                self._lines.append(part)
+                if owner is not None:
+                    self._owners[part] = owner
+        self._trusted_boxes = [self._trusted_box(index) for index in range(len(elements))]
+
+        self._fill_tables()
+        self._add_ruled_tables()
+        self._fill_formulas()
+        self._fill_boxes()
+        self._attach_markers()
+        self._fill_paragraphs()
+        self._fill_pictures()
+
+    @property
+    def leftovers(self) -> list[Line]:
+        """Gives the lines that no element has."""
+        return [line for line in self._lines if line not in self._owners]
+
+    def lines_of(self, index: int) -> list[Line]:
+        return [line for line in self._lines if self._owners.get(line) == index]
+
+    def box_of(self, index: int) -> Box | None:
+        """Gives the model's box of an element, unless the element's words were found elsewhere."""
+        return self._trusted_boxes[index]
+
+    def _trusted_box(self, index: int) -> Box | None:
+        box = self.elements[index].box
+        if box is None:
+            return None
+        found = self.lines_of(index)
+        inside = [line for line in found if lies_in(line.box, box)]
+        return box if 2 * letter_count(inside) >= letter_count(found) else None
+
+    def _indices_of(self, *categories: str) -> list[int]:
+        return [index for index, element in enumerate(self.elements) if element.category in categories]
+
+    def _give(self, lines: Iterable[Line], owner: int) -> None:
+        self._owners.update(dict.fromkeys(lines, owner))
+
+    def _fill_tables(self) -> None:
+        for index in self._indices_of(TABLE):
+            self._give(table_lines(self.lines_of(index), self.leftovers, self.box_of(index)), index)
+
+    def _add_ruled_tables(self) -> None:
+        """Gives all lines within a grid of rules to one table, whatever the model took them for."""
+        for frame in ruled_tables(self._page.printed.rules, self._lines):
+            inside = [line for line in self._lines if lies_in(line.box, frame)]
+            owners = [self._owners[line] for line in inside if line in self._owners]
+            tables = [owner for owner in owners if self.elements[owner].category == TABLE]
+            if tables:
+                if len(set(tables)) == 1:
+                    self._give(inside, tables[0])
+            elif not self._is_drawing(frame):
+                self._give(inside, len(self.elements))
+                self.elements.append(Element(TABLE, "", frame))
+                self._trusted_boxes.append(frame)
+                self.matches.unmatched.append("")
+
+    def _is_drawing(self, frame: Box) -> bool:
+        """Tells whether a grid is part of a picture, as that of a chart is."""
+        pictures = [self.elements[index].box for index in self._indices_of(PICTURE, CHART)]
+        is_in_picture = any(box and lies_in(frame, box) for box in pictures)
+        return is_in_picture and not self._ink.is_bare(frame)
+
+    def _fill_formulas(self) -> None:
+        for index in self._indices_of(FORMULA):
+            box = self.box_of(index)
+            if box is None:
+                continue
+            letters = element_letters(self.elements[index])
+            parts = [
+                line
+                for line in self.leftovers
+                if lies_in(line.box, expand(box, _FORMULA_SLACK * line.size)) and not _is_prose(line, letters)
+            ]
+            self._give(parts, index)
+
+    def _fill_boxes(self) -> None:
+        """Gives a line to the element whose box it lies in, if that element has text which was not found."""
+        for line in self.leftovers:
+            candidates = [
+                (area(box), index)
+                for index, box in enumerate(self._trusted_boxes)
+                if box and lies_in(line.box, box) and self.elements[index].category not in _NOT_PROSE
+                if 2 * len(self.matches.unmatched[index]) >= len(line.letters)
+            ]
+            if candidates:
+                self._owners[line] = min(candidates)[1]
+
+    def _attach_markers(self) -> None:
+        """Gives a lone bullet or number to the element of the line that it stands before."""
+        for marker in filter(is_lone_marker, self.leftovers):
+            beside = [line for line in self._owners if stands_before(marker, line)]
+            if beside:
+                nearest = min(beside, key=lambda line: abs(line.box[0] - marker.box[0]))
+                self._owners[marker] = self._owners[nearest]
+
+    def _fill_paragraphs(self) -> None:
+        """Gives a line to the element that has the line above it in its paragraph, or else the one below."""
+        prose = [
+            line
+            for line in self._lines
+            if line not in self._owners or self.elements[self._owners[line]].category not in _NOT_PROSE
+        ]
+        for paragraph in self.flow.paragraphs(prose):
+            for lines in (paragraph, paragraph[::-1]):
+                for neighbour, line in itertools.pairwise(lines):
+                    if neighbour in self._owners and line not in self._owners:
+                        self._owners[line] = self._owners[neighbour]
+
+    def _fill_pictures(self) -> None:
+        """Leaves labels in their picture. Running text, and the text of a mere background, stay outside."""
+        for index in self._indices_of(PICTURE, CHART):
+            box = self.box_of(index)
+            if box is None or area(box) > _MAX_PICTURE_SHARE * area(self._page.box) or self._ink.is_bare(box):
+                continue
+            inside = [line for line in self.leftovers if lies_in(line.box, box)]
+            if sum(area(intersection(line.box, box)) for line in inside) > _MAX_LABEL_SHARE * area(box):
+                continue
+            for paragraph in self.flow.paragraphs(inside):
+                if all(len(line.letters) < _MIN_PROSE_LETTERS for line in paragraph):
+                    self._give(paragraph, index)
+
+
+def _split_between_readers(line: Line, matches: Matches) -> Iterator[tuple[Line, int | None]]:
+    """Yields the parts of a line with their elements. A word that was not found stays with its neighbour."""
+    readers = [matches.readers[word] for word in line.words if word in matches.readers]
+    if len(set(readers)) < 2:
+        yield line, readers[0] if readers else None
+        return
+
+    owners = []
+    owner = readers[0]
+    for word in line.words:
+        if not word.attached:
+            owner = matches.readers.get(word, owner)
+        owners.append(owner)
+    for owner, group in itertools.groupby(zip(line.words, owners, strict=True), key=lambda pair: pair[1]):
+        yield line.part(word for word, _ in group), owner
+
+
+def _is_prose(line: Line, formula_letters: str) -> bool:
+    words = [token for token in tokens_of(line.text) if token.isalpha() and len(token) >= _MIN_WORD_LETTERS]
+    return sum(word not in formula_letters for word in words) > _MAX_WORDS_IN_FORMULA

@@ -1,0 +1,211 @@
+"""Writes paragraphs, headings, list items and code from their printed lines."""
+
+import itertools
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from rapidfuzz.distance import Indel
+
+from fastdeploy_vl.core.elements import CODE, LIST_ITEM, TEXT, Element, around, size_of
+from fastdeploy_vl.documents.reading.ink.finding import Ink
+from fastdeploy_vl.documents.reading.letters import element_letters, element_stretches
+from fastdeploy_vl.documents.reading.lines import (
+    BULLETS,
+    EMPTY_BOXES,
+    TICKED_BOXES,
+    Line,
+    box_of,
+    in_row_order,
+    text_rows,
+    words_in,
+)
+from fastdeploy_vl.documents.reading.flow import ENUMERATOR, Flow, has_bullet
+from fastdeploy_vl.documents.reading.merging.inline import Styles, markdown_of, plain_text_of
+from fastdeploy_vl.documents.reading.merging.spare_ink import SpareInk
+from fastdeploy_vl.documents.reading.merging.spelling import Span, spelled
+from fastdeploy_vl.documents.reading.merging.typeset import outline_depth, typeset_of
+from fastdeploy_vl.documents.sources.printed import Printed, Word
+
+HEADINGS = ("Title", "Section-header")
+
+_BULLET_REACH = 2.5  # A drawn bullet lies within this many ems before its line.
+_MIN_ORDER_GAIN = 0.02  # Another order of lines must be this much closer to the model's, on a scale to 1.
+_TYPEWRITER_PITCH = 0.6  # A letter of fixed pitch is usually this many ems wide.
+_MARKDOWN_NUMBER = re.compile(r"\d{1,9}[.)]")
+_BLOCK_START = re.compile(r"^(?=[#>]|[-+] |[-=]+$)", re.MULTILINE)
+_HEADING_MARKS = re.compile(r"#{1,6} ")
+_TASK_MARKER = re.compile(r"- \[[ x]\] ")
+_FENCE_LANGUAGE = re.compile(r"```([\w+#.-]*)")
+
+
+class ProseWriter:
+    """Writes the prose of one page."""
+
+    def __init__(self, printed: Printed, lines: Sequence[Line], flow: Flow, ink: Ink) -> None:
+        self._printed = printed
+        self._flow = flow
+        self._ink = ink
+        fixed = sum(len(word.text) for word in words_in(lines) if word.fixed_pitch)
+        self._is_typewritten = 2 * fixed > sum(len(word.text) for word in words_in(lines))
+
+    def write(self, read: Element, lines: Sequence[Line], spare_ink: SpareInk) -> list[Element]:
+        """Gives one element, or several if the print shows that the model ran paragraphs or items together."""
+        if self._is_code(read, lines):
+            return [self._code(read, lines)]
+        spans = spelled(lines, element_stretches(read), spare_ink.between)
+        parts = [spans] if read.category in HEADINGS else self._paragraphs(spans)
+        elements = [self._element(read, part) for part in parts]
+        if spare_ink.used and elements[-1].box:
+            elements[-1] = replace(elements[-1], box=around([elements[-1].box, *spare_ink.used]))
+        return elements
+
+    def _paragraphs(self, spans: Sequence[Span]) -> list[list[Span]]:
+        paragraphs: list[list[Span]] = [[]]
+        last_line = None
+        for span in spans:
+            if span.line and last_line and span.line is not last_line:
+                is_new_row = span.line.middle - last_line.middle > span.line.size / 2
+                is_item = (
+                    is_new_row
+                    and has_bullet(span.line)
+                    and not self._is_dash_in_sentence(last_line, span.line)
+                )
+                if is_item or self._flow.stands_apart(last_line, span.line):
+                    paragraphs.append([])
+            paragraphs[-1].append(span)
+            last_line = span.line or last_line
+        return paragraphs
+
+    def _is_dash_in_sentence(self, upper: Line, lower: Line) -> bool:
+        """Tells a dash or a minus that happens to begin a line from a list's bullet."""
+        is_flush = abs(lower.box[0] - upper.box[0]) < lower.size / 2
+        is_dash = lower.words[0].text in "-\u2013\u2014\u2212"
+        return is_dash and is_flush and not has_bullet(upper) and self._flow.is_full(upper, lower)
+
+    def _element(self, read: Element, spans: Sequence[Span]) -> Element:
+        lines = list(dict.fromkeys(span.line for span in spans if span.line))
+        typeset = typeset_of(spans, self._printed)
+        styles = Styles(code=not self._is_typewritten)
+        category = TEXT if read.category == CODE else read.category
+
+        if category in HEADINGS:
+            marks = _HEADING_MARKS.match(read.text)
+            text = markdown_of(spans, replace(styles, bold=False, italic=not typeset.italic))
+            text = (marks[0] if marks else "## ") + " ".join(text.split())
+            typeset = replace(typeset, outline_depth=outline_depth(plain_text_of(spans), self._printed))
+        else:
+            marker, rest = self._list_marker(read, spans) if category in (TEXT, LIST_ITEM) else ("", spans)
+            if category not in (TEXT, LIST_ITEM):
+                styles = replace(styles, bold=not typeset.bold, italic=not typeset.italic)
+            text = marker + _BLOCK_START.sub(r"\\", markdown_of(rest, styles))
+            if marker:
+                category = LIST_ITEM
+            elif category == LIST_ITEM:
+                category = TEXT
+        return Element(category, text, box_of(lines) if lines else read.box, read.confidence, typeset=typeset)
+
+    def _list_marker(self, read: Element, spans: Sequence[Span]) -> tuple[str, Sequence[Span]]:
+        """Gives the Markdown marker, or none if nothing is printed that makes an item, and the other spans."""
+        first, *rest = spans
+        if not rest or first.is_math:
+            return "", spans
+        is_read_as_item = read.category == LIST_ITEM or _TASK_MARKER.match(read.text)
+        if first.text in EMPTY_BOXES + TICKED_BOXES and len(first.text) == 1:
+            # Several boxes on a line are choices, which keep their signs.
+            if any(span.text in set(EMPTY_BOXES + TICKED_BOXES) for span in rest):
+                return "", spans
+            return ("- [x] " if first.text in TICKED_BOXES else "- [ ] "), rest
+        if _is_bullet(first, rest[0]) and (is_read_as_item or first.text not in "*\u2217\u2014\u2212"):
+            return "- ", rest
+        if not is_read_as_item:
+            return "", spans
+        if first.is_unreadable and len(first.text) == 1:
+            return "- ", rest
+        if _MARKDOWN_NUMBER.fullmatch(first.text) and rest[0].space:
+            return f"{first.text} ", rest
+        if ENUMERATOR.fullmatch(first.text) or (first.line and self._has_drawn_bullet(first.line)):
+            return "- ", spans
+        return "", spans
+
+    def _has_drawn_bullet(self, line: Line) -> bool:
+        left, top, right, bottom = line.box
+        reach = round(_BULLET_REACH * line.size)
+        before = (
+            (right, top, right + reach, bottom)
+            if line.is_right_to_left
+            else (left - reach, top, left, bottom)
+        )
+        return not self._ink.is_bare(before)
+
+    def _is_code(self, read: Element, lines: Sequence[Line]) -> bool:
+        words = words_in(lines)
+        if not all(word.sound for word in words) or read.category not in (CODE, TEXT):
+            return False
+        is_fixed_pitch = all(word.fixed_pitch for word in words)
+        has_several_rows = len(text_rows(lines)) > 1
+        if read.category == CODE:
+            return is_fixed_pitch or has_several_rows
+        return is_fixed_pitch and has_several_rows and not self._is_typewritten
+
+    def _code(self, read: Element, lines: Sequence[Line]) -> Element:
+        """Writes a fenced block with the printed indentation and blank lines."""
+        language = _FENCE_LANGUAGE.match(read.text)
+        code = "\n".join(_code_lines(lines))
+        typeset = typeset_of([Span(word.text, word=word) for word in words_in(lines)], self._printed)
+        text = f"```{language[1] if language else ''}\n{code}\n```"
+        return Element(CODE, text, box_of(lines), read.confidence, typeset=typeset)
+
+
+def in_reading_order(lines: Sequence[Line], read: Element, positions: dict[Word, int]) -> list[Line]:
+    """Sorts an element's lines row by row, unless another order suits the model's reading better.
+
+    The others are the order of drawing, and the model's own. They serve an element in several columns.
+    """
+
+    def first_position(line: Line) -> int:
+        return min((positions[word] for word in line.words if word in positions), default=len(positions))
+
+    def similarity(ordered: Sequence[Line]) -> float:
+        return Indel.normalized_similarity(element_letters(read), "".join(line.letters for line in ordered))
+
+    drawn = sorted(lines, key=lambda line: line.order)
+    if any(line.is_turned for line in lines):
+        return drawn
+    best = in_row_order(lines)
+    left_of_any = max(line.box[0] for line in lines)
+    if any(line.box[2] < left_of_any for line in lines):
+        for other in (drawn, sorted(drawn, key=first_position)):
+            if other != best and similarity(other) > similarity(best) + _MIN_ORDER_GAIN:
+                best = other
+    return best
+
+
+def _is_bullet(first: Span, second: Span) -> bool:
+    is_sign_of_number = first.text in "-\u2013\u2212" and second.text[0].isdigit() and not second.space
+    return len(first.text) == 1 and first.text in BULLETS and not is_sign_of_number
+
+
+def _code_lines(lines: Sequence[Line]) -> Iterator[str]:
+    rows = text_rows(lines)
+    margin = box_of(lines)[0]
+    letter_width = _letter_width(lines)
+    pitches = [lower[0].baseline - upper[0].baseline for upper, lower in itertools.pairwise(rows)]
+    usual_pitch = max(statistics.median_low(pitches or [0]), lines[0].size)
+
+    for row, pitch in zip(rows, [0, *pitches], strict=True):
+        if round(pitch / usual_pitch) > 1:
+            yield ""
+        text = " " * round((row[0].box[0] - margin) / letter_width) + row[0].text
+        for line in row[1:]:
+            column = round((line.box[0] - margin) / letter_width)
+            text = f"{text} ".ljust(column) + line.text
+        yield text
+
+
+def _letter_width(lines: Sequence[Line]) -> float:
+    longest = max(lines, key=lambda line: len(line.text))
+    if len(longest.text) < 10:
+        return _TYPEWRITER_PITCH * longest.size
+    return max(size_of(longest.box)[0] / len(longest.text), 1)

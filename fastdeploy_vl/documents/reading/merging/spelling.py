@@ -1,0 +1,238 @@
+"""Spells an element from its printed words, and keeps from the model only what they cannot tell.
+
+That is its math, its reading of words whose characters are not sound, and its reading of ink without words.
+"""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from rapidfuzz.distance import Indel
+
+from fastdeploy_vl.documents.reading.letters import UNSPACED, Stretch, folded, latin_width, letters_of
+from fastdeploy_vl.documents.reading.lines import Line
+from fastdeploy_vl.documents.sources.printed import Shift, Word
+
+# This tells whether there is ink without words for so many letters, after one word and before another.
+InkBetween = Callable[[Word | None, Word | None, int], bool]
+
+_MIN_SIMILARITY = 0.6  # Two words that share this much of their letters are the same word, misread.
+_UNIT = re.compile(rf"(\s*)([{UNSPACED}]|[^\s{UNSPACED}]+)")
+_ENDS_UNSPACED = re.compile(rf"[{UNSPACED}]$")
+_STARTS_UNSPACED = re.compile(rf"[{UNSPACED}]")
+_JOINING_DASH = re.compile(r"\S[-\u2010\u2013\u2014/]$")
+_SIGNS_OF_VALUE = "-+±%$€£¥<>≤≥="
+# These set their parts above each other, which words on a line cannot show.
+_STACKED_MATH = re.compile(
+    r"\\(?:[dt]?frac|sqrt|binom|begin|overline|underline|sum|prod|int|hat|bar|tilde|vec)"
+)
+_MERE_NUMBER_OR_MARK = re.compile(r"[\d\s.,]+|[\^_]\s*(?:\{[^{}\\]*\}|\w)")
+
+
+@dataclass(frozen=True)
+class Span:
+    """A piece of an element's text."""
+
+    text: str  # This is LaTeX if `is_math` is set, and otherwise plain text.
+    space: str = " "  # This stands before it: nothing, a space or a line break.
+    word: Word | None = None  # The span has this word's style.
+    line: Line | None = None
+    is_math: bool = False
+    is_unreadable: bool = False  # Its characters are not sound, and the model did not read it.
+    broken: str = ""  # It is the first half of this word, such as "long-term", and has lost its hyphen.
+
+
+class _Read(NamedTuple):
+    """A word or a piece of math of the model's."""
+
+    characters: str
+    latex: str
+    space: str
+
+
+def spelled(lines: Sequence[Line], read: Sequence[Stretch], ink_between: InkBetween) -> list[Span]:
+    """Gives the spans of these lines, which the model read as `read`."""
+    printed = _printed_spans(lines)
+    units = _units_of(read)
+    spans: list[Span] = []
+    read_at = printed_at = 0
+    for read_index, printed_index in _pairs(units, printed):
+        before = printed[printed_at - 1].word if printed_at else None
+        after = printed[printed_index].word if printed_index < len(printed) else None
+        gap = printed[printed_at:printed_index]
+        spans += _gap_spans(units[read_at:read_index], gap, partial(ink_between, before, after))
+        if printed_index < len(printed):
+            spans.append(_paired_span(units[read_index], printed[printed_index]))
+        read_at = read_index + 1
+        printed_at = printed_index + 1
+    return _with_broken_words_closed(spans, read)
+
+
+def _printed_spans(lines: Sequence[Line]) -> list[Span]:
+    """Cuts the words as `_units_of` cuts the model's text."""
+    spans: list[Span] = []
+    for line in lines:
+        for index, word in enumerate(line.words):
+            space = "" if word.attached else " "
+            if index == 0 and spans:
+                space = _space_at_line_break(spans[-1], line)
+            for inner_space, text in _UNIT.findall(word.text):
+                spans.append(Span(text, inner_space or space, word, line, is_unreadable=not word.sound))
+                space = ""
+    return spans
+
+
+def _space_at_line_break(last: Span, line: Line) -> str:
+    assert last.line
+    is_further_down = line.middle - last.line.middle > line.size / 2
+    is_beside = abs(line.middle - last.line.middle) <= line.size / 2
+    if is_beside:
+        return " "
+    if _ENDS_UNSPACED.search(last.text) and _STARTS_UNSPACED.match(line.text):
+        return ""
+    is_hyphenated = last.word is not None and last.word.hyphenated
+    return "" if is_hyphenated or (is_further_down and _JOINING_DASH.search(last.text)) else " "
+
+
+def _units_of(read: Sequence[Stretch]) -> list[_Read]:
+    units = []
+    space = " "
+    for stretch in read:
+        if stretch.latex:
+            units.append(_Read(stretch.characters, stretch.latex, space))
+            space = ""
+            continue
+        for blank, text in _UNIT.findall(stretch.characters):
+            units.append(_Read(text, "", "\n" if "\n" in blank else blank[:1]))
+        space = " " if stretch.characters[-1].isspace() else ""
+    return units
+
+
+def _key(text: str) -> str:
+    return letters_of(text) or folded(text)
+
+
+def _pairs(units: Sequence[_Read], printed: Sequence[Span]) -> Iterator[tuple[int, int]]:
+    """Yields the indices of the words that correspond, and lastly those of the two ends."""
+    read_keys = [None if unit.latex else _key(unit.characters) for unit in units]
+    printed_keys = [_key(span.text) for span in printed]
+
+    def are_alike(read_index: int, printed_index: int) -> bool:
+        key = read_keys[read_index]
+        return Indel.normalized_similarity(key or "", printed_keys[printed_index]) >= _MIN_SIMILARITY
+
+    read_at = printed_at = 0
+    for block in Indel.opcodes(read_keys, printed_keys).as_matching_blocks():
+        # The equal words are extended by similar ones, first forwards and then backwards.
+        while read_at < block.a and printed_at < block.b and are_alike(read_at, printed_at):
+            yield read_at, printed_at
+            read_at += 1
+            printed_at += 1
+        similar = 0
+        room = min(block.a - read_at, block.b - printed_at)
+        while similar < room and are_alike(block.a - similar - 1, block.b - similar - 1):
+            similar += 1
+        for offset in range(-similar, block.size):
+            yield block.a + offset, block.b + offset
+        read_at = block.a + block.size
+        printed_at = block.b + block.size
+    yield len(units), len(printed)
+
+
+def _paired_span(unit: _Read, span: Span) -> Span:
+    assert span.word
+    assert span.line
+    if unit.space == "\n" and span.space and span.word is span.line.words[0]:
+        span = replace(span, space="\n")
+    if not span.is_unreadable:
+        return span
+    if span.word.hyphenated:
+        return span  # The model has the whole word here, of which this is only the first half.
+    return replace(span, text=unit.characters, is_unreadable=False)
+
+
+def _gap_spans(
+    units: Sequence[_Read], printed: Sequence[Span], has_ink_for: Callable[[int], bool]
+) -> list[Span]:
+    """Chooses between the two sides where they differ."""
+    if not units:
+        return list(printed)
+    if any(unit.latex for unit in units) and printed and _is_math_better(units, printed):
+        return _read_spans(units, printed)
+    if any(span.is_unreadable for span in printed) and _spells_the_rest(units, printed):
+        return _read_spans(units, printed)
+
+    read_letters = letters_of("".join(unit.characters for unit in units))
+    printed_letters = letters_of("".join(span.text for span in printed))
+    surplus = latin_width(read_letters) - latin_width(printed_letters)
+    has_more = surplus > 0 or not printed
+    if has_more and _spells_the_rest(units, printed) and has_ink_for(max(surplus, 1)):
+        return _read_spans(units, printed)
+    return list(printed)
+
+
+def _is_math_better(units: Sequence[_Read], printed: Sequence[Span]) -> bool:
+    """Prefers the model's math if it has the printed characters, or if those could not show its form."""
+    formulas = [unit.latex for unit in units if unit.latex]
+    is_sound = not any(span.is_unreadable for span in printed)
+    if is_sound and all(_MERE_NUMBER_OR_MARK.fullmatch(latex) for latex in formulas):
+        has_shift = any(span.word and span.word.shift is not Shift.NONE for span in printed)
+        if has_shift or not any(latex[0] in "^_" for latex in formulas):
+            return False
+
+    read_text = "".join(unit.characters for unit in units)
+    sound_text = "".join(span.text for span in printed if not span.is_unreadable)
+    read = _telling_characters(read_text)
+    sound = _telling_characters(sound_text)
+    if is_sound and not any(_STACKED_MATH.search(latex) for latex in formulas):
+        # An index and an exponent on one letter may be written in either order.
+        has_both_shifts = any("^" in latex and "_" in latex for latex in formulas)
+        return read == sound and (has_both_shifts or _digits(read_text) == _digits(sound_text))
+    # The audit flags the difference that remains.
+    return 2 * (read & sound).total() >= sound.total()
+
+
+def _telling_characters(text: str) -> Counter[str]:
+    return Counter(
+        character for character in folded(text) if character.isalnum() or character in _SIGNS_OF_VALUE
+    )
+
+
+def _digits(text: str) -> list[str]:
+    return re.findall(r"\d", folded(text))
+
+
+def _spells_the_rest(units: Sequence[_Read], printed: Sequence[Span]) -> bool:
+    """Tells whether the model's text has the sound words among these, so that taking it loses none."""
+    read = letters_of("".join(unit.characters for unit in units))
+    return all(letters_of(span.text) in read for span in printed if not span.is_unreadable)
+
+
+def _read_spans(units: Sequence[_Read], printed: Sequence[Span]) -> list[Span]:
+    line = printed[0].line if printed else None
+    spans = [
+        Span(unit.latex or unit.characters, unit.space, line=line, is_math=bool(unit.latex)) for unit in units
+    ]
+    if printed:
+        spans[0] = replace(spans[0], space=printed[0].space)
+    return spans
+
+
+def _with_broken_words_closed(spans: list[Span], read: Sequence[Stretch]) -> list[Span]:
+    """Drops the hyphen of each word that was only broken at its line's end, as far as this element shows."""
+    read_text = folded("".join(stretch.characters for stretch in read))
+    for index, (span, following) in enumerate(itertools.pairwise(spans)):
+        if not (span.word and span.word.hyphenated and span.text.endswith("-") and not following.space):
+            continue
+        first_half = re.split(r"\W", span.text.removesuffix("-"))[-1]
+        second_half = re.split(r"\W", following.text)[0]
+        compound = f"{first_half}-{second_half}"
+        is_one_word = second_half.islower() or (first_half + second_half).isupper()
+        was_read_as_compound = folded(compound) in read_text
+        if is_one_word and not was_read_as_compound:
+            spans[index] = replace(span, text=span.text.removesuffix("-"), broken=compound)
+    return spans

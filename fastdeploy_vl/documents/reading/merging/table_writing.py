@@ -1,0 +1,65 @@
+"""Writes a table's element from its printed lines."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fastdeploy_vl.core.elements import Element
+from fastdeploy_vl.core.tables import Cell, Rows, as_html
+from fastdeploy_vl.documents.reading.letters import cell_stretches, rows_of
+from fastdeploy_vl.documents.reading.lines import Line, box_of, letter_count
+from fastdeploy_vl.documents.reading.merging.inline import cell_text_of
+from fastdeploy_vl.documents.reading.merging.spelling import Span, spelled
+from fastdeploy_vl.documents.reading.merging.typeset import typeset_of
+from fastdeploy_vl.documents.reading.tables.grid import Grid, grid_of
+from fastdeploy_vl.documents.reading.tables.hints import Hints
+from fastdeploy_vl.documents.reading.tables.spans import PlacedCell
+from fastdeploy_vl.documents.sources.printed import Printed, Word
+
+
+def written_table(read: Element, lines: Sequence[Line], printed: Printed) -> Element | None:
+    """Returns None if the lines make no table, as a mere list or paragraph does not."""
+    hints = Hints(rows_of(read))
+    grid = grid_of(lines, printed.rules, hints)
+    if not grid.cells or not (grid.column_cuts or grid.row_cuts):
+        return None
+
+    spans = {cell: _spans_of(cell, hints) for cell in grid.cells}
+    rows = _rows_of(grid, spans, hints)
+    if 2 * letter_count(line for line in lines if line.is_right_to_left) > letter_count(lines):
+        rows = [row[::-1] for row in rows]
+
+    all_spans = [span for own in spans.values() for span in own]
+    column_edges = tuple(round(cut) for cut in grid.column_cuts)
+    typeset = replace(typeset_of(all_spans, printed), column_edges=column_edges)
+    return replace(read, text=as_html(rows), box=box_of(lines), doubt="", typeset=typeset)
+
+
+def _spans_of(cell: PlacedCell, hints: Hints) -> list[Span]:
+    read = hints.cell_with(cell.text)
+    if read is None and not all(word.sound for line in cell.lines for word in line.words):
+        read = hints.cell_like(cell.text)
+    stretches = cell_stretches(read.text) if read else []
+    return spelled(cell.lines, stretches, _no_ink)
+
+
+def _no_ink(before: Word | None, after: Word | None, letters: int) -> bool:
+    return False
+
+
+def _rows_of(grid: Grid, spans: dict[PlacedCell, list[Span]], hints: Hints) -> Rows:
+    holders = {slot: cell for cell in grid.cells for slot in cell.slots}
+    rows: Rows = []
+    for row in range(len(grid.row_cuts) + 1):
+        cells = []
+        for column in range(len(grid.column_cuts) + 1):
+            holder = holders.get((row, column))
+            if holder is None:
+                cells.append(Cell())
+            elif holder.slots[0] == (row, column):
+                read = hints.cell_with(holder.text)
+                is_header = read is not None and read.header
+                cells.append(
+                    Cell(cell_text_of(spans[holder]), len(holder.rows), len(holder.columns), is_header)
+                )
+        rows.append(cells)
+    return rows

@@ -1,0 +1,130 @@
+"""Lays a table's printed lines out as a grid: first the columns, then the cells, and then the rows."""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fastdeploy_vl.core.elements import Box, area, expand, intersection
+from fastdeploy_vl.documents.reading.lines import Line, box_of, in_row_order
+from fastdeploy_vl.documents.reading.tables.cuts import Interval, cuts_through, slots_of
+from fastdeploy_vl.documents.reading.tables.hints import Hints
+from fastdeploy_vl.documents.reading.tables.phrases import phrases_of
+from fastdeploy_vl.documents.reading.tables.rules import Rules
+from fastdeploy_vl.documents.reading.tables.spans import PlacedCell, widen_cells
+from fastdeploy_vl.documents.reading.tables.stacking import Stacking
+
+_CORE_HEIGHT = 0.3  # A line counts as this many ems above and below its middle, so that none touch.
+_MAX_RULE_DISTANCE = 12  # A table's outer rules lie within this many ems of its text.
+
+
+class Grid(NamedTuple):
+    """The filled cells of a table, and the places at which its columns and rows part."""
+
+    cells: list[PlacedCell]
+    column_cuts: list[float]
+    row_cuts: list[float]
+
+
+def grid_of(lines: Sequence[Line], page_rules: Sequence[Box], hints: Hints) -> Grid:
+    surroundings = expand(box_of(lines), _MAX_RULE_DISTANCE * lines[0].size)
+    rules = Rules([rule for rule in page_rules if area(intersection(expand(rule, 1), surroundings))])
+    phrases = phrases_of(lines, rules, hints)
+    if not phrases:
+        return Grid([], [], [])
+
+    column_cuts = _column_cuts(phrases, rules)
+    columns = {phrase: slots_of(_width_of([phrase]), column_cuts) for phrase in phrases}
+    stacks = Stacking(columns, rules, hints).cells()
+    cells = [PlacedCell(stack, range(0), slots_of(_width_of(stack), column_cuts)) for stack in stacks]
+
+    row_cuts = _row_cuts(cells, rules)
+    for cell in cells:
+        cell.rows = slots_of(_height_of(cell.lines), row_cuts)
+    cells = _without_overlaps(cells)
+    widen_cells(cells, column_cuts, row_cuts, rules, hints)
+    return Grid(cells, column_cuts, row_cuts)
+
+
+def _width_of(lines: Sequence[Line]) -> Interval:
+    left, _, right, _ = box_of(lines)
+    return left + 1, max(right - 1, left + 1)
+
+
+def _height_of(lines: Sequence[Line]) -> Interval:
+    if lines[0].is_turned:
+        _, top, _, bottom = box_of(lines)
+        return top, bottom
+    top_line = min(lines, key=lambda line: line.middle)
+    bottom_line = max(lines, key=lambda line: line.middle)
+    return (
+        top_line.middle - _CORE_HEIGHT * top_line.size,
+        bottom_line.middle + _CORE_HEIGHT * bottom_line.size,
+    )
+
+
+def _column_cuts(phrases: Sequence[Line], rules: Rules) -> list[float]:
+    """Cuts through the gap between each phrase and the next one to its right."""
+    by_height = sorted(phrases, key=lambda phrase: phrase.middle)
+    middles = [phrase.middle for phrase in by_height]
+    gaps = []
+    has_neighbour = set()
+    for phrase in phrases:
+        reach = max(phrase.size, (phrase.box[3] - phrase.box[1]) / 2)
+        level = by_height[
+            bisect.bisect(middles, phrase.middle - reach) : bisect.bisect(middles, phrase.middle + reach)
+        ]
+        to_the_right = [
+            other for other in level if other.box[0] >= phrase.box[2] and _are_side_by_side(phrase, other)
+        ]
+        if to_the_right:
+            nearest = min(to_the_right, key=lambda other: other.box[0])
+            gaps.append((phrase.box[2] - 1, nearest.box[0] + 1))
+            has_neighbour |= {phrase, nearest}
+
+    # A phrase with a row to itself, such as a section's label, says nothing about the columns.
+    texts = [_width_of([phrase]) for phrase in has_neighbour]
+    return cuts_through(gaps, texts, [(left + right) / 2 for left, _, right, _ in rules.upright])
+
+
+def _are_side_by_side(one: Line, other: Line) -> bool:
+    return (
+        min(one.box[3], other.box[3]) > max(one.box[1], other.box[1])
+        or abs(one.middle - other.middle) < one.size / 2
+    )
+
+
+def _row_cuts(cells: Sequence[PlacedCell], rules: Rules) -> list[float]:
+    """Cuts through the gap between each cell and the next one below it."""
+    heights_by_column = defaultdict(list)
+    for cell in cells:
+        for column in cell.columns:
+            heights_by_column[column].append(_height_of(cell.lines))
+    gaps = [
+        (upper[1], lower[0])
+        for heights in heights_by_column.values()
+        for upper, lower in itertools.pairwise(sorted(heights))
+    ]
+    texts = [_height_of(cell.lines) for cell in cells]
+    return cuts_through(gaps, texts, [(top + bottom) / 2 for _, top, _, bottom in rules.level])
+
+
+def _without_overlaps(cells: Sequence[PlacedCell]) -> list[PlacedCell]:
+    """Settles who has a slot that several cells reach into. The smaller cell has it."""
+    holders: dict[tuple[int, int], PlacedCell] = {}
+    kept = []
+    for cell in sorted(cells, key=lambda cell: len(cell.rows) * len(cell.columns)):
+        free = [slot for slot in cell.slots if slot not in holders]
+        if not free:
+            holder = holders[cell.slots[0]]
+            holder.lines = in_row_order([*holder.lines, *cell.lines])
+            continue
+        if len(free) < len(cell.slots):
+            row, column = free[0]
+            width = next(count for count in itertools.count() if (row, column + count) not in free)
+            cell.rows = range(row, row + 1)
+            cell.columns = range(column, column + width)
+        holders.update(dict.fromkeys(cell.slots, cell))
+        kept.append(cell)
+    return kept

@@ -1,0 +1,78 @@
+"""Cuts and joins a table's lines into phrases. A phrase is one cell's text on one line."""
+
+import itertools
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from fastdeploy_vl.documents.reading.lines import Line, is_filler, text_rows
+from fastdeploy_vl.documents.reading.flow import has_bullet
+from fastdeploy_vl.documents.reading.tables.hints import Hints
+from fastdeploy_vl.documents.reading.tables.rules import Rules
+
+# These are gaps between two words' ink, in ems.
+_MAX_SPACE = 0.45  # A gap up to this is a space, whatever the model says.
+_MAX_TYPEWRITER_SPACE = 1.1  # So is this one in type of fixed pitch.
+_MIN_COLUMN_GAP = 0.9  # A gap from this on parts two cells, unless the model has them as one.
+_MAX_STRETCHED_SPACE = 4  # Justified text in a narrow cell has spaces up to this.
+
+
+def phrases_of(lines: Sequence[Line], rules: Rules, hints: Hints) -> list[Line]:
+    phrases = [line for line in lines if line.is_turned]
+    pieces = [piece for line in lines if not line.is_turned for piece in _pieces(line)]
+    for row in text_rows(pieces):
+        phrase = row[0]
+        for piece in row[1:]:
+            if _belong_together(phrase, piece, rules, hints):
+                phrase = _joined(phrase, piece)
+            else:
+                phrases.append(phrase)
+                phrase = piece
+        phrases.append(phrase)
+    return phrases
+
+
+def _pieces(line: Line) -> Iterator[Line]:
+    """Cuts a line at each gap that is more than a space, and drops its leaders."""
+    words = [word for word in line.words if not is_filler(word)]
+    if not words:
+        return
+    piece = [words[0]]
+    for previous, word in itertools.pairwise(words):
+        gap = max(word.box[0] - previous.box[2], previous.box[0] - word.box[2])
+        max_space = _MAX_TYPEWRITER_SPACE if word.fixed_pitch else _MAX_SPACE
+        if gap > max_space * line.size and not word.attached:
+            yield line.part(piece)
+            piece = []
+        piece.append(word)
+    yield line.part(piece)
+
+
+def _belong_together(left: Line, right: Line, rules: Rules, hints: Hints) -> bool:
+    if rules.has_upright_between(left.box[2] - 1, right.box[0] + 1, left.middle):
+        return False
+    gap = (right.box[0] - left.box[2]) / max(left.size, right.size)
+    if gap <= _MAX_SPACE:
+        return True
+    if _is_currency_sign(left.text) and right.is_number:
+        return True
+    if has_bullet(left) and len(left.words) == 1 and not right.is_number and right.letters:
+        return gap < _MAX_STRETCHED_SPACE
+    if right.text in (")", "%", "%)") and left.is_number:
+        return gap < _MAX_STRETCHED_SPACE
+    if left.is_number and right.is_number:
+        return gap < _MIN_COLUMN_GAP and hints.joins(left.text, right.text)
+
+    first, second = (right, left) if left.is_right_to_left else (left, right)
+    if hints.joins(first.text, second.text):
+        return gap < _MAX_STRETCHED_SPACE
+    return gap < _MIN_COLUMN_GAP and not hints.parts(first.text, second.text)
+
+
+def _joined(left: Line, right: Line) -> Line:
+    if left.is_right_to_left or right.is_right_to_left:
+        return left.part([*right.words, *left.words])
+    return left.part([*left.words, *right.words])
+
+
+def _is_currency_sign(text: str) -> bool:
+    return len(text) <= 3 and unicodedata.category(text[-1]) == "Sc" and not any(map(str.isdigit, text))

@@ -1,0 +1,131 @@
+"""Widens cells over the empty slots that they span. A short text does not show its span by itself."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fastdeploy_vl.documents.reading.lines import Line, box_of
+from fastdeploy_vl.documents.reading.tables.hints import Hints
+from fastdeploy_vl.documents.reading.tables.rules import Rules
+
+_RULE_TOLERANCE = 4  # A cut lies on a rule if it is within this many pixels of it.
+
+
+@dataclass(eq=False)
+class PlacedCell:
+    """A cell's printed lines, and the slots of the grid that it takes."""
+
+    lines: list[Line]
+    rows: range
+    columns: range
+
+    @property
+    def slots(self) -> list[tuple[int, int]]:
+        return list(itertools.product(self.rows, self.columns))
+
+    @property
+    def text(self) -> str:
+        return " ".join(line.text for line in self.lines)
+
+
+def widen_cells(
+    cells: Sequence[PlacedCell],
+    column_cuts: Sequence[float],
+    row_cuts: Sequence[float],
+    rules: Rules,
+    hints: Hints,
+) -> None:
+    widening = _Widening(cells, column_cuts, row_cuts, rules)
+    for cell in cells:
+        if not (
+            len(cell.lines) == 1
+            and cell.lines[0].is_number
+            and cell.rows.start > 1
+            and cell.columns.start > 0
+        ):
+            widening.by_missing_rules(cell)
+    for cell in cells:
+        read = hints.cell_with(cell.text)
+        if read and read.columns > len(cell.columns):
+            widening.to_width(cell, read.columns)
+
+
+class _Widening:
+    def __init__(
+        self,
+        cells: Sequence[PlacedCell],
+        column_cuts: Sequence[float],
+        row_cuts: Sequence[float],
+        rules: Rules,
+    ) -> None:
+        self._column_cuts = column_cuts
+        self._row_cuts = row_cuts
+        self._rules = rules
+        self._taken = {slot for cell in cells for slot in cell.slots}
+        left, _, right, _ = box_of(line for cell in cells for line in cell.lines)
+        self._column_edges = [left, *column_cuts, right]
+        self._upright_places = [(box[0] + box[2]) / 2 for box in rules.upright]
+        self._level_places = [(box[1] + box[3]) / 2 for box in rules.level]
+
+    def by_missing_rules(self, cell: PlacedCell) -> None:
+        """Widens a cell across each cut that is ruled elsewhere, but not beside this cell."""
+        left, top, right, bottom = box_of(cell.lines)
+        upright_here = self._rules.upright_at((top + bottom) / 2)
+        if upright_here:
+            missing = _missing_rules(self._column_cuts, self._upright_places, upright_here)
+            while cell.columns.stop - 1 in missing and self._take(cell, cell.rows, _longer(cell.columns, 1)):
+                pass
+            while cell.columns.start - 1 in missing and self._take(
+                cell, cell.rows, _longer(cell.columns, -1)
+            ):
+                pass
+
+            missing = _missing_rules(self._row_cuts, self._level_places, self._rules.level_along(left, right))
+            while cell.rows.stop - 1 in missing and self._take(cell, _longer(cell.rows, 1), cell.columns):
+                pass
+            while cell.rows.start - 1 in missing and self._take(cell, _longer(cell.rows, -1), cell.columns):
+                pass
+
+    def to_width(self, cell: PlacedCell, width: int) -> None:
+        """Widens a cell to as many columns as the model gave it, where its text is then best centred."""
+        left, _, right, _ = box_of(cell.lines)
+        upright_here = self._rules.upright_at(cell.lines[0].middle)
+
+        def distance_from_middle(columns: range) -> float:
+            return abs(self._column_edges[columns.start] + self._column_edges[columns.stop] - left - right)
+
+        def is_unruled(columns: range) -> bool:
+            return not any(
+                _is_near(cut, upright_here) for cut in self._column_cuts[columns.start : columns.stop - 1]
+            )
+
+        first = max(cell.columns.stop - width, 0)
+        last = min(cell.columns.start, len(self._column_cuts) + 1 - width)
+        choices = [range(start, start + width) for start in range(first, last + 1)]
+        for columns in sorted(filter(is_unruled, choices), key=distance_from_middle):
+            if self._take(cell, cell.rows, columns):
+                return
+
+    def _take(self, cell: PlacedCell, rows: range, columns: range) -> bool:
+        """Gives the cell these slots if the new ones are empty, and tells whether they were."""
+        new_slots = set(itertools.product(rows, columns)) - set(cell.slots)
+        if new_slots & self._taken:
+            return False
+        self._taken |= new_slots
+        cell.rows = rows
+        cell.columns = columns
+        return True
+
+
+def _missing_rules(cuts: Sequence[float], anywhere: Sequence[float], here: Sequence[float]) -> set[int]:
+    return {index for index, cut in enumerate(cuts) if _is_near(cut, anywhere) and not _is_near(cut, here)}
+
+
+def _is_near(cut: float, places: Sequence[float]) -> bool:
+    return any(abs(cut - place) <= _RULE_TOLERANCE for place in places)
+
+
+def _longer(slots: range, direction: int) -> range:
+    if direction > 0:
+        return range(slots.start, slots.stop + 1)
+    return range(slots.start - 1, slots.stop)

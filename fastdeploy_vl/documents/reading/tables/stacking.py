@@ -1,0 +1,123 @@
+"""Decides which phrases, one above the other, are the lines of one cell."""
+
+import bisect
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from fastdeploy_vl.documents.reading.lines import Line, are_level, text_rows
+from fastdeploy_vl.documents.reading.tables.hints import Hints
+from fastdeploy_vl.documents.reading.tables.rules import Rules
+
+_MAX_PITCH = 1.75  # Without rules, a cell's lines are at most this many ems apart.
+_MIN_RULED_ROWS = 3  # A table with fewer rules between its texts has them only around its header or its sums.
+
+
+class Stacking:
+    """The phrases of one table, with the columns that each reaches into."""
+
+    def __init__(self, columns: Mapping[Line, range], rules: Rules, hints: Hints) -> None:
+        self._columns = columns
+        self._rules = rules
+        self._hints = hints
+        self._row_of = {phrase: row for row in text_rows(columns) for phrase in row}
+        self._heights = {phrase: rules.level_along(phrase.box[0], phrase.box[2]) for phrase in columns}
+        self._neighbours = self._find_neighbours()
+        self._is_ruled_row = self._find_ruled_rows()
+
+    def cells(self) -> list[list[Line]]:
+        """Gives the phrases of each cell, from top to bottom."""
+        cell_of = {phrase: [phrase] for phrase in self._columns}
+        for upper, lower in self._neighbours:
+            cell = cell_of[upper]
+            if cell[-1] is upper and len(cell_of[lower]) == 1 and self._are_one_cell(upper, lower):
+                cell.append(lower)
+                cell_of[lower] = cell
+        return [cell for phrase, cell in cell_of.items() if cell[0] is phrase]
+
+    def _find_neighbours(self) -> list[tuple[Line, Line]]:
+        """Pairs each phrase with the next below, unless a rule parts them or one stands over several."""
+        by_column = defaultdict(list)
+        for phrase in sorted(self._columns, key=lambda phrase: phrase.middle):
+            for column in self._columns[phrase]:
+                by_column[column].append(phrase)
+        pairs = dict.fromkeys(pair for phrases in by_column.values() for pair in itertools.pairwise(phrases))
+
+        below = defaultdict(list)
+        above = defaultdict(list)
+        for upper, lower in pairs:
+            if not self._has_rule_between(upper, lower):
+                below[upper].append(lower)
+                above[lower].append(upper)
+
+        def is_alone(nearest: Line, others: Sequence[Line]) -> bool:
+            return not any(other is not nearest and are_level(other, nearest) for other in others)
+
+        neighbours = []
+        for upper, lowers in below.items():
+            lower = min(lowers, key=lambda phrase: phrase.middle)
+            is_nearest = upper is max(above[lower], key=lambda phrase: phrase.middle)
+            if is_nearest and is_alone(lower, lowers) and is_alone(upper, above[lower]):
+                neighbours.append((upper, lower))
+        return sorted(neighbours, key=lambda pair: pair[0].middle)
+
+    def _has_rule_between(self, upper: Line, lower: Line) -> bool:
+        heights = [*self._heights[upper], *self._heights[lower]]
+        return any(upper.middle < y < lower.middle for y in heights)
+
+    def _band_of(self, phrase: Line) -> tuple[int, int]:
+        """Gives the heights of the rules above and below a phrase, or -1 where there is none."""
+        heights = [-1.0, *self._heights[phrase], -1.0]
+        index = bisect.bisect(self._heights[phrase], phrase.middle)
+        return round(heights[index]), round(heights[index + 1])
+
+    def _find_ruled_rows(self) -> dict[tuple[int, int], bool]:
+        """Tells for each band between two rules whether it is one row, and no group of rows."""
+        bands = defaultdict(list)
+        for phrase in self._columns:
+            bands[self._band_of(phrase)].append(phrase)
+        enclosed = [band for band in bands if -1 not in band]
+        if len({top for top, _ in enclosed}) < _MIN_RULED_ROWS:
+            return {}
+
+        pairs = defaultdict(list)
+        for upper, lower in self._neighbours:
+            pairs[self._band_of(upper)].append((upper, lower))
+        return {band: not self._has_several_rows(bands[band], pairs[band]) for band in enclosed}
+
+    def _has_several_rows(self, phrases: Sequence[Line], pairs: Sequence[tuple[Line, Line]]) -> bool:
+        """Tells whether some line of a band begins new values in most of its cells."""
+        new_values = Counter[Line]()
+        for upper, lower in pairs:
+            are_numbers = upper.is_number and lower.is_number
+            if are_numbers or (self._hints.parts(upper.text, lower.text) and not _reads_on(upper, lower)):
+                new_values[self._row_of[lower][0]] += 1
+        column_count = len({self._columns[phrase].start for phrase in phrases})
+        return any(count > 1 and 2 * count > column_count for count in new_values.values())
+
+    def _are_one_cell(self, upper: Line, lower: Line) -> bool:
+        if are_level(upper, lower) or self._is_ruled_row.get(self._band_of(upper)):
+            return True
+        is_close = lower.middle - upper.middle <= _MAX_PITCH * max(upper.size, lower.size)
+        if not is_close or (upper.is_number and lower.is_number):
+            return False
+        if self._has_values_beside(upper) and self._has_values_beside(lower):
+            return False
+        if self._hints.joins(upper.text, lower.text):
+            return True
+        if self._hints.parts(upper.text, lower.text):
+            has_own_row = len(self._row_of[upper]) > 1 and len(self._row_of[lower]) >= len(
+                self._row_of[upper]
+            )
+            return _reads_on(upper, lower) and not has_own_row
+        lacks_label = self._columns[self._row_of[lower][0]].start > 0
+        return not lower.is_number and (_reads_on(upper, lower) or lacks_label)
+
+    def _has_values_beside(self, phrase: Line) -> bool:
+        return any(other.is_number and other is not phrase for other in self._row_of[phrase])
+
+
+def _reads_on(upper: Line, lower: Line) -> bool:
+    """Tells whether the texts themselves suggest that the second goes on from the first."""
+    is_open = upper.words[-1].hyphenated or upper.text.endswith((",", "/", "&"))
+    return is_open or (not upper.text.endswith(":") and (lower.text[0].islower() or lower.text[0] == "("))
