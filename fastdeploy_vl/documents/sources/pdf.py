@@ -11,10 +11,10 @@ from PIL import Image
 
 from fastdeploy_vl.core.elements import Box, Size
 from fastdeploy_vl.documents.records import Cause, Doubt
-from fastdeploy_vl.documents.sources import text_layer, xfa
+from fastdeploy_vl.documents.sources import xfa
 from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.documents.sources.pdf_file import PdfFile
-from fastdeploy_vl.documents.sources.printed import Printed
+from fastdeploy_vl.documents.sources.pdf_print.record import read_printed
 
 PDF_SIGNATURE = b"%PDF-"
 
@@ -48,11 +48,12 @@ class Pdf:
             if self._file.form_data is not None:
                 fields = xfa.filled_in(self._file.form_data, image.size)
                 return Page(number, image, doubts=[Doubt(Cause.SOURCE, xfa.PROBLEM)], given=fields)
-            words, problems = text_layer.read(page, image, lambda: _render(page, scale))
+            render = functools.partial(_render, scale=scale)
+            printed, problems = read_printed(page, number, image, render, scale / user_unit)
 
         doubts = [Doubt(Cause.SOURCE, problem) for problem in problems]
         render_part = functools.partial(self._render_part, number, image.size)
-        return Page(number, image, Printed(words), doubts, render_part)
+        return Page(number, image, printed, doubts, render_part)
 
     def close(self) -> None:
         """Frees the file. Pages that were rendered can still render their parts."""

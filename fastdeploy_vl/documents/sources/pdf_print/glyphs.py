@@ -1,0 +1,227 @@
+"""Reads a PDF page's glyphs from PDFium. Hidden ones are among them, until `visibility` tells them apart.
+
+PDFium's text page guesses spaces and line ends, and reorders right-to-left text. None of that is used here.
+A glyph has only its characters and its place.
+"""
+
+import ctypes
+import math
+import statistics
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from pypdfium2 import PdfMatrix, raw  # type: ignore[import-untyped]
+
+from fastdeploy_vl.core.elements import Box, around
+from fastdeploy_vl.documents.sources.pdf_print import characters
+from fastdeploy_vl.documents.sources.pdf_print.fonts import Font
+from fastdeploy_vl.documents.sources.pdf_print.objects import Point, address_of, box_around
+from fastdeploy_vl.documents.sources.pdf_print.runs import Run
+
+# Ink may hang over a glyph's advance by this many ems, as that of an italic f does.
+_MAX_OVERHANG = 0.3
+# A tall letter is about this many ems high. That gives the size of a Type 3 font, whose units are its own.
+_TALL_LETTER_HEIGHT = 0.7
+# A Type 3 font's stated size is believed if its tall glyphs have a height in this range, in ems.
+_PLAUSIBLE_HEIGHTS = (0.35, 1.4)
+
+
+@dataclass(eq=False, slots=True)
+class Glyph:
+    """One drawn shape. Its place is also measured along and across its line, whatever that line's angle."""
+
+    text: str  # A ligature has several characters, and a letter may have its accents.
+    run: Run
+    box: Box  # This is the box of its ink.
+    start: float  # Its advance begins here, along the line.
+    end: float
+    baseline: float  # This is measured across the line, and grows towards the next line.
+    ink_start: float
+    ink_end: float
+    ink_top: float
+    ink_bottom: float
+    size: float
+    order: int = 0  # Glyphs are numbered as they are drawn.
+    space_before: bool = False  # The PDF has a space character on its left.
+    sound: bool = True
+    in_logical_order: bool = False  # The PDF vouches for the order of its characters.
+    doubled: bool = False  # It is drawn twice, which imitates bold type.
+    struck: bool = False
+    link: str = ""
+
+    def absorb(self, other: "Glyph", text: str) -> None:
+        """Makes one glyph of the two, with the given characters."""
+        self.text = text
+        self.box = around([self.box, other.box])
+        self.sound = self.sound and other.sound
+
+
+def read_glyphs(text_page: Any, runs: list[Run], to_pixels: PdfMatrix) -> list[Glyph]:
+    """Gives the glyphs of the painted runs in the order in which they are drawn, without the spaces."""
+    glyphs_by_run = _read_text_page(text_page, runs, to_pixels)
+    _resize_type3_fonts(glyphs_by_run)
+
+    drawn: list[Glyph] = []
+    for run in runs:
+        run_glyphs = glyphs_by_run.get(run, [])
+        for glyph in run_glyphs:
+            glyph.text = characters.cleaned(glyph.text, run.font.name)
+            glyph.sound = characters.UNKNOWN not in glyph.text
+        if any(characters.is_right_to_left(glyph.text) for glyph in run_glyphs):
+            run_glyphs.sort(key=lambda glyph: glyph.start)
+        if _stand_in_a_column(run_glyphs):
+            _measure_down_the_column(run, run_glyphs)
+        drawn += run_glyphs
+
+    glyphs = _without_spaces(drawn)
+    for order, glyph in enumerate(glyphs):
+        glyph.order = order
+    return glyphs
+
+
+def _read_text_page(text_page: Any, runs: list[Run], to_pixels: PdfMatrix) -> dict[Run, list[Glyph]]:
+    handle = text_page.raw
+    runs_by_address = {address_of(run.handle): run for run in runs if run.painted}
+    reader = _GlyphReader(handle, to_pixels)
+    glyphs_by_run: dict[Run, list[Glyph]] = defaultdict(list)
+    for index in range(text_page.count_chars()):
+        object_handle = raw.FPDFText_GetTextObject(handle, index)
+        run = runs_by_address.get(address_of(object_handle)) if object_handle else None
+        if run is None:
+            continue
+        glyph = reader.read(index, run)
+        if glyph is None:
+            continue
+        run_glyphs = glyphs_by_run[run]
+        # PDFium lists a ligature once for each of its characters.
+        if run_glyphs and run_glyphs[-1].start == glyph.start and run_glyphs[-1].box == glyph.box:
+            run_glyphs[-1].text += glyph.text
+        else:
+            run_glyphs.append(glyph)
+    return glyphs_by_run
+
+
+class _GlyphReader:
+    """Reads one character after another from a text page. It keeps the variables that PDFium writes into."""
+
+    def __init__(self, handle: Any, to_pixels: PdfMatrix) -> None:
+        self._handle = handle
+        self._to_pixels = to_pixels
+        self._to_line_by_degrees: dict[float, PdfMatrix] = {}
+        self._origin = [ctypes.c_double() for _ in range(2)]
+        self._ink = [ctypes.c_double() for _ in range(4)]
+        self._loose = raw.FS_RECTF()
+
+    def read(self, index: int, run: Run) -> Glyph | None:
+        """Gives a character as a glyph, or None if PDFium made it up or it has no place."""
+        text = self._text(index)
+        if text is None:
+            return None
+        raw.FPDFText_GetCharOrigin(self._handle, index, *self._origin)
+        raw.FPDFText_GetCharBox(self._handle, index, *self._ink)
+        # The loose box holds both the glyph's advance and its ink.
+        raw.FPDFText_GetLooseCharBox(self._handle, index, self._loose)
+        left, right, bottom, top = [side.value for side in self._ink]
+        loose = self._loose
+
+        to_line = self._to_line(run.degrees)
+        start, baseline = to_line.on_point(self._origin[0].value, self._origin[1].value)
+        ink_start, ink_top, ink_end, ink_bottom = _bounds(to_line, left, bottom, right, top)
+        _, _, end, _ = _bounds(to_line, loose.left, loose.bottom, loose.right, loose.top)
+        if not math.isfinite(start + baseline + end + ink_start + ink_end + ink_top + ink_bottom):
+            return None
+
+        is_slanted = run.degrees % 90 != 0
+        if is_slanted or end <= ink_end:
+            advance_end = start + run.font.advance_of(text) * run.em_width
+            # The boxes of slanted text are upright, so they are far too wide.
+            max_overhang = run.size if is_slanted else _MAX_OVERHANG * run.size
+            if start < advance_end and 0 < end - advance_end < max_overhang:
+                end = advance_end
+
+        box = box_around([self._to_pixels.on_point(left, top), self._to_pixels.on_point(right, bottom)])
+        return Glyph(text, run, box, start, end, baseline, ink_start, ink_end, ink_top, ink_bottom, run.size)
+
+    def _text(self, index: int) -> str | None:
+        text = chr(min(raw.FPDFText_GetUnicode(self._handle, index), sys.maxunicode))
+        if text.isspace() and raw.FPDFText_IsGenerated(self._handle, index):
+            return None
+        if raw.FPDFText_HasUnicodeMapError(self._handle, index):
+            return characters.UNKNOWN
+        # PDFium puts this control code in place of a hyphen that it takes to end a line.
+        if text == "\x02" and raw.FPDFText_IsHyphen(self._handle, index):
+            return "-"
+        return text
+
+    def _to_line(self, degrees: float) -> PdfMatrix:
+        """Gives the map from the page's coordinates to pixels along and across a line at this angle."""
+        if degrees not in self._to_line_by_degrees:
+            self._to_line_by_degrees[degrees] = self._to_pixels.rotate(degrees)
+        return self._to_line_by_degrees[degrees]
+
+
+def along_and_across(point: Point, degrees: float) -> Point:
+    """Measures a point of the rendering along and across a line at this angle."""
+    measured: Point = PdfMatrix().rotate(degrees).on_point(*point)
+    return measured
+
+
+def _bounds(
+    matrix: PdfMatrix, left: float, bottom: float, right: float, top: float
+) -> tuple[float, float, float, float]:
+    """Does what `PdfMatrix.on_rect` does in a third of its time, which counts for every glyph."""
+    x, y = matrix.on_point((left + right) / 2, (bottom + top) / 2)
+    half_width = (right - left) / 2
+    half_height = (top - bottom) / 2
+    reach_x = abs(matrix.a * half_width) + abs(matrix.c * half_height)
+    reach_y = abs(matrix.b * half_width) + abs(matrix.d * half_height)
+    return x - reach_x, y - reach_y, x + reach_x, y + reach_y
+
+
+def _resize_type3_fonts(glyphs_by_run: dict[Run, list[Glyph]]) -> None:
+    """Takes a Type 3 font's size from its glyphs if its em is not one unit. PDFium keeps its matrix back."""
+    glyphs_by_font: dict[Font, list[Glyph]] = defaultdict(list)
+    for run, glyphs in glyphs_by_run.items():
+        if run.font.is_type3:
+            glyphs_by_font[run.font] += glyphs
+
+    for glyphs in glyphs_by_font.values():
+        heights = sorted((glyph.ink_bottom - glyph.ink_top) / glyph.size for glyph in glyphs)
+        tall_height = statistics.median(heights[len(heights) // 2 :])
+        lowest, highest = _PLAUSIBLE_HEIGHTS
+        if tall_height > 0 and not lowest <= tall_height <= highest:
+            for glyph in glyphs:
+                glyph.size *= tall_height / _TALL_LETTER_HEIGHT
+
+
+def _stand_in_a_column(glyphs: list[Glyph]) -> bool:
+    """Tells whether a run is in vertical writing mode, where each glyph's origin lies below the last."""
+    if len(glyphs) < 2:
+        return False
+    first, last = glyphs[0], glyphs[-1]
+    return last.baseline - first.baseline > max(abs(last.start - first.start), first.size / 2)
+
+
+def _measure_down_the_column(run: Run, glyphs: list[Glyph]) -> None:
+    """Measures upright glyphs along their column. Each fills a square of one em."""
+    run.is_vertical = True
+    column = -statistics.median(glyph.start for glyph in glyphs)
+    for glyph in glyphs:
+        glyph.start = glyph.ink_start = glyph.baseline - glyph.size
+        glyph.end = glyph.ink_end = glyph.baseline
+        glyph.baseline = glyph.ink_bottom = column
+        glyph.ink_top = column - glyph.size
+
+
+def _without_spaces(drawn: list[Glyph]) -> list[Glyph]:
+    """Drops each space, and notes it on the neighbour that stands to its right."""
+    for index, space in enumerate(drawn):
+        if space.text != " ":
+            continue
+        for neighbour in drawn[max(index - 1, 0) : index + 2]:
+            is_level = abs(neighbour.baseline - space.baseline) < space.size / 2
+            if is_level and space.start < neighbour.start < space.end + 2 * space.size:
+                neighbour.space_before = True
+    return [glyph for glyph in drawn if glyph.text.strip()]
