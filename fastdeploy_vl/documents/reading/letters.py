@@ -6,7 +6,6 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-import nh3
 from latex2mathml.converter import convert as latex_to_mathml
 from rapidfuzz import fuzz
 
@@ -39,6 +38,7 @@ _BLOCK_MARKER = re.compile(r"^\s*(?:#{1,6} |[-*+] (?:\[[ xX]\] )?|> )", re.MULTI
 _FENCE_LINE = re.compile(r"\A`{3,}.*\n|\n`{3,}\Z")
 _LAYOUT_COMMAND = re.compile(r"\\begin\{(?:array|tabular)\}\s*\{[^{}]*\}|\\(?:begin|end|label)\{[^{}]*\}|&")
 _COMMAND = re.compile(r"\\[a-zA-Z]+")
+_MATHML_TAG = re.compile(r"</?m[a-z]+(?: [^<>]*)?/?>")
 _SAME_SIGNS = str.maketrans(
     "\u2010\u2011\u2012\u2013\u2014\u2212\u2018\u2019\u2032`\u00b4\u201c\u201d\u201e\u2217\u22c5\u2219\u0131",
     "------'''''\"\"\"*\u00b7\u00b7i",
@@ -80,7 +80,7 @@ def math_characters(latex: str) -> str:
     """Gives the characters that a formula prints, such as `x2+1` for `x^{2}+1`."""
     latex = _LAYOUT_COMMAND.sub(" ", latex)
     try:
-        text = html.unescape(nh3.clean(latex_to_mathml(latex), tags=set()))
+        text = html.unescape(_MATHML_TAG.sub("", latex_to_mathml(latex)))
     except Exception:  # The converter has no common class for its errors, and a model's LaTeX may be broken.
         text = re.sub(r"[{}^_$]", "", latex)
     return unicodedata.normalize("NFKC", _COMMAND.sub("", text))

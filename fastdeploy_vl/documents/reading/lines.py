@@ -119,6 +119,11 @@ def box_of(lines: Iterable[Line]) -> Box:
     return around(line.box for line in lines)
 
 
+def body_size_of(lines: Iterable[Line]) -> float:
+    """Gives the size in which most of the text is set."""
+    return statistics.median(line.size for line in lines for _ in line.text)
+
+
 def letter_count(lines: Iterable[Line]) -> int:
     return sum(len(line.letters) for line in lines)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastdeploy_vl.core.elements import FOOTER, HEADER, LIST_ITEM, MARGINS, TEXT, Box, Element
 from fastdeploy_vl.documents.reading.ink import geometry
-from fastdeploy_vl.documents.reading.lines import Line, box_of
+from fastdeploy_vl.documents.reading.lines import Line, body_size_of, box_of
 from fastdeploy_vl.documents.reading.flow import (
     ENUMERATOR,
     Flow,
@@ -37,7 +37,7 @@ class Placed(NamedTuple):
 def leftover_paragraphs(
     leftovers: Sequence[Line], all_lines: Sequence[Line], flow: Flow, page: Box
 ) -> list[Placed]:
-    body_size = statistics.median(line.size for line in all_lines for _ in line.text)
+    body_size = body_size_of(all_lines)
     placed = []
     paragraphs = flow.paragraphs([line for line in leftovers if not is_lone_marker(line)])
     for paragraph in _with_markers(paragraphs, leftovers):

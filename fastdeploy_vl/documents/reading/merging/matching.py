@@ -6,7 +6,7 @@ tiling. An element's box only decides between equal runs and vouches for short o
 
 import heapq
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from fastdeploy_vl.documents.sources.printed import Word
 
 _MIN_DISTINCTIVE_LETTERS = 16  # A shorter run, such as "of the", may be anywhere by chance.
 _MAX_OCCURRENCES = 50  # A more frequent pair of words starts no run, which keeps the time linear.
+_ASTRAY_WEIGHT = 0.01  # A run outside a box that is known to be right comes after nearly all others.
 _BOX_SLACK = 0.5  # A box may miss its words by this many ems.
 
 
@@ -32,8 +33,9 @@ class _Printed(NamedTuple):
 class _Run(NamedTuple):
     """Tokens that are the same on both sides. Runs sort with the best one first."""
 
-    minus_letters: int
+    minus_score: float
     is_outside_box: bool
+    letters: int
     element: int
     read_start: int
     printed_start: int
@@ -50,11 +52,26 @@ class Matches:
 
 
 def match(elements: Sequence[Element], lines: Sequence[Line]) -> Matches:
-    return _Tiling(elements, lines).run()
+    """Matches twice. The first time shows which boxes are right, and the second prefers the words in those."""
+    first = _Tiling(elements, lines, confirmed=set()).run()
+    return _Tiling(elements, lines, _confirmed_boxes(elements, first)).run()
+
+
+def _confirmed_boxes(elements: Sequence[Element], matches: Matches) -> set[int]:
+    """Gives the indices of the elements whose box holds most of their words."""
+    balance = Counter[int]()
+    for word, index in matches.readers.items():
+        balance[index] += len(word.text) if _is_in_box(word, elements[index]) else -len(word.text)
+    return {index for index, letters in balance.items() if letters > 0}
+
+
+def _is_in_box(word: Word, element: Element) -> bool:
+    return element.box is not None and lies_in(word.box, expand(element.box, _BOX_SLACK * word.size))
 
 
 class _Tiling:
-    def __init__(self, elements: Sequence[Element], lines: Sequence[Line]) -> None:
+    def __init__(self, elements: Sequence[Element], lines: Sequence[Line], confirmed: set[int]) -> None:
+        self._confirmed = confirmed
         self._elements = elements
         self._read = [_tokens_to_find(element) for element in elements]
         self._printed = [
@@ -112,9 +129,10 @@ class _Tiling:
     def _new_run(self, element: int, read_start: int, printed_start: int, length: int) -> _Run:
         letters = latin_width("".join(self._read[element][read_start : read_start + length]))
         word = self._printed[printed_start + length // 2].word
-        box = self._elements[element].box
-        is_inside = box is not None and lies_in(word.box, expand(box, _BOX_SLACK * word.size))
-        return _Run(-letters, not is_inside, element, read_start, printed_start, length)
+        is_inside = _is_in_box(word, self._elements[element])
+        is_astray = element in self._confirmed and not is_inside
+        score = letters * _ASTRAY_WEIGHT if is_astray else letters
+        return _Run(-score, not is_inside, letters, element, read_start, printed_start, length)
 
     def _free_parts(self, run: _Run) -> Iterator[_Run]:
         """Yields the parts of a run that no better run has taken on either side."""
@@ -130,7 +148,7 @@ class _Tiling:
                 yield self._new_run(run.element, run.read_start + first, run.printed_start + first, length)
 
     def _is_convincing(self, run: _Run) -> bool:
-        if -run.minus_letters >= _MIN_DISTINCTIVE_LETTERS:
+        if run.letters >= _MIN_DISTINCTIVE_LETTERS:
             return True
 
         tokens = self._printed[run.printed_start : run.printed_start + run.length]

@@ -20,7 +20,7 @@ from fastdeploy_vl.documents.reading.letters import element_letters, tokens_of
 from fastdeploy_vl.documents.reading.lines import Line, letter_count, lies_in
 from fastdeploy_vl.documents.reading.flow import Flow, is_lone_marker, stands_before
 from fastdeploy_vl.documents.reading.merging.matching import Matches, match
-from fastdeploy_vl.documents.reading.tables.extent import table_lines
+from fastdeploy_vl.documents.reading.tables.extent import stray_lines, table_lines
 from fastdeploy_vl.documents.reading.tables.frames import ruled_tables
 from fastdeploy_vl.documents.sources.page import Page
 
@@ -88,23 +88,32 @@ class Placement:
         self._owners.update(dict.fromkeys(lines, owner))
 
     def _fill_tables(self) -> None:
-        for index in self._indices_of(TABLE):
+        tables = self._indices_of(TABLE)
+        for index in tables:
+            for line in stray_lines(self.lines_of(index)):
+                del self._owners[line]
+        for index in tables:
             self._give(table_lines(self.lines_of(index), self.leftovers, self.box_of(index)), index)
 
     def _add_ruled_tables(self) -> None:
-        """Gives all lines within a grid of rules to one table, whatever the model took them for."""
+        """Makes one table of all lines within a grid of rules, whatever the model took them for."""
+        framed = set()
         for frame in ruled_tables(self._page.printed.rules, self._lines):
             inside = [line for line in self._lines if lies_in(line.box, frame)]
-            owners = [self._owners[line] for line in inside if line in self._owners]
+            owners = {self._owners[line] for line in inside if line in self._owners}
             tables = [owner for owner in owners if self.elements[owner].category == TABLE]
-            if tables:
-                if len(set(tables)) == 1:
-                    self._give(inside, tables[0])
-            elif not self._is_drawing(frame):
-                self._give(inside, len(self.elements))
-                self.elements.append(Element(TABLE, "", frame))
-                self._trusted_boxes.append(frame)
-                self.matches.unmatched.append("")
+            if len(tables) > 1 or (not tables and self._is_drawing(frame)):
+                continue
+            if tables and tables[0] not in framed:
+                framed.add(tables[0])
+                self._give(inside, tables[0])
+                continue
+
+            # The model has missed this table, or has run it together with another.
+            self._give(inside, len(self.elements))
+            self.elements.append(Element(TABLE, self.elements[tables[0]].text if tables else "", frame))
+            self._trusted_boxes.append(frame)
+            self.matches.unmatched.append("")
 
     def _is_drawing(self, frame: Box) -> bool:
         """Tells whether a grid is part of a picture, as that of a chart is."""

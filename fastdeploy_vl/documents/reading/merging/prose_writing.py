@@ -16,6 +16,7 @@ from fastdeploy_vl.documents.reading.lines import (
     EMPTY_BOXES,
     TICKED_BOXES,
     Line,
+    body_size_of,
     box_of,
     in_row_order,
     text_rows,
@@ -26,7 +27,7 @@ from fastdeploy_vl.documents.reading.merging.inline import Styles, markdown_of, 
 from fastdeploy_vl.documents.reading.merging.spare_ink import SpareInk
 from fastdeploy_vl.documents.reading.merging.spelling import Span, spelled
 from fastdeploy_vl.documents.reading.merging.typeset import outline_depth, typeset_of
-from fastdeploy_vl.documents.sources.printed import Printed, Word
+from fastdeploy_vl.documents.sources.printed import Printed, Shift, Word
 
 HEADINGS = ("Title", "Section-header")
 
@@ -47,6 +48,7 @@ class ProseWriter:
         self._printed = printed
         self._flow = flow
         self._ink = ink
+        self._body_size = body_size_of(lines)
         fixed = sum(len(word.text) for word in words_in(lines) if word.fixed_pitch)
         self._is_typewritten = 2 * fixed > sum(len(word.text) for word in words_in(lines))
 
@@ -90,6 +92,9 @@ class ProseWriter:
         styles = Styles(code=not self._is_typewritten)
         category = TEXT if read.category == CODE else read.category
 
+        if category in (TEXT, LIST_ITEM) and self._is_footnote(lines):
+            category = "Footnote"
+
         if category in HEADINGS:
             marks = _HEADING_MARKS.match(read.text)
             text = markdown_of(spans, replace(styles, bold=False, italic=not typeset.italic))
@@ -105,6 +110,10 @@ class ProseWriter:
             elif category == LIST_ITEM:
                 category = TEXT
         return Element(category, text, box_of(lines) if lines else read.box, read.confidence, typeset=typeset)
+
+    def _is_footnote(self, lines: Sequence[Line]) -> bool:
+        """Tells a footnote by its raised mark, and by smaller type than the body's."""
+        return bool(lines) and lines[0].words[0].shift is Shift.RAISED and lines[0].size < self._body_size
 
     def _list_marker(self, read: Element, spans: Sequence[Span]) -> tuple[str, Sequence[Span]]:
         """Gives the Markdown marker, or none if nothing is printed that makes an item, and the other spans."""

@@ -4,12 +4,29 @@ import statistics
 from collections.abc import Sequence
 
 from fastdeploy_vl.core.elements import Box, around, expand, size_of
-from fastdeploy_vl.documents.reading.lines import Line, are_level, box_of, lies_in, text_rows
+from fastdeploy_vl.documents.reading.lines import Line, are_level, box_of, letter_count, lies_in, text_rows
 
 _MAX_ROW_GAP = 3  # A further row lies within this many ems of the table.
+_MAX_INNER_GAP = 6  # A line further than this many ems from the others may be no part of it,
+_MIN_PART_SHARE = 0.15  # if it also has less than this share of the letters.
 _SIDE_SLACK = 2  # Its cells may stand out by this many ems.
 _MAX_CELL_WIDTH = 18  # A wider line beside the table, in ems, is prose.
 _MAX_LONE_ROWS = 2  # This many rows of one cell, such as a section's label, may stand between full rows.
+
+
+def stray_lines(found: Sequence[Line]) -> list[Line]:
+    """Gives the lines that lie far above or below the bulk of a table. They only repeat some cell's text."""
+    groups: list[list[Line]] = []
+    for line in sorted(found, key=lambda line: line.middle):
+        if not groups or line.middle - groups[-1][-1].middle > _MAX_INNER_GAP * line.size:
+            groups.append([])
+        groups[-1].append(line)
+    min_letters = _MIN_PART_SHARE * letter_count(found)
+    return [line for group in groups if letter_count(group) < min_letters and _is_one_row(group) for line in group]
+
+
+def _is_one_row(lines: Sequence[Line]) -> bool:
+    return len(text_rows(lines)) == 1
 
 
 def table_lines(found: Sequence[Line], free: Sequence[Line], box: Box | None) -> list[Line]:

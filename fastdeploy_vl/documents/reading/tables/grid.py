@@ -85,7 +85,8 @@ def _column_cuts(phrases: Sequence[Line], rules: Rules) -> list[float]:
 
     # A phrase with a row to itself, such as a section's label, says nothing about the columns.
     texts = [_width_of([phrase]) for phrase in has_neighbour]
-    return cuts_through(gaps, texts, [(left + right) / 2 for left, _, right, _ in rules.upright])
+    ruled = [(left + right) / 2 for left, _, right, _ in rules.upright]
+    return cuts_through(gaps, texts, ruled, min_unruled_gaps=2)
 
 
 def _are_side_by_side(one: Line, other: Line) -> bool:
