@@ -17,12 +17,20 @@ PORT ?= 8180
 FASTDEPLOY_TESTS = $(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(subst worksteal,loadgroup,$(PARALLEL))
 NATIVE_SOURCES := $(shell find custom_ops tests/arm tests/cuda/emulator tools/gpu_check -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-pages test-manual test-arm test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
+.PHONY: demo accuracy test test-pages test-manual test-arm test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
 
 demo: $(VENV)/installed  ## Turn a page into Markdown with the real granite-docling
 	@rm -rf build/demo
 	$(BIN)/fastdeploy-vl parse ibm-granite/granite-docling-258M examples/report.pdf -o build/demo --draw
 	@cat build/demo/report.md
+
+accuracy: $(VENV)/installed  ## Parse a folder with the real granite-docling, and score it: PAGES=... [MODEL=...] [FLAGS=...]
+	@test -d '$(PAGES)' || { echo 'Set PAGES to a folder of documents' >&2; exit 2; }
+	@rm -rf build/accuracy
+	@# Status 1 means that some pages failed, which the scores then count.
+	$(BIN)/fastdeploy-vl parse '$(or $(MODEL),ibm-granite/granite-docling-258M)' '$(PAGES)' -o build/accuracy \
+		$(if $(shell test -f '$(PAGES)/schema.json' && echo found),--schema '$(PAGES)/schema.json') $(FLAGS) >/dev/null || test $$? = 1
+	$(BIN)/python -m tools.accuracy score '$(PAGES)' build/accuracy
 
 test: $(VENV)/installed  ## Offline: make test TESTS='-m "not download"'
 	$(BIN)/python -m pytest $(PARALLEL) $(TESTS)

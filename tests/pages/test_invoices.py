@@ -1,10 +1,13 @@
 """Invoices' fields, with the real SmolVLM."""
 
+import json
+
 import pytest
 
 from fastdeploy_vl import parse
 from tests.documents.replaying import write_pdf
 from tests.support import IMAGES, REAL_SMOLVLM
+from tools.accuracy import fields, invoices
 
 KINDS = {"invoice_number": "string", "vendor": "string", "total": "number", "po_number": ["string", "null"]}
 SCHEMA = {
@@ -31,3 +34,10 @@ def test_a_picture_and_a_pdf_of_two_pages(tmp_path):
         ["A-7713", "Blue Fern Studio", 492, "PO-88"],
     ]
     assert len(documents.fields_csv.read_text().splitlines()) == 3
+
+
+@pytest.mark.download
+def test_a_generated_invoice_with_a_label_for_each_of_nine_fields(tmp_path):
+    pdf = next(invoices.write_invoices(tmp_path))
+    [document] = parse(REAL_SMOLVLM, pdf, tmp_path / "out", schema=invoices.SCHEMA)
+    assert document.fields == json.loads(pdf.with_suffix(fields.SUFFIX).read_text())

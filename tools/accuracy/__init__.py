@@ -1,0 +1,1 @@
+"""Measures how accurately `parse` reads pages. docs/documents.md has the method and the figures."""
