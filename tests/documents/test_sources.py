@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 
 from fastdeploy_vl import InputError, parse
 from fastdeploy_vl.documents.sources.opening import open_pages
+from fastdeploy_vl.documents.sources.printed import Bookmark
 from tests.documents.replaying import pages_of, replaying, shaded, write_pdf
 from tests.documents.sighted import drawn, raw_pdf, stream
 from tests.support import IMAGES
@@ -98,10 +99,95 @@ def test_a_field_is_drawn_although_its_form_is_gone(tmp_path):
     assert (np.asarray(page.image.convert("L")) < 100).sum() > 50
 
 
+def xfa_form(path, fields, data, state=""):
+    xml = (
+        '<xdp><template xmlns="http://www.xfa.org/schema/xfa-template/3.3/">'
+        f'<subform name="form">{fields}</subform></template>'
+        '<d:datasets xmlns:d="http://www.xfa.org/schema/xfa-data/1.0/">'
+        f"<d:data><form>{data}</form></d:data></d:datasets>"
+        f'<form xmlns="http://www.xfa.org/schema/xfa-form/2.8/"><subform name="form">{state}</subform></form></xdp>'
+    )
+    catalog = "/NeedsRendering true/AcroForm<</Fields[]/XFA 6 0 R>>"
+    return raw_pdf(path, drawn("Please wait", 30, 400), catalog=catalog, more_objects=[stream(xml)])
+
+
+@pytest.mark.parametrize(
+    ("fields", "data", "state"),
+    [
+        ('<field name="x" presence="hidden"/>', "<x>secret</x>", ""),
+        ('<field name="x" presence="invisible"/>', "<x>secret</x>", ""),
+        ('<subform name="s" presence="inactive"><field name="x"/></subform>', "<s><x>secret</x></s>", ""),
+        ('<field name="x"><ui><passwordEdit/></ui></field>', "<x>secret</x>", ""),
+        ("", "<x>secret</x>", ""),
+        ('<field name="x"><bind match="none"/></field>', "<x>secret</x>", ""),
+        ('<field name="pier" presence="hidden"/>', "<pier>secret</pier>", ""),
+        ('<field name="x"/>', "<x>secret</x>", '<field name="x" presence="hidden"/>'),
+        ('<field name="x"/>', "<x><inner>secret</inner></x>", ""),
+    ],
+)
+def test_an_xfa_form_keeps_back_what_no_visible_field_shows(tmp_path, fields, data, state):
+    source = xfa_form(tmp_path / "a.pdf", f'<field name="pier"/>{fields}', f"<pier>4.82</pier>{data}", state)
+    [table] = page_of(source).given
+    assert "4.82" in table.text
+    assert "secret" not in table.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "data", "state"),
+    [
+        (
+            '<subform name="s"><occur max="-1"/><field name="x"/></subform>',
+            "<s><x>a</x></s><s><x>oak</x></s>",
+            "",
+        ),
+        ('<subform><exclGroup name="x"><field name="yes"/></exclGroup></subform>', "<x>oak</x>", ""),
+        ('<field name="y"><bind match="dataRef" ref="$record.s.x[1]"/></field>', "<s><x/><x>oak</x></s>", ""),
+        ('<field name="x"><bind match="global"/></field>', "<s><x>oak</x></s>", ""),
+        ('<field name="x" presence="hidden"/>', "<x>oak</x>", '<field name="x" presence="visible"/>'),
+        ('<field name="x"/>', '<x><body xmlns="http://www.w3.org/1999/xhtml"><p>oak</p></body></x>', ""),
+    ],
+)
+def test_an_xfa_form_gives_values_however_they_are_bound(tmp_path, fields, data, state):
+    [table] = page_of(xfa_form(tmp_path / "a.pdf", fields, data, state)).given
+    assert "<td>x</td><td>oak</td>" in table.text
+
+
+@pytest.mark.parametrize("is_portfolio", [True, False])
+def test_only_a_portfolio_has_its_files_named_on_its_cover(tmp_path, is_portfolio):
+    writer = pypdf.PdfWriter()
+    for _ in range(2):
+        writer.add_blank_page(200, 200)
+    writer.add_attachment("ferry.pdf", b"%PDF-")
+    if is_portfolio:
+        writer.root_object[pypdf.generic.NameObject("/Collection")] = pypdf.generic.DictionaryObject()
+    writer.write(tmp_path / "a.pdf")
+    with open_pages(tmp_path / "a.pdf", 72) as pages:
+        notes = [doubt.message for doubt in pages.render(1).doubts]
+        assert not pages.render(2).doubts
+    assert ["ferry.pdf" in note and "not read" in note for note in notes] == ([True] if is_portfolio else [])
+
+
+def test_each_page_has_the_bookmarks_that_lead_to_it(tmp_path):
+    writer = pypdf.PdfWriter()
+    for _ in range(2):
+        writer.add_blank_page(200, 200)
+    chapter = writer.add_outline_item("Kilns", 0)
+    writer.add_outline_item("Kühlung", 1, parent=chapter)
+    writer.add_outline_item("Glazes", 1)
+    writer.write(tmp_path / "a.pdf")
+    with open_pages(tmp_path / "a.pdf", 72) as pages:
+        assert pages.render(1).printed.bookmarks == [Bookmark("Kilns", 0)]
+        assert pages.render(2).printed.bookmarks == [Bookmark("Kühlung", 1), Bookmark("Glazes", 0)]
+
+
+def test_an_outline_that_leads_in_a_circle_ends(tmp_path):
+    outline = ["<</First 7 0 R>>", "<</Title(Kilns)/Dest[3 0 R/Fit]/Next 7 0 R/First 7 0 R>>"]
+    source = raw_pdf(tmp_path / "a.pdf", "", catalog="/Outlines 6 0 R", more_objects=outline)
+    assert page_of(source).printed.bookmarks == [Bookmark("Kilns", 0)]
+
+
 def test_a_dynamic_xfa_form_gives_its_values(tmp_path):
-    data = '<d:datasets xmlns:d="http://www.xfa.org/schema/xfa-data/1.0/"><d:data><pier>4.82</pier></d:data></d:datasets>'
-    form = {"catalog": "/NeedsRendering true/AcroForm<</Fields[]/XFA 6 0 R>>", "more_objects": [stream(data)]}
-    source = raw_pdf(tmp_path / "a.pdf", drawn("Please wait", 30, 400), **form)
+    source = xfa_form(tmp_path / "a.pdf", '<field name="pier"/>', "<pier>4.82</pier>")
     with replaying() as server:
         [document] = parse("model", source, tmp_path, server=server.url)
     assert "| pier | 4.82 |" in document.markdown.read_text()

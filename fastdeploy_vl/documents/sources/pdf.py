@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,7 +12,7 @@ from PIL import Image
 
 from fastdeploy_vl.core.elements import Box, Size
 from fastdeploy_vl.documents.records import Cause, Doubt
-from fastdeploy_vl.documents.sources import xfa
+from fastdeploy_vl.documents.sources import portfolio, xfa
 from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.documents.sources.pdf_file import PdfFile
 from fastdeploy_vl.documents.sources.pdf_print.record import read_printed
@@ -30,7 +31,7 @@ logging.getLogger("pypdf").addHandler(logging.NullHandler())  # It reports every
 
 
 class Pdf:
-    """Renders a PDF's pages, and finds their words."""
+    """Renders a PDF's pages, and records what they print."""
 
     def __init__(self, source: Path | bytes, stream: BinaryIO, dpi: int, password: str | None) -> None:
         """`stream` has the same content as `source`, and must stay open while pages are rendered."""
@@ -51,6 +52,9 @@ class Pdf:
             render = functools.partial(_render, scale=scale)
             printed, problems = read_printed(page, number, image, render, scale / user_unit)
 
+        printed = replace(printed, bookmarks=self._file.bookmarks.get(number, []))
+        if number == 1 and self._is_portfolio():
+            problems.append(portfolio.problem(self._file.attached_names))
         doubts = [Doubt(Cause.SOURCE, problem) for problem in problems]
         render_part = functools.partial(self._render_part, number, image.size)
         return Page(number, image, printed, doubts, render_part)
@@ -78,14 +82,26 @@ class Pdf:
             part = _render(page, scale, crop=crop)
         return part.resize(size, Image.Resampling.BICUBIC)
 
+    def _is_portfolio(self) -> bool:
+        """Tells a portfolio from a document with attachments. Only pypdf can read that in the catalog."""
+        if not self._file.attached_names:
+            return False
+        try:
+            return "/Collection" in self._open_in_pypdf().root_object
+        except Exception:
+            return False
+
+    def _open_in_pypdf(self) -> Any:
+        """Opens the file in pypdf, which raises almost anything on files that PDFium can read."""
+        import pypdf  # It is slow to import.
+
+        return pypdf.PdfReader(self._stream, password=self._file.password)
+
     @functools.cached_property
     def _user_units(self) -> dict[int, float]:
         """Gives each page's /UserUnit, which PDFium ignores, as far as pypdf can read them."""
-        import pypdf  # It is slow to import.
-
-        # pypdf raises almost anything on files that PDFium can read.
         try:
-            pages = list(pypdf.PdfReader(self._stream, password=self._file.password).pages)
+            pages = list(self._open_in_pypdf().pages)
         except Exception:
             return {}
         if len(pages) != self.count:

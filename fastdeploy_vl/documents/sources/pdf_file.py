@@ -14,7 +14,7 @@ from typing import Any
 import pypdfium2 as pdfium  # type: ignore[import-untyped]
 
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.documents.sources import xfa
+from fastdeploy_vl.documents.sources import outline, portfolio, xfa
 
 _PDFIUM = threading.RLock()  # PDFium is not thread-safe, even across documents.
 
@@ -35,6 +35,8 @@ class PdfFile:
         with _PDFIUM, contextlib.closing(self._unlock(password)) as document:
             self.form_data = xfa.data_of(document)
             self.page_count = len(document)
+            self.bookmarks = outline.bookmarks_by_page(document)
+            self.attached_names = portfolio.attached_names(document)
 
         file_bytes = source.stat().st_size if isinstance(source, Path) else len(source)
         self._max_loads = min(_MAX_HELD_BYTES * self.page_count // file_bytes, _MAX_LOADS)

@@ -9,9 +9,9 @@ from pypdfium2 import raw  # type: ignore[import-untyped]
 
 from fastdeploy_vl.core.elements import TABLE, Element, Size
 from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.documents.sources.xfa_binding import shown_values
 
 PROBLEM = "this XFA form cannot be drawn, so it has only the names and values of its fields"
-_DATA_TAG = "{http://www.xfa.org/schema/xfa-data/1.0/}data"
 
 
 def data_of(document: Any) -> list[tuple[str, str]] | None:
@@ -50,16 +50,8 @@ def _read_xml(document: Any) -> bytes:
 
 
 def _filled_fields(xml: bytes) -> list[tuple[str, str]]:
-    """Returns the name and text of each data node that has text. Damaged XML has none."""
+    """Returns the name and text of each value that the form shows. Damaged XML has none."""
     try:
-        root = ElementTree.fromstring(xml)
-    except ElementTree.ParseError:
+        return shown_values(ElementTree.fromstring(xml))
+    except (ElementTree.ParseError, RecursionError):
         return []
-    fields = []
-    for data in root.iter(_DATA_TAG):
-        for node in data.iter():
-            name = node.tag.rpartition("}")[2]  # ElementTree writes a tag as {namespace}name.
-            value = (node.text or "").strip()
-            if value:
-                fields.append((name, value))
-    return fields

@@ -103,4 +103,9 @@ class PageCache:
 
 def _content_of(page: Page) -> list[object]:
     pixels = hashlib.sha256(page.image.tobytes()).hexdigest()
-    return [page.image.size, pixels, whole_words(page.words), repr(list(page.given))]
+    content: list[object] = [page.image.size, pixels, whole_words(page.words), repr(list(page.given))]
+    # A link's address is in the result, but not in the pixels.
+    links = [(word.text, word.link) for word in page.words if word.link]
+    if links:
+        content.append(links)
+    return content

@@ -6,7 +6,8 @@ from fastdeploy_vl.documents.sources.pdf_print.glyphs import Glyph
 
 # TeX draws these as glyphs of their own, over or under a letter. Each has its combining form.
 _COMBINING_FORMS = {
-    "`": "\u0300", "\u02cb": "\u0300", "\xb4": "\u0301", "\u02ca": "\u0301", "^": "\u0302", "\u02c6": "\u0302",
+    "`": "\u0300", "\u02cb": "\u0300", "\xb4": "\u0301", "\u02ca": "\u0301", "^": "\u0302",
+    "\u02c6": "\u0302",
     "~": "\u0303", "\u02dc": "\u0303", "\xaf": "\u0304", "\u02c9": "\u0304", "\u02d8": "\u0306",
     "\u02d9": "\u0307", "\xa8": "\u0308", "\u02da": "\u030a", "\u02dd": "\u030b", "\u02c7": "\u030c",
     "\xb8": "\u0327", "\u02db": "\u0328",

@@ -60,7 +60,7 @@ def take_off(runs: list[Run]) -> list[Replacement]:
 
 
 def with_honest_replacements(glyphs: list[Glyph], replacements: list[Replacement]) -> list[Glyph]:
-    """Uses each replacement that only spells out a ligature, or puts a syllable's characters in order."""
+    """Uses each replacement that only spells out a ligature, corrects the case, or orders a syllable."""
     glyphs_by_run: dict[Run, list[Glyph]] = defaultdict(list)
     for glyph in glyphs:
         glyphs_by_run[glyph.run].append(glyph)
@@ -75,6 +75,10 @@ def with_honest_replacements(glyphs: list[Glyph], replacements: list[Replacement
         elif _spells_ligature(replacement.text, drawn):
             drawn[0].text = unicodedata.normalize("NFKC", replacement.text)
             drawn[0].sound = True
+        elif _differs_only_in_case(replacement.text, drawn):
+            # A font may map the glyph of a capital to its small letter, if the text was typed so.
+            for glyph, letter in zip(drawn, "".join(replacement.text.split()), strict=True):
+                glyph.text = letter
         elif _orders_syllable(replacement.text, drawn):
             syllable, *others = drawn
             for glyph in others:
@@ -91,6 +95,10 @@ def _spells_ligature(text: str, drawn: list[Glyph]) -> bool:
     if len(drawn) != 1 or len(letters) < 2 or not _LIGATURE.fullmatch(letters):
         return False
     return drawn[0].text == UNKNOWN or drawn[0].text in letters
+
+
+def _differs_only_in_case(text: str, drawn: list[Glyph]) -> bool:
+    return [letter.lower() for letter in "".join(text.split())] == [glyph.text.lower() for glyph in drawn]
 
 
 def _orders_syllable(text: str, drawn: list[Glyph]) -> bool:

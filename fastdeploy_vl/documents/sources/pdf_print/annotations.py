@@ -91,7 +91,7 @@ def _opened(page: Any, index: int) -> Iterator[Any]:
 def _add_field(annotations: Annotations, form: Any, widget: Any, index: int, to_pixels: PdfMatrix) -> None:
     kind = raw.FPDFAnnot_GetFormFieldType(form, widget)
     if kind in _TICKED_FIELDS:
-        ticked = bool(raw.FPDFAnnot_IsChecked(form, widget))
+        ticked = _is_ticked(form, widget)
         annotations.checkboxes += [Checkbox(box, ticked) for box in _boxes_of(widget, to_pixels)]
         annotations.without_text.append(index)
     # A field that PDFium does not know has the flags -1, so it counts as a password too.
@@ -99,6 +99,15 @@ def _add_field(annotations: Annotations, form: Any, widget: Any, index: int, to_
         annotations.without_text.append(index)
     else:
         annotations.with_text.append(index)
+
+
+def _is_ticked(form: Any, widget: Any) -> bool:
+    """Goes by the appearance that is drawn, and by the field's value only if none is chosen."""
+    length = raw.FPDFAnnot_GetStringValue(widget, b"AS", None, 0)
+    buffer = (raw.FPDF_WCHAR * (length // 2))()
+    raw.FPDFAnnot_GetStringValue(widget, b"AS", buffer, length)
+    state = bytes(buffer).decode("utf-16-le", "replace").rstrip("\0")
+    return state != "Off" if state else bool(raw.FPDFAnnot_IsChecked(form, widget))
 
 
 def _address_of(document: Any, annotation: Any) -> str:

@@ -11,7 +11,6 @@ _MAX_NAME_BYTES = 256  # The PDF specification advises at most 127.
 
 # These are bits of a font descriptor's /Flags.
 _ITALIC_FLAG = 1 << 6
-_FORCE_BOLD_FLAG = 1 << 18
 _FIXED_PITCH_FLAG = 1 << 0
 
 # PDFium works a weight out from /StemV, which many writers set carelessly. So it counts only for a font
@@ -84,16 +83,18 @@ def read_font(handle: Any) -> Font:
         name=name,
         is_embedded=is_type3 or bool(raw.FPDFFont_GetIsEmbedded(handle)),
         is_type3=is_type3,
-        bold=_is_bold(handle, family, flags),
+        bold=_is_bold(handle, family),
         italic=_is_italic(handle, family, flags),
         fixed_pitch=flagged_fixed_pitch or bool(_FIXED_PITCH_NAME.search(family)),
     )
 
 
-def _is_bold(handle: Any, family: str, flags: int) -> bool:
-    if _BOLD_NAME.search(family) or flags & _FORCE_BOLD_FLAG:
-        return True
-    return bool(_MEANINGLESS_NAME.fullmatch(family) and raw.FPDFFont_GetWeight(handle) >= _MIN_BOLD_WEIGHT)
+def _is_bold(handle: Any, family: str) -> bool:
+    """Ignores the flag ForceBold, which some writers set for every font."""
+    if not _MEANINGLESS_NAME.fullmatch(family):
+        return bool(_BOLD_NAME.search(family))
+    is_heavy = raw.FPDFFont_GetWeight(handle) >= _MIN_BOLD_WEIGHT
+    return bool(is_heavy or _BOLD_NAME.search(family))
 
 
 def _is_italic(handle: Any, family: str, flags: int) -> bool:

@@ -18,10 +18,19 @@ from fastdeploy_vl.core.elements import Box, around
 from fastdeploy_vl.documents.sources.pdf_print import characters
 from fastdeploy_vl.documents.sources.pdf_print.fonts import Font
 from fastdeploy_vl.documents.sources.pdf_print.objects import Point, address_of, box_around
-from fastdeploy_vl.documents.sources.pdf_print.runs import Run
+from fastdeploy_vl.documents.sources.pdf_print.runs import Run, embolden_doubled
 
-# Ink may hang over a glyph's advance by this many ems, as that of an italic f does.
-_MAX_OVERHANG = 0.3
+# An italic letter's ink hangs over its advance by at most this many ems. That of an f hangs over by 0.15.
+_MAX_OVERHANG = 0.19
+# PDFium gives a glyph without any outline a height of a thousandth of an em. This is a little more.
+_MAX_BLANK_HEIGHT = 0.005
+# A letter or digit is a font's superior form if its ink is this many ems above the baseline.
+_MIN_SUPERIOR_RISE = 0.24
+# A digit is an inferior form if its ink ends below this many ems, and sinks by this many.
+_MAX_INFERIOR_TOP = 0.36
+_MIN_INFERIOR_SINK = 0.08
+_SAME_PLACE = 0.01  # Two places that differ by fewer pixels than this differ only by rounding.
+_SMALL_FORM_SIZE = 0.65  # Such forms are drawn at about this share of the font's size.
 # A tall letter is about this many ems high. That gives the size of a Type 3 font, whose units are its own.
 _TALL_LETTER_HEIGHT = 0.7
 # A Type 3 font's stated size is believed if its tall glyphs have a height in this range, in ems.
@@ -51,6 +60,16 @@ class Glyph:
     struck: bool = False
     link: str = ""
 
+    @property
+    def is_blank(self) -> bool:
+        """Tells whether it has no outline. Some fonts map their space to a sign or a letter."""
+        return self.ink_bottom - self.ink_top < _MAX_BLANK_HEIGHT * self.size
+
+    @property
+    def advance(self) -> float:
+        """Gives its width in ems of its font, whatever the type's size and stretch."""
+        return (self.end - self.start) / (self.run.em_width * self.size / self.run.size)
+
     def absorb(self, other: "Glyph", text: str) -> None:
         """Makes one glyph of the two, with the given characters."""
         self.text = text
@@ -62,6 +81,7 @@ def read_glyphs(text_page: Any, runs: list[Run], to_pixels: PdfMatrix) -> list[G
     """Gives the glyphs of the painted runs in the order in which they are drawn, without the spaces."""
     glyphs_by_run = _read_text_page(text_page, runs, to_pixels)
     _resize_type3_fonts(glyphs_by_run)
+    embolden_doubled(runs, glyphs_by_run)
 
     drawn: list[Glyph] = []
     for run in runs:
@@ -129,19 +149,20 @@ class _GlyphReader:
         to_line = self._to_line(run.degrees)
         start, baseline = to_line.on_point(self._origin[0].value, self._origin[1].value)
         ink_start, ink_top, ink_end, ink_bottom = _bounds(to_line, left, bottom, right, top)
-        _, _, end, _ = _bounds(to_line, loose.left, loose.bottom, loose.right, loose.top)
+        _, loose_top, end, _ = _bounds(to_line, loose.left, loose.bottom, loose.right, loose.top)
         if not math.isfinite(start + baseline + end + ink_start + ink_end + ink_top + ink_bottom):
             return None
 
-        is_slanted = run.degrees % 90 != 0
-        if is_slanted or end <= ink_end:
-            advance_end = start + run.font.advance_of(text) * run.em_width
-            # The boxes of slanted text are upright, so they are far too wide.
-            max_overhang = run.size if is_slanted else _MAX_OVERHANG * run.size
-            if start < advance_end and 0 < end - advance_end < max_overhang:
-                end = advance_end
+        # The boxes of sheared type lean with it, so they are wider than its glyphs.
+        end -= max(run.shear, 0) * (baseline - loose_top)
+        ink_start += max(run.shear, 0) * (ink_bottom - baseline)
+        ink_end -= max(run.shear, 0) * (baseline - ink_top)
+        end = _end_of_advance(text, run, start, end, ink_end)
 
         box = box_around([self._to_pixels.on_point(left, top), self._to_pixels.on_point(right, bottom)])
+        if run.degrees == 0 and not run.font.is_embedded and start < end < ink_end:
+            overhang = _MAX_OVERHANG * run.size if run.italic else 0
+            box = (box[0], box[1], max(min(box[2], math.ceil(end + overhang)), box[0] + 1), box[3])
         return Glyph(text, run, box, start, end, baseline, ink_start, ink_end, ink_top, ink_bottom, run.size)
 
     def _text(self, index: int) -> str | None:
@@ -160,6 +181,25 @@ class _GlyphReader:
         if degrees not in self._to_line_by_degrees:
             self._to_line_by_degrees[degrees] = self._to_pixels.rotate(degrees)
         return self._to_line_by_degrees[degrees]
+
+
+def _end_of_advance(text: str, run: Run, start: float, loose_end: float, ink_end: float) -> float:
+    """Asks the font where a glyph ends if its loose box reaches farther.
+
+    The font is asked by character, so it may answer for another glyph. Only a plausible answer is taken.
+    """
+    if run.degrees % 90 != 0:
+        max_excess = run.size  # The boxes of diagonal text are upright, so they are far too wide.
+    elif not text.isascii() or not math.isclose(loose_end, ink_end, abs_tol=_SAME_PLACE):
+        return loose_end
+    elif not run.font.is_embedded:
+        max_excess = run.size  # A substitute's glyph is squeezed when it is drawn, but its box is not.
+    elif run.italic:
+        max_excess = _MAX_OVERHANG * run.size
+    else:
+        return loose_end
+    end = start + run.font.advance_of(text) * run.em_width
+    return end if start < end and 0 < loose_end - end < max_excess else loose_end
 
 
 def along_and_across(point: Point, degrees: float) -> Point:
@@ -194,6 +234,22 @@ def _resize_type3_fonts(glyphs_by_run: dict[Run, list[Glyph]]) -> None:
         if tall_height > 0 and not lowest <= tall_height <= highest:
             for glyph in glyphs:
                 glyph.size *= tall_height / _TALL_LETTER_HEIGHT
+
+
+def shift_small_forms(glyphs: list[Glyph]) -> None:
+    """Gives a font's superior and inferior forms the baseline and size of their ink.
+
+    They are often mapped to plain digits, and "10" with a superior "6" must not become 106.
+    """
+    for glyph in glyphs:
+        if not (glyph.text.isascii() and glyph.text.isalnum()) or glyph.run.degrees % 90 != 0:
+            continue
+        rise = (glyph.baseline - glyph.ink_bottom) / glyph.size
+        top = (glyph.baseline - glyph.ink_top) / glyph.size
+        is_inferior = glyph.text.isdigit() and top < _MAX_INFERIOR_TOP and rise < -_MIN_INFERIOR_SINK
+        if rise > _MIN_SUPERIOR_RISE or is_inferior:
+            glyph.baseline = glyph.ink_bottom
+            glyph.size *= _SMALL_FORM_SIZE
 
 
 def _stand_in_a_column(glyphs: list[Glyph]) -> bool:

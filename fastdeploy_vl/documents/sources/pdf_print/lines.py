@@ -29,6 +29,7 @@ _MIN_DROP = 0.7  # A drop cap's baseline is that of a later line.
 _MIN_GUTTER_LINES = 3  # This many lines must have an edge at one place. Fewer do so by chance.
 _MAX_MARK_GLYPHS = 3  # A footnote's mark has at most this many glyphs.
 _MAX_MARK_SIZE = 0.9  # It also has at most this share of the text's size.
+_MIN_MARK_SIZE = 0.45  # Type with less than this share is a line of its own beside a large heading.
 _MIN_DROP_CAP_SIZE = 1.8  # A drop cap is at least this many times the size of its text.
 _MAX_DROP_CAPS = 50  # Only this many large letters are tried, since each is compared with the whole page.
 _BAND_HEIGHT = 8  # Lines are looked up in bands of this many pixels.
@@ -82,6 +83,8 @@ class _Line:
             return False
         if offset <= _MAX_LEVEL_OFFSET * small.size:
             return True
+        if small.size < _MIN_MARK_SIZE * large.size:
+            return False
         is_smaller = small.size <= _MAX_MARK_SIZE * large.size
         is_short = min(self.glyph_count, other.glyph_count) <= _MAX_MARK_GLYPHS
         if is_smaller and small.glyph_count <= _MAX_MARK_GLYPHS:
@@ -107,7 +110,7 @@ def find_lines(glyphs: list[Glyph], rules: Sequence[Box], page_size: Size) -> li
     pieces = _with_drop_caps_joined(_pieces(glyphs))
     lines = _joined_by_place(_joined_as_drawn(pieces))
     for line in lines:
-        line.pieces.sort(key=lambda piece: piece.start)
+        line.pieces = _without_filled_blanks(sorted(line.pieces, key=lambda piece: piece.start))
 
     rule_grid: Grid[Box] = Grid(page_size)
     for rule in rules:
@@ -209,6 +212,19 @@ def _joined_by_place(parts: list[_Line]) -> list[_Line]:
     return lines
 
 
+def _without_filled_blanks(pieces: list[_Piece]) -> list[_Piece]:
+    """Drops each row of underscores that has text on it, since that is an underline."""
+    is_blank = [all(glyph.text == "_" for glyph in piece.glyphs) for piece in pieces]
+    middles = sorted(
+        (piece.start + piece.end) / 2 for piece, blank in zip(pieces, is_blank, strict=True) if not blank
+    )
+    return [
+        piece
+        for piece, blank in zip(pieces, is_blank, strict=True)
+        if not blank or bisect.bisect(middles, piece.start) == bisect.bisect(middles, piece.end)
+    ]
+
+
 class _ColumnEdges:
     """The places where text begins or ends beside a gap that is wide enough for a gutter."""
 
@@ -245,15 +261,18 @@ class _ColumnEdges:
 
 
 def _segments(line: _Line, rules: Grid[Box], edges: _ColumnEdges) -> list[list[Glyph]]:
-    """Cuts a line at its gutters, and at the rules that cross it."""
+    """Cuts a line at its wide gaps and gutters, and at the rules that cross it."""
     glyphs = [glyph for piece in line.pieces for glyph in piece.glyphs]
     rule_places = _crossing_rules(line, around(glyph.box for glyph in glyphs), rules)
     segments = [[glyphs[0]]]
+    end = glyphs[0].end
     for before, after in pairwise(glyphs):
+        end = max(end, before.end)
+        is_far = after.start - end >= _MAX_GAP * line.size
         # A cell's text may touch its rule, so a rule cuts anywhere between the middles of two glyphs.
         rules_before = bisect.bisect(rule_places, (before.start + before.end) / 2)
         rules_after = bisect.bisect(rule_places, (after.start + after.end) / 2)
-        if rules_after > rules_before or edges.is_gutter(line, before.end, after.start):
+        if is_far or rules_after > rules_before or edges.is_gutter(line, end, after.start):
             segments.append([])
         segments[-1].append(after)
     return segments

@@ -13,7 +13,7 @@ from fastdeploy_vl.documents.sources.printed import Shift, Word
 
 # Type is large if it is this many times the size of the text that it crosses.
 _MIN_LARGE_RATIO = 2
-# Diagonal type of this many points is a watermark even where it crosses no text. Labels of charts are smaller.
+# Faint diagonal type of this many points is a watermark even if it crosses no text. A label is smaller.
 _MIN_LONE_WATERMARK_POINTS = 28
 
 _MAX_NUMBER_DIGITS = 5
@@ -86,7 +86,7 @@ def _is_number(word: Word) -> bool:
 
 
 def _margins(words: list[Word]) -> list[set[Word]]:
-    """Gives the leftmost and the rightmost column of bare numbers, if no text beside them lies farther out."""
+    """Gives the leftmost and the rightmost column of bare numbers, if no text lies farther out."""
     upright = [word for word in words if word.turn == 0]
     numbers = [word for word in upright if _is_number(word)]
     if len(numbers) < _MIN_NUMBERS_OF_SOME_LINES:

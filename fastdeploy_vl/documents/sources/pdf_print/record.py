@@ -13,6 +13,7 @@ from fastdeploy_vl.documents.sources.pdf_print import (
     checkboxes,
     markings,
     overlays,
+    pitch,
     soundness,
 )
 from fastdeploy_vl.documents.sources.pdf_print.annotations import (
@@ -20,7 +21,7 @@ from fastdeploy_vl.documents.sources.pdf_print.annotations import (
     flattened_copy,
     read_annotations,
 )
-from fastdeploy_vl.documents.sources.pdf_print.glyphs import Glyph, read_glyphs
+from fastdeploy_vl.documents.sources.pdf_print.glyphs import Glyph, read_glyphs, shift_small_forms
 from fastdeploy_vl.documents.sources.pdf_print.graphics import Backdrop
 from fastdeploy_vl.documents.sources.pdf_print.lines import find_lines
 from fastdeploy_vl.documents.sources.pdf_print.objects import page_to_pixels, read_objects
@@ -74,6 +75,8 @@ def _read_content(
     problems = soundness.missing_font_problems(drawn, sight.inked)
 
     soundness.mark_unsound(sight.glyphs)
+    pitch.measure_pitches(sight.glyphs)
+    shift_small_forms(sight.glyphs)
     watermarks = overlays.find_watermarks(sight.glyphs, sight.overlapping, pixels_per_point)
     watermark_glyphs = accents.composed([glyph for glyph in sight.glyphs if glyph in watermarks])
     glyphs = accents.composed([glyph for glyph in sight.glyphs if glyph not in watermarks])

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,9 @@ _MIN_ITALIC_SHEAR = 0.12
 _MIN_DIAGONAL_DEGREES = 10
 # Ink is faint if it leaves white paper at least this bright, from 0 to 1.
 _MIN_FAINT_BRIGHTNESS = 0.55
+# Imitated bold type is drawn again within this many runs, and within this share of its height.
+_MAX_RUNS_TO_DOUBLE = 5
+_MAX_DOUBLE_OFFSET = 0.15
 # These are the shares of red, green and blue in brightness, by ITU-R BT.601.
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -33,6 +37,7 @@ class Run:
     font: Font
     size: float  # This is the height of an em.
     em_width: float  # It differs from the size if the type is condensed or stretched.
+    shear: float  # The top of an upright stroke leans forward by this share of its height.
     degrees: float  # The baseline points this far clockwise from the right.
     render_mode: int
     painted: bool  # It is false if the render mode or a transparent colour leaves no mark.
@@ -80,6 +85,26 @@ def read_runs(objects: list[PageObject]) -> list[Run]:
     return runs
 
 
+def embolden_doubled(runs: list[Run], listed: Container[Run]) -> None:
+    """Makes each run bold that is drawn again a little aside. PDFium lists no glyphs for the second drawing."""
+    for double in runs:
+        if double in listed or not double.painted:
+            continue
+        bounds = _bounds_of(double)
+        max_offset = _MAX_DOUBLE_OFFSET * (bounds[3] - bounds[1])
+        for run in runs[max(double.order - _MAX_RUNS_TO_DOUBLE, 0) : double.order]:
+            if run in listed and run.font is double.font and run.brightness == double.brightness:
+                offset = max(abs(side - other) for side, other in zip(_bounds_of(run), bounds, strict=True))
+                run.bold |= 0 < offset < max_offset
+
+
+def _bounds_of(run: Run) -> list[float]:
+    """Gives a run's left, bottom, right and top, in the units of the page or form XObject that holds it."""
+    sides = [ctypes.c_float() for _ in range(4)]
+    raw.FPDFPageObj_GetBounds(run.handle, *sides)
+    return [side.value for side in sides]
+
+
 def _read_run(page_object: PageObject, order: int, font: Font) -> Run:
     handle = page_object.handle
     font_size = ctypes.c_float()
@@ -89,7 +114,7 @@ def _read_run(page_object: PageObject, order: int, font: Font) -> Run:
     em_width = math.hypot(em.a, em.b)
     em_area = abs(em.a * em.d - em.b * em.c)
     has_area = 0 < em_area < math.inf
-    shear = abs(em.a * em.c + em.b * em.d) / em_area if has_area else 0
+    shear = (em.a * em.c + em.b * em.d) / em_area if has_area else 0
 
     mode = raw.FPDFTextObj_GetTextRenderMode(handle)
     *channels, alpha = colour_of(handle, stroke=mode in _OUTLINED_MODES)
@@ -100,10 +125,11 @@ def _read_run(page_object: PageObject, order: int, font: Font) -> Run:
         font=font,
         size=em_area / em_width if has_area else 0,
         em_width=em_width,
+        shear=shear,
         degrees=round(math.degrees(math.atan2(em.b, em.a)), 1) % 360 if has_area else 0,
         render_mode=mode,
         painted=has_area and alpha > 0 and mode not in _UNPAINTED_MODES,
         brightness=1 - darkness * alpha / 255,
         bold=font.bold or mode in _THICKENED_MODES,
-        italic=font.italic or shear >= _MIN_ITALIC_SHEAR,
+        italic=font.italic or abs(shear) >= _MIN_ITALIC_SHEAR,
     )

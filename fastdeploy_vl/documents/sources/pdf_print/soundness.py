@@ -20,20 +20,24 @@ _MAX_F_TO_STEM = 1.8
 _MIN_ASCENDER_HEIGHT = 0.62
 
 # These stand on the baseline in every text font, be it italic, in small capitals or with old-style digits.
-_ON_BASELINE = frozenset("abcdehiklmnorstuvwxABCDEFHIKLMNOPRSTUVWXZ01268")
+_ON_BASELINE = frozenset("abcdehiklmnorstuvwxABCDEFHIKLMNOPRSTUVWXZ01268ðÞ¼")
 _LOW_MARKS = frozenset(".,")
+_FLAT_SIGNS = frozenset("-_~^`.,'\"")
 _FLOATING_MARKS = frozenset("'\"-=")
 # These lengths are in ems. Round letters overshoot the baseline by far less than a descender does.
 _MAX_OVERSHOOT = 0.13
 _MIN_LETTER_HEIGHT = 0.3
 _MAX_LOW_MARK_HEIGHT = 0.35
 _MIN_FLOAT = 0.03
-# A letter that hangs this many ems below the baseline is something else, such as one of TeX's large operators.
+_MAX_DASH_HEIGHT = 0.11
+# A letter that hangs this many ems below the baseline is something else, such as a large operator of TeX.
 _MAX_DESCENT = 0.5
 # A font's characters are nonsense if this many different ones, and this share of them, have the wrong shape.
 _MIN_MISSHAPEN = 3
 _MIN_MISSHAPEN_SHARE = 0.15
-# A font that leaves this share of its different glyphs unknown has no map, and gets the others by chance.
+# A font of a few mathematical signs that pose as letters shows that by this share, and more than one.
+_MIN_MISSHAPEN_SHARE_OF_FEW = 0.4
+# A Type 3 font with this share of unknown glyphs has no map, and gets its other characters by chance.
 _MIN_UNKNOWN_SHARE_OF_TYPE3 = 0.3
 
 # These vowel signs are drawn before or around their consonant, and a "ra" with a virama above the next one.
@@ -59,7 +63,7 @@ def mark_unsound(glyphs: list[Glyph]) -> None:
         if _has_nonsense_codes(font, font_glyphs):
             wrong = font_glyphs
         else:
-            wrong = [glyph for glyph in font_glyphs if _hangs_too_low(glyph)]
+            wrong = [glyph for glyph in font_glyphs if _hangs_too_low(glyph) or _is_really_a_dash(glyph)]
             wrong += _broken_ligatures(font_glyphs)
         for glyph in wrong:
             glyph.text = UNKNOWN
@@ -89,10 +93,15 @@ def _has_nonsense_codes(font: Font, glyphs: list[Glyph]) -> bool:
         unknown_count = sum(glyph.text == UNKNOWN for glyph in glyphs)
         if unknown_count >= _MIN_UNKNOWN_SHARE_OF_TYPE3 * len(glyphs):
             return True
-    samples = {glyph.text: glyph for glyph in glyphs}
+    # One character may have several glyphs, such as a superior form. The one on the baseline speaks for it.
+    by_rise = sorted(glyphs, key=lambda glyph: -abs(glyph.baseline - glyph.ink_bottom))
+    samples = {glyph.text: glyph for glyph in by_rise}
     verdicts = Counter(_has_its_shape(glyph) for glyph in samples.values())
     misshapen = verdicts[False]
-    return misshapen >= max(_MIN_MISSHAPEN, _MIN_MISSHAPEN_SHARE * (misshapen + verdicts[True]))
+    if misshapen < 2:
+        return False
+    share = misshapen / (misshapen + verdicts[True])
+    return share >= (_MIN_MISSHAPEN_SHARE if misshapen >= _MIN_MISSHAPEN else _MIN_MISSHAPEN_SHARE_OF_FEW)
 
 
 def _has_its_shape(glyph: Glyph) -> bool | None:
@@ -113,20 +122,25 @@ def _hangs_too_low(glyph: Glyph) -> bool:
     return hangs and glyph.text.isascii() and glyph.text.isalnum()
 
 
+def _is_really_a_dash(glyph: Glyph) -> bool:
+    is_flat = glyph.ink_bottom - glyph.ink_top < _MAX_DASH_HEIGHT * glyph.size
+    return is_flat and glyph.text.isascii() and glyph.text not in _FLAT_SIGNS
+
+
 def _broken_ligatures(glyphs: list[Glyph]) -> list[Glyph]:
     """Gives the glyphs of one font that are far too wide for the one letter that they are mapped to."""
     suspects = [glyph for glyph in glyphs if glyph.text in _LIGATURE_LETTERS]
     min_advances: dict[str, float] = {}
     for glyph in suspects:
-        min_advances[glyph.text] = min(_advance(glyph), min_advances.get(glyph.text, _advance(glyph)))
+        min_advances[glyph.text] = min(glyph.advance, min_advances.get(glyph.text, glyph.advance))
 
     # A page may have the ligature but not the plain letter. Then a narrow letter of the font is the measure.
-    stem = min((_advance(glyph) for glyph in glyphs if glyph.text in ("i", "l")), default=None)
+    stem = min((glyph.advance for glyph in glyphs if glyph.text in ("i", "l")), default=None)
     broken = []
     for glyph in suspects:
-        has_narrow_twin = _advance(glyph) > _MIN_LIGATURE_WIDTH * min_advances[glyph.text]
+        has_narrow_twin = glyph.advance > _MIN_LIGATURE_WIDTH * min_advances[glyph.text]
         is_wide_f = (
-            glyph.text == "f" and stem and _advance(glyph) > max(_MAX_NARROW_ADVANCE, _MAX_F_TO_STEM * stem)
+            glyph.text == "f" and stem and glyph.advance > max(_MAX_NARROW_ADVANCE, _MAX_F_TO_STEM * stem)
         )
         if (has_narrow_twin or is_wide_f) and _ascends(glyph):
             broken.append(glyph)
@@ -136,8 +150,3 @@ def _broken_ligatures(glyphs: list[Glyph]) -> list[Glyph]:
 def _ascends(glyph: Glyph) -> bool:
     """Tells a ligature from a small capital, which is also wider than its letter."""
     return glyph.baseline - glyph.ink_top > _MIN_ASCENDER_HEIGHT * glyph.size
-
-
-def _advance(glyph: Glyph) -> float:
-    """Gives a glyph's advance in ems."""
-    return (glyph.end - glyph.start) / (glyph.run.em_width * glyph.size / glyph.run.size)

@@ -12,8 +12,10 @@ _MIN_TYPED_SPACE = 0.04  # A space character that leaves less room than this is 
 _MIN_SPACE_BESIDE_IDEOGRAPH = 0.45  # Typesetters put a quarter of an em between ideographs and Latin letters.
 _MIN_SPACE_AFTER_SHIFT = 0.18  # TeX leaves a little room around an exponent or an index.
 _MAX_LETTER_SPACING = 0.6  # Letters that are farther apart stand alone, as a table's column heads may.
-_MAX_TIGHTENING = 0.1  # Letters are drawn together by at most this much.
+_MAX_TIGHTENING = 0.25  # Letters are drawn together by at most this much.
 _MAX_LEVEL_OFFSET = 0.1
+
+_BULLETS = frozenset("•‣▪■●○◆➢✓☐☑☒-\u2013")
 
 # Letter-spacing is told from at least this many gaps between letters. Fewer may be one-letter words.
 _MIN_SPACED_GAPS = 3
@@ -43,7 +45,8 @@ def _gaps(line: list[Glyph]) -> list[float]:
 
 
 def _min_space(before: Glyph, after: Glyph) -> float:
-    if is_unspaced(before.text) or is_unspaced(after.text):
+    is_bullet = before.text in _BULLETS
+    if not is_bullet and (is_unspaced(before.text) or is_unspaced(after.text)):
         return _MIN_SPACE_BESIDE_IDEOGRAPH
     if abs(after.baseline - before.baseline) > _MAX_LEVEL_OFFSET * after.size:
         return _MIN_SPACE_AFTER_SHIFT

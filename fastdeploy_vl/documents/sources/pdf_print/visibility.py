@@ -66,6 +66,7 @@ class Sight:
 def look_at(glyphs: list[Glyph], runs: list[Run], renderings: Renderings) -> Sight:
     """Keeps the glyphs that can be read. The rest of a word that is partly hidden is no longer sound."""
     ink = Ink(renderings.whole, renderings.bare, renderings.shown)
+    glyphs = [glyph for glyph in glyphs if not glyph.is_blank]
     inked = _inked(glyphs, ink)
     pairs = _overlapping([glyph for glyph in glyphs if glyph in inked], renderings.shown.size)
 

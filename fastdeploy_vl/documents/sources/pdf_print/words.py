@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fastdeploy_vl.core.elements import around
 from fastdeploy_vl.documents.sources.pdf_print import bidi
-from fastdeploy_vl.documents.sources.pdf_print.characters import SOFT_HYPHEN, is_mark, is_unspaced
+from fastdeploy_vl.documents.sources.pdf_print.characters import SOFT_HYPHEN, is_mark
 from fastdeploy_vl.documents.sources.pdf_print.glyphs import Glyph
 from fastdeploy_vl.documents.sources.pdf_print.spacing import find_spaces
 from fastdeploy_vl.documents.sources.printed import Shift, Word
@@ -56,7 +56,7 @@ def _words_of_line(items: list[bidi.Item], number: int) -> list[Word]:
         if glyph is None:
             follows_space = True
             continue
-        fixed_pitch = glyph.run.font.fixed_pitch and not is_unspaced(glyph.text)
+        fixed_pitch = glyph.run.font.fixed_pitch
         manner = _Manner(_shift_of(glyph, baseline, size), glyph.link, glyph.struck, fixed_pitch)
         if follows_space or manner != groups[-1][1]:
             groups.append(([], manner, not follows_space))
