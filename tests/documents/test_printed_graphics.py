@@ -79,7 +79,7 @@ def test_a_picture_has_the_box_that_shows():
 
 @pytest.mark.parametrize(
     ("tick", "ticked"),
-    [("", False), ("42 403 m 44 401 l 48 407 l S", True), (text("X", 41.8, 400.7, size=8), True)],
+    [("", False), ("42 403 m 44 401 l 48 407 l S ", True), (text("X", 41.8, 400.7, size=8), True)],
 )
 def test_a_square_beside_text_is_a_checkbox(tick, ticked):
     record = printed(SQUARE + tick + LABEL)

@@ -36,6 +36,7 @@ def numbers(count, x=40, step=1, pitch=14):
         (f"0.5 0 0 rg {BAR} 0.55 0.03 0 rg {NAME}", []),
         (f"0 0 9 9 re W n {NAME}", []),
         (text("Marlowe", x=900), []),
+        (f"2 Tr {text('Marlowe', size=0.8)}", []),
         (f"{NAME} -2 Tc {SQUARES}", ["■" * 9]),
         (f"-2 Tc {SQUARES} 0 Tc {NAME}", ["■" * 9]),
         (NAME + SQUARES, ["■" * 9]),
@@ -95,6 +96,11 @@ def test_a_watermark_is_set_apart_and_hides_nothing(matrix, on_top):
     record = printed(paragraph() + watermark if on_top else watermark + paragraph())
     assert lines_of(record.words) == PROSE
     assert lines_of(record.overlays) == ["DRAFT"]
+
+
+def test_a_slanted_label_that_touches_other_text_is_no_watermark():
+    record = printed(paragraph() + "BT /F 10 Tf 0.7 0.7 -0.7 0.7 90 380 Tm (January) Tj ET")
+    assert "January" in lines_of(record.words)
 
 
 def test_a_pale_title_and_a_slanted_label_are_no_watermarks():

@@ -335,6 +335,16 @@ def test_turned_text_is_read_along_its_line(matrix, page, turn):
     assert [(word.text, word.turn, word.line) for word in words] == [("net", turn, 0), ("income", turn, 0)]
 
 
+def test_glyphs_in_vertical_writing_mode_are_one_upright_line():
+    system = "/CIDSystemInfo<</Registry(Adobe)/Ordering(Identity)/Supplement 0>>"
+    glyphs = f"<</Type/Font/Subtype/CIDFontType2/BaseFont/Helvetica{system}>>"
+    entries = f"/Encoding/Identity-V/DescendantFonts[{glyphs}]/ToUnicode 5 0 R"
+    vertical = f"<</Type/Font/Subtype/Type0/BaseFont/Helvetica{entries}>>"
+    content = "BT /F 12 Tf 200 400 Td <002400250026> Tj ET"
+    [word] = printed(content, fonts={"F": vertical}, meanings=dict(zip("$%&", "ABC", strict=True))).words
+    assert (word.text, word.turn) == ("ABC", 0)
+
+
 def test_fields_get_whole_sound_words_on_their_lines():
     total = "BT /F 10 Tf 40 400 Td [(Total) -3000 (420)] TJ /F 7 Tf 4 Ts (3) Tj 0 Ts ET "
     content = total + text("inspec-", y=388) + text("tion 1X5 due", y=376, font="M")

@@ -105,7 +105,8 @@ def xfa_form(path, fields, data, state=""):
         f'<subform name="form">{fields}</subform></template>'
         '<d:datasets xmlns:d="http://www.xfa.org/schema/xfa-data/1.0/">'
         f"<d:data><form>{data}</form></d:data></d:datasets>"
-        f'<form xmlns="http://www.xfa.org/schema/xfa-form/2.8/"><subform name="form">{state}</subform></form></xdp>'
+        '<form xmlns="http://www.xfa.org/schema/xfa-form/2.8/">'
+        f'<subform name="form">{state}</subform></form></xdp>'
     )
     catalog = "/NeedsRendering true/AcroForm<</Fields[]/XFA 6 0 R>>"
     return raw_pdf(path, drawn("Please wait", 30, 400), catalog=catalog, more_objects=[stream(xml)])
@@ -171,9 +172,9 @@ def test_each_page_has_the_bookmarks_that_lead_to_it(tmp_path):
     writer = pypdf.PdfWriter()
     for _ in range(2):
         writer.add_blank_page(200, 200)
-    chapter = writer.add_outline_item("Kilns", 0)
-    writer.add_outline_item("Kühlung", 1, parent=chapter)
-    writer.add_outline_item("Glazes", 1)
+    chapter = writer.add_outline_item(title="Kilns", page_number=0)
+    writer.add_outline_item(title="Kühlung", page_number=1, parent=chapter)
+    writer.add_outline_item(title="Glazes", page_number=1)
     writer.write(tmp_path / "a.pdf")
     with open_pages(tmp_path / "a.pdf", 72) as pages:
         assert pages.render(1).printed.bookmarks == [Bookmark("Kilns", 0)]

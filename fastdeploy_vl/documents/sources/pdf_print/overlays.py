@@ -40,13 +40,14 @@ _MIN_EMPTY_SHARE = 0.15
 def find_watermarks(
     glyphs: list[Glyph], overlapping: list[tuple[Glyph, Glyph]], pixels_per_point: float
 ) -> set[Glyph]:
-    """Gives the glyphs of each style that is diagonal, or large and faint, and lies across other text."""
+    """Gives the glyphs of each style that lies across other text, and is two of large, faint and diagonal."""
     styles = set()
     for pair in overlapping:
         for glyph, other in (pair, pair[::-1]):
             is_large = glyph.size >= _MIN_LARGE_RATIO * other.size
             is_diagonal = glyph.run.is_diagonal and not other.run.is_diagonal
-            if is_diagonal or (is_large and glyph.run.is_faint):
+            # One of these signs is not enough: a chart's slanted label may touch another label.
+            if sum((is_large, is_diagonal, glyph.run.is_faint)) >= 2:
                 styles.add(_style_of(glyph))
 
     min_lone_size = _MIN_LONE_WATERMARK_POINTS * pixels_per_point

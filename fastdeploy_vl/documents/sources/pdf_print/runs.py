@@ -86,7 +86,7 @@ def read_runs(objects: list[PageObject]) -> list[Run]:
 
 
 def embolden_doubled(runs: list[Run], listed: Container[Run]) -> None:
-    """Makes each run bold that is drawn again a little aside. PDFium lists no glyphs for the second drawing."""
+    """Makes each run bold that is drawn again a little aside. PDFium lists only the first drawing."""
     for double in runs:
         if double in listed or not double.painted:
             continue

@@ -1,8 +1,6 @@
 """Decodes the fonts whose glyphs are symbols, but whose characters are often letters or private-use codes."""
 
-import functools
 import re
-import unicodedata
 
 _UNKNOWN = "\ufffd"
 # Windows gives a symbol font's glyph the private-use character at this offset from its code.
@@ -17,6 +15,21 @@ _WINGDINGS = {
     0xFB: "✗", 0xFC: "✓", 0xFD: "☒", 0xFE: "☑",
 }  # fmt: skip
 _WINGDINGS_2 = {0x4F: "✗", 0x50: "✓", 0x51: "☒", 0x52: "☑", 0x53: "☒", 0x54: "☒", 0x97: "•", 0xA3: "☐"}
+# Adobe's Symbol font has Greek and mathematics. The pieces of its tall brackets, from 0xE6 on, are left out.
+_SYMBOL_FROM_0X21 = (
+    "!∀#∃%&∋()∗+,−./0123456789:;<=>?≅ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ[∴]⊥_‾αβχδεφγηιϕκλμνοπθρστυϖωξψζ{|}∼"  # noqa: RUF001
+)
+_SYMBOL_FROM_0XA1 = "ϒ′≤⁄∞ƒ♣♦♥♠↔←↑→↓°±″≥×∝∂•÷≠≡≈…⏐⎯↵ℵℑℜ℘⊗⊕∅∩∪⊃⊇⊄⊂⊆∈∉∠∇®©™∏√⋅¬∧∨⇔⇐⇑⇒⇓◊⟨®©™∑"  # noqa: RUF001
+_SYMBOL = (
+    dict(enumerate(_SYMBOL_FROM_0X21, 0x21))
+    | dict(enumerate(_SYMBOL_FROM_0XA1, 0xA1))
+    | {0xF1: "⟩", 0xF2: "∫"}
+)
+# Unicode's block of dingbats follows the order of ZapfDingbats, apart from those that it already had.
+_DINGBATS = {code: chr(0x2700 + code - 0x20) for code in range(0x21, 0x7F)} | {
+    0x25: "☎", 0x2A: "☛", 0x2B: "☞", 0x48: "★", 0x6C: "●", 0x6E: "■", 0x73: "▲", 0x74: "▼",
+    0x75: "◆", 0x77: "◗",
+}  # fmt: skip
 
 _WINGDINGS_NAME = re.compile(r"wingdings(?![ -]?[23])", re.IGNORECASE)
 _WINGDINGS_2_NAME = re.compile(r"wingdings[ -]?2", re.IGNORECASE)
@@ -39,7 +52,7 @@ def decoded(text: str, font_name: str) -> str:
     symbols = _pictures_of(font_name)
     # The Symbol font has digits and signs at their usual codes, but it has no Latin letter.
     if _SYMBOL_NAME.search(font_name) and (is_private or (text.isascii() and text.isalpha()) or text == "·"):
-        symbols = _adobe_encoding("/Symbol")
+        symbols = _SYMBOL
     if symbols is None:
         return "•" if text == _WORD_BULLET else text
     return " " if code == ord(" ") else symbols.get(code, _UNKNOWN)
@@ -52,13 +65,5 @@ def _pictures_of(font_name: str) -> dict[int, str] | None:
     if _WINGDINGS_2_NAME.search(font_name):
         return _WINGDINGS_2
     if _DINGBATS_NAME.search(font_name):
-        return _adobe_encoding("/ZapfDingbats")
+        return _DINGBATS
     return {} if _OTHER_PICTURES_NAME.search(font_name) else None
-
-
-@functools.cache
-def _adobe_encoding(name: str) -> dict[int, str]:
-    from pypdf._codecs import charset_encoding  # It is slow to import.
-
-    symbols = enumerate(charset_encoding[name])
-    return {code: symbol for code, symbol in symbols if not unicodedata.category(symbol).startswith("C")}
