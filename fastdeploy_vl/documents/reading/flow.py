@@ -56,7 +56,7 @@ class Flow:
                 paragraphs.append(paragraph)
             paragraph.append(line)
             ending_in[line] = paragraph
-        return sorted(paragraphs, key=lambda paragraph: paragraph[0].order)
+        return _joined_across_columns(sorted(paragraphs, key=lambda paragraph: paragraph[0].order))
 
     def follows(self, upper: Line, lower: Line) -> bool:
         """Tells whether one line stands under another, in the same size and at the page's usual spacing."""
@@ -119,6 +119,24 @@ def stands_before(marker: Line, line: Line) -> bool:
 
 def ends_sentence(line: Line) -> bool:
     return bool(_SENTENCE_END.search(line.text))
+
+
+def _joined_across_columns(paragraphs: Sequence[list[Line]]) -> list[list[Line]]:
+    """Joins the halves of a sentence that the PDF draws at the foot of one column and the head of the next."""
+    joined: list[list[Line]] = []
+    for paragraph in paragraphs:
+        last = joined[-1][-1] if joined else None
+        first = paragraph[0]
+        if last and first.baseline < last.baseline and shared_width(last.box, first.box) <= 0 and _reads_on(last, first):
+            joined[-1] += paragraph
+        else:
+            joined.append(paragraph)
+    return joined
+
+
+def _reads_on(last: Line, first: Line) -> bool:
+    is_prose = last.width >= _MIN_PROSE_WIDTH * last.size and _have_one_size(last, first)
+    return is_prose and not ends_sentence(last) and first.text[0].islower()
 
 
 def _is_outdented(line: Line, other: Line) -> bool:

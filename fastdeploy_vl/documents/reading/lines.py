@@ -20,6 +20,8 @@ _MIN_SOUND_SHARE = 0.5  # A line with a smaller share of sound characters is mer
 _MAX_CHECKBOX_GAP = 2.5  # A drawn box belongs to the line that begins within this many ems of it.
 _MAX_ROW_OFFSET = 0.5  # Lines are in one row if their middles differ by less than this many ems.
 _LETTER_HEIGHT = 0.7  # A capital is about this many ems high.
+_RELATIONS = "=≤≥≈≠≡∈⊂⊆∑∫"
+_MAX_LETTERS_PER_SIGN = 5  # Prose that mentions a few signs has more letters for each.
 _MIN_LEADER_DOTS = 4  # Fewer dots are an ellipsis, or stand for a missing value.
 _FILLER = re.compile(rf"([.·…_=-])(?: ?\1){{{_MIN_LEADER_DOTS - 1},}}")
 _NUMBER_LIKE = re.compile(r"[^\w]*\d[\d\W]*(?:[a-zA-Z]\W*)?|[-–—]")  # noqa: RUF001
@@ -96,7 +98,7 @@ def lines_of(printed: Printed) -> list[Line]:
     """Gives the lines whose words can be believed. A drawn checkbox becomes a word, such as ☒."""
     lines: list[Line] = []
     for _, group in itertools.groupby(printed.words, key=lambda word: word.line):
-        words = _with_whole_leaders(list(group))
+        words = _with_whole_leaders([_with_double_quotes(word) for word in group])
         sound = sum(len(word.text) for word in words if word.sound)
         if sound >= _MIN_SOUND_SHARE * sum(len(word.text) for word in words):
             lines.append(Line(words, len(lines)))
@@ -109,6 +111,15 @@ def lines_of(printed: Printed) -> list[Line]:
 def is_filler(word: Word) -> bool:
     """Tells whether a word only leads the eye, as the dots in a table of contents do."""
     return bool(_FILLER.fullmatch(word.text))
+
+
+def looks_like_math(lines: Sequence[Line]) -> bool:
+    """Tells whether lines have a relation, and many signs and indices for their letters."""
+    text = "".join(line.text for line in lines)
+    signs = sum(unicodedata.category(character) == "Sm" for character in text)
+    signs += sum(word.shift is not Shift.NONE for word in words_in(lines))
+    has_relation = any(relation in text for relation in _RELATIONS)
+    return has_relation and signs > 1 and letter_count(lines) <= _MAX_LETTERS_PER_SIGN * signs
 
 
 def words_in(lines: Iterable[Line]) -> list[Word]:
@@ -159,6 +170,12 @@ def in_row_order(lines: Sequence[Line]) -> list[Line]:
     """Sorts lines as one column is read."""
     backwards = 2 * letter_count(line for line in lines if line.is_right_to_left) > letter_count(lines)
     return [line for row in text_rows(lines) for line in (row[::-1] if backwards else row)]
+
+
+def _with_double_quotes(word: Word) -> Word:
+    """Joins two single quotation marks, which some fonts print for a double one."""
+    text = word.text.replace("\u2018\u2018", "\u201c").replace("\u2019\u2019", "\u201d")
+    return word if text == word.text else replace(word, text=text)
 
 
 def _with_whole_leaders(words: list[Word]) -> list[Word]:

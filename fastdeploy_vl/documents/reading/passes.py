@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from fastdeploy_vl.documents.reading.draft import Draft
-from fastdeploy_vl.documents.reading.scans import rereading, suspicion
 from fastdeploy_vl.documents.reading.merging import fonts, merge, missed, transcripts
+from fastdeploy_vl.documents.reading.scans import rereading, suspicion
 
 Pass: TypeAlias = Callable[[Draft], Draft]
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from fastdeploy_vl.documents.backends.asking import Asker, RegionReading
 from fastdeploy_vl.documents.reading.audit.report import audit
 from fastdeploy_vl.documents.reading.draft import Draft, Sheet
-from fastdeploy_vl.documents.reading.scans.suspicion import fit_boxes, quality_of
 from fastdeploy_vl.documents.reading.passes import run_passes
 from fastdeploy_vl.documents.reading.pieces import pieces_of
+from fastdeploy_vl.documents.reading.scans.suspicion import fit_boxes, quality_of
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.sources.page import Page
 

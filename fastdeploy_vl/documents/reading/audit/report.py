@@ -10,9 +10,9 @@ from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.reading.audit.cells import misplaced_cell
 from fastdeploy_vl.documents.reading.audit.words import word_differences
 from fastdeploy_vl.documents.reading.draft import MAX_SECOND_READINGS, Draft
-from fastdeploy_vl.documents.reading.scans.vetting import MIN_CONFIDENCE
 from fastdeploy_vl.documents.reading.letters import element_letters, letters_of
 from fastdeploy_vl.documents.reading.lines import Line, lies_in, words_in
+from fastdeploy_vl.documents.reading.scans.vetting import MIN_CONFIDENCE
 from fastdeploy_vl.documents.records import Cause, Doubt, PageResult
 
 _MAX_NAMED_WORDS = 8

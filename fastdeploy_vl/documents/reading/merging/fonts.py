@@ -19,8 +19,8 @@ from fastdeploy_vl.documents.reading.draft import Draft, Sheet
 from fastdeploy_vl.documents.reading.ink.crops import crop_of, with_margin
 from fastdeploy_vl.documents.reading.letters import element_letters, element_stretches, folded, letters_of
 from fastdeploy_vl.documents.reading.lines import Line, words_in
+from fastdeploy_vl.documents.reading.merging.ordering import in_reading_order
 from fastdeploy_vl.documents.reading.merging.placing import Placement
-from fastdeploy_vl.documents.reading.merging.prose_writing import in_reading_order
 from fastdeploy_vl.documents.records import Cause, Check, Doubt
 from fastdeploy_vl.documents.sources.printed import Word
 
@@ -116,7 +116,10 @@ def _words_with_swaps(placement: Placement, draft: Draft) -> set[Word]:
         lines = placement.lines_of(index)
         if lines and element.category not in (FORMULA, PICTURE, CHART):
             _compare_characters(
-                element, in_reading_order(lines, element, placement.matches.positions), confirmed, swaps
+                element,
+                in_reading_order(lines, element, placement.matches.positions, placement.flow),
+                confirmed,
+                swaps,
             )
 
     all_characters = {(word.font, character) for word in draft.page.words for character in folded(word.text)}

@@ -1,12 +1,9 @@
 """Makes elements of the printed lines that the model left out, and finds their place in the reading order."""
 
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastdeploy_vl.core.elements import FOOTER, HEADER, LIST_ITEM, MARGINS, TEXT, Box, Element
-from fastdeploy_vl.documents.reading.ink import geometry
-from fastdeploy_vl.documents.reading.lines import Line, body_size_of, box_of
 from fastdeploy_vl.documents.reading.flow import (
     ENUMERATOR,
     Flow,
@@ -15,8 +12,12 @@ from fastdeploy_vl.documents.reading.flow import (
     is_lone_marker,
     stands_before,
 )
+from fastdeploy_vl.documents.reading.ink import geometry
+from fastdeploy_vl.documents.reading.lines import Line, body_size_of, box_of, looks_like_math
 
 _MARGIN = 0.09  # Headers and footers lie within this share of the page from its edge.
+_SMALL_PRINT_MARGIN = 0.13  # They may lie this far in if their type has less than
+_SMALL_PRINT = 0.8  # this share of the body's size.
 _MAX_HEADING_LINES = 2
 _MIN_HEADING_SIZE = 1.15  # A heading that is not bold is this much larger than the page's body.
 _MIN_HEADING_LETTERS = 3  # Fewer are a label or a number.
@@ -41,7 +42,7 @@ def leftover_paragraphs(
     placed = []
     paragraphs = flow.paragraphs([line for line in leftovers if not is_lone_marker(line)])
     for paragraph in _with_markers(paragraphs, leftovers):
-        category = _margin_of(paragraph, all_lines, page) or _category_of(paragraph, body_size)
+        category = _margin_of(paragraph, all_lines, page, body_size) or _category_of(paragraph, body_size)
         placed.append(Placed(Element(category, "", box_of(paragraph)), paragraph))
     return placed
 
@@ -83,7 +84,9 @@ def _with_markers(paragraphs: list[list[Line]], leftovers: Sequence[Line]) -> li
     return sorted(paragraphs, key=lambda paragraph: paragraph[0].order)
 
 
-def _margin_of(paragraph: Sequence[Line], all_lines: Sequence[Line], page: Box) -> str | None:
+def _margin_of(
+    paragraph: Sequence[Line], all_lines: Sequence[Line], page: Box, body_size: float
+) -> str | None:
     """Tells a header or a footer by its place at the page's edge, apart from all other text."""
     left, top, right, bottom = box_of(paragraph)
     _, _, width, height = page
@@ -93,15 +96,18 @@ def _margin_of(paragraph: Sequence[Line], all_lines: Sequence[Line], page: Box) 
     others = [line for line in all_lines if line.box[1] > bottom or line.box[3] < top]
     if any(top - size < line.box[3] and line.box[1] < bottom + size for line in others):
         return None
-    if bottom < _MARGIN * height:
+    margin = _SMALL_PRINT_MARGIN if size < _SMALL_PRINT * body_size else _MARGIN
+    if bottom < margin * height:
         return HEADER
-    return FOOTER if top > (1 - _MARGIN) * height else None
+    return FOOTER if top > (1 - margin) * height else None
 
 
 def _category_of(paragraph: Sequence[Line], body_size: float) -> str:
     first = paragraph[0]
     stands_out = first.size >= _MIN_HEADING_SIZE * body_size or (first.is_bold and first.size >= body_size)
-    has_words = sum(map(str.isalpha, first.letters)) >= _MIN_HEADING_LETTERS
+    has_words = sum(map(str.isalpha, first.letters)) >= _MIN_HEADING_LETTERS and not looks_like_math(
+        paragraph
+    )
     if stands_out and has_words and len(paragraph) <= _MAX_HEADING_LINES and not ends_sentence(paragraph[-1]):
         return TEXT if has_bullet(first) else "Section-header"
     return LIST_ITEM if has_bullet(first) or ENUMERATOR.fullmatch(first.words[0].text) else TEXT

@@ -23,8 +23,9 @@ from fastdeploy_vl.documents.reading.letters import element_letters, letters_of,
 from fastdeploy_vl.documents.reading.lines import box_of, in_row_order, lies_in
 from fastdeploy_vl.documents.reading.merging.corrections import corrections_between
 from fastdeploy_vl.documents.reading.merging.leftovers import Placed, leftover_paragraphs, with_inserted
+from fastdeploy_vl.documents.reading.merging.ordering import in_reading_order
 from fastdeploy_vl.documents.reading.merging.placing import EQUATION_NUMBER, Placement
-from fastdeploy_vl.documents.reading.merging.prose_writing import ProseWriter, in_reading_order
+from fastdeploy_vl.documents.reading.merging.prose_writing import ProseWriter
 from fastdeploy_vl.documents.reading.merging.spare_ink import SpareInk
 from fastdeploy_vl.documents.reading.merging.table_writing import written_table
 from fastdeploy_vl.documents.records import Check
@@ -63,7 +64,7 @@ class _Merger:
         for index, element in enumerate(placement.elements):
             lines = placement.lines_of(index)
             if lines and element.category not in (TABLE, FORMULA, PICTURE, CHART):
-                lines = in_reading_order(lines, element, placement.matches.positions)
+                lines = in_reading_order(lines, element, placement.matches.positions, placement.flow)
             placed.append(Placed(element, lines, placement.box_of(index)))
 
         read_count = len(self._draft.elements)

@@ -4,7 +4,6 @@ Missed prose costs no request. A missed table, formula or diagram does.
 """
 
 import math
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,24 +12,22 @@ import numpy as np
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.elements import FORMULA, MARGINS, TABLE, TEXT, Element, area, intersection
 from fastdeploy_vl.documents.reading.draft import Draft
+from fastdeploy_vl.documents.reading.flow import is_lone_marker
 from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.ink.crops import crop_of, with_margin
-from fastdeploy_vl.documents.reading.lines import Line, box_of, text_rows
-from fastdeploy_vl.documents.reading.flow import is_lone_marker
+from fastdeploy_vl.documents.reading.lines import Line, box_of, looks_like_math, text_rows
 from fastdeploy_vl.documents.reading.merging.placing import Placement
 from fastdeploy_vl.documents.records import Cause, Check, Doubt
 
 _MIN_TABLE_ROWS = 3  # Fewer rows with several cells are a letterhead or a pair of signatures.
 _MAX_CELL_WIDTH = 18  # Two wider lines side by side, in ems, are two columns of prose.
-_MIN_MATH_SIGNS = 2
-_MAX_LETTERS_PER_SIGN = 12  # Prose that mentions a few signs has more letters for each.
 
 
 def read_missed_regions(draft: Draft) -> Draft:
     if not draft.lines:
         return draft
     blocks = [
-        block for block in _leftover_blocks(draft) if _looks_like_table(block) or _looks_like_math(block)
+        block for block in _leftover_blocks(draft) if _looks_like_table(block) or looks_like_math(block)
     ]
     if not blocks:
         return draft
@@ -39,7 +36,7 @@ def read_missed_regions(draft: Draft) -> Draft:
         _ask_about(blocks, draft)
         blocks = _leftover_blocks(draft)
     for block in blocks:
-        if _looks_like_math(block):
+        if looks_like_math(block) and len(text_rows(block)) > 1:
             message = (
                 f"a formula at {list(box_of(block))} could not be read, and has only its printed characters"
             )
@@ -54,7 +51,7 @@ def _ask_about(blocks: Sequence[Sequence[Line]], draft: Draft) -> None:
     for block in blocks:
         box = geometry.with_neighbours(box_of(block), draft.ink.strays, block[0].size)
         crop = crop_of(with_margin(box, block[0].size, draft.page.box), _boxes_of(block))
-        crops.append(crop._replace(category=FORMULA if _looks_like_math(block) else TEXT))
+        crops.append(crop._replace(category=FORMULA if looks_like_math(block) else TEXT))
 
     readings = draft.read_again([draft.recipe.second_question(draft.page, crop) for crop in crops])
     for crop, reading in zip(crops, readings, strict=False):
@@ -92,11 +89,3 @@ def _looks_like_table(block: Sequence[Line]) -> bool:
         row for row in rows if len(row) > 1 and min(line.width / line.size for line in row) < _MAX_CELL_WIDTH
     ]
     return len(full) >= _MIN_TABLE_ROWS and 2 * len(full) >= len(rows)
-
-
-def _looks_like_math(block: Sequence[Line]) -> bool:
-    text = "".join(line.text for line in block)
-    signs = sum(
-        unicodedata.category(character) == "Sm" and character not in "|~+\u2212" for character in text
-    )
-    return signs >= _MIN_MATH_SIGNS and sum(map(str.isalnum, text)) <= _MAX_LETTERS_PER_SIGN * signs

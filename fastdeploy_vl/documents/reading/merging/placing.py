@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from fastdeploy_vl.core.elements import (
     CHART,
@@ -15,18 +16,23 @@ from fastdeploy_vl.core.elements import (
     expand,
     intersection,
 )
-from fastdeploy_vl.documents.reading.ink.finding import Ink
-from fastdeploy_vl.documents.reading.letters import element_letters, tokens_of
-from fastdeploy_vl.documents.reading.lines import Line, letter_count, lies_in
 from fastdeploy_vl.documents.reading.flow import Flow, is_lone_marker, stands_before
+from fastdeploy_vl.documents.reading.ink.finding import Ink
+from fastdeploy_vl.documents.reading.letters import element_letters, letters_of, tokens_of
+from fastdeploy_vl.documents.reading.lines import Line, box_of, is_filler, letter_count, lies_in
 from fastdeploy_vl.documents.reading.merging.matching import Matches, match
 from fastdeploy_vl.documents.reading.tables.extent import stray_lines, table_lines
 from fastdeploy_vl.documents.reading.tables.frames import ruled_tables
 from fastdeploy_vl.documents.sources.page import Page
+from fastdeploy_vl.documents.sources.printed import Word
 
 EQUATION_NUMBER = re.compile(r"\([A-Z]?\.?\d[\d.\-]*[a-z]?\)")
 
 _NOT_PROSE = (TABLE, FORMULA, PICTURE, CHART)
+_MIN_FOUND_SHARE = 0.3  # A smaller share of a line's letters may have been found by chance.
+_MAX_START_TOKENS = 2  # An element begins with one of its first tokens, as the model may add a marker.
+_MAX_GARBLED_LENGTH = 3  # The print has at most this many letters for each that the model garbled.
+_MAX_SCRAP_LETTERS = 8  # A line with so few letters may be a part of inline math, or a mark.
 _FORMULA_SLACK = 0.6  # A formula's parts lie within this many ems of its box.
 _MIN_WORD_LETTERS = 4  # A shorter word may be the name of a function or a product of variables.
 _MAX_WORDS_IN_FORMULA = 2  # A line with more words that a formula lacks is prose.
@@ -47,7 +53,9 @@ class Placement:
         self._lines: list[Line] = []
         self._owners: dict[Line, int] = {}
         for line in lines:
-            for part, owner in _split_between_readers(line, self.matches):
+            if all(map(is_filler, line.words)):
+                continue
+            for part, owner in _split_between_readers(line, self.matches, elements):
                 self._lines.append(part)
                 if owner is not None:
                     self._owners[part] = owner
@@ -135,16 +143,18 @@ class Placement:
             self._give(parts, index)
 
     def _fill_boxes(self) -> None:
-        """Gives a line to the element whose box it lies in, if that element has text which was not found."""
-        for line in self.leftovers:
-            candidates = [
-                (area(box), index)
-                for index, box in enumerate(self._trusted_boxes)
-                if box and lies_in(line.box, box) and self.elements[index].category not in _NOT_PROSE
-                if 2 * len(self.matches.unmatched[index]) >= len(line.letters)
-            ]
-            if candidates:
-                self._owners[line] = min(candidates)[1]
+        """Gives the lines in its box to an element that was garbled, and mere scraps to any element."""
+        prose = [index for index, element in enumerate(self.elements) if element.category not in _NOT_PROSE]
+        for index in sorted(prose, key=lambda index: area(self.box_of(index) or self._page.box)):
+            box = self.box_of(index)
+            found = self.lines_of(index)
+            unmatched = len(self.matches.unmatched[index])
+            inside = [line for line in self.leftovers if box and lies_in(line.box, box)]
+            is_garbled = unmatched > letter_count(found) and not self.elements[index].doubt
+            if is_garbled and letter_count(inside) <= _MAX_GARBLED_LENGTH * unmatched:
+                self._give(inside, index)
+            elif found:
+                self._give((line for line in self.leftovers if _is_scrap_among(line, found)), index)
 
     def _attach_markers(self) -> None:
         """Gives a lone bullet or number to the element of the line that it stands before."""
@@ -181,21 +191,36 @@ class Placement:
                     self._give(paragraph, index)
 
 
-def _split_between_readers(line: Line, matches: Matches) -> Iterator[tuple[Line, int | None]]:
-    """Yields the parts of a line with their elements. A word that was not found stays with its neighbour."""
-    readers = [matches.readers[word] for word in line.words if word in matches.readers]
-    if len(set(readers)) < 2:
-        yield line, readers[0] if readers else None
-        return
-
-    owners = []
-    owner = readers[0]
+def _split_between_readers(
+    line: Line, matches: Matches, elements: Sequence[Element]
+) -> list[tuple[Line, int | None]]:
+    """Gives a line with its element. It is split only where an element begins within it."""
+    found = Counter[int]()
     for word in line.words:
-        if not word.attached:
-            owner = matches.readers.get(word, owner)
-        owners.append(owner)
-    for owner, group in itertools.groupby(zip(line.words, owners, strict=True), key=lambda pair: pair[1]):
-        yield line.part(word for word, _ in group), owner
+        if word in matches.readers:
+            found[matches.readers[word]] += len(letters_of(word.text))
+    if not found or found.total() < _MIN_FOUND_SHARE * len(line.letters):
+        return [(line, None)]
+
+    parts: list[tuple[list[Word], int]] = [([], next(iter(found)))]
+    for word in line.words:
+        reader = matches.readers.get(word, parts[-1][1])
+        if reader != parts[-1][1] and not word.attached:
+            begins_element = matches.positions[word] <= _MAX_START_TOKENS
+            if not begins_element or any(elements[index].category == TABLE for index in found):
+                [(main_reader, _)] = found.most_common(1)
+                return [(line, main_reader)]
+            parts.append(([], reader))
+        parts[-1][0].append(word)
+    if len(parts) == 1:
+        return [(line, parts[0][1])]
+    return [(line.part(words), reader) for words, reader in parts if words]
+
+
+def _is_scrap_among(line: Line, others: Sequence[Line]) -> bool:
+    if len(line.letters) > _MAX_SCRAP_LETTERS:
+        return False
+    return lies_in(line.box, expand(box_of(others), line.size / 2))
 
 
 def _is_prose(line: Line, formula_letters: str) -> bool:

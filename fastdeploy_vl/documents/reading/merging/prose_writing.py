@@ -6,11 +6,10 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rapidfuzz.distance import Indel
-
 from fastdeploy_vl.core.elements import CODE, LIST_ITEM, TEXT, Element, around, size_of
+from fastdeploy_vl.documents.reading.flow import ENUMERATOR, Flow, has_bullet
 from fastdeploy_vl.documents.reading.ink.finding import Ink
-from fastdeploy_vl.documents.reading.letters import element_letters, element_stretches
+from fastdeploy_vl.documents.reading.letters import element_stretches
 from fastdeploy_vl.documents.reading.lines import (
     BULLETS,
     EMPTY_BOXES,
@@ -18,23 +17,21 @@ from fastdeploy_vl.documents.reading.lines import (
     Line,
     body_size_of,
     box_of,
-    in_row_order,
     text_rows,
     words_in,
 )
-from fastdeploy_vl.documents.reading.flow import ENUMERATOR, Flow, has_bullet
 from fastdeploy_vl.documents.reading.merging.inline import Styles, markdown_of, plain_text_of
 from fastdeploy_vl.documents.reading.merging.spare_ink import SpareInk
 from fastdeploy_vl.documents.reading.merging.spelling import Span, spelled
 from fastdeploy_vl.documents.reading.merging.typeset import outline_depth, typeset_of
-from fastdeploy_vl.documents.sources.printed import Printed, Shift, Word
+from fastdeploy_vl.documents.sources.printed import Printed, Shift
 
 HEADINGS = ("Title", "Section-header")
 
 _BULLET_REACH = 2.5  # A drawn bullet lies within this many ems before its line.
-_MIN_ORDER_GAIN = 0.02  # Another order of lines must be this much closer to the model's, on a scale to 1.
 _TYPEWRITER_PITCH = 0.6  # A letter of fixed pitch is usually this many ems wide.
 _MARKDOWN_NUMBER = re.compile(r"\d{1,9}[.)]")
+_BARE_NUMBER = re.compile(r"\d{1,3}(?:\.\d{1,3})*\.?")
 _BLOCK_START = re.compile(r"^(?=[#>]|[-+] |[-=]+$)", re.MULTILINE)
 _HEADING_MARKS = re.compile(r"#{1,6} ")
 _TASK_MARKER = re.compile(r"- \[[ x]\] ")
@@ -134,7 +131,8 @@ class ProseWriter:
             return "- ", rest
         if _MARKDOWN_NUMBER.fullmatch(first.text) and rest[0].space:
             return f"{first.text} ", rest
-        if ENUMERATOR.fullmatch(first.text) or (first.line and self._has_drawn_bullet(first.line)):
+        is_enumerator = ENUMERATOR.fullmatch(first.text) or _BARE_NUMBER.fullmatch(first.text)
+        if is_enumerator or (first.line and self._has_drawn_bullet(first.line)):
             return "- ", spans
         return "", spans
 
@@ -165,30 +163,6 @@ class ProseWriter:
         typeset = typeset_of([Span(word.text, word=word) for word in words_in(lines)], self._printed)
         text = f"```{language[1] if language else ''}\n{code}\n```"
         return Element(CODE, text, box_of(lines), read.confidence, typeset=typeset)
-
-
-def in_reading_order(lines: Sequence[Line], read: Element, positions: dict[Word, int]) -> list[Line]:
-    """Sorts an element's lines row by row, unless another order suits the model's reading better.
-
-    The others are the order of drawing, and the model's own. They serve an element in several columns.
-    """
-
-    def first_position(line: Line) -> int:
-        return min((positions[word] for word in line.words if word in positions), default=len(positions))
-
-    def similarity(ordered: Sequence[Line]) -> float:
-        return Indel.normalized_similarity(element_letters(read), "".join(line.letters for line in ordered))
-
-    drawn = sorted(lines, key=lambda line: line.order)
-    if any(line.is_turned for line in lines):
-        return drawn
-    best = in_row_order(lines)
-    left_of_any = max(line.box[0] for line in lines)
-    if any(line.box[2] < left_of_any for line in lines):
-        for other in (drawn, sorted(drawn, key=first_position)):
-            if other != best and similarity(other) > similarity(best) + _MIN_ORDER_GAIN:
-                best = other
-    return best
 
 
 def _is_bullet(first: Span, second: Span) -> bool:

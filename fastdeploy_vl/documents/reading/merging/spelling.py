@@ -144,13 +144,13 @@ def _pairs(units: Sequence[_Read], printed: Sequence[Span]) -> Iterator[tuple[in
 
 
 def _paired_span(unit: _Read, span: Span) -> Span:
-    assert span.word
-    assert span.line
-    if unit.space == "\n" and span.space and span.word is span.line.words[0]:
+    word = span.word
+    assert word
+    if unit.space == "\n" and span.space and span.line and word is span.line.words[0]:
         span = replace(span, space="\n")
     if not span.is_unreadable:
         return span
-    if span.word.hyphenated:
+    if word.hyphenated:
         return span  # The model has the whole word here, of which this is only the first half.
     return replace(span, text=unit.characters, is_unreadable=False)
 

@@ -10,6 +10,7 @@ from fastdeploy_vl.documents.reading.draft import Draft
 from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.ink.crops import crop_of
 from fastdeploy_vl.documents.reading.ink.finding import extent, long_lines
+from fastdeploy_vl.documents.reading.letters import element_letters, repeats
 from fastdeploy_vl.documents.reading.scans.uncovered import (
     MIN_EXTENT,
     PROSE_ASPECT,
@@ -18,7 +19,6 @@ from fastdeploy_vl.documents.reading.scans.uncovered import (
     uncovered,
 )
 from fastdeploy_vl.documents.reading.scans.vetting import believable_elements
-from fastdeploy_vl.documents.reading.letters import element_letters, repeats
 from fastdeploy_vl.documents.records import Check
 from fastdeploy_vl.models.recipe import Crop, Question, Region
 

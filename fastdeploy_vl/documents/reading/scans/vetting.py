@@ -9,9 +9,9 @@ from fastdeploy_vl.documents.backends.asking import RegionReading
 from fastdeploy_vl.documents.reading.draft import Draft
 from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.ink.finding import MAX_LETTERS_PER_EXTENT, extent, long_lines
+from fastdeploy_vl.documents.reading.letters import element_letters, latin_width
 from fastdeploy_vl.documents.reading.scans.suspicion import MIN_DENSITY, min_density
 from fastdeploy_vl.documents.reading.scans.uncovered import Block, may_hide_text
-from fastdeploy_vl.documents.reading.letters import element_letters, latin_width
 from fastdeploy_vl.documents.records import Cause
 
 MIN_CONFIDENCE = 0.6  # Below this, the model was unsure.

@@ -14,7 +14,9 @@ _MIN_RULED_CUTS = 2  # One rule may merely set the labels apart.
 _MAX_CROSSINGS_PER_GAP = 2  # A cut may run through this many spanning cells for each gap that it parts.
 
 
-def cuts_through(gaps: Sequence[Interval], texts: Sequence[Interval], rules: Sequence[float], min_unruled_gaps: int = 1) -> list[float]:
+def cuts_through(
+    gaps: Sequence[Interval], texts: Sequence[Interval], rules: Sequence[float], min_unruled_gaps: int = 1
+) -> list[float]:
     """Gives few cuts that go through all gaps between neighbours, and through as few texts as they can.
 
     A rule that lies in a gap is taken first. Once rules part the texts, any other cut must go through

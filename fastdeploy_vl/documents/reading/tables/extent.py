@@ -22,7 +22,9 @@ def stray_lines(found: Sequence[Line]) -> list[Line]:
             groups.append([])
         groups[-1].append(line)
     min_letters = _MIN_PART_SHARE * letter_count(found)
-    return [line for group in groups if letter_count(group) < min_letters and _is_one_row(group) for line in group]
+    return [
+        line for group in groups if letter_count(group) < min_letters and _is_one_row(group) for line in group
+    ]
 
 
 def _is_one_row(lines: Sequence[Line]) -> bool:

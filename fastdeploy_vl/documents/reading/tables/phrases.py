@@ -4,8 +4,8 @@ import itertools
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from fastdeploy_vl.documents.reading.lines import Line, is_filler, text_rows
 from fastdeploy_vl.documents.reading.flow import has_bullet
+from fastdeploy_vl.documents.reading.lines import Line, is_filler, text_rows
 from fastdeploy_vl.documents.reading.tables.hints import Hints
 from fastdeploy_vl.documents.reading.tables.rules import Rules
 

@@ -10,6 +10,7 @@ from fastdeploy_vl.documents.reading.tables.hints import Hints
 from fastdeploy_vl.documents.reading.tables.rules import Rules
 
 _MAX_PITCH = 1.75  # Without rules, a cell's lines are at most this many ems apart.
+_MAX_GROWTH = 1.1  # A line in type that is larger by more than this factor begins a cell.
 _MIN_RULED_ROWS = 3  # A table with fewer rules between its texts has them only around its header or its sums.
 
 
@@ -30,7 +31,7 @@ class Stacking:
         cell_of = {phrase: [phrase] for phrase in self._columns}
         for upper, lower in self._neighbours:
             cell = cell_of[upper]
-            if cell[-1] is upper and len(cell_of[lower]) == 1 and self._are_one_cell(upper, lower):
+            if cell[-1] is upper and len(cell_of[lower]) == 1 and self._goes_on(cell, lower):
                 cell.append(lower)
                 cell_of[lower] = cell
         return [cell for phrase, cell in cell_of.items() if cell[0] is phrase]
@@ -95,13 +96,14 @@ class Stacking:
         column_count = len({self._columns[phrase].start for phrase in phrases})
         return any(count > 1 and 2 * count > column_count for count in new_values.values())
 
-    def _are_one_cell(self, upper: Line, lower: Line) -> bool:
+    def _goes_on(self, cell: Sequence[Line], lower: Line) -> bool:
+        upper = cell[-1]
         if are_level(upper, lower) or self._is_ruled_row.get(self._band_of(upper)):
             return True
         is_close = lower.middle - upper.middle <= _MAX_PITCH * max(upper.size, lower.size)
         if not is_close or (upper.is_number and lower.is_number):
             return False
-        if self._has_values_beside(upper) and self._has_values_beside(lower):
+        if self._has_values_beside(lower) and any(map(self._has_values_beside, cell)):
             return False
         if self._hints.joins(upper.text, lower.text):
             return True
@@ -120,4 +122,6 @@ class Stacking:
 def _reads_on(upper: Line, lower: Line) -> bool:
     """Tells whether the texts themselves suggest that the second goes on from the first."""
     is_open = upper.words[-1].hyphenated or upper.text.endswith((",", "/", "&"))
+    if lower.size > _MAX_GROWTH * upper.size:
+        return False
     return is_open or (not upper.text.endswith(":") and (lower.text[0].islower() or lower.text[0] == "("))
