@@ -295,6 +295,15 @@ def test_a_line_ends_at_a_wide_gap_and_at_a_rule():
     assert lines(content) == ["one two", "three", "12", "34"]
 
 
+def test_a_rule_parts_two_cells_that_touch_but_not_a_label_that_it_crosses():
+    cells = text("12", font="C") + text("34", x=52, font="C")
+    assert lines(cells + text("1,250", y=380, font="C") + "0.4 w 52 370 m 52 420 l S") == [
+        "12",
+        "34",
+        "1,250",
+    ]
+
+
 def test_lines_keep_the_order_in_which_they_are_drawn():
     assert lines(text("lower", y=100) + text("upper")) == ["lower", "upper"]
 

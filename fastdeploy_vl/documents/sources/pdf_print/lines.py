@@ -272,7 +272,10 @@ def _segments(line: _Line, rules: Grid[Box], edges: _ColumnEdges) -> list[list[G
         # A cell's text may touch its rule, so a rule cuts anywhere between the middles of two glyphs.
         rules_before = bisect.bisect(rule_places, (before.start + before.end) / 2)
         rules_after = bisect.bisect(rule_places, (after.start + after.end) / 2)
-        if is_far or rules_after > rules_before or edges.is_gutter(line, end, after.start):
+        # But a word that is drawn in one go stays whole, as a chart's label does on a grid line.
+        is_one_word = before.run is after.run and after.start - end < _MAX_TOUCHING_GAP * after.size
+        is_ruled_off = rules_after > rules_before and not is_one_word
+        if is_far or is_ruled_off or edges.is_gutter(line, end, after.start):
             segments.append([])
         segments[-1].append(after)
     return segments
