@@ -55,7 +55,7 @@ class Ink:
         return spans_width and inked_height + _SPAN_ALLOWANCE >= _MIN_SPAN * height
 
     def has_trace(self, box: Box) -> bool:
-        """Tells whether anything at all is drawn in a box. PDFium may draw a glyph a pixel higher or lower."""
+        """Tells whether anything is drawn in a box. PDFium may draw a glyph a pixel higher or lower."""
         left, top, right, bottom = box
         on_page = intersection((left, top - 1, right, bottom + 1), self._page)
         return area(on_page) > 0 and any(self._change.crop(on_page).histogram()[_MIN_TRACE:])
