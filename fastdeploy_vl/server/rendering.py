@@ -19,6 +19,8 @@ from fastdeploy_vl.documents.export.markdown import block_markdown
 _MAX_FORMULA_CHARACTERS = 10_000
 # Nor is a formula that defines macros, since they can expand without bound.
 _MACRO_DEFINITION = re.compile(r"\\(?:(?:re)?newcommand|def|newenvironment|DeclareMathOperator)")
+# The converter sets a single letter in italics unless a space stands here.
+_BEFORE_UPRIGHT_LETTER = re.compile(r"(?<=\\mathrm\{)(?=[a-zA-Z]\})")
 
 # This matches what stands between two dollar signs that are currency signs, as in "$5 or $9".
 _TEXT_BETWEEN_PRICES = re.compile(
@@ -86,7 +88,8 @@ def _render_math(latex: str, options: Mapping[str, Any]) -> str:
         return html.escape(f"${latex}$")
     if len(latex) <= _MAX_FORMULA_CHARACTERS and not _MACRO_DEFINITION.search(latex):
         with contextlib.suppress(Exception):  # The library's errors share no base class.
-            return convert(latex, display="block" if is_display else "inline")
+            spaced = _BEFORE_UPRIGHT_LETTER.sub(" ", latex)
+            return convert(spaced, display="block" if is_display else "inline")
     return f"<code>{html.escape(latex)}</code>"
 
 

@@ -21,6 +21,7 @@ from fastdeploy_vl.core.elements import (
 )
 from fastdeploy_vl.models.otsl import otsl_to_html
 from fastdeploy_vl.models.recipe import Answer
+from fastdeploy_vl.models.smolvlm.spacing import tidy_cjk_punctuation, tidy_inline_math, tidy_latex
 
 _GRID = 500
 _CATEGORIES = {
@@ -58,7 +59,10 @@ _TAG = re.compile(rf"<(/?)({'|'.join([*_CATEGORIES, *_GROUPS])})>")
 _LOCATION = re.compile(r"</?loc_(\d{1,4})>")
 _CUT_TAG = re.compile(r"</?(?:loc_\d*|[a-z_]*)\Z")
 _MATH = re.compile(r"(\$[^$\n]+\$)")
+_MATH_IN_CELL = re.compile(r"\$(?:(?!<[a-z]+>)[^$\n])+\$")
 _OWN_MARKER = re.compile(r"\d{1,9}[.)] ")
+_OWN_LETTER = re.compile(r"\(?(?:[a-z]|[ivx]+)\) |\(\d{1,3}\) ")
+_BOX_GLYPH = re.compile(r"(?:(?P<ticked>[☒☑⊠🗹🗷✅])|[☐□▢◻❏❑])\s*")
 
 
 @dataclass
@@ -154,9 +158,10 @@ def _text(found: _Open, category: str, content: str) -> str:
     if category == PICTURE:  # it holds only its class
         return ""
     if category in (TABLE, CHART):
-        return otsl_to_html(content.strip())
+        content = _MATH_IN_CELL.sub(lambda math: tidy_inline_math(math[0]), content)
+        return otsl_to_html(tidy_cjk_punctuation(content.strip()))
     if category == FORMULA:
-        return content.strip()
+        return tidy_latex(content.strip())
     if category == CODE:
         named = re.match(r"\s*<_([^<>]{1,30})_>", content)
         language = re.sub(r"[^\w+#.-]|^unknown$", "", named[1].lower()) if named else ""
@@ -165,17 +170,31 @@ def _text(found: _Open, category: str, content: str) -> str:
     if not (text := _prose(content)):
         return ""
     if category == LIST_ITEM:
-        return (
-            text
-            if _OWN_MARKER.match(text)
-            else (found.marker or "- ") + re.sub(r"\A[-•·▪◦●\u2013] ", "", text)
-        )
+        return _list_item(text, found.marker)
     if category in ("Title", "Section-header"):
         level = 0 if category == "Title" else int(found.tag[-1]) if found.tag[-1].isdigit() else 1
         return f"{'#' * min(level + 1, 6)} {' '.join(text.split())}"
     if found.tag.startswith("checkbox"):
-        return f"- [{'x' if found.tag == 'checkbox_selected' else ' '}] {text}"
+        return _checkbox(text, ticked=found.tag == "checkbox_selected")
     return re.sub(r"\A(?=[#>]|[-+] )", r"\\", text)
+
+
+def _list_item(text: str, marker: str) -> str:
+    """Begins an item with its printed number or letter, or else with its list's marker."""
+    if _OWN_MARKER.match(text):
+        return text
+    if _OWN_LETTER.match(text):
+        return f"- {text}"
+    return (marker or "- ") + re.sub(r"\A[-•·▪◦●\u2013] ", "", text)
+
+
+def _checkbox(text: str, *, ticked: bool) -> str:
+    """Writes a task list's item. The model copies a box's glyph more reliably than it chooses the tag."""
+    glyph = _BOX_GLYPH.match(text)
+    if glyph:
+        ticked = bool(glyph["ticked"])
+        text = text[glyph.end() :]
+    return f"- [{'x' if ticked else ' '}] {text}".rstrip()
 
 
 def _prose(content: str) -> str:
@@ -183,5 +202,7 @@ def _prose(content: str) -> str:
     pieces = _MATH.split(content.strip())
     for index in range(0, len(pieces), 2):
         tidied = re.sub(r"(?<=\w) ([.,])(?=\s[^.]|\Z)", r"\1", pieces[index]).replace("''", '"')
-        pieces[index] = as_markdown(tidied)
+        pieces[index] = as_markdown(tidy_cjk_punctuation(tidied))
+    for index in range(1, len(pieces), 2):
+        pieces[index] = tidy_inline_math(pieces[index])
     return "".join(pieces)
