@@ -1,6 +1,6 @@
 """Turns files into Markdown, chunks, tables and fields.
 
-    file ─► sources ─► Page ─► reading ─► PageResult ─► store ─► export ─► Markdown, chunks, CSV
+    file ─► sources ─► Page ─► reading ─► PageResult ─► store ─► structure ─► export ─► Markdown, chunks, CSV
                                   │                                └─► fields
                                backends
 

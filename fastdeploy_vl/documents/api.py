@@ -26,6 +26,7 @@ from fastdeploy_vl.documents.sources.opening import open_pages
 from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.documents.sources.selection import chosen_pages
 from fastdeploy_vl.documents.store.layout import Extra, OutputOptions, is_our_output, locked
+from fastdeploy_vl.documents.structure.document import PageStream
 
 if TYPE_CHECKING:
     from fastdeploy_vl.predictor import Predictor
@@ -34,6 +35,14 @@ FileBytes: TypeAlias = bytes | bytearray | memoryview
 Source: TypeAlias = Location | FileBytes
 _SourceName: TypeAlias = Path | int
 _Unopened: TypeAlias = str  # This is the error of a source that could not be opened.
+
+
+@dataclass(frozen=True)
+class _Document:
+    """One file that `read_pages` is reading."""
+
+    name: _SourceName
+    stream: PageStream
 
 
 @dataclass(frozen=True)
@@ -101,26 +110,25 @@ def read_pages(
 def _stream_pages(sources: Iterable[Any], plan: ReadingPlan) -> Generator[ParsedPage, None, None]:
     with open_model(plan) as asker:
         read = functools.partial(read_page, asker=asker, check=plan.check)
-        scheduler: Scheduler[_SourceName, FinishedPage | _Unopened] = Scheduler(
-            plan.batch_size, in_order=True
-        )
-        for name, outcome in scheduler.run(_page_jobs(sources, plan, read)):
+        scheduler: Scheduler[_Document, FinishedPage | _Unopened] = Scheduler(plan.batch_size, in_order=True)
+        for document, outcome in scheduler.run(_page_jobs(sources, plan, read)):
             if isinstance(outcome, FinishedPage):
-                yield _public_view(name, outcome, plan.margins)
+                yield _public_view(document, outcome, plan.margins)
             else:
-                yield ParsedPage(name, None, error=outcome)
+                yield ParsedPage(document.name, None, error=outcome)
 
 
 def _page_jobs(
     sources: Iterable[Any], plan: ReadingPlan, read: Callable[[Page], PageResult]
-) -> Iterator[tuple[_SourceName, Job[FinishedPage | _Unopened]]]:
+) -> Iterator[tuple[_Document, Job[FinishedPage | _Unopened]]]:
     for name, content in _named_files(sources):
+        document = _Document(name, PageStream())
         try:
             with open_pages(content, plan.dpi, plan.password) as pages:
                 for number in chosen_pages(plan.ranges, pages.count):
-                    yield name, page_job(pages, number, read)
+                    yield document, page_job(pages, number, read)
         except (FastDeployVLError, OSError) as error:
-            yield name, Job.done(explain(error))
+            yield document, Job.done(explain(error))
 
 
 def _named_files(sources: Iterable[Any]) -> Iterator[tuple[_SourceName, Path | bytes]]:
@@ -132,12 +140,12 @@ def _named_files(sources: Iterable[Any]) -> Iterator[tuple[_SourceName, Path | b
             yield file, file
 
 
-def _public_view(source: _SourceName, page: FinishedPage, margins: bool) -> ParsedPage:
-    result = page.result
+def _public_view(document: _Document, page: FinishedPage, margins: bool) -> ParsedPage:
+    result = document.stream.structured(page.result)
     return ParsedPage(
-        source=source,
+        source=document.name,
         number=result.number,
-        markdown=page_markdown(result, margins=margins),
+        markdown=page_markdown(result, margins=margins, spelling=document.stream.survey.spelling),
         elements=list(result.elements),
         image=page.upright_image(),
         rotation=result.rotation,

@@ -1,7 +1,7 @@
 """Handles replies of /v1/documents in which some pages failed. Other routes' replies have no pages."""
 
 from fastdeploy_vl.core.elements import Element
-from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
+from fastdeploy_vl.documents.export.blocks import document_markdown
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.server.replies import Json
 
@@ -32,13 +32,18 @@ def fill_failed_pages(reply: Json, earlier: Json, *, headers_footers: bool) -> J
     """Returns `reply` with each failed page taken from `earlier`, if it was read there."""
     best = good_pages(earlier) | good_pages(reply)
     pages = [best.get(page["page"], page) for page in reply["pages"]]
-    blocks = blocks_of(map(_result_of, pages), margins=headers_footers)
-    return reply | {"pages": pages, "markdown": "".join(markdown_of(blocks))}
+    markdown = document_markdown([_result_of(page) for page in pages], margins=headers_footers)
+    return reply | {"pages": pages, "markdown": markdown}
 
 
 def _result_of(page: Json) -> PageResult:
     """Takes from a reply's page what its Markdown is made from."""
     if "error" in page:
         return PageResult(page["page"], error=page["error"])
-    elements = [Element(element["category"], element["text"], box=None) for element in page["elements"]]
-    return PageResult(page["page"], elements=elements)
+    elements = [_element_of(element) for element in page["elements"]]
+    return PageResult(page["page"], (page["width"], page["height"]), elements)
+
+
+def _element_of(fields: Json) -> Element:
+    box = tuple(fields["box"]) if fields["box"] else None
+    return Element(fields["category"], fields["text"], box)

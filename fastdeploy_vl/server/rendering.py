@@ -99,7 +99,7 @@ _MARKDOWN.use(dollarmath_plugin, renderer=_render_math, allow_labels=False, doub
 
 def html_of(element: Element) -> str:
     """Renders an element's Markdown, and sanitizes the result."""
-    markdown = block_markdown(element.category, element.text.strip())
+    markdown = block_markdown(element.category, element.text.strip(), printed=element.typeset is not None)
     if markdown.startswith("<table>"):
         # The Markdown renderer does not look into an HTML table, so its math is rendered first.
         markdown = _HTML_CELL.sub(_render_cell, markdown)

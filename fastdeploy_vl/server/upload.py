@@ -4,19 +4,19 @@ import base64
 import functools
 import io
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 
 from PIL import Image
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.documents import threads
 from fastdeploy_vl.documents.backends.asking import Asker
-from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of, page_markdown
+from fastdeploy_vl.documents.export.blocks import document_markdown, page_markdown
 from fastdeploy_vl.documents.export.page_json import page_json
 from fastdeploy_vl.documents.reading.pipeline import read_page
 from fastdeploy_vl.documents.run import FinishedPage, Scheduler, page_job
 from fastdeploy_vl.documents.sources.isolated import IsolatedFile
 from fastdeploy_vl.documents.sources.selection import PageRange, chosen_pages
+from fastdeploy_vl.documents.structure.document import PageStream
 from fastdeploy_vl.server.rendering import html_of
 from fastdeploy_vl.server.replies import Json
 
@@ -67,12 +67,13 @@ class Upload:
         scheduler: Scheduler[int, FinishedPage] = Scheduler(
             _PAGES_AT_ONCE, in_order=True, max_pixels=_PIXELS_AT_ONCE
         )
+        stream = PageStream()
         results = []
         for _, page in scheduler.run(jobs):
             results.append(page.result)
-            yield self._page_event(page)
+            yield self._page_event(page, stream)
 
-        markdown = "".join(markdown_of(blocks_of(results, margins=self._margins)))
+        markdown = document_markdown(results, margins=self._margins)
         yield {"object": "document.end", "markdown": markdown}
 
     def cancel(self) -> None:
@@ -81,17 +82,17 @@ class Upload:
         if self._file:
             threads.start(self._file.close)
 
-    def _page_event(self, page: FinishedPage) -> Json:
+    def _page_event(self, page: FinishedPage, stream: PageStream) -> Json:
         """Gives the page's JSON with its Markdown and HTML. Unlike a file's, it leaves out no empty field."""
-        result = page.result
+        result = stream.structured(page.result)
         event = {"object": "document.page", **page_json(result)}
         if result.failed:
             return event
 
         event["rotation"] = result.rotation
-        event["markdown"] = page_markdown(result, margins=self._margins)
+        event["markdown"] = page_markdown(result, margins=self._margins, spelling=stream.survey.spelling)
         for fields, element in zip(event["elements"], result.elements, strict=True):
-            fields.update(asdict(element), html=html_of(element))
+            fields.update(confidence=element.confidence, doubt=element.doubt, html=html_of(element))
         image = page.upright_image() if self._images else None
         if image:
             event["image"] = _preview(image)

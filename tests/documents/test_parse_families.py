@@ -18,7 +18,7 @@ from tests.documents.replaying import ending, pages_of, replaying, shaded, write
 from tests.support import IMAGES, REAL_SMOLVLM, ask, checkpoint_of
 
 LAYOUT = [
-    {"bbox": [0, 0, 280, 14], "category": "Page-header", "text": "Running head"},
+    {"bbox": [0, 0, 280, 14], "category": "Page-header", "text": "Tides | 12"},
     {"bbox": [14, 14, 266, 42], "category": "Title", "text": "# Tides"},
     {"bbox": [140, 70, 280, 140], "category": "Picture"},
     {"bbox": [14, 70, 126, 98], "category": "Formula", "text": "\\frac{a}{b}"},
@@ -43,7 +43,7 @@ def test_dots_ocr_gives_markdown_pictures_and_boxes_in_the_callers_pixels(tmp_pa
     assert text.startswith("# Tides\n\n![")
     assert "(sea_files/page-1-3.png)\n\n$$\n\\frac{a}{b}\n$$\n\nHigh" in text
     assert "<script" not in text
-    assert "Running head" in (out / "sea.md").read_text()
+    assert "Tides | 12" in (out / "sea.md").read_text()
     saved = json.loads((out / "sea.json").read_text())
     assert (saved["version"], saved["family"]) == (1, "dots.ocr")
     assert [each["box"] for each in saved["pages"][0]["elements"]] == [

@@ -61,11 +61,11 @@ def test_doctags_give_the_items_that_docling_core_reads():
 def test_doctags_become_markdown():
     blocks = page_markdown(PageResult(1, elements=doctags(DOCLING["reply"])), margins=False).split("\n\n")
     assert blocks[:4] == ["# Tides", "## Readings", "### March", "Low water was 0.6 m."]
-    assert blocks[4:8] == ["- Check the gauge.", "- Wait.", "1. Enter.", "2. Moor."]
-    assert blocks[8].startswith('<table><tr><th rowspan="2">Gauge</th><th colspan="2">Level</th></tr>')
-    assert "<tr><th>Pier</th><td>4.8</td>" in blocks[8]
+    assert blocks[4:6] == ["- Check the gauge.\n- Wait.", "1. Enter.\n2. Moor."]
+    assert blocks[6].startswith('<table><tr><th rowspan="2">Gauge</th><th colspan="2">Level</th></tr>')
+    assert "<tr><th>Pier</th><td>4.8</td>" in blocks[6]
     code, formula = "```python\nif low:\n    wait()\n```", "$$\nh = \\frac{R}{2}\n$$"
-    assert blocks[9:] == ["Table 1. Levels", formula, code, "Figure 1. Range", "Measured at noon."]
+    assert blocks[7:] == ["Table 1. Levels", formula, code, "Figure 1. Range", "Measured at noon."]
 
 
 @given(st.integers(0, len(DOCLING["reply"])))
@@ -108,7 +108,7 @@ class Graph(paddle.nn.Layer):
 
 
 REGIONS = [  # in reading order
-    ("header", [100, 10, 900, 40], "Running head"),
+    ("header", [100, 10, 900, 40], "Tides | 12"),
     ("doc_title", [100, 60, 800, 120], "Tides"),
     ("paragraph_title", [100, 140, 700, 185], "2.1 Readings"),
     ("table", [100, 200, 600, 400], "<fcel>A<fcel>B<nl><fcel>1<fcel>2<nl>"),
@@ -209,7 +209,7 @@ def test_paddleocr_vl_reads_a_pages_regions_as_a_batch(detector, tmp_path, monke
     with replaying(lambda request: (together.wait(), replies[request.image.height])[1]) as server:
         [document] = parse("PaddleOCR-VL-0.9B", source, tmp_path, server=server.url)
     table, picture = "| A | B |\n| --- | --- |\n| 1 | 2 |", "![](a_files/page-1-5.png)"
-    blocks = ["# Tides", "### 2.1 Readings", table, picture, "$$\nx^{2}\n$$", "The end.\n"]
+    blocks = ["# Tides", "## 2.1 Readings", table, picture, "$$\nx^{2}\n$$", "The end.\n"]
     assert (document.markdown.read_text(), document.warnings) == ("\n\n".join(blocks), [])
     boxes = [[left, 2 * top, right, 2 * bottom] for _, (left, top, right, bottom), _ in REGIONS]
     assert [each["box"] for each in pages_of(document)[0]["elements"]] == boxes

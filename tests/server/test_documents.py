@@ -11,7 +11,7 @@ import pypdf
 import pytest
 
 from fastdeploy_vl import parse
-from fastdeploy_vl.core.elements import Element
+from fastdeploy_vl.core.elements import Element, Typeset
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.sources import isolated
 from fastdeploy_vl.server import upload as uploads
@@ -61,6 +61,19 @@ def test_it_gives_what_parse_gives(server, tmp_path, monkeypatch):
     assert all(page.pop("image").startswith("data:image/jpeg") for page in pages)
     assert pages == whole["pages"]
     wait_until(lambda: not renderers())
+
+
+def test_pages_are_structured_and_keep_their_typeset_private(server, monkeypatch):
+    elements = [
+        Element("Section-header", "## Tides", (0, 0, 9, 4), typeset=Typeset(14)),
+        Element("Section-header", "## March", (0, 5, 9, 9), typeset=Typeset(10)),
+    ]
+    monkeypatch.setattr(uploads, "read_page", lambda page, **_: PageResult(1, (9, 9), elements))
+    reply = server.http.post(ROUTE, json=upload(png())).json()
+    [page] = reply["pages"]
+    assert reply["markdown"] == page["markdown"] + "\n" == "# Tides\n\n## March\n"
+    assert set(page["elements"][0]) == {"category", "text", "box", "picture", "confidence", "doubt", "html"}
+    assert page["elements"][0]["html"] == "<h1>Tides</h1>\n"
 
 
 def test_bad_files_and_limits(server, tmp_path, monkeypatch):

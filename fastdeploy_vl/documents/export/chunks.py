@@ -1,9 +1,10 @@
 """Packs a document into chunks for retrieval."""
 
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from fastdeploy_vl.documents.export.blocks import NOTICE, Block
+from fastdeploy_vl.documents.export.block import NOTICE, Block
 from fastdeploy_vl.documents.export.passages import Heading, Passage, passages_of
 
 # This is about 500 tokens. A chunk is longer only by its headings, or by a table, a formula or code.
@@ -24,11 +25,23 @@ def chunks_of(blocks: Iterable[Block], source: str) -> Iterator[dict[str, Any]]:
             "source": source,
             "index": index,
             "headings": [heading.title for heading in outline],
-            "text": _SEPARATOR.join(passage.text for passage in passages),
+            "text": _chunk_text(passages),
             "pages": sorted({page for page, _ in places}),
             "boxes": [{"page": page, "box": box} for page, box in places if box],
             "doubtful": any(passage.block.doubtful for passage in passages),
         }
+
+
+def _chunk_text(passages: Sequence[Passage]) -> str:
+    """Joins passages. A list item whose parent is in an earlier chunk moves out, or it would read as code."""
+    pieces = []
+    min_indent = passages[0].block.indent
+    for index, passage in enumerate(passages):
+        if index > 0:
+            pieces.append(passage.block.separator_after(passages[index - 1].block))
+        min_indent = min(min_indent, passage.block.indent)
+        pieces.append(textwrap.indent(passage.text, " " * (passage.block.indent - min_indent)))
+    return "".join(pieces)
 
 
 def _all_passages(blocks: Iterable[Block]) -> Iterator[Passage]:
@@ -47,7 +60,7 @@ def _group_passages(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
             group = []
             length = 0
         group.append(passage)
-        length += len(passage.text) + len(_SEPARATOR)
+        length += passage.block.indent + len(passage.text) + len(_SEPARATOR)
     if group:
         yield group
 
@@ -63,7 +76,7 @@ def _starts_new_chunk(passage: Passage, previous: Passage, chunk_length: int) ->
         return True
     if passage.indivisible and previous.block.category == "Caption":
         return False
-    return chunk_length + len(passage.text) > MAX_CHUNK_CHARACTERS
+    return chunk_length + passage.block.indent + len(passage.text) > MAX_CHUNK_CHARACTERS
 
 
 def _enter_section(outline: Sequence[Heading], heading: Heading) -> list[Heading]:

@@ -17,26 +17,29 @@ def picture_link(path: str) -> str:
     return f"![]({url})"
 
 
-def block_markdown(category: str, text: str) -> str:
-    """Returns harmless Markdown for the text of an element of the given category."""
+def block_markdown(category: str, text: str, *, printed: bool = False) -> str:
+    """Returns harmless Markdown for the text of an element of the given category.
+
+    `printed` says that the text was written from a PDF's words, so its markup and its escapes are meant.
+    """
     if category == FORMULA:
         return formula_markdown(text)
     if category in (TABLE, CHART):
-        table = table_markdown(otsl_to_html(text))
+        table = table_markdown(otsl_to_html(text), printed=printed)
         if not table and category == CHART:
             table = chart_markdown(text)
         if table:
             return table
-    return _text_markdown(text)
+    return _text_markdown(text, printed)
 
 
-def _text_markdown(text: str) -> str:
+def _text_markdown(text: str, printed: bool) -> str:
     """Writes running text, which may have code blocks or HTML tables in it."""
     # Near a fence, what looks like a table or like math may be code, which must not be rewritten.
     if has_code_block(text):
         return safe_markdown(text)
-    if "```" in text:
-        return prose_markdown(text)
+    if printed or "```" in text:
+        return prose_markdown(text, printed=printed)
 
     blocks = []
     for piece, is_table in split_at_html_tables(text):

@@ -7,9 +7,8 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from markdown_it.token import Token
-
-from fastdeploy_vl.documents.export.blocks import Block, Place
+from fastdeploy_vl.documents.export.block import Block, Place
+from fastdeploy_vl.documents.export.plain_text import without_inline_markup
 from fastdeploy_vl.documents.export.splitting import MARKDOWN_PARSER
 
 # A heading that does not start with "#" gets its level from its category.
@@ -68,7 +67,7 @@ def _split_block(block: Block, max_characters: int) -> Iterator[Passage]:
     if not markdown:
         return
     if block.category in _HEADING_LEVELS and not markdown.startswith("#"):
-        title = " ".join(markdown.split())
+        title = without_inline_markup(markdown)
         yield Passage(markdown, block, Heading(_HEADING_LEVELS[block.category], title))
         return
     if block.tables():
@@ -98,21 +97,12 @@ def _split_markdown(markdown: str) -> Iterator[tuple[str, Heading | None]]:
         start_lines.add(line)
         if token.type == "heading_open":
             level = int(token.tag.removeprefix("h"))
-            heading_by_line[line] = Heading(level, _plain_text(tokens[index + 1]))
+            heading_by_line[line] = Heading(level, without_inline_markup(tokens[index + 1].content))
 
     lines = markdown.split("\n")
     for start, end in itertools.pairwise(sorted({*start_lines, len(lines)})):
         text = "\n".join(lines[start:end]).strip("\n")
         yield text, heading_by_line.get(start)
-
-
-def _plain_text(inline: Token) -> str:
-    """Returns the text of an inline token without its markup, on one line."""
-    pieces = []
-    for child in inline.children or ():
-        is_line_break = child.type in ("softbreak", "hardbreak")
-        pieces.append(" " if is_line_break else child.content)
-    return "".join(pieces)
 
 
 def _split_prose(text: str, max_characters: int) -> Iterator[str]:

@@ -2,7 +2,9 @@
 
 import re
 
+from fastdeploy_vl.core.elements import as_markdown
 from fastdeploy_vl.documents.export.safety import safe_markdown
+from fastdeploy_vl.documents.structure.markup import RAISED_OR_LOWERED_MARK
 
 # Each of these two searches ends at the next opening delimiter, so that the time stays linear
 # however many delimiters are never closed.
@@ -24,11 +26,16 @@ _CODE_SPAN = r"`[^`\n]+`"
 _DISPLAY_DOLLAR_MATH = r"\$\$[^$]+\$\$"
 _URL = r"https?://\S+"
 _STRIKETHROUGH = r"(?<![\w~])~~(?=\S)[^~\n]+~~"
-_VERBATIM = "|".join([_ESCAPED_CHARACTER, _CODE_SPAN, _DISPLAY_DOLLAR_MATH, _URL, _STRIKETHROUGH])
+_VERBATIM = "|".join(
+    [_ESCAPED_CHARACTER, _CODE_SPAN, RAISED_OR_LOWERED_MARK, _DISPLAY_DOLLAR_MATH, _URL, _STRIKETHROUGH]
+)
 
 _ASTERISK_INSIDE_WORD = r"(?<=[^\W_])\*(?=[^\W_])"
 _AMBIGUOUS_SIGN = rf"(?P<sign>[$~]|{_ASTERISK_INSIDE_WORD})"
 _TOKEN = re.compile("|".join([_INLINE_LATEX, _DISPLAY_LATEX, _VERBATIM, _AMBIGUOUS_SIGN]))
+# In text from a PDF's words, \[ is a printed bracket, and asterisks and pairs of tildes are always markup.
+_PRINTED_TOKEN = re.compile("|".join([_INLINE_LATEX, _VERBATIM, "~~", "(?P<sign>[$~])"]))
+_LINK_TARGET_START = re.compile(r"(?<=\])\(")
 
 # A dollar sign before a digit starts a price, so it closes no math.
 _INLINE_DOLLAR_MATH = re.compile(r"\$(?P<latex>(?:[^$\n\\]|\\[^(\n])+)\$(?!\d)")
@@ -38,10 +45,30 @@ _WORD = re.compile(r"[^\W\d_]{3}|\s[^\W\d_]{2}")
 _MATH_IN_BACKTICKS = re.compile(r"\A`(\$[^`]+\$)`\Z")
 
 
-def prose_markdown(text: str) -> str:
-    """Returns harmless Markdown for a text. A text that is only math in backticks loses the backticks."""
-    text = _MATH_IN_BACKTICKS.sub(r"\1", text)
-    return safe_markdown(with_plain_signs(text))
+def prose_markdown(text: str, *, printed: bool = False) -> str:
+    """Returns harmless Markdown for a text. A model's text that is only math in backticks loses them."""
+    if not printed:
+        text = _MATH_IN_BACKTICKS.sub(r"\1", text)
+    return safe_markdown(with_plain_signs(text, printed=printed))
+
+
+def escape_outside_math(plain: str) -> str:
+    """Turns plain text, in which a model may have put formulas, into Markdown that shows the same."""
+    plain = with_dollar_math(plain)
+    pieces = []
+    position = 0
+    for dollar in re.finditer(r"\$", plain):
+        math = _dollar_math_at(plain, dollar.start()) if dollar.start() >= position else None
+        if math:
+            pieces += [_escape_plain(plain[position : dollar.start()]), math]
+            position = dollar.start() + len(math)
+    pieces.append(_escape_plain(plain[position:]))
+    return "".join(pieces)
+
+
+def _escape_plain(plain: str) -> str:
+    markdown = as_markdown(plain).replace("~~", r"\~\~")
+    return _LINK_TARGET_START.sub("&#40;", markdown)
 
 
 def with_dollar_math(text: str) -> str:
@@ -49,7 +76,7 @@ def with_dollar_math(text: str) -> str:
     return _LATEX_MATH.sub(_in_dollars, text)
 
 
-def with_plain_signs(text: str) -> str:
+def with_plain_signs(text: str, *, printed: bool = False) -> str:
     """Escapes the signs that would be taken for markup, and rewrites math as `with_dollar_math` does.
 
     Examples of such signs are in `$5 or $9`, `10~20 or 30~40` and `600*400*20`.
@@ -58,10 +85,11 @@ def with_plain_signs(text: str) -> str:
     counts = {sign: text.count(sign) for sign in "$~*"}
     counts["$"] += text.count("\\(") + text.count("\\[")  # These may become dollar signs.
 
+    pattern = _PRINTED_TOKEN if printed else _TOKEN
     pieces = []
     position = 0
     while True:
-        token = _TOKEN.search(text, position)
+        token = pattern.search(text, position)
         if token is None:
             break
         pieces.append(text[position : token.start()])
@@ -88,8 +116,9 @@ def _in_dollars(match: re.Match[str]) -> str:
     if match["inline"]:
         return f"${match['inline'].strip()}$"
     # Without a command or an operator, \[1\] is more likely a pair of escaped brackets.
-    if match["display"] and _COMMAND_OR_OPERATOR.search(match["display"]):
-        return f"$${match['display']}$$"
+    display = match.groupdict().get("display")
+    if display and _COMMAND_OR_OPERATOR.search(display):
+        return f"$${display}$$"
     return match[0]
 
 

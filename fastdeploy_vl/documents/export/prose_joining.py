@@ -2,6 +2,9 @@
 
 import re
 
+from fastdeploy_vl.documents.structure.markup import LINK_END, RAISED_OR_LOWERED_MARK, without_markup
+from fastdeploy_vl.documents.structure.spelling import LETTER, Spelling
+
 # A line with fewer words and no full stop may be a label or part of an address, and no sentence.
 _MIN_SENTENCE_WORDS = 12
 # This is the same limit for scripts that put no spaces between words.
@@ -24,29 +27,71 @@ _UNSPACED_SCRIPT = re.compile(
 _CJK_COMMAS = "\N{FULLWIDTH COMMA}\N{IDEOGRAPHIC COMMA}"
 _MID_SENTENCE_PUNCTUATION = ",;)%\N{EN DASH}\N{EM DASH}"
 _ALWAYS_HYPHENATED_PREFIXES = ("self", "well", "half", "quasi")
+_SENTENCE_END = re.compile(r"[.!?:\u3002\uff01\uff1f\uff1a]")
+_LETTERS = re.compile(f"{LETTER}+")
+_LAST_HYPHEN = re.compile(rf"-[*`~]*(?:{LINK_END}[*~]*)?\Z")
+_RAISED_OR_LOWERED_MARK = re.compile(RAISED_OR_LOWERED_MARK)
+_INLINE_MATH = re.compile(r"(?<!\\)\$[^$\s][^$\n]*(?<![\s\\])\$(?!\d)")
+# Emphasis, code and struck text that a page break divides close on one page and open again on the next.
+_DELIMITERS = "*`~"
 
 
-def join_prose(first: str, second: str, *, in_list: bool) -> tuple[str, str] | None:
+def join_prose(first: str, second: str, spelling: Spelling, *, in_list: bool) -> tuple[str, str] | None:
     """Returns both halves, changed so that they can be concatenated, or None if they are two paragraphs.
 
     `first` ends a page, and is a list item if `in_list` is set. `second` starts the next page.
     The sentence must be plainly unfinished, since merging two paragraphs is worse than splitting one.
     """
-    last_line = first.rpartition("\n")[2]
-    if not _are_both_prose(last_line, second, in_list):
+    if not _are_both_prose(first.rpartition("\n")[2], second, in_list):
+        return None
+    first_words = _words_of(first)
+    second_words = _words_of(second)
+    if not first_words or not second_words:
         return None
 
-    ends_with_hyphen = first.endswith("-") and first[-2:-1].isalpha()
-    if ends_with_hyphen and second[0].isalpha():
-        if _hyphen_belongs_to_word(first, second):
-            return first, second
-        return first.removesuffix("-"), second
+    ends_with_hyphen = first_words.endswith("-") and first_words[-2:-1].isalpha()
+    if ends_with_hyphen and second_words[0].isalpha():
+        if not _hyphen_belongs_to_word(first_words, second_words, spelling):
+            first = _without_last_hyphen(first)
+        return _without_gap(first, second)
 
-    if _UNSPACED_SCRIPT.match(first[-1]):
-        return (first, second) if _unspaced_sentence_goes_on(last_line) else None
-    if _sentence_goes_on(first, last_line, second):
+    last_line = first_words.rpartition("\n")[2]
+    if _UNSPACED_SCRIPT.match(last_line[-1]):
+        return _without_gap(first, second) if _unspaced_sentence_goes_on(last_line) else None
+    if _sentence_goes_on(first_words, last_line, second_words):
         return first, " " + second
     return None
+
+
+def ends_mid_sentence(first: str, second: str) -> bool:
+    """Tells whether two texts side by side are running prose, and not labels, values or lists of words."""
+    if not _SENTENCE_END.search(second):
+        return False
+    first_words = _words_of(first)
+    if _UNSPACED_SCRIPT.match(first_words[-1:]):
+        return len(first_words) >= _MIN_SENTENCE_CHARACTERS
+    return len(first_words.split()) >= _MIN_SENTENCE_WORDS and _words_of(second)[:1].islower()
+
+
+def _words_of(markdown: str) -> str:
+    """Returns a text without markup. A formula becomes a digit, which neither ends nor begins a sentence."""
+    without_marks = _RAISED_OR_LOWERED_MARK.sub("", markdown)
+    return without_markup(_INLINE_MATH.sub("0", without_marks)).strip()
+
+
+def _without_last_hyphen(first: str) -> str:
+    """Removes the hyphen that ends a text's words, before any markup that closes there."""
+    hyphen = _LAST_HYPHEN.search(first)
+    return first[: hyphen.start()] + first[hyphen.start() + 1 :] if hyphen else first
+
+
+def _without_gap(first: str, second: str) -> tuple[str, str]:
+    """Merges markup that closes and opens again, since `**a****b**` would show its asterisks."""
+    closing = first[len(first.rstrip(_DELIMITERS)) :]
+    opening = second[: len(second) - len(second.lstrip(_DELIMITERS))]
+    if closing == opening[::-1]:
+        return first.removesuffix(closing), second.removeprefix(opening)
+    return first, second
 
 
 def _are_both_prose(last_line: str, second: str, in_list: bool) -> bool:
@@ -62,8 +107,13 @@ def _are_both_prose(last_line: str, second: str, in_list: bool) -> bool:
     return True
 
 
-def _hyphen_belongs_to_word(first: str, second: str) -> bool:
+def _hyphen_belongs_to_word(first: str, second: str, spelling: Spelling) -> bool:
     """Tells a compound such as "well-known" from a word that was only hyphenated at the end of the line."""
+    start = _LETTERS.findall(first.split()[-1])[-1]
+    end = _LETTERS.findall(second.split()[0])[0]
+    has_hyphen = spelling.has_hyphen(start, end)
+    if has_hyphen is not None:
+        return has_hyphen
     if not second[0].islower():
         return True
     word_start = first.split()[-1]

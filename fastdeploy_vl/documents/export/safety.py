@@ -10,16 +10,26 @@ from typing import NamedTuple
 from fastdeploy_vl.core.tables import INLINE_TAGS
 
 _MIN_FENCE_BACKTICKS = 3  # Markdown requires this many.
+_MAX_LOOKAHEAD_CHARACTERS = 30  # This is longer than any tag or command that is looked for.
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\x85\u2028\u2029]")
 _CODE_BLOCK = re.compile(
     r"^```(?P<language>[\w+#.-]*)[ \t]*\n(?P<code>.*?)\n```[ \t]*$", re.MULTILINE | re.DOTALL
 )
+# Code that has a fence in it needs a longer one. That is only recognised around a whole text.
+_LONG_CODE_BLOCK = re.compile(
+    r"(?P<fence>`{4,9})(?P<language>[\w+#.-]*)\n(?P<code>.*)\n(?P=fence)", re.DOTALL
+)
 _FENCE = re.compile(r"`{3,}|~{3,}")
 _CLOSING_FENCE = re.compile(r"^```[ \t]*$", re.MULTILINE)
 _CODE_SPAN = re.compile(r"`[^`\n]+`")
 # In some renderer, math, an escape, a table cell, a link or another fence could take a span's backtick.
-_MAY_BREAK_CODE_SPAN = re.compile(r"[$\\|\]]|``|~~~|://|www\.")
+_MAY_BREAK_CODE_SPAN = re.compile(r"[$|\]]|\\[`(\[]|\\begin|``|~~~|://|www\.")
+_ESCAPE_OR_CODE_SPAN = re.compile(
+    r"\\.|(?<!`)(?:`(?P<in_one>[^`\n]+)`|``(?P<in_two>[^`\n]+(?:`[^`\n]+)*)``)(?!`)"
+)
+_SIGN_IN_CODE = re.compile(r"[\\`*_~$<&|\[\]]")
+_ESCAPE = re.compile(r"\\.")
 _DOLLAR_MATH = re.compile(r"(?<!\\)(?:\$\$[^$]+\$\$|\$[^$\n]+\$)")
 
 _UNSAFE_TAG_START = re.compile(
@@ -27,6 +37,7 @@ _UNSAFE_TAG_START = re.compile(
     r"(?=[^\s=<])",  # and so is a comparison such as "a < b" or "a <= b".
     re.IGNORECASE,
 )
+_MATH_DELIMITER = re.compile(r"\$|\\[(\[]|\\begin")
 _TAG_START_IN_MATH = re.compile(r"<(?=[^\s=])")
 _UNSAFE_LINK_START = re.compile(
     r"(?<=\])\((?!https?://|mailto:|#)"  # This is the "(" of a link whose scheme is not allowed,
@@ -79,7 +90,9 @@ def safe_text(text: str) -> str:
     """Disables tags, links and fences with character references, which show as the same characters."""
     for pattern in (_UNSAFE_TAG_START, _UNSAFE_LINK_START, _FENCE):
         text = pattern.sub(_character_references, text)
-    return _disable_latex_commands(text)
+    if _MATH_DELIMITER.search(text):
+        return _disable_latex_commands(text)
+    return _UNSAFE_LATEX_COMMAND.sub(r"&#92;\1", text)
 
 
 def safe_inline(text: str) -> str:
@@ -87,10 +100,23 @@ def safe_inline(text: str) -> str:
     text = _normalize_controls(text)
     # The math goes first, so that `safe_text` finds nothing in it to replace with a character reference.
     text = _DOLLAR_MATH.sub(lambda math: safe_math(math[0]), text)
-    return safe_text(text)
+    return safe_text(_ESCAPE.sub(_keep_escaped_character, text))
+
+
+def _keep_escaped_character(escape: re.Match[str]) -> str:
+    """Turns an escape into a character reference where `safe_text` would change what it shows."""
+    following = escape.string[escape.end() - 1 : escape.end() + _MAX_LOOKAHEAD_CHARACTERS]
+    if _UNSAFE_TAG_START.match(following):
+        return "&lt;"
+    if _UNSAFE_LATEX_COMMAND.match(following):
+        return "&#92;"
+    return escape[0]
 
 
 def _find_code_blocks(text: str) -> list[_CodeBlock]:
+    whole = _LONG_CODE_BLOCK.fullmatch(text)
+    if whole:
+        return [_CodeBlock(whole["language"], whole["code"], 0, len(text))]
     # The search stops at the last closing fence. Otherwise each unclosed fence after it would scan
     # the rest of the text, which takes quadratic time.
     search_end = max((fence.end() for fence in _CLOSING_FENCE.finditer(text)), default=0)
@@ -120,23 +146,39 @@ def _safe_paragraph(text: str) -> str:
     """Makes a paragraph harmless, and keeps its code spans as they are if all renderers agree on them."""
     has_stray_backtick = "`" in _CODE_SPAN.sub("", text)
     if has_stray_backtick or _MAY_BREAK_CODE_SPAN.search(text):
-        return safe_inline(text)
+        return _safe_with_code_tags(text)
 
-    # A paragraph with a link or with math was handled above, so only tags are left to escape.
     pieces = []
     position = 0
     for span in _CODE_SPAN.finditer(text):
-        pieces.append(_escape_tags(text[position : span.start()]))
+        pieces.append(_safe_before_code(text[position : span.start()]))
         pieces.append(span[0])
         position = span.end()
-    pieces.append(_escape_tags(text[position:]))
+    pieces.append(_safe_before_code(text[position:]))
     return "".join(pieces)
 
 
-def _escape_tags(text: str) -> str:
-    # The backtick stands for whatever follows, so that a "<" at the very end is escaped too.
-    escaped = _UNSAFE_TAG_START.sub("&lt;", text + "`")
-    return escaped.removesuffix("`")
+def _safe_with_code_tags(text: str) -> str:
+    """Makes a paragraph harmless whose code spans some renderer may not recognise.
+
+    Inside backticks, a character reference would show as it is written. So a span that needs one becomes
+    a `<code>` element, in which every sign is a character reference.
+    """
+    pieces = []
+    position = 0
+    for span in _ESCAPE_OR_CODE_SPAN.finditer(text):
+        code = span["in_one"] or span["in_two"]
+        if code and safe_inline(span[0]) != span[0]:
+            pieces.append(_safe_before_code(text[position : span.start()]))
+            pieces.append(f"<code>{_SIGN_IN_CODE.sub(_character_references, code.strip())}</code>")
+            position = span.end()
+    pieces.append(safe_inline(text[position:]))
+    return "".join(pieces)
+
+
+def _safe_before_code(text: str) -> str:
+    # The letter stands for whatever follows, so that a "<" at the very end is escaped too.
+    return safe_inline(text + "é").removesuffix("é")
 
 
 def _disable_latex_commands(text: str) -> str:

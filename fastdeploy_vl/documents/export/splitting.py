@@ -30,15 +30,16 @@ class Segment(NamedTuple):
     rows: Rows | None = None  # These are set if the text is one table and nothing else.
 
 
-def split_element(category: str, text: str) -> list[Segment]:
+def split_element(category: str, text: str, *, printed: bool = False) -> list[Segment]:
     """Returns the segments of an element's text, some of which may be blank.
 
     A model without layout detection writes a whole page as one text, with the tables inside it.
+    Text that is `printed`, which was written from a PDF's words, has none.
     """
     if category == TABLE:
         return [Segment(text, _read_sole_table(text))]
     may_have_code = "```" in text
-    if category != TEXT or may_have_code or not _TABLE_MARKUP.search(text):
+    if category != TEXT or printed or may_have_code or not _TABLE_MARKUP.search(text):
         return [Segment(text)]
 
     segments = []

@@ -5,13 +5,12 @@ import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from fastdeploy_vl.core.tables import INLINE_TAG, Rows
+from fastdeploy_vl.core.tables import Rows
 from fastdeploy_vl.documents.export.csv_injection import escape_formulas
+from fastdeploy_vl.documents.export.plain_text import without_tags
 
 # A span or padding fills at most this many columns, so that a wild `colspan` cannot make a huge file.
 _MAX_FILLED_COLUMNS = 100
-
-_TAGS_AS_PLAIN_TEXT = {"<br>": "\n", "<sup>": "^", "<sub>": "_"}  # Other tags are dropped.
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> bytes:
@@ -42,7 +41,7 @@ def grid_of(rows: Rows) -> Iterator[list[str]]:
             column_count = min(cell.columns, _MAX_FILLED_COLUMNS)
             for column in range(first_column, first_column + column_count):
                 next_free_row[column] = row_index + cell.rows
-            line.append(_plain_text(cell.text))
+            line.append(without_tags(cell.text))
             line.extend([""] * (column_count - 1))
         if line:
             yield line + [""] * (width - len(line))
@@ -56,8 +55,3 @@ def _csv_value(value: object) -> int | float | str:
         return value
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return escape_formulas(text.replace("\0", " "))
-
-
-def _plain_text(cell_text: str) -> str:
-    text = INLINE_TAG.sub(lambda tag: _TAGS_AS_PLAIN_TEXT.get(tag[0], ""), cell_text)
-    return text.strip()

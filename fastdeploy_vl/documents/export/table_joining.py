@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from fastdeploy_vl.core.tables import Cell, Rows
+from fastdeploy_vl.documents.export.table_placement import TablePlacement
 
 # The next page's first row is compared with this many of the last rows, since one may be a subtotal.
 _COMPARED_ROWS = 3
@@ -18,6 +19,7 @@ _NUMBER = re.compile(
     r"\d[\d\W]*"  # then the digits with their separators,
     r"\w{0,3}"  # and then a short unit.
 )
+_RAISED_MARK = re.compile(r"<sup>[^<>]*</sup>")
 _YEAR = re.compile(r"(19|20)\d\d")
 _DECIMAL_PLACES = re.compile(r"[.,]\d\d?\b")
 
@@ -34,14 +36,17 @@ class _NumberFormat(enum.Enum):
     INTEGER = enum.auto()
 
 
-def continuation_rows(table: Rows, next_table: Rows) -> Rows | None:
+def continuation_rows(table: Rows, next_table: Rows, placement: TablePlacement) -> Rows | None:
     """Returns the rows that `next_table` adds to `table`, or None if it is another table.
 
     A header that the next page repeats is left out. A row of data is always kept, even if it is repeated.
     """
-    if _width(table[0]) != _width(next_table[0]):
+    if placement is TablePlacement.APART or _width(table[0]) != _width(next_table[0]):
         return None
     starts_alike = _words(table[0]) == _words(next_table[0])
+    # Some programs fit the columns to each page's cells, so a repeated header counts for more than they do.
+    if not starts_alike and placement is TablePlacement.OTHER_COLUMNS:
+        return None
     if not starts_alike and not _starts_with_more_values(table, next_table):
         return None
     header_length = _count_repeated_header_rows(table, next_table)
@@ -136,7 +141,7 @@ def _number_formats(row: Sequence[Cell]) -> list[_NumberFormat | None]:
 
 def _number_format(cell: Cell) -> _NumberFormat | None:
     """Returns the kind of number that a cell holds, or None if it holds no number."""
-    text = cell.text.strip()
+    text = _RAISED_MARK.sub("", cell.text).strip()
     if not _NUMBER.fullmatch(text):
         return None
     if _YEAR.fullmatch(text):

@@ -10,12 +10,15 @@ from typing import Any
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.files import write_whole
-from fastdeploy_vl.documents.export.blocks import Block, blocks_of, markdown_of
+from fastdeploy_vl.documents.export.block import Block
+from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
 from fastdeploy_vl.documents.export.chunks import chunks_of
 from fastdeploy_vl.documents.export.page_json import page_json
 from fastdeploy_vl.documents.export.spreadsheets import as_csv, grid_of
+from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.store.document import StoredDocument
 from fastdeploy_vl.documents.store.layout import Extra
+from fastdeploy_vl.documents.structure.document import Survey
 
 FORMAT_VERSION = 1
 
@@ -40,6 +43,7 @@ class Publication:
         self._slot = document.slot
         self._failures = failures
         self._margins = margins
+        self._survey = Survey(document.pages(failures))
         self._files = document.slot.files()
         self._pictures = document.pictures.plan(document.pages(failures), self._files)
         self._drafts = dict(self._pictures.drafts)  # This says where each new file waits, by its name.
@@ -67,16 +71,24 @@ class Publication:
         slot.remove_empty_pictures_folder()
         return published, edited
 
+    def _pages(self) -> Iterator[PageResult]:
+        return self._survey.structured(self._document.pages(self._failures))
+
     def _blocks(self, *, markers: bool = False) -> Iterator[Block]:
-        pages = self._document.pages(self._failures)
-        return blocks_of(pages, margins=self._margins, markers=markers, pictures=self._pictures.crops)
+        return blocks_of(
+            self._pages(),
+            margins=self._margins,
+            markers=markers,
+            pictures=self._pictures.crops,
+            spelling=self._survey.spelling,
+        )
 
     def _json(self, header: Mapping[str, Any]) -> Iterator[str]:
         """Yields the JSON with a line for each page, so that no more than one is in memory."""
         opening = json.dumps({"version": FORMAT_VERSION, **header}, ensure_ascii=False).removesuffix("}")
         yield f'{opening}, "pages": ['
         separator = "\n"
-        for page in self._document.pages(self._failures):
+        for page in self._pages():
             fields = page_json(page, self._pictures.crops, self._pictures.drawings.get(page.number))
             if self._document.is_kept(page.number):
                 fields["kept"] = True
