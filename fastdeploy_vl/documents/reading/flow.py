@@ -70,9 +70,12 @@ class Flow:
 
     def goes_on(self, upper: Line, lower: Line) -> bool:
         """Tells whether nothing shows that a paragraph ends between two lines."""
-        if not self.follows(upper, lower) or upper.is_bold != lower.is_bold or has_bullet(lower):
+        if not self.follows(upper, lower) or has_bullet(lower):
             return False
         is_full = self.is_full(upper, lower)
+        if upper.is_bold != lower.is_bold:
+            # A heading ends here, unless bold type merely runs over the end of a line.
+            return is_full and upper.words[-1].bold == lower.words[0].bold
         if ENUMERATOR.fullmatch(lower.words[0].text):
             return is_full and not ends_sentence(upper) and not _is_outdented(upper, lower)
         if ends_sentence(upper):
@@ -117,6 +120,11 @@ def stands_before(marker: Line, line: Line) -> bool:
     return 0 <= gap <= _MAX_MARKER_GAP * line.size and are_level(marker, line)
 
 
+def is_next_choice(line: Line, other: Line) -> bool:
+    """Tells whether a line begins with a checkbox, and stands right after a question or another choice."""
+    return other.words[0].text in set(EMPTY_BOXES + TICKED_BOXES) and stands_before(line, other)
+
+
 def ends_sentence(line: Line) -> bool:
     return bool(_SENTENCE_END.search(line.text))
 
@@ -127,7 +135,12 @@ def _joined_across_columns(paragraphs: Sequence[list[Line]]) -> list[list[Line]]
     for paragraph in paragraphs:
         last = joined[-1][-1] if joined else None
         first = paragraph[0]
-        if last and first.baseline < last.baseline and shared_width(last.box, first.box) <= 0 and _reads_on(last, first):
+        if (
+            last
+            and first.baseline < last.baseline
+            and shared_width(last.box, first.box) <= 0
+            and _reads_on(last, first)
+        ):
             joined[-1] += paragraph
         else:
             joined.append(paragraph)

@@ -20,6 +20,7 @@ from fastdeploy_vl.documents.reading.lines import (
 from fastdeploy_vl.documents.sources.printed import Word
 
 _BOX_SLACK = 4  # A box may miss its words by this many pixels.
+_MAX_LETTERS_PER_GLYPH = 3  # A ligature has this many.
 _MARKERS = set(BULLETS + EMPTY_BOXES + TICKED_BOXES)
 _SIGNS_OF_VALUE = re.compile(r"[-+±%$€£¥<>≤≥=]")
 
@@ -42,7 +43,9 @@ def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: In
     }
     optional = {line.words[0] for line in lines if line.words[0].text in _MARKERS}
     optional |= {
-        word for word in words_in(lines) if is_filler(word) or any(lies_in(word.box, box) for box in figures)
+        word
+        for word in words_in(lines)
+        if is_filler(word) or word.text == "." or any(lies_in(word.box, box) for box in figures)
     }
 
     # Each word is looked for in the elements at its place first, as a whole and then as part of a word.
@@ -53,6 +56,13 @@ def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: In
     for take in (_Text.take_whole, _Text.take_part, _Text.take_from_math):
         missing = [word for word in missing if not any(take(texts[index], word) for index in holders[word])]
 
+    # Where boxes overlap, two elements may have taken each other's words.
+    missing = [
+        word
+        for word in missing
+        if word in optional or not any(text.take_part(word) for text in texts.values())
+    ]
+
     lacking: dict[int | None, list[str]] = {}
     for word in sorted(missing, key=lambda word: (word.line, word.box)):
         if word not in optional:
@@ -60,7 +70,9 @@ def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: In
 
     differences = [Difference(None, lacking[None], [])] if None in lacking else []
     for index, text in texts.items():
-        added = [] if _has_unworded_ink(elements[index], lines, ink) else text.rest()
+        added = text.rest()
+        if len(letters_of("".join(added))) < _room_without_words(elements[index], lines, ink):
+            added = []
         if added or index in lacking:
             differences.append(Difference(index, lacking.get(index, []), added))
     return differences
@@ -126,11 +138,10 @@ def _holders_of(word: Word, elements: Sequence[Element], indices: Iterable[int])
     ]
 
 
-def _has_unworded_ink(element: Element, lines: Sequence[Line], ink: Ink) -> bool:
-    """Tells whether an element shows something that no sound word explains, which the model may have read."""
+def _room_without_words(element: Element, lines: Sequence[Line], ink: Ink) -> float:
+    """Gives the most letters that the model can have read from ink and from words that are not sound."""
     if element.box is None:
-        return bool(len(ink.lines))
+        return 0
     box = expand(element.box, _BOX_SLACK)
-    return ink.has_letters_in(box) or any(
-        not word.sound and lies_in(word.box, box) for word in words_in(lines)
-    )
+    unsound = [word for word in words_in(lines) if not word.sound and lies_in(word.box, box)]
+    return ink.room_in(box) + _MAX_LETTERS_PER_GLYPH * sum(len(word.text) for word in unsound)

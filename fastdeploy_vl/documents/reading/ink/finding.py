@@ -70,6 +70,11 @@ class Ink:
         lines: Array = self.lines[geometry.covered(self.lines, [box])]
         return lines
 
+    def room_in(self, box: Box) -> float:
+        """Gives the most letters that the lines and the lone marks in a box can be."""
+        strays = self.strays[geometry.centred_in(self.strays, [box]).any(1)]
+        return MAX_LETTERS_PER_EXTENT * (extent(self.lines_in(box)) + extent(strays))
+
     def has_letters_in(self, box: Box) -> bool:
         """Tells whether a line of text, or a lone mark of a letter's size, lies in a box."""
         return bool(len(self.lines_in(box)) or geometry.centred_in(self.strays, [box]).any())

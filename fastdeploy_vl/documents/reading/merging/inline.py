@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 import urllib.parse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ _LINK_SCHEMES = ("http://", "https://", "mailto:")
 _URL_CHARACTERS = "%/:=&?~#+!,;@"  # All others are encoded, so that none can end the link or start math.
 _LATEX_SIGNS = re.compile(r"[\\{}$%#&^_~]")
 _RAISED_BY_DESIGN = re.compile(r"[®©™°'\"’”*]+")  # noqa: RUF001
+_WORD = re.compile(r"[^\W\d_]{2}")
+_LONG_WORD = re.compile(r"[^\W\d_]{4}")
+_VARIABLE = re.compile(r"(?P<letter>[a-zA-Z\u0391-\u03c9])(?P<punctuation>[.,:;]?)")
 _SHIFT_TAGS = {Shift.RAISED: "sup", Shift.LOWERED: "sub"}
 _SHIFT_OPERATORS = {Shift.RAISED: "^", Shift.LOWERED: "_"}
 
@@ -63,15 +67,22 @@ class _MarkdownWriter:
         self._spans = spans
         self._styles = styles
         # A lone dollar sign starts no math, so it needs no backslash.
-        has_math = any(span.is_math or _shift_of(span) is not Shift.NONE for span in spans)
+        has_math = any(
+            span.is_math or _shift_of(span) is not Shift.NONE or _is_italic(span) for span in spans
+        )
         self._escapes_dollars = has_math or sum(span.text.count("$") for span in spans) > 1
 
     def write(self) -> str:
         # Markdown's emphasis is reliable only next to spaces, so it applies to all that stands between two.
         pieces = []
         for stars, group in itertools.groupby(_between_spaces(self._spans), key=self._stars):
-            inner = self._with_strikes([span for chunk in group for span in chunk])
-            pieces.append(inner._replace(text=f"{stars}{inner.text}{stars}"))
+            chunks = list(group)
+            spans = [span for chunk in chunks for span in chunk]
+            if stars == "*" and not _has_prose(spans):
+                # Italic letters without a word among them are variables.
+                pieces.append(self._with_strikes([span for chunk in chunks for span in _as_variable(chunk)]))
+            else:
+                pieces.append(_emphasized(self._with_strikes(spans), stars, starts_text=not pieces))
         return _joined(pieces).text
 
     def _stars(self, chunk: Sequence[Span]) -> str:
@@ -144,6 +155,32 @@ class _MarkdownWriter:
         return text.replace("$", r"\$") if self._escapes_dollars else text
 
 
+def _emphasized(piece: _Piece, stars: str, *, starts_text: bool) -> _Piece:
+    """Puts stars around a piece. Within a sentence, the punctuation after it is the sentence's."""
+    text = piece.text if starts_text else piece.text.rstrip(".,:")
+    if not stars or not text:
+        return piece
+    return piece._replace(text=f"{stars}{text}{stars}{piece.text[len(text) :]}")
+
+
+def _has_prose(spans: Sequence[Span]) -> bool:
+    text = plain_text_of([span for span in spans if _shift_of(span) is Shift.NONE])
+    has_math_sign = any(unicodedata.category(character) == "Sm" for character in text)
+    return bool((_LONG_WORD if has_math_sign else _WORD).search(text))
+
+
+def _as_variable(chunk: Sequence[Span]) -> list[Span]:
+    """Makes math of a lone letter. Punctuation after it stays text."""
+    first, *rest = chunk
+    variable = _VARIABLE.fullmatch(first.text)
+    if not variable or first.is_math or _shift_of(first) is not Shift.NONE:
+        return list(chunk)
+    spans = [replace(first, text=variable["letter"], is_math=True)]
+    if variable["punctuation"]:
+        spans.append(replace(first, text=variable["punctuation"], space=""))
+    return spans + rest
+
+
 def _runs(spans: Sequence[Span], style_of: Callable[[Span], Style]) -> list[tuple[Style, list[Span]]]:
     return [(style, list(group)) for style, group in itertools.groupby(spans, key=style_of)]
 
@@ -179,6 +216,10 @@ def _shift_of(span: Span) -> Shift:
     if span.word is None or _RAISED_BY_DESIGN.fullmatch(span.text):
         return Shift.NONE
     return span.word.shift
+
+
+def _is_italic(span: Span) -> bool:
+    return span.word is not None and span.word.italic
 
 
 def _link_of(span: Span) -> str:

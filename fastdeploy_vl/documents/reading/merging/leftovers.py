@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastdeploy_vl.core.elements import FOOTER, HEADER, LIST_ITEM, MARGINS, TEXT, Box, Element
+from fastdeploy_vl.core.elements import FOOTER, HEADER, LIST_ITEM, MARGINS, SECTION_HEADER, TEXT, Box, Element
 from fastdeploy_vl.documents.reading.flow import (
     ENUMERATOR,
     Flow,
@@ -13,6 +13,7 @@ from fastdeploy_vl.documents.reading.flow import (
     stands_before,
 )
 from fastdeploy_vl.documents.reading.ink import geometry
+from fastdeploy_vl.documents.reading.letters import letters_of
 from fastdeploy_vl.documents.reading.lines import Line, body_size_of, box_of, looks_like_math
 
 _MARGIN = 0.09  # Headers and footers lie within this share of the page from its edge.
@@ -108,6 +109,7 @@ def _category_of(paragraph: Sequence[Line], body_size: float) -> str:
     has_words = sum(map(str.isalpha, first.letters)) >= _MIN_HEADING_LETTERS and not looks_like_math(
         paragraph
     )
+    stands_out &= len({word.font for word in first.words if letters_of(word.text)}) == 1 or first.is_bold
     if stands_out and has_words and len(paragraph) <= _MAX_HEADING_LINES and not ends_sentence(paragraph[-1]):
-        return TEXT if has_bullet(first) else "Section-header"
+        return TEXT if has_bullet(first) else SECTION_HEADER
     return LIST_ITEM if has_bullet(first) or ENUMERATOR.fullmatch(first.words[0].text) else TEXT

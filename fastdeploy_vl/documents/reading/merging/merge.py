@@ -10,6 +10,7 @@ from fastdeploy_vl.core.elements import (
     CHART,
     FORMULA,
     LIST_ITEM,
+    MARGINS,
     PICTURE,
     TABLE,
     TEXT,
@@ -18,6 +19,7 @@ from fastdeploy_vl.core.elements import (
     expand,
 )
 from fastdeploy_vl.documents.reading.draft import Draft
+from fastdeploy_vl.documents.reading.flow import is_next_choice
 from fastdeploy_vl.documents.reading.ink.finding import extent
 from fastdeploy_vl.documents.reading.letters import element_letters, letters_of, repeats
 from fastdeploy_vl.documents.reading.lines import box_of, in_row_order, lies_in
@@ -79,7 +81,14 @@ class _Merger:
         missed += leftover_paragraphs(placement.leftovers, self._lines, placement.flow, self._page.box)
         for each in missed:
             ordered = with_inserted(ordered, each)
-        return ordered
+        return sorted(ordered, key=self._band_of)
+
+    def _band_of(self, placed: Placed) -> int:
+        """Puts headers first and footers last, wherever the model named them."""
+        bounds = placed.bounds
+        if placed.element.category not in MARGINS or not bounds:
+            return 0
+        return -1 if bounds[1] + bounds[3] < self._page.image.height else 1
 
     def _stands_on_ink(self, element: Element) -> bool:
         """Tells whether an element without printed words reads something that is there."""
@@ -88,16 +97,18 @@ class _Merger:
             return False
         if element.category in (PICTURE, CHART):
             return True
-        if not self._ink.has_letters_in(box):
+        letters = element_letters(element)
+        room = self._ink.room_in(box)
+        # A reply that ran away is kept for now, so that its ink is read again.
+        if not room or (len(letters) > room and not element.doubt):
             return False
 
-        letters = element_letters(element)
         nearby = "".join(line.letters for line in self._lines if lies_in(line.box, box))
         overlays = letters_of("".join(word.text for word in self._page.printed.overlays))
         return not (repeats(letters, nearby) or repeats(letters, overlays))
 
     def _with_wrapped_lines_joined(self, ordered: Sequence[Placed]) -> list[Placed]:
-        """Makes one element of a paragraph that the model has cut at the end of a line."""
+        """Makes one element of a paragraph that the model has cut at a line's end, and of a row of choices."""
         joined: list[Placed] = []
         for each in ordered:
             last = joined[-1] if joined else None
@@ -111,7 +122,11 @@ class _Merger:
 
     def _goes_on_in(self, first: Placed, second: Placed) -> bool:
         are_prose = all(each.lines and each.element.category in (TEXT, LIST_ITEM) for each in (first, second))
-        return are_prose and self._placement.flow.wraps(first.lines[-1], second.lines[0])
+        if not are_prose:
+            return False
+        upper = first.lines[-1]
+        lower = second.lines[0]
+        return self._placement.flow.wraps(upper, lower) or is_next_choice(upper, lower)
 
     def _write(self, placed: Placed) -> list[Element]:
         element = placed.element

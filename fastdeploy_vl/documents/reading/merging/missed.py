@@ -3,47 +3,71 @@
 Missed prose costs no request. A missed table, formula or diagram does.
 """
 
-import math
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.core.elements import FORMULA, MARGINS, TABLE, TEXT, Element, area, intersection
+from fastdeploy_vl.core.elements import FORMULA, MARGINS, TABLE, TEXT, Element, area, expand, intersection
 from fastdeploy_vl.documents.reading.draft import Draft
-from fastdeploy_vl.documents.reading.flow import is_lone_marker
 from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.ink.crops import crop_of, with_margin
 from fastdeploy_vl.documents.reading.lines import Line, box_of, looks_like_math, text_rows
-from fastdeploy_vl.documents.reading.merging.placing import Placement
+from fastdeploy_vl.documents.reading.merging.placing import Placement, is_prose
+from fastdeploy_vl.documents.reading.tables.extent import table_lines
+from fastdeploy_vl.documents.reading.tables.unruled import unruled_tables
 from fastdeploy_vl.documents.records import Cause, Check, Doubt
 
-_MIN_TABLE_ROWS = 3  # Fewer rows with several cells are a letterhead or a pair of signatures.
-_MAX_CELL_WIDTH = 18  # Two wider lines side by side, in ems, are two columns of prose.
+_MAX_FORMULA_GAP = 0.9  # A formula's parts are at most this many ems apart.
 
 
 def read_missed_regions(draft: Draft) -> Draft:
     if not draft.lines:
         return draft
-    blocks = [
-        block for block in _leftover_blocks(draft) if _looks_like_table(block) or looks_like_math(block)
-    ]
-    if not blocks:
-        return draft
+    tables, formulas = _missed(draft)
+    if draft.recipe.has_layout and (tables or formulas):
+        _ask_about([*tables, *formulas], draft)
+        tables, formulas = _missed(draft)
 
-    if draft.recipe.has_layout:
-        _ask_about(blocks, draft)
-        blocks = _leftover_blocks(draft)
-    for block in blocks:
-        if looks_like_math(block) and len(text_rows(block)) > 1:
+    for table in tables:
+        draft.insert([Element(TABLE, "", box_of(table))])
+    for formula in formulas:
+        # Math on one line is written faithfully from its characters, but a fraction is not.
+        if len(text_rows(formula)) > 1:
             message = (
-                f"a formula at {list(box_of(block))} could not be read, and has only its printed characters"
+                f"a formula at {list(box_of(formula))} could not be read, and has only its printed characters"
             )
             draft.doubts.append(Doubt(Cause.UNREAD, message))
-        elif _looks_like_table(block):
-            draft.insert([Element(TABLE, "", box_of(block))])
     return draft
+
+
+def _missed(draft: Draft) -> tuple[list[list[Line]], list[list[Line]]]:
+    """Gives the lines of each table, and of each formula, that no element has."""
+    placement = Placement(draft.elements, draft.lines, draft.page, draft.ink)
+    leftovers = placement.leftovers
+    tables = [
+        table_lines(rows, [line for line in leftovers if line not in rows], None)
+        for rows in unruled_tables(leftovers, placement.lines)
+    ]
+
+    in_tables = {line for table in tables for line in table}
+    short = [line for line in leftovers if line not in in_tables and not line.is_turned]
+    return tables, [cluster for cluster in _clusters(short) if looks_like_math(cluster)]
+
+
+def _clusters(lines: Sequence[Line]) -> list[list[Line]]:
+    """Groups the lines that nearly touch, as the parts of a formula do. Prose is in no group."""
+    clusters: list[list[Line]] = []
+    for line in lines:
+        if is_prose(line):
+            continue
+        reach = expand(line.box, _MAX_FORMULA_GAP * line.size)
+        near = [cluster for cluster in clusters if area(intersection(reach, box_of(cluster)))]
+        clusters = [cluster for cluster in clusters if cluster not in near]
+        clusters.append([*itertools.chain.from_iterable(near), line])
+    return clusters
 
 
 def _ask_about(blocks: Sequence[Sequence[Line]], draft: Draft) -> None:
@@ -67,25 +91,5 @@ def _ask_about(blocks: Sequence[Sequence[Line]], draft: Draft) -> None:
         draft.insert(new)
 
 
-def _leftover_blocks(draft: Draft) -> list[list[Line]]:
-    """Groups the lines that no element has into compact blocks."""
-    placement = Placement(draft.elements, draft.lines, draft.page, draft.ink)
-    by_box = {line.box: line for line in placement.leftovers if not line.is_turned}
-    owned = [placement.lines_of(index) for index in range(len(placement.elements))]
-    obstacles = [box_of(lines) for lines in owned if lines]
-    groups = geometry.blocks(_boxes_of(list(by_box.values())), obstacles, math.inf)
-    return [
-        [by_box[left, top, right, bottom] for left, top, right, bottom in group.tolist()] for group in groups
-    ]
-
-
 def _boxes_of(lines: Sequence[Line]) -> Array:
     return np.array([line.box for line in lines], int).reshape(-1, 4)
-
-
-def _looks_like_table(block: Sequence[Line]) -> bool:
-    rows = text_rows(line for line in block if not is_lone_marker(line))
-    full = [
-        row for row in rows if len(row) > 1 and min(line.width / line.size for line in row) < _MAX_CELL_WIDTH
-    ]
-    return len(full) >= _MIN_TABLE_ROWS and 2 * len(full) >= len(rows)

@@ -21,8 +21,9 @@ from fastdeploy_vl.documents.reading.ink.finding import Ink
 from fastdeploy_vl.documents.reading.letters import element_letters, letters_of, tokens_of
 from fastdeploy_vl.documents.reading.lines import Line, box_of, is_filler, letter_count, lies_in
 from fastdeploy_vl.documents.reading.merging.matching import Matches, match
-from fastdeploy_vl.documents.reading.tables.extent import stray_lines, table_lines
+from fastdeploy_vl.documents.reading.tables.extent import enclosed_lines, stray_lines, table_lines
 from fastdeploy_vl.documents.reading.tables.frames import ruled_tables
+from fastdeploy_vl.documents.reading.tables.rules import Rules
 from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.documents.sources.printed import Word
 
@@ -74,6 +75,10 @@ class Placement:
         """Gives the lines that no element has."""
         return [line for line in self._lines if line not in self._owners]
 
+    @property
+    def lines(self) -> list[Line]:
+        return self._lines
+
     def lines_of(self, index: int) -> list[Line]:
         return [line for line in self._lines if self._owners.get(line) == index]
 
@@ -102,6 +107,21 @@ class Placement:
                 del self._owners[line]
         for index in tables:
             self._give(table_lines(self.lines_of(index), self.leftovers, self.box_of(index)), index)
+
+        # A model may give a table's part a second time as text, or take its header for a caption.
+        rules = Rules(self._page.printed.rules)
+        for index in tables:
+            lines = self.lines_of(index)
+            if lines:
+                self._give(enclosed_lines(lines, self._prose_lines(), rules), index)
+
+    def _prose_lines(self) -> list[Line]:
+        """Gives the lines that are in no table, formula or picture."""
+        return [
+            line
+            for line in self._lines
+            if line not in self._owners or self.elements[self._owners[line]].category not in _NOT_PROSE
+        ]
 
     def _add_ruled_tables(self) -> None:
         """Makes one table of all lines within a grid of rules, whatever the model took them for."""
@@ -138,7 +158,7 @@ class Placement:
             parts = [
                 line
                 for line in self.leftovers
-                if lies_in(line.box, expand(box, _FORMULA_SLACK * line.size)) and not _is_prose(line, letters)
+                if lies_in(line.box, expand(box, _FORMULA_SLACK * line.size)) and not is_prose(line, letters)
             ]
             self._give(parts, index)
 
@@ -166,12 +186,7 @@ class Placement:
 
     def _fill_paragraphs(self) -> None:
         """Gives a line to the element that has the line above it in its paragraph, or else the one below."""
-        prose = [
-            line
-            for line in self._lines
-            if line not in self._owners or self.elements[self._owners[line]].category not in _NOT_PROSE
-        ]
-        for paragraph in self.flow.paragraphs(prose):
+        for paragraph in self.flow.paragraphs(self._prose_lines()):
             for lines in (paragraph, paragraph[::-1]):
                 for neighbour, line in itertools.pairwise(lines):
                     if neighbour in self._owners and line not in self._owners:
@@ -223,6 +238,7 @@ def _is_scrap_among(line: Line, others: Sequence[Line]) -> bool:
     return lies_in(line.box, expand(box_of(others), line.size / 2))
 
 
-def _is_prose(line: Line, formula_letters: str) -> bool:
+def is_prose(line: Line, formula_letters: str = "") -> bool:
+    """Tells whether a line has several words, apart from those of a formula."""
     words = [token for token in tokens_of(line.text) if token.isalpha() and len(token) >= _MIN_WORD_LETTERS]
     return sum(word not in formula_letters for word in words) > _MAX_WORDS_IN_FORMULA

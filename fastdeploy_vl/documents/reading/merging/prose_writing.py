@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fastdeploy_vl.core.elements import CODE, LIST_ITEM, TEXT, Element, around, size_of
+from fastdeploy_vl.core.elements import CODE, HEADINGS, LIST_ITEM, TEXT, Element, around, size_of
 from fastdeploy_vl.documents.reading.flow import ENUMERATOR, Flow, has_bullet
 from fastdeploy_vl.documents.reading.ink.finding import Ink
 from fastdeploy_vl.documents.reading.letters import element_stretches
@@ -26,12 +26,14 @@ from fastdeploy_vl.documents.reading.merging.spelling import Span, spelled
 from fastdeploy_vl.documents.reading.merging.typeset import outline_depth, typeset_of
 from fastdeploy_vl.documents.sources.printed import Printed, Shift
 
-HEADINGS = ("Title", "Section-header")
-
 _BULLET_REACH = 2.5  # A drawn bullet lies within this many ems before its line.
 _TYPEWRITER_PITCH = 0.6  # A letter of fixed pitch is usually this many ems wide.
 _MARKDOWN_NUMBER = re.compile(r"\d{1,9}[.)]")
 _BARE_NUMBER = re.compile(r"\d{1,3}(?:\.\d{1,3})*\.?")
+_ALSO_SIGNS = "*-\u2010\u2013\u2014\u2212\u2217"  # These are bullets only where the model saw a list.
+_CODE_SIGNS = re.compile(
+    r"[\\{}<>=_$#;]|\w\(|--\w"
+)  # Typewriter type without these is a form's entry, or a design.
 _BLOCK_START = re.compile(r"^(?=[#>]|[-+] |[-=]+$)", re.MULTILINE)
 _HEADING_MARKS = re.compile(r"#{1,6} ")
 _TASK_MARKER = re.compile(r"- \[[ x]\] ")
@@ -86,11 +88,15 @@ class ProseWriter:
     def _element(self, read: Element, spans: Sequence[Span]) -> Element:
         lines = list(dict.fromkeys(span.line for span in spans if span.line))
         typeset = typeset_of(spans, self._printed)
-        styles = Styles(code=not self._is_typewritten)
+        is_all_fixed_pitch = all(word.fixed_pitch for word in words_in(lines))
+        is_design = is_all_fixed_pitch and not _CODE_SIGNS.search(plain_text_of(spans))
+        styles = Styles(code=not (self._is_typewritten or is_design))
         category = TEXT if read.category == CODE else read.category
 
         if category in (TEXT, LIST_ITEM) and self._is_footnote(lines):
             category = "Footnote"
+        if category == "Footnote":
+            spans = _with_space_after_mark(spans)
 
         if category in HEADINGS:
             marks = _HEADING_MARKS.match(read.text)
@@ -123,7 +129,7 @@ class ProseWriter:
             if any(span.text in set(EMPTY_BOXES + TICKED_BOXES) for span in rest):
                 return "", spans
             return ("- [x] " if first.text in TICKED_BOXES else "- [ ] "), rest
-        if _is_bullet(first, rest[0]) and (is_read_as_item or first.text not in "*\u2217\u2014\u2212"):
+        if _is_bullet(first, rest[0]) and (is_read_as_item or first.text not in _ALSO_SIGNS):
             return "- ", rest
         if not is_read_as_item:
             return "", spans
@@ -153,8 +159,9 @@ class ProseWriter:
         is_fixed_pitch = all(word.fixed_pitch for word in words)
         has_several_rows = len(text_rows(lines)) > 1
         if read.category == CODE:
-            return is_fixed_pitch or has_several_rows
-        return is_fixed_pitch and has_several_rows and not self._is_typewritten
+            return is_fixed_pitch or (has_several_rows and not has_bullet(lines[0]))
+        has_code_signs = any(_CODE_SIGNS.search(line.text) for line in lines)
+        return is_fixed_pitch and has_several_rows and has_code_signs and not self._is_typewritten
 
     def _code(self, read: Element, lines: Sequence[Line]) -> Element:
         """Writes a fenced block with the printed indentation and blank lines."""
@@ -163,6 +170,16 @@ class ProseWriter:
         typeset = typeset_of([Span(word.text, word=word) for word in words_in(lines)], self._printed)
         text = f"```{language[1] if language else ''}\n{code}\n```"
         return Element(CODE, text, box_of(lines), read.confidence, typeset=typeset)
+
+
+def _with_space_after_mark(spans: Sequence[Span]) -> list[Span]:
+    """Sets a footnote's text apart from its raised mark."""
+    spaced = list(spans)
+    for index, span in enumerate(spans):
+        if not (span.word and span.word.shift is Shift.RAISED):
+            spaced[index] = replace(span, space=" ")
+            break
+    return spaced
 
 
 def _is_bullet(first: Span, second: Span) -> bool:

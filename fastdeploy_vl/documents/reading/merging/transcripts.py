@@ -6,7 +6,7 @@ from dataclasses import replace
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
-from fastdeploy_vl.core.elements import CODE, FORMULA, LIST_ITEM, TABLE, TEXT, Element
+from fastdeploy_vl.core.elements import CODE, FORMULA, LIST_ITEM, SECTION_HEADER, TABLE, TEXT, Element
 from fastdeploy_vl.core.tables import as_html
 from fastdeploy_vl.documents.export.splitting import split_element
 from fastdeploy_vl.documents.reading.draft import Draft
@@ -18,7 +18,7 @@ _MIN_FOUND_LETTERS = 30
 _MIN_FOUND_SHARE = 0.8
 
 _PARSER = MarkdownIt("commonmark").disable(["html_block", "code", "reference", "lheading"])
-_CATEGORIES = {"heading": "Section-header", "fence": CODE}
+_CATEGORIES = {"heading": SECTION_HEADER, "fence": CODE}
 _CONTAINERS = ("root", "bullet_list", "ordered_list", "list_item", "blockquote")
 
 

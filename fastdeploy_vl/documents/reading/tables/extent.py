@@ -4,13 +4,24 @@ import statistics
 from collections.abc import Sequence
 
 from fastdeploy_vl.core.elements import Box, around, expand, size_of
-from fastdeploy_vl.documents.reading.lines import Line, are_level, box_of, letter_count, lies_in, text_rows
+from fastdeploy_vl.documents.reading.lines import (
+    Line,
+    are_level,
+    box_of,
+    letter_count,
+    lies_in,
+    shared_width,
+    text_rows,
+)
+from fastdeploy_vl.documents.reading.tables.rules import Rules
+from fastdeploy_vl.documents.reading.tables.unruled import MAX_CELL_WIDTH
 
 _MAX_ROW_GAP = 3  # A further row lies within this many ems of the table.
 _MAX_INNER_GAP = 6  # A line further than this many ems from the others may be no part of it,
 _MIN_PART_SHARE = 0.15  # if it also has less than this share of the letters.
 _SIDE_SLACK = 2  # Its cells may stand out by this many ems.
-_MAX_CELL_WIDTH = 18  # A wider line beside the table, in ems, is prose.
+_MAX_HEAD_HEIGHT = 6  # A header that the model missed is at most this many ems high.
+_MIN_RULE_SHARE = 0.8  # A rule that runs along this share of a table's width is one of its own.
 _MAX_LONE_ROWS = 2  # This many rows of one cell, such as a section's label, may stand between full rows.
 
 
@@ -48,6 +59,31 @@ def table_lines(found: Sequence[Line], free: Sequence[Line], box: Box | None) ->
     return lines
 
 
+def enclosed_lines(lines: Sequence[Line], others: Sequence[Line], rules: Rules) -> list[Line]:
+    """Gives the other lines that stand among a table's own, or between those and its top rule."""
+    left, top, right, bottom = box_of(lines)
+    size = statistics.median(line.size for line in lines)
+    among = [line for line in others if lies_in(line.box, (left, top, right, bottom))]
+
+    wide = [
+        rule for rule in rules.level if shared_width(rule, box_of(lines)) > _MIN_RULE_SHARE * (right - left)
+    ]
+    own = [rule for rule in wide if top - size < rule[1] < bottom + size]
+    above = [rule for rule in wide if top - _MAX_HEAD_HEIGHT * size < rule[1] < top - size]
+    for rule in sorted(above, key=lambda rule: rule[1]):
+        head = [line for line in others if lies_in(line.box, (rule[0], rule[1], rule[2], top))]
+        is_like_own = any(abs(rule[0] - other[0]) + abs(rule[2] - other[2]) < size for other in own)
+        if is_like_own and all(_is_header_row(row, left, right) for row in text_rows(head)):
+            return among + head
+    return among
+
+
+def _is_header_row(row: Sequence[Line], left: int, right: int) -> bool:
+    """Tells a row of headers from a caption, which is one line at the left or one long line."""
+    first = row[0]
+    return len(row) > 1 or (first.box[0] > left + _SIDE_SLACK * first.size and 2 * first.width < right - left)
+
+
 def _rows_below(lines: Sequence[Line], free: Sequence[Line]) -> list[Line]:
     edge = max(line.middle for line in lines)
     rows = text_rows(line for line in _in_same_width(lines, free) if line.middle > edge)
@@ -76,7 +112,7 @@ def _further_rows(rows: Sequence[Sequence[Line]], edge: float) -> list[Line]:
         edge = row[0].middle
         lone += row
         is_note = len(row) == 2 and len(row[0].letters) <= 1 and not row[1].is_number
-        if len(row) > 1 and not is_note and min(line.width / line.size for line in row) < _MAX_CELL_WIDTH:
+        if len(row) > 1 and not is_note and min(line.width / line.size for line in row) < MAX_CELL_WIDTH:
             taken += lone
             lone = []
     return taken
@@ -93,6 +129,6 @@ def _columns_beside(lines: Sequence[Line], free: Sequence[Line]) -> list[Line]:
         level_rows = sum(any(are_level(row[0], line) for line in beside) for row in rows)
         if 2 * level_rows <= len(rows):
             continue
-        if statistics.median(line.width / line.size for line in beside) < _MAX_CELL_WIDTH:
+        if statistics.median(line.width / line.size for line in beside) < MAX_CELL_WIDTH:
             taken += beside
     return taken

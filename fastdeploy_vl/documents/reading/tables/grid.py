@@ -10,7 +10,7 @@ from fastdeploy_vl.core.elements import Box, area, expand, intersection
 from fastdeploy_vl.documents.reading.lines import Line, box_of, in_row_order
 from fastdeploy_vl.documents.reading.tables.cuts import Interval, cuts_through, slots_of
 from fastdeploy_vl.documents.reading.tables.hints import Hints
-from fastdeploy_vl.documents.reading.tables.phrases import phrases_of
+from fastdeploy_vl.documents.reading.tables.phrases import phrases_of, split_at_cuts
 from fastdeploy_vl.documents.reading.tables.rules import Rules
 from fastdeploy_vl.documents.reading.tables.spans import PlacedCell, widen_cells
 from fastdeploy_vl.documents.reading.tables.stacking import Stacking
@@ -35,6 +35,7 @@ def grid_of(lines: Sequence[Line], page_rules: Sequence[Box], hints: Hints) -> G
         return Grid([], [], [])
 
     column_cuts = _column_cuts(phrases, rules)
+    phrases = [part for phrase in phrases for part in split_at_cuts(phrase, column_cuts, hints)]
     columns = {phrase: slots_of(_width_of([phrase]), column_cuts) for phrase in phrases}
     stacks = Stacking(columns, rules, hints).cells()
     cells = [PlacedCell(stack, range(0), slots_of(_width_of(stack), column_cuts)) for stack in stacks]

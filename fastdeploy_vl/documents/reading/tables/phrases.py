@@ -31,9 +31,25 @@ def phrases_of(lines: Sequence[Line], rules: Rules, hints: Hints) -> list[Line]:
     return phrases
 
 
+def split_at_cuts(phrase: Line, cuts: Sequence[float], hints: Hints) -> list[Line]:
+    """Splits a phrase where the cells of two tight columns are no further apart than words are."""
+    slack = _MAX_SPACE * phrase.size
+    for index, (previous, word) in enumerate(itertools.pairwise(phrase.words), 1):
+        if word.attached or not any(previous.box[2] - slack <= cut <= word.box[0] + slack for cut in cuts):
+            continue
+        left = phrase.part(phrase.words[:index])
+        right = phrase.part(phrase.words[index:])
+        are_values = left.is_number and right.is_number and not hints.joins(left.text, right.text)
+        if are_values or hints.parts(left.text, right.text):
+            return [left, *split_at_cuts(right, cuts, hints)]
+    return [phrase]
+
+
 def _pieces(line: Line) -> Iterator[Line]:
     """Cuts a line at each gap that is more than a space, and drops its leaders."""
     words = [word for word in line.words if not is_filler(word)]
+    while len(words) > 1 and words[-1].text == "." and not words[-1].attached:
+        words.pop()
     if not words:
         return
     piece = [words[0]]

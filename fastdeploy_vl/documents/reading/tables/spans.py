@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fastdeploy_vl.documents.reading.lines import Line, box_of
+from fastdeploy_vl.documents.reading.tables.cuts import slots_of
 from fastdeploy_vl.documents.reading.tables.hints import Hints
 from fastdeploy_vl.documents.reading.tables.rules import Rules
 
+_MAX_HEADER_ROWS = 3
 _RULE_TOLERANCE = 4  # A cut lies on a rule if it is within this many pixels of it.
 
 
@@ -37,13 +39,8 @@ def widen_cells(
 ) -> None:
     widening = _Widening(cells, column_cuts, row_cuts, rules)
     for cell in cells:
-        if not (
-            len(cell.lines) == 1
-            and cell.lines[0].is_number
-            and cell.rows.start > 1
-            and cell.columns.start > 0
-        ):
-            widening.by_missing_rules(cell)
+        widening.by_missing_rules(cell)
+        widening.between_rules(cell)
     for cell in cells:
         read = hints.cell_with(cell.text)
         if read and read.columns > len(cell.columns):
@@ -85,6 +82,20 @@ class _Widening:
                 pass
             while cell.rows.start - 1 in missing and self._take(cell, _longer(cell.rows, -1), cell.columns):
                 pass
+
+    def between_rules(self, cell: PlacedCell) -> None:
+        """Widens a header that is centred between two upright rules over all the columns between them."""
+        left, top, right, bottom = box_of(cell.lines)
+        places = self._rules.upright_at((top + bottom) / 2)
+        start = max((x for x in places if x < left), default=None)
+        end = min((x for x in places if x > right), default=self._column_edges[-1])
+        if start is None or cell.rows.start >= _MAX_HEADER_ROWS:
+            return
+        if abs(start + end - left - right) / 2 <= cell.lines[0].size:
+            inside = (start + _RULE_TOLERANCE, end - _RULE_TOLERANCE)
+            columns = slots_of(inside, self._column_cuts)
+            if len(columns) > len(cell.columns):
+                self._take(cell, cell.rows, columns)
 
     def to_width(self, cell: PlacedCell, width: int) -> None:
         """Widens a cell to as many columns as the model gave it, where its text is then best centred."""

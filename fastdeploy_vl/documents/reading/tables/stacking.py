@@ -98,9 +98,12 @@ class Stacking:
 
     def _goes_on(self, cell: Sequence[Line], lower: Line) -> bool:
         upper = cell[-1]
-        if are_level(upper, lower) or self._is_ruled_row.get(self._band_of(upper)):
-            return True
         is_close = lower.middle - upper.middle <= _MAX_PITCH * max(upper.size, lower.size)
+        is_boxed = bool(self._rules.upright_at(upper.middle))
+        if are_level(upper, lower) or (
+            self._is_ruled_row.get(self._band_of(upper)) and (is_close or is_boxed)
+        ):
+            return True
         if not is_close or (upper.is_number and lower.is_number):
             return False
         if self._has_values_beside(lower) and any(map(self._has_values_beside, cell)):
