@@ -16,7 +16,7 @@ _NAMED_PAGE = re.compile(rf"\b{_PAGE_WORD} ?\d{{1,4}}\b{_OF_TOTAL}?|{_CJK_PAGE}"
 _ORNAMENT = r"[-\u2013\u2014\uff0d|·•~\[\]() ]*"
 _PAGE_NUMBER = re.compile(
     rf"{_ORNAMENT}(?:{_NAMED_PAGE.pattern}"
-    rf"|(?:[a-z]-?|\d\d?-)?\d{{1,4}}{_OF_TOTAL}?"  # These are "7", "A-5", "3-12" and "7 of 9".
+    rf"|(?:[a-z]-?|\d\d?-)?\d{{1,5}}{_OF_TOTAL}?"  # These are "7", "A-5", "3-12" and "7 of 9".
     rf"|(?:{_PAGE_WORD} )?{_ROMAN_NUMERAL})\.?{_ORNAMENT}",
     re.IGNORECASE,
 )

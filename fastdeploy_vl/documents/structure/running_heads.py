@@ -39,6 +39,9 @@ _MAX_LOGO_WORDS = 8  # A logo has a name, and perhaps a motto.
 _MAX_LOGO_HEIGHT_SHARE = 0.12  # A picture with a larger share of the page's height is no logo.
 _MIN_TITLE_SIZE_RATIO = 1.25  # Running heads are never so many times the size of the body's type.
 _MAX_SMALL_SIZE_RATIO = 0.95  # Type of this many times the body's size is visibly smaller.
+# A few words in type of at most this many times the body's size are a label, such as a slide's event.
+_MAX_TINY_SIZE_RATIO = 0.5
+_MAX_TINY_WORDS = 4
 # A stamp along the side of a page is at least this many times as tall as it is wide.
 _MIN_SIDEWAYS_RATIO = 5
 # A character is about half a line's height wide. At this many heights, the line has a wide gap in it.
@@ -135,6 +138,8 @@ class _Judge:
             return False
         if margin_text.names_its_page(line) or self._heads_an_excerpt(element, line):
             return True
+        if self._is_tiny(element) and len(line.split()) <= _MAX_TINY_WORDS:
+            return True
         if element.box is None:
             return False
         return _is_sideways(element.box) or self._is_in_line_with_page_number(element.box, line)
@@ -187,6 +192,11 @@ class _Judge:
         if element.typeset is None or self._body_size is None:
             return False
         return element.typeset.size >= _MIN_TITLE_SIZE_RATIO * self._body_size
+
+    def _is_tiny(self, element: Element) -> bool:
+        if element.typeset is None or self._body_size is None:
+            return False
+        return element.typeset.size <= _MAX_TINY_SIZE_RATIO * self._body_size
 
     def _is_small(self, element: Element) -> bool:
         if element.typeset is None or self._body_size is None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.elements import (
+    HEADINGS,
     MARGINS,
     PICTURE,
     TABLE,
@@ -120,19 +121,24 @@ def _gutter(lines: Array, height: float) -> int | None:
 
 def inserted(elements: Sequence[Element], new: Sequence[Element]) -> list[Element]:
     """Puts elements with boxes, which stay together, at their place in the reading order."""
-    boxes = [each.box if each.category not in MARGINS else None for each in elements]
-    place = best_place(boxes, around(each.box for each in new if each.box))
+    place = best_place(elements, around(each.box for each in new if each.box))
     return [*elements[:place], *new, *elements[place:]]
 
 
-def best_place(boxes: Sequence[Box | None], new: Box, preferred: int | None = None) -> int:
-    """Gives the index at which the fewest boxes are on the wrong side of a new one."""
+def best_place(elements: Sequence[Element], new: Box, preferred: int | None = None) -> int:
+    """Gives an index at which the fewest elements are on the wrong side of a new box."""
+    boxes = [each.box if each.category not in MARGINS else None for each in elements]
     too_early = np.cumsum([0, *(_precedes(new, box) if box else 0 for box in boxes)])
     too_late = np.cumsum([0, *(_precedes(box, new) if box else 0 for box in reversed(boxes))])[::-1]
     misplaced = np.round(too_early + too_late, 6)
-    if preferred is not None and int(misplaced[preferred]) <= int(misplaced.min()):
-        return preferred
-    return len(boxes) - int(np.argmin(misplaced[::-1]))
+    place = len(boxes) - int(np.argmin(misplaced[::-1]))
+    if preferred is not None and int(misplaced[preferred]) <= int(misplaced[place]):
+        place = preferred
+
+    # A heading further down stays with its own text.
+    while place and elements[place - 1].category in HEADINGS and (boxes[place - 1] or new)[1] > new[3]:
+        place -= 1
+    return place
 
 
 def _precedes(one: Box, other: Box) -> float:

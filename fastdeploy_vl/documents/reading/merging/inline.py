@@ -5,7 +5,7 @@ import re
 import unicodedata
 import urllib.parse
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from fastdeploy_vl.core.elements import as_markdown

@@ -1,9 +1,20 @@
 """Makes elements of the printed lines that the model left out, and finds their place in the reading order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from fastdeploy_vl.core.elements import FOOTER, HEADER, LIST_ITEM, MARGINS, SECTION_HEADER, TEXT, Box, Element
+from fastdeploy_vl.core.elements import (
+    FOOTER,
+    HEADER,
+    LIST_ITEM,
+    MARGINS,
+    SECTION_HEADER,
+    TABLE,
+    TEXT,
+    Box,
+    Element,
+)
 from fastdeploy_vl.documents.reading.flow import (
     ENUMERATOR,
     Flow,
@@ -14,13 +25,21 @@ from fastdeploy_vl.documents.reading.flow import (
 )
 from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.letters import letters_of
-from fastdeploy_vl.documents.reading.lines import Line, body_size_of, box_of, looks_like_math
+from fastdeploy_vl.documents.reading.lines import (
+    Line,
+    body_size_of,
+    box_of,
+    letter_count,
+    looks_like_math,
+    shared_width,
+)
 
 _MARGIN = 0.09  # Headers and footers lie within this share of the page from its edge.
 _SMALL_PRINT_MARGIN = 0.13  # They may lie this far in if their type has less than
 _SMALL_PRINT = 0.8  # this share of the body's size.
 _MAX_HEADING_LINES = 2
 _MIN_HEADING_SIZE = 1.15  # A heading that is not bold is this much larger than the page's body.
+_MAX_HEADING_SHARE = 0.25  # A style with more of the page's letters is that of its body.
 _MIN_HEADING_LETTERS = 3  # Fewer are a label or a number.
 
 
@@ -33,7 +52,12 @@ class Placed(NamedTuple):
 
     @property
     def bounds(self) -> Box | None:
-        return box_of(self.lines) if self.lines else self.element.box
+        """Gives the element's box. Of a paragraph in several columns, it gives that of the first part."""
+        if not self.lines:
+            return self.element.box
+        if self.element.category == TABLE:
+            return box_of(self.lines)
+        return box_of(line for line in self.lines if shared_width(line.box, self.lines[0].box) >= 0)
 
 
 def leftover_paragraphs(
@@ -43,7 +67,9 @@ def leftover_paragraphs(
     placed = []
     paragraphs = flow.paragraphs([line for line in leftovers if not is_lone_marker(line)])
     for paragraph in _with_markers(paragraphs, leftovers):
-        category = _margin_of(paragraph, all_lines, page, body_size) or _category_of(paragraph, body_size)
+        category = _margin_of(paragraph, all_lines, page, body_size) or _category_of(
+            paragraph, all_lines, body_size
+        )
         placed.append(Placed(Element(category, "", box_of(paragraph)), paragraph))
     return placed
 
@@ -51,13 +77,16 @@ def leftover_paragraphs(
 def with_inserted(placed: Sequence[Placed], new: Placed) -> list[Placed]:
     """Puts an element after the one that the PDF draws before it, or else where its box suits best."""
     assert new.bounds
-    boxes = [None if each.element.category in MARGINS else each.bounds for each in placed]
     if new.element.category == HEADER:
         place = 0
     elif new.element.category == FOOTER:
         place = len(placed)
     else:
-        place = geometry.best_place(boxes, new.bounds, _place_as_drawn(placed, new))
+        place = geometry.best_place(
+            [replace(each.element, box=each.bounds) for each in placed],
+            new.bounds,
+            _place_as_drawn(placed, new),
+        )
     return [*placed[:place], new, *placed[place:]]
 
 
@@ -103,13 +132,29 @@ def _margin_of(
     return FOOTER if top > (1 - margin) * height else None
 
 
-def _category_of(paragraph: Sequence[Line], body_size: float) -> str:
+def _category_of(paragraph: Sequence[Line], all_lines: Sequence[Line], body_size: float) -> str:
     first = paragraph[0]
-    stands_out = first.size >= _MIN_HEADING_SIZE * body_size or (first.is_bold and first.size >= body_size)
-    has_words = sum(map(str.isalpha, first.letters)) >= _MIN_HEADING_LETTERS and not looks_like_math(
-        paragraph
-    )
-    stands_out &= len({word.font for word in first.words if letters_of(word.text)}) == 1 or first.is_bold
-    if stands_out and has_words and len(paragraph) <= _MAX_HEADING_LINES and not ends_sentence(paragraph[-1]):
-        return TEXT if has_bullet(first) else SECTION_HEADER
-    return LIST_ITEM if has_bullet(first) or ENUMERATOR.fullmatch(first.words[0].text) else TEXT
+    if has_bullet(first):
+        return LIST_ITEM
+    if _is_heading(paragraph, all_lines, body_size):
+        return SECTION_HEADER
+    return LIST_ITEM if ENUMERATOR.fullmatch(first.words[0].text) else TEXT
+
+
+def _is_heading(paragraph: Sequence[Line], all_lines: Sequence[Line], body_size: float) -> bool:
+    """Tells a heading by a few words in one style that stands out, and that little else on the page has."""
+    if len(paragraph) > _MAX_HEADING_LINES or ends_sentence(paragraph[-1]) or looks_like_math(paragraph):
+        return False
+    line = max(paragraph, key=lambda line: len(line.letters))
+    if sum(map(str.isalpha, line.letters)) < _MIN_HEADING_LETTERS:
+        return False
+
+    has_one_font = len({word.font for word in line.words if letters_of(word.text)}) == 1
+    is_large = has_one_font and line.size >= _MIN_HEADING_SIZE * body_size
+    is_bold = line.is_bold and line.size >= body_size
+    alike = [
+        other
+        for other in all_lines
+        if round(other.size) == round(line.size) and other.is_bold == line.is_bold
+    ]
+    return (is_large or is_bold) and letter_count(alike) < _MAX_HEADING_SHARE * letter_count(all_lines)

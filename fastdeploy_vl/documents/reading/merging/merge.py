@@ -19,10 +19,10 @@ from fastdeploy_vl.core.elements import (
     expand,
 )
 from fastdeploy_vl.documents.reading.draft import Draft
-from fastdeploy_vl.documents.reading.flow import is_next_choice
+from fastdeploy_vl.documents.reading.flow import is_lone_marker, is_next_choice
 from fastdeploy_vl.documents.reading.ink.finding import extent
 from fastdeploy_vl.documents.reading.letters import element_letters, letters_of, repeats
-from fastdeploy_vl.documents.reading.lines import box_of, in_row_order, lies_in
+from fastdeploy_vl.documents.reading.lines import Line, box_of, in_row_order, letter_count, lies_in, text_rows
 from fastdeploy_vl.documents.reading.merging.corrections import corrections_between
 from fastdeploy_vl.documents.reading.merging.leftovers import Placed, leftover_paragraphs, with_inserted
 from fastdeploy_vl.documents.reading.merging.ordering import in_reading_order
@@ -30,9 +30,11 @@ from fastdeploy_vl.documents.reading.merging.placing import EQUATION_NUMBER, Pla
 from fastdeploy_vl.documents.reading.merging.prose_writing import ProseWriter
 from fastdeploy_vl.documents.reading.merging.spare_ink import SpareInk
 from fastdeploy_vl.documents.reading.merging.table_writing import written_table
-from fastdeploy_vl.documents.records import Check
+from fastdeploy_vl.documents.records import Cause, Check, Doubt
 
 _MAX_SPARE_INK_SHARE = 0.25  # A table with more ink than this that is no word of the PDF stays the model's.
+_MAX_LEFTOVER_SHARE = 0.5
+_MAX_SPLIT_ROWS = 3  # A page in one column may still have this many rows in two parts, such as its header.
 _BOX_SLACK = 4  # A box may miss its ink by this many pixels.
 
 
@@ -77,11 +79,20 @@ class _Merger:
             elif each.element.text:
                 self._draft.checks.append(Check("dropped", each.element.box, each.element.text, ""))
 
+        self._doubt_order(placement.leftovers)
         missed = placed[read_count:]
         missed += leftover_paragraphs(placement.leftovers, self._lines, placement.flow, self._page.box)
         for each in missed:
             ordered = with_inserted(ordered, each)
         return sorted(ordered, key=self._band_of)
+
+    def _doubt_order(self, leftovers: Sequence[Line]) -> None:
+        """Flags a page that the model mostly left out, unless it is one column, whose order is plain."""
+        is_most = letter_count(leftovers) > _MAX_LEFTOVER_SHARE * letter_count(self._lines)
+        rows = text_rows(line for line in leftovers if not is_lone_marker(line))
+        if is_most and sum(len(row) > 1 for row in rows) > _MAX_SPLIT_ROWS:
+            message = "the model left out most of the page, so the order of its parts is a guess"
+            self._draft.doubts.append(Doubt(Cause.UNREAD, message))
 
     def _band_of(self, placed: Placed) -> int:
         """Puts headers first and footers last, wherever the model named them."""

@@ -33,6 +33,8 @@ def read_missed_regions(draft: Draft) -> Draft:
 
     for table in tables:
         draft.insert([Element(TABLE, "", box_of(table))])
+        message = f"the model saw no table at {list(box_of(table))}, so its rows and columns are a guess"
+        draft.doubts.append(Doubt(Cause.UNREAD, message))
     for formula in formulas:
         # Math on one line is written faithfully from its characters, but a fraction is not.
         if len(text_rows(formula)) > 1:

@@ -132,6 +132,7 @@ class Placement:
             tables = [owner for owner in owners if self.elements[owner].category == TABLE]
             if len(tables) > 1 or (not tables and self._is_drawing(frame)):
                 continue
+            inside = table_lines(inside, [line for line in self.leftovers if line not in inside], None)
             if tables and tables[0] not in framed:
                 framed.add(tables[0])
                 self._give(inside, tables[0])

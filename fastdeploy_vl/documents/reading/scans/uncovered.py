@@ -14,6 +14,7 @@ from fastdeploy_vl.documents.reading.ink.finding import Ink, extent, long_lines
 
 MIN_EXTENT = 3  # Less ink than this, about six letters, is a speck or an ornament.
 PROSE_ASPECT = 15  # A line that is this many times as long as it is high is running text.
+_MAX_WORD_REACH = 3  # A short word of a line has its middle within this many line heights of the rest.
 
 # Headers and footers lie within these shares of the page's side. The wider one is for those that the model named.
 _MARGIN = 0.09
@@ -50,8 +51,7 @@ def uncovered(draft: Draft, max_area: float) -> list[Block]:
 
     pictures = [element.box for element in draft.elements if element.category == PICTURE and element.box]
     is_pictured = geometry.covered(lines, pictures)
-    pictured = lines[is_pictured]
-    lines = np.concatenate([lines[~is_pictured], pictured[ink.plainly_text(pictured)]])
+    lines = np.concatenate([lines[~is_pictured], _lettering(lines[is_pictured], ink)])
     strays = ink.strays[~geometry.centred_in(ink.strays, [*obstacles, *pictures]).any(1)]
 
     blocks = []
@@ -62,6 +62,15 @@ def uncovered(draft: Draft, max_area: float) -> list[Block]:
             in_picture = bool(geometry.covered(group, pictures).all())
             blocks.append(Block(group, with_margin(box, height, draft.page.box), in_picture))
     return blocks
+
+
+def _lettering(lines: Array, ink: Ink) -> Array:
+    """Gives those of a picture's lines that are plainly text, and the short words right beside them."""
+    plain = lines[ink.plainly_text(lines)]
+    heights = plain[:, 3] - plain[:, 1]
+    reach = plain + np.outer(heights, [-_MAX_WORD_REACH, 0, _MAX_WORD_REACH, 0])
+    lettering: Array = lines[geometry.centred_in(lines, reach).any(1)]
+    return lettering
 
 
 def may_hide_text(element: Element, ink: Ink, page_box: Box) -> bool:

@@ -1,6 +1,7 @@
 """Chooses where a table's columns or rows part. Both directions work alike."""
 
 import bisect
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -11,35 +12,54 @@ from fastdeploy_vl.core.dtypes import Array
 Interval: TypeAlias = tuple[float, float]
 
 _MIN_RULED_CUTS = 2  # One rule may merely set the labels apart.
-_MAX_CROSSINGS_PER_GAP = 2  # A cut may run through this many spanning cells for each gap that it parts.
 
 
-def cuts_through(
-    gaps: Sequence[Interval], texts: Sequence[Interval], rules: Sequence[float], min_unruled_gaps: int = 1
-) -> list[float]:
-    """Gives few cuts that go through all gaps between neighbours, and through as few texts as they can.
+def column_cuts(gaps: Sequence[Interval], texts: Sequence[Interval], rules: Sequence[float]) -> list[float]:
+    """Parts the columns. Among ruled ones, one wide space within a cell is likelier than a missing rule."""
+    cutter = _Cutter(gaps, texts, max_crossings_per_gap=1)
+    cutter.cut_at(rules)
+    cutter.cut_anywhere(min_gaps=2 if len(cutter.cuts) >= _MIN_RULED_CUTS else 1)
+    return sorted(cutter.cuts)
 
-    A rule that lies in a gap is taken first. Once rules part the texts, any other cut must go through
-    `min_unruled_gaps`, since a wide space within a ruled cell is likelier than a missing rule.
-    """
-    open_gaps = np.array([gap for gap in gaps if gap[0] < gap[1]]).reshape(-1, 2)
-    extents = np.array(texts).reshape(-1, 2)
-    edges = np.unique(np.concatenate([open_gaps.ravel(), extents.ravel()]))
-    between_edges = (edges[:-1] + edges[1:]) / 2
 
-    cuts: list[float] = []
-    for candidates in (np.array(rules), between_edges):
-        min_gaps = min_unruled_gaps if len(cuts) >= _MIN_RULED_CUTS else 1
-        crossings = _count_around(extents, candidates)
-        while len(open_gaps) and len(candidates):
-            parted = _count_around(open_gaps, candidates)
-            is_allowed = (parted >= min_gaps) & (crossings <= _MAX_CROSSINGS_PER_GAP * parted)
+def row_cuts(gaps: Sequence[Interval], texts: Sequence[Interval], rules: Sequence[float]) -> list[float]:
+    """Parts the rows. Many cells may span the two rows into which one cell of a header is divided."""
+    cutter = _Cutter(gaps, texts, max_crossings_per_gap=2)
+    cutter.cut_at(rules)
+    cutter.cut_anywhere(min_gaps=1)
+    return sorted(cutter.cuts)
+
+
+class _Cutter:
+    """Makes few cuts that go through all gaps between neighbours, and through as few texts as they can."""
+
+    def __init__(
+        self, gaps: Sequence[Interval], texts: Sequence[Interval], max_crossings_per_gap: int
+    ) -> None:
+        self.cuts: list[float] = []
+        self._open_gaps = np.array([gap for gap in gaps if gap[0] < gap[1]]).reshape(-1, 2)
+        self._texts = np.array(texts).reshape(-1, 2)
+        self._max_crossings_per_gap = max_crossings_per_gap
+
+    def cut_at(self, rules: Sequence[float]) -> None:
+        """Cuts along each rule that lies in a gap, however many cells span it elsewhere."""
+        self._cut(np.array(rules), min_gaps=1, max_crossings_per_gap=math.inf)
+
+    def cut_anywhere(self, min_gaps: int) -> None:
+        edges = np.unique(np.concatenate([self._open_gaps.ravel(), self._texts.ravel()]))
+        self._cut((edges[:-1] + edges[1:]) / 2, min_gaps, self._max_crossings_per_gap)
+
+    def _cut(self, candidates: Array, min_gaps: int, max_crossings_per_gap: float) -> None:
+        crossings = _count_around(self._texts, candidates)
+        while True:
+            parted = _count_around(self._open_gaps, candidates)
+            is_allowed = (parted >= min_gaps) & (crossings / max_crossings_per_gap <= parted)
             if not is_allowed.any():
-                break
+                return
             cut = float(candidates[np.argmax(np.where(is_allowed, parted - crossings, -np.inf))])
-            cuts.append(cut)
-            open_gaps = open_gaps[(open_gaps[:, 0] >= cut) | (open_gaps[:, 1] <= cut)]
-    return sorted(cuts)
+            self.cuts.append(cut)
+            starts, ends = self._open_gaps.T
+            self._open_gaps = self._open_gaps[(starts >= cut) | (ends <= cut)]
 
 
 def slots_of(text: Interval, cuts: Sequence[float]) -> range:

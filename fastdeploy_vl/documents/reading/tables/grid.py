@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from fastdeploy_vl.core.elements import Box, area, expand, intersection
 from fastdeploy_vl.documents.reading.lines import Line, box_of, in_row_order
-from fastdeploy_vl.documents.reading.tables.cuts import Interval, cuts_through, slots_of
+from fastdeploy_vl.documents.reading.tables import cuts
+from fastdeploy_vl.documents.reading.tables.cuts import Interval, slots_of
 from fastdeploy_vl.documents.reading.tables.hints import Hints
 from fastdeploy_vl.documents.reading.tables.phrases import phrases_of, split_at_cuts
 from fastdeploy_vl.documents.reading.tables.rules import Rules
@@ -40,12 +41,18 @@ def grid_of(lines: Sequence[Line], page_rules: Sequence[Box], hints: Hints) -> G
     stacks = Stacking(columns, rules, hints).cells()
     cells = [PlacedCell(stack, range(0), slots_of(_width_of(stack), column_cuts)) for stack in stacks]
 
-    row_cuts = _row_cuts(cells, rules)
+    row_cuts = _needed(_row_cuts(cells, rules), [_height_of(cell.lines) for cell in cells])
     for cell in cells:
         cell.rows = slots_of(_height_of(cell.lines), row_cuts)
     cells = _without_overlaps(cells)
     widen_cells(cells, column_cuts, row_cuts, rules, hints)
     return Grid(cells, column_cuts, row_cuts)
+
+
+def _needed(all_cuts: Sequence[float], texts: Sequence[Interval]) -> list[float]:
+    """Drops each cut after which no text begins, as it would only make an empty row."""
+    first_slots = {slots_of(text, all_cuts).start for text in texts}
+    return [cut for index, cut in enumerate(all_cuts) if index + 1 in first_slots]
 
 
 def _width_of(lines: Sequence[Line]) -> Interval:
@@ -87,7 +94,7 @@ def _column_cuts(phrases: Sequence[Line], rules: Rules) -> list[float]:
     # A phrase with a row to itself, such as a section's label, says nothing about the columns.
     texts = [_width_of([phrase]) for phrase in has_neighbour]
     ruled = [(left + right) / 2 for left, _, right, _ in rules.upright]
-    return cuts_through(gaps, texts, ruled, min_unruled_gaps=2)
+    return cuts.column_cuts(gaps, texts, ruled)
 
 
 def _are_side_by_side(one: Line, other: Line) -> bool:
@@ -109,7 +116,7 @@ def _row_cuts(cells: Sequence[PlacedCell], rules: Rules) -> list[float]:
         for upper, lower in itertools.pairwise(sorted(heights))
     ]
     texts = [_height_of(cell.lines) for cell in cells]
-    return cuts_through(gaps, texts, [(top + bottom) / 2 for _, top, _, bottom in rules.level])
+    return cuts.row_cuts(gaps, texts, [(top + bottom) / 2 for _, top, _, bottom in rules.level])
 
 
 def _without_overlaps(cells: Sequence[PlacedCell]) -> list[PlacedCell]:
