@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from fastdeploy_vl.core.elements import CHART, FORMULA, PICTURE, Element, expand
+from fastdeploy_vl.core.elements import CHART, FORMULA, PICTURE, TABLE, Element, expand
 from fastdeploy_vl.documents.reading.ink.finding import Ink
 from fastdeploy_vl.documents.reading.letters import element_stretches, folded, letters_of
 from fastdeploy_vl.documents.reading.lines import (
@@ -56,11 +56,13 @@ def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: In
     for take in (_Text.take_whole, _Text.take_part, _Text.take_from_math):
         missing = [word for word in missing if not any(take(texts[index], word) for index in holders[word])]
 
-    # Where boxes overlap, two elements may have taken each other's words.
+    # Where boxes of prose overlap, two elements may have taken each other's words.
+    prose = {index for index in texts if elements[index].category != TABLE}
     missing = [
         word
         for word in missing
-        if word in optional or not any(text.take_part(word) for text in texts.values())
+        if word in optional
+        or not (prose.issuperset(holders[word]) and any(texts[index].take_part(word) for index in prose))
     ]
 
     lacking: dict[int | None, list[str]] = {}
@@ -132,10 +134,12 @@ class _Text:
 
 
 def _holders_of(word: Word, elements: Sequence[Element], indices: Iterable[int]) -> list[int]:
-    """Lists the elements whose box has the word, or that have no box."""
-    return [
+    """Lists the elements that may have a word. One that is printed within a table must be in that table."""
+    holders = [
         index for index in indices if lies_in(word.box, expand(elements[index].box or word.box, _BOX_SLACK))
     ]
+    tables = [index for index in holders if elements[index].category == TABLE and elements[index].typeset]
+    return tables[:1] or holders
 
 
 def _room_without_words(element: Element, lines: Sequence[Line], ink: Ink) -> float:

@@ -30,6 +30,7 @@ _MAX_FOUND_SHARE = 0.2  # The model has found at most this share of the letters 
 _MIN_MISREAD_SIMILARITY = 55
 _MIN_SAME_SIMILARITY = 85  # Two readings that share this percentage say the same.
 _MIN_SWAPS = 3  # The model must read one letter as another in this many different words.
+_MIN_ANCHOR = 3  # This many characters agree on each side of one that was read otherwise.
 _LAST_CODE = "\u00ff"  # A glyph without a proper map is taken for the Latin character with its code.
 _LOOK_ALIKES = ("0o", "1il|", "5s", "x\u00d7")
 _SIGNS = "=+<>\u2264\u2265\u00b1\u00d7\u00b0-"
@@ -148,11 +149,17 @@ def _compare_characters(
         (character, word) for word in words_in(lines) if word.sound for character in _comparable(word.text)
     ]
     read = _comparable("".join(stretch.characters for stretch in element_stretches(element)))
-    for edit in Levenshtein.opcodes("".join(character for character, _ in printed), read):
+    edits = list(Levenshtein.opcodes("".join(character for character, _ in printed), read))
+    for index, edit in enumerate(edits):
         own = printed[edit.src_start : edit.src_end]
         if edit.tag == "equal":
             confirmed.update((word.font, character) for character, word in own)
-        elif edit.tag == "replace" and len(own) == 1:
+            continue
+        neighbours = [*edits[max(index - 1, 0) : index], *edits[index + 1 : index + 2]]
+        is_anchored = all(
+            each.tag == "equal" and each.src_end - each.src_start >= _MIN_ANCHOR for each in neighbours
+        )
+        if edit.tag == "replace" and len(own) == 1 and neighbours and is_anchored:
             [(character, word)] = own
             other = read[edit.dest_start]
             look_alike = any(character in group and other in group for group in _LOOK_ALIKES)

@@ -12,17 +12,18 @@ from fastdeploy_vl.core.elements import as_markdown
 from fastdeploy_vl.core.tables import INLINE_TAG
 from fastdeploy_vl.documents.reading.letters import letters_of
 from fastdeploy_vl.documents.reading.merging.spelling import Span
-from fastdeploy_vl.documents.sources.printed import Shift
+from fastdeploy_vl.documents.sources.printed import Shift, Word
 
 Style = TypeVar("Style")
 
 _LINK_SCHEMES = ("http://", "https://", "mailto:")
 _URL_CHARACTERS = "%/:=&?~#+!,;@"  # All others are encoded, so that none can end the link or start math.
 _LATEX_SIGNS = re.compile(r"[\\{}$%#&^_~]")
+_LATEX_ESCAPES = {"\\": r"\backslash ", "^": r"\wedge ", "~": r"\sim "}
 _RAISED_BY_DESIGN = re.compile(r"[®©™°'\"’”*]+")  # noqa: RUF001
 _WORD = re.compile(r"[^\W\d_]{2}")
 _LONG_WORD = re.compile(r"[^\W\d_]{4}")
-_VARIABLE = re.compile(r"(?P<letter>[a-zA-Z\u0391-\u03c9])(?P<punctuation>[.,:;]?)")
+_VARIABLE = re.compile(r"(?P<letter>[a-zA-Z\u0391-\u03a1\u03a3-\u03c9])(?P<punctuation>[.,:;]?)")
 _SHIFT_TAGS = {Shift.RAISED: "sup", Shift.LOWERED: "sub"}
 _SHIFT_OPERATORS = {Shift.RAISED: "^", Shift.LOWERED: "_"}
 
@@ -31,9 +32,9 @@ _SHIFT_OPERATORS = {Shift.RAISED: "^", Shift.LOWERED: "_"}
 class Styles:
     """The styles that mean something in a text. A heading's bold type does not, nor a typewriter's pitch."""
 
-    bold: bool = True
-    italic: bool = True
-    code: bool = True
+    bold: bool
+    italic: bool
+    code: bool
 
 
 class _Piece(NamedTuple):
@@ -41,6 +42,16 @@ class _Piece(NamedTuple):
 
     space: str
     text: str
+
+
+def styles_that_stand_out(words: Sequence[Word]) -> Styles:
+    """Gives the styles that less than half of a page's text has."""
+    half = sum(len(word.text) for word in words) / 2
+    return Styles(
+        bold=sum(len(word.text) for word in words if word.bold) < half,
+        italic=sum(len(word.text) for word in words if word.italic) < half,
+        code=sum(len(word.text) for word in words if word.fixed_pitch) < half,
+    )
 
 
 def markdown_of(spans: Sequence[Span], styles: Styles) -> str:
@@ -53,6 +64,20 @@ def cell_text_of(spans: Sequence[Span]) -> str:
     for tag, group in _runs(spans, _cell_tag):
         text = _joined([_Piece(span.space, _math_or(span, span.text)) for span in group]).text
         pieces.append(_Piece(group[0].space, f"<{tag}>{text}</{tag}>" if tag else text))
+    return _joined(pieces).text
+
+
+def latex_of(spans: Sequence[Span]) -> str:
+    """Writes one row of printed math. Its signs stay as they are, since renderers know Unicode's."""
+    pieces = []
+    for shift, group in _runs(spans, _shift_of):
+        text = _LATEX_SIGNS.sub(
+            lambda sign: _LATEX_ESCAPES.get(sign[0], "\\" + sign[0]), plain_text_of(group)
+        )
+        if shift is Shift.NONE:
+            pieces.append(_Piece(group[0].space, text))
+        else:
+            pieces.append(_Piece("", f"{_SHIFT_OPERATORS[shift]}{{{text}}}"))
     return _joined(pieces).text
 
 

@@ -40,6 +40,7 @@ _SMALL_PRINT = 0.8  # this share of the body's size.
 _MAX_HEADING_LINES = 2
 _MIN_HEADING_SIZE = 1.15  # A heading that is not bold is this much larger than the page's body.
 _MAX_HEADING_SHARE = 0.25  # A style with more of the page's letters is that of its body.
+_MAX_HEADING_WIDTH = 35  # A wider line, in ems, is part of a paragraph.
 _MIN_HEADING_LETTERS = 3  # Fewer are a label or a number.
 
 
@@ -144,6 +145,8 @@ def _category_of(paragraph: Sequence[Line], all_lines: Sequence[Line], body_size
 def _is_heading(paragraph: Sequence[Line], all_lines: Sequence[Line], body_size: float) -> bool:
     """Tells a heading by a few words in one style that stands out, and that little else on the page has."""
     if len(paragraph) > _MAX_HEADING_LINES or ends_sentence(paragraph[-1]) or looks_like_math(paragraph):
+        return False
+    if paragraph[-1].width > _MAX_HEADING_WIDTH * paragraph[-1].size:
         return False
     line = max(paragraph, key=lambda line: len(line.letters))
     if sum(map(str.isalpha, line.letters)) < _MIN_HEADING_LETTERS:

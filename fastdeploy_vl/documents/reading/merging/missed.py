@@ -14,7 +14,7 @@ from fastdeploy_vl.core.elements import FORMULA, MARGINS, TABLE, TEXT, Element, 
 from fastdeploy_vl.documents.reading.draft import Draft
 from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.ink.crops import crop_of, with_margin
-from fastdeploy_vl.documents.reading.lines import Line, box_of, looks_like_math, text_rows
+from fastdeploy_vl.documents.reading.lines import Line, box_of, lies_in, looks_like_math, text_rows, words_in
 from fastdeploy_vl.documents.reading.merging.placing import Placement, is_prose
 from fastdeploy_vl.documents.reading.tables.extent import table_lines
 from fastdeploy_vl.documents.reading.tables.unruled import unruled_tables
@@ -36,12 +36,10 @@ def read_missed_regions(draft: Draft) -> Draft:
         message = f"the model saw no table at {list(box_of(table))}, so its rows and columns are a guess"
         draft.doubts.append(Doubt(Cause.UNREAD, message))
     for formula in formulas:
-        # Math on one line is written faithfully from its characters, but a fraction is not.
-        if len(text_rows(formula)) > 1:
-            message = (
-                f"a formula at {list(box_of(formula))} could not be read, and has only its printed characters"
-            )
-            draft.doubts.append(Doubt(Cause.UNREAD, message))
+        message = (
+            f"a formula at {list(box_of(formula))} could not be read, and has only its printed characters"
+        )
+        draft.doubts.append(Doubt(Cause.UNREAD, message))
     return draft
 
 
@@ -56,7 +54,18 @@ def _missed(draft: Draft) -> tuple[list[list[Line]], list[list[Line]]]:
 
     in_tables = {line for table in tables for line in table}
     short = [line for line in leftovers if line not in in_tables and not line.is_turned]
-    return tables, [cluster for cluster in _clusters(short) if looks_like_math(cluster)]
+    formulas = [cluster for cluster in _clusters(short) if looks_like_math(cluster)]
+    return tables, [formula for formula in formulas if not _is_flat(formula, draft)]
+
+
+def _is_flat(formula: Sequence[Line], draft: Draft) -> bool:
+    """Tells whether a formula is one row of sound characters, which can be written as they are."""
+    surroundings = expand(box_of(formula), formula[0].size / 2)
+    has_bar = any(lies_in(rule, surroundings) for rule in draft.page.printed.rules)
+    is_sound = all(word.sound for word in words_in(formula))
+    return (
+        len(text_rows(formula)) == 1 and is_sound and not (has_bar or draft.ink.has_letters_in(surroundings))
+    )
 
 
 def _clusters(lines: Sequence[Line]) -> list[list[Line]]:

@@ -108,7 +108,12 @@ class Placement:
         for index in tables:
             self._give(table_lines(self.lines_of(index), self.leftovers, self.box_of(index)), index)
 
-        # A model may give a table's part a second time as text, or take its header for a caption.
+        # A model may give one table twice, and each copy then has some of its words.
+        for first, second in itertools.combinations(tables, 2):
+            if _overlap(self.lines_of(first), self.lines_of(second)):
+                self._give(self.lines_of(second), first)
+
+        # It may also give a table's part a second time as text, or take its header for a caption.
         rules = Rules(self._page.printed.rules)
         for index in tables:
             lines = self.lines_of(index)
@@ -125,24 +130,33 @@ class Placement:
 
     def _add_ruled_tables(self) -> None:
         """Makes one table of all lines within a grid of rules, whatever the model took them for."""
-        framed = set()
+        framed: dict[int, list[Line]] = {}
         for frame in ruled_tables(self._page.printed.rules, self._lines):
             inside = [line for line in self._lines if lies_in(line.box, frame)]
             owners = {self._owners[line] for line in inside if line in self._owners}
             tables = [owner for owner in owners if self.elements[owner].category == TABLE]
             if len(tables) > 1 or (not tables and self._is_drawing(frame)):
                 continue
-            inside = table_lines(inside, [line for line in self.leftovers if line not in inside], None)
-            if tables and tables[0] not in framed:
-                framed.add(tables[0])
-                self._give(inside, tables[0])
-                continue
 
-            # The model has missed this table, or has run it together with another.
-            self._give(inside, len(self.elements))
-            self.elements.append(Element(TABLE, self.elements[tables[0]].text if tables else "", frame))
-            self._trusted_boxes.append(frame)
-            self.matches.unmatched.append("")
+            if tables and tables[0] not in framed:
+                [table] = tables
+            else:
+                # The model has missed this table, or has run it together with another.
+                table = self._add_table(self.elements[tables[0]].text if tables else "", frame)
+            free = [*self.leftovers, *self.lines_of(table)]
+            framed[table] = table_lines(inside, [line for line in free if not lies_in(line.box, frame)], None)
+            self._give(framed[table], table)
+
+        # What the model took into a table from outside its rules is a caption or a note.
+        for table, lines in framed.items():
+            for line in set(self.lines_of(table)).difference(lines):
+                del self._owners[line]
+
+    def _add_table(self, text: str, frame: Box) -> int:
+        self.elements.append(Element(TABLE, text, frame))
+        self._trusted_boxes.append(frame)
+        self.matches.unmatched.append("")
+        return len(self.elements) - 1
 
     def _is_drawing(self, frame: Box) -> bool:
         """Tells whether a grid is part of a picture, as that of a chart is."""
@@ -231,6 +245,13 @@ def _split_between_readers(
     if len(parts) == 1:
         return [(line, parts[0][1])]
     return [(line.part(words), reader) for words, reader in parts if words]
+
+
+def _overlap(lines: Sequence[Line], others: Sequence[Line]) -> bool:
+    if not (lines and others):
+        return False
+    shared = intersection(box_of(lines), box_of(others))
+    return any(lies_in(line.box, shared) for line in [*lines, *others])
 
 
 def _is_scrap_among(line: Line, others: Sequence[Line]) -> bool:

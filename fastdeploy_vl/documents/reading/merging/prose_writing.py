@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fastdeploy_vl.core.elements import CODE, HEADINGS, LIST_ITEM, TEXT, Element, around, size_of
+from fastdeploy_vl.core.elements import CODE, FORMULA, HEADINGS, LIST_ITEM, TEXT, Element, around, size_of
 from fastdeploy_vl.documents.reading.flow import ENUMERATOR, Flow, has_bullet
 from fastdeploy_vl.documents.reading.ink.finding import Ink
 from fastdeploy_vl.documents.reading.letters import element_stretches
@@ -17,10 +17,16 @@ from fastdeploy_vl.documents.reading.lines import (
     Line,
     body_size_of,
     box_of,
+    looks_like_math,
     text_rows,
     words_in,
 )
-from fastdeploy_vl.documents.reading.merging.inline import Styles, markdown_of, plain_text_of
+from fastdeploy_vl.documents.reading.merging.inline import (
+    latex_of,
+    markdown_of,
+    plain_text_of,
+    styles_that_stand_out,
+)
 from fastdeploy_vl.documents.reading.merging.spare_ink import SpareInk
 from fastdeploy_vl.documents.reading.merging.spelling import Span, spelled
 from fastdeploy_vl.documents.reading.merging.typeset import outline_depth, typeset_of
@@ -34,6 +40,7 @@ _ALSO_SIGNS = "*-\u2010\u2013\u2014\u2212\u2217"  # These are bullets only where
 _CODE_SIGNS = re.compile(
     r"[\\{}<>=_$#;]|\w\(|--\w"
 )  # Typewriter type without these is a form's entry, or a design.
+_WORD = re.compile(r"[^\W\d_]{3}")
 _BLOCK_START = re.compile(r"^(?=[#>]|[-+] |[-=]+$)", re.MULTILINE)
 _HEADING_MARKS = re.compile(r"#{1,6} ")
 _TASK_MARKER = re.compile(r"- \[[ x]\] ")
@@ -48,14 +55,16 @@ class ProseWriter:
         self._flow = flow
         self._ink = ink
         self._body_size = body_size_of(lines)
-        fixed = sum(len(word.text) for word in words_in(lines) if word.fixed_pitch)
-        self._is_typewritten = 2 * fixed > sum(len(word.text) for word in words_in(lines))
+        self._styles = styles_that_stand_out(words_in(lines))
 
     def write(self, read: Element, lines: Sequence[Line], spare_ink: SpareInk) -> list[Element]:
         """Gives one element, or several if the print shows that the model ran paragraphs or items together."""
         if self._is_code(read, lines):
             return [self._code(read, lines)]
         spans = spelled(lines, element_stretches(read), spare_ink.between)
+        if not read.text and len(lines) == 1 and looks_like_math(lines) and not _WORD.search(lines[0].text):
+            return [Element(FORMULA, latex_of(spans), lines[0].box, typeset=typeset_of(spans, self._printed))]
+
         parts = [spans] if read.category in HEADINGS else self._paragraphs(spans)
         elements = [self._element(read, part) for part in parts]
         if spare_ink.used and elements[-1].box:
@@ -90,7 +99,7 @@ class ProseWriter:
         typeset = typeset_of(spans, self._printed)
         is_all_fixed_pitch = all(word.fixed_pitch for word in words_in(lines))
         is_design = is_all_fixed_pitch and not _CODE_SIGNS.search(plain_text_of(spans))
-        styles = Styles(code=not (self._is_typewritten or is_design))
+        styles = replace(self._styles, code=self._styles.code and not is_design)
         category = TEXT if read.category == CODE else read.category
 
         if category in (TEXT, LIST_ITEM) and self._is_footnote(lines):
@@ -100,13 +109,17 @@ class ProseWriter:
 
         if category in HEADINGS:
             marks = _HEADING_MARKS.match(read.text)
-            text = markdown_of(spans, replace(styles, bold=False, italic=not typeset.italic))
+            text = markdown_of(
+                spans, replace(styles, bold=False, italic=styles.italic and not typeset.italic)
+            )
             text = (marks[0] if marks else "## ") + " ".join(text.split())
             typeset = replace(typeset, outline_depth=outline_depth(plain_text_of(spans), self._printed))
         else:
             marker, rest = self._list_marker(read, spans) if category in (TEXT, LIST_ITEM) else ("", spans)
             if category not in (TEXT, LIST_ITEM):
-                styles = replace(styles, bold=not typeset.bold, italic=not typeset.italic)
+                styles = replace(
+                    styles, bold=styles.bold and not typeset.bold, italic=styles.italic and not typeset.italic
+                )
             text = marker + _BLOCK_START.sub(r"\\", markdown_of(rest, styles))
             if marker:
                 category = LIST_ITEM
@@ -161,7 +174,7 @@ class ProseWriter:
         if read.category == CODE:
             return is_fixed_pitch or (has_several_rows and not has_bullet(lines[0]))
         has_code_signs = any(_CODE_SIGNS.search(line.text) for line in lines)
-        return is_fixed_pitch and has_several_rows and has_code_signs and not self._is_typewritten
+        return is_fixed_pitch and has_several_rows and has_code_signs and self._styles.code
 
     def _code(self, read: Element, lines: Sequence[Line]) -> Element:
         """Writes a fenced block with the printed indentation and blank lines."""

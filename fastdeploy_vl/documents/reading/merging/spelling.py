@@ -92,7 +92,7 @@ def _space_at_line_break(last: Span, line: Line) -> str:
     is_beside = abs(line.middle - last.line.middle) <= line.size / 2
     if is_beside:
         return " "
-    if _ENDS_UNSPACED.search(last.text) and _STARTS_UNSPACED.match(line.text):
+    if _ENDS_UNSPACED.search(last.text) or _STARTS_UNSPACED.match(line.text):
         return ""
     is_hyphenated = last.word is not None and last.word.hyphenated
     return "" if is_hyphenated or (is_further_down and _JOINING_DASH.search(last.text)) else " "
@@ -150,9 +150,12 @@ def _paired_span(unit: _Read, span: Span) -> Span:
         span = replace(span, space="\n")
     if not span.is_unreadable:
         return span
-    if word.hyphenated:
+    text = unit.characters
+    if word.hyphenated and not text.endswith("-"):
         return span  # The model has the whole word here, of which this is only the first half.
-    return replace(span, text=unit.characters, is_unreadable=False)
+    if len(text) < len(span.text):
+        return span  # The model has skipped a glyph.
+    return replace(span, text=text, is_unreadable=False)
 
 
 def _gap_spans(
@@ -163,7 +166,7 @@ def _gap_spans(
         return list(printed)
     if any(unit.latex for unit in units) and printed and _is_math_better(units, printed):
         return _read_spans(units, printed)
-    if any(span.is_unreadable for span in printed) and _spells_the_rest(units, printed):
+    if _reads_every_glyph(units, printed) and _spells_the_rest(units, printed):
         return _read_spans(units, printed)
 
     read_letters = letters_of("".join(unit.characters for unit in units))
@@ -181,7 +184,8 @@ def _is_math_better(units: Sequence[_Read], printed: Sequence[Span]) -> bool:
     is_sound = not any(span.is_unreadable for span in printed)
     if is_sound and all(_MERE_NUMBER_OR_MARK.fullmatch(latex) for latex in formulas):
         has_shift = any(span.word and span.word.shift is not Shift.NONE for span in printed)
-        if has_shift or not any(latex[0] in "^_" for latex in formulas):
+        marks_a_word = any(unit.latex[:1] in ("^", "_") and not unit.space for unit in units)
+        if has_shift or not marks_a_word:
             return False
 
     read_text = "".join(unit.characters for unit in units)
@@ -204,6 +208,14 @@ def _telling_characters(text: str) -> Counter[str]:
 
 def _digits(text: str) -> list[str]:
     return re.findall(r"\d", folded(text))
+
+
+def _reads_every_glyph(units: Sequence[_Read], printed: Sequence[Span]) -> bool:
+    """Tells whether there are words that are not sound, and the model has read enough to stand for them."""
+    glyphs = sum(len(span.text.removesuffix("-")) for span in printed)
+    return (
+        any(span.is_unreadable for span in printed) and sum(len(unit.characters) for unit in units) >= glyphs
+    )
 
 
 def _spells_the_rest(units: Sequence[_Read], printed: Sequence[Span]) -> bool:

@@ -25,6 +25,7 @@ def written_table(read: Element, lines: Sequence[Line], printed: Printed) -> Ele
 
     spans = {cell: _spans_of(cell, hints) for cell in grid.cells}
     rows = _rows_of(grid, spans, hints)
+    _mark_header(rows)
     if 2 * letter_count(line for line in lines if line.is_right_to_left) > letter_count(lines):
         rows = [row[::-1] for row in rows]
 
@@ -32,6 +33,14 @@ def written_table(read: Element, lines: Sequence[Line], printed: Printed) -> Ele
     column_edges = tuple(round(cut) for cut in grid.column_cuts)
     typeset = replace(typeset_of(all_spans, printed), column_edges=column_edges)
     return replace(read, text=as_html(rows), box=box_of(lines), doubt="", typeset=typeset)
+
+
+def _mark_header(rows: Rows) -> None:
+    """Takes the first two rows for the header if a cell of the first stands over several of the second."""
+    has_group = any(cell.columns > 1 for cell in rows[0]) and len(rows[0]) > 1
+    if has_group and len(rows) > 2:
+        for cell in [*rows[0], *rows[1]]:
+            cell.header = True
 
 
 def _spans_of(cell: PlacedCell, hints: Hints) -> list[Span]:

@@ -19,6 +19,7 @@ def column_cuts(gaps: Sequence[Interval], texts: Sequence[Interval], rules: Sequ
     cutter = _Cutter(gaps, texts, max_crossings_per_gap=1)
     cutter.cut_at(rules)
     cutter.cut_anywhere(min_gaps=2 if len(cutter.cuts) >= _MIN_RULED_CUTS else 1)
+    cutter.close_empty_slots()
     return sorted(cutter.cuts)
 
 
@@ -48,6 +49,18 @@ class _Cutter:
     def cut_anywhere(self, min_gaps: int) -> None:
         edges = np.unique(np.concatenate([self._open_gaps.ravel(), self._texts.ravel()]))
         self._cut((edges[:-1] + edges[1:]) / 2, min_gaps, self._max_crossings_per_gap)
+
+    def close_empty_slots(self) -> None:
+        """Keeps the better of two cuts that no text lies between, as when a text juts out over a rule."""
+        starts, ends = self._texts.T
+        kept: list[float] = []
+        for cut in sorted(self.cuts):
+            if kept and not ((starts >= kept[-1]) & (ends <= cut)).any():
+                pair = np.array([kept.pop(), cut])
+                kept.append(float(pair[np.argmin(_count_around(self._texts, pair))]))
+            else:
+                kept.append(cut)
+        self.cuts = kept
 
     def _cut(self, candidates: Array, min_gaps: int, max_crossings_per_gap: float) -> None:
         crossings = _count_around(self._texts, candidates)

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from fastdeploy_vl.core.elements import Box, around, expand, size_of
+from fastdeploy_vl.core.elements import Box, area, around, expand, intersection, size_of
 from fastdeploy_vl.documents.reading.lines import (
     Line,
     are_level,
@@ -20,6 +20,7 @@ _MAX_ROW_GAP = 3  # A further row lies within this many ems of the table.
 _MAX_INNER_GAP = 6  # A line further than this many ems from the others may be no part of it,
 _MIN_PART_SHARE = 0.15  # if it also has less than this share of the letters.
 _SIDE_SLACK = 2  # Its cells may stand out by this many ems.
+_MAX_ROW_PITCH = 1.9  # The middle of the row above lies within this many ems of a table's top.
 _MAX_HEAD_HEIGHT = 6  # A header that the model missed is at most this many ems high.
 _MIN_RULE_SHARE = 0.8  # A rule that runs along this share of a table's width is one of its own.
 _MAX_LONE_ROWS = 2  # This many rows of one cell, such as a section's label, may stand between full rows.
@@ -75,6 +76,19 @@ def enclosed_lines(lines: Sequence[Line], others: Sequence[Line], rules: Rules) 
         is_like_own = any(abs(rule[0] - other[0]) + abs(rule[2] - other[2]) < size for other in own)
         if is_like_own and all(_is_header_row(row, left, right) for row in text_rows(head)):
             return among + head
+    head_box = (left, round(top - _MAX_ROW_PITCH * size), right, top)
+    if any(area(intersection(expand(rule, 1), head_box)) for rule in rules.level):
+        return among
+
+    # Without a top rule, a header goes on in the row just above, if that is set like it.
+    first_row = text_rows(lines)[0]
+    row = [line for line in others if lies_in(line.box, head_box)]
+    is_set_alike = all(
+        round(line.size) == round(first_row[-1].size) and line.is_bold == first_row[-1].is_bold
+        for line in row
+    )
+    if len(row) == 1 and is_set_alike and _is_header_row(row, left, right):
+        return among + row
     return among
 
 

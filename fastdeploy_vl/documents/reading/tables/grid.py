@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastdeploy_vl.core.elements import Box, area, expand, intersection
+from fastdeploy_vl.core.elements import Box, area, intersection
 from fastdeploy_vl.documents.reading.lines import Line, box_of, in_row_order
 from fastdeploy_vl.documents.reading.tables import cuts
 from fastdeploy_vl.documents.reading.tables.cuts import Interval, slots_of
@@ -16,6 +16,7 @@ from fastdeploy_vl.documents.reading.tables.rules import Rules
 from fastdeploy_vl.documents.reading.tables.spans import PlacedCell, widen_cells
 from fastdeploy_vl.documents.reading.tables.stacking import Stacking
 
+_MAX_UNDERLINE_OFFSET = 0.35  # An underline keeps within this many ems of its text.
 _CORE_HEIGHT = 0.3  # A line counts as this many ems above and below its middle, so that none touch.
 _MAX_RULE_DISTANCE = 12  # A table's outer rules lie within this many ems of its text.
 
@@ -29,14 +30,13 @@ class Grid(NamedTuple):
 
 
 def grid_of(lines: Sequence[Line], page_rules: Sequence[Box], hints: Hints) -> Grid:
-    surroundings = expand(box_of(lines), _MAX_RULE_DISTANCE * lines[0].size)
-    rules = Rules([rule for rule in page_rules if area(intersection(expand(rule, 1), surroundings))])
+    rules = _own_rules(lines, Rules(page_rules))
     phrases = phrases_of(lines, rules, hints)
     if not phrases:
         return Grid([], [], [])
 
     column_cuts = _column_cuts(phrases, rules)
-    phrases = [part for phrase in phrases for part in split_at_cuts(phrase, column_cuts, hints)]
+    phrases = split_at_cuts(phrases, column_cuts, hints)
     columns = {phrase: slots_of(_width_of([phrase]), column_cuts) for phrase in phrases}
     stacks = Stacking(columns, rules, hints).cells()
     cells = [PlacedCell(stack, range(0), slots_of(_width_of(stack), column_cuts)) for stack in stacks]
@@ -47,6 +47,27 @@ def grid_of(lines: Sequence[Line], page_rules: Sequence[Box], hints: Hints) -> G
     cells = _without_overlaps(cells)
     widen_cells(cells, column_cuts, row_cuts, rules, hints)
     return Grid(cells, column_cuts, row_cuts)
+
+
+def _own_rules(lines: Sequence[Line], rules: Rules) -> Rules:
+    """Gives the rules of this table, without those of its neighbours and without underlines."""
+    left, top, right, bottom = box_of(lines)
+    reach = round(_MAX_RULE_DISTANCE * lines[0].size)
+    upright = [
+        rule for rule in rules.upright if area(intersection(rule, (left - reach, top, right + reach, bottom)))
+    ]
+    level = [
+        rule for rule in rules.level if area(intersection(rule, (left, top - reach, right, bottom + reach)))
+    ]
+    return Rules([*upright, *(rule for rule in level if not any(_underlines(rule, line) for line in lines))])
+
+
+def _underlines(rule: Box, line: Line) -> bool:
+    """Tells whether a rule merely underlines some words, as a link's does."""
+    left, top, right, _ = rule
+    slack = _MAX_UNDERLINE_OFFSET * line.size
+    is_within = line.box[0] - slack <= left and right <= line.box[2] + slack
+    return is_within and abs(top - line.baseline) <= slack
 
 
 def _needed(all_cuts: Sequence[float], texts: Sequence[Interval]) -> list[float]:

@@ -1,6 +1,8 @@
 """Cuts and joins a table's lines into phrases. A phrase is one cell's text on one line."""
 
+import bisect
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +16,10 @@ _MAX_SPACE = 0.45  # A gap up to this is a space, whatever the model says.
 _MAX_TYPEWRITER_SPACE = 1.1  # So is this one in type of fixed pitch.
 _MIN_COLUMN_GAP = 0.9  # A gap from this on parts two cells, unless the model has them as one.
 _MAX_STRETCHED_SPACE = 4  # Justified text in a narrow cell has spaces up to this.
+
+_MAX_FLUSH_OFFSET = 0.2  # The cells of a column that is set flush right end within this many ems.
+_MIN_FLUSH_CELLS = 4
+_DIGIT_GROUP = re.compile(r"\d{3}(?!\d)")  # A space before this may part thousands.
 
 
 def phrases_of(lines: Sequence[Line], rules: Rules, hints: Hints) -> list[Line]:
@@ -31,18 +37,34 @@ def phrases_of(lines: Sequence[Line], rules: Rules, hints: Hints) -> list[Line]:
     return phrases
 
 
-def split_at_cuts(phrase: Line, cuts: Sequence[float], hints: Hints) -> list[Line]:
-    """Splits a phrase where the cells of two tight columns are no further apart than words are."""
-    slack = _MAX_SPACE * phrase.size
-    for index, (previous, word) in enumerate(itertools.pairwise(phrase.words), 1):
-        if word.attached or not any(previous.box[2] - slack <= cut <= word.box[0] + slack for cut in cuts):
-            continue
-        left = phrase.part(phrase.words[:index])
-        right = phrase.part(phrase.words[index:])
-        are_values = left.is_number and right.is_number and not hints.joins(left.text, right.text)
-        if are_values or hints.parts(left.text, right.text):
-            return [left, *split_at_cuts(right, cuts, hints)]
-    return [phrase]
+def split_at_cuts(phrases: Sequence[Line], cuts: Sequence[float], hints: Hints) -> list[Line]:
+    """Splits the phrases in which the cells of two tight columns are no further apart than words are."""
+    right_edges = sorted(phrase.box[2] for phrase in phrases)
+
+    def is_flush(part: Line) -> bool:
+        slack = _MAX_FLUSH_OFFSET * part.size
+        aligned = bisect.bisect(right_edges, part.box[2] + slack) - bisect.bisect(
+            right_edges, part.box[2] - slack
+        )
+        return aligned >= _MIN_FLUSH_CELLS
+
+    def are_two_cells(left: Line, right: Line) -> bool:
+        slack = _MAX_SPACE * left.size
+        if not any(left.words[-1].box[2] - slack <= cut <= right.words[0].box[0] + slack for cut in cuts):
+            return False
+        are_values = left.is_number and right.is_number and not _DIGIT_GROUP.match(right.text)
+        return are_values or hints.parts(left.text, right.text) or (is_flush(left) and is_flush(right))
+
+    parts = []
+    for phrase in phrases:
+        start = 0
+        for index in range(1, len(phrase.words)):
+            left = phrase.part(phrase.words[start:index])
+            if not phrase.words[index].attached and are_two_cells(left, phrase.part(phrase.words[index:])):
+                parts.append(left)
+                start = index
+        parts.append(phrase.part(phrase.words[start:]))
+    return parts
 
 
 def _pieces(line: Line) -> Iterator[Line]:
