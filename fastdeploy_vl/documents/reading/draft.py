@@ -7,13 +7,14 @@ from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.documents.backends.asking import Asker, RegionReading
 from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.ink.finding import Ink
-from fastdeploy_vl.documents.reading.lines import Line, lines_of, words_in
+from fastdeploy_vl.documents.reading.lines import Line, body_size_of, lines_of, words_in
 from fastdeploy_vl.documents.records import Cause, Check, Doubt
 from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.models.recipe import Question
 
 MAX_SECOND_READINGS = 16  # A page gets at most this many further requests.
 
+_MIN_STRAY_HEIGHT = 0.6  # A lower mark beside printed text, in ems, is a bullet and no letter.
 _MAX_LINE_NUMBER_SHARE = 0.05  # An overlay on more of the page's width is a watermark, with ink under it.
 
 
@@ -23,7 +24,8 @@ class Sheet:
     def __init__(self, page: Page) -> None:
         self.page = page
         self.lines: Sequence[Line] = lines_of(page.printed)
-        self.ink = Ink(page.image, self._known_ink())
+        min_stray_height = _MIN_STRAY_HEIGHT * body_size_of(self.lines) if self.lines else 0
+        self.ink = Ink(page.image, self._known_ink(), min_stray_height)
 
     def _known_ink(self) -> list[Box]:
         if not self.lines:

@@ -35,6 +35,7 @@ class Flow:
 
     def __init__(self, lines: Sequence[Line]) -> None:
         self._above = _lines_above(lines)
+        self._by_order = {line.order: line for line in lines}
         pitches = [
             _pitch(upper, lower)
             for lower, upper in self._above.items()
@@ -82,13 +83,17 @@ class Flow:
             return is_full and not _is_outdented(lower, upper)
         return True
 
-    def wraps(self, upper: Line, lower: Line) -> bool:
-        """Tells whether a sentence plainly goes on in the next line, for lack of room."""
-        is_prose = upper.width >= _MIN_PROSE_WIDTH * upper.size
-        is_unfinished = upper.words[-1].hyphenated or lower.text[0].islower() or lower.text[0].isdigit()
-        if not (is_prose and is_unfinished) or ends_sentence(upper):
-            return False
-        return self.goes_on(upper, lower) and self.is_full(upper, lower)
+    def line_that_wraps_into(self, line: Line) -> Line | None:
+        """Gives the line whose sentence plainly goes on in this one, for lack of room."""
+        drawn_before = self._by_order.get(line.order - 1)
+        if drawn_before and drawn_before.words[-1].hyphenated and line.text[0].islower():
+            return drawn_before if _have_one_size(drawn_before, line) else None
+
+        upper = self._above.get(line)
+        if upper is None or upper.width < _MIN_PROSE_WIDTH * upper.size or ends_sentence(upper):
+            return None
+        is_unfinished = upper.words[-1].hyphenated or line.text[0].islower() or line.text[0].isdigit()
+        return upper if is_unfinished and self.goes_on(upper, line) and self.is_full(upper, line) else None
 
     def is_full(self, upper: Line, lower: Line) -> bool:
         """Tells whether the next line's first word would not have fitted on this one."""

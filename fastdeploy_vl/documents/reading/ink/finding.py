@@ -33,8 +33,9 @@ _CONNECTED = np.ones((3, 3))
 class Ink:
     """Boxes are rows of an array, in the page's pixels."""
 
-    def __init__(self, image: Image.Image, known: Sequence[Box] = ()) -> None:
+    def __init__(self, image: Image.Image, known: Sequence[Box] = (), min_stray_height: float = 0) -> None:
         """Ink in the `known` boxes, such as a PDF's words and rules, is left out."""
+        self._min_stray_height = min_stray_height
         short = min(image.size)
         factor = min(
             float(np.clip(short, *_SHORT_SIDES)) / short, 3, math.sqrt(_MOST_PIXELS / math.prod(image.size))
@@ -64,7 +65,8 @@ class Ink:
             lined[top:bottom, left:right] = True
         xs, ys = (self._marks[:, :2] + self._marks[:, 2:]).T // 2
         strays: Array = np.rint(self._marks[~lined[ys, xs]] / self._factor).astype(int)
-        return strays
+        high_enough: Array = strays[strays[:, 3] - strays[:, 1] >= self._min_stray_height]
+        return high_enough
 
     def lines_in(self, box: Box) -> Array:
         lines: Array = self.lines[geometry.covered(self.lines, [box])]

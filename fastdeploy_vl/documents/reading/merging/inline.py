@@ -13,6 +13,7 @@ from fastdeploy_vl.core.tables import INLINE_TAG
 from fastdeploy_vl.documents.reading.letters import letters_of
 from fastdeploy_vl.documents.reading.merging.spelling import Span
 from fastdeploy_vl.documents.sources.printed import Shift, Word
+from fastdeploy_vl.models.spacing import tidy_latex
 
 Style = TypeVar("Style")
 
@@ -227,10 +228,16 @@ def _joined(pieces: Sequence[_Piece]) -> _Piece:
     for piece in pieces[1:]:
         ends_in_math = parts[-1].endswith("$") and not parts[-1].endswith("\\$") and len(parts[-1]) > 2
         if not piece.space and ends_in_math and piece.text.startswith(("$^", "$_")):
-            parts[-1] = parts[-1][:-1] + piece.text[1:]
+            parts[-1] = _with_mark(parts[-1], piece.text)
         else:
             parts.append(piece.space + piece.text)
     return _Piece(pieces[0].space, "".join(parts))
+
+
+def _with_mark(text: str, mark: str) -> str:
+    """Moves a raised or lowered mark into the math at the end of a text."""
+    before, _, latex = text.removesuffix("$").rpartition("$")
+    return f"{before}${tidy_latex(latex + mark.strip('$'))}$"
 
 
 def _math_or(span: Span, text: str) -> str:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from fastdeploy_vl.core.elements import (
     CHART,
     FORMULA,
-    LIST_ITEM,
     MARGINS,
     PICTURE,
     TABLE,
@@ -19,11 +18,12 @@ from fastdeploy_vl.core.elements import (
     expand,
 )
 from fastdeploy_vl.documents.reading.draft import Draft
-from fastdeploy_vl.documents.reading.flow import is_lone_marker, is_next_choice
+from fastdeploy_vl.documents.reading.flow import is_lone_marker
 from fastdeploy_vl.documents.reading.ink.finding import extent
 from fastdeploy_vl.documents.reading.letters import element_letters, letters_of, repeats
 from fastdeploy_vl.documents.reading.lines import Line, box_of, in_row_order, letter_count, lies_in, text_rows
 from fastdeploy_vl.documents.reading.merging.corrections import corrections_between
+from fastdeploy_vl.documents.reading.merging.joining import with_parts_joined
 from fastdeploy_vl.documents.reading.merging.leftovers import Placed, leftover_paragraphs, with_inserted
 from fastdeploy_vl.documents.reading.merging.ordering import in_reading_order
 from fastdeploy_vl.documents.reading.merging.placing import EQUATION_NUMBER, Placement
@@ -55,7 +55,7 @@ class _Merger:
 
     def run(self) -> list[Element]:
         elements = []
-        for placed in self._with_wrapped_lines_joined(self._in_order()):
+        for placed in with_parts_joined(self._in_order(), self._placement.flow):
             written = self._write(placed)
             elements += written
             self._draft.checks += corrections_between(placed.element, written)
@@ -117,27 +117,6 @@ class _Merger:
         nearby = "".join(line.letters for line in self._lines if lies_in(line.box, box))
         overlays = letters_of("".join(word.text for word in self._page.printed.overlays))
         return not (repeats(letters, nearby) or repeats(letters, overlays))
-
-    def _with_wrapped_lines_joined(self, ordered: Sequence[Placed]) -> list[Placed]:
-        """Makes one element of a paragraph that the model has cut at a line's end, and of a row of choices."""
-        joined: list[Placed] = []
-        for each in ordered:
-            last = joined[-1] if joined else None
-            if last and self._goes_on_in(last, each):
-                text = f"{last.element.text} {each.element.text.removeprefix('- ')}"
-                box = around([last.box, each.box]) if last.box and each.box else None
-                joined[-1] = Placed(replace(last.element, text=text), [*last.lines, *each.lines], box)
-            else:
-                joined.append(each)
-        return joined
-
-    def _goes_on_in(self, first: Placed, second: Placed) -> bool:
-        are_prose = all(each.lines and each.element.category in (TEXT, LIST_ITEM) for each in (first, second))
-        if not are_prose:
-            return False
-        upper = first.lines[-1]
-        lower = second.lines[0]
-        return self._placement.flow.wraps(upper, lower) or is_next_choice(upper, lower)
 
     def _write(self, placed: Placed) -> list[Element]:
         element = placed.element

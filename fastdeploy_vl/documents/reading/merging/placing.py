@@ -47,7 +47,6 @@ class Placement:
 
     def __init__(self, elements: Sequence[Element], lines: Sequence[Line], page: Page, ink: Ink) -> None:
         self.elements = list(elements)
-        self.flow = Flow(lines)
         self.matches = match(elements, lines)
         self._page = page
         self._ink = ink
@@ -60,6 +59,7 @@ class Placement:
                 self._lines.append(part)
                 if owner is not None:
                     self._owners[part] = owner
+        self.flow = Flow(self._lines)
         self._trusted_boxes = [self._trusted_box(index) for index in range(len(elements))]
 
         self._fill_tables()
@@ -202,10 +202,25 @@ class Placement:
     def _fill_paragraphs(self) -> None:
         """Gives a line to the element that has the line above it in its paragraph, or else the one below."""
         for paragraph in self.flow.paragraphs(self._prose_lines()):
+            self._close_gaps(paragraph)
             for lines in (paragraph, paragraph[::-1]):
                 for neighbour, line in itertools.pairwise(lines):
                     if neighbour in self._owners and line not in self._owners:
                         self._owners[line] = self._owners[neighbour]
+
+    def _close_gaps(self, paragraph: Sequence[Line]) -> None:
+        """Gives an element all lines of a paragraph between its first and its last."""
+        last_places = {
+            self._owners[line]: place for place, line in enumerate(paragraph) if line in self._owners
+        }
+        place = 0
+        while place < len(paragraph):
+            owner = self._owners.get(paragraph[place])
+            if owner is not None:
+                end = max(last_places[owner], place)
+                self._give(paragraph[place : end + 1], owner)
+                place = end
+            place += 1
 
     def _fill_pictures(self) -> None:
         """Leaves labels in their picture. Running text, and the text of a mere background, stay outside."""

@@ -31,6 +31,7 @@ from fastdeploy_vl.documents.reading.merging.spare_ink import SpareInk
 from fastdeploy_vl.documents.reading.merging.spelling import Span, spelled
 from fastdeploy_vl.documents.reading.merging.typeset import outline_depth, typeset_of
 from fastdeploy_vl.documents.sources.printed import Printed, Shift
+from fastdeploy_vl.models.spacing import tidy_latex
 
 _BULLET_REACH = 2.5  # A drawn bullet lies within this many ems before its line.
 _TYPEWRITER_PITCH = 0.6  # A letter of fixed pitch is usually this many ems wide.
@@ -63,7 +64,14 @@ class ProseWriter:
             return [self._code(read, lines)]
         spans = spelled(lines, element_stretches(read), spare_ink.between)
         if not read.text and len(lines) == 1 and looks_like_math(lines) and not _WORD.search(lines[0].text):
-            return [Element(FORMULA, latex_of(spans), lines[0].box, typeset=typeset_of(spans, self._printed))]
+            return [
+                Element(
+                    FORMULA,
+                    tidy_latex(latex_of(spans)),
+                    lines[0].box,
+                    typeset=typeset_of(spans, self._printed),
+                )
+            ]
 
         parts = [spans] if read.category in HEADINGS else self._paragraphs(spans)
         elements = [self._element(read, part) for part in parts]

@@ -13,7 +13,7 @@ from fastdeploy_vl.documents.reading.ink.finding import MAX_LETTERS_PER_EXTENT, 
 from fastdeploy_vl.documents.reading.lines import Line, box_of
 from fastdeploy_vl.documents.sources.printed import Word
 
-_MARK_HEIGHTS = 0.35, 2.5  # A lone mark is a letter or a sign if its height lies in this range of ems.
+_MAX_MARK_HEIGHT = 2.5  # A higher mark, in ems, is a drawing and no letter.
 
 
 class SpareInk:
@@ -22,7 +22,7 @@ class SpareInk:
     def __init__(self, ink: Ink, lines: Sequence[Line], box: Box | None) -> None:
         region = around([box_of(lines), box]) if box else box_of(lines)
         heights = (ink.strays[:, 3] - ink.strays[:, 1]) / lines[0].size
-        strays = ink.strays[(heights >= _MARK_HEIGHTS[0]) & (heights <= _MARK_HEIGHTS[1])]
+        strays = ink.strays[heights <= _MAX_MARK_HEIGHT]
         marks = np.vstack([ink.lines, strays])
         self._marks = marks[geometry.centred_in(marks, [region]).any(1)]
         self.used: list[Box] = []  # The model's text for these boxes was kept.

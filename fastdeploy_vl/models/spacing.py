@@ -1,4 +1,4 @@
-"""Removes the spaces that granite-docling puts between a formula's tokens, and around CJK punctuation."""
+"""Removes needless spaces between a formula's tokens and around CJK punctuation, as models write them."""
 
 import re
 from dataclasses import dataclass
