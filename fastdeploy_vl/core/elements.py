@@ -11,6 +11,7 @@ Size: TypeAlias = tuple[int, int]  # width, height
 PICTURE, TABLE, FORMULA, CHART, CODE, TEXT = "Picture", "Table", "Formula", "Chart", "Code", "Text"
 HEADER, FOOTER = MARGINS = "Page-header", "Page-footer"
 LIST_ITEM = "List-item"
+FOOTNOTE = "Footnote"
 TITLE, SECTION_HEADER = HEADINGS = "Title", "Section-header"
 
 _MARKUP = re.compile(r"[\\`*]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)")

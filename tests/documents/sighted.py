@@ -14,13 +14,13 @@ COLOURS = [colour for colour in product((0, 70, 140), repeat=3) if len(set(colou
 NAMES = {"granite-docling": {}, "dots.ocr": {"prompt": "Lay it out."}, "PaddleOCR-VL": {"task": "text"}}
 
 
-def raw_pdf(path, content, page="", font="", catalog="", more_objects=(), size=(420, 500)):
-    """One page with the font /F. The other strings go into those dictionaries. More objects count from 6."""
+def raw_pdf(path, content, page="", font="", catalog="", more_objects=(), size=(420, 500), fonts=""):
+    """One page with the font /F. The strings go into those dictionaries. More objects count from 6."""
     objects = [
         f"<</Type/Catalog/Pages 2 0 R{catalog}>>",
         "<</Type/Pages/Kids[3 0 R]/Count 1>>",
         f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 {size[0]} {size[1]}]/Contents 4 0 R{page}"
-        "/Resources<</Font<</F 5 0 R>>/ExtGState<</Clear<</ca 0>>>>>>>>",
+        f"/Resources<</Font<</F 5 0 R{fonts}>>/ExtGState<</Clear<</ca 0>>>>>>>>",
         stream(content),
         font if font.startswith("<<") else f"<</Type/Font/Subtype/Type1/BaseFont/Helvetica-Bold{font}>>",
         *more_objects,

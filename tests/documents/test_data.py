@@ -131,4 +131,4 @@ def test_a_description_does_not_pass_for_a_transcription(tmp_path):
     ]
     with replaying(lambda _: "This page is a report.") as server:
         [page] = read_pages("it", write_pdf(tmp_path / "a.pdf", [500], texts=[lines]), server=server.url)
-    assert "few of the PDF's words" in page.problems[0]
+    assert page.markdown == " ".join(lines)

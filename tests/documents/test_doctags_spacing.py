@@ -11,7 +11,7 @@ from latex2mathml.converter import convert
 from fastdeploy_vl.core.elements import Element
 from fastdeploy_vl.models.recipe import Answer
 from fastdeploy_vl.models.smolvlm.doctags import read_doctags
-from fastdeploy_vl.models.spacing import tidy_latex
+from fastdeploy_vl.models.smolvlm.spacing import tidy_latex
 from fastdeploy_vl.server.rendering import html_of
 
 

@@ -7,7 +7,8 @@ from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.documents.backends.asking import Asker, RegionReading
 from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.ink.finding import Ink
-from fastdeploy_vl.documents.reading.lines import Line, body_size_of, lines_of, words_in
+from fastdeploy_vl.documents.reading.lines import Line, body_size_of, words_in
+from fastdeploy_vl.documents.reading.printed_lines import lines_of
 from fastdeploy_vl.documents.records import Cause, Check, Doubt
 from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.models.recipe import Question
@@ -73,7 +74,7 @@ class Draft:
             self.elements = geometry.inserted(self.elements, new)
 
     def read_again(self, questions: Sequence[Question]) -> list[RegionReading]:
-        """Asks about parts of the page. Fewer readings come back if the budget runs out or the model fails."""
+        """Asks about parts of the page. Fewer come back if the budget runs out or the model fails."""
         if self.interruption:
             return []
         self.is_over_budget |= len(questions) > self.budget

@@ -135,7 +135,7 @@ def ends_sentence(line: Line) -> bool:
 
 
 def _joined_across_columns(paragraphs: Sequence[list[Line]]) -> list[list[Line]]:
-    """Joins the halves of a sentence that the PDF draws at the foot of one column and the head of the next."""
+    """Joins the halves of a sentence that the PDF draws at one column's foot and the next one's head."""
     joined: list[list[Line]] = []
     for paragraph in paragraphs:
         last = joined[-1][-1] if joined else None

@@ -16,6 +16,8 @@ from fastdeploy_vl.documents.export.table_reading import read_chart, read_html_t
 # Thai, Lao, Myanmar, Khmer, kana and the ideographs, with their punctuation, have no spaces between words.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f"
 
+UNKNOWN_CHARACTER = "\ufffd"
+
 _MAX_REPEAT_LENGTH = 1.2  # A text that repeats another is at most this much longer.
 _MIN_REPEAT_SIMILARITY = 92  # It shares this percentage of its letters,
 _MIN_FUZZY_LETTERS = 20  # or all of them if it has fewer than this.
@@ -26,8 +28,8 @@ _ESCAPE = r"\\(?P<escaped>[!-'*-/:-@\\^-`{-~\[\]])"
 _CODE_SPAN = r"(?P<ticks>`{1,3})(?P<code>[^`\n].{0,2000}?)(?<!`)(?P=ticks)(?!`)"
 _MATH = (
     r"\$\$(?P<display>[^$]+)\$\$"
-    # A pair of dollar signs may also be two prices. Math has a command or an operator, or is one variable.
-    r"|\$(?P<inline>(?=[^$\n]{0,400}[\\^_={])[^$\n]{1,400}(?<!\\)|\s?[^\W\d_][^$\s]{0,8}\s?)\$"
+    # A pair of dollar signs may also be two prices. Math has a command, or no space inside its ends.
+    r"|\$(?P<inline>(?=[^$\n]{0,400}[\\^_={])[^$\n]{1,400}(?<!\\)|(?=\S)[^$\n]{1,400}(?<![\s\\])(?=\$(?!\d)))\$"
     r"|\\\((?P<bracketed>(?:(?!\\[()]).)+)\\\)"
 )
 _LINK_MARKUP = r"\[(?=(?:[^\[\]\\]|\\.){1,2000}\]\((?:https?|mailto):)|\]\((?:https?|mailto):[^()\s]*\)"

@@ -1,29 +1,26 @@
 """A PDF's words as printed lines. Lengths in ems are multiples of a line's type size."""
 
-import itertools
 import re
 import statistics
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from fastdeploy_vl.core.elements import Box, around, size_of
 from fastdeploy_vl.documents.reading.letters import letters_of
-from fastdeploy_vl.documents.sources.printed import Checkbox, Printed, Shift, Word
+from fastdeploy_vl.documents.sources.printed import Shift, Word
 
 BULLETS = "•·∙◦▪▫■●○‣⁃∗*-–—−‐▶►▸➢➤➔◆◇♦❖✓✔・"  # noqa: RUF001
 EMPTY_BOXES = "☐□❏❑◻"
 TICKED_BOXES = "☒☑⊠🗹🗷"
 
-_MIN_SOUND_SHARE = 0.5  # A line with a smaller share of sound characters is mere ink, as on a scan.
-_MAX_CHECKBOX_GAP = 2.5  # A drawn box belongs to the line that begins within this many ems of it.
 _MAX_ROW_OFFSET = 0.5  # Lines are in one row if their middles differ by less than this many ems.
 _LETTER_HEIGHT = 0.7  # A capital is about this many ems high.
 _RELATIONS = "=≤≥≈≠≡∈⊂⊆∑∫"
 _MAX_LETTERS_PER_SIGN = 5  # Prose that mentions a few signs has more letters for each.
-_MIN_LEADER_DOTS = 4  # Fewer dots are an ellipsis, or stand for a missing value.
-_FILLER = re.compile(rf"([.·…_=-])(?: ?\1){{{_MIN_LEADER_DOTS - 1},}}")
+MIN_LEADER_DOTS = 4  # Fewer dots are an ellipsis, or stand for a missing value.
+_FILLER = re.compile(rf"([.·…_=-])(?: ?\1){{{MIN_LEADER_DOTS - 1},}}")
 _NUMBER_LIKE = re.compile(r"[^\w]*\d[\d\W]*(?:[a-zA-Z]\W*)?|[-–—]")  # noqa: RUF001
 
 
@@ -94,20 +91,6 @@ class Line:
         return Line(list(words), self.order)
 
 
-def lines_of(printed: Printed) -> list[Line]:
-    """Gives the lines whose words can be believed. A drawn checkbox becomes a word, such as ☒."""
-    lines: list[Line] = []
-    for _, group in itertools.groupby(printed.words, key=lambda word: word.line):
-        words = _with_whole_leaders([_with_double_quotes(word) for word in group])
-        sound = sum(len(word.text) for word in words if word.sound)
-        if sound >= _MIN_SOUND_SHARE * sum(len(word.text) for word in words):
-            lines.append(Line(words, len(lines)))
-    if lines:
-        for checkbox in printed.checkboxes:
-            _add_checkbox(lines, checkbox)
-    return lines
-
-
 def is_filler(word: Word) -> bool:
     """Tells whether a word only leads the eye, as the dots in a table of contents do."""
     return bool(_FILLER.fullmatch(word.text))
@@ -170,35 +153,3 @@ def in_row_order(lines: Sequence[Line]) -> list[Line]:
     """Sorts lines as one column is read."""
     backwards = 2 * letter_count(line for line in lines if line.is_right_to_left) > letter_count(lines)
     return [line for row in text_rows(lines) for line in (row[::-1] if backwards else row)]
-
-
-def _with_double_quotes(word: Word) -> Word:
-    """Joins two single quotation marks, which some fonts print for a double one."""
-    text = word.text.replace("\u2018\u2018", "\u201c").replace("\u2019\u2019", "\u201d")
-    return word if text == word.text else replace(word, text=text)
-
-
-def _with_whole_leaders(words: list[Word]) -> list[Word]:
-    """Makes one word of each row of dots with spaces between them."""
-    joined = []
-    for is_dot, group in itertools.groupby(words, key=lambda word: word.text in (".", "·")):
-        run = list(group)
-        if is_dot and len(run) >= _MIN_LEADER_DOTS:
-            text = " ".join(word.text for word in run)
-            run = [replace(run[0], text=text, box=around(word.box for word in run), attached=False)]
-        joined += run
-    return joined
-
-
-def _add_checkbox(lines: list[Line], checkbox: Checkbox) -> None:
-    """Puts the box into the line that it stands in or before, or else on a line of its own."""
-    left, top, right, bottom = checkbox.box
-    sign = (TICKED_BOXES if checkbox.ticked else EMPTY_BOXES)[0]
-    for index, line in enumerate(lines):
-        is_near = line.box[0] - _MAX_CHECKBOX_GAP * line.size < right and left < line.box[2]
-        if is_near and top <= line.middle <= bottom:
-            before = [word for word in line.words if word.box[0] < left]
-            box = Word(sign, checkbox.box, size=line.size)
-            lines[index] = line.part([*before, box, *line.words[len(before) :]])
-            return
-    lines.append(Line([Word(sign, checkbox.box, size=bottom - top)], len(lines)))

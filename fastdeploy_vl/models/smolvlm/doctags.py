@@ -21,7 +21,7 @@ from fastdeploy_vl.core.elements import (
 )
 from fastdeploy_vl.models.otsl import otsl_to_html
 from fastdeploy_vl.models.recipe import Answer
-from fastdeploy_vl.models.spacing import tidy_cjk_punctuation, tidy_inline_math, tidy_latex
+from fastdeploy_vl.models.smolvlm.spacing import tidy_cjk_punctuation, tidy_inline_math, tidy_latex
 
 _GRID = 500
 _CATEGORIES = {

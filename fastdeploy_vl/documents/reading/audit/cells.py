@@ -39,7 +39,7 @@ def misplaced_cell(table: Element, lines: Sequence[Line]) -> str | None:
 
 
 def _out_of_line(cells: Sequence[_Located], axis: int) -> str | None:
-    """Finds a cell that is printed wholly among those of a later or earlier column (axis 0) or row (axis 1)."""
+    """Finds a cell that is printed among those of another column (axis 0) or row (axis 1)."""
     by_slot = defaultdict(list)
     for cell in cells:
         slots = cell.rows if axis else cell.columns

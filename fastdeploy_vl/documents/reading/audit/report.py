@@ -10,14 +10,13 @@ from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.reading.audit.cells import misplaced_cell
 from fastdeploy_vl.documents.reading.audit.words import word_differences
 from fastdeploy_vl.documents.reading.draft import MAX_SECOND_READINGS, Draft
-from fastdeploy_vl.documents.reading.letters import element_letters, letters_of
+from fastdeploy_vl.documents.reading.letters import UNKNOWN_CHARACTER, element_letters, letters_of
 from fastdeploy_vl.documents.reading.lines import Line, lies_in, words_in
 from fastdeploy_vl.documents.reading.scans.vetting import MIN_CONFIDENCE
 from fastdeploy_vl.documents.records import Cause, Doubt, PageResult
 
 _MAX_NAMED_WORDS = 8
 _MAX_NAMED_BOXES = 5
-_UNKNOWN_CHARACTER = "\ufffd"
 _DESCRIPTION = re.compile(
     r"Th(e|is) (text (on|in) th(e|is) )?(page|image) (is|contains|shows|reads|appears)\b"
 )
@@ -46,8 +45,8 @@ def audit(draft: Draft) -> PageResult:
 def _finding(element: Element, draft: Draft) -> str:
     """Says what is wrong with one element by itself, or gives an empty string."""
     lines = [line for line in draft.lines if element.box and lies_in(line.box, element.box)]
-    if _UNKNOWN_CHARACTER in element.text:
-        return f"it has characters that could not be read, shown as {_UNKNOWN_CHARACTER}"
+    if UNKNOWN_CHARACTER in element.text:
+        return f"it has characters that could not be read, shown as {UNKNOWN_CHARACTER}"
     if draft.is_transcription and lines:
         if element.category == FORMULA:
             return _finding_in_formula(element, lines, draft)

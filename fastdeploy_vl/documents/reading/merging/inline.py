@@ -2,29 +2,25 @@
 
 import itertools
 import re
-import unicodedata
 import urllib.parse
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from fastdeploy_vl.core.elements import as_markdown
 from fastdeploy_vl.core.tables import INLINE_TAG
 from fastdeploy_vl.documents.reading.letters import letters_of
-from fastdeploy_vl.documents.reading.merging.spelling import Span
+from fastdeploy_vl.documents.reading.merging.inline_math import with_inline_math
+from fastdeploy_vl.documents.reading.merging.spelling import Span, between_spaces, plain_text_of
 from fastdeploy_vl.documents.sources.printed import Shift, Word
-from fastdeploy_vl.models.spacing import tidy_latex
 
 Style = TypeVar("Style")
 
 _LINK_SCHEMES = ("http://", "https://", "mailto:")
 _URL_CHARACTERS = "%/:=&?~#+!,;@"  # All others are encoded, so that none can end the link or start math.
 _LATEX_SIGNS = re.compile(r"[\\{}$%#&^_~]")
-_LATEX_ESCAPES = {"\\": r"\backslash ", "^": r"\wedge ", "~": r"\sim "}
 _RAISED_BY_DESIGN = re.compile(r"[®©™°'\"’”*]+")  # noqa: RUF001
-_WORD = re.compile(r"[^\W\d_]{2}")
-_LONG_WORD = re.compile(r"[^\W\d_]{4}")
-_VARIABLE = re.compile(r"(?P<letter>[a-zA-Z\u0391-\u03a1\u03a3-\u03c9])(?P<punctuation>[.,:;]?)")
+_ENDS_IN_MATH = re.compile(r"(?<!\\)\$[^$]*[^$\\]\$\Z")
 _SHIFT_TAGS = {Shift.RAISED: "sup", Shift.LOWERED: "sub"}
 _SHIFT_OPERATORS = {Shift.RAISED: "^", Shift.LOWERED: "_"}
 
@@ -56,7 +52,7 @@ def styles_that_stand_out(words: Sequence[Word]) -> Styles:
 
 
 def markdown_of(spans: Sequence[Span], styles: Styles) -> str:
-    return _MarkdownWriter(spans, styles).write()
+    return _MarkdownWriter(with_inline_math(spans) if styles.italic else spans, styles).write()
 
 
 def cell_text_of(spans: Sequence[Span]) -> str:
@@ -68,24 +64,6 @@ def cell_text_of(spans: Sequence[Span]) -> str:
     return _joined(pieces).text
 
 
-def latex_of(spans: Sequence[Span]) -> str:
-    """Writes one row of printed math. Its signs stay as they are, since renderers know Unicode's."""
-    pieces = []
-    for shift, group in _runs(spans, _shift_of):
-        text = _LATEX_SIGNS.sub(
-            lambda sign: _LATEX_ESCAPES.get(sign[0], "\\" + sign[0]), plain_text_of(group)
-        )
-        if shift is Shift.NONE:
-            pieces.append(_Piece(group[0].space, text))
-        else:
-            pieces.append(_Piece("", f"{_SHIFT_OPERATORS[shift]}{{{text}}}"))
-    return _joined(pieces).text
-
-
-def plain_text_of(spans: Sequence[Span]) -> str:
-    return _joined([_Piece(span.space, span.text) for span in spans]).text
-
-
 class _MarkdownWriter:
     """Nests the styles: emphasis outermost, then strikes, links, and code or marks."""
 
@@ -93,22 +71,15 @@ class _MarkdownWriter:
         self._spans = spans
         self._styles = styles
         # A lone dollar sign starts no math, so it needs no backslash.
-        has_math = any(
-            span.is_math or _shift_of(span) is not Shift.NONE or _is_italic(span) for span in spans
-        )
+        has_math = any(span.is_math or _shift_of(span) is not Shift.NONE for span in spans)
         self._escapes_dollars = has_math or sum(span.text.count("$") for span in spans) > 1
 
     def write(self) -> str:
         # Markdown's emphasis is reliable only next to spaces, so it applies to all that stands between two.
-        pieces = []
-        for stars, group in itertools.groupby(_between_spaces(self._spans), key=self._stars):
-            chunks = list(group)
-            spans = [span for chunk in chunks for span in chunk]
-            if stars == "*" and not _has_prose(spans):
-                # Italic letters without a word among them are variables.
-                pieces.append(self._with_strikes([span for chunk in chunks for span in _as_variable(chunk)]))
-            else:
-                pieces.append(_emphasized(self._with_strikes(spans), stars, starts_text=not pieces))
+        pieces: list[_Piece] = []
+        for stars, group in itertools.groupby(between_spaces(self._spans), key=self._stars):
+            spans = [span for chunk in group for span in chunk]
+            pieces.append(_emphasized(self._with_strikes(spans), stars, starts_text=not pieces))
         return _joined(pieces).text
 
     def _stars(self, chunk: Sequence[Span]) -> str:
@@ -184,40 +155,13 @@ class _MarkdownWriter:
 def _emphasized(piece: _Piece, stars: str, *, starts_text: bool) -> _Piece:
     """Puts stars around a piece. Within a sentence, the punctuation after it is the sentence's."""
     text = piece.text if starts_text else piece.text.rstrip(".,:")
-    if not stars or not text:
+    if not stars or not letters_of(text):
         return piece
     return piece._replace(text=f"{stars}{text}{stars}{piece.text[len(text) :]}")
 
 
-def _has_prose(spans: Sequence[Span]) -> bool:
-    text = plain_text_of([span for span in spans if _shift_of(span) is Shift.NONE])
-    has_math_sign = any(unicodedata.category(character) == "Sm" for character in text)
-    return bool((_LONG_WORD if has_math_sign else _WORD).search(text))
-
-
-def _as_variable(chunk: Sequence[Span]) -> list[Span]:
-    """Makes math of a lone letter. Punctuation after it stays text."""
-    first, *rest = chunk
-    variable = _VARIABLE.fullmatch(first.text)
-    if not variable or first.is_math or _shift_of(first) is not Shift.NONE:
-        return list(chunk)
-    spans = [replace(first, text=variable["letter"], is_math=True)]
-    if variable["punctuation"]:
-        spans.append(replace(first, text=variable["punctuation"], space=""))
-    return spans + rest
-
-
 def _runs(spans: Sequence[Span], style_of: Callable[[Span], Style]) -> list[tuple[Style, list[Span]]]:
     return [(style, list(group)) for style, group in itertools.groupby(spans, key=style_of)]
-
-
-def _between_spaces(spans: Sequence[Span]) -> list[list[Span]]:
-    chunks: list[list[Span]] = []
-    for span in spans:
-        if span.space or not chunks:
-            chunks.append([])
-        chunks[-1].append(span)
-    return chunks
 
 
 def _joined(pieces: Sequence[_Piece]) -> _Piece:
@@ -226,18 +170,16 @@ def _joined(pieces: Sequence[_Piece]) -> _Piece:
         return _Piece("", "")
     parts = [pieces[0].text]
     for piece in pieces[1:]:
-        ends_in_math = parts[-1].endswith("$") and not parts[-1].endswith("\\$") and len(parts[-1]) > 2
-        if not piece.space and ends_in_math and piece.text.startswith(("$^", "$_")):
-            parts[-1] = _with_mark(parts[-1], piece.text)
+        if (
+            not piece.space
+            and _ENDS_IN_MATH.search(parts[-1])
+            and piece.text.startswith("$")
+            and piece.text.count("$") > 1
+        ):
+            parts[-1] = parts[-1].removesuffix("$") + piece.text.removeprefix("$")
         else:
             parts.append(piece.space + piece.text)
     return _Piece(pieces[0].space, "".join(parts))
-
-
-def _with_mark(text: str, mark: str) -> str:
-    """Moves a raised or lowered mark into the math at the end of a text."""
-    before, _, latex = text.removesuffix("$").rpartition("$")
-    return f"{before}${tidy_latex(latex + mark.strip('$'))}$"
 
 
 def _math_or(span: Span, text: str) -> str:
@@ -248,10 +190,6 @@ def _shift_of(span: Span) -> Shift:
     if span.word is None or _RAISED_BY_DESIGN.fullmatch(span.text):
         return Shift.NONE
     return span.word.shift
-
-
-def _is_italic(span: Span) -> bool:
-    return span.word is not None and span.word.italic
 
 
 def _link_of(span: Span) -> str:

@@ -1,7 +1,7 @@
 """Finds the model's words among the PDF's, by their sequence over the whole page.
 
 The longest common runs of words are taken first, and each word is taken once. This is known as greedy string
-tiling. An element's box only decides between equal runs and vouches for short ones, as models place boxes badly.
+tiling. Models place boxes badly, so a box only decides between runs and vouches for short ones.
 """
 
 import heapq
@@ -17,6 +17,7 @@ from fastdeploy_vl.documents.reading.lines import Line, lies_in
 from fastdeploy_vl.documents.sources.printed import Word
 
 _MIN_DISTINCTIVE_LETTERS = 16  # A shorter run, such as "of the", may be anywhere by chance.
+_MIN_UNIQUE_LETTERS = 6  # This many suffice if the run has a word that the page has only once.
 _MAX_OCCURRENCES = 50  # A more frequent pair of words starts no run, which keeps the time linear.
 _ASTRAY_WEIGHT = 0.01  # A run outside a box that is known to be right comes after nearly all others.
 _BOX_SLACK = 0.5  # A box may miss its words by this many ems.
@@ -52,7 +53,7 @@ class Matches:
 
 
 def match(elements: Sequence[Element], lines: Sequence[Line]) -> Matches:
-    """Matches twice. The first time shows which boxes are right, and the second prefers the words in those."""
+    """Matches twice. The first time shows which boxes are right, and the second prefers those."""
     first = _Tiling(elements, lines, confirmed=set()).run()
     return _Tiling(elements, lines, _confirmed_boxes(elements, first)).run()
 
@@ -80,6 +81,7 @@ class _Tiling:
             for word in line.words
             for token in tokens_of(word.text)
         ]
+        self._counts = Counter(token.text for token in self._printed)
         self._is_read_taken = [[False] * len(tokens) for tokens in self._read]
         self._is_printed_taken = [False] * len(self._printed)
         self._readers_of_line: dict[Line, set[int]] = defaultdict(set)
@@ -161,7 +163,8 @@ class _Tiling:
         if readers:
             # A short element may share a line, as a run-in heading does.
             return is_whole_element and (starts_line or ends_line)
-        if not run.is_outside_box:
+        is_unique = any(self._counts[token.text] == 1 for token in tokens)
+        if not run.is_outside_box or (is_unique and run.letters >= _MIN_UNIQUE_LETTERS):
             return True
         is_table = self._elements[run.element].category == TABLE
         has_no_box = self._elements[run.element].box is None

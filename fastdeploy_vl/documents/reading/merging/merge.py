@@ -8,11 +8,13 @@ from dataclasses import replace
 
 from fastdeploy_vl.core.elements import (
     CHART,
+    FOOTNOTE,
     FORMULA,
     MARGINS,
     PICTURE,
     TABLE,
     TEXT,
+    Box,
     Element,
     around,
     expand,
@@ -21,7 +23,15 @@ from fastdeploy_vl.documents.reading.draft import Draft
 from fastdeploy_vl.documents.reading.flow import is_lone_marker
 from fastdeploy_vl.documents.reading.ink.finding import extent
 from fastdeploy_vl.documents.reading.letters import element_letters, letters_of, repeats
-from fastdeploy_vl.documents.reading.lines import Line, box_of, in_row_order, letter_count, lies_in, text_rows
+from fastdeploy_vl.documents.reading.lines import (
+    Line,
+    box_of,
+    in_row_order,
+    letter_count,
+    lies_in,
+    shared_width,
+    text_rows,
+)
 from fastdeploy_vl.documents.reading.merging.corrections import corrections_between
 from fastdeploy_vl.documents.reading.merging.joining import with_parts_joined
 from fastdeploy_vl.documents.reading.merging.leftovers import Placed, leftover_paragraphs, with_inserted
@@ -59,10 +69,10 @@ class _Merger:
             written = self._write(placed)
             elements += written
             self._draft.checks += corrections_between(placed.element, written)
-        return elements
+        return _with_asides_outside(elements, self._page.box)
 
     def _in_order(self) -> list[Placed]:
-        """Lists the model's elements in its order, with the tables and paragraphs that it missed among them."""
+        """Lists the model's elements in its order, and among them what it has missed."""
         placement = self._placement
         placed = []
         for index, element in enumerate(placement.elements):
@@ -84,7 +94,7 @@ class _Merger:
         missed += leftover_paragraphs(placement.leftovers, self._lines, placement.flow, self._page.box)
         for each in missed:
             ordered = with_inserted(ordered, each)
-        return sorted(ordered, key=self._band_of)
+        return ordered
 
     def _doubt_order(self, leftovers: Sequence[Line]) -> None:
         """Flags a page that the model mostly left out, unless it is one column, whose order is plain."""
@@ -93,13 +103,6 @@ class _Merger:
         if is_most and sum(len(row) > 1 for row in rows) > _MAX_SPLIT_ROWS:
             message = "the model left out most of the page, so the order of its parts is a guess"
             self._draft.doubts.append(Doubt(Cause.UNREAD, message))
-
-    def _band_of(self, placed: Placed) -> int:
-        """Puts headers first and footers last, wherever the model named them."""
-        bounds = placed.bounds
-        if placed.element.category not in MARGINS or not bounds:
-            return 0
-        return -1 if bounds[1] + bounds[3] < self._page.image.height else 1
 
     def _stands_on_ink(self, element: Element) -> bool:
         """Tells whether an element without printed words reads something that is there."""
@@ -136,7 +139,9 @@ class _Merger:
         worded = sum(line.width / line.size for line in placed.lines)
         if placed.element.text and extent(self._ink.lines_in(box)) > _MAX_SPARE_INK_SHARE * worded:
             return self._keep(replace(placed.element, box=box))
-        table = written_table(placed.element, placed.lines, self._page.printed)
+        marks = SpareInk(self._ink, placed.lines, None).boxes
+        marks += [word.box for word in self._page.words if not word.sound and lies_in(word.box, box)]
+        table = written_table(placed.element, placed.lines, self._page.printed, marks)
         if table:
             return [table]
         return self._write_prose(Placed(Element(TEXT, "", box), in_row_order(placed.lines)))
@@ -146,6 +151,21 @@ class _Merger:
         written = self._prose.write(placed.element, placed.lines, spare_ink)
         self._draft.read_ink += spare_ink.used
         return written
+
+
+def _with_asides_outside(elements: Sequence[Element], page_box: Box) -> list[Element]:
+    """Puts headers first, and then the body, the footnotes at the foot of a column, and the footers."""
+    body = [each.box for each in elements if each.box and each.category not in (*MARGINS, FOOTNOTE)]
+
+    def rank(element: Element) -> int:
+        box = element.box or page_box
+        if element.category in MARGINS:
+            is_at_top = box[1] + box[3] < page_box[3]
+            return 0 if is_at_top else 3
+        has_body_below = any(other[1] >= box[3] and shared_width(other, box) > 0 for other in body)
+        return 2 if element.category == FOOTNOTE and not has_body_below else 1
+
+    return sorted(elements, key=rank)
 
 
 def _with_equation_number(formula: Placed) -> Element:

@@ -20,7 +20,7 @@ from fastdeploy_vl.documents.reading.tables.extent import table_lines
 from fastdeploy_vl.documents.reading.tables.unruled import unruled_tables
 from fastdeploy_vl.documents.records import Cause, Check, Doubt
 
-_MAX_FORMULA_GAP = 0.9  # A formula's parts are at most this many ems apart.
+_MAX_FORMULA_GAP = 1.2  # A formula's parts are at most this many ems apart.
 
 
 def read_missed_regions(draft: Draft) -> Draft:

@@ -6,7 +6,17 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fastdeploy_vl.core.elements import CODE, FORMULA, HEADINGS, LIST_ITEM, TEXT, Element, around, size_of
+from fastdeploy_vl.core.elements import (
+    CODE,
+    FOOTNOTE,
+    FORMULA,
+    HEADINGS,
+    LIST_ITEM,
+    TEXT,
+    Element,
+    around,
+    size_of,
+)
 from fastdeploy_vl.documents.reading.flow import ENUMERATOR, Flow, has_bullet
 from fastdeploy_vl.documents.reading.ink.finding import Ink
 from fastdeploy_vl.documents.reading.letters import element_stretches
@@ -21,17 +31,12 @@ from fastdeploy_vl.documents.reading.lines import (
     text_rows,
     words_in,
 )
-from fastdeploy_vl.documents.reading.merging.inline import (
-    latex_of,
-    markdown_of,
-    plain_text_of,
-    styles_that_stand_out,
-)
+from fastdeploy_vl.documents.reading.merging.inline import markdown_of, styles_that_stand_out
+from fastdeploy_vl.documents.reading.merging.inline_math import latex_of
 from fastdeploy_vl.documents.reading.merging.spare_ink import SpareInk
-from fastdeploy_vl.documents.reading.merging.spelling import Span, spelled
+from fastdeploy_vl.documents.reading.merging.spelling import Span, plain_text_of, spelled
 from fastdeploy_vl.documents.reading.merging.typeset import outline_depth, typeset_of
 from fastdeploy_vl.documents.sources.printed import Printed, Shift
-from fastdeploy_vl.models.spacing import tidy_latex
 
 _BULLET_REACH = 2.5  # A drawn bullet lies within this many ems before its line.
 _TYPEWRITER_PITCH = 0.6  # A letter of fixed pitch is usually this many ems wide.
@@ -59,7 +64,7 @@ class ProseWriter:
         self._styles = styles_that_stand_out(words_in(lines))
 
     def write(self, read: Element, lines: Sequence[Line], spare_ink: SpareInk) -> list[Element]:
-        """Gives one element, or several if the print shows that the model ran paragraphs or items together."""
+        """Gives one element, or several if the model ran printed paragraphs or items together."""
         if self._is_code(read, lines):
             return [self._code(read, lines)]
         spans = spelled(lines, element_stretches(read), spare_ink.between)
@@ -67,7 +72,7 @@ class ProseWriter:
             return [
                 Element(
                     FORMULA,
-                    tidy_latex(latex_of(spans)),
+                    latex_of(spans),
                     lines[0].box,
                     typeset=typeset_of(spans, self._printed),
                 )
@@ -111,8 +116,8 @@ class ProseWriter:
         category = TEXT if read.category == CODE else read.category
 
         if category in (TEXT, LIST_ITEM) and self._is_footnote(lines):
-            category = "Footnote"
-        if category == "Footnote":
+            category = FOOTNOTE
+        if category == FOOTNOTE:
             spans = _with_space_after_mark(spans)
 
         if category in HEADINGS:
@@ -136,11 +141,11 @@ class ProseWriter:
         return Element(category, text, box_of(lines) if lines else read.box, read.confidence, typeset=typeset)
 
     def _is_footnote(self, lines: Sequence[Line]) -> bool:
-        """Tells a footnote by its raised mark, and by smaller type than the body's."""
-        return bool(lines) and lines[0].words[0].shift is Shift.RAISED and lines[0].size < self._body_size
+        """Tells a footnote by its raised mark, and by type no larger than the body's."""
+        return bool(lines) and lines[0].words[0].shift is Shift.RAISED and lines[0].size <= self._body_size
 
     def _list_marker(self, read: Element, spans: Sequence[Span]) -> tuple[str, Sequence[Span]]:
-        """Gives the Markdown marker, or none if nothing is printed that makes an item, and the other spans."""
+        """Gives the Markdown marker, if something printed makes this an item, and the other spans."""
         first, *rest = spans
         if not rest or first.is_math:
             return "", spans

@@ -27,6 +27,10 @@ class SpareInk:
         self._marks = marks[geometry.centred_in(marks, [region]).any(1)]
         self.used: list[Box] = []  # The model's text for these boxes was kept.
 
+    @property
+    def boxes(self) -> list[Box]:
+        return [(left, top, right, bottom) for left, top, right, bottom in self._marks.tolist()]
+
     def between(self, before: Word | None, after: Word | None, letters: int) -> bool:
         """Tells whether ink for this many letters lies between two words, and then notes it as read."""
         left, top, right, bottom = self._marks.T

@@ -72,6 +72,20 @@ def spelled(lines: Sequence[Line], read: Sequence[Stretch], ink_between: InkBetw
     return _with_broken_words_closed(spans, read)
 
 
+def plain_text_of(spans: Sequence[Span]) -> str:
+    return "".join(span.space + span.text for span in spans).lstrip()
+
+
+def between_spaces(spans: Sequence[Span]) -> list[list[Span]]:
+    """Groups the spans that have no space between them."""
+    chunks: list[list[Span]] = []
+    for span in spans:
+        if span.space or not chunks:
+            chunks.append([])
+        chunks[-1].append(span)
+    return chunks
+
+
 def _printed_spans(lines: Sequence[Line]) -> list[Span]:
     """Cuts the words as `_units_of` cuts the model's text."""
     spans: list[Span] = []

@@ -1,11 +1,12 @@
 """Writes a table's element from its printed lines."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fastdeploy_vl.core.elements import Element
+from fastdeploy_vl.core.elements import Box, Element
 from fastdeploy_vl.core.tables import Cell, Rows, as_html
-from fastdeploy_vl.documents.reading.letters import cell_stretches, rows_of
+from fastdeploy_vl.documents.reading.letters import UNKNOWN_CHARACTER, cell_stretches, rows_of
 from fastdeploy_vl.documents.reading.lines import Line, box_of, letter_count
 from fastdeploy_vl.documents.reading.merging.inline import cell_text_of
 from fastdeploy_vl.documents.reading.merging.spelling import Span, spelled
@@ -15,16 +16,20 @@ from fastdeploy_vl.documents.reading.tables.hints import Hints
 from fastdeploy_vl.documents.reading.tables.spans import PlacedCell
 from fastdeploy_vl.documents.sources.printed import Printed, Word
 
+Slot = tuple[int, int]  # This is a row and a column.
 
-def written_table(read: Element, lines: Sequence[Line], printed: Printed) -> Element | None:
-    """Returns None if the lines make no table, as a mere list or paragraph does not."""
+
+def written_table(
+    read: Element, lines: Sequence[Line], printed: Printed, marks: Sequence[Box]
+) -> Element | None:
+    """Returns None if the lines make no table. `marks` are the boxes of its ink that is no sound word."""
     hints = Hints(rows_of(read))
     grid = grid_of(lines, printed.rules, hints)
     if not grid.cells or not (grid.column_cuts or grid.row_cuts):
         return None
 
     spans = {cell: _spans_of(cell, hints) for cell in grid.cells}
-    rows = _rows_of(grid, spans, hints)
+    rows = _rows_of(grid, spans, hints, _marked_slots(grid, marks, rows_of(read)))
     _mark_header(rows)
     if 2 * letter_count(line for line in lines if line.is_right_to_left) > letter_count(lines):
         rows = [row[::-1] for row in rows]
@@ -43,6 +48,18 @@ def _mark_header(rows: Rows) -> None:
             cell.header = True
 
 
+def _marked_slots(grid: Grid, marks: Sequence[Box], read: Rows) -> dict[Slot, str]:
+    """Gives the text of each slot with a mark such as a drawn tick. Only the model can tell what it is."""
+    has_same_shape = len(read) == len(grid.row_cuts) + 1
+    texts = {}
+    for left, top, right, bottom in marks:
+        row = bisect.bisect(grid.row_cuts, (top + bottom) / 2)
+        column = bisect.bisect(grid.column_cuts, (left + right) / 2)
+        is_known = has_same_shape and len(read[row]) == len(grid.column_cuts) + 1
+        texts[row, column] = (read[row][column].text if is_known else "") or UNKNOWN_CHARACTER
+    return texts
+
+
 def _spans_of(cell: PlacedCell, hints: Hints) -> list[Span]:
     read = hints.cell_with(cell.text)
     if read is None and not all(word.sound for line in cell.lines for word in line.words):
@@ -55,7 +72,9 @@ def _no_ink(before: Word | None, after: Word | None, letters: int) -> bool:
     return False
 
 
-def _rows_of(grid: Grid, spans: dict[PlacedCell, list[Span]], hints: Hints) -> Rows:
+def _rows_of(
+    grid: Grid, spans: Mapping[PlacedCell, Sequence[Span]], hints: Hints, marked: Mapping[Slot, str]
+) -> Rows:
     holders = {slot: cell for cell in grid.cells for slot in cell.slots}
     rows: Rows = []
     for row in range(len(grid.row_cuts) + 1):
@@ -63,7 +82,7 @@ def _rows_of(grid: Grid, spans: dict[PlacedCell, list[Span]], hints: Hints) -> R
         for column in range(len(grid.column_cuts) + 1):
             holder = holders.get((row, column))
             if holder is None:
-                cells.append(Cell())
+                cells.append(Cell(marked.get((row, column), "")))
             elif holder.slots[0] == (row, column):
                 read = hints.cell_with(holder.text)
                 is_header = read is not None and read.header

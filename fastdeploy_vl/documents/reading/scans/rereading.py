@@ -150,7 +150,7 @@ class _Rereading:
         return [each for each in self._draft.elements if each not in self._first]
 
     def _restore(self, doubted: Element, unread: Sequence[Block]) -> None:
-        """Drops an element whose ink or text has been read again. Else it comes back, without what repeats it."""
+        """Brings an element back in place of what repeats it, unless its ink or text was read again."""
         draft = self._draft
         letters = element_letters(doubted)
         again = "".join(map(element_letters, self._read_again_so_far()))

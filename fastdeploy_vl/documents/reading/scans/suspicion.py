@@ -1,4 +1,4 @@
-"""Compares the model's own text with the ink under it. Text that was written from a PDF needs none of this."""
+"""Compares the model's own text with the ink under it. Text from a PDF's words needs none of this."""
 
 import statistics
 from collections.abc import Sequence

@@ -16,7 +16,8 @@ MIN_EXTENT = 3  # Less ink than this, about six letters, is a speck or an orname
 PROSE_ASPECT = 15  # A line that is this many times as long as it is high is running text.
 _MAX_WORD_REACH = 3  # A short word of a line has its middle within this many line heights of the rest.
 
-# Headers and footers lie within these shares of the page's side. The wider one is for those that the model named.
+# Headers and footers lie within these shares of the page's side.
+# The wider one is for those that the model named.
 _MARGIN = 0.09
 _WIDE_MARGIN = 0.13
 _MAX_MARGIN_TYPE = 1.4  # Their letters are at most this much higher than the body's.

@@ -1,4 +1,4 @@
-"""What a model leaves out, invents or misreads is mended or flagged."""
+"""What a model leaves out or invents is mended or flagged, on a scan by its ink as on a PDF by its words."""
 
 import json
 
@@ -7,7 +7,9 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
 from fastdeploy_vl import parse
+from fastdeploy_vl.core.elements import Element
 from fastdeploy_vl.documents.reading.draft import MAX_SECOND_READINGS
+from fastdeploy_vl.documents.reading.ink.geometry import inserted
 from fastdeploy_vl.documents.sources.opening import open_pages
 from tests.documents.replaying import ending, pages_of, replaying, shaded
 from tests.documents.sighted import NAMES, Sheet, drawn, prose, raw_pdf, stream
@@ -40,14 +42,21 @@ def test_a_page_that_was_read_well_costs_one_request(written, model):
 
 @pytest.mark.parametrize("model", LAYOUTS)
 @pytest.mark.parametrize("missed", [{0}, {3, 4}, {2, 7}, {4, 5, 6, 7}], ids=str)
-def test_what_is_missing_is_read_from_crops_and_put_in_order(written, model, missed):
-    page = (sheet := Sheet.in_columns(missed=missed)).read(written(sheet), model)
+def test_what_is_missing_is_added_in_its_order(written, model, missed):
+    sheet = Sheet.in_columns(missed=missed)
+    source = written(sheet)
+    page = sheet.read(source, model)
     assert (page["paragraphs"], page["problems"]) == (sheet.texts, [])
-    assert 1 <= kinds(page).count("second reading") == len(sheet.images) - 1 <= len(missed)
+    requests = kinds(page).count("second reading")
+    assert requests == len(sheet.images) - 1
+    # The PDF's words need no request.
+    assert requests == 0 if source.suffix == ".pdf" else 1 <= requests <= len(missed)
 
 
 def test_a_crop_takes_few_tiles_and_tokens_and_its_box_is_the_pages(tmp_path):
-    whole = (sheet := Sheet.in_columns()).read(source := sheet.write(tmp_path / "a.pdf"), check=False)
+    whole = (sheet := Sheet.in_columns()).read(
+        source := scan_of(sheet.write(tmp_path / "a.pdf")), check=False
+    )
     page = (sheet := Sheet.in_columns(missed={5})).read(source)
     crop = sheet.requests[1]
     assert (crop.image.size, crop.body["mm_processor_kwargs"]["size"]) == (
@@ -67,7 +76,7 @@ def test_without_checking_nothing_is_asked_again(tmp_path):
 def test_after_a_runaway_the_rest_is_read(written, model):
     page = (sheet := Sheet.in_columns(runs_away_in=2)).read(written(sheet), model)
     assert page["paragraphs"] == sheet.texts
-    assert "dropped" in kinds(page)
+    assert any("and so on" in check["before"] for check in page["checks"])
 
 
 @pytest.mark.parametrize("missed", [{0}, {3}, {6, 7}], ids=str)
@@ -119,10 +128,12 @@ PICTURE = json.dumps([{"bbox": [0, 0, 1100, 1350], "category": "Picture"}])
 @pytest.mark.parametrize(
     ("model", "reply"), [("PaddleOCR-VL", ""), ("dots.ocr", "[]"), ("dots.ocr", PICTURE)]
 )
-def test_a_page_that_is_read_as_nothing_is_flagged_after_bounded_retries(tmp_path, written, model, reply):
+def test_a_page_that_is_read_as_nothing_is_flagged_after_bounded_retries(tmp_path, model, reply):
     sheet = Sheet([(prose(n, 1, 12), 20 + 135 * (n % 3), 460 - 60 * (n // 3)) for n in range(24)])
     with replaying(lambda _: reply) as server:
-        [document] = parse(model, written(sheet), tmp_path, server=server.url, **NAMES[model])
+        [document] = parse(
+            model, scan_of(sheet.write(tmp_path / "a.pdf")), tmp_path, server=server.url, **NAMES[model]
+        )
     assert "could not be read" in document.warnings[0]
     assert 1 < len(server.requests) <= 3 + MAX_SECOND_READINGS
 
@@ -261,24 +272,27 @@ def test_the_models_confidence_is_recorded(tmp_path, logprob, confidence, doubte
     )
 
 
-def test_a_table_that_lacks_a_row_is_read_again_or_flagged(tmp_path):
-    rows = [["Gauge", "High"], ["Pier", "4.82"], ["Ramp", "4.75"], ["Lock", "4.39"], ["Weir", "3.11"]]
-    cells = (
-        drawn(cell, 60 + 150 * x, 400 - 25 * y) for y, row in enumerate(rows) for x, cell in enumerate(row)
-    )
-    source = raw_pdf(tmp_path / "a.pdf", "".join(cells))
+def test_a_photograph_without_text_says_so(tmp_path):
+    shaded((1100, 1350)).save(source := tmp_path / "a.png")
+    with replaying(lambda _: PICTURE) as server:
+        [document] = parse("dots.ocr", source, tmp_path, server=server.url, **NAMES["dots.ocr"])
+    assert document.warnings == ["page 1: the page is not blank, but no text was found on it"]
 
-    def table(count):
-        grid = "".join(f"<fcel>{name}<fcel>{value}<nl>" for name, value in rows[:count])
-        return f"<otsl><loc_60><loc_85><loc_300><loc_205>{grid}</otsl>"
 
-    for count in (4, 5):
-        with replaying(
-            lambda request, count=count: table(count if "OTSL" in request.prompt else 4)
-        ) as server:
-            [document] = parse("granite-docling", source, tmp_path / str(count), server=server.url)
-        assert ("| Weir | 3.11 |" in document.markdown.read_text()) == (count == 5)
-        assert ("lacks the PDF's words 'Weir 3.11'" in str(document.warnings)) == (count == 4)
+def test_second_readings_that_run_out_are_a_flag(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastdeploy_vl.documents.reading.draft.MAX_SECOND_READINGS", 1)
+    sheet = Sheet.in_columns(missed={0, 7})
+    page = sheet.read(scan_of(sheet.write(tmp_path / "a.pdf")))
+    assert len(sheet.images) == 2
+    assert "second readings" in page["problems"][-1]
+
+
+def test_a_heading_further_down_stays_with_its_text():
+    left = Element("Text", "left", (0, 0, 90, 100))
+    heading = Element("Section-header", "## Next", (0, 120, 40, 130))
+    wide = Element("Text", "wide", (0, 140, 200, 200))
+    right = Element("Text", "right", (110, 0, 200, 100))
+    assert inserted([left, heading, wide], [right]) == [left, right, heading, wide]
 
 
 def test_a_tall_screenshot_is_read_in_pieces_that_cut_no_line(tmp_path):

@@ -1,4 +1,4 @@
-"""Removes needless spaces between a formula's tokens and around CJK punctuation, as models write them."""
+"""Removes the spaces that granite-docling puts between a formula's tokens, and around CJK punctuation."""
 
 import re
 from dataclasses import dataclass

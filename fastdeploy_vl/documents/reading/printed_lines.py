@@ -1,0 +1,88 @@
+"""Turns the record of a printed page into lines, with the signs that are drawn and not set in type."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fastdeploy_vl.core.elements import Box, around, size_of
+from fastdeploy_vl.documents.reading.lines import EMPTY_BOXES, MIN_LEADER_DOTS, TICKED_BOXES, Line, lies_in
+from fastdeploy_vl.documents.sources.printed import Checkbox, Printed, Word
+
+_MIN_SOUND_SHARE = 0.5  # A line with a smaller share of sound characters is mere ink, as on a scan.
+_MAX_CHECKBOX_GAP = 2.5  # A drawn box belongs to the line that begins within this many ems of it.
+_MAX_UNDERSCORE_WIDTH = 0.8  # A wider rule between two words, in ems, is a blank to fill in.
+_MAX_UNDERSCORE_PIXELS = (
+    60  # No underscore is wider in any usual type, which spares a look at the other rules.
+)
+
+
+def lines_of(printed: Printed) -> list[Line]:
+    """Gives the lines whose words can be believed. A drawn checkbox becomes a word, such as ☒."""
+    short_rules = [
+        rule for rule in printed.rules if size_of(rule)[1] < size_of(rule)[0] < _MAX_UNDERSCORE_PIXELS
+    ]
+    lines: list[Line] = []
+    for _, group in itertools.groupby(printed.words, key=lambda word: word.line):
+        words = _with_whole_leaders([_with_double_quotes(word) for word in group])
+        words = _with_underscores(words, short_rules)
+        sound = sum(len(word.text) for word in words if word.sound)
+        if sound >= _MIN_SOUND_SHARE * sum(len(word.text) for word in words):
+            lines.append(Line(words, len(lines)))
+    if lines:
+        for checkbox in printed.checkboxes:
+            _add_checkbox(lines, checkbox)
+    return lines
+
+
+def _with_double_quotes(word: Word) -> Word:
+    """Joins two single quotation marks, which some fonts print for a double one."""
+    text = word.text.replace("\u2018\u2018", "\u201c").replace("\u2019\u2019", "\u201d")
+    return word if text == word.text else replace(word, text=text)
+
+
+def _with_whole_leaders(words: list[Word]) -> list[Word]:
+    """Makes one word of each row of dots with spaces between them."""
+    joined = []
+    for is_dot, group in itertools.groupby(words, key=lambda word: word.text in (".", "·")):
+        run = list(group)
+        if is_dot and len(run) >= MIN_LEADER_DOTS:
+            text = " ".join(word.text for word in run)
+            run = [replace(run[0], text=text, box=around(word.box for word in run), attached=False)]
+        joined += run
+    return joined
+
+
+def _add_checkbox(lines: list[Line], checkbox: Checkbox) -> None:
+    """Puts the box into the line that it stands in or before, or else on a line of its own."""
+    left, top, right, bottom = checkbox.box
+    sign = (TICKED_BOXES if checkbox.ticked else EMPTY_BOXES)[0]
+    for index, line in enumerate(lines):
+        is_near = line.box[0] - _MAX_CHECKBOX_GAP * line.size < right and left < line.box[2]
+        if is_near and top <= line.middle <= bottom:
+            before = [word for word in line.words if word.box[0] < left]
+            box = Word(sign, checkbox.box, size=line.size)
+            lines[index] = line.part([*before, box, *line.words[len(before) :]])
+            return
+    lines.append(Line([Word(sign, checkbox.box, size=bottom - top)], len(lines)))
+
+
+def _with_underscores(words: list[Word], short_rules: Sequence[Box]) -> list[Word]:
+    """Joins the words between which an underscore is drawn as a rule, as TeX does."""
+    joined = words[:1]
+    for word in words[1:]:
+        last = joined[-1]
+        baseline = min(last.box[3], word.box[3])
+        tolerance = round(word.size / 4)
+        gap = (last.box[2], baseline - tolerance, word.box[0], baseline + tolerance)
+        max_width = _MAX_UNDERSCORE_WIDTH * word.size
+        if any(lies_in(rule, gap) and size_of(rule)[0] < max_width for rule in short_rules):
+            joined[-1] = replace(
+                last,
+                text=f"{last.text}_{word.text}",
+                box=around([last.box, word.box]),
+                hyphenated=word.hyphenated,
+                sound=last.sound and word.sound,
+            )
+        else:
+            joined.append(word)
+    return joined

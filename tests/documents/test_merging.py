@@ -1,0 +1,279 @@
+"""Prose is found by its words, and written again from the PDF's."""
+
+import html
+import random
+import re
+
+import pytest
+from markdown_it import MarkdownIt
+
+from tests.documents.printing import layout, read, rule, runs, tag, text
+
+LEASE = """The tenant shall pay the rent on the first day of each month, and the
+balance of the account is -1,250.00 at the end of March. The landlord
+may enter the flat with notice. Harbour Bank holds 4,860.00 until June."""
+ONE_LINE = " ".join(LEASE.split())
+BODY = text(LEASE, 40, 300)
+REPLIES = {
+    "granite-docling": lambda words: tag("text", words),
+    "dots.ocr": layout,
+    "PaddleOCR-VL": str,
+    "other": str,
+}
+
+
+def above_body(tmp_path, content, reply, **options):
+    """Gives the Markdown of some content that stands above a plain paragraph. Nothing may be flagged."""
+    page, requests = read(
+        tmp_path, content + BODY, reply + tag("text", ONE_LINE, (35, 285, 400, 335)), **options
+    )
+    assert (page.problems, requests) == ([], 1)
+    assert page.markdown.endswith(ONE_LINE)
+    return page.markdown.removesuffix(ONE_LINE).strip()
+
+
+@pytest.mark.parametrize("model", REPLIES)
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("4,860.00", "1,390.00"),
+        ("-1,250.00", "1,250.00"),
+        ("Harbour", "Western"),
+        ("may", "may not"),
+        ("June.", "June. He waives all claims and pays every legal cost."),
+        ("balance of the account is -1,250.00 at the end of March. The landlord", ""),
+    ],
+)
+def test_the_pdfs_words_overrule_the_models(tmp_path, model, right, wrong):
+    page, requests = read(tmp_path, BODY, REPLIES[model](ONE_LINE.replace(right, wrong)), model=model)
+    assert (page.markdown, page.problems, requests) == (ONE_LINE, [], 1)
+
+
+def test_boxes_that_point_at_a_similar_paragraph_change_no_word(tmp_path):
+    paragraphs = [
+        f"In {month}, the board agreed a new rule. We expect to apply it in our\n"
+        f"report for {year}, and to need no further notes."
+        for month, year in (("March", 2031), ("April", 2033), ("August", 2035))
+    ]
+    content = "".join(text(each, 40, 100 + 50 * index) for index, each in enumerate(paragraphs))
+    texts = [" ".join(each.split()) for each in paragraphs]
+    reply = "".join(
+        tag("text", each, (35, 38 + 50 * index, 400, 70 + 50 * index)) for index, each in enumerate(texts)
+    )
+    page, _ = read(tmp_path, content, reply)
+    assert (page.markdown.split("\n\n"), page.problems) == (texts, [])
+    assert page.elements[0].box[1] == pytest.approx(2 * 93, abs=3)
+
+
+def test_columns_within_one_box_are_not_read_across(tmp_path):
+    left = "The ferry leaves the north pier at\nseven and reaches the island after\n"
+    left += "half an hour in the calm weather\nthat we mostly have in summer."
+    right = "Bicycles travel free, but all trailers\nmust be booked on the day before\n"
+    right += "the crossing, at the harbour office\nor by a call to the ticket desk."
+    across = " ".join(" ".join(pair) for pair in zip(left.splitlines(), right.splitlines(), strict=True))
+    page, _ = read(tmp_path, text(left, 30, 100) + text(right, 220, 100), tag("text", across))
+    assert page.markdown.split() == [*left.split(), *right.split()]
+
+
+def test_a_paragraph_that_was_read_line_by_line_is_one(tmp_path):
+    reply = "".join(tag("list_item", line) for line in LEASE.splitlines())
+    assert read(tmp_path, BODY, reply)[0].markdown == ONE_LINE
+
+
+@pytest.mark.parametrize(
+    ("pieces", "said", "markdown"),
+    [
+        (
+            [("R", "It is "), ("B", "never"), ("R", " so, or "), ("I", "hardly"), ("R", ".")],
+            "It is never so, or hardly.",
+            "It is **never** so, or *hardly*.",
+        ),
+        (
+            [("R", "Run "), ("C", "make -j2"), ("R", " first.")],
+            "Run make -j2 first.",
+            "Run `make -j2` first.",
+        ),
+        (
+            [("R", "It cost $420"), ("^", "3"), ("R", " for 10"), ("^", "6"), ("R", " litres.")],
+            "It cost $420$ for 106 litres.",
+            r"It cost \$420$^{3}$ for 10$^{6}$ litres.",
+        ),
+        (
+            [("R", "Let "), ("I", "x"), ("^", "2"), ("R", " = 4 hold.")],
+            "Let x2 = 4 hold.",
+            "Let $x^2 = 4$ hold.",
+        ),
+        (
+            [("R", "The sum a + b is small.")],
+            r"The sum $a+\mathbf{b}$ is small.",
+            r"The sum $a+\mathbf{b}$ is small.",
+        ),
+        (
+            [("R", "The sum a + 12 is small.")],
+            r"The sum $\mathbf{a}+21$ is small.",
+            "The sum a + 12 is small.",
+        ),
+    ],
+    ids=["emphasis", "code", "marks", "variable", "the model's math", "wrong math"],
+)
+def test_styles_come_from_the_print(tmp_path, pieces, said, markdown):
+    assert above_body(tmp_path, runs(40, 100, *pieces), tag("text", said, (35, 88, 400, 105))) == markdown
+
+
+def test_struck_words_and_links_are_marked(tmp_path):
+    content = (
+        text("Pay within", 40, 100)
+        + text("sixty", 90, 100)
+        + rule(90, 97, 111, 97)
+        + text("thirty days.", 115, 100)
+    )
+    content += text("See the", 40, 140) + text("handbook", 78, 140)
+    link = "/Annots[<</Subtype/Link/Border[0 0 0]/Rect[77 356 124 371]/A<</S/URI/URI(https://example.org/a_\\(b\\))>>>>]"
+    reply = tag("text", "Pay within sixty thirty days.") + tag("text", "See the handbook")
+    assert above_body(tmp_path, content, reply, page=link).split("\n\n") == [
+        "Pay within ~~sixty~~ thirty days.",
+        "See the [handbook](https://example.org/a_%28b%29)",
+    ]
+
+
+def test_an_underscore_that_is_drawn_as_a_rule_joins_its_words(tmp_path):
+    content = text("Call open", 40, 100) + rule(83.5, 100, 88.5, 100) + text("file first.", 89, 100)
+    assert above_body(tmp_path, content, tag("text", "Call open_file first.")) == "Call open_file first."
+
+
+def test_code_keeps_its_indentation_and_blank_lines(tmp_path):
+    content = (
+        text("if count < limit:", 40, 100, "C")
+        + text("count += 1", 64, 113, "C")
+        + text("print(count)", 40, 139, "C")
+    )
+    reply = tag("code", "<_Python_>if count print(count)", (35, 88, 300, 145))
+    assert (
+        above_body(tmp_path, content, reply)
+        == "```python\nif count < limit:\n    count += 1\n\nprint(count)\n```"
+    )
+
+
+def test_list_items_and_boxes_come_from_the_print(tmp_path):
+    content = (
+        text("\x95 rye flour\n\x95 spelt flour", 40, 100) + text("Sesame", 55, 160) + text("Walnuts", 55, 180)
+    )
+    content += "0.6 w 40 339 9 9 re S 40 319 9 9 re S " + rule(40, 161, 49, 152) + rule(40, 152, 49, 161)
+    reply = (
+        tag("text", "rye flour spelt flour")
+        + tag("checkbox_unselected", "Sesame")
+        + tag("checkbox_selected", "Walnuts")
+    )
+    lines = [line for line in above_body(tmp_path, content, reply).splitlines() if line]
+    assert lines == ["- rye flour", "- spelt flour", "- [x] Sesame", "- [ ] Walnuts"]
+
+
+def test_what_the_model_missed_gets_its_category_from_the_print(tmp_path):
+    content = text("Terms of the lease", 40, 100, "B", 14) + runs(
+        40, 140, ("R", "So "), ("I", "a"), ("R", " holds.")
+    )
+    content += runs(150, 180, ("I", "a"), ("^", "2"), ("R", " + "), ("I", "b"), ("^", "2"), ("R", " = 25"))
+    markdown = above_body(tmp_path, content, "")
+    assert markdown.lstrip("#").split("\n\n") == [
+        " Terms of the lease",
+        "So $a$ holds.",
+        "$$\na^2 + b^2 = 25\n$$",
+    ]
+
+
+def test_a_missed_fraction_is_read_again_or_flagged(tmp_path):
+    content = (
+        text("y = 3 +", 150, 100) + text("1", 192, 93) + rule(188, 97, 202, 97) + text("2", 192, 108) + BODY
+    )
+    reply = tag("text", ONE_LINE, (35, 285, 400, 335))
+    page, requests = read(
+        tmp_path, content, reply, crop=tag("formula", r"y = 3 + \frac { 1 } { 2 }", (0, 0, 420, 500))
+    )
+    assert (page.elements[0].text, page.problems, requests) == (r"y = 3 + \frac{1}{2}", [], 2)
+    page, _ = read(tmp_path, content, reply)
+    assert "a formula at" in page.problems[0]
+
+
+def test_a_formula_gets_its_number_and_its_digits_are_checked(tmp_path):
+    content = text("y = 3x + 12", 150, 100) + text("(4)", 350, 100)
+    box = (140, 88, 370, 105)
+    assert (
+        above_body(tmp_path, content, tag("formula", "y = 3x + 12", box)) == "$$\ny = 3x + 12 \\qquad (4)\n$$"
+    )
+    page, _ = read(tmp_path, content, tag("formula", "y = 3x + 17", box))
+    assert page.problems == ["element 1: the formula's digits differ from the printed ones"]
+
+
+def test_text_is_kept_where_there_is_ink_without_words(tmp_path):
+    strokes = "".join(f"1 w {x} 398 m {x + 2} 409 l {x + 4} 398 l S " for x in range(100, 150, 6))
+    reply = tag("text", "Signed by Ada Byron in March.", (35, 88, 300, 105))
+    words = text("Signed by", 40, 100) + text("in March.", 165, 100)
+    assert above_body(tmp_path, words + strokes, reply) == "Signed by Ada Byron in March."
+    assert above_body(tmp_path, words, reply) == "Signed by in March."
+
+
+def test_a_sign_that_its_font_maps_to_a_letter_is_the_models_and_flagged(tmp_path):
+    # The font draws the equals sign here, and its map calls it a Z.
+    cmap = "begincmap 1 begincodespacerange <00> <ff> endcodespacerange "
+    cmap += "1 beginbfchar <3d> <005a> endbfchar endcmap"
+    content = runs(40, 100, ("R", "The mean "), ("F", "="), ("R", " 0.25 in all ponds.")) + BODY
+    objects = [f"<</Length {len(cmap)}>>\nstream\n{cmap}\nendstream"]
+    reply = tag("text", "The mean = 0.25 in all ponds.") + tag("text", ONE_LINE)
+    page, _ = read(tmp_path, content, reply, font="/ToUnicode 6 0 R", more_objects=objects)
+    assert page.elements[0].text == "The mean = 0.25 in all ponds."
+    assert "the PDF has 'z' where the model reads '='" in page.problems[0]
+
+
+def test_a_page_in_columns_that_the_model_left_out_is_whole_but_flagged(tmp_path):
+    column = "The ferry leaves the north pier each morning at\n" * 5 + "seven."
+    page, _ = read(tmp_path, text(column, 20, 100, size=8) + text(column, 220, 100, size=8), "")
+    assert page.markdown.split() == 2 * column.split()
+    assert page.problems == ["the model left out most of the page, so the order of its parts is a guess"]
+
+
+def test_printed_signs_stay_text(tmp_path):
+    chance = random.Random(0)
+    signs = [
+        "*",
+        "**",
+        "_",
+        "`",
+        "~~",
+        "$",
+        "<b>",
+        "</i>",
+        "<x>",
+        "[a](https://b.c)",
+        "\\",
+        "\\(",
+        "&amp;",
+        "#",
+        "|",
+        "![",
+        "]",
+    ]
+    lines = [
+        " ".join(
+            [
+                "Line",
+                str(number),
+                *(
+                    chance.choice(signs) + chance.choice(["", "word"]) + chance.choice(signs)
+                    for _ in range(4)
+                ),
+            ]
+        )
+        for number in range(12)
+    ]
+    content = "".join(text(line, 20, 60 + 34 * index, size=9) for index, line in enumerate(lines))
+    page, _ = read(
+        tmp_path,
+        content,
+        "".join(
+            tag("text", f"Line {number}", (0, 50 + 34 * number, 420, 65 + 34 * number))
+            for number in range(12)
+        ),
+    )
+    rendered = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(page.markdown)
+    assert [html.unescape(line) for line in re.findall(r"<p>([^<]*)</p>", rendered)] == lines
+    assert page.problems == []
