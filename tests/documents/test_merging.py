@@ -277,3 +277,29 @@ def test_printed_signs_stay_text(tmp_path):
     rendered = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(page.markdown)
     assert [html.unescape(line) for line in re.findall(r"<p>([^<]*)</p>", rendered)] == lines
     assert page.problems == []
+
+
+def test_a_stacked_fraction_in_a_sentence_keeps_its_bar(tmp_path):
+    content = (
+        text("Add a", 40, 100)
+        + text("1", 70, 95.5, size=7)
+        + rule(69, 97, 75, 97)
+        + text("4", 70, 103.5, size=7)
+    )
+    content += text("cup of water.", 78, 100)
+    assert above_body(tmp_path, content, tag("text", "Add a 1 4 cup of water.")) == "Add a 1/4 cup of water."
+
+
+@pytest.mark.parametrize(
+    ("end", "start", "said", "written"),
+    [
+        ("inspec-", "tion", "inspection", "inspection"),
+        ("low-", "cost", "low-cost", "low-cost"),
+        ("Anglo-", "Saxon", "AngloSaxon", "Anglo-Saxon"),
+        ("Rain-", "Log", "Rain-Log", "RainLog"),
+    ],
+)
+def test_a_hyphen_at_a_lines_end(tmp_path, end, start, said, written):
+    sentence = "The makers of RainLog have asked the board for a {} report."
+    content = text(sentence.format(f"{end}\n{start}"), 40, 100)
+    assert above_body(tmp_path, content, tag("text", sentence.format(said))) == sentence.format(written)

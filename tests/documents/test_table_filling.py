@@ -108,3 +108,15 @@ def test_a_drawn_mark_in_a_cell_is_the_models_or_flagged(tmp_path):
     assert (tables_of(page), page.problems) == ([ticked], [])
     page, _ = read(tmp_path, cells(ROWS) + tick, otsl(ROWS))
     assert "could not be read" in page.problems[0]
+
+
+def test_a_cell_halfway_between_two_rows_spans_them(tmp_path):
+    rows = [["Site", "Tide", "Height", "Time"], ["", "High", "4.8", "6.10"], ["", "Low", "0.6", "12.25"]]
+    page, _ = read(tmp_path, cells(rows) + text("Pier", 40, 130), otsl(rows))
+    assert '<tr><td rowspan="2">Pier</td><td>High</td>' in page.elements[0].text
+
+
+def test_the_rule_above_a_sum_is_no_fraction(tmp_path):
+    rows = [["Fares", "4,812"], ["Freight", "1,265"], ["Total", "6,077"]]
+    page, _ = read(tmp_path, cells(rows, height=12) + rule(120, 114.5, 145, 114.5), otsl(rows))
+    assert (tables_of(page), page.problems) == ([rows], [])

@@ -82,10 +82,11 @@ def math_characters(latex: str) -> str:
     """Gives the characters that a formula prints, such as `x2+1` for `x^{2}+1`."""
     latex = _LAYOUT_COMMAND.sub(" ", latex)
     try:
-        text = html.unescape(_MATHML_TAG.sub("", latex_to_mathml(latex)))
+        # The converter leaves a command that it does not know as it is.
+        text = html.unescape(_MATHML_TAG.sub("", _COMMAND.sub("", latex_to_mathml(latex))))
     except Exception:  # The converter has no common class for its errors, and a model's LaTeX may be broken.
-        text = re.sub(r"[{}^_$]", "", latex)
-    return unicodedata.normalize("NFKC", _COMMAND.sub("", text))
+        text = re.sub(r"[{}^_$]", "", _COMMAND.sub("", latex))
+    return unicodedata.normalize("NFKC", text)
 
 
 def stretches_of(markdown: str) -> list[Stretch]:

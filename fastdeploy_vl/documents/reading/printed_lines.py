@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fastdeploy_vl.core.elements import Box, around, size_of
+from fastdeploy_vl.documents.reading.fractions import with_fractions
 from fastdeploy_vl.documents.reading.lines import EMPTY_BOXES, MIN_LEADER_DOTS, TICKED_BOXES, Line, lies_in
 from fastdeploy_vl.documents.sources.printed import Checkbox, Printed, Word
 
@@ -22,7 +23,9 @@ def lines_of(printed: Printed) -> list[Line]:
         rule for rule in printed.rules if size_of(rule)[1] < size_of(rule)[0] < _MAX_UNDERSCORE_PIXELS
     ]
     lines: list[Line] = []
-    for _, group in itertools.groupby(printed.words, key=lambda word: word.line):
+    for _, group in itertools.groupby(
+        with_fractions(printed.words, printed.rules), key=lambda word: word.line
+    ):
         words = _with_whole_leaders([_with_double_quotes(word) for word in group])
         words = _with_underscores(words, short_rules)
         sound = sum(len(word.text) for word in words if word.sound)

@@ -11,7 +11,7 @@ from fastdeploy_vl.core.elements import as_markdown
 from fastdeploy_vl.core.tables import INLINE_TAG
 from fastdeploy_vl.documents.reading.letters import letters_of
 from fastdeploy_vl.documents.reading.merging.inline_math import with_inline_math
-from fastdeploy_vl.documents.reading.merging.spelling import Span, between_spaces, plain_text_of
+from fastdeploy_vl.documents.reading.merging.spans import Span, between_spaces, plain_text_of
 from fastdeploy_vl.documents.sources.printed import Shift, Word
 
 Style = TypeVar("Style")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 
-from fastdeploy_vl.documents.reading.merging.spelling import Span, between_spaces, plain_text_of
+from fastdeploy_vl.documents.reading.merging.spans import Span, between_spaces, plain_text_of
 from fastdeploy_vl.documents.sources.printed import Shift
 
 # These are the names of TeX's math italics, and of the OpenType fonts for math.

@@ -31,6 +31,7 @@ from fastdeploy_vl.documents.reading.lines import (
     lies_in,
     shared_width,
     text_rows,
+    words_in,
 )
 from fastdeploy_vl.documents.reading.merging.corrections import corrections_between
 from fastdeploy_vl.documents.reading.merging.joining import with_parts_joined
@@ -171,9 +172,13 @@ def _with_asides_outside(elements: Sequence[Element], page_box: Box) -> list[Ele
 def _with_equation_number(formula: Placed) -> Element:
     """Adds a formula's number if the model left it out, and takes in all its printed parts."""
     element = formula.element
-    last = max(formula.lines, key=lambda line: line.box[2])
+    last = max(
+        words_in(formula.lines), key=lambda word: (bool(EQUATION_NUMBER.fullmatch(word.text)), word.box[2])
+    )
+    is_at_margin = last.box[2] >= box_of(formula.lines)[2] - last.size and not last.attached
     text = element.text
-    if EQUATION_NUMBER.fullmatch(last.text) and not element_letters(element).endswith(last.letters):
+    is_number = is_at_margin and EQUATION_NUMBER.fullmatch(last.text)
+    if is_number and not element_letters(element).endswith(letters_of(last.text)):
         latex = text.rstrip("$ \n")
         text = f"{latex} \\qquad {last.text}{text[len(latex) :]}"
     box = box_of(formula.lines)

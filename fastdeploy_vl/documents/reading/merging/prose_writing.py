@@ -33,8 +33,9 @@ from fastdeploy_vl.documents.reading.lines import (
 )
 from fastdeploy_vl.documents.reading.merging.inline import markdown_of, styles_that_stand_out
 from fastdeploy_vl.documents.reading.merging.inline_math import latex_of
+from fastdeploy_vl.documents.reading.merging.spans import Span, plain_text_of
 from fastdeploy_vl.documents.reading.merging.spare_ink import SpareInk
-from fastdeploy_vl.documents.reading.merging.spelling import Span, plain_text_of, spelled
+from fastdeploy_vl.documents.reading.merging.spelling import spelled
 from fastdeploy_vl.documents.reading.merging.typeset import outline_depth, typeset_of
 from fastdeploy_vl.documents.sources.printed import Printed, Shift
 

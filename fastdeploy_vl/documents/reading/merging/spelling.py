@@ -3,11 +3,10 @@
 That is its math, its reading of words whose characters are not sound, and its reading of ink without words.
 """
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +14,8 @@ from rapidfuzz.distance import Indel
 
 from fastdeploy_vl.documents.reading.letters import UNSPACED, Stretch, folded, latin_width, letters_of
 from fastdeploy_vl.documents.reading.lines import Line
+from fastdeploy_vl.documents.reading.merging.broken_words import with_broken_words_closed
+from fastdeploy_vl.documents.reading.merging.spans import Span
 from fastdeploy_vl.documents.sources.printed import Shift, Word
 
 # This tells whether there is ink without words for so many letters, after one word and before another.
@@ -31,19 +32,6 @@ _STACKED_MATH = re.compile(
     r"\\(?:[dt]?frac|sqrt|binom|begin|overline|underline|sum|prod|int|hat|bar|tilde|vec)"
 )
 _MERE_NUMBER_OR_MARK = re.compile(r"[\d\s.,]+|[\^_]\s*(?:\{[^{}\\]*\}|\w)")
-
-
-@dataclass(frozen=True)
-class Span:
-    """A piece of an element's text."""
-
-    text: str  # This is LaTeX if `is_math` is set, and otherwise plain text.
-    space: str = " "  # This stands before it: nothing, a space or a line break.
-    word: Word | None = None  # The span has this word's style.
-    line: Line | None = None
-    is_math: bool = False
-    is_unreadable: bool = False  # Its characters are not sound, and the model did not read it.
-    broken: str = ""  # It is the first half of this word, such as "long-term", and has lost its hyphen.
 
 
 class _Read(NamedTuple):
@@ -69,21 +57,7 @@ def spelled(lines: Sequence[Line], read: Sequence[Stretch], ink_between: InkBetw
             spans.append(_paired_span(units[read_index], printed[printed_index]))
         read_at = read_index + 1
         printed_at = printed_index + 1
-    return _with_broken_words_closed(spans, read)
-
-
-def plain_text_of(spans: Sequence[Span]) -> str:
-    return "".join(span.space + span.text for span in spans).lstrip()
-
-
-def between_spaces(spans: Sequence[Span]) -> list[list[Span]]:
-    """Groups the spans that have no space between them."""
-    chunks: list[list[Span]] = []
-    for span in spans:
-        if span.space or not chunks:
-            chunks.append([])
-        chunks[-1].append(span)
-    return chunks
+    return with_broken_words_closed(spans, "".join(stretch.characters for stretch in read))
 
 
 def _printed_spans(lines: Sequence[Line]) -> list[Span]:
@@ -137,6 +111,9 @@ def _pairs(units: Sequence[_Read], printed: Sequence[Span]) -> Iterator[tuple[in
 
     def are_alike(read_index: int, printed_index: int) -> bool:
         key = read_keys[read_index]
+        span = printed[printed_index]
+        if span.is_unreadable and len(units[read_index].characters) < len(span.text):
+            return False
         return Indel.normalized_similarity(key or "", printed_keys[printed_index]) >= _MIN_SIMILARITY
 
     read_at = printed_at = 0
@@ -245,20 +222,4 @@ def _read_spans(units: Sequence[_Read], printed: Sequence[Span]) -> list[Span]:
     ]
     if printed:
         spans[0] = replace(spans[0], space=printed[0].space)
-    return spans
-
-
-def _with_broken_words_closed(spans: list[Span], read: Sequence[Stretch]) -> list[Span]:
-    """Drops the hyphen of each word that was only broken at its line's end, as far as this element shows."""
-    read_text = folded("".join(stretch.characters for stretch in read))
-    for index, (span, following) in enumerate(itertools.pairwise(spans)):
-        if not (span.word and span.word.hyphenated and span.text.endswith("-") and not following.space):
-            continue
-        first_half = re.split(r"\W", span.text.removesuffix("-"))[-1]
-        second_half = re.split(r"\W", following.text)[0]
-        compound = f"{first_half}-{second_half}"
-        is_one_word = second_half.islower() or (first_half + second_half).isupper()
-        was_read_as_compound = folded(compound) in read_text
-        if is_one_word and not was_read_as_compound:
-            spans[index] = replace(span, text=span.text.removesuffix("-"), broken=compound)
     return spans

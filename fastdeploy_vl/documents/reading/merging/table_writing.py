@@ -9,7 +9,8 @@ from fastdeploy_vl.core.tables import Cell, Rows, as_html
 from fastdeploy_vl.documents.reading.letters import UNKNOWN_CHARACTER, cell_stretches, rows_of
 from fastdeploy_vl.documents.reading.lines import Line, box_of, letter_count
 from fastdeploy_vl.documents.reading.merging.inline import cell_text_of
-from fastdeploy_vl.documents.reading.merging.spelling import Span, spelled
+from fastdeploy_vl.documents.reading.merging.spans import Span
+from fastdeploy_vl.documents.reading.merging.spelling import spelled
 from fastdeploy_vl.documents.reading.merging.typeset import typeset_of
 from fastdeploy_vl.documents.reading.tables.grid import Grid, grid_of
 from fastdeploy_vl.documents.reading.tables.hints import Hints

@@ -7,7 +7,7 @@ from rapidfuzz import fuzz
 
 from fastdeploy_vl.core.elements import Typeset
 from fastdeploy_vl.documents.reading.letters import letters_of
-from fastdeploy_vl.documents.reading.merging.spelling import Span
+from fastdeploy_vl.documents.reading.merging.spans import Span
 from fastdeploy_vl.documents.sources.printed import Printed
 
 _MIN_BOOKMARK_SIMILARITY = 90  # A bookmark names a heading if they share this percentage of their letters.

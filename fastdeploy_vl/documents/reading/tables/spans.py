@@ -1,6 +1,8 @@
 """Widens cells over the empty slots that they span. A short text does not show its span by itself."""
 
 import itertools
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +12,7 @@ from fastdeploy_vl.documents.reading.tables.hints import Hints
 from fastdeploy_vl.documents.reading.tables.rules import Rules
 
 _MAX_HEADER_ROWS = 3
+_HALFWAY_TOLERANCE = 0.2  # This is a share of the distance between two rows.
 _RULE_TOLERANCE = 4  # A cut lies on a rule if it is within this many pixels of it.
 
 
@@ -41,6 +44,7 @@ def widen_cells(
     for cell in cells:
         widening.by_missing_rules(cell)
         widening.between_rules(cell)
+    widening.between_rows(cells)
     for cell in cells:
         read = hints.cell_with(cell.text)
         if read and read.columns > len(cell.columns):
@@ -96,6 +100,24 @@ class _Widening:
             columns = slots_of(inside, self._column_cuts)
             if len(columns) > len(cell.columns):
                 self._take(cell, cell.rows, columns)
+
+    def between_rows(self, cells: Sequence[PlacedCell]) -> None:
+        """Widens over two rows each cell that is set halfway between them."""
+        middles = defaultdict(list)
+        for cell in cells:
+            if len(cell.rows) == len(cell.lines) == 1:
+                middles[cell.rows.start].append(cell.lines[0].middle)
+        usual = {row: statistics.median(own) for row, own in middles.items()}
+
+        for cell in cells:
+            row = cell.rows.start
+            for other in (row - 1, row + 1):
+                if len(cell.rows) == len(cell.lines) == 1 and other in usual:
+                    halfway = (usual[row] + usual[other]) / 2
+                    if abs(cell.lines[0].middle - halfway) < _HALFWAY_TOLERANCE * abs(
+                        usual[row] - usual[other]
+                    ):
+                        self._take(cell, _longer(cell.rows, other - row), cell.columns)
 
     def to_width(self, cell: PlacedCell, width: int) -> None:
         """Widens a cell to as many columns as the model gave it, where its text is then best centred."""

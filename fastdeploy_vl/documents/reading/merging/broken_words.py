@@ -1,0 +1,45 @@
+"""Closes up the words that a line's end has broken, as far as one element shows.
+
+The document's spelling may bring a hyphen back later: see `structure/spelling.py`.
+"""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fastdeploy_vl.documents.reading.letters import folded
+from fastdeploy_vl.documents.reading.merging.spans import Span
+
+_TWO_HANGUL = re.compile(r"[\uac00-\ud7a3]{2}")
+_CONTEXT = 2  # This many syllables on each side of a break are looked up.
+
+
+def with_broken_words_closed(spans: Sequence[Span], read: str) -> list[Span]:
+    """`read` is the model's text of the same element."""
+    read = folded(read)
+    printed = {folded(word) for span in spans for word in re.findall(r"\w+", span.text)}
+    closed = list(spans)
+    for index, (span, following) in enumerate(itertools.pairwise(spans)):
+        if span.word and span.word.hyphenated and span.text.endswith("-") and not following.space:
+            first_half = re.split(r"\W", span.text.removesuffix("-"))[-1]
+            second_half = re.split(r"\W", following.text)[0]
+            if _is_one_word(first_half, second_half, read, printed):
+                compound = f"{first_half}-{second_half}"
+                closed[index] = replace(closed[index], text=span.text.removesuffix("-"), broken=compound)
+        elif span.line is not following.line and _is_broken_korean(span.text, following.text, read):
+            closed[index + 1] = replace(following, space="")
+    return closed
+
+
+def _is_one_word(first_half: str, second_half: str, read: str, printed: set[str]) -> bool:
+    if folded(first_half + second_half) in printed:
+        return True
+    if folded(f"{first_half}-{second_half}") in read:
+        return False
+    return second_half[:1].islower() or (first_half + second_half).isupper()
+
+
+def _is_broken_korean(end: str, start: str, read: str) -> bool:
+    """Korean may break anywhere without a hyphen, so only the model can tell a break from a space."""
+    return bool(_TWO_HANGUL.fullmatch(end[-1:] + start[:1])) and end[-_CONTEXT:] + start[:_CONTEXT] in read
