@@ -131,4 +131,5 @@ def test_a_description_does_not_pass_for_a_transcription(tmp_path):
     ]
     with replaying(lambda _: "This page is a report.") as server:
         [page] = read_pages("it", write_pdf(tmp_path / "a.pdf", [500], texts=[lines]), server=server.url)
-    assert page.markdown == " ".join(lines)
+    assert sorted(element.text for element in page.elements) == [" ".join(lines), "This page is a report."]
+    assert "none of it is among the PDF's words" in page.problems[0]

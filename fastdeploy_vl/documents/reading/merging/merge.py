@@ -46,6 +46,7 @@ from fastdeploy_vl.documents.records import Cause, Check, Doubt
 _MAX_SPARE_INK_SHARE = 0.25  # A table with more ink than this that is no word of the PDF stays the model's.
 _MAX_LEFTOVER_SHARE = 0.5
 _MAX_SPLIT_ROWS = 3  # A page in one column may still have this many rows in two parts, such as its header.
+_NOTHING_IN_COMMON = "the model wrote this, but none of it is among the PDF's words"
 _BOX_SLACK = 4  # A box may miss its ink by this many pixels.
 
 
@@ -87,6 +88,9 @@ class _Merger:
         for each in placed[:read_count]:
             if each.lines or self._stands_on_ink(each.element):
                 ordered.append(each)
+            elif each.element.box is None and not placement.matches.readers:
+                # With no word in common, nothing shows which side is right, so both stay.
+                ordered.append(each._replace(element=replace(each.element, doubt=_NOTHING_IN_COMMON)))
             elif each.element.text:
                 self._draft.checks.append(Check("dropped", each.element.box, each.element.text, ""))
 
