@@ -19,7 +19,10 @@ _READING: options.Flags = {
     "family": (str, "granite-docling, dots.ocr, paddleocr-vl or other, if the name does not say."),
     "task": (str, "PaddleOCR-VL reads a page as one region: text, table, formula or chart."),
     "layout_model": (str, "PaddleOCR-VL's layout detector, as a folder or a Hugging Face id."),
-    "check": (bool, "Check each page against its ink and PDF text, and read what is missing; on by default."),
+    "check": (
+        bool,
+        "Write each page from its PDF's words, read what is missing, and audit it; on by default.",
+    ),
     "prompt": (str, "Replaces the family's prompt."),
     "prompt_file": (str, "The prompt as a text file, or dots.ocr's prompts.py."),
     "dpi": (int, "For PDFs: 200, or 144 for granite-docling and PaddleOCR-VL."),

@@ -194,14 +194,22 @@ def test_a_missed_fraction_is_read_again_or_flagged(tmp_path):
     assert "a formula at" in page.problems[0]
 
 
-def test_a_formula_gets_its_number_and_its_digits_are_checked(tmp_path):
+def test_a_formula_gets_its_number_and_its_characters_are_checked(tmp_path):
     content = text("y = 3x + 12", 150, 100) + text("(4)", 350, 100)
     box = (140, 88, 370, 105)
     assert (
         above_body(tmp_path, content, tag("formula", "y = 3x + 12", box)) == "$$\ny = 3x + 12 \\qquad (4)\n$$"
     )
     page, _ = read(tmp_path, content, tag("formula", "y = 3x + 17", box))
-    assert page.problems == ["element 1: the formula's digits differ from the printed ones"]
+    assert page.problems == ["element 1: the formula lacks the printed '2'"]
+    page, _ = read(tmp_path, content, tag("formula", "y = 3z - 12", box))
+    assert page.problems == ["element 1: the formula lacks the printed '+ x'"]
+
+
+def test_a_formula_with_a_wrong_box_swallows_no_word(tmp_path):
+    content = text("Therefore", 40, 100) + text("y = 3x + 12", 150, 140)
+    markdown = above_body(tmp_path, content, tag("formula", "y = 3x + 12", (30, 88, 370, 105)))
+    assert markdown == "Therefore\n\n$$\ny = 3x + 12\n$$"
 
 
 def test_text_is_kept_where_there_is_ink_without_words(tmp_path):

@@ -120,3 +120,9 @@ def test_the_rule_above_a_sum_is_no_fraction(tmp_path):
     rows = [["Fares", "4,812"], ["Freight", "1,265"], ["Total", "6,077"]]
     page, _ = read(tmp_path, cells(rows, height=12) + rule(120, 114.5, 145, 114.5), otsl(rows))
     assert (tables_of(page), page.problems) == ([rows], [])
+
+
+def test_a_shaded_table_that_the_model_calls_a_picture_is_not_lost(tmp_path):
+    shade = "0.85 g 35 394 320 20 re f 0 g "
+    page, _ = read(tmp_path, shade + cells(ROWS), tag("picture", "", (30, 80, 390, 200)))
+    assert tables_of(page) == [ROWS]

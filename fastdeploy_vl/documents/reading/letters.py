@@ -24,6 +24,7 @@ _MIN_FUZZY_LETTERS = 20  # or all of them if it has fewer than this.
 _COMPARED_LETTERS = 300  # Only its start is compared, which bounds the time.
 
 _TOKEN = re.compile(rf"(?=[^\W_])[{UNSPACED}]|\d+|[^\W\d_{UNSPACED}]+")
+_LONG_WORD = re.compile(rf"(?:(?=\w)[{UNSPACED}]){{2}}|[^\W\d_{UNSPACED}]{{4,}}")
 _ESCAPE = r"\\(?P<escaped>[!-'*-/:-@\\^-`{-~\[\]])"
 _CODE_SPAN = r"(?P<ticks>`{1,3})(?P<code>[^`\n].{0,2000}?)(?<!`)(?P=ticks)(?!`)"
 _MATH = (
@@ -69,6 +70,11 @@ def tokens_of(text: str) -> list[str]:
 def letters_of(text: str) -> str:
     """Gives the folded letters and digits of plain text."""
     return "".join(tokens_of(text))
+
+
+def long_words_of(text: str) -> list[str]:
+    """Gives the folded words that are too long to be a function's name or a product of variables."""
+    return _LONG_WORD.findall(folded(text))
 
 
 def latin_width(letters: str) -> int:

@@ -10,13 +10,21 @@ from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.reading.audit.cells import misplaced_cell
 from fastdeploy_vl.documents.reading.audit.words import word_differences
 from fastdeploy_vl.documents.reading.draft import MAX_SECOND_READINGS, Draft
-from fastdeploy_vl.documents.reading.letters import UNKNOWN_CHARACTER, element_letters, letters_of
+from fastdeploy_vl.documents.reading.letters import (
+    UNKNOWN_CHARACTER,
+    element_letters,
+    element_stretches,
+    folded,
+    letters_of,
+    shown_text,
+)
 from fastdeploy_vl.documents.reading.lines import Line, lies_in, words_in
 from fastdeploy_vl.documents.reading.scans.vetting import MIN_CONFIDENCE
 from fastdeploy_vl.documents.records import Cause, Doubt, PageResult
 
 _MAX_NAMED_WORDS = 8
 _MAX_NAMED_BOXES = 5
+_PLAIN_IN_LATEX = re.compile(r"[0-9a-z+-]")
 _DESCRIPTION = re.compile(
     r"Th(e|is) (text (on|in) th(e|is) )?(page|image) (is|contains|shows|reads|appears)\b"
 )
@@ -67,13 +75,18 @@ def _finding(element: Element, draft: Draft) -> str:
 
 
 def _finding_in_formula(formula: Element, lines: Sequence[Line], draft: Draft) -> str:
-    """Compares only the digits, since LaTeX has many ways to write a letter or a sign."""
+    """Compares only what LaTeX writes in one way: digits, Latin letters, and plus and minus."""
     assert formula.box
-    read = _digits(element_letters(formula))
-    printed = _printed_digits(lines)
-    has_other_ink = draft.ink.has_letters_in(formula.box) or not all(word.sound for word in words_in(lines))
-    if printed - read or (read - printed and not has_other_ink):
-        return "the formula's digits differ from the printed ones"
+    words = words_in(lines)
+    read = Counter(_PLAIN_IN_LATEX.findall(folded(shown_text(element_stretches(formula)))))
+    printed = Counter(_PLAIN_IN_LATEX.findall(folded(" ".join(word.text for word in words if word.sound))))
+    if printed - read:
+        return f"the formula lacks the printed {_sample(sorted(printed - read))}"
+
+    has_other_ink = draft.ink.has_letters_in(formula.box) or not all(word.sound for word in words)
+    added = sorted(filter(str.isdigit, read - printed))
+    if added and not has_other_ink:
+        return f"the formula has {_sample(added)}, which is not printed"
     return ""
 
 

@@ -44,7 +44,7 @@ from fastdeploy_vl.documents.reading.merging.table_writing import written_table
 from fastdeploy_vl.documents.records import Cause, Check, Doubt
 
 _MAX_SPARE_INK_SHARE = 0.25  # A table with more ink than this that is no word of the PDF stays the model's.
-_MAX_LEFTOVER_SHARE = 0.5
+_MAX_LEFTOVER_SHARE = 0.5  # If the model left out more of the letters, its order says little.
 _MAX_SPLIT_ROWS = 3  # A page in one column may still have this many rows in two parts, such as its header.
 _NOTHING_IN_COMMON = "the model wrote this, but none of it is among the PDF's words"
 _BOX_SLACK = 4  # A box may miss its ink by this many pixels.

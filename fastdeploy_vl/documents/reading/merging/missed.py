@@ -14,12 +14,14 @@ from fastdeploy_vl.core.elements import FORMULA, MARGINS, TABLE, TEXT, Element, 
 from fastdeploy_vl.documents.reading.draft import Draft
 from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.ink.crops import crop_of, with_margin
+from fastdeploy_vl.documents.reading.letters import long_words_of
 from fastdeploy_vl.documents.reading.lines import Line, box_of, lies_in, looks_like_math, text_rows, words_in
-from fastdeploy_vl.documents.reading.merging.placing import Placement, is_prose
+from fastdeploy_vl.documents.reading.merging.placing import Placement
 from fastdeploy_vl.documents.reading.tables.extent import table_lines
 from fastdeploy_vl.documents.reading.tables.unruled import unruled_tables
 from fastdeploy_vl.documents.records import Cause, Check, Doubt
 
+_MAX_WORDS_IN_FORMULA = 2  # A line with more words is prose.
 _MAX_FORMULA_GAP = 1.2  # A formula's parts are at most this many ems apart.
 
 
@@ -72,7 +74,7 @@ def _clusters(lines: Sequence[Line]) -> list[list[Line]]:
     """Groups the lines that nearly touch, as the parts of a formula do. Prose is in no group."""
     clusters: list[list[Line]] = []
     for line in lines:
-        if is_prose(line):
+        if len(long_words_of(line.text)) > _MAX_WORDS_IN_FORMULA:
             continue
         reach = expand(line.box, _MAX_FORMULA_GAP * line.size)
         near = [cluster for cluster in clusters if area(intersection(reach, box_of(cluster)))]

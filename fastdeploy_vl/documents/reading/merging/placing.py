@@ -18,8 +18,16 @@ from fastdeploy_vl.core.elements import (
 )
 from fastdeploy_vl.documents.reading.flow import Flow, is_lone_marker, stands_before
 from fastdeploy_vl.documents.reading.ink.finding import Ink
-from fastdeploy_vl.documents.reading.letters import element_letters, letters_of, tokens_of
-from fastdeploy_vl.documents.reading.lines import Line, box_of, is_filler, letter_count, lies_in
+from fastdeploy_vl.documents.reading.letters import element_letters, latin_width, letters_of, long_words_of
+from fastdeploy_vl.documents.reading.lines import (
+    Line,
+    box_of,
+    is_filler,
+    letter_count,
+    lies_in,
+    looks_like_math,
+    text_rows,
+)
 from fastdeploy_vl.documents.reading.merging.matching import Matches, match
 from fastdeploy_vl.documents.reading.tables.extent import enclosed_lines, stray_lines, table_lines
 from fastdeploy_vl.documents.reading.tables.frames import ruled_tables
@@ -35,11 +43,12 @@ _MAX_START_TOKENS = 2  # An element begins with one of its first tokens, as the 
 _MAX_GARBLED_LENGTH = 3  # The print has at most this many letters for each that the model garbled.
 _MAX_SCRAP_LETTERS = 8  # A line with so few letters may be a part of inline math, or a mark.
 _FORMULA_SLACK = 0.6  # A formula's parts lie within this many ems of its box.
-_MIN_WORD_LETTERS = 4  # A shorter word may be the name of a function or a product of variables.
-_MAX_WORDS_IN_FORMULA = 2  # A line with more words that a formula lacks is prose.
 _MIN_PROSE_LETTERS = 45  # A line of this many letters in a picture is running text, and no label.
 _MAX_PICTURE_SHARE = 0.75  # A picture on more of the page than this is its background.
 _MAX_LABEL_SHARE = 0.25  # Where text covers more of a picture than this, the text is what matters.
+# Text in a picture is a table if it has this many rows of this many cells each.
+_MIN_TABLE_ROWS = 4
+_MIN_TABLE_COLUMNS = 3
 
 
 class Placement:
@@ -173,7 +182,8 @@ class Placement:
             parts = [
                 line
                 for line in self.leftovers
-                if lies_in(line.box, expand(box, _FORMULA_SLACK * line.size)) and not is_prose(line, letters)
+                if lies_in(line.box, expand(box, _FORMULA_SLACK * line.size))
+                and _is_part_of_formula(line, letters)
             ]
             self._give(parts, index)
 
@@ -223,16 +233,17 @@ class Placement:
             place += 1
 
     def _fill_pictures(self) -> None:
-        """Leaves labels in their picture. Running text, and the text of a mere background, stay outside."""
+        """Leaves labels in their picture. Prose, tables and the text of a mere background stay outside."""
         for index in self._indices_of(PICTURE, CHART):
             box = self.box_of(index)
             if box is None or area(box) > _MAX_PICTURE_SHARE * area(self._page.box) or self._ink.is_bare(box):
                 continue
             inside = [line for line in self.leftovers if lies_in(line.box, box)]
-            if sum(area(intersection(line.box, box)) for line in inside) > _MAX_LABEL_SHARE * area(box):
+            text_area = sum(area(intersection(line.box, box)) for line in inside)
+            if text_area > _MAX_LABEL_SHARE * area(box) or _is_mostly_table(inside):
                 continue
             for paragraph in self.flow.paragraphs(inside):
-                if all(len(line.letters) < _MIN_PROSE_LETTERS for line in paragraph):
+                if all(latin_width(line.letters) < _MIN_PROSE_LETTERS for line in paragraph):
                     self._give(paragraph, index)
 
 
@@ -275,7 +286,14 @@ def _is_scrap_among(line: Line, others: Sequence[Line]) -> bool:
     return lies_in(line.box, expand(box_of(others), line.size / 2))
 
 
-def is_prose(line: Line, formula_letters: str = "") -> bool:
-    """Tells whether a line has several words, apart from those of a formula."""
-    words = [token for token in tokens_of(line.text) if token.isalpha() and len(token) >= _MIN_WORD_LETTERS]
-    return sum(word not in formula_letters for word in words) > _MAX_WORDS_IN_FORMULA
+def _is_part_of_formula(line: Line, formula_letters: str) -> bool:
+    """Tells whether a line is math, or has only words that the formula has too."""
+    return looks_like_math([line]) or all(word in formula_letters for word in long_words_of(line.text))
+
+
+def _is_mostly_table(lines: Sequence[Line]) -> bool:
+    """Tells a table from a chart's labels, whose rows differ in their number of cells."""
+    lengths = Counter(len(row) for row in text_rows(lines) if len(row) >= _MIN_TABLE_COLUMNS)
+    return any(
+        count >= _MIN_TABLE_ROWS and 2 * count * length > len(lines) for length, count in lengths.items()
+    )
