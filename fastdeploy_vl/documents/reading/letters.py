@@ -57,6 +57,8 @@ class Stretch(NamedTuple):
 
 def folded(text: str) -> str:
     """Drops the differences that a reader hardly sees: case, accents, widths, and kinds of dash or quote."""
+    if text.isascii():
+        return text.translate(_SAME_SIGNS).lower()
     decomposed = unicodedata.normalize("NFKD", text.translate(_SAME_SIGNS))
     bare = "".join(character for character in decomposed if unicodedata.category(character) != "Mn")
     return unicodedata.normalize("NFC", bare).casefold()

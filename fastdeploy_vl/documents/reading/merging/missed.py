@@ -50,7 +50,7 @@ def _missed(draft: Draft) -> tuple[list[list[Line]], list[list[Line]]]:
     placement = Placement(draft.elements, draft.lines, draft.page, draft.ink)
     leftovers = placement.leftovers
     tables = [
-        table_lines(rows, [line for line in leftovers if line not in rows], None)
+        table_lines(rows, _without(leftovers, rows), None)
         for rows in unruled_tables(leftovers, placement.lines)
     ]
 
@@ -58,6 +58,11 @@ def _missed(draft: Draft) -> tuple[list[list[Line]], list[list[Line]]]:
     short = [line for line in leftovers if line not in in_tables and not line.is_turned]
     formulas = [cluster for cluster in _clusters(short) if looks_like_math(cluster)]
     return tables, [formula for formula in formulas if not _is_flat(formula, draft)]
+
+
+def _without(lines: Sequence[Line], others: Sequence[Line]) -> list[Line]:
+    excluded = set(others)
+    return [line for line in lines if line not in excluded]
 
 
 def _is_flat(formula: Sequence[Line], draft: Draft) -> bool:

@@ -50,7 +50,8 @@ def table_lines(found: Sequence[Line], free: Sequence[Line], box: Box | None) ->
         boxes.append(box)
     if not boxes:
         return []
-    lines = [*found, *(line for line in free if lies_in(line.box, around(boxes)))]
+    bounds = around(boxes)
+    lines = [*found, *(line for line in free if lies_in(line.box, bounds))]
     if not lines:
         return []
 

@@ -1,9 +1,10 @@
 """Widens cells over the empty slots that they span. A short text does not show its span by itself."""
 
+import bisect
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fastdeploy_vl.documents.reading.lines import Line, box_of
@@ -65,27 +66,27 @@ class _Widening:
         self._taken = {slot for cell in cells for slot in cell.slots}
         left, _, right, _ = box_of(line for cell in cells for line in cell.lines)
         self._column_edges = [left, *column_cuts, right]
-        self._upright_places = [(box[0] + box[2]) / 2 for box in rules.upright]
-        self._level_places = [(box[1] + box[3]) / 2 for box in rules.level]
+        upright_places = sorted((box[0] + box[2]) / 2 for box in rules.upright)
+        level_places = sorted((box[1] + box[3]) / 2 for box in rules.level)
+        self._ruled_columns = _ruled(column_cuts, upright_places)
+        self._ruled_rows = _ruled(row_cuts, level_places)
 
     def by_missing_rules(self, cell: PlacedCell) -> None:
         """Widens a cell across each cut that is ruled elsewhere, but not beside this cell."""
         left, top, right, bottom = box_of(cell.lines)
         upright_here = self._rules.upright_at((top + bottom) / 2)
-        if upright_here:
-            missing = _missing_rules(self._column_cuts, self._upright_places, upright_here)
-            while cell.columns.stop - 1 in missing and self._take(cell, cell.rows, _longer(cell.columns, 1)):
-                pass
-            while cell.columns.start - 1 in missing and self._take(
-                cell, cell.rows, _longer(cell.columns, -1)
-            ):
-                pass
+        if not upright_here:
+            return
+        level_here = self._rules.level_along(left, right)
 
-            missing = _missing_rules(self._row_cuts, self._level_places, self._rules.level_along(left, right))
-            while cell.rows.stop - 1 in missing and self._take(cell, _longer(cell.rows, 1), cell.columns):
-                pass
-            while cell.rows.start - 1 in missing and self._take(cell, _longer(cell.rows, -1), cell.columns):
-                pass
+        for direction in (1, -1):
+            while _lacks_rule(_cut_beside(cell.columns, direction), self._ruled_columns, upright_here):
+                if not self._take(cell, cell.rows, _longer(cell.columns, direction)):
+                    break
+        for direction in (1, -1):
+            while _lacks_rule(_cut_beside(cell.rows, direction), self._ruled_rows, level_here):
+                if not self._take(cell, _longer(cell.rows, direction), cell.columns):
+                    break
 
     def between_rules(self, cell: PlacedCell) -> None:
         """Widens a header that is centred between two upright rules over all the columns between them."""
@@ -150,12 +151,24 @@ class _Widening:
         return True
 
 
-def _missing_rules(cuts: Sequence[float], anywhere: Sequence[float], here: Sequence[float]) -> set[int]:
-    return {index for index, cut in enumerate(cuts) if _is_near(cut, anywhere) and not _is_near(cut, here)}
+def _ruled(cuts: Sequence[float], places: Sequence[float]) -> dict[int, float]:
+    """Gives the cuts that lie on a rule, by their index."""
+    return {index: cut for index, cut in enumerate(cuts) if _is_near(cut, places)}
+
+
+def _lacks_rule(index: int, ruled: Mapping[int, float], here: Sequence[float]) -> bool:
+    return index in ruled and not _is_near(ruled[index], here)
 
 
 def _is_near(cut: float, places: Sequence[float]) -> bool:
-    return any(abs(cut - place) <= _RULE_TOLERANCE for place in places)
+    """`places` are in ascending order."""
+    return bisect.bisect_left(places, cut - _RULE_TOLERANCE) < bisect.bisect_right(
+        places, cut + _RULE_TOLERANCE
+    )
+
+
+def _cut_beside(slots: range, direction: int) -> int:
+    return slots.stop - 1 if direction > 0 else slots.start - 1
 
 
 def _longer(slots: range, direction: int) -> range:
