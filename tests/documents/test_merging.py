@@ -311,3 +311,32 @@ def test_a_hyphen_at_a_lines_end(tmp_path, end, start, said, written):
     sentence = "The makers of RainLog have asked the board for a {} report."
     content = text(sentence.format(f"{end}\n{start}"), 40, 100)
     assert above_body(tmp_path, content, tag("text", sentence.format(said))) == sentence.format(written)
+
+
+def test_a_label_gets_its_value_though_the_model_lists_all_labels_first(tmp_path):
+    content = text("Date:\nDue date:", 40, 100) + text("30.04.2031\n14.05.2031", 150, 100)
+    reply = "".join(tag("text", each) for each in ("Date:", "Due date:", "30.04.2031", "14.05.2031"))
+    assert above_body(tmp_path, content, reply) == "Date: 30.04.2031\n\nDue date: 14.05.2031"
+
+
+def test_a_far_caption_that_the_model_copied_into_an_element_stays_in_its_place(tmp_path):
+    content = text("Table 3 lists the special registers.", 40, 60) + text(
+        "The user signs on, and the session then starts again.", 40, 200
+    )
+    said = "The user signs on, and the session then starts again. Table 3 lists the special registers."
+    markdown = above_body(tmp_path, content, tag("section_header_level_1", said, (35, 188, 400, 205)))
+    assert markdown.startswith("Table 3 lists the special registers.\n\n#")
+
+
+def test_a_bullet_that_its_font_maps_to_a_letter_is_a_bullet(tmp_path):
+    cmap = "begincmap 1 begincodespacerange <00> <ff> endcodespacerange "
+    cmap += "1 beginbfchar <b7> <0021> endbfchar endcmap"
+    content = "".join(
+        text("\xb7", 40, y, "F") + text(item, 70, y) for y, item in ((100, "rye"), (113, "spelt"))
+    )
+    objects = [f"<</Length {len(cmap)}>>\nstream\n{cmap}\nendstream"]
+    reply = tag("list_item", "rye") + tag("list_item", "spelt")
+    assert (
+        above_body(tmp_path, content, reply, font="/ToUnicode 6 0 R", more_objects=objects)
+        == "- rye\n- spelt"
+    )

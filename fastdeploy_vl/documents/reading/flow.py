@@ -1,6 +1,7 @@
 """Tells from the print which line goes on in which, and so where paragraphs begin and end."""
 
 import bisect
+import itertools
 import re
 import statistics
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from fastdeploy_vl.documents.reading.lines import (
     Line,
     are_level,
     shared_width,
+    text_rows,
 )
 
 # A pitch is the distance from one baseline to the next, in ems.
@@ -22,6 +24,7 @@ _ORDINARY_PITCH = 1.25  # This is assumed where a page has no wider spacing of i
 _PITCH_TOLERANCE = 0.3  # A paragraph's lines may stand this much further apart than is usual on the page.
 _SIZE_TOLERANCE = 0.12  # Its type may vary by this share.
 _MIN_PROSE_WIDTH = 15  # A line of this many ems is running text, and no label or cell.
+_MAX_VALUE_WIDTH = 18  # A wider line after a label, in ems, is the next column's prose.
 _MIN_INDENT = 0.8  # A first line is indented by at least this many ems.
 _MAX_MARKER_GAP = 5  # A list's marker stands at most this many ems before its text.
 
@@ -35,6 +38,7 @@ class Flow:
 
     def __init__(self, lines: Sequence[Line]) -> None:
         self._above = _lines_above(lines)
+        self._before = _lines_before(lines)
         self._by_order = {line.order: line for line in lines}
         pitches = [
             _pitch(upper, lower)
@@ -95,6 +99,18 @@ class Flow:
         is_unfinished = upper.words[-1].hyphenated or line.text[0].islower() or line.text[0].isdigit()
         return upper if is_unfinished and self.goes_on(upper, line) and self.is_full(upper, line) else None
 
+    def label_or_choice_before(self, line: Line) -> Line | None:
+        """Gives the line that a value or a checkbox stands right after, as in a form."""
+        before = self._before.get(line)
+        if before is None or line.text.endswith(":"):
+            return None
+        is_choice = line.words[0].text in set(EMPTY_BOXES + TICKED_BOXES) and stands_before(before, line)
+        is_label = (
+            before.text.endswith(":")
+            and max(before.width, line.box[0] - before.box[2]) < _MIN_PROSE_WIDTH * line.size
+        )
+        return before if is_choice or (is_label and line.width < _MAX_VALUE_WIDTH * line.size) else None
+
     def is_full(self, upper: Line, lower: Line) -> bool:
         """Tells whether the next line's first word would not have fitted on this one."""
         neighbours = [upper, lower, self._above.get(upper, upper)]
@@ -123,11 +139,6 @@ def is_lone_marker(line: Line) -> bool:
 def stands_before(marker: Line, line: Line) -> bool:
     gap = marker.box[0] - line.box[2] if line.is_right_to_left else line.box[0] - marker.box[2]
     return 0 <= gap <= _MAX_MARKER_GAP * line.size and are_level(marker, line)
-
-
-def is_next_choice(line: Line, other: Line) -> bool:
-    """Tells whether a line begins with a checkbox, and stands right after a question or another choice."""
-    return other.words[0].text in set(EMPTY_BOXES + TICKED_BOXES) and stands_before(line, other)
 
 
 def ends_sentence(line: Line) -> bool:
@@ -169,6 +180,12 @@ def _have_one_size(one: Line, other: Line) -> bool:
 
 def _pitch(upper: Line, lower: Line) -> float:
     return (lower.baseline - upper.baseline) / max(upper.size, lower.size)
+
+
+def _lines_before(lines: Sequence[Line]) -> dict[Line, Line]:
+    """Finds the neighbour on the left of each line that has one."""
+    rows = text_rows(line for line in lines if not line.is_turned)
+    return {right: left for row in rows for left, right in itertools.pairwise(row)}
 
 
 def _lines_above(lines: Sequence[Line]) -> dict[Line, Line]:

@@ -1,16 +1,20 @@
 """Turns the record of a printed page into lines, with the signs that are drawn and not set in type."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fastdeploy_vl.core.elements import Box, around, size_of
-from fastdeploy_vl.documents.reading.fractions import with_fractions
+from fastdeploy_vl.documents.reading.stacked_fractions import with_fractions
 from fastdeploy_vl.documents.reading.lines import EMPTY_BOXES, MIN_LEADER_DOTS, TICKED_BOXES, Line, lies_in
 from fastdeploy_vl.documents.sources.printed import Checkbox, Printed, Word
 
 _MIN_SOUND_SHARE = 0.5  # A line with a smaller share of sound characters is mere ink, as on a scan.
 _MAX_CHECKBOX_GAP = 2.5  # A drawn box belongs to the line that begins within this many ems of it.
+_MAX_BULLET_SKEW = 0.2  # A bullet's width differs from its height by at most this share.
+_NEVER_ROUND = set('!"$(),/:;?Iijl|§¡')
+_SHAPE_BULLETS = "•●■◆▪"
 _MAX_UNDERSCORE_WIDTH = 0.8  # A wider rule between two words, in ems, is a blank to fill in.
 _MAX_UNDERSCORE_PIXELS = (
     60  # No underscore is wider in any usual type, which spares a look at the other rules.
@@ -22,10 +26,9 @@ def lines_of(printed: Printed) -> list[Line]:
     short_rules = [
         rule for rule in printed.rules if size_of(rule)[1] < size_of(rule)[0] < _MAX_UNDERSCORE_PIXELS
     ]
+    all_words = _with_plain_bullets(with_fractions(printed.words, printed.rules))
     lines: list[Line] = []
-    for _, group in itertools.groupby(
-        with_fractions(printed.words, printed.rules), key=lambda word: word.line
-    ):
+    for _, group in itertools.groupby(all_words, key=lambda word: word.line):
         words = _with_whole_leaders([_with_double_quotes(word) for word in group])
         words = _with_underscores(words, short_rules)
         sound = sum(len(word.text) for word in words if word.sound)
@@ -35,6 +38,35 @@ def lines_of(printed: Printed) -> list[Line]:
         for checkbox in printed.checkboxes:
             _add_checkbox(lines, checkbox)
     return lines
+
+
+def _with_plain_bullets(words: Sequence[Word]) -> list[Word]:
+    """Sets each bullet apart from its text, and names those that their font maps to something else."""
+    by_font = defaultdict(list)
+    for word in words:
+        by_font[word.font].append(word)
+    line_starts = {next(group) for _, group in itertools.groupby(words, key=lambda word: word.line)}
+    bullet_fonts = {
+        font for font, own in by_font.items() if line_starts.issuperset(own) and _are_bullets(own)
+    }
+
+    result = []
+    for word in words:
+        if word.font in bullet_fonts:
+            result.append(replace(word, text="•", sound=True))
+        elif word in line_starts and len(word.text) > 1 and word.text[0] in _SHAPE_BULLETS:
+            result += [replace(word, text=word.text[0], hyphenated=False), replace(word, text=word.text[1:])]
+        else:
+            result.append(word)
+    return result
+
+
+def _are_bullets(words: Sequence[Word]) -> bool:
+    """Tells whether a font's only glyph is as wide as it is high, though its character would not be."""
+    width, height = size_of(words[0].box)
+    is_round = abs(width - height) <= _MAX_BULLET_SKEW * height
+    texts = {word.text for word in words}
+    return len(words) > 1 and len(texts) == 1 and words[0].text in _NEVER_ROUND and is_round
 
 
 def _with_double_quotes(word: Word) -> Word:

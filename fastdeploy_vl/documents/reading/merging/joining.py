@@ -1,10 +1,10 @@
-"""Makes one element of a paragraph that the model has cut at a line's end, and of a row of choices."""
+"""Makes one element of a paragraph that the model has cut, and of a form's label with its value."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fastdeploy_vl.core.elements import LIST_ITEM, TEXT, around
-from fastdeploy_vl.documents.reading.flow import Flow, is_next_choice
+from fastdeploy_vl.documents.reading.flow import Flow, has_bullet
 from fastdeploy_vl.documents.reading.merging.leftovers import Placed
 
 
@@ -16,18 +16,15 @@ def with_parts_joined(ordered: Sequence[Placed], flow: Flow) -> list[Placed]:
     ]
     ending_with = {ordered[index].lines[-1]: index for index in prose}
 
-    previous = None
     for index in sorted(prose, key=lambda index: ordered[index].lines[0].order):
-        first_line = ordered[index].lines[0]
-        upper = flow.line_that_wraps_into(first_line)
-        if upper is None and previous and is_next_choice(previous, first_line):
-            upper = previous
-        last_line = joined[index].lines[-1]
-        if upper and ending_with.get(upper, index) != index:
-            target = ending_with.pop(upper)
+        own = ordered[index].lines
+        before = flow.line_that_wraps_into(own[0])
+        if before is None and (len(own) == 1 or has_bullet(own[0])):
+            before = flow.label_or_choice_before(own[0])
+        if before and ending_with.get(before, index) != index:
+            target = ending_with.pop(before)
+            ending_with[joined[index].lines[-1]] = target
             joined[target] = _as_one(joined[target], joined.pop(index))
-            ending_with[last_line] = target
-        previous = last_line
     return list(joined.values())
 
 

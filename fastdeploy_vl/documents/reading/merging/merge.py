@@ -47,6 +47,7 @@ _MAX_SPARE_INK_SHARE = 0.25  # A table with more ink than this that is no word o
 _MAX_LEFTOVER_SHARE = 0.5  # If the model left out more of the letters, its order says little.
 _MAX_SPLIT_ROWS = 3  # A page in one column may still have this many rows in two parts, such as its header.
 _NOTHING_IN_COMMON = "the model wrote this, but none of it is among the PDF's words"
+_MIN_REPEATED_LETTERS = 10
 _BOX_SLACK = 4  # A box may miss its ink by this many pixels.
 
 
@@ -124,6 +125,9 @@ class _Merger:
 
         nearby = "".join(line.letters for line in self._lines if lies_in(line.box, box))
         overlays = letters_of("".join(word.text for word in self._page.printed.overlays))
+        # A longer text that is printed anywhere was read twice, though its box may lie on some drawing.
+        if len(letters) >= _MIN_REPEATED_LETTERS:
+            nearby = "".join(line.letters for line in self._lines)
         return not (repeats(letters, nearby) or repeats(letters, overlays))
 
     def _write(self, placed: Placed) -> list[Element]:

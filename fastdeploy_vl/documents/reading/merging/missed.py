@@ -15,13 +15,22 @@ from fastdeploy_vl.documents.reading.draft import Draft
 from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.ink.crops import crop_of, with_margin
 from fastdeploy_vl.documents.reading.letters import long_words_of
-from fastdeploy_vl.documents.reading.lines import Line, box_of, lies_in, looks_like_math, text_rows, words_in
+from fastdeploy_vl.documents.reading.lines import (
+    Line,
+    are_level,
+    box_of,
+    lies_in,
+    looks_like_math,
+    text_rows,
+    words_in,
+)
 from fastdeploy_vl.documents.reading.merging.placing import Placement
 from fastdeploy_vl.documents.reading.tables.extent import table_lines
-from fastdeploy_vl.documents.reading.tables.unruled import unruled_tables
+from fastdeploy_vl.documents.reading.tables.unruled import MAX_CELL_WIDTH, unruled_tables
 from fastdeploy_vl.documents.records import Cause, Check, Doubt
 
 _MAX_WORDS_IN_FORMULA = 2  # A line with more words is prose.
+_MIN_FULL_ROW_CELLS = 3
 _MAX_FORMULA_GAP = 1.2  # A formula's parts are at most this many ems apart.
 
 
@@ -54,10 +63,24 @@ def _missed(draft: Draft) -> tuple[list[list[Line]], list[list[Line]]]:
         for rows in unruled_tables(leftovers, placement.lines)
     ]
 
+    tables = [table + _cells_read_as_text(table, placement) for table in tables]
+
     in_tables = {line for table in tables for line in table}
     short = [line for line in leftovers if line not in in_tables and not line.is_turned]
     formulas = [cluster for cluster in _clusters(short) if looks_like_math(cluster)]
     return tables, [formula for formula in formulas if not _is_flat(formula, draft)]
+
+
+def _cells_read_as_text(table: Sequence[Line], placement: Placement) -> list[Line]:
+    """Gives the short texts beside a table's full rows, as a model may read its first columns as prose."""
+    full_rows = [row for row in text_rows(table) if len(row) >= _MIN_FULL_ROW_CELLS]
+    cells = []
+    for index, element in enumerate(placement.elements):
+        lines = placement.lines_of(index)
+        is_short = len(lines) == 1 and lines[0].width < MAX_CELL_WIDTH * lines[0].size
+        if element.category == TEXT and is_short and any(are_level(row[0], lines[0]) for row in full_rows):
+            cells += lines
+    return cells if len(text_rows(cells)) > 1 else []
 
 
 def _without(lines: Sequence[Line], others: Sequence[Line]) -> list[Line]:

@@ -41,6 +41,7 @@ _NOT_PROSE = (TABLE, FORMULA, PICTURE, CHART)
 _MIN_FOUND_SHARE = 0.3  # A smaller share of a line's letters may have been found by chance.
 _MAX_START_TOKENS = 2  # An element begins with one of its first tokens, as the model may add a marker.
 _MAX_GARBLED_LENGTH = 3  # The print has at most this many letters for each that the model garbled.
+_MAX_PARAGRAPH_GAP = 4  # An element's paragraphs lie within this many ems of those in its box.
 _MAX_SCRAP_LETTERS = 8  # A line with so few letters may be a part of inline math, or a mark.
 _FORMULA_SLACK = 0.6  # A formula's parts lie within this many ems of its box.
 _MIN_PROSE_LETTERS = 45  # A line of this many letters in a picture is running text, and no label.
@@ -71,6 +72,7 @@ class Placement:
         self.flow = Flow(self._lines)
         self._trusted_boxes = [self._trusted_box(index) for index in range(len(elements))]
 
+        self._release_strays()
         self._fill_tables()
         self._add_ruled_tables()
         self._fill_formulas()
@@ -108,6 +110,19 @@ class Placement:
 
     def _give(self, lines: Iterable[Line], owner: int) -> None:
         self._owners.update(dict.fromkeys(lines, owner))
+
+    def _release_strays(self) -> None:
+        """Takes from an element the paragraphs that lie wholly outside its right box. They are others'."""
+        for index, box in enumerate(self._trusted_boxes):
+            if box is None or self.elements[index].category in _NOT_PROSE:
+                continue
+            paragraphs = self.flow.paragraphs(self.lines_of(index))
+            inside = [line for line in self.lines_of(index) if lies_in(line.box, box)]
+            for paragraph in paragraphs if inside else ():
+                reach = expand(box_of(inside), _MAX_PARAGRAPH_GAP * paragraph[0].size)
+                if not any(area(intersection(line.box, reach)) for line in paragraph):
+                    for line in paragraph:
+                        del self._owners[line]
 
     def _fill_tables(self) -> None:
         tables = self._indices_of(TABLE)

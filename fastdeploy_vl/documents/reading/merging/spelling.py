@@ -22,6 +22,8 @@ from fastdeploy_vl.documents.sources.printed import Shift, Word
 InkBetween = Callable[[Word | None, Word | None, int], bool]
 
 _MIN_SIMILARITY = 0.6  # Two words that share this much of their letters are the same word, misread.
+_MIN_LENGTH_SHARE = 0.8  # The one that was read also has this share of the printed length.
+_NEGATED_EQUALS = re.compile(r"\u0338\s*=")  # TeX prints the stroke of an inequality before its sign.
 _UNIT = re.compile(rf"(\s*)([{UNSPACED}]|[^\s{UNSPACED}]+)")
 _ENDS_UNSPACED = re.compile(rf"[{UNSPACED}]$")
 _STARTS_UNSPACED = re.compile(rf"[{UNSPACED}]")
@@ -94,7 +96,7 @@ def _units_of(read: Sequence[Stretch]) -> list[_Read]:
             units.append(_Read(stretch.characters, stretch.latex, space))
             space = ""
             continue
-        for blank, text in _UNIT.findall(stretch.characters):
+        for blank, text in _UNIT.findall(_NEGATED_EQUALS.sub("≠", stretch.characters)):
             units.append(_Read(text, "", "\n" if "\n" in blank else blank[:1]))
         space = " " if stretch.characters[-1].isspace() else ""
     return units
@@ -111,8 +113,8 @@ def _pairs(units: Sequence[_Read], printed: Sequence[Span]) -> Iterator[tuple[in
 
     def are_alike(read_index: int, printed_index: int) -> bool:
         key = read_keys[read_index]
-        span = printed[printed_index]
-        if span.is_unreadable and len(units[read_index].characters) < len(span.text):
+        # A shorter word may be only the first or last part of the printed one.
+        if len(units[read_index].characters) < _MIN_LENGTH_SHARE * len(printed[printed_index].text):
             return False
         return Indel.normalized_similarity(key or "", printed_keys[printed_index]) >= _MIN_SIMILARITY
 
