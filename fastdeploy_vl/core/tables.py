@@ -2,7 +2,8 @@
 
 import html
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 # The HTML tags that only format text. They are the only ones that a cell's text may contain.
@@ -22,6 +23,20 @@ class Cell:
 
 
 Rows = list[list[Cell]]
+
+
+def with_slots(rows: Rows) -> Iterator[tuple[Cell, range, range]]:
+    """Yields each cell with the rows and columns that it takes."""
+    taken_until: dict[int, int] = defaultdict(int)  # This gives the first free row of each column.
+    for row, cells in enumerate(rows):
+        column = 0
+        for cell in cells:
+            while taken_until[column] > row:
+                column += 1
+            columns = range(column, column + cell.columns)
+            taken_until.update(dict.fromkeys(columns, row + cell.rows))
+            yield cell, range(row, row + cell.rows), columns
+            column = columns.stop
 
 
 def one_line(text: str) -> str:

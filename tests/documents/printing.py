@@ -1,78 +1,85 @@
-"""Small PDFs in several fonts, read with a reply that the test gives."""
+"""Writes one-page PDFs with any fonts and annotations, and reads what they print."""
 
-import json
+from itertools import groupby
 
-from fastdeploy_vl import read_pages
-from tests.documents.replaying import replaying
-from tests.documents.sighted import NAMES, raw_pdf
+from fastdeploy_vl.documents.sources.opening import open_pages
 
+DPI = 144  # A point is two pixels.
 WIDTH, HEIGHT = 420, 500
-FONTS = {
-    "R": "Helvetica",
-    "B": "Helvetica-Bold",
-    "I": "Helvetica-Oblique",
-    "C": "Courier",
-}
 
 
-def text(words, x, y, font="R", size=10):
-    """Draws lines of text from the top left of the page downwards, in points."""
-    escaped = words.replace("\\", "\\\\").replace("(", "\\(").replace(")", "\\)")
-    lines = " T* ".join(f"({line}) Tj" for line in escaped.splitlines())
-    return f"BT /{font} {size} Tf {1.3 * size} TL {x} {HEIGHT - y} Td {lines} ET\n"
+def font(name, more=""):
+    return f"<</Type/Font/Subtype/Type1/BaseFont/{name}{more}>>"
 
 
-def runs(x, y, *pieces):
-    """Draws one line from pieces such as ("B", "bold "). The font `^` is a raised mark."""
-    shown = []
-    for font, words in pieces:
-        style = "/R 6 Tf 4 Ts" if font == "^" else f"/{font} 10 Tf 0 Ts"
-        shown.append(f"{style} ({words}) Tj")
-    return f"BT {x} {HEIGHT - y} Td {' '.join(shown)} 0 Ts ET\n"
+def stream(content, more=""):
+    return f"<</Length {len(content)}{more}>>\nstream\n{content}\nendstream"
 
 
-def rule(left, top, right, bottom):
-    return f"0.5 w {left} {HEIGHT - top} m {right} {HEIGHT - bottom} l S\n"
-
-
-def cells(rows, x=40, y=100, width=80, height=20):
-    return "".join(
-        text(cell, x + width * column, y + height * row)
-        for row, texts in enumerate(rows)
-        for column, cell in enumerate(texts)
-        if cell
+def character_map(meanings):
+    """Gives a ToUnicode map. With it, Latin glyphs stand in for any script, so no font need be installed."""
+    entries = " ".join(
+        f"<{ord(code):02x}> <{text.encode('utf-16-be').hex()}>" for code, text in meanings.items()
     )
+    codes = "1 begincodespacerange <00> <ff> endcodespacerange"
+    return stream(f"begincmap {codes} {len(meanings)} beginbfchar {entries} endbfchar endcmap")
 
 
-def write(path, content, **options):
-    fonts = "".join(
-        f"/{key}<</Type/Font/Subtype/Type1/BaseFont/{name}/Encoding/WinAnsiEncoding>>"
-        for key, name in FONTS.items()
+def text(string, x=40, y=400, size=10, font="F"):
+    """Draws a string. One that begins with [ is an array for the operator TJ."""
+    shown = f"{string} TJ" if string.startswith("[") else f"({string}) Tj"
+    return f"BT /{font} {size} Tf {x} {y} Td {shown} ET\n"
+
+
+def pdf(content, *, fonts=None, meanings=None, page="", resources="", catalog="", objects=()):
+    """Gives a PDF with Helvetica as /F, Courier as /C, and Courier with `meanings` as /M.
+
+    More objects count from 6.
+    """
+    fonts = {"F": font("Helvetica"), "C": font("Courier"), "M": font("Courier", "/ToUnicode 5 0 R")} | (
+        fonts or {}
     )
-    return raw_pdf(path, content, size=(WIDTH, HEIGHT), fonts=fonts, **options)
+    font_entries = "".join(f"/{name} {entry}" for name, entry in fonts.items())
+    bodies = [
+        f"<</Type/Catalog/Pages 2 0 R{catalog}>>",
+        "<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 {WIDTH} {HEIGHT}]/Contents 4 0 R{page}"
+        f"/Resources<</Font<<{font_entries}>>/ExtGState<</Faint<</ca 0.2>>>>{resources}>>>>",
+        stream(content),
+        character_map(meanings or {}),
+        *objects,
+    ]
+    data = "%PDF-1.7\n"
+    offsets = ""
+    for number, body in enumerate(bodies, 1):
+        offsets += f"{len(data):010} 00000 n \n"
+        data += f"{number} 0 obj\n{body}\nendobj\n"
+    count = len(bodies) + 1
+    trailer = f"trailer<</Size {count}/Root 1 0 R>>\nstartxref\n{len(data)}\n%%EOF\n"
+    return f"{data}xref\n0 {count}\n0000000000 65535 f \n{offsets}{trailer}".encode("latin-1")
 
 
-def tag(name, content, box=(20, 20, 400, 480)):
-    """Writes one element of granite-docling's, with its box in points."""
-    edges = (round(500 * edge / side) for edge, side in zip(box, (WIDTH, HEIGHT) * 2, strict=True))
-    return f"<{name}>{''.join(f'<loc_{edge}>' for edge in edges)}{content}</{name}>"
+def page_of(content, **options):
+    with open_pages(pdf(content, **options), DPI) as pages:
+        return pages.render(1)
 
 
-def otsl(rows, box=(30, 85, 390, 200)):
-    grid = "".join("".join(f"<fcel>{cell}" if cell else "<ecel>" for cell in row) + "<nl>" for row in rows)
-    return tag("otsl", grid, box)
+def printed(content, **options):
+    return page_of(content, **options).printed
 
 
-def read(tmp_path, content, reply, *, model="granite-docling", crop="", **options):
-    """Gives the page, and the number of requests. Any request after the first gets the reply `crop`."""
-    source = write(tmp_path / "a.pdf", content, **options)
-    replies = [reply]
-    with replaying(lambda _: replies.pop() if replies else crop) as server:
-        [page] = read_pages(model, source, server=server.url, **NAMES.get(model, {}))
-    assert page.error is None
-    return page, len(server.requests)
+def lines_of(words):
+    return [
+        "".join(word.text if word.attached else f" {word.text}" for word in line).strip()
+        for _, line in groupby(words, key=lambda word: word.line)
+    ]
 
 
-def layout(*texts):
-    """Writes a reply of dots.ocr's, whose boxes all lie in a corner."""
-    return json.dumps([{"bbox": [5, 5, 60, 20], "category": "Text", "text": each} for each in texts])
+def lines(content, **options):
+    return lines_of(printed(content, **options).words)
+
+
+def in_points(box):
+    """Gives a box as the PDF's left, bottom, right and top."""
+    left, top, right, bottom = (side * 72 / DPI for side in box)
+    return left, HEIGHT - bottom, right, HEIGHT - top

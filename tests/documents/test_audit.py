@@ -11,7 +11,7 @@ from fastdeploy_vl.documents.reading.audit.report import audit
 from fastdeploy_vl.documents.reading.draft import Draft, Sheet
 from fastdeploy_vl.documents.sources.opening import open_pages
 from fastdeploy_vl.models.smolvlm.recipe import DoclingRecipe
-from tests.documents.printing import cells, text, write
+from tests.documents.reading_with import cells, text, write
 
 SENTENCE = "The balance is -1,250.00 and the landlord may enter."
 SENTENCE_BOX = (70, 580, 700, 610)

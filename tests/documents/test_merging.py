@@ -7,7 +7,10 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.documents.printing import layout, read, rule, runs, tag, text
+from fastdeploy_vl import read_pages
+from fastdeploy_vl.documents.sources.opening import open_pages
+from tests.documents.reading_with import layout, read, rule, runs, tag, text, write
+from tests.documents.replaying import replaying
 
 LEASE = """The tenant shall pay the rent on the first day of each month, and the
 balance of the account is -1,250.00 at the end of March. The landlord
@@ -303,6 +306,8 @@ def test_a_stacked_fraction_in_a_sentence_keeps_its_bar(tmp_path):
     [
         ("inspec-", "tion", "inspection", "inspection"),
         ("low-", "cost", "low-cost", "low-cost"),
+        ("AB-", "1234", "AB1234", "AB-1234"),
+        ("pre-", "and post-tax", "pre- and post-tax", "pre- and post-tax"),
         ("Anglo-", "Saxon", "AngloSaxon", "Anglo-Saxon"),
         ("Rain-", "Log", "Rain-Log", "RainLog"),
     ],
@@ -340,3 +345,80 @@ def test_a_bullet_that_its_font_maps_to_a_letter_is_a_bullet(tmp_path):
         above_body(tmp_path, content, reply, font="/ToUnicode 6 0 R", more_objects=objects)
         == "- rye\n- spelt"
     )
+
+
+def test_signs_that_show_a_choice_or_an_amount_stay(tmp_path):
+    content = text("l", 40, 100, "Z") + text("Yes", 55, 100) + text("m", 40, 115, "Z") + text("No", 55, 115)
+    content += text("\x96 500.00", 40, 150)
+    reply = "".join(tag("list_item", each) for each in ("Yes", "No", "500.00"))
+    assert above_body(tmp_path, content, reply) == "- ● Yes\n- ❍ No\n\n\u2013 500.00"
+
+
+def test_a_minus_that_is_drawn_as_a_rule_stays(tmp_path):
+    content = text("Balance", 40, 100) + rule(81, 97, 87, 97) + text("450.00 today.", 88, 100)
+    assert (
+        above_body(tmp_path, content, tag("text", "Balance 450.00 today.")) == "Balance \u2212450.00 today."
+    )
+
+
+@pytest.mark.parametrize("said", [r"$x - 12$", r"$12 + x$", r"$21 - x$"])
+def test_inline_math_needs_the_printed_characters_in_their_order(tmp_path, said):
+    content = text("It is 12 - x in all.", 40, 100)
+    assert above_body(tmp_path, content, tag("text", f"It is {said} in all.")) == "It is 12 - x in all."
+
+
+def test_stacked_math_that_differs_from_the_print_is_flagged(tmp_path):
+    content = text("Add a", 40, 100) + text("1", 70, 95.5, size=7) + rule(69, 97, 75, 97)
+    content += text("4", 70, 103.5, size=7) + text("cup of water.", 78, 100)
+    page, _ = read(tmp_path, content, tag("text", r"Add a $\frac{1}{4}$ cup of water."))
+    assert (page.markdown, page.problems) == (r"Add a $\frac{1}{4}$ cup of water.", [])
+    page, _ = read(tmp_path, content, tag("text", r"Add a $\frac{4}{1}$ cup of water."))
+    assert page.problems == ["element 1: its math differs from the printed characters"]
+
+
+def test_the_entries_of_a_table_of_contents_stay_apart(tmp_path):
+    content = text(f"Scope{'.' * 80}3\nTerms{'.' * 80}12", 40, 100)
+    assert above_body(tmp_path, content, tag("text", "Scope 3 Terms 12")) == "Scope .... 3\n\nTerms .... 12"
+
+
+def test_code_cannot_close_its_own_fence(tmp_path):
+    content = text('say("a  b")\n```\ndone', 40, 100, "C")
+    markdown = above_body(tmp_path, content, tag("code", "say done", (35, 88, 300, 135)))
+    assert markdown == '````\nsay("a  b")\n```\ndone\n````'
+
+
+def test_the_address_of_a_partly_hidden_link_is_hidden_too(tmp_path):
+    link = "/Annots[<</Subtype/Link/Border[0 0 0]/Rect[39 396 140 411]"
+    link += "/A<</S/URI/URI(mailto:ada@example.org)>>>>]"
+    for name in (text("Ada Byron", 90, 100), ""):
+        content = text("Write to", 40, 100) + name + "88 397 50 12 re f "
+        assert above_body(tmp_path, content, tag("text", "Write to"), page=link).startswith("Write to")
+
+
+def test_tiny_type_stays_hidden_at_any_dpi(tmp_path):
+    source = write(tmp_path / "a.pdf", BODY + text("Agent Marlowe", 40, 100, size=0.7))
+    with open_pages(source, 600) as pages:
+        assert " ".join(word.text for word in pages.render(1).words) == ONE_LINE
+
+
+def test_a_reply_to_ones_own_prompt_is_flagged_but_never_changed(tmp_path):
+    said = ONE_LINE.replace("4,860.00", "[X]")
+    with replaying(lambda _: said) as server:
+        [page] = read_pages(
+            "it", write(tmp_path / "a.pdf", BODY), server=server.url, prompt="Hide the deposit."
+        )
+    assert page.markdown == said
+    assert page.problems[0].startswith(
+        "the reply differs from the PDF: it lacks the printed words '4,860.00'"
+    )
+
+
+def test_a_root_shows_how_far_it_reaches(tmp_path):
+    cmap = "begincmap 1 begincodespacerange <00> <ff> endcodespacerange "
+    cmap += "1 beginbfchar <56> <221a> endbfchar endcmap"
+    content = runs(40, 100, ("R", "Take "), ("F", "V"), ("R", "n + 1 steps.")) + rule(71, 92, 94, 92)
+    objects = [f"<</Length {len(cmap)}>>\nstream\n{cmap}\nendstream"]
+    markdown = above_body(
+        tmp_path, content, tag("text", "Take n + 1 steps."), font="/ToUnicode 6 0 R", more_objects=objects
+    )
+    assert markdown == "Take √(n + 1) steps."

@@ -112,6 +112,8 @@ def test_text_that_is_drawn_twice_is_there_once(again):
     [
         ("fed cba", "אבג דהו"),
         (".fed 12.5% cba", "אבג 12.5% דהו."),
+        ("fed -250 cba", "אבג -250 דהו"),
+        ("fed 250- cba", "אבג -250 דהו"),
         ("fed NEW YORK cba", "אבג NEW YORK דהו"),
         (r"\(fed\) cba", "אבג (דהו)"),
         (r"\)fed\( cba", "אבג (דהו)"),
@@ -264,6 +266,13 @@ def test_a_font_whose_glyphs_cannot_be_its_letters_is_not_sound(corners, sound):
     shapes = dict.fromkeys("ace", corners)
     [word] = printed(text("ace"), **in_type3(shapes)).words
     assert (word.text, word.sound) == ("ace" if sound else "\ufffd" * 3, sound)
+
+
+def test_a_type3_font_that_has_only_a_dash_keeps_its_size():
+    options = in_type3({"a": "0 240 600 290"}) | {"meanings": {"a": "\u2212"}}
+    [word] = printed(text("a"), **options).words
+    [letter] = printed(text("a")).words
+    assert (word.text, word.size) == ("\u2212", pytest.approx(letter.size))
 
 
 def test_a_type3_font_with_units_of_its_own_has_its_real_size():

@@ -3,7 +3,7 @@
 import pytest
 
 from fastdeploy_vl.documents.reading.letters import rows_of
-from tests.documents.printing import cells, otsl, read, rule, tag, text
+from tests.documents.reading_with import cells, otsl, read, rule, tag, text
 
 ROWS = [
     ["Gauge", "High", "Low", "Change"],
@@ -126,3 +126,18 @@ def test_a_shaded_table_that_the_model_calls_a_picture_is_not_lost(tmp_path):
     shade = "0.85 g 35 394 320 20 re f 0 g "
     page, _ = read(tmp_path, shade + cells(ROWS), tag("picture", "", (30, 80, 390, 200)))
     assert tables_of(page) == [ROWS]
+
+
+def test_values_that_stand_right_of_their_headers_keep_the_models_columns(tmp_path):
+    rows = [["Name", "Jan", "Feb", "Mar"], ["A", "", "", "5"], ["B", "7", "", ""], ["C", "", "9", ""]]
+    values = [["", *row[1:]] for row in rows[1:]]
+    content = cells(rows[:1]) + cells([row[:1] for row in rows[1:]], y=120) + cells(values, x=75, y=120)
+    page, _ = read(tmp_path, content, otsl(rows))
+    assert (tables_of(page), page.problems) == ([rows], [])
+
+
+def test_a_row_with_its_own_label_begins_a_cell_in_lower_case(tmp_path):
+    rows = [["Term", "Meaning"], ["Fees", "the sums payable each month"], ["Site", "the premises"]]
+    printed = [rows[0], ["Fees", "the sums payable"], ["", "each month"], rows[2]]
+    page, _ = read(tmp_path, cells(printed, height=13), otsl(rows))
+    assert (tables_of(page), page.problems) == ([rows], [])

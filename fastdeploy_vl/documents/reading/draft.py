@@ -51,7 +51,6 @@ class Draft:
             Box
         ] = []  # The ink in these boxes is accounted for, though not by an element's box.
         self.unread: list[Box] = []  # No reading has given the text in these boxes.
-        self.is_transcription = True  # Under a user's prompt, the reply may be about anything.
         self.budget = MAX_SECOND_READINGS
         self.is_over_budget = False
         self.interruption: Doubt | None = None

@@ -11,7 +11,7 @@ from fastdeploy_vl.core.elements import Box, around, size_of
 from fastdeploy_vl.documents.reading.letters import letters_of
 from fastdeploy_vl.documents.sources.printed import Shift, Word
 
-BULLETS = "•·∙◦▪▫■●○‣⁃∗*-–—−‐▶►▸➢➤➔◆◇♦❖✓✔・"  # noqa: RUF001
+BULLETS = "•·∙◦▪▫■●○❍‣⁃∗*-–—−‐▶►▸➢➤➔◆◇♦❖✓✔・"  # noqa: RUF001
 EMPTY_BOXES = "☐□❏❑◻"
 TICKED_BOXES = "☒☑⊠🗹🗷"
 

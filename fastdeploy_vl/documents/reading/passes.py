@@ -24,9 +24,8 @@ PASSES: Sequence[Pass] = (
 
 
 def run_passes(draft: Draft) -> Draft:
-    """Runs the passes, unless the reply is not meant as the page's words."""
-    draft.is_transcription = transcripts.is_transcription(draft)
-    if draft.is_transcription:
+    """Runs the passes, unless the reply is to a user's prompt, which may ask for other words."""
+    if draft.recipe.transcribes:
         for apply in PASSES:
             draft = apply(draft)
     return draft

@@ -1,4 +1,4 @@
-"""Writes each stacked fraction as one word, such as `1/2`. Read line by line, it would become `1 2`."""
+"""Writes each stacked fraction as one word, such as `1/2`, and shows how far a root reaches."""
 
 import re
 from collections.abc import Sequence
@@ -36,7 +36,26 @@ def with_fractions(words: Sequence[Word], rules: Sequence[Box]) -> list[Word]:
         if parts:
             result = _with_fraction(result, bar, *parts)
             boxes = np.array([word.box for word in result])
-    return result
+    return _with_radicands_bracketed(result, bars)
+
+
+def _with_radicands_bracketed(words: list[Word], bars: Sequence[Box]) -> list[Word]:
+    """Puts brackets around the terms under a root's bar, if there are several."""
+    for index, word in enumerate(words):
+        if not word.text.startswith("√"):
+            continue
+        left, top, _, _ = word.box
+        own = [bar for bar in bars if 0 < bar[0] - left < 2 * word.size and abs(bar[1] - top) < word.size / 4]
+        end = index + 1
+        while (
+            own and end < len(words) and words[end].line == word.line and words[end].box[2] <= own[0][2] + 1
+        ):
+            end += 1
+        radicand = "".join(each.text for each in words[index:end]).removeprefix("√")
+        if own and radicand and not _ONE_TERM.fullmatch(radicand):
+            words[index] = replace(word, text=word.text.replace("√", "√(", 1))
+            words[end - 1] = replace(words[end - 1], text=f"{words[end - 1].text})")
+    return words
 
 
 def _parts_of(bar: Box, words: Sequence[Word], boxes: Array) -> tuple[list[Word], list[Word]] | None:
@@ -46,6 +65,10 @@ def _parts_of(bar: Box, words: Sequence[Word], boxes: Array) -> tuple[list[Word]
     column = [words[index] for index in np.flatnonzero(overlaps).tolist()]
     above = [word for word in column if -1 <= top - word.box[3] <= _MAX_GAP * word.size]
     below = [word for word in column if -1 <= word.box[1] - bottom <= _MAX_GAP * word.size]
+    if above:
+        # The line before may come close too.
+        lowest = max(word.box[3] for word in above)
+        above = [word for word in above if lowest - word.box[3] <= _MAX_OVERHANG * word.size]
     if not (above and below) or any(_LONG_WORD.search(word.text) for word in [*above, *below]):
         return None
 

@@ -2,11 +2,11 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastdeploy_vl.core.elements import Box, Element
-from fastdeploy_vl.core.tables import Cell, Rows
+from fastdeploy_vl.core.tables import with_slots
 from fastdeploy_vl.documents.reading.letters import cell_stretches, letters_of, rows_of, shown_text
 from fastdeploy_vl.documents.reading.lines import Line, lies_in
 
@@ -27,7 +27,7 @@ def misplaced_cell(table: Element, lines: Sequence[Line]) -> str | None:
         if table.box and lies_in(line.box, table.box):
             printed[line.letters].append(line.box)
     cells = defaultdict(list)
-    for cell, rows, columns in _with_slots(rows_of(table)):
+    for cell, rows, columns in with_slots(rows_of(table)):
         cells[letters_of(shown_text(cell_stretches(cell.text)))].append((cell, rows, columns))
 
     located = [
@@ -59,17 +59,3 @@ def _out_of_line(cells: Sequence[_Located], axis: int) -> str | None:
         if middle(last) >= middle(first):
             return first.text
     return None
-
-
-def _with_slots(rows: Rows) -> Iterator[tuple[Cell, range, range]]:
-    """Yields each cell with the rows and columns that it takes."""
-    taken_until: dict[int, int] = defaultdict(int)  # This gives the first free row of each column.
-    for row, cells in enumerate(rows):
-        column = 0
-        for cell in cells:
-            while taken_until[column] > row:
-                column += 1
-            columns = range(column, column + cell.columns)
-            taken_until.update(dict.fromkeys(columns, row + cell.rows))
-            yield cell, range(row, row + cell.rows), columns
-            column = columns.stop

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fastdeploy_vl.core.elements import CHART, FORMULA, MARGINS, TABLE, Element
+from fastdeploy_vl.core.elements import CHART, CODE, FORMULA, MARGINS, TABLE, Element
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.reading.audit.cells import misplaced_cell
 from fastdeploy_vl.documents.reading.audit.words import word_differences
@@ -19,6 +19,7 @@ from fastdeploy_vl.documents.reading.letters import (
     shown_text,
 )
 from fastdeploy_vl.documents.reading.lines import Line, lies_in, words_in
+from fastdeploy_vl.documents.reading.merging.transcripts import blocks_of, is_near_transcription
 from fastdeploy_vl.documents.reading.scans.vetting import MIN_CONFIDENCE
 from fastdeploy_vl.documents.records import Cause, Doubt, PageResult
 
@@ -34,12 +35,14 @@ def audit(draft: Draft) -> PageResult:
     """Gives the page's result, with a doubt for everything that does not add up."""
     findings = [each.doubt or _finding(each, draft) for each in draft.elements]
     page_doubts = list(draft.doubts)
-    if draft.is_transcription and draft.lines:
+    if draft.recipe.transcribes and draft.lines:
         for index, lacking, added in word_differences(draft.elements, draft.lines, draft.ink):
             if index is None:
                 page_doubts.append(Doubt(Cause.WORDS, f"no element has the printed words {_sample(lacking)}"))
             else:
                 findings[index] = findings[index] or _difference_in_words(lacking, added)
+    elif is_near_transcription(draft):
+        page_doubts += _doubts_about_own_prompt(draft)
 
     elements = [replace(each, doubt=finding) for each, finding in zip(draft.elements, findings, strict=True)]
     doubts = [*draft.page.doubts, *_reply_doubts(draft, findings)]
@@ -50,12 +53,23 @@ def audit(draft: Draft) -> PageResult:
     )
 
 
+def _doubts_about_own_prompt(draft: Draft) -> list[Doubt]:
+    """Says how the reply to a user's prompt differs from the PDF, which may be what was asked for."""
+    blocks = [block for element in draft.elements for block in blocks_of(element)]
+    text = " ".join(shown_text(element_stretches(block)) for block in blocks)
+    differences = word_differences([Element(CODE, text, draft.page.box)], draft.lines, draft.ink)
+    return [
+        Doubt(Cause.WORDS, f"the reply differs from the PDF: {_difference_in_words(lacking, added)}")
+        for _, lacking, added in differences
+    ]
+
+
 def _finding(element: Element, draft: Draft) -> str:
     """Says what is wrong with one element by itself, or gives an empty string."""
     lines = [line for line in draft.lines if element.box and lies_in(line.box, element.box)]
     if UNKNOWN_CHARACTER in element.text:
         return f"it has characters that could not be read, shown as {UNKNOWN_CHARACTER}"
-    if draft.is_transcription and lines:
+    if draft.recipe.transcribes and lines:
         if element.category == FORMULA:
             return _finding_in_formula(element, lines, draft)
         if element.category == CHART and _digits(element_letters(element)) - _printed_digits(lines):
@@ -117,7 +131,7 @@ def _reply_doubts(draft: Draft, findings: Sequence[str]) -> Iterator[Doubt]:
         is_cut = reading.unfinished is not None
         still_shows = reading.unfinished is not None and reading.unfinished.message in findings
         was_replaced = is_cut and any(each.doubt for each in reading.elements[-1:])
-        is_written_from_print = draft.is_transcription and any(each.typeset for each in draft.elements)
+        is_written_from_print = any(each.typeset for each in draft.elements)
         is_mended = (was_replaced or is_written_from_print) and not still_shows and not draft.unread
         if not is_mended:
             yield from reading.doubts

@@ -12,6 +12,20 @@ from fastdeploy_vl.documents.reading.letters import folded
 from fastdeploy_vl.documents.reading.merging.spans import Span
 
 _TWO_HANGUL = re.compile(r"[\uac00-\ud7a3]{2}")
+_IDENTIFIER = re.compile(r"[\d@/_=]|^-")  # Codes, addresses and options are broken only at their own hyphens.
+_CONJUNCTIONS = (
+    "and",
+    "or",
+    "to",
+    "und",
+    "oder",
+    "et",
+    "ou",
+    "en",
+    "of",
+    "och",
+    "og",
+)  # As in "pre- and post-".
 _CONTEXT = 2  # This many syllables on each side of a break are looked up.
 
 
@@ -24,7 +38,11 @@ def with_broken_words_closed(spans: Sequence[Span], read: str) -> list[Span]:
         if span.word and span.word.hyphenated and span.text.endswith("-") and not following.space:
             first_half = re.split(r"\W", span.text.removesuffix("-"))[-1]
             second_half = re.split(r"\W", following.text)[0]
-            if _is_one_word(first_half, second_half, read, printed):
+            if second_half in _CONJUNCTIONS and folded(f"{first_half}- {second_half}") in read:
+                closed[index + 1] = replace(following, space=" ")
+            elif not _IDENTIFIER.search(span.text + following.text) and _is_one_word(
+                first_half, second_half, read, printed
+            ):
                 compound = f"{first_half}-{second_half}"
                 closed[index] = replace(closed[index], text=span.text.removesuffix("-"), broken=compound)
         elif span.line is not following.line and _is_broken_korean(span.text, following.text, read):

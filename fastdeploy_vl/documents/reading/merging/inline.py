@@ -21,6 +21,7 @@ _URL_CHARACTERS = "%/:=&?~#+!,;@"  # All others are encoded, so that none can en
 _LATEX_SIGNS = re.compile(r"[\\{}$%#&^_~]")
 _RAISED_BY_DESIGN = re.compile(r"[®©™°'\"’”*]+")  # noqa: RUF001
 _ENDS_IN_MATH = re.compile(r"(?<!\\)\$[^$]*[^$\\]\$\Z")
+_NEGATED_EQUALS = re.compile(r"\s*\u0338\s*=")  # TeX prints the stroke of an inequality before its sign.
 _SHIFT_TAGS = {Shift.RAISED: "sup", Shift.LOWERED: "sub"}
 _SHIFT_OPERATORS = {Shift.RAISED: "^", Shift.LOWERED: "_"}
 
@@ -52,7 +53,8 @@ def styles_that_stand_out(words: Sequence[Word]) -> Styles:
 
 
 def markdown_of(spans: Sequence[Span], styles: Styles) -> str:
-    return _MarkdownWriter(with_inline_math(spans) if styles.italic else spans, styles).write()
+    text = _MarkdownWriter(with_inline_math(spans) if styles.italic else spans, styles).write()
+    return _NEGATED_EQUALS.sub(" ≠", text)
 
 
 def cell_text_of(spans: Sequence[Span]) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fastdeploy_vl.core.elements import CHART, FORMULA, PICTURE, TABLE, Element, expand
+from fastdeploy_vl.core.elements import CHART, FORMULA, PICTURE, Element, expand
 from fastdeploy_vl.documents.reading.letters import element_stretches, latin_width, shown_text, tokens_of
 from fastdeploy_vl.documents.reading.lines import Line, lies_in
 from fastdeploy_vl.documents.sources.printed import Word
@@ -166,9 +166,8 @@ class _Tiling:
         is_unique = any(self._counts[token.text] == 1 for token in tokens)
         if not run.is_outside_box or (is_unique and run.letters >= _MIN_UNIQUE_LETTERS):
             return True
-        is_table = self._elements[run.element].category == TABLE
         has_no_box = self._elements[run.element].box is None
-        return starts_line and (is_whole_element or (ends_line and is_table and has_no_box))
+        return starts_line and (is_whole_element or (ends_line and has_no_box))
 
     def _is_line_break(self, place: int) -> bool:
         """Tells whether a line ends before this token of the PDF."""

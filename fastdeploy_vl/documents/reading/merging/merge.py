@@ -145,9 +145,12 @@ class _Merger:
 
     def _write_table(self, placed: Placed) -> list[Element]:
         box = around([box_of(placed.lines), placed.box or box_of(placed.lines)])
+        if placed.element.box is None and letter_count(placed.lines) < len(element_letters(placed.element)):
+            # The PDF has only a part of this table, so the rest may be ink anywhere in its rows.
+            box = (0, box[1], self._page.image.width, box[3])
         worded = sum(line.width / line.size for line in placed.lines)
         if placed.element.text and extent(self._ink.lines_in(box)) > _MAX_SPARE_INK_SHARE * worded:
-            return self._keep(replace(placed.element, box=box))
+            return self._keep(replace(placed.element, box=box) if placed.element.box else placed.element)
         marks = SpareInk(self._ink, placed.lines, None).boxes
         marks += [word.box for word in self._page.words if not word.sound and lies_in(word.box, box)]
         table = written_table(placed.element, placed.lines, self._page.printed, marks)

@@ -17,6 +17,7 @@ class Span:
     line: Line | None = None
     is_math: bool = False
     is_unreadable: bool = False  # Its characters are not sound, and the model did not read it.
+    is_doubted: bool = False  # It is math of the model's that lacks some printed character.
     broken: str = ""  # It is the first half of this word, such as "long-term", and has lost its hyphen.
 
 

@@ -4,7 +4,6 @@ That is its math, its reading of words whose characters are not sound, and its r
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,25 +14,20 @@ from rapidfuzz.distance import Indel
 from fastdeploy_vl.documents.reading.letters import UNSPACED, Stretch, folded, latin_width, letters_of
 from fastdeploy_vl.documents.reading.lines import Line
 from fastdeploy_vl.documents.reading.merging.broken_words import with_broken_words_closed
+from fastdeploy_vl.documents.reading.merging.math_check import Verdict, judge_math
 from fastdeploy_vl.documents.reading.merging.spans import Span
-from fastdeploy_vl.documents.sources.printed import Shift, Word
+from fastdeploy_vl.documents.sources.printed import Word
 
 # This tells whether there is ink without words for so many letters, after one word and before another.
 InkBetween = Callable[[Word | None, Word | None, int], bool]
 
 _MIN_SIMILARITY = 0.6  # Two words that share this much of their letters are the same word, misread.
 _MIN_LENGTH_SHARE = 0.8  # The one that was read also has this share of the printed length.
-_NEGATED_EQUALS = re.compile(r"\u0338\s*=")  # TeX prints the stroke of an inequality before its sign.
+_MAX_ADDRESS_WIDTH = 12  # Narrower lines, in ems, are seldom running text.
 _UNIT = re.compile(rf"(\s*)([{UNSPACED}]|[^\s{UNSPACED}]+)")
 _ENDS_UNSPACED = re.compile(rf"[{UNSPACED}]$")
 _STARTS_UNSPACED = re.compile(rf"[{UNSPACED}]")
 _JOINING_DASH = re.compile(r"\S[-\u2010\u2013\u2014/]$")
-_SIGNS_OF_VALUE = "-+±%$€£¥<>≤≥="
-# These set their parts above each other, which words on a line cannot show.
-_STACKED_MATH = re.compile(
-    r"\\(?:[dt]?frac|sqrt|binom|begin|overline|underline|sum|prod|int|hat|bar|tilde|vec)"
-)
-_MERE_NUMBER_OR_MARK = re.compile(r"[\d\s.,]+|[\^_]\s*(?:\{[^{}\\]*\}|\w)")
 
 
 class _Read(NamedTuple):
@@ -48,6 +42,8 @@ def spelled(lines: Sequence[Line], read: Sequence[Stretch], ink_between: InkBetw
     """Gives the spans of these lines, which the model read as `read`."""
     printed = _printed_spans(lines)
     units = _units_of(read)
+    # Where the PDF has only some typed words on a scan, the punctuation around them is ink too.
+    is_mostly_ink = len(units) > 2 * len(printed) and ink_between(None, None, 1)
     spans: list[Span] = []
     read_at = printed_at = 0
     for read_index, printed_index in _pairs(units, printed):
@@ -56,7 +52,7 @@ def spelled(lines: Sequence[Line], read: Sequence[Stretch], ink_between: InkBetw
         gap = printed[printed_at:printed_index]
         spans += _gap_spans(units[read_at:read_index], gap, partial(ink_between, before, after))
         if printed_index < len(printed):
-            spans.append(_paired_span(units[read_index], printed[printed_index]))
+            spans.append(_paired_span(units[read_index], printed[printed_index], is_mostly_ink))
         read_at = read_index + 1
         printed_at = printed_index + 1
     return with_broken_words_closed(spans, "".join(stretch.characters for stretch in read))
@@ -84,6 +80,10 @@ def _space_at_line_break(last: Span, line: Line) -> str:
         return " "
     if _ENDS_UNSPACED.search(last.text) or _STARTS_UNSPACED.match(line.text):
         return ""
+    # The lines of an address stay apart.
+    is_short = max(last.line.width, line.width) < _MAX_ADDRESS_WIDTH * line.size
+    if is_short and not line.text[0].islower() and last.text[-1].isalnum() and is_further_down:
+        return "\n"
     is_hyphenated = last.word is not None and last.word.hyphenated
     return "" if is_hyphenated or (is_further_down and _JOINING_DASH.search(last.text)) else " "
 
@@ -96,7 +96,7 @@ def _units_of(read: Sequence[Stretch]) -> list[_Read]:
             units.append(_Read(stretch.characters, stretch.latex, space))
             space = ""
             continue
-        for blank, text in _UNIT.findall(_NEGATED_EQUALS.sub("≠", stretch.characters)):
+        for blank, text in _UNIT.findall(stretch.characters):
             units.append(_Read(text, "", "\n" if "\n" in blank else blank[:1]))
         space = " " if stretch.characters[-1].isspace() else ""
     return units
@@ -136,11 +136,13 @@ def _pairs(units: Sequence[_Read], printed: Sequence[Span]) -> Iterator[tuple[in
     yield len(units), len(printed)
 
 
-def _paired_span(unit: _Read, span: Span) -> Span:
+def _paired_span(unit: _Read, span: Span, is_mostly_ink: bool) -> Span:
     word = span.word
     assert word
     if unit.space == "\n" and span.space and span.line and word is span.line.words[0]:
         span = replace(span, space="\n")
+    if is_mostly_ink and unit.characters.strip(",.;:!?()") == span.text:
+        return replace(span, text=unit.characters)
     if not span.is_unreadable:
         return span
     text = unit.characters
@@ -157,8 +159,13 @@ def _gap_spans(
     """Chooses between the two sides where they differ."""
     if not units:
         return list(printed)
-    if any(unit.latex for unit in units) and printed and _is_math_better(units, printed):
-        return _read_spans(units, printed)
+    if any(unit.latex for unit in units) and printed:
+        verdict = judge_math(
+            [Stretch(unit.characters, unit.latex) for unit in units], units[0].space, printed
+        )
+        if verdict is not Verdict.WRONG:
+            is_doubted = verdict is Verdict.DOUBTFUL
+            return [replace(span, is_doubted=is_doubted) for span in _read_spans(units, printed)]
     if _reads_every_glyph(units, printed) and _spells_the_rest(units, printed):
         return _read_spans(units, printed)
 
@@ -169,38 +176,6 @@ def _gap_spans(
     if has_more and _spells_the_rest(units, printed) and has_ink_for(max(surplus, 1)):
         return _read_spans(units, printed)
     return list(printed)
-
-
-def _is_math_better(units: Sequence[_Read], printed: Sequence[Span]) -> bool:
-    """Prefers the model's math if it has the printed characters, or if those could not show its form."""
-    formulas = [unit.latex for unit in units if unit.latex]
-    is_sound = not any(span.is_unreadable for span in printed)
-    if is_sound and all(_MERE_NUMBER_OR_MARK.fullmatch(latex) for latex in formulas):
-        has_shift = any(span.word and span.word.shift is not Shift.NONE for span in printed)
-        marks_a_word = any(unit.latex[:1] in ("^", "_") and not unit.space for unit in units)
-        if has_shift or not marks_a_word:
-            return False
-
-    read_text = "".join(unit.characters for unit in units)
-    sound_text = "".join(span.text for span in printed if not span.is_unreadable)
-    read = _telling_characters(read_text)
-    sound = _telling_characters(sound_text)
-    if is_sound and not any(_STACKED_MATH.search(latex) for latex in formulas):
-        # An index and an exponent on one letter may be written in either order.
-        has_both_shifts = any("^" in latex and "_" in latex for latex in formulas)
-        return read == sound and (has_both_shifts or _digits(read_text) == _digits(sound_text))
-    # The audit flags the difference that remains.
-    return 2 * (read & sound).total() >= sound.total()
-
-
-def _telling_characters(text: str) -> Counter[str]:
-    return Counter(
-        character for character in folded(text) if character.isalnum() or character in _SIGNS_OF_VALUE
-    )
-
-
-def _digits(text: str) -> list[str]:
-    return re.findall(r"\d", folded(text))
 
 
 def _reads_every_glyph(units: Sequence[_Read], printed: Sequence[Span]) -> bool:

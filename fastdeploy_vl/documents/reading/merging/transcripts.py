@@ -22,10 +22,8 @@ _CATEGORIES = {"heading": SECTION_HEADER, "fence": CODE}
 _CONTAINERS = ("root", "bullet_list", "ordered_list", "list_item", "blockquote")
 
 
-def is_transcription(draft: Draft) -> bool:
-    """Tells whether the reply is meant as the page's words. Under a user's prompt, the PDF must show that."""
-    if draft.recipe.transcribes:
-        return True
+def is_near_transcription(draft: Draft) -> bool:
+    """Tells whether a reply to a user's prompt is mostly the PDF's words."""
     read = sum(len(element_letters(element)) for element in draft.elements)
     unmatched = sum(map(len, match(draft.elements, draft.lines).unmatched))
     return read - unmatched >= max(_MIN_FOUND_LETTERS, _MIN_FOUND_SHARE * read)
@@ -39,13 +37,13 @@ def split_transcription(draft: Draft) -> Draft:
 
 def _with_doubt_at_end(transcription: Element) -> list[Element]:
     """Gives the blocks of a reply. If it broke off, that concerns only the last one."""
-    blocks = list(_blocks_of(transcription))
+    blocks = list(blocks_of(transcription))
     if blocks:
         blocks[-1] = replace(blocks[-1], doubt=transcription.doubt)
     return blocks
 
 
-def _blocks_of(transcription: Element) -> Iterator[Element]:
+def blocks_of(transcription: Element) -> Iterator[Element]:
     """Yields the blocks of the Markdown. They have no box, since each could be anywhere."""
     blank = replace(transcription, box=None, doubt="")
     for segment in split_element(transcription.category, transcription.text):

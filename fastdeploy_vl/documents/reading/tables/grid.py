@@ -12,6 +12,7 @@ from fastdeploy_vl.documents.reading.tables import cuts
 from fastdeploy_vl.documents.reading.tables.cuts import Interval, slots_of
 from fastdeploy_vl.documents.reading.tables.hints import Hints
 from fastdeploy_vl.documents.reading.tables.phrases import phrases_of, split_at_cuts
+from fastdeploy_vl.documents.reading.tables.read_columns import read_columns
 from fastdeploy_vl.documents.reading.tables.rules import Rules
 from fastdeploy_vl.documents.reading.tables.spans import PlacedCell, widen_cells
 from fastdeploy_vl.documents.reading.tables.stacking import Stacking
@@ -44,6 +45,11 @@ def grid_of(lines: Sequence[Line], page_rules: Sequence[Box], hints: Hints) -> G
     row_cuts = _needed(_row_cuts(cells, rules), [_height_of(cell.lines) for cell in cells])
     for cell in cells:
         cell.rows = slots_of(_height_of(cell.lines), row_cuts)
+    as_read = read_columns(cells, hints.rows, rules)
+    if as_read:
+        columns_as_read, column_cuts = as_read
+        for cell in cells:
+            cell.columns = columns_as_read[cell]
     cells = _without_overlaps(cells)
     widen_cells(cells, column_cuts, row_cuts, rules, hints)
     return Grid(cells, column_cuts, row_cuts)

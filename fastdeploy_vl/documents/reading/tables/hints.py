@@ -16,6 +16,7 @@ class Hints:
     """The model's cells, looked up by their text, since their places are often wrong."""
 
     def __init__(self, rows: Rows) -> None:
+        self.rows = rows
         self._cells: dict[str, Cell] = {}
         self._inside: set[tuple[str, ...]] = set()
         self._starts: set[tuple[str, ...]] = set()

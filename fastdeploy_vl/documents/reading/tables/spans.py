@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from fastdeploy_vl.core.tables import with_slots
 from fastdeploy_vl.documents.reading.lines import Line, box_of
 from fastdeploy_vl.documents.reading.tables.cuts import slots_of
 from fastdeploy_vl.documents.reading.tables.hints import Hints
@@ -46,6 +47,11 @@ def widen_cells(
         widening.by_missing_rules(cell)
         widening.between_rules(cell)
     widening.between_rows(cells)
+
+    # The model's spans mean nothing if it counts other columns, as when a currency sign has one of its own.
+    read_width = max((columns.stop for _, _, columns in with_slots(hints.rows)), default=0)
+    if read_width != len(column_cuts) + 1:
+        return
     for cell in cells:
         read = hints.cell_with(cell.text)
         if read and read.columns > len(cell.columns):

@@ -110,13 +110,15 @@ class Stacking:
             return False
         if self._hints.joins(upper.text, lower.text):
             return True
+        # A row with a label of its own begins new cells, even in lower case.
+        label = self._row_of[lower][0]
+        has_label = self._columns[label].start == 0
+        if has_label and label is not lower and not label.text[0].islower():
+            return False
         if self._hints.parts(upper.text, lower.text):
-            has_own_row = len(self._row_of[upper]) > 1 and len(self._row_of[lower]) >= len(
-                self._row_of[upper]
-            )
-            return _reads_on(upper, lower) and not has_own_row
-        lacks_label = self._columns[self._row_of[lower][0]].start > 0
-        return not lower.is_number and (_reads_on(upper, lower) or lacks_label)
+            is_full_row = 1 < len(self._row_of[upper]) <= len(self._row_of[lower])
+            return _reads_on(upper, lower) and not is_full_row
+        return not lower.is_number and (_reads_on(upper, lower) or not has_label)
 
     def _has_values_beside(self, phrase: Line) -> bool:
         return any(other.is_number and other is not phrase for other in self._row_of[phrase])

@@ -13,9 +13,10 @@ from fastdeploy_vl.documents.sources.pdf_print.glyphs import Glyph
 Item: TypeAlias = Glyph | None  # None is a space.
 
 # A line is matched as a string with one letter for each item: R and L are letters of either direction, D is
-# a digit, S a separator within numbers, T a sign such as % or $, and N anything else.
-_KINDS = {"R": "R", "AL": "R", "L": "L", "EN": "D", "AN": "D", "CS": "S", "ES": "S", "ET": "T"}
-_NUMBER = "T*D+(?:SD+)*T*"
+# a digit, S a separator within numbers, T a sign such as % or $, and N anything else. M is a plus or a minus,
+# which stays before its number on whichever side it is printed.
+_KINDS = {"R": "R", "AL": "R", "L": "L", "EN": "D", "AN": "D", "CS": "S", "ES": "M", "ET": "T"}
+_NUMBER = "(?:(?<![RLD])M)?T*D+(?:[SM]D+)*T*"
 # Latin words keep their order with all that stands between them, and with the numbers that follow them.
 _LEFT_TO_RIGHT = re.compile(f"(?:{_NUMBER})?L(?:[^R]*[LD]T*)?|{_NUMBER}")
 _RIGHT_TO_LEFT = re.compile("R(?:[^L]*R)?")

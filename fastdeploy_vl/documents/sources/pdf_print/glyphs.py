@@ -29,6 +29,8 @@ _MIN_SUPERIOR_RISE = 0.24
 # A digit is an inferior form if its ink ends below this many ems, and sinks by this many.
 _MAX_INFERIOR_TOP = 0.36
 _MIN_INFERIOR_SINK = 0.08
+_MIN_FLAT_ASPECT = 3  # A glyph that is this many times as wide as it is high is a dash.
+_RADICAL_DEPTH = 0.2  # A root's sign reaches this many ems below its text's baseline.
 _SAME_PLACE = 0.01  # Two places that differ by fewer pixels than this differ only by rounding.
 _SMALL_FORM_SIZE = 0.65  # Such forms are drawn at about this share of the font's size.
 # A tall letter is about this many ems high. That gives the size of a Type 3 font, whose units are its own.
@@ -96,6 +98,7 @@ def read_glyphs(text_page: Any, runs: list[Run], to_pixels: PdfMatrix) -> list[G
         drawn += run_glyphs
 
     glyphs = _without_spaces(drawn)
+    _lower_radicals(glyphs)
     for order, glyph in enumerate(glyphs):
         glyph.order = order
     return glyphs
@@ -228,12 +231,27 @@ def _resize_type3_fonts(glyphs_by_run: dict[Run, list[Glyph]]) -> None:
             glyphs_by_font[run.font] += glyphs
 
     for glyphs in glyphs_by_font.values():
-        heights = sorted((glyph.ink_bottom - glyph.ink_top) / glyph.size for glyph in glyphs)
+        heights = sorted(_telling_length(glyph) / glyph.size for glyph in glyphs)
         tall_height = statistics.median(heights[len(heights) // 2 :])
         lowest, highest = _PLAUSIBLE_HEIGHTS
         if tall_height > 0 and not lowest <= tall_height <= highest:
             for glyph in glyphs:
                 glyph.size *= tall_height / _TALL_LETTER_HEIGHT
+
+
+def _telling_length(glyph: Glyph) -> float:
+    """Gives a glyph's height, or its width if it is flat. A font's subset may hold nothing but dashes."""
+    height = glyph.ink_bottom - glyph.ink_top
+    width = glyph.ink_end - glyph.ink_start
+    return width if width > _MIN_FLAT_ASPECT * height else height
+
+
+def _lower_radicals(glyphs: list[Glyph]) -> None:
+    """Gives a root's sign the baseline of its text. TeX hangs it from its bar, near the line above."""
+    for glyph in glyphs:
+        hangs = glyph.ink_bottom - glyph.baseline > glyph.baseline - glyph.ink_top
+        if glyph.text == "√" and hangs:
+            glyph.baseline = glyph.ink_bottom - _RADICAL_DEPTH * glyph.size
 
 
 def shift_small_forms(glyphs: list[Glyph]) -> None:

@@ -9,8 +9,8 @@ from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.elements import Box, area, around, expand, intersection, size_of
 from fastdeploy_vl.documents.sources.pdf_print.paths import Fill
 
-# A rule is at least this many points long. The stroke through one narrow letter is about as long.
-_MIN_RULE_POINTS = 4
+# A rule is at least this many points long. TeX's underscore is about as long.
+_MIN_RULE_POINTS = 2.8
 # Pieces of one rule are at most this many points apart, as dashes are, or the sides of a crossing.
 _MAX_BREAK_POINTS = 3.2
 # Pieces of a rule that are drawn one by one are joined across this many points. Column heads have more.

@@ -19,6 +19,32 @@ _MIN_STRUCK_SHARE = 0.4
 _CLOSING_PUNCTUATION = frozenset(".,;:)]")
 
 
+def without_redacted(
+    links: Sequence[tuple[Box, str]],
+    shown: list[Glyph],
+    hidden: list[Glyph],
+    shades: Sequence[Box],
+    page_size: Size,
+) -> list[tuple[Box, str]]:
+    """Drops each link with a hidden letter or a bare bar in it, since its address may tell what is hidden."""
+    if not links:
+        return []
+    letters: Grid[Glyph] = Grid(page_size)
+    for glyph in shown:
+        letters.add(glyph.box, glyph)
+    blanks: Grid[Box] = Grid(page_size)
+    for box in [*(glyph.box for glyph in hidden if glyph.text.isalnum()), *shades]:
+        if not any(contains(box, centre_of(glyph.box)) for glyph in letters.near(box)):
+            blanks.add(box, box)
+
+    redacted = {
+        address
+        for box, address in links
+        if any(contains(box, centre_of(blank)) for blank in blanks.near(box))
+    }
+    return [link for link in links if link[1] not in redacted]
+
+
 def mark_links(glyphs: list[Glyph], links: Sequence[tuple[Box, str]], page_size: Size) -> None:
     grid: Grid[tuple[Box, str]] = Grid(page_size)
     for link in links:

@@ -71,7 +71,7 @@ def _read_content(
     bare = render(page) if any(run.painted for run in runs) else whole
     sight = Sight([], [], set())
     if drawn:
-        sight = look_at(drawn, runs, Renderings(shown, whole, bare, lambda: render(page)))
+        sight = look_at(drawn, runs, Renderings(shown, whole, bare, lambda: render(page)), pixels_per_point)
     problems = soundness.missing_font_problems(drawn, sight.inked)
 
     soundness.mark_unsound(sight.glyphs)
@@ -89,7 +89,10 @@ def _read_content(
     all_checkboxes = checkboxes.without_repeats([*annotations.checkboxes, *squares], shown)
     glyphs, rules = checkboxes.without_their_parts(all_checkboxes, glyphs, rules, shown)
 
-    markings.mark_links(glyphs, annotations.links, shown.size)
+    shades = backdrop.shades(shapes.fills)
+    hidden = [glyph for glyph in drawn if glyph not in sight.inked and not glyph.is_blank]
+    links = markings.without_redacted(annotations.links, glyphs, hidden, shades, shown.size)
+    markings.mark_links(glyphs, links, shown.size)
     strikes = markings.mark_struck(glyphs, rules, annotations.strikes, shown.size)
     rules = [rule for rule in rules if rule not in strikes]
 
@@ -100,7 +103,7 @@ def _read_content(
         words=words,
         overlays=line_numbers + watermark_words,
         rules=rules,
-        shades=backdrop.shades(shapes.fills),
+        shades=shades,
         pictures=backdrop.pictures(shapes.images),
         checkboxes=all_checkboxes,
         pixels_per_point=pixels_per_point,

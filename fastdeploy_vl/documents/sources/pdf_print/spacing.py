@@ -39,6 +39,9 @@ def _gaps(line: list[Glyph]) -> list[float]:
     gaps = []
     end = line[0].end
     for before, after in pairwise(line):
+        # Large type may reach over a whole row of small type, whose own gaps still count.
+        if after.run is before.run:
+            end = before.end
         gaps.append((after.start - end) / max(before.size, after.size))
         end = max(end, after.end)
     return gaps

@@ -23,8 +23,9 @@ from fastdeploy_vl.documents.sources.pdf_print.runs import Run
 
 Pair: TypeAlias = tuple[Glyph, Glyph]  # The first is drawn before the second.
 
-# Type of fewer pixels than this is only a speck. At 200 dpi that is under one point.
+# Type of fewer pixels, or of fewer points, than this is only a speck.
 _MIN_SIZE = 2.5
+_MIN_POINTS = 1.25
 # Two glyphs overlap if they share this much of the smaller one's box. Rounding accounts for less.
 _MIN_OVERLAP = 0.2
 # A letter cannot be read if the boxes of other glyphs cover this share of its own.
@@ -65,10 +66,11 @@ class Sight:
     inked: set[Glyph]  # These left a mark, even if they cannot be read.
 
 
-def look_at(glyphs: list[Glyph], runs: list[Run], renderings: Renderings) -> Sight:
+def look_at(glyphs: list[Glyph], runs: list[Run], renderings: Renderings, pixels_per_point: float) -> Sight:
     """Keeps the glyphs that can be read. The rest of a word that is partly hidden is no longer sound."""
     ink = Ink(renderings.whole, renderings.bare, renderings.shown)
-    glyphs = [glyph for glyph in glyphs if not glyph.is_blank and glyph.size >= _MIN_SIZE]
+    min_size = max(_MIN_SIZE, _MIN_POINTS * pixels_per_point)
+    glyphs = [glyph for glyph in glyphs if not glyph.is_blank and glyph.size >= min_size]
     inked = _inked(glyphs, ink)
     pairs = _overlapping([glyph for glyph in glyphs if glyph in inked], renderings.shown.size)
 
