@@ -422,3 +422,21 @@ def test_a_root_shows_how_far_it_reaches(tmp_path):
         tmp_path, content, tag("text", "Take n + 1 steps."), font="/ToUnicode 6 0 R", more_objects=objects
     )
     assert markdown == "Take √(n + 1) steps."
+
+
+def test_an_underline_between_two_lines_is_no_fraction(tmp_path):
+    content = (
+        text("See the", 40, 100) + text("XFA", 78, 100) + rule(78, 102, 97, 102) + text("rules and", 100, 100)
+    )
+    content += (
+        text("apply it", 40, 111) + text("yet", 80, 111) + text("again.", 99, 111) + text("Aside", 300, 105)
+    )
+    markdown = above_body(
+        tmp_path, content, tag("text", "See the XFA rules and apply it yet again.") + tag("text", "Aside")
+    )
+    assert markdown == "See the XFA rules and apply it yet again.\n\nAside"
+
+
+def test_the_lines_of_an_address_stay_apart(tmp_path):
+    address = "Harbour Works\nSuite 12\n400 Main Street"
+    assert above_body(tmp_path, text(address, 40, 100), tag("text", " ".join(address.split()))) == address

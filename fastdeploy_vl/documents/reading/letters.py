@@ -41,6 +41,7 @@ _BLOCK_MARKER = re.compile(r"^\s*(?:#{1,6} |[-*+] (?:\[[ xX]\] )?|> )", re.MULTI
 _FENCE_LINE = re.compile(r"\A`{3,}.*\n|\n`{3,}\Z")
 _LAYOUT_COMMAND = re.compile(r"\\begin\{(?:array|tabular)\}\s*\{[^{}]*\}|\\(?:begin|end|label)\{[^{}]*\}|&")
 _COMMAND = re.compile(r"\\[a-zA-Z]+")
+_NAMED_OPERATOR = re.compile(r"\\(arg|max|min|log|ln|exp|lim|sup|inf|det|sin|cos|tan|Pr)(?![a-zA-Z])")
 _MATHML_TAG = re.compile(r"</?m[a-z]+(?: [^<>]*)?/?>")
 _SAME_SIGNS = str.maketrans(
     "\u2010\u2011\u2012\u2013\u2014\u2212\u2018\u2019\u2032`\u00b4\u201c\u201d\u201e\u2217\u22c5\u2219\u0131",
@@ -89,6 +90,7 @@ def latin_width(letters: str) -> int:
 def math_characters(latex: str) -> str:
     """Gives the characters that a formula prints, such as `x2+1` for `x^{2}+1`."""
     latex = _LAYOUT_COMMAND.sub(" ", latex)
+    latex = _NAMED_OPERATOR.sub(r" \1 ", latex)
     try:
         # The converter leaves a command that it does not know as it is.
         text = html.unescape(_MATHML_TAG.sub("", _COMMAND.sub("", latex_to_mathml(latex))))

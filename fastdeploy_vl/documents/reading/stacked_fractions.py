@@ -14,6 +14,8 @@ from fastdeploy_vl.documents.sources.printed import Shift, Word
 _MAX_GAP = 0.7  # The numerator and the denominator lie this close to the bar.
 _MAX_OVERHANG = 0.4  # The bar is at most this much longer at each end than the wider of them.
 _MAX_AXIS_OFFSET = 0.3  # The text beside a fraction has its middle this close to the bar's height.
+_MAX_SPACE = 0.8  # The next word of a line of prose is this close.
+_MAX_DESCENT = 0.28  # Its bottom differs by no more than this.
 _MAX_NEIGHBOUR_GAP = 2  # The fraction belongs to a line that comes this close to it.
 
 _MAX_BAR_PIXELS = (
@@ -76,9 +78,22 @@ def _parts_of(bar: Box, words: Sequence[Word], boxes: Array) -> tuple[list[Word]
     start, _, end, _ = around(word.box for word in [*above, *below])
     if max(abs(start - left), abs(end - right)) > _MAX_OVERHANG * size:
         return None
+
+    # An underlined word has others next to it, and the line below has too.
+    gaps = np.maximum(boxes[:, 0] - right, left - boxes[:, 2])
+    is_close = ~overlaps & (gaps < _MAX_SPACE * size)
+    for index in np.flatnonzero(is_close).tolist():
+        if any(_share_a_line(words[index], part[0]) for part in (above, below)):
+            return None
+
     # No row of text is level with the rule above a column's sum.
     offsets = np.abs(boxes[:, 1] + boxes[:, 3] - top - bottom) / 2
     return (above, below) if (~overlaps & (offsets <= _MAX_AXIS_OFFSET * size)).any() else None
+
+
+def _share_a_line(one: Word, other: Word) -> bool:
+    is_level = abs(one.box[3] - other.box[3]) <= _MAX_DESCENT * one.size
+    return is_level and one.size == other.size and any(map(str.isalnum, one.text))
 
 
 def _with_fraction(

@@ -10,11 +10,22 @@ from dataclasses import replace
 import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.core.elements import FORMULA, MARGINS, TABLE, TEXT, Element, area, expand, intersection
+from fastdeploy_vl.core.elements import (
+    CHART,
+    FORMULA,
+    MARGINS,
+    PICTURE,
+    TABLE,
+    TEXT,
+    Element,
+    area,
+    expand,
+    intersection,
+)
 from fastdeploy_vl.documents.reading.draft import Draft
 from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.ink.crops import crop_of, with_margin
-from fastdeploy_vl.documents.reading.letters import long_words_of
+from fastdeploy_vl.documents.reading.letters import long_words_of, tokens_of
 from fastdeploy_vl.documents.reading.lines import (
     Line,
     are_level,
@@ -30,6 +41,7 @@ from fastdeploy_vl.documents.reading.tables.unruled import MAX_CELL_WIDTH, unrul
 from fastdeploy_vl.documents.records import Cause, Check, Doubt
 
 _MAX_WORDS_IN_FORMULA = 2  # A line with more words is prose.
+_MIN_ROWS_OF_VALUES = 3  # This many rows with several numbers are a table, or else a picture.
 _MIN_FULL_ROW_CELLS = 3
 _MAX_FORMULA_GAP = 1.2  # A formula's parts are at most this many ems apart.
 
@@ -119,17 +131,30 @@ def _ask_about(blocks: Sequence[Sequence[Line]], draft: Draft) -> None:
         crops.append(crop._replace(category=FORMULA if looks_like_math(block) else TEXT))
 
     readings = draft.read_again([draft.recipe.second_question(draft.page, crop) for crop in crops])
-    for crop, reading in zip(crops, readings, strict=False):
+    for block, crop, reading in zip(blocks, crops, readings, strict=False):
         new = []
         for element in reading.elements:
             box = intersection(element.box or crop.box, crop.box)
             # A crop's edges are not the page's margins.
             category = TEXT if element.category in MARGINS else element.category
-            if area(box) and not (element.doubt and category == FORMULA):
+            if area(box) and _explains(element, block):
                 new.append(replace(element, category=category, box=box))
         found = "\n".join(element.text for element in new)
         draft.checks.append(Check("second reading", crop.box, "no element has these words", found))
         draft.insert(new)
+
+
+def _explains(element: Element, block: Sequence[Line]) -> bool:
+    """Tells whether an element of a crop's reading says something about the crop's lines."""
+    if element.category == FORMULA:
+        return not element.doubt
+    if element.category in (TABLE, PICTURE, CHART):
+        return True
+    rows_of_values = sum(sum(line.is_number for line in row) > 1 for row in text_rows(block))
+    if rows_of_values >= _MIN_ROWS_OF_VALUES:
+        return False  # As prose, they would lose their columns.
+    printed = {token for line in block for token in tokens_of(line.text)}
+    return not printed.isdisjoint(tokens_of(element.text))
 
 
 def _boxes_of(lines: Sequence[Line]) -> Array:

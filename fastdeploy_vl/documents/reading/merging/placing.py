@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from rapidfuzz import fuzz
+
 from fastdeploy_vl.core.elements import (
     CHART,
     FORMULA,
@@ -44,6 +46,7 @@ _MAX_GARBLED_LENGTH = 3  # The print has at most this many letters for each that
 _MAX_PARAGRAPH_GAP = 4  # An element's paragraphs lie within this many ems of those in its box.
 _MAX_SCRAP_LETTERS = 8  # A line with so few letters may be a part of inline math, or a mark.
 _FORMULA_SLACK = 0.6  # A formula's parts lie within this many ems of its box.
+_MIN_WORD_SIMILARITY = 70  # A formula has this percentage of the letters of each word that is printed in it.
 _MIN_PROSE_LETTERS = 45  # A line of this many letters in a picture is running text, and no label.
 _MAX_PICTURE_SHARE = 0.75  # A picture on more of the page than this is its background.
 _MAX_LABEL_SHARE = 0.25  # Where text covers more of a picture than this, the text is what matters.
@@ -303,12 +306,24 @@ def _is_scrap_among(line: Line, others: Sequence[Line]) -> bool:
 
 def _is_part_of_formula(line: Line, formula_letters: str) -> bool:
     """Tells whether a line is math, or has only words that the formula has too."""
-    return looks_like_math([line]) or all(word in formula_letters for word in long_words_of(line.text))
+    similarities = (fuzz.partial_ratio(word, formula_letters) for word in long_words_of(line.text))
+    return looks_like_math([line]) or min(similarities, default=100) >= _MIN_WORD_SIMILARITY
 
 
 def _is_mostly_table(lines: Sequence[Line]) -> bool:
-    """Tells a table from a chart's labels, whose rows differ in their number of cells."""
-    lengths = Counter(len(row) for row in text_rows(lines) if len(row) >= _MIN_TABLE_COLUMNS)
-    return any(
-        count >= _MIN_TABLE_ROWS and 2 * count * length > len(lines) for length, count in lengths.items()
-    )
+    """Tells a table from a chart's labels, which do not stand in straight columns."""
+    rows = text_rows(lines)
+    for length in {len(row) for row in rows if len(row) >= _MIN_TABLE_COLUMNS}:
+        full = [row for row in rows if len(row) == length]
+        is_most = len(full) >= _MIN_TABLE_ROWS and 2 * len(full) * length > len(lines)
+        if is_most and all(map(_is_straight, zip(*full[1:], strict=True))):
+            return True
+    return False
+
+
+def _is_straight(column: Sequence[Line]) -> bool:
+    """Tells whether cells are flush left, flush right or centred."""
+    lefts = [line.box[0] for line in column]
+    rights = [line.box[2] for line in column]
+    middles = [(line.box[0] + line.box[2]) // 2 for line in column]
+    return any(max(edges) - min(edges) < column[0].size / 2 for edges in (lefts, rights, middles))

@@ -66,7 +66,9 @@ def _spans_of(cell: PlacedCell, hints: Hints) -> list[Span]:
     if read is None and not all(word.sound for line in cell.lines for word in line.words):
         read = hints.cell_like(cell.text)
     stretches = cell_stretches(read.text) if read else []
-    return spelled(cell.lines, stretches, _no_ink)
+    spans = spelled(cell.lines, stretches, _no_ink)
+    # A cell's lines break only for lack of room.
+    return [replace(span, space=span.space.replace("\n", " ")) for span in spans]
 
 
 def _no_ink(before: Word | None, after: Word | None, letters: int) -> bool:
