@@ -440,3 +440,16 @@ def test_an_underline_between_two_lines_is_no_fraction(tmp_path):
 def test_the_lines_of_an_address_stay_apart(tmp_path):
     address = "Harbour Works\nSuite 12\n400 Main Street"
     assert above_body(tmp_path, text(address, 40, 100), tag("text", " ".join(address.split()))) == address
+
+
+def test_a_word_processors_round_bullet_is_a_bullet(tmp_path):
+    content = text("o\no", 40, 100, "C") + text("rye flour\nspelt flour", 58, 100)
+    assert (
+        above_body(tmp_path, content, tag("text", "o rye flour o spelt flour"))
+        == "- rye flour\n- spelt flour"
+    )
+
+
+def test_a_filled_square_beside_an_empty_one_is_ticked(tmp_path):
+    content = "0.6 w 40 399 9 9 re S 90 399 9 9 re f " + text("Yes", 54, 100) + text("No", 104, 100)
+    assert above_body(tmp_path, content, tag("text", "Yes No")) == "☐ Yes ☒ No"

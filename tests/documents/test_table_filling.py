@@ -108,6 +108,10 @@ def test_a_drawn_mark_in_a_cell_is_the_models_or_flagged(tmp_path):
     assert (tables_of(page), page.problems) == ([ticked], [])
     page, _ = read(tmp_path, cells(ROWS) + tick, otsl(ROWS))
     assert "could not be read" in page.problems[0]
+    page, _ = read(tmp_path, cells(ROWS) + "1.2 w 150 363 m 153 359 l 159 369 l S ", otsl(ROWS))
+    assert page.problems == [
+        "element 1: the cell '4.75' also has a drawn mark or picture, which is not in its text"
+    ]
 
 
 def test_a_cell_halfway_between_two_rows_spans_them(tmp_path):

@@ -2,20 +2,16 @@
 
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fastdeploy_vl.core.elements import Box, around, size_of
-from fastdeploy_vl.documents.reading.lines import EMPTY_BOXES, MIN_LEADER_DOTS, TICKED_BOXES, Line, lies_in
+from fastdeploy_vl.documents.reading.lines import MIN_LEADER_DOTS, Line, lies_in
+from fastdeploy_vl.documents.reading.printed_markers import with_checkboxes, with_plain_bullets
 from fastdeploy_vl.documents.reading.stacked_fractions import with_fractions
-from fastdeploy_vl.documents.sources.printed import Checkbox, Printed, Word
+from fastdeploy_vl.documents.sources.printed import Printed, Word
 
 _MIN_SOUND_SHARE = 0.5  # A line with a smaller share of sound characters is mere ink, as on a scan.
-_MAX_CHECKBOX_GAP = 2.5  # A drawn box belongs to the line that begins within this many ems of it.
-_MAX_BULLET_SKEW = 0.2  # A bullet's width differs from its height by at most this share.
-_NEVER_ROUND = set('!"$(),/:;?Iijl|§¡')
-_SHAPE_BULLETS = "•●■◆▪"
 _MAX_UNDERSCORE_WIDTH = 0.8  # A wider rule between two words, in ems, is a blank to fill in.
 _MAX_DASH_PIXELS = 60  # No drawn underscore or minus is wider in any usual type.
 _MINUS_HEIGHTS = (0.15, 0.5)  # A minus lies this many ems above the baseline.
@@ -26,7 +22,7 @@ _SHORT_LEADER = "." * MIN_LEADER_DOTS
 def lines_of(printed: Printed) -> list[Line]:
     """Gives the lines whose words can be believed. A drawn checkbox becomes a word, such as ☒."""
     dashes = [box for box in [*printed.rules, *printed.pictures] if _is_dash(box)]
-    all_words = _with_plain_bullets(with_fractions(printed.words, printed.rules))
+    all_words = with_plain_bullets(with_fractions(printed.words, printed.rules))
     lines: list[Line] = []
     for _, group in itertools.groupby(all_words, key=lambda word: word.line):
         words = _with_whole_leaders(
@@ -36,39 +32,7 @@ def lines_of(printed: Printed) -> list[Line]:
         sound = sum(len(word.text) for word in words if word.sound)
         if sound >= _MIN_SOUND_SHARE * sum(len(word.text) for word in words):
             lines.append(Line(words, len(lines)))
-    if lines:
-        for checkbox in printed.checkboxes:
-            _add_checkbox(lines, checkbox)
-    return lines
-
-
-def _with_plain_bullets(words: Sequence[Word]) -> list[Word]:
-    """Sets each bullet apart from its text, and names those that their font maps to something else."""
-    by_font = defaultdict(list)
-    for word in words:
-        by_font[word.font].append(word)
-    line_starts = {next(group) for _, group in itertools.groupby(words, key=lambda word: word.line)}
-    bullet_fonts = {
-        font for font, own in by_font.items() if line_starts.issuperset(own) and _are_bullets(own)
-    }
-
-    result = []
-    for word in words:
-        if word.font in bullet_fonts:
-            result.append(replace(word, text="•", sound=True))
-        elif word in line_starts and len(word.text) > 1 and word.text[0] in _SHAPE_BULLETS:
-            result += [replace(word, text=word.text[0], hyphenated=False), replace(word, text=word.text[1:])]
-        else:
-            result.append(word)
-    return result
-
-
-def _are_bullets(words: Sequence[Word]) -> bool:
-    """Tells whether a font's only glyph is as wide as it is high, though its character would not be."""
-    width, height = size_of(words[0].box)
-    is_round = abs(width - height) <= _MAX_BULLET_SKEW * height
-    texts = {word.text for word in words}
-    return len(words) > 1 and len(texts) == 1 and words[0].text in _NEVER_ROUND and is_round
+    return with_checkboxes(lines, printed) if lines else []
 
 
 def _with_double_quotes(word: Word) -> Word:
@@ -126,20 +90,6 @@ def _with_whole_leaders(words: list[Word]) -> list[Word]:
             run = [replace(run[0], text=_SHORT_LEADER, box=around(word.box for word in run), attached=False)]
         joined += run
     return joined
-
-
-def _add_checkbox(lines: list[Line], checkbox: Checkbox) -> None:
-    """Puts the box into the line that it stands in or before, or else on a line of its own."""
-    left, top, right, bottom = checkbox.box
-    sign = (TICKED_BOXES if checkbox.ticked else EMPTY_BOXES)[0]
-    for index, line in enumerate(lines):
-        is_near = line.box[0] - _MAX_CHECKBOX_GAP * line.size < right and left < line.box[2]
-        if is_near and top <= line.middle <= bottom:
-            before = [word for word in line.words if word.box[0] < left]
-            box = Word(sign, checkbox.box, size=line.size)
-            lines[index] = line.part([*before, box, *line.words[len(before) :]])
-            return
-    lines.append(Line([Word(sign, checkbox.box, size=bottom - top)], len(lines)))
 
 
 def _with_underscores(words: list[Word], dashes: Sequence[Box]) -> list[Word]:

@@ -16,8 +16,10 @@ from fastdeploy_vl.core.elements import (
     TEXT,
     Box,
     Element,
+    area,
     around,
     expand,
+    intersection,
 )
 from fastdeploy_vl.documents.reading.draft import Draft
 from fastdeploy_vl.documents.reading.flow import is_lone_marker
@@ -151,7 +153,10 @@ class _Merger:
         worded = sum(line.width / line.size for line in placed.lines)
         if placed.element.text and extent(self._ink.lines_in(box)) > _MAX_SPARE_INK_SHARE * worded:
             return self._keep(replace(placed.element, box=box) if placed.element.box else placed.element)
+        # Where rules and shades meet, their corners look like marks.
+        rules = [expand(rule, _BOX_SLACK) for rule in self._page.printed.rules]
         marks = SpareInk(self._ink, placed.lines, None).boxes
+        marks = [mark for mark in marks if not any(area(intersection(mark, rule)) for rule in rules)]
         marks += [word.box for word in self._page.words if not word.sound and lies_in(word.box, box)]
         table = written_table(placed.element, placed.lines, self._page.printed, marks)
         if table:

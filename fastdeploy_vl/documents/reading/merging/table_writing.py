@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from fastdeploy_vl.core.elements import Box, Element
 from fastdeploy_vl.core.tables import Cell, Rows, as_html
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.reading.letters import UNKNOWN_CHARACTER, cell_stretches, rows_of
-from fastdeploy_vl.documents.reading.lines import Line, box_of, letter_count
+from fastdeploy_vl.documents.reading.lines import Line, box_of, letter_count, words_in
 from fastdeploy_vl.documents.reading.merging.inline import cell_text_of
 from fastdeploy_vl.documents.reading.merging.spans import Span
 from fastdeploy_vl.documents.reading.merging.spelling import spelled
@@ -30,7 +31,8 @@ def written_table(
         return None
 
     spans = {cell: _spans_of(cell, hints) for cell in grid.cells}
-    rows = _rows_of(grid, spans, hints, _marked_slots(grid, marks, rows_of(read)))
+    marked = _marked_slots(grid, marks, hints.rows)
+    rows = _rows_of(grid, spans, hints, marked)
     _mark_header(rows)
     if 2 * letter_count(line for line in lines if line.is_right_to_left) > letter_count(lines):
         rows = [row[::-1] for row in rows]
@@ -38,7 +40,19 @@ def written_table(
     all_spans = [span for own in spans.values() for span in own]
     column_edges = tuple(round(cut) for cut in grid.column_cuts)
     typeset = replace(typeset_of(all_spans, printed), column_edges=column_edges)
-    return replace(read, text=as_html(rows), box=box_of(lines), doubt="", typeset=typeset)
+    return replace(
+        read, text=as_html(rows), box=box_of(lines), doubt=_doubt_about(spans, marked), typeset=typeset
+    )
+
+
+def _doubt_about(spans: Mapping[PlacedCell, Sequence[Span]], marked: Mapping[Slot, str]) -> str:
+    for cell, own in spans.items():
+        is_sound = all(word.sound for word in words_in(cell.lines))
+        if is_sound and any(slot in marked for slot in cell.slots):
+            return f"the cell {brief(cell.text)} also has a drawn mark or picture, which is not in its text"
+        if any(span.is_doubted for span in own):
+            return f"the math in the cell {brief(cell.text)} differs from the printed characters"
+    return ""
 
 
 def _mark_header(rows: Rows) -> None:

@@ -1,10 +1,9 @@
 """Judges the reading of a crop by its ink, since a model invents more for a crop than for a page."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fastdeploy_vl.core.elements import CHART, FORMULA, PICTURE, TABLE, Element, area, intersection
+from fastdeploy_vl.core.elements import FORMULA, PICTURE, Element, area, intersection
 from fastdeploy_vl.documents.backends.asking import RegionReading
 from fastdeploy_vl.documents.reading.draft import Draft
 from fastdeploy_vl.documents.reading.ink import geometry
@@ -22,7 +21,6 @@ _MIN_PARAGRAPH_LINES = 3
 _LETTERS_SHORT = 2
 _LETTERS_OVER = 10
 _MIN_PHRASE_LETTERS = 30  # A page has no two elements with the same text of this length.
-_ECHO = re.compile(r"(.{8,400}?)\s+\1", re.IGNORECASE | re.DOTALL)
 
 
 def believable_elements(
@@ -33,7 +31,7 @@ def believable_elements(
     for element in reading.elements:
         box = intersection(element.box or block.box, block.box)
         if area(box) and not draft.ink.is_bare(box):
-            inked.append(_without_echo(replace(element, box=box), block))
+            inked.append(replace(element, box=box))
 
     ran_away = reading.unfinished is not None and reading.unfinished.cause is Cause.RUNAWAY
     has_lost_its_way = (ran_away and any(each.doubt for each in inked)) or _has_repeats(inked, earlier)
@@ -74,10 +72,3 @@ def _are_twins(one: Element, other: Element) -> bool:
     if one.text != other.text or not (one.box and other.box):
         return False
     return area(intersection(one.box, other.box)) > area(one.box) / 2
-
-
-def _without_echo(element: Element, block: Block) -> Element:
-    """Keeps the first time of a short crop that the model read over and over, however the reply ends."""
-    is_too_long = len(element_letters(element)) > MAX_LETTERS_PER_EXTENT * extent(block.lines)
-    echo = _ECHO.match(element.text) if is_too_long and element.category not in (TABLE, CHART) else None
-    return replace(element, text=echo[1], doubt="") if echo else element
