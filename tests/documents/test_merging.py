@@ -453,3 +453,9 @@ def test_a_word_processors_round_bullet_is_a_bullet(tmp_path):
 def test_a_filled_square_beside_an_empty_one_is_ticked(tmp_path):
     content = "0.6 w 40 399 9 9 re S 90 399 9 9 re f " + text("Yes", 54, 100) + text("No", 104, 100)
     assert above_body(tmp_path, content, tag("text", "Yes No")) == "☐ Yes ☒ No"
+
+
+def test_values_that_the_model_left_out_follow_their_labels(tmp_path):
+    content = text("Subtotal:\nTax:\nTotal:", 40, 100) + text("410.00\n82.00\n492.00", 150, 100)
+    markdown = above_body(tmp_path, content, tag("text", "Subtotal: Tax: Total:", (35, 88, 100, 130)))
+    assert markdown.split() == ["Subtotal:", "410.00", "Tax:", "82.00", "Total:", "492.00"]

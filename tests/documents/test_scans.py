@@ -305,3 +305,10 @@ def test_a_tall_screenshot_is_read_in_pieces_that_cut_no_line(tmp_path):
     tops, bottoms = zip(*(each["box"][1::2] for each in page["elements"]), strict=True)
     assert (tops, bottoms[-1], len(tops)) == ((0, *bottoms[:-1]), 5000, 4)
     assert np.asarray(image)[list(tops)].min() == 255
+
+
+def test_a_description_of_a_scan_does_not_pass_for_its_text(tmp_path):
+    shaded((300, 300)).save(source := tmp_path / "a.png")
+    with replaying(lambda _: "The text on this page is an invoice.") as server:
+        [document] = parse("model", source, tmp_path, server=server.url)
+    assert document.warnings == ["page 1: element 1: the model described the page instead of copying it"]

@@ -145,3 +145,8 @@ def test_a_row_with_its_own_label_begins_a_cell_in_lower_case(tmp_path):
     printed = [rows[0], ["Fees", "the sums payable"], ["", "each month"], rows[2]]
     page, _ = read(tmp_path, cells(printed, height=13), otsl(rows))
     assert (tables_of(page), page.problems) == ([rows], [])
+
+
+def test_a_first_column_that_was_read_as_prose_joins_its_table(tmp_path):
+    page, _ = read(tmp_path, cells(ROWS, height=14), "Gauge Pier Ferry ramp Lock Weir", model="other")
+    assert (tables_of(page), len(page.elements)) == ([ROWS], 1)

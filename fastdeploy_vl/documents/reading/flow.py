@@ -77,6 +77,8 @@ class Flow:
         """Tells whether nothing shows that a paragraph ends between two lines."""
         if not self.follows(upper, lower) or has_bullet(lower):
             return False
+        if self.label_or_choice_before(lower) or (upper.text.endswith(":") and lower.text.endswith(":")):
+            return False  # These are the values of a form, or its labels.
         is_full = self.is_full(upper, lower)
         if upper.is_bold != lower.is_bold:
             # A heading ends here, unless bold type merely runs over the end of a line.

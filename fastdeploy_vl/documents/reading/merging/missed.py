@@ -13,6 +13,7 @@ from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.elements import (
     CHART,
     FORMULA,
+    LIST_ITEM,
     MARGINS,
     PICTURE,
     TABLE,
@@ -88,10 +89,11 @@ def _cells_read_as_text(table: Sequence[Line], placement: Placement) -> list[Lin
     full_rows = [row for row in text_rows(table) if len(row) >= _MIN_FULL_ROW_CELLS]
     cells = []
     for index, element in enumerate(placement.elements):
-        lines = placement.lines_of(index)
-        is_short = len(lines) == 1 and lines[0].width < MAX_CELL_WIDTH * lines[0].size
-        if element.category == TEXT and is_short and any(are_level(row[0], lines[0]) for row in full_rows):
-            cells += lines
+        if element.category not in (TEXT, LIST_ITEM):
+            continue
+        for paragraph in placement.flow.paragraphs(placement.lines_of(index)):
+            if all(line.width < MAX_CELL_WIDTH * line.size for line in paragraph):
+                cells += [line for line in paragraph if any(are_level(row[0], line) for row in full_rows)]
     return cells if len(text_rows(cells)) > 1 else []
 
 

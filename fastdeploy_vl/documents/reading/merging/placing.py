@@ -81,6 +81,7 @@ class Placement:
         self._fill_formulas()
         self._fill_boxes()
         self._attach_markers()
+        self._attach_values()
         self._fill_paragraphs()
         self._fill_pictures()
 
@@ -133,6 +134,10 @@ class Placement:
             for line in stray_lines(self.lines_of(index)):
                 del self._owners[line]
         for index in tables:
+            box = self.box_of(index)
+            if box and not self.elements[index].text:
+                # This table was found in the print, so its box is exact.
+                self._give([line for line in self._prose_lines() if lies_in(line.box, box)], index)
             self._give(table_lines(self.lines_of(index), self.leftovers, self.box_of(index)), index)
 
         # A model may give one table twice, and each copy then has some of its words.
@@ -226,6 +231,17 @@ class Placement:
             if beside:
                 nearest = min(beside, key=lambda line: abs(line.box[0] - marker.box[0]))
                 self._owners[marker] = self._owners[nearest]
+
+    def _attach_values(self) -> None:
+        """Gives a value that the model left out to the element that has its label."""
+        for line in self.leftovers:
+            label = self.flow.label_or_choice_before(line)
+            if (
+                label
+                and label in self._owners
+                and self.elements[self._owners[label]].category not in _NOT_PROSE
+            ):
+                self._owners[line] = self._owners[label]
 
     def _fill_paragraphs(self) -> None:
         """Gives a line to the element that has the line above it in its paragraph, or else the one below."""
