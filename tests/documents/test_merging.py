@@ -459,3 +459,16 @@ def test_values_that_the_model_left_out_follow_their_labels(tmp_path):
     content = text("Subtotal:\nTax:\nTotal:", 40, 100) + text("410.00\n82.00\n492.00", 150, 100)
     markdown = above_body(tmp_path, content, tag("text", "Subtotal: Tax: Total:", (35, 88, 100, 130)))
     assert markdown.split() == ["Subtotal:", "410.00", "Tax:", "82.00", "Total:", "492.00"]
+
+
+def test_a_paraphrase_gives_the_page_in_its_printed_order(tmp_path):
+    content = text("Invoice number A-7713 of the studio", 40, 100) + text(
+        "Payable within thirty days", 40, 200
+    )
+    said = "The text on this page says that it is payable within thirty days. It appears to be a bill, "
+    said += "and somewhere it mentions invoice number A-7713 of the studio."
+    page, _ = read(tmp_path, content, said, model="other")
+    assert (page.markdown, page.problems) == (
+        "Invoice number A-7713 of the studio\n\nPayable within thirty days",
+        [],
+    )

@@ -18,11 +18,11 @@ from fastdeploy_vl.documents.backends.asking import Asker
 from fastdeploy_vl.documents.export.blocks import blocks_of
 from fastdeploy_vl.documents.export.spreadsheets import grid_of
 from fastdeploy_vl.documents.fields.judging import NOT_IN_TEXT, Judge, Verdict
+from fastdeploy_vl.documents.fields.printed_text import printed_text
 from fastdeploy_vl.documents.fields.schema import Field, Schema
 from fastdeploy_vl.documents.fields.values import words_of
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.sources.page import Page
-from fastdeploy_vl.documents.sources.printed import Shift, Word
 from fastdeploy_vl.models.recipe import Answer, Question, Region, scaled, within_limit
 
 _IMAGE_TOKENS, _LEAST_WINDOW, _MOST_WINDOW = 2200, 500, 24_000  # room for a page; bytes of text in a question
@@ -51,7 +51,7 @@ class Extraction:
         for page in pages:
             if not page.failed and (text := _plain_text(page)):
                 number, self._rotations[page.number] = page.number, page.rotation
-                printed = _printed_lines(render(number).turned(self._rotations[number]))
+                printed = printed_text(render(number).turned(self._rotations[number]))
                 self._texts.append((number, text))
                 evidence.append((number, _surest(printed, text)))
                 all_printed &= bool(printed)
@@ -274,48 +274,3 @@ def _surest(printed: str, read: str) -> str:
     theirs, ours = words_of(printed).split(), words_of(read).split()
     shared = (Counter(theirs) & Counter(ours)).total()
     return printed if shared >= 0.5 * max(len(theirs), len(ours), 1) else f"{printed}\n{read}".strip()
-
-
-def _printed_lines(page: Page) -> str:
-    """Gives a PDF's whole, sound words on their lines, with a tab where they stand far apart."""
-    text = ""
-    previous: Word | None = None
-    for words in _between_spaces(page.words):
-        # A part of a word could pass for a value, so all of it must be sound.
-        if not all(word.sound for word in words):
-            continue
-        if previous:
-            text += _separator(previous, words[0])
-        for word in words[:-1]:
-            text += word.text.removesuffix("-") if word.hyphenated else word.text
-        text += words[-1].text
-        previous = words[-1]
-    return text
-
-
-def _between_spaces(words: Sequence[Word]) -> list[list[Word]]:
-    """Groups the words that are attached to each other, and the halves of one that a line's end breaks."""
-    groups: list[list[Word]] = []
-    for word in words:
-        is_mark = word.shift is not Shift.NONE
-        follows_mark = bool(groups) and groups[-1][-1].shift is not Shift.NONE
-        # A footnote's mark stays apart, or it would become a digit of the amount before it.
-        is_attached = word.attached and not is_mark and not follows_mark
-        is_second_half = (
-            bool(groups) and groups[-1][-1].hyphenated and not _are_in_one_row(groups[-1][-1], word)
-        )
-        if groups and (is_attached or is_second_half):
-            groups[-1].append(word)
-        else:
-            groups.append([word])
-    return groups
-
-
-def _separator(before: Word, after: Word) -> str:
-    if before.line == after.line:
-        return " "
-    return "\t" if _are_in_one_row(before, after) else "\n"
-
-
-def _are_in_one_row(word: Word, other: Word) -> bool:
-    return min(word.box[3], other.box[3]) > max(word.box[1], other.box[1])

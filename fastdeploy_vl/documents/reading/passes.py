@@ -13,6 +13,7 @@ PASSES: Sequence[Pass] = (
     # Where a PDF has sound words, they become the text.
     transcripts.split_transcription,
     fonts.distrust_wrong_fonts,
+    transcripts.drop_paraphrase,
     missed.read_missed_regions,
     merge.write_from_print,
     # The ink judges whatever else the model has read, and shows what it has not.

@@ -12,10 +12,12 @@ from fastdeploy_vl.documents.export.splitting import split_element
 from fastdeploy_vl.documents.reading.draft import Draft
 from fastdeploy_vl.documents.reading.letters import element_letters
 from fastdeploy_vl.documents.reading.merging.matching import match
+from fastdeploy_vl.documents.records import Check
 
 # A reply to a user's prompt is a transcription if the PDF has this many of its letters, and this share.
 _MIN_FOUND_LETTERS = 30
 _MIN_FOUND_SHARE = 0.8
+_MAX_OWN_SHARE = 0.35  # A reply with a larger share of letters that are not on the page is a paraphrase.
 
 _PARSER = MarkdownIt("commonmark").disable(["html_block", "code", "reference", "lheading"])
 _CATEGORIES = {"heading": SECTION_HEADER, "fence": CODE}
@@ -32,6 +34,21 @@ def is_near_transcription(draft: Draft) -> bool:
 def split_transcription(draft: Draft) -> Draft:
     if draft.lines and not draft.recipe.has_layout:
         draft.elements = [block for element in draft.elements for block in _with_doubt_at_end(element)]
+    return draft
+
+
+def drop_paraphrase(draft: Draft) -> Draft:
+    """Drops a reply that retells the page in its own words, since its order is not the page's either."""
+    if not draft.lines or draft.recipe.has_layout:
+        return draft
+    matches = match(draft.elements, draft.lines)
+    read = sum(len(element_letters(element)) for element in draft.elements)
+    unmatched = sum(map(len, matches.unmatched))
+    unsound = sum(len(word.text) for word in draft.page.words if not word.sound)
+    may_be_read = unsound + draft.ink.room_in(draft.page.box)
+    if matches.readers and unmatched - may_be_read > _MAX_OWN_SHARE * read:
+        draft.checks += [Check("dropped", None, element.text, "") for element in draft.elements]
+        draft.elements = []
     return draft
 
 
