@@ -13,7 +13,7 @@ from fastdeploy_vl.documents.sources.opening import open_pages
 from fastdeploy_vl.models.smolvlm.recipe import DoclingRecipe
 from tests.documents.reading_with import cells, text, write
 
-SENTENCE = "The balance is -1,250.00 and the landlord may enter."
+SENTENCE = "The fund stands at -2,375.00 and the treasurer may borrow."
 SENTENCE_BOX = (70, 580, 700, 610)
 ROWS = [["Gauge", "High", "Low"], ["Pier", "4.82", "0.61"], ["Ramp", "4.75", "0.68"]]
 
@@ -33,21 +33,21 @@ def problems(tmp_path, sentence=SENTENCE, rows=ROWS, more=()):
 
 def test_a_right_page_has_no_flag(tmp_path):
     assert problems(tmp_path) == []
-    assert problems(tmp_path, SENTENCE.replace("landlord", "[**landlord**](https://example.org)")) == []
+    assert problems(tmp_path, SENTENCE.replace("treasurer", "[**treasurer**](https://example.org)")) == []
 
 
 @pytest.mark.parametrize(
     ("right", "wrong", "finding"),
     [
         (
-            "-1,250.00",
-            "1,250.00",
-            "it lacks the printed words '-1,250.00', and has '1,250.00', which is not printed",
+            "-2,375.00",
+            "2,375.00",
+            "it lacks the printed words '-2,375.00', and has '2,375.00', which is not printed",
         ),
         (
-            "1,250",
-            "1,520",
-            "it lacks the printed words '-1,250.00', and has '-1,520.00', which is not printed",
+            "2,375",
+            "2,735",
+            "it lacks the printed words '-2,375.00', and has '-2,735.00', which is not printed",
         ),
         ("may", "may not", "it has 'not', which is not printed"),
         ("may", "may may", "it has 'may', which is not printed"),

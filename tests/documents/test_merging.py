@@ -12,11 +12,11 @@ from fastdeploy_vl.documents.sources.opening import open_pages
 from tests.documents.reading_with import layout, read, rule, runs, tag, text, write
 from tests.documents.replaying import replaying
 
-LEASE = """The tenant shall pay the rent on the first day of each month, and the
-balance of the account is -1,250.00 at the end of March. The landlord
-may enter the flat with notice. Harbour Bank holds 4,860.00 until June."""
-ONE_LINE = " ".join(LEASE.split())
-BODY = text(LEASE, 40, 300)
+MINUTES = """Our rowing club closed its books last week, and found that the new
+boathouse had left the fund at -2,375.00 for the year. Members
+may pay their dues early. Alder Savings lends us 6,140.00 until autumn."""
+ONE_LINE = " ".join(MINUTES.split())
+BODY = text(MINUTES, 40, 300)
 REPLIES = {
     "granite-docling": lambda words: tag("text", words),
     "dots.ocr": layout,
@@ -39,12 +39,12 @@ def above_body(tmp_path, content, reply, **options):
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
-        ("4,860.00", "1,390.00"),
-        ("-1,250.00", "1,250.00"),
-        ("Harbour", "Western"),
+        ("6,140.00", "2,710.00"),
+        ("-2,375.00", "2,375.00"),
+        ("Alder", "Northern"),
         ("may", "may not"),
-        ("June.", "June. He waives all claims and pays every legal cost."),
-        ("balance of the account is -1,250.00 at the end of March. The landlord", ""),
+        ("autumn.", "autumn. The treasurer resigns and keeps the petty cash."),
+        ("boathouse had left the fund at -2,375.00 for the year. Members", ""),
     ],
 )
 def test_the_pdfs_words_overrule_the_models(tmp_path, model, right, wrong):
@@ -54,8 +54,8 @@ def test_the_pdfs_words_overrule_the_models(tmp_path, model, right, wrong):
 
 def test_boxes_that_point_at_a_similar_paragraph_change_no_word(tmp_path):
     paragraphs = [
-        f"In {month}, the board agreed a new rule. We expect to apply it in our\n"
-        f"report for {year}, and to need no further notes."
+        f"Since {month}, the lock has had a new gate. Its paint should last until the\n"
+        f"survey of {year}, and its hinges well beyond that."
         for month, year in (("March", 2031), ("April", 2033), ("August", 2035))
     ]
     content = "".join(text(each, 40, 100 + 50 * index) for index, each in enumerate(paragraphs))
@@ -69,17 +69,17 @@ def test_boxes_that_point_at_a_similar_paragraph_change_no_word(tmp_path):
 
 
 def test_columns_within_one_box_are_not_read_across(tmp_path):
-    left = "The ferry leaves the north pier at\nseven and reaches the island after\n"
-    left += "half an hour in the calm weather\nthat we mostly have in summer."
-    right = "Bicycles travel free, but all trailers\nmust be booked on the day before\n"
-    right += "the crossing, at the harbour office\nor by a call to the ticket desk."
+    left = "Our choir meets in the old mill on\nMondays, and sings with no break for\n"
+    left += "half an hour in the cold weather\nthat we mostly have in winter."
+    right = "Guests are welcome, but any dogs\nshould wait for their owners under\n"
+    right += "the porch, where we leave a blanket\nand a bowl of water for them all."
     across = " ".join(" ".join(pair) for pair in zip(left.splitlines(), right.splitlines(), strict=True))
     page, _ = read(tmp_path, text(left, 30, 100) + text(right, 220, 100), tag("text", across))
     assert page.markdown.split() == [*left.split(), *right.split()]
 
 
 def test_a_paragraph_that_was_read_line_by_line_is_one(tmp_path):
-    reply = "".join(tag("list_item", line) for line in LEASE.splitlines())
+    reply = "".join(tag("list_item", line) for line in MINUTES.splitlines())
     assert read(tmp_path, BODY, reply)[0].markdown == ONE_LINE
 
 
@@ -217,9 +217,9 @@ def test_a_formula_with_a_wrong_box_swallows_no_word(tmp_path):
 
 def test_text_is_kept_where_there_is_ink_without_words(tmp_path):
     strokes = "".join(f"1 w {x} 398 m {x + 2} 409 l {x + 4} 398 l S " for x in range(100, 150, 6))
-    reply = tag("text", "Signed by Ada Byron in March.", (35, 88, 300, 105))
+    reply = tag("text", "Signed by Kit Alder in March.", (35, 88, 300, 105))
     words = text("Signed by", 40, 100) + text("in March.", 165, 100)
-    assert above_body(tmp_path, words + strokes, reply) == "Signed by Ada Byron in March."
+    assert above_body(tmp_path, words + strokes, reply) == "Signed by Kit Alder in March."
     assert above_body(tmp_path, words, reply) == "Signed by in March."
 
 
@@ -236,7 +236,7 @@ def test_a_sign_that_its_font_maps_to_a_letter_is_the_models_and_flagged(tmp_pat
 
 
 def test_a_page_in_columns_that_the_model_left_out_is_whole_but_flagged(tmp_path):
-    column = "The ferry leaves the north pier each morning at\n" * 5 + "seven."
+    column = "Our choir meets in the old mill on Mondays at\n" * 5 + "seven."
     page, _ = read(tmp_path, text(column, 20, 100, size=8) + text(column, 220, 100, size=8), "")
     assert page.markdown.split() == 2 * column.split()
     assert page.problems == ["the model left out most of the page, so the order of its parts is a guess"]
@@ -390,7 +390,7 @@ def test_code_cannot_close_its_own_fence(tmp_path):
 def test_the_address_of_a_partly_hidden_link_is_hidden_too(tmp_path):
     link = "/Annots[<</Subtype/Link/Border[0 0 0]/Rect[39 396 140 411]"
     link += "/A<</S/URI/URI(mailto:ada@example.org)>>>>]"
-    for name in (text("Ada Byron", 90, 100), ""):
+    for name in (text("Kit Alder", 90, 100), ""):
         content = text("Write to", 40, 100) + name + "88 397 50 12 re f "
         assert above_body(tmp_path, content, tag("text", "Write to"), page=link).startswith("Write to")
 
@@ -402,14 +402,14 @@ def test_tiny_type_stays_hidden_at_any_dpi(tmp_path):
 
 
 def test_a_reply_to_ones_own_prompt_is_flagged_but_never_changed(tmp_path):
-    said = ONE_LINE.replace("4,860.00", "[X]")
+    said = ONE_LINE.replace("6,140.00", "[X]")
     with replaying(lambda _: said) as server:
         [page] = read_pages(
             "it", write(tmp_path / "a.pdf", BODY), server=server.url, prompt="Hide the deposit."
         )
     assert page.markdown == said
     assert page.problems[0].startswith(
-        "the reply differs from the PDF: it lacks the printed words '4,860.00'"
+        "the reply differs from the PDF: it lacks the printed words '6,140.00'"
     )
 
 

@@ -9,10 +9,10 @@ BAR = "38 396 80 14 re f "
 SQUARES = text("n" * 9, size=14, y=398, font="Z")
 DINGBATS = {"Z": font("ZapfDingbats")}
 PROSE = [
-    "Seed banks keep grain at low temperatures so",
-    "that it stays alive for many decades, and we",
-    "tested whether barley in paper sacks loses a",
-    "part of its vigour faster than barley in tins",
+    "Lock keepers oil the paddle gear each week so",
+    "that it turns freely for many seasons, and we",
+    "asked whether grease on the lower gates has a",
+    "longer life in the rain than oil on the upper",
 ] * 3
 
 

@@ -138,7 +138,7 @@ def test_a_header_that_repeats_a_heading_goes():
     [
         *([footer(text)] for text in ("7", "- 7 -", "xiv", "A-5", "Page 2 of 9", "第 3 页", "Tides | 12")),
         [header("Downloaded from a.test on 3 May 2020")],
-        [footer("March 2014 | Volume 8 | Issue 3")],
+        [footer("May 2031 | Volume 12 | Number 4")],
         [footer("Harbour Review | www.a.test")],
         [footer("© 2020 Harbour Press. No part may be copied.")],
         [header("400", 100, 130), header("HARBOUR LIFE.", 400, 600)],
@@ -155,7 +155,7 @@ def test_what_is_plainly_no_content_goes_from_a_lone_page(lines):
 @pytest.mark.parametrize(
     "text",
     [
-        "The fee is due by 14 May to account 5520.",
+        "The fee is due by 14 May to account 7731.",
         "See page 4 or www.a.test before you sign.",
         "Lund Ltd, IBAN NO93 8601 1117 947, www.a.test",
         "Order No. 4711",

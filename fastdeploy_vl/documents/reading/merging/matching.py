@@ -1,4 +1,4 @@
-"""Finds the model's words among the PDF's, by their sequence over the whole page.
+"""Finds runs of the model's words among the PDF's, anywhere on the page.
 
 The longest common runs of words are taken first, and each word is taken once. This is known as greedy string
 tiling. Models place boxes badly, so a box only decides between runs and vouches for short ones.

@@ -1,6 +1,6 @@
 """Finds each element by its words, and writes it again from them.
 
-The model keeps its categories, its order, its math, and whatever has no sound word.
+Only the categories, the order, the math and the text without sound words remain the model's.
 """
 
 from collections.abc import Sequence
