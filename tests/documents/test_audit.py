@@ -60,7 +60,7 @@ def test_words_are_compared_in_both_directions(tmp_path, right, wrong, finding):
 
 def test_words_in_no_element_are_named_unless_a_picture_has_them(tmp_path):
     [problem] = problems(tmp_path, "")
-    assert problem.startswith("no element has the printed words 'The balance is")
+    assert problem.startswith("no element has the printed words 'The fund stands at")
     assert problems(tmp_path, "", more=[Element("Picture", "", SENTENCE_BOX)]) == []
 
 

@@ -13,7 +13,7 @@ from tests.documents.reading_with import layout, read, rule, runs, tag, text, wr
 from tests.documents.replaying import replaying
 
 MINUTES = """Our rowing club closed its books last week, and found that the new
-boathouse had left the fund at -2,375.00 for the year. Members
+boathouse had left the general fund at -2,375.00 for the year. Members
 may pay their dues early. Alder Savings lends us 6,140.00 until autumn."""
 ONE_LINE = " ".join(MINUTES.split())
 BODY = text(MINUTES, 40, 300)
@@ -44,7 +44,7 @@ def above_body(tmp_path, content, reply, **options):
         ("Alder", "Northern"),
         ("may", "may not"),
         ("autumn.", "autumn. The treasurer resigns and keeps the petty cash."),
-        ("boathouse had left the fund at -2,375.00 for the year. Members", ""),
+        ("boathouse had left the general fund at -2,375.00 for the year. Members", ""),
     ],
 )
 def test_the_pdfs_words_overrule_the_models(tmp_path, model, right, wrong):

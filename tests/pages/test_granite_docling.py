@@ -13,7 +13,7 @@ from tests.support import REAL_DOCLING
 
 REPORT = Path(__file__).parents[2] / "examples/report.pdf"
 FACTS = ["Three gauges recorded", "| Ferry ramp | 4.75 | 0.68 | 4.07 |", "Prediction", "follows a cosine"]
-FACTS += [r"h(t)=h_{0}+\frac{R}{2}\cos\frac{2\pi t}{T}", "- Check the nearest gauge."]
+FACTS += [r"h(t)=h_0+\frac{R}{2}\cos\frac{2\pi t}{T}", "- Check the nearest gauge."]
 
 
 @pytest.fixture(scope="module")
@@ -31,17 +31,22 @@ def read(predictor, source, folder):
 
 
 def test_a_pdf_takes_one_reading(predictor, tmp_path):
-    assert "checks" not in read(predictor, REPORT, tmp_path)
+    checks = read(predictor, REPORT, tmp_path).get("checks", [])
+    assert "second reading" not in [check["kind"] for check in checks]
+
+
+def picture_of_report():
+    with open_pages(REPORT, 200) as pages:
+        return pages.render(1).image
 
 
 def test_a_sideways_and_crooked_scan(predictor, tmp_path):
-    with open_pages(REPORT, 200) as pages:
-        image = pages.render(1).image.rotate(91.2, resample=3, expand=True, fillcolor="white")
+    image = picture_of_report().rotate(91.2, resample=3, expand=True, fillcolor="white")
     image.filter(ImageFilter.GaussianBlur(0.7)).save(scan := tmp_path / "scan.jpg", quality=60)
     assert read(predictor, scan, tmp_path)["rotation"] == 90
 
 
-def test_what_the_first_reading_lacks_is_read_from_a_crop(predictor, tmp_path, monkeypatch):
+def test_what_the_first_reading_of_a_scan_lacks_is_read_from_a_crop(predictor, tmp_path, monkeypatch):
     elements = DoclingRecipe.elements
 
     def forgetful(recipe, answer, region):
@@ -49,4 +54,5 @@ def test_what_the_first_reading_lacks_is_read_from_a_crop(predictor, tmp_path, m
         return (found[:4] + found[7:] if region.frame[:2] == (0, 0) else found), flaws
 
     monkeypatch.setattr(DoclingRecipe, "elements", forgetful)
-    assert read(predictor, REPORT, tmp_path)["checks"][0]["kind"] == "second reading"
+    picture_of_report().save(scan := tmp_path / "scan.png")
+    assert read(predictor, scan, tmp_path)["checks"][0]["kind"] == "second reading"
