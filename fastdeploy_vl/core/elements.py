@@ -12,6 +12,7 @@ PICTURE, TABLE, FORMULA, CHART, CODE, TEXT = "Picture", "Table", "Formula", "Cha
 HEADER, FOOTER = MARGINS = "Page-header", "Page-footer"
 LIST_ITEM = "List-item"
 FOOTNOTE = "Footnote"
+CAPTION = "Caption"
 TITLE, SECTION_HEADER = HEADINGS = "Title", "Section-header"
 
 _MARKUP = re.compile(r"[\\`*]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)")

@@ -22,6 +22,15 @@ class Cause(Enum):
     UNKNOWN = "unknown"  # Only the message was saved.
 
 
+class Reader(Enum):
+    """Who read a page. Saved pages and the JSON hold these values, so they must not change."""
+
+    PDF = "pdf"  # Its own words and layout sufficed.
+    BOTH = "pdf+model"  # The model read only some of its regions.
+    MODEL = "model"
+    NOBODY = "none"  # It is blank.
+
+
 @dataclass(frozen=True)
 class Doubt:
     """A reason why a page may be wrong or incomplete. Code looks at the cause, and people at the message."""
@@ -34,9 +43,11 @@ class Doubt:
 class Check:
     """One thing that checking did to a page."""
 
-    kind: Literal["second reading", "correction", "text layer", "dropped", "boxes scaled"]
+    kind: Literal[
+        "whole page", "region", "second reading", "correction", "text layer", "dropped", "boxes scaled"
+    ]
     box: Box | None
-    before: str  # This is the text that was replaced or dropped, or why a part was read again.
+    before: str  # This is the text that was replaced or dropped, or why the model was asked.
     after: str  # This is the text that came of it, if any was used.
 
 
@@ -51,6 +62,7 @@ class PageResult:
     checks: Sequence[Check] = ()
     rotation: int = 0  # The page was turned clockwise by this many degrees.
     error: str | None = None
+    read_by: Reader = Reader.MODEL
 
     @property
     def failed(self) -> bool:

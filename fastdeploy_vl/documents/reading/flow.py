@@ -4,7 +4,8 @@ import bisect
 import itertools
 import re
 import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from fastdeploy_vl.core.elements import size_of
 from fastdeploy_vl.documents.reading.letters import UNSPACED
@@ -22,10 +23,12 @@ from fastdeploy_vl.documents.reading.lines import (
 _MAX_PITCH = 2.8  # Double spacing stays below this.
 _ORDINARY_PITCH = 1.25  # This is assumed where a page has no wider spacing of its own.
 _PITCH_TOLERANCE = 0.3  # A paragraph's lines may stand this much further apart than is usual on the page.
+_MIN_PITCHES = 5  # Fewer pairs of lines in one size do not show their own usual spacing.
 _SIZE_TOLERANCE = 0.12  # Its type may vary by this share.
 _MIN_PROSE_WIDTH = 15  # A line of this many ems is running text, and no label or cell.
 _MAX_VALUE_WIDTH = 18  # A wider line after a label, in ems, is the next column's prose.
 _MIN_INDENT = 0.8  # A first line is indented by at least this many ems.
+_MAX_FORM_LINES = 8  # More lines than this between a label and its value, as drawn, are a whole column.
 _MAX_MARKER_GAP = 5  # A list's marker stands at most this many ems before its text.
 
 ENUMERATOR = re.compile(r"\(?(?:\d{1,3}|[a-zA-Z]|[ivxIVX]{2,5})[.)]|\[\d{1,3}\]")
@@ -38,40 +41,73 @@ class Flow:
 
     def __init__(self, lines: Sequence[Line]) -> None:
         self._above = _lines_above(lines)
+        self._below = {upper: lower for lower, upper in reversed(self._above.items())}
         self._before = _lines_before(lines)
         self._by_order = {line.order: line for line in lines}
-        pitches = [
-            _pitch(upper, lower)
-            for lower, upper in self._above.items()
-            if upper.width >= _MIN_PROSE_WIDTH * upper.size and _have_one_size(upper, lower)
-        ]
-        usual_pitch = statistics.median_low(pitches) if pitches else _ORDINARY_PITCH
-        self._max_pitch = max(usual_pitch, _ORDINARY_PITCH) + _PITCH_TOLERANCE
+        pitches_by_size = defaultdict(list)
+        for lower, upper in self._above.items():
+            if upper.width >= _MIN_PROSE_WIDTH * upper.size and _have_one_size(upper, lower):
+                pitches_by_size[round(upper.size)].append(_pitch(upper, lower))
+        self._page_pitch = _usual_pitch(list(itertools.chain.from_iterable(pitches_by_size.values())))
+        # Footnotes and quotations are often set tighter than the body.
+        self._usual_pitches = {
+            size: _usual_pitch(pitches)
+            for size, pitches in pitches_by_size.items()
+            if len(pitches) >= _MIN_PITCHES
+        }
+
+    def line_above(self, line: Line) -> Line | None:
+        return self._above.get(line)
+
+    def line_below(self, line: Line) -> Line | None:
+        return self._below.get(line)
 
     def paragraphs(self, lines: Sequence[Line]) -> list[list[Line]]:
         """Groups some of the page's lines into paragraphs, in the order in which the PDF draws them."""
-        paragraphs = []
+        return _joined_across_columns(self.column_paragraphs(lines))
+
+    def column_paragraphs(self, lines: Sequence[Line]) -> list[list[Line]]:
+        """Groups them likewise, but ends each paragraph at its column's foot."""
+        return self._chains(lines, self.goes_on)
+
+    def runs(self, lines: Sequence[Line]) -> list[list[Line]]:
+        """Groups the lines that stand under each other in one size, with no blank line between them."""
+
+        def are_linked(upper: Line, lower: Line) -> bool:
+            return self.follows(upper, lower) or self.breaks_off(upper, lower)
+
+        return self._chains(lines, are_linked)
+
+    def breaks_off(self, upper: Line, lower: Line) -> bool:
+        """Tells whether a sentence fills one line and goes on in the next, however far apart they are."""
+        is_prose = upper.width >= _MIN_PROSE_WIDTH * upper.size and _have_one_size(upper, lower)
+        is_unfinished = upper.text[-1].isalnum() or upper.text[-1] == "," or upper.words[-1].hyphenated
+        goes_on = lower.text[0].islower() and not ENUMERATOR.fullmatch(lower.words[0].text)
+        return is_prose and is_unfinished and goes_on and self.is_full(upper, lower)
+
+    def _chains(self, lines: Sequence[Line], are_linked: Callable[[Line, Line], bool]) -> list[list[Line]]:
+        chains = []
         ending_in: dict[Line, list[Line]] = {}
         for line in sorted(lines, key=lambda line: line.baseline):
             upper = self._above.get(line)
-            if upper in ending_in and upper and self.goes_on(upper, line):
-                paragraph = ending_in.pop(upper)
+            if upper and upper in ending_in and are_linked(upper, line):
+                chain = ending_in.pop(upper)
             else:
-                paragraph = []
-                paragraphs.append(paragraph)
-            paragraph.append(line)
-            ending_in[line] = paragraph
-        return _joined_across_columns(sorted(paragraphs, key=lambda paragraph: paragraph[0].order))
+                chain = []
+                chains.append(chain)
+            chain.append(line)
+            ending_in[line] = chain
+        return sorted(chains, key=lambda chain: chain[0].order)
 
     def follows(self, upper: Line, lower: Line) -> bool:
         """Tells whether one line stands under another, in the same size and at the page's usual spacing."""
         if shared_width(upper.box, lower.box) <= 0 or not _have_one_size(upper, lower):
             return False
-        return 0 < _pitch(upper, lower) <= self._max_pitch
+        return 0 < _pitch(upper, lower) <= self._max_pitch(upper)
 
     def stands_apart(self, upper: Line, lower: Line) -> bool:
         """Tells whether a blank line, or as much space, lies between two lines of one column."""
-        return shared_width(upper.box, lower.box) > 0 and _pitch(upper, lower) > self._max_pitch + 1
+        return shared_width(upper.box, lower.box) > 0 and _pitch(upper, lower) > self._max_pitch(upper) + 1
 
     def goes_on(self, upper: Line, lower: Line) -> bool:
         """Tells whether nothing shows that a paragraph ends between two lines."""
@@ -106,6 +142,10 @@ class Flow:
         before = self._before.get(line)
         if before is None or line.text.endswith(":"):
             return None
+        upper = self._above.get(line)
+        if upper and upper.order == line.order - 1 and upper.width >= _MAX_VALUE_WIDTH * upper.size:
+            if abs(before.order - line.order) > _MAX_FORM_LINES:
+                return None  # It is the last line of a paragraph in the next column.
         is_choice = line.words[0].text in set(EMPTY_BOXES + TICKED_BOXES) and stands_before(before, line)
         is_label = (
             before.text.endswith(":")
@@ -123,6 +163,9 @@ class Flow:
         can_break_anywhere = _UNSPACED_START.match(lower.text)
         needed = lower.size if can_break_anywhere else size_of(lower.words[0].box)[0]
         return room < needed + upper.size
+
+    def _max_pitch(self, line: Line) -> float:
+        return self._usual_pitches.get(round(line.size), self._page_pitch) + _PITCH_TOLERANCE
 
 
 def has_bullet(line: Line) -> bool:
@@ -178,6 +221,10 @@ def _is_outdented(line: Line, other: Line) -> bool:
 
 def _have_one_size(one: Line, other: Line) -> bool:
     return abs(one.size - other.size) <= _SIZE_TOLERANCE * max(one.size, other.size)
+
+
+def _usual_pitch(pitches: Sequence[float]) -> float:
+    return max(statistics.median_low(pitches), _ORDINARY_PITCH) if pitches else _ORDINARY_PITCH
 
 
 def _pitch(upper: Line, lower: Line) -> float:

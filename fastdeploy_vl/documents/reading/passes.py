@@ -26,7 +26,7 @@ PASSES: Sequence[Pass] = (
 
 def run_passes(draft: Draft) -> Draft:
     """Runs the passes, unless the reply is to a user's prompt, which may ask for other words."""
-    if draft.recipe.transcribes:
+    if draft.transcribes:
         for apply in PASSES:
             draft = apply(draft)
     return draft

@@ -7,10 +7,13 @@ from typing import NamedTuple
 from fastdeploy_vl.documents.backends.asking import Asker, RegionReading
 from fastdeploy_vl.documents.reading.audit.report import audit
 from fastdeploy_vl.documents.reading.draft import Draft, Sheet
+from fastdeploy_vl.documents.reading.from_print import read_plain_page, read_with_regions
+from fastdeploy_vl.documents.reading.layout.analysis import layout_of
+from fastdeploy_vl.documents.reading.layout.block import NotPlain
 from fastdeploy_vl.documents.reading.passes import run_passes
 from fastdeploy_vl.documents.reading.pieces import pieces_of
 from fastdeploy_vl.documents.reading.scans.suspicion import fit_boxes, quality_of
-from fastdeploy_vl.documents.records import PageResult
+from fastdeploy_vl.documents.records import Check, PageResult, Reader
 from fastdeploy_vl.documents.sources.page import Page
 
 _MIN_QUALITY = 0.5  # Below this score of a first reading, from 0 to 1, another turn of the page is tried.
@@ -30,17 +33,62 @@ class _Attempt(NamedTuple):
     score: float
 
 
-def read_page(page: Page, asker: Asker, *, check: bool) -> PageResult:
-    """Reads a page. Without `check`, the result is one pass of the model, unchanged."""
-    if page.given:
-        return PageResult(page.number, page.image.size, page.given, page.doubts)
-    if not check:
+def read_page(page: Page, asker: Asker, *, check: bool, auto: bool) -> PageResult:
+    """Reads a page. With `auto`, the model gets only what the PDF cannot tell.
+
+    Without `check`, the result is one pass of the model, unchanged.
+    """
+    if not (check or page.given):
         return _read_unchecked(page, asker)
-
     sheet = Sheet(page)
-    if not page.words and sheet.ink.is_blank:
-        return PageResult(page.number, page.image.size, doubts=page.doubts)
+    result = _read_without_layout(sheet)
+    if result:
+        return result
+    if not (auto and sheet.lines):
+        return _read_whole(sheet, asker)
 
+    try:
+        return _read_by_layout(sheet, asker)
+    except NotPlain as reason:
+        result = _read_whole(sheet, asker)
+        return replace(result, checks=[Check("whole page", None, str(reason), ""), *result.checks])
+
+
+def read_without_model(page: Page) -> PageResult | None:
+    """Reads a page as `read_page` does with `auto`, or gives None if that would ask the model."""
+    sheet = Sheet(page)
+    try:
+        return _read_without_layout(sheet) or _read_by_layout(sheet, None)
+    except NotPlain:
+        return None
+
+
+def _read_without_layout(sheet: Sheet) -> PageResult | None:
+    """Gives the result of a page that is blank, or that has its content as data."""
+    page = sheet.page
+    if page.given:
+        return PageResult(page.number, page.image.size, page.given, page.doubts, read_by=Reader.PDF)
+    if not page.words and sheet.ink.is_blank:
+        return PageResult(page.number, page.image.size, doubts=page.doubts, read_by=Reader.NOBODY)
+    return None
+
+
+def _read_by_layout(sheet: Sheet, asker: Asker | None) -> PageResult:
+    rotation = _likely_turns(sheet)[0] if sheet.lines else 0
+    if rotation:
+        sheet = Sheet(sheet.page.turned(rotation))
+    blocks = layout_of(sheet)
+    doubts = [block.doubt for block in blocks if block.doubt]
+    if not doubts:
+        result = read_plain_page(sheet, blocks)
+    elif asker:
+        result = read_with_regions(sheet, blocks, asker)
+    else:
+        raise NotPlain(doubts[0])
+    return replace(result, rotation=rotation)
+
+
+def _read_whole(sheet: Sheet, asker: Asker) -> PageResult:
     attempt = _best_attempt(sheet, asker)
     draft = run_passes(attempt.draft)
     return replace(audit(draft), rotation=attempt.rotation)

@@ -35,7 +35,7 @@ def audit(draft: Draft) -> PageResult:
     """Gives the page's result, with a doubt for everything that does not add up."""
     findings = [each.doubt or _finding(each, draft) for each in draft.elements]
     page_doubts = list(draft.doubts)
-    if draft.recipe.transcribes and draft.lines:
+    if draft.transcribes and draft.lines:
         for index, lacking, added in word_differences(draft.elements, draft.lines, draft.ink):
             if index is None:
                 page_doubts.append(Doubt(Cause.WORDS, f"no element has the printed words {_sample(lacking)}"))
@@ -69,7 +69,7 @@ def _finding(element: Element, draft: Draft) -> str:
     lines = [line for line in draft.lines if element.box and lies_in(line.box, element.box)]
     if UNKNOWN_CHARACTER in element.text:
         return f"it has characters that could not be read, shown as {UNKNOWN_CHARACTER}"
-    if draft.recipe.transcribes and lines:
+    if draft.transcribes and lines:
         if element.category == FORMULA:
             return _finding_in_formula(element, lines, draft)
         if element.category == CHART and _digits(element_letters(element)) - _printed_digits(lines):
@@ -83,7 +83,7 @@ def _finding(element: Element, draft: Draft) -> str:
         return ""
     if (element.confidence or 1) < MIN_CONFIDENCE and element.category not in MARGINS:
         return "the model was unsure of it"
-    if draft.recipe.transcribes and not draft.recipe.has_layout and _DESCRIPTION.match(element.text):
+    if draft.transcribes and not draft.recipe.has_layout and _DESCRIPTION.match(element.text):
         return "the model described the page instead of copying it"
     return ""
 

@@ -27,6 +27,7 @@ _FLAT = 14  # a range of greys
 _RULE = 120  # the length from which a straight edge is no letter's
 _LEAST_HEIGHT, _MOST_HEIGHT = 6, 200  # of a letter
 _COARSE = 4  # rows that are taken as one in looking for gutters
+_MIN_PATCH_PIXELS = 20  # Fewer pixels of edges are a speck.
 _CONNECTED = np.ones((3, 3))
 
 
@@ -67,6 +68,31 @@ class Ink:
         strays: Array = np.rint(self._marks[~lined[ys, xs]] / self._factor).astype(int)
         high_enough: Array = strays[strays[:, 3] - strays[:, 1] >= self._min_stray_height]
         return high_enough
+
+    def patches(self, explained: Sequence[Box], max_gap: float) -> list[Box]:
+        """Gives a box for each patch of ink outside the `explained` boxes. A patch has no wider gap in it."""
+        edges = self._change > _FAINT
+        for box in explained:
+            edges[self._slices(box, _KNOWN_INK_MARGIN)] = False
+        rows, columns = np.nonzero(edges)
+        if not len(rows):
+            return []
+
+        # Ink in neighbouring squares of a coarse grid is one patch.
+        side = max(round(max_gap * self._factor / 2), 1)
+        squares = np.zeros((edges.shape[0] // side + 1, edges.shape[1] // side + 1), bool)
+        squares[rows // side, columns // side] = True
+        labels, count = ndimage.label(squares, _CONNECTED)
+        owners = labels[rows // side, columns // side] - 1
+
+        places = np.stack([columns, rows], axis=1)
+        starts = np.full((count, 2), max(edges.shape))
+        ends = np.zeros((count, 2), int)
+        np.minimum.at(starts, owners, places)
+        np.maximum.at(ends, owners, places + 1)
+        boxes = np.hstack([starts, ends])[np.bincount(owners) >= _MIN_PATCH_PIXELS]
+        scaled_back = np.rint(boxes / self._factor).astype(int).tolist()
+        return [(left, top, right, bottom) for left, top, right, bottom in scaled_back]
 
     def lines_in(self, box: Box) -> Array:
         lines: Array = self.lines[geometry.covered(self.lines, [box])]

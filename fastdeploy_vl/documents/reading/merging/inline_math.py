@@ -65,6 +65,10 @@ def _ends_clause(chunk: Sequence[Span]) -> bool:
     return text.endswith((".", ",", ";")) and not text.startswith(("(", "[", "{"))
 
 
+def is_math_font(name: str) -> bool:
+    return bool(_MATH_FONT.search(name))
+
+
 def latex_of(spans: Sequence[Span]) -> str:
     """Writes one row of printed math. Its signs stay as they are, since renderers know Unicode's."""
     latex = ""
@@ -117,7 +121,7 @@ def _kind_of(chunks: Sequence[Sequence[Span]], index: int) -> _Kind:
 
 
 def _has_math_font(span: Span) -> bool:
-    return span.word is not None and bool(_MATH_FONT.search(span.word.font))
+    return span.word is not None and is_math_font(span.word.font)
 
 
 def _is_italic(spans: Sequence[Span]) -> bool:

@@ -16,11 +16,11 @@ from fastdeploy_vl.core.elements import (
     around,
 )
 from fastdeploy_vl.documents.reading.flow import Flow, has_bullet
+from fastdeploy_vl.documents.reading.footnotes import Footnotes
 from fastdeploy_vl.documents.reading.ink.finding import Ink
 from fastdeploy_vl.documents.reading.letters import element_stretches
 from fastdeploy_vl.documents.reading.lines import (
     Line,
-    body_size_of,
     box_of,
     is_filler,
     looks_like_math,
@@ -49,7 +49,7 @@ class ProseWriter:
         self._printed = printed
         self._flow = flow
         self._markers = ListMarkers(lines, ink)
-        self._body_size = body_size_of(lines)
+        self._footnotes = Footnotes(lines, printed.rules)
         self._styles = styles_that_stand_out(words_in(lines))
 
     def write(self, read: Element, lines: Sequence[Line], spare_ink: SpareInk) -> list[Element]:
@@ -99,7 +99,7 @@ class ProseWriter:
         lines = list(dict.fromkeys(span.line for span in spans if span.line))
         typeset = typeset_of(spans, self._printed)
         category = TEXT if read.category == CODE else read.category
-        if category in (TEXT, LIST_ITEM) and self._is_footnote(lines):
+        if category in (TEXT, LIST_ITEM) and lines and self._footnotes.begins_with(lines[0]):
             category = FOOTNOTE
         styles = self._styles_of(category, spans, typeset)
 
@@ -133,10 +133,6 @@ class ProseWriter:
         if typeset.bold or category in HEADINGS:
             styles = replace(styles, bold=False)
         return replace(styles, italic=False) if typeset.italic else styles
-
-    def _is_footnote(self, lines: Sequence[Line]) -> bool:
-        """Tells a footnote by its raised mark, and by type no larger than the body's."""
-        return bool(lines) and lines[0].words[0].shift is Shift.RAISED and lines[0].size <= self._body_size
 
 
 def _paragraph_markdown(spans: Sequence[Span], styles: Styles) -> str:

@@ -23,7 +23,7 @@ InkBetween = Callable[[Word | None, Word | None, int], bool]
 
 _MIN_SIMILARITY = 0.6  # Two words that share this much of their letters are the same word, misread.
 _MIN_LENGTH_SHARE = 0.8  # The one that was read also has this share of the printed length.
-_MAX_ADDRESS_WIDTH = 12  # Narrower lines, in ems, are seldom running text.
+MAX_ADDRESS_WIDTH = 12  # Narrower lines, in ems, are seldom running text.
 _UNIT = re.compile(rf"(\s*)([{UNSPACED}]|[^\s{UNSPACED}]+)")
 _ENDS_UNSPACED = re.compile(rf"[{UNSPACED}]$")
 _STARTS_UNSPACED = re.compile(rf"[{UNSPACED}]")
@@ -81,7 +81,7 @@ def _space_at_line_break(last: Span, line: Line) -> str:
     if _ENDS_UNSPACED.search(last.text) or _STARTS_UNSPACED.match(line.text):
         return ""
     # The lines of an address stay apart.
-    is_short = max(last.line.width, line.width) < _MAX_ADDRESS_WIDTH * line.size
+    is_short = max(last.line.width, line.width) < MAX_ADDRESS_WIDTH * line.size
     if is_short and not line.text[0].islower() and last.text[-1].isalnum() and is_further_down:
         return "\n"
     is_hyphenated = last.word is not None and last.word.hyphenated
@@ -98,7 +98,7 @@ def _units_of(read: Sequence[Stretch]) -> list[_Read]:
             continue
         for blank, text in _UNIT.findall(stretch.characters):
             units.append(_Read(text, "", "\n" if "\n" in blank else blank[:1]))
-        space = " " if stretch.characters[-1].isspace() else ""
+        space = " " if stretch.characters[-1:].isspace() else ""
     return units
 
 

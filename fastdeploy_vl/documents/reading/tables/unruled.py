@@ -1,7 +1,8 @@
 """Finds tables without rules among lines that no element has, by their rows of short cells."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from fastdeploy_vl.documents.reading.flow import is_lone_marker
 from fastdeploy_vl.documents.reading.lines import Line, box_of, shared_width, text_rows
@@ -12,26 +13,42 @@ _MIN_ROWS = 3  # Fewer rows with several cells are a letterhead or a pair of sig
 _MAX_ROW_DISTANCE = 5.5  # A table's full rows are at most this many ems apart.
 _MIN_WORDS_OF_PROSE = 4  # A column whose lines mostly have this many words is narrow prose.
 
+Rows: TypeAlias = list[list[Line]]
+
 
 def unruled_tables(free: Sequence[Line], all_lines: Sequence[Line]) -> list[list[Line]]:
     """Gives the full rows' lines of each table among the `free` lines."""
-    tables: list[list[list[Line]]] = []
-    for row in _rows_of_cells(set(free), all_lines):
-        above = [table for table in tables if _stands_under(row, table)]
-        joined = [each for table in above for each in table]
-        tables = [table for table in tables if table not in above]
-        tables.append(sorted([*joined, row], key=lambda each: each[0].middle))
-    return [list(itertools.chain.from_iterable(table)) for table in tables if _is_table(table)]
+    stacks = stacked_rows(free, all_lines, are_columns_of_prose)
+    return [list(itertools.chain.from_iterable(rows)) for rows in stacks if has_short_cells(rows)]
 
 
-def _rows_of_cells(free: set[Line], all_lines: Sequence[Line]) -> Iterator[list[Line]]:
+def stacked_rows(
+    free: Sequence[Line], all_lines: Sequence[Line], are_apart: Callable[[Line, Line], bool]
+) -> list[Rows]:
+    """Gives the rows of cells that stand under each other. Two lines that `are_apart` share no row."""
+    stacks: list[Rows] = []
+    for row in _rows_of_cells(set(free), all_lines, are_apart):
+        above = [stack for stack in stacks if _stands_under(row, stack)]
+        joined = [each for stack in above for each in stack]
+        stacks = [stack for stack in stacks if stack not in above]
+        stacks.append(sorted([*joined, row], key=lambda each: each[0].middle))
+    return stacks
+
+
+def are_columns_of_prose(left: Line, right: Line) -> bool:
+    return _is_wide(left) and _is_wide(right)
+
+
+def _rows_of_cells(
+    free: set[Line], all_lines: Sequence[Line], are_apart: Callable[[Line, Line], bool]
+) -> Iterator[list[Line]]:
     """Yields each run of free lines side by side, from the top of the page down."""
     level = [line for line in all_lines if not line.is_turned]
     for row in text_rows(line for line in level if line.is_number or not is_lone_marker(line)):
         for is_free, group in itertools.groupby(row, key=free.__contains__):
             run: list[Line] = []
             for line in group if is_free else ():
-                if run and _is_wide(run[-1]) and _is_wide(line):
+                if run and are_apart(run[-1], line):
                     if len(run) > 1:
                         yield run
                     run = []
@@ -50,7 +67,7 @@ def _stands_under(row: Sequence[Line], table: Sequence[Sequence[Line]]) -> bool:
     return is_near and shared_width(box_of(row), box_of(itertools.chain.from_iterable(table))) > 0
 
 
-def _is_table(rows: Sequence[Sequence[Line]]) -> bool:
+def has_short_cells(rows: Sequence[Sequence[Line]]) -> bool:
     """Tells a table from columns of prose, whose short last lines also stand beside others."""
     with_short_cell = [
         row for row in rows if min(len(line.text.split()) for line in row) < _MIN_WORDS_OF_PROSE

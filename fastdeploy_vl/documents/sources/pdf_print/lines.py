@@ -2,7 +2,7 @@
 
 import bisect
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -31,6 +31,7 @@ _MAX_MARK_GLYPHS = 3  # A footnote's mark has at most this many glyphs.
 _MAX_MARK_SIZE = 0.9  # It also has at most this share of the text's size.
 _MIN_MARK_SIZE = 0.45  # Type with less than this share is a line of its own beside a large heading.
 _MIN_DROP_CAP_SIZE = 1.8  # A drop cap is at least this many times the size of its text.
+_MAX_CHAPTER_DIGITS = 3
 _MAX_DROP_CAPS = 50  # Only this many large letters are tried, since each is compared with the whole page.
 _BAND_HEIGHT = 8  # Lines are looked up in bands of this many pixels.
 _MAX_BANDS = 32  # A line is entered in at most this many bands on either side of its baseline.
@@ -71,6 +72,10 @@ class _Line:
     @property
     def is_bullet(self) -> bool:
         return self.glyph_count == 1 and not self.pieces[0].first.text.isalnum()
+
+    @property
+    def is_long(self) -> bool:
+        return self.end - self.start >= 2 * _MIN_COLUMN_WIDTH * self.size
 
     def accepts(self, other: "_Line", max_gap: float) -> bool:
         """Tells whether the two are one line, given the widest gap in ems that may part them."""
@@ -145,11 +150,7 @@ def _with_drop_caps_joined(pieces: list[_Piece]) -> list[_Piece]:
     if not pieces:
         return []
     min_size = _MIN_DROP_CAP_SIZE * statistics.median(piece.first.size for piece in pieces)
-    capitals = [
-        piece
-        for piece in pieces
-        if piece.first.size >= min_size and len(piece.glyphs) <= 2 and piece.glyphs[-1].text.isupper()
-    ]
+    capitals = [piece for piece in pieces if piece.first.size >= min_size and _may_be_initial(piece)]
     joined = set()
     for capital in capitals[:_MAX_DROP_CAPS]:
         beside = [piece for piece in pieces if _stands_beside(piece.first, capital.glyphs[-1])]
@@ -159,11 +160,19 @@ def _with_drop_caps_joined(pieces: list[_Piece]) -> list[_Piece]:
         for glyph in capital.glyphs:
             glyph.baseline = word.first.baseline
             glyph.size = word.first.size
+        if capital.glyphs[-1].text.isdigit():
+            word.first.space_before = True
         if not word.first.space_before:
             capital.glyphs[-1].end = word.start
         word.glyphs[:0] = capital.glyphs
         joined.add(capital)
     return [piece for piece in pieces if piece not in joined]
+
+
+def _may_be_initial(piece: _Piece) -> bool:
+    """Tells a capital, perhaps after a quotation mark, or a chapter's number."""
+    text = "".join(glyph.text for glyph in piece.glyphs)
+    return (len(text) <= 2 and text[-1:].isupper()) or (len(text) <= _MAX_CHAPTER_DIGITS and text.isdigit())
 
 
 def _stands_beside(glyph: Glyph, capital: Glyph) -> bool:
@@ -192,6 +201,7 @@ def _joined_by_place(parts: list[_Line]) -> list[_Line]:
     """Joins the parts of a line that were drawn at different times, in one sweep from left to right."""
     lines = []
     bands: dict[tuple[float, int], list[_Line]] = defaultdict(list)
+    column_starts = Counter(round(part.start) for part in parts if part.is_long)
     for part in sorted(parts, key=lambda part: part.start):
         middle = round(part.baseline / _BAND_HEIGHT)
         reach = min(int(_MAX_SHIFT * part.size / _BAND_HEIGHT) + 1, _MAX_BANDS)
@@ -200,6 +210,9 @@ def _joined_by_place(parts: list[_Line]) -> list[_Line]:
         fitting = [
             line for line in candidates if line.accepts(part, _MAX_GAP if line.is_bullet else _MAX_LATE_GAP)
         ]
+        if part.is_long and column_starts[round(part.start)] > _MIN_GUTTER_LINES:
+            # An overlong line of one column may reach the next column.
+            fitting = [line for line in fitting if not line.is_long or line.end > part.start + part.size]
         if fitting:
             line = min(fitting, key=lambda line: abs(line.baseline - part.baseline))
             line.add(part)
