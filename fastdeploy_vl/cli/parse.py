@@ -1,6 +1,7 @@
 """`fastdeploy-vl parse`."""
 
 import sys
+from collections import Counter
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -19,6 +20,11 @@ _READING: options.Flags = {
     "family": (str, "granite-docling, dots.ocr, paddleocr-vl or other, if the name does not say."),
     "task": (str, "PaddleOCR-VL reads a page as one region: text, table, formula or chart."),
     "layout_model": (str, "PaddleOCR-VL's layout detector, as a folder or a Hugging Face id."),
+    "read": (
+        str,
+        "auto: the model gets only what a PDF cannot tell. model: it reads every page. "
+        "By default FASTDEPLOY_VL_READ, or else auto.",
+    ),
     "check": (
         bool,
         "Write each page from its PDF's words, read what is missing, and audit it; on by default.",
@@ -65,6 +71,7 @@ def parse(
         )
     _print_messages(documents)
     has_paths = _print_paths(documents)
+    _print_readers(documents)
     print_note(_summary(documents))
     has_failed = not has_paths or documents.errors or any(document.errors for document in documents)
     raise typer.Exit(1 if has_failed else 0)
@@ -93,6 +100,19 @@ def _print_paths(documents: "ParsedDocuments") -> bool:
             print_note(f"error: cannot write to stdout: {error.strerror}")
         return False
     return True
+
+
+def _print_readers(documents: "ParsedDocuments") -> None:
+    counts = Counter(reader for document in documents for reader in document.read_by.values())
+    if not counts:
+        return
+    with_model = counts["model"] + counts["pdf+model"]
+    line = f"pages: {counts['pdf']} read from the PDF alone, {with_model} with the model"
+    if counts["pdf+model"]:
+        line += f" ({counts['pdf+model']} of them only in part)"
+    if counts["none"]:
+        line += f", {counts['none']} blank"
+    print_note(line)
 
 
 def _summary(documents: "ParsedDocuments") -> str:

@@ -1,8 +1,8 @@
 """`parse` and `read_pages`, which docs/documents.md describes."""
 
-import functools
+import contextlib
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -17,13 +17,12 @@ from fastdeploy_vl.documents.failures import explain
 from fastdeploy_vl.documents.fields.schema import read_schema
 from fastdeploy_vl.documents.model import open_model
 from fastdeploy_vl.documents.options import Location, ReadingOptions, ReadingPlan, plan_reading
+from fastdeploy_vl.documents.page_jobs import PageJobs
 from fastdeploy_vl.documents.parsing import ParsedDocuments, parse_files
-from fastdeploy_vl.documents.reading.pipeline import read_page
-from fastdeploy_vl.documents.records import PageResult
-from fastdeploy_vl.documents.run import FinishedPage, Job, Scheduler, page_job
+from fastdeploy_vl.documents.records import FinishedPage
+from fastdeploy_vl.documents.run import Job, QuickJob, Scheduler
 from fastdeploy_vl.documents.sources.finding import find_files
 from fastdeploy_vl.documents.sources.opening import open_pages
-from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.documents.sources.selection import chosen_pages
 from fastdeploy_vl.documents.store.layout import Extra, OutputOptions, is_our_output, locked
 from fastdeploy_vl.documents.structure.document import PageStream
@@ -35,6 +34,7 @@ FileBytes: TypeAlias = bytes | bytearray | memoryview
 Source: TypeAlias = Location | FileBytes
 _SourceName: TypeAlias = Path | int
 _Unopened: TypeAlias = str  # This is the error of a source that could not be opened.
+_Outcome: TypeAlias = FinishedPage | _Unopened
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class ParsedPage:
     rotation: int = 0
     problems: list[str] = field(default_factory=list)
     error: str | None = None
+    read_by: str | None = None  # It is "pdf", "pdf+model", "model" or "none", unless the page failed.
 
 
 def parse(
@@ -91,9 +92,9 @@ def parse(
     fields_schema = None if schema is None else read_schema(schema)
     plan = plan_reading(model, ReadingOptions(**reading))
 
-    with locked(outputs.folder), open_model(plan) as asker:
+    with locked(outputs.folder), open_model(plan) as model_in_use:
         found = find_files(paths, is_our_output)
-        return parse_files(found, plan, asker, outputs, fields_schema)
+        return parse_files(found, plan, model_in_use, outputs, fields_schema)
 
 
 def read_pages(
@@ -108,10 +109,11 @@ def read_pages(
 
 
 def _stream_pages(sources: Iterable[Any], plan: ReadingPlan) -> Generator[ParsedPage, None, None]:
-    with open_model(plan) as asker:
-        read = functools.partial(read_page, asker=asker, check=plan.check)
-        scheduler: Scheduler[_Document, FinishedPage | _Unopened] = Scheduler(plan.batch_size, in_order=True)
-        for document, outcome in scheduler.run(_page_jobs(sources, plan, read)):
+    with open_model(plan) as model, contextlib.closing(PageJobs(plan, model)) as jobs:
+        scheduler: Scheduler[_Document, _Outcome] = Scheduler(
+            plan.batch_size, in_order=True, max_quick_jobs=jobs.max_quick_jobs
+        )
+        for document, outcome in scheduler.run(_page_jobs(sources, plan, jobs)):
             if isinstance(outcome, FinishedPage):
                 yield _public_view(document, outcome, plan.margins)
             else:
@@ -119,14 +121,14 @@ def _stream_pages(sources: Iterable[Any], plan: ReadingPlan) -> Generator[Parsed
 
 
 def _page_jobs(
-    sources: Iterable[Any], plan: ReadingPlan, read: Callable[[Page], PageResult]
-) -> Iterator[tuple[_Document, Job[FinishedPage | _Unopened]]]:
+    sources: Iterable[Any], plan: ReadingPlan, jobs: PageJobs
+) -> Iterator[tuple[_Document, Job[_Outcome] | QuickJob[_Outcome]]]:
     for name, content in _named_files(sources):
         document = _Document(name, PageStream())
         try:
             with open_pages(content, plan.dpi, plan.password) as pages:
                 for number in chosen_pages(plan.ranges, pages.count):
-                    yield document, page_job(pages, number, read)
+                    yield document, jobs.job(pages, number)
         except (FastDeployVLError, OSError) as error:
             yield document, Job.done(explain(error))
 
@@ -151,6 +153,7 @@ def _public_view(document: _Document, page: FinishedPage, margins: bool) -> Pars
         rotation=result.rotation,
         problems=result.problems,
         error=result.error,
+        read_by=None if result.failed else result.read_by.value,
     )
 
 

@@ -1,17 +1,20 @@
 """The options of `parse` and `read_pages`, checked once and before any weights or servers are touched."""
 
+import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fastdeploy_vl.checkpoint.files import read_text
 from fastdeploy_vl.checkpoint.source import open_checkpoint
+from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import CheckpointError, InputError
-from fastdeploy_vl.core.runtime import import_paddle
+from fastdeploy_vl.core.runtime import paddle_folder
 from fastdeploy_vl.core.validation import boolean, brief, listed, user_path, whole_number
 from fastdeploy_vl.documents.sources.selection import PageRange, page_ranges
+from fastdeploy_vl.engine.options import EngineOptions
 from fastdeploy_vl.models.recipe import Choices, Recipe
 from fastdeploy_vl.models.registry import FAMILIES, RECIPES, recipe_of, served_recipe
 
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
     from fastdeploy_vl.predictor import Predictor
 
 Location: TypeAlias = str | os.PathLike[str]
+
+READ_VARIABLE = "FASTDEPLOY_VL_READ"
 
 _PAGES_PER_SERVER = 8  # By default this many pages are in flight for each server, or for the embedded engine.
 _MAX_BATCH_SIZE = 1024
@@ -40,6 +45,7 @@ class ReadingOptions:
     prompt: str | None = None
     prompt_file: Location | None = None
     layout_model: Location | None = None
+    read: str | None = None
     check: bool = True
     password: str | None = None
     dpi: int | None = None
@@ -68,7 +74,12 @@ class ReadingPlan:
     """The options of reading once they are checked, with all defaults filled in."""
 
     model: ModelChoice
-    recipe: Recipe
+    family: type[Recipe]
+    choose_recipe: Callable[
+        [], Recipe
+    ]  # It may download files or start a detector, and remembers its result.
+    auto: bool  # The model gets only what a page's PDF cannot tell.
+    cores: int
     ranges: Sequence[PageRange]
     dpi: int
     batch_size: int
@@ -79,7 +90,7 @@ class ReadingPlan:
 
 
 def plan_reading(model: "Location | Predictor", options: ReadingOptions) -> ReadingPlan:
-    """Checks the options, and chooses the recipe. The recipe comes last, since it may download files."""
+    """Checks the options, and finds the model's family. That comes last, since it may download files."""
     choice = _choose_model(model, options)
     if not isinstance(options.password, str | None):
         raise InputError("the password must be text")
@@ -90,18 +101,37 @@ def plan_reading(model: "Location | Predictor", options: ReadingOptions) -> Read
     dpi = _optional_count("dpi", options.dpi, _MAX_DPI)
     max_tokens = _optional_count("max_tokens", options.max_tokens)
 
-    recipe = _choose_recipe(choice, options)
+    wants_auto = reads_auto(options.read)
+
+    family, choices, has_own_prompt = _choose_family(choice, options)
+    auto = wants_auto and check and not (has_own_prompt or options.task)
+    choose_recipe = functools.cache(functools.partial(family.chosen, choices))
+    if not auto or options.layout_model is not None:
+        choose_recipe()
     return ReadingPlan(
         model=choice,
-        recipe=recipe,
+        family=family,
+        choose_recipe=choose_recipe,
+        auto=auto,
+        cores=choice.engine_options.get("num_threads") or host.usable_cores(),
         ranges=ranges,
-        dpi=dpi or recipe.dpi,
+        dpi=dpi or family.dpi,
         batch_size=batch_size or _PAGES_PER_SERVER * max(len(choice.servers), 1),
         max_tokens=max_tokens,
         check=check,
         margins=options.headers_footers,
         password=options.password,
     )
+
+
+def reads_auto(read: str | None) -> bool:
+    """Tells whether the option `read`, or else the environment, lets plain pages go without the model."""
+    name = "read"
+    if read is None:
+        name = READ_VARIABLE
+        read = os.environ.get(READ_VARIABLE) or "auto"
+    _check_choice(name, read, ["auto", "model"])
+    return read == "auto"
 
 
 def check_task(family: type[Recipe], task: str | None, *, has_detector: bool = False) -> None:
@@ -126,6 +156,7 @@ def _choose_model(model: "Location | Predictor", options: ReadingOptions) -> Mod
         engine_options["revision"] = options.revision
     if engine_options and (servers or engine):
         raise InputError(f"{', '.join(engine_options)}: only for a model that parse itself loads")
+    EngineOptions(**engine_options)  # It raises for a wrong one, though the model may never be loaded.
 
     if not isinstance(options.mm_processor_kwargs, Mapping | None):
         raise InputError(f"mm_processor_kwargs must be a dict, not {brief(options.mm_processor_kwargs)}")
@@ -153,7 +184,8 @@ def _server_urls(server: str | Sequence[str] | None) -> Sequence[str]:
     return server
 
 
-def _choose_recipe(model: ModelChoice, options: ReadingOptions) -> Recipe:
+def _choose_family(model: ModelChoice, options: ReadingOptions) -> tuple[type[Recipe], Choices, bool]:
+    """Gives the family's recipe, the choices for it, and whether the prompt is the user's own."""
     family, folder = _detect_family(model)
     if options.family:
         family = RECIPES[options.family]
@@ -163,16 +195,17 @@ def _choose_recipe(model: ModelChoice, options: ReadingOptions) -> Recipe:
     if options.layout_model is not None:
         detector = str(user_path("layout_model", options.layout_model))
 
+    prompt, is_own = _given_prompt(options, family)
     choices = Choices(
         model=model.name or "",
         task=options.task,
-        prompt=_given_prompt(options, family),
+        prompt=prompt,
         options=model.image_options,
         layout_model=detector,
         served=bool(model.servers),
         folder=folder,
     )
-    return family.chosen(choices)
+    return family, choices, is_own
 
 
 def _detect_family(model: ModelChoice) -> tuple[type[Recipe], Path]:
@@ -181,7 +214,7 @@ def _detect_family(model: ModelChoice) -> tuple[type[Recipe], Path]:
     if model.servers:
         return served_recipe(name), Path(os.path.expanduser(name))
 
-    import_paddle()
+    paddle_folder()  # It says what to install if Paddle is missing.
     if model.engine:
         checkpoint = model.engine.checkpoint
     else:
@@ -190,15 +223,19 @@ def _detect_family(model: ModelChoice) -> tuple[type[Recipe], Path]:
     return recipe_of(checkpoint), checkpoint.folder
 
 
-def _given_prompt(options: ReadingOptions, family: type[Recipe]) -> str | None:
+def _given_prompt(options: ReadingOptions, family: type[Recipe]) -> tuple[str | None, bool]:
+    """Gives the prompt, and whether it is the user's own. One from the authors' file of prompts is not."""
     prompt = options.prompt
+    is_own = prompt is not None
     if options.prompt_file is not None:
         if prompt is not None:
             raise InputError("give a prompt or a prompt file, not both")
-        prompt = family.prompt_in(_read_prompt_file(options.prompt_file))
+        text = _read_prompt_file(options.prompt_file)
+        prompt = family.prompt_in(text)
+        is_own = prompt == text
     if prompt is not None and not (isinstance(prompt, str) and prompt.strip()):
         raise InputError(f"the prompt must be text, not {brief(prompt)}")
-    return prompt
+    return prompt, is_own
 
 
 def _read_prompt_file(file: Location) -> str:

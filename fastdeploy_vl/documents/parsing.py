@@ -4,21 +4,21 @@ import contextlib
 import errno
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.progress import progress_bar
-from fastdeploy_vl.documents.backends.asking import Asker
 from fastdeploy_vl.documents.failures import explain
 from fastdeploy_vl.documents.fields.extraction import Extraction, Record
 from fastdeploy_vl.documents.fields.schema import Schema
+from fastdeploy_vl.documents.model import Model
 from fastdeploy_vl.documents.options import ReadingPlan
-from fastdeploy_vl.documents.reading.pipeline import read_page
-from fastdeploy_vl.documents.records import PageResult
-from fastdeploy_vl.documents.run import FinishedPage, Job, Scheduler, page_job
+from fastdeploy_vl.documents.page_jobs import PageJobs
+from fastdeploy_vl.documents.records import FinishedPage, PageResult
+from fastdeploy_vl.documents.run import Job, QuickJob, Scheduler
 from fastdeploy_vl.documents.sources.finding import Found
 from fastdeploy_vl.documents.sources.opening import open_pages
 from fastdeploy_vl.documents.sources.page import Page, Pages
@@ -45,6 +45,7 @@ class ParsedDocument:
     fields: dict[str, Any] | None = None
     chunks: Path | None = None
     tables: list[Path] = field(default_factory=list)
+    read_by: dict[int, str] = field(default_factory=dict)  # This says who read each of the `pages`.
 
 
 class ParsedDocuments(list[ParsedDocument]):
@@ -85,16 +86,20 @@ class _FieldsEnded:
 
 
 _Outcome: TypeAlias = FinishedPage | _SkippedPage | _FieldsEnded
+_AnyJob: TypeAlias = Job[_Outcome] | QuickJob[_Outcome]
 
 
 def parse_files(
-    found: Found, plan: ReadingPlan, asker: Asker, outputs: OutputOptions, schema: Schema | None
+    found: Found, plan: ReadingPlan, model: Model, outputs: OutputOptions, schema: Schema | None
 ) -> ParsedDocuments:
     """Brings an output folder, which the caller has locked, up to date with the files."""
     reports = ParsedDocuments([ParsedDocument(file) for file in found.files], found.skipped)
-    folder = OutputFolder(outputs, plan, asker, schema, found.files)
+    if schema:
+        model.asker()  # Every document needs it, so its errors come before anything is written.
+    folder = OutputFolder(outputs, plan, model.asker, schema, found.files)
     try:
-        _Run(folder, plan, asker, schema).read(reports)
+        with contextlib.closing(PageJobs(plan, model)) as page_jobs:
+            _Run(folder, plan, model, page_jobs, schema).read(reports)
     finally:
         _finish(folder, reports)  # An interrupted run has its rows too.
     return reports
@@ -116,12 +121,22 @@ def _finish(folder: OutputFolder, reports: ParsedDocuments) -> None:
 class _Run:
     """Takes each document from its first page to its published files."""
 
-    def __init__(self, folder: OutputFolder, plan: ReadingPlan, asker: Asker, schema: Schema | None) -> None:
+    def __init__(
+        self,
+        folder: OutputFolder,
+        plan: ReadingPlan,
+        model: Model,
+        page_jobs: PageJobs,
+        schema: Schema | None,
+    ) -> None:
         self._folder = folder
         self._plan = plan
-        self._asker = asker
+        self._model = model
+        self._page_jobs = page_jobs
         self._schema = schema
-        self._scheduler: Scheduler[_Progress, _Outcome] = Scheduler(plan.batch_size, in_order=False)
+        self._scheduler: Scheduler[_Progress, _Outcome] = Scheduler(
+            plan.batch_size, in_order=False, max_quick_jobs=page_jobs.max_quick_jobs
+        )
 
     def read(self, reports: Sequence[ParsedDocument]) -> None:
         total = sum(self._count_pages(report.source) for report in reports)
@@ -147,7 +162,7 @@ class _Run:
         except (FastDeployVLError, OSError):
             return 0  # The file gets its error when its turn comes.
 
-    def _jobs(self, reports: Sequence[ParsedDocument]) -> Iterator[tuple[_Progress, Job[_Outcome]]]:
+    def _jobs(self, reports: Sequence[ParsedDocument]) -> Iterator[tuple[_Progress, _AnyJob]]:
         for report in reports:
             try:
                 with self._open(report.source) as pages:
@@ -155,6 +170,7 @@ class _Run:
                     for number in sorted(document.pending):
                         yield document, self._job_for(document, pages, number)
             except (FastDeployVLError, OSError) as error:
+                self._model.raise_if_failed()
                 report.errors.append(explain(error))
                 self._folder.fields.note_failure(report.source, explain(error))
 
@@ -166,7 +182,7 @@ class _Run:
         stored = self._folder.open_document(report.source, page_count)
         return _Progress(report, stored, asked, pending={*asked, *stored.earlier_numbers})
 
-    def _job_for(self, document: _Progress, pages: Pages, number: int) -> Job[_Outcome]:
+    def _job_for(self, document: _Progress, pages: Pages, number: int) -> _AnyJob:
         """Gives the cheapest job that completes a page."""
         if document.disk_error:
             return Job.done(_SkippedPage(number, document.disk_error))
@@ -176,7 +192,7 @@ class _Run:
         saved = stored.saved_page(number)
         if saved and (saved.is_final or not is_asked):
             return Job.done(self._restore_pictures(stored, saved.result, pages))
-        return page_job(pages, number, functools.partial(self._read_page, stored, may_ask=is_asked))
+        return self._page_jobs.job(pages, number, functools.partial(self._look_up, document))
 
     def _restore_pictures(self, stored: StoredDocument, result: PageResult, pages: Pages) -> _SkippedPage:
         """Renders a saved page only if some of its pictures are missing."""
@@ -187,15 +203,17 @@ class _Run:
             return _SkippedPage(result.number, explain(error))
         return _SkippedPage(result.number)
 
-    def _read_page(self, stored: StoredDocument, page: Page, *, may_ask: bool) -> PageResult:
+    def _look_up(self, document: _Progress, page: Page, read: Callable[[], PageResult]) -> PageResult:
         """Runs in the background. A page that looks like one of an earlier run needs no request."""
 
         def ask_model() -> PageResult:
-            if not may_ask:
+            if document.disk_error:
+                raise FastDeployVLError(document.disk_error)
+            if page.number not in document.asked:
                 raise FastDeployVLError("the page has changed, and was not asked for")
-            return read_page(page, self._asker, check=self._plan.check)
+            return read()
 
-        return stored.cached_or(page, ask_model)
+        return document.stored.cached_or(page, ask_model)
 
     def _record_page(self, document: _Progress, outcome: FinishedPage | _SkippedPage) -> int:
         """Saves a page or notes its failure, and gives its number."""
@@ -242,7 +260,7 @@ class _Run:
         assert self._schema
         with self._open(document.report.source) as pages:
             results = document.stored.pages(document.failures)
-            return Extraction(self._schema, self._asker, results, pages.render).record()
+            return Extraction(self._schema, self._model.asker(), results, pages.render).record()
 
     def _publish(self, document: _Progress, fields_error: str | None) -> None:
         report = document.report
@@ -269,7 +287,10 @@ class _Run:
         report.tables = published.tables
         report.pages = sorted(document.asked - document.failures.keys())
         for page in document.stored.pages(document.failures):
-            if page.doubts and page.number in document.asked and page.number not in document.failures:
+            if page.number not in document.asked or page.number in document.failures:
+                continue
+            report.read_by[page.number] = page.read_by.value
+            if page.doubts:
                 report.warnings.append(f"page {page.number}: {'; '.join(page.problems)}")
         for path in published.outdated:
             report.warnings.append(

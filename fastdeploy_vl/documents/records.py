@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Literal
 
+from PIL import Image
+
 from fastdeploy_vl.core.elements import Box, Element, Size
 
 
@@ -77,3 +79,17 @@ class PageResult:
     def problems(self) -> list[str]:
         """Gives the doubts as users see them."""
         return [doubt.message for doubt in self.doubts]
+
+
+@dataclass(frozen=True)
+class FinishedPage:
+    """The outcome of a page's job."""
+
+    result: PageResult
+    rendered: Image.Image | None = None  # This is the page as it lies in its file, if it could be drawn.
+
+    def upright_image(self) -> Image.Image | None:
+        """Gives the picture on which the result's boxes lie. A page that failed has none."""
+        if self.rendered is None or self.result.failed:
+            return None
+        return self.rendered.rotate(-self.result.rotation, expand=True)

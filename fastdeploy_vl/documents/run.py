@@ -1,24 +1,27 @@
 """The scheduler of pages, for `parse`, `read_pages` and `/v1/documents`.
 
-The caller's thread renders each page and takes each outcome. A thread for each page waits for the model.
+The caller's thread renders each page for the model and takes each outcome. A thread for each page waits for
+the model. Quick jobs have places of their own, so plain pages pass those that wait.
 """
 
+import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from typing import Generic, TypeVar
-
-from PIL import Image
+from typing import Generic, TypeVar, cast
 
 from fastdeploy_vl.documents import threads
 from fastdeploy_vl.documents.failures import explain
-from fastdeploy_vl.documents.records import PageResult
+from fastdeploy_vl.documents.records import FinishedPage, PageResult
 from fastdeploy_vl.documents.sources.page import Page, Pages
 
 Owner = TypeVar("Owner")
 Value = TypeVar("Value")
 Outcome = TypeVar("Outcome", covariant=True)
+
+_MAX_WAITING = 10_000  # Quick jobs run no further ahead than this many jobs that wait for the model.
 
 
 @dataclass(frozen=True)
@@ -27,25 +30,20 @@ class Job(Generic[Outcome]):
 
     work: Callable[[], Outcome]
     pixels: int = 0
+    is_instant: bool = False  # It needs no thread.
 
     @staticmethod
     def done(outcome: Value) -> "Job[Value]":
         """Gives a job whose outcome is known already, so that it takes its turn among the others."""
-        return Job(lambda: outcome)
+        return Job(lambda: outcome, is_instant=True)
 
 
 @dataclass(frozen=True)
-class FinishedPage:
-    """The outcome of a page's job."""
+class QuickJob(Generic[Outcome]):
+    """Work that needs no model, and so never waits for one. If it gives None, another job takes its place."""
 
-    result: PageResult
-    rendered: Image.Image | None = None  # This is the page as it lies in its file, if it could be drawn.
-
-    def upright_image(self) -> Image.Image | None:
-        """Gives the picture on which the result's boxes lie. A page that failed has none."""
-        if self.rendered is None or self.result.failed:
-            return None
-        return self.rendered.rotate(-self.result.rotation, expand=True)
+    work: Callable[[], Outcome | None]
+    fallback: Callable[[], Job[Outcome]]  # It is called only once the model has room, which bounds memory.
 
 
 def page_job(pages: Pages, number: int, read: Callable[[Page], PageResult]) -> Job[FinishedPage]:
@@ -65,47 +63,120 @@ def page_job(pages: Pages, number: int, read: Callable[[Page], PageResult]) -> J
     return Job(work, page.image.width * page.image.height)
 
 
+@dataclass(eq=False)
+class _Ticket(Generic[Owner, Outcome]):
+    """A job from its start until its outcome is taken."""
+
+    owner: Owner
+    job: Job[Outcome] | QuickJob[Outcome]
+    future: Future[Outcome | None] | None = None  # It has none while it waits for the model.
+
+    @property
+    def has_outcome(self) -> bool:
+        return self.future is not None and self.future.done() and not self.needs_fallback
+
+    @property
+    def needs_fallback(self) -> bool:
+        if not (isinstance(self.job, QuickJob) and self.future and self.future.done()):
+            return False
+        return self.future.exception() is None and self.future.result() is None
+
+
 class Scheduler(Generic[Owner, Outcome]):
     """Keeps a bounded number of jobs in flight. Each job has an owner, which comes back with its outcome."""
 
-    def __init__(self, max_jobs: int, *, in_order: bool, max_pixels: float = math.inf) -> None:
+    def __init__(
+        self, max_jobs: int, *, in_order: bool, max_pixels: float = math.inf, max_quick_jobs: int = 0
+    ) -> None:
         """With `in_order`, outcomes come in the order of their jobs. Otherwise they come as the jobs end.
 
-        No further job is taken while those in flight hold `max_pixels` or more.
+        No further job is taken while those in flight hold `max_pixels` or more. That holds only
+        without `max_quick_jobs`.
         """
         self._max_jobs = max_jobs
+        self._max_quick_jobs = max_quick_jobs
         self._max_pixels = max_pixels
         self._in_order = in_order
-        self._in_flight: dict[Future[Outcome], tuple[Owner, int]] = {}  # The oldest comes first.
+        self._started: list[_Ticket[Owner, Outcome]] = []
+        self._waiting: deque[_Ticket[Owner, Outcome]] = deque()
+        self._turns: deque[_Ticket[Owner, Outcome]] = deque()  # This is the order, if there is one.
 
-    def run(self, jobs: Iterable[tuple[Owner, Job[Outcome]]]) -> Iterator[tuple[Owner, Outcome]]:
+    def run(
+        self, jobs: Iterable[tuple[Owner, Job[Outcome] | QuickJob[Outcome]]]
+    ) -> Iterator[tuple[Owner, Outcome]]:
         """Yields each job's outcome. It draws from `jobs` only when there is room, which bounds memory."""
         for owner, job in jobs:
             self.start(owner, job)
-            while self._is_full() or self._has_outcome():
-                yield self._next_outcome()
-        while self._in_flight:
-            yield self._next_outcome()
+            yield from self._outcomes_until(self._has_room)
+        yield from self._outcomes_until(lambda: not (self._started or self._waiting))
 
-    def start(self, owner: Owner, job: Job[Outcome]) -> None:
-        """Starts a job at once. Whoever has just taken an outcome may use its room for a follow-up."""
-        self._in_flight[threads.start(job.work)] = (owner, job.pixels)
+    def start(self, owner: Owner, job: Job[Outcome] | QuickJob[Outcome]) -> None:
+        """Starts a job. Whoever has just taken an outcome may use its room for a follow-up."""
+        ticket = _Ticket(owner, job)
+        if self._in_order:
+            self._turns.append(ticket)
+        if self._max_quick_jobs and isinstance(job, Job) and not job.is_instant:
+            self._waiting.append(ticket)  # A quick job's room is not the model's.
+        else:
+            self._begin(ticket)
 
-    def _is_full(self) -> bool:
-        held_pixels = sum(pixels for _, pixels in self._in_flight.values())
-        return len(self._in_flight) >= self._max_jobs or held_pixels >= self._max_pixels
+    def _begin(self, ticket: _Ticket[Owner, Outcome]) -> None:
+        job = ticket.job
+        if isinstance(job, Job) and job.is_instant:
+            ticket.future = Future()
+            ticket.future.set_result(job.work())
+        else:
+            ticket.future = threads.start(job.work)
+        self._started.append(ticket)
 
-    def _has_outcome(self) -> bool:
-        return any(future.done() for future in self._candidates())
+    def _outcomes_until(self, is_enough: Callable[[], bool]) -> Iterator[tuple[Owner, Outcome]]:
+        """Yields the outcomes that are there, and waits for more until the condition holds."""
+        while True:
+            # A job that ends after this is seen by `wait`, and one that ended before by the steps below.
+            running = [each.future for each in self._started if each.future and not each.future.done()]
+            ticket = self._finished_ticket()
+            if ticket:
+                yield self._take(ticket)
+            elif self._start_waiting_job():
+                continue
+            elif is_enough():
+                return
+            else:
+                wait(running, return_when=FIRST_COMPLETED)
 
-    def _candidates(self) -> list[Future[Outcome]]:
-        """Lists the jobs whose outcome may come next."""
-        futures = list(self._in_flight)
-        return futures[:1] if self._in_order else futures
+    def _finished_ticket(self) -> _Ticket[Owner, Outcome] | None:
+        candidates = itertools.islice(self._turns, 1) if self._in_order else self._started
+        return next((ticket for ticket in candidates if ticket.has_outcome), None)
 
-    def _next_outcome(self) -> tuple[Owner, Outcome]:
-        candidates = self._candidates()
-        wait(candidates, return_when=FIRST_COMPLETED)
-        future = next(future for future in candidates if future.done())
-        owner, _ = self._in_flight.pop(future)
-        return owner, future.result()
+    def _take(self, ticket: _Ticket[Owner, Outcome]) -> tuple[Owner, Outcome]:
+        assert ticket.future
+        self._started.remove(ticket)
+        if self._in_order:
+            self._turns.popleft()
+        return ticket.owner, cast(Outcome, ticket.future.result())
+
+    def _start_waiting_job(self) -> bool:
+        """Queues the quick jobs that gave up, and starts the next waiting job if the model has room for it."""
+        for ticket in [each for each in self._started if each.needs_fallback]:
+            self._started.remove(ticket)
+            ticket.future = None
+            self._waiting.append(ticket)
+
+        with_model = [each for each in self._started if isinstance(each.job, Job) and not each.has_outcome]
+        if not self._waiting or len(with_model) >= self._max_jobs:
+            return False
+        ticket = self._waiting.popleft()
+        if isinstance(ticket.job, QuickJob):
+            ticket.job = ticket.job.fallback()
+        self._begin(ticket)
+        return True
+
+    def _has_room(self) -> bool:
+        jobs = [ticket.job for ticket in self._started]
+        if not self._max_quick_jobs:
+            held_pixels = sum(job.pixels for job in jobs if isinstance(job, Job))
+            return len(jobs) < self._max_jobs and held_pixels < self._max_pixels
+        if self._in_order:
+            return len(self._turns) < self._max_jobs + self._max_quick_jobs
+        quick_count = sum(isinstance(job, QuickJob) for job in jobs)
+        return quick_count < self._max_quick_jobs and len(self._waiting) < _MAX_WAITING

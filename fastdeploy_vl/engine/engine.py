@@ -3,17 +3,19 @@
 import gc
 import itertools
 import os
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastdeploy_vl.checkpoint.identity import model_identity, with_adapter
+from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.core.errors import CheckpointError, InputError
+from fastdeploy_vl.core.errors import CheckpointError, FastDeployVLError, InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import Piece
 from fastdeploy_vl.core.runtime import collection_paused, release_free_memory
@@ -21,7 +23,7 @@ from fastdeploy_vl.core.validation import brief, whole_number
 from fastdeploy_vl.engine.adapters import load_adapters
 from fastdeploy_vl.engine.blocks import BlockManager
 from fastdeploy_vl.engine.loop import Loop
-from fastdeploy_vl.engine.memory import plan_memory
+from fastdeploy_vl.engine.memory import MemoryPlan, plan_memory
 from fastdeploy_vl.engine.options import EngineOptions
 from fastdeploy_vl.engine.request import Job, Request
 from fastdeploy_vl.engine.scheduler import Scheduler
@@ -35,6 +37,7 @@ from fastdeploy_vl.inputs.prompt import Adapter, Prompt
 from fastdeploy_vl.layers.loading import check_tensors, load_weights
 from fastdeploy_vl.layers.placement import choose_placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
+from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.registry import open_family
 
 __all__ = ["Engine", "EngineOptions", "Job", "Usage"]
@@ -50,9 +53,20 @@ class Usage(NamedTuple):
     preemptions: int
 
 
+class _Unloaded(NamedTuple):
+    """A model that has been checked, and whose weights are still on disk."""
+
+    family: Family
+    network: EmbeddedModel
+    tensors: Mapping[str, StoredTensor]
+    plan: MemoryPlan
+    options: EngineOptions
+
+
 class Engine:
     @collection_paused()
-    def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions, *, load: bool = True) -> None:
+        """Checks the model and plans its memory. Without `load`, call `load` before building a prompt."""
         family = open_family(model, options.revision)
         self.processor, tensors = family.processor(), family.tensors()
         self.image_options = self.processor.options.overridden(options.mm_processor_kwargs)
@@ -67,20 +81,48 @@ class Engine:
         self._adapters = load_adapters(network, family, options.lora_modules or {}, os.fspath(model))
         plan = plan_memory(network, options, self.image_options)
         self._identity, self.dtype = model_identity(checkpoint, scheme), options.dtype
+        self.checkpoint = replace(checkpoint, tensors={})
+        self.max_model_len, self.max_num_seqs = plan.context, options.max_num_seqs
+        self.adapter_names = list(self._adapters)
+        self.vocab_size, self._hidden = family.decoder.vocab_size, family.decoder.hidden
+
+        self._unloaded: _Unloaded | None = _Unloaded(family, network, tensors, plan, options)
+        self._loading = threading.Lock()
+        self._closed = False
+        self._stop_loop: Callable[[], object] | None = None
+        if load:
+            self.load()
+
+    def load(self) -> None:
+        """Loads the weights and starts the engine, unless that has been done."""
+        with self._loading:
+            if self._unloaded and not self._closed:
+                self._start(self._unloaded)
+                self._unloaded = None
+        if self._closed:
+            self.close()  # It may have been closed while it was loading.
+            if self._stop_loop is None:
+                raise FastDeployVLError("the engine was closed")
+
+    def close(self) -> None:
+        """Makes open jobs fail, and frees the model."""
+        self._closed = True
+        if self._stop_loop:
+            self._stop_loop()
+
+    @collection_paused()
+    def _start(self, unloaded: _Unloaded) -> None:
+        family, network, tensors, plan, options = unloaded
         self._encoder = family.encoder_identity()
         load_weights(network, tensors)
         self.fingerprint_v1 = network.image_encoder.fingerprint_v1()
         gc.collect(1)  # errors that the hub's client caught leave young cycles, which hold the model
         release_free_memory()  # parsing the tokenizer leaves tens of megabytes
 
-        self.checkpoint = replace(checkpoint, tensors={})
-        self.max_model_len, self.max_num_seqs = plan.context, options.max_num_seqs
-        self.adapter_names = list(self._adapters)
-        self.vocab_size, self._hidden = family.decoder.vocab_size, family.decoder.hidden
         blocks = BlockManager(plan.blocks, prefix_caching=options.enable_prefix_caching)
         scheduler = Scheduler(blocks, options.max_num_seqs, plan.step_tokens, on_gpu=network.placement.on_gpu)
         self._loop = Loop(network, plan, scheduler, options.num_threads or host.usable_cores())
-        self.close = weakref.finalize(self, self._loop.close)  # open jobs fail, and the model is freed
+        self._stop_loop = weakref.finalize(self, self._loop.close)
 
     @property
     def stopped(self) -> str:

@@ -38,6 +38,7 @@ class Region:
     size: Size  # of the image
     category: str = TEXT  # for a reply that does not say
     prefix: str = ""  # Markdown's mark for a heading, if the region is one
+    parts: Sequence[Box] = ()  # A layout detector found these boxes, which are read in this order.
 
 
 class Crop(NamedTuple):

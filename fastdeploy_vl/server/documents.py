@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from pydantic import Field
 
@@ -15,7 +15,7 @@ from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.documents.backends.asking import Asker
 from fastdeploy_vl.documents.backends.embedded import Embedded
 from fastdeploy_vl.documents.backends.interface import Backend
-from fastdeploy_vl.documents.options import check_task
+from fastdeploy_vl.documents.options import check_task, reads_auto
 from fastdeploy_vl.documents.sources.selection import page_ranges
 from fastdeploy_vl.models.recipe import Choices, Recipe
 from fastdeploy_vl.models.registry import recipe_of
@@ -38,6 +38,9 @@ class DocumentRequest(ModelRequest):
     password: str | None = None
     task: str | None = None
     prompt: str | None = Field(default=None, min_length=1, max_length=100_000)
+    read: Literal["auto", "model"] | None = Field(
+        default=None, description="With `auto`, the model gets only what a page's PDF cannot tell."
+    )
     headers_footers: bool = False
     images: bool = Field(default=False, description="Whether each page comes with its picture.")
     stream: bool = False
@@ -104,6 +107,7 @@ class Documents:
         name, backend = self._model.open_backend(request, call.visit.key)
         if request.stream and not call.send_events:
             raise ApiError(400, "a batch's replies cannot be streamed", param="stream")
+        auto = reads_auto(request.read) and not (request.prompt or request.task)
         ranges = page_ranges(request.pages)
         data = await asyncio.to_thread(_decoded, request.file)
         request.file = ""  # Otherwise the upload would be held twice.
@@ -111,7 +115,13 @@ class Documents:
         recipe = await loop.run_in_executor(self._recipe_threads, self._recipe, request.task, request.prompt)
         asker = Asker(backend, recipe, threading.Event())
         upload = Upload(
-            data, request.password, ranges, asker, margins=request.headers_footers, images=request.images
+            data,
+            request.password,
+            ranges,
+            asker,
+            auto=auto,
+            margins=request.headers_footers,
+            images=request.images,
         )
         async with self._turns:
             try:

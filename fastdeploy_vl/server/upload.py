@@ -13,7 +13,8 @@ from fastdeploy_vl.documents.backends.asking import Asker
 from fastdeploy_vl.documents.export.blocks import document_markdown, page_markdown
 from fastdeploy_vl.documents.export.page_json import page_json
 from fastdeploy_vl.documents.reading.pipeline import read_page
-from fastdeploy_vl.documents.run import FinishedPage, Scheduler, page_job
+from fastdeploy_vl.documents.records import FinishedPage
+from fastdeploy_vl.documents.run import Scheduler, page_job
 from fastdeploy_vl.documents.sources.isolated import IsolatedFile
 from fastdeploy_vl.documents.sources.selection import PageRange, chosen_pages
 from fastdeploy_vl.documents.structure.document import PageStream
@@ -37,6 +38,7 @@ class Upload:
         ranges: Sequence[PageRange],
         asker: Asker,
         *,
+        auto: bool,
         margins: bool,
         images: bool,
     ) -> None:
@@ -44,6 +46,7 @@ class Upload:
         self._password = password
         self._ranges = ranges
         self._asker = asker
+        self._auto = auto
         self._margins = margins
         self._images = images
         self._file: IsolatedFile | None = None
@@ -62,7 +65,7 @@ class Upload:
             )
         yield {"object": "document.start", "page_count": pages.count, "numbers": numbers}
 
-        read = functools.partial(read_page, asker=self._asker, check=True)
+        read = functools.partial(read_page, asker=self._asker, check=True, auto=self._auto)
         jobs = ((number, page_job(pages, number, read)) for number in numbers)
         scheduler: Scheduler[int, FinishedPage] = Scheduler(
             _PAGES_AT_ONCE, in_order=True, max_pixels=_PIXELS_AT_ONCE

@@ -15,10 +15,10 @@ SUFFIX = ".replies.json"
 
 def record(pdfs: Iterable[Path], model: str, server: str | None) -> Iterator[Path]:
     """Writes NAME.replies.json beside each PDF, and yields its path. The model must read pages whole."""
-    plan = plan_reading(model, ReadingOptions(server=server))
-    with open_model(plan) as asker:
+    plan = plan_reading(model, ReadingOptions(server=server, read="model"))
+    with open_model(plan) as opened:
         for pdf in pdfs:
-            recording = {"model": model, "pages": list(_replies(pdf, asker, plan.dpi))}
+            recording = {"model": model, "pages": list(_replies(pdf, opened.asker(), plan.dpi))}
             path = pdf.with_suffix(SUFFIX)
             path.write_text(json.dumps(recording, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
             yield path

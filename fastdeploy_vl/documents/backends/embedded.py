@@ -68,6 +68,7 @@ class Embedded:
             job.cancel()
 
     def _submit(self, question: Question) -> "Job[Piece]":
+        self.engine.load()
         params = SamplingParams(
             max_tokens=token_limit(self._max_tokens, question),
             logprobs=0,

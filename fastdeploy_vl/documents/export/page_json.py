@@ -24,6 +24,7 @@ def page_json(
         "page": page.number,
         "width": width,
         "height": height,
+        "read_by": page.read_by.value,
         "problems": page.problems,
         "drawing": drawing,
         "elements": elements,

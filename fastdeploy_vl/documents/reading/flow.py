@@ -143,9 +143,11 @@ class Flow:
         if before is None or line.text.endswith(":"):
             return None
         upper = self._above.get(line)
-        if upper and upper.order == line.order - 1 and upper.width >= _MAX_VALUE_WIDTH * upper.size:
-            if abs(before.order - line.order) > _MAX_FORM_LINES:
-                return None  # It is the last line of a paragraph in the next column.
+        follows_prose = (
+            upper and upper.order == line.order - 1 and upper.width >= _MAX_VALUE_WIDTH * upper.size
+        )
+        if follows_prose and abs(before.order - line.order) > _MAX_FORM_LINES:
+            return None  # It is the last line of a paragraph in the next column.
         is_choice = line.words[0].text in set(EMPTY_BOXES + TICKED_BOXES) and stands_before(before, line)
         is_label = (
             before.text.endswith(":")

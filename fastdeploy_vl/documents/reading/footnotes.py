@@ -32,7 +32,7 @@ class Footnotes:
         )
 
     def begins_with(self, line: Line) -> bool:
-        """Tells whether a paragraph with this first line is a footnote. A verse's raised number is no mark."""
+        """Tells whether a footnote begins with this line. A verse's raised number is no mark."""
         is_raised = line.words[0].shift is Shift.RAISED
         is_small = line.size <= _MAX_SIZE * self._text_size
         if is_raised and is_small:

@@ -16,9 +16,6 @@ from fastdeploy_vl.documents.reading.scans.rereading import read_uncovered_ink
 from fastdeploy_vl.documents.reading.scans.uncovered import uncovered
 from fastdeploy_vl.documents.records import Cause, PageResult, Reader
 
-# Reading the whole page would not mend these. The next run reads an interrupted page again.
-_LASTING_CAUSES = (Cause.SOURCE,)
-
 
 def read_plain_page(sheet: Sheet, blocks: Sequence[Block]) -> PageResult:
     """Reads a page of which no block is in doubt. It raises `NotPlain` if the result fails the audit."""
@@ -58,6 +55,6 @@ def _blank_element(block: Block) -> Element:
 def _audited(draft: Draft, reader: Reader) -> PageResult:
     result = audit(draft)
     for doubt in result.doubts:
-        if doubt.cause not in _LASTING_CAUSES:
+        if doubt.cause is not Cause.SOURCE:  # The model cannot see what could not be drawn either.
             raise NotPlain(doubt.message)
     return replace(result, read_by=reader)

@@ -1,4 +1,4 @@
-"""Reads one page: finds which way is up, gets a first reading, and runs the passes over it."""
+"""Reads one page: from its PDF where that is plain, and otherwise by a model's reading and the passes."""
 
 from collections import Counter
 from dataclasses import replace
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fastdeploy_vl.documents.backends.asking import Asker, RegionReading
 from fastdeploy_vl.documents.reading.audit.report import audit
+from fastdeploy_vl.documents.reading.detected import printed_readings
 from fastdeploy_vl.documents.reading.draft import Draft, Sheet
 from fastdeploy_vl.documents.reading.from_print import read_plain_page, read_with_regions
 from fastdeploy_vl.documents.reading.layout.analysis import layout_of
@@ -15,6 +16,7 @@ from fastdeploy_vl.documents.reading.pieces import pieces_of
 from fastdeploy_vl.documents.reading.scans.suspicion import fit_boxes, quality_of
 from fastdeploy_vl.documents.records import Check, PageResult, Reader
 from fastdeploy_vl.documents.sources.page import Page
+from fastdeploy_vl.models.recipe import Question
 
 _MIN_QUALITY = 0.5  # Below this score of a first reading, from 0 to 1, another turn of the page is tried.
 _LIKELIEST_BONUS = 0.1  # Another turn must beat the likeliest one by this much.
@@ -31,6 +33,7 @@ class _Attempt(NamedTuple):
     draft: Draft
     rotation: int
     score: float
+    reader: Reader
 
 
 def read_page(page: Page, asker: Asker, *, check: bool, auto: bool) -> PageResult:
@@ -44,18 +47,20 @@ def read_page(page: Page, asker: Asker, *, check: bool, auto: bool) -> PageResul
     result = _read_without_layout(sheet)
     if result:
         return result
-    if not (auto and sheet.lines):
-        return _read_whole(sheet, asker)
+    if not (auto and sheet.page.words):
+        return _read_whole(sheet, asker, auto=False)
 
     try:
         return _read_by_layout(sheet, asker)
     except NotPlain as reason:
-        result = _read_whole(sheet, asker)
+        result = _read_whole(sheet, asker, auto=True)
         return replace(result, checks=[Check("whole page", None, str(reason), ""), *result.checks])
 
 
 def read_without_model(page: Page) -> PageResult | None:
     """Reads a page as `read_page` does with `auto`, or gives None if that would ask the model."""
+    if page.printed.pictures and not page.words:
+        return None  # It is a scan, and its ink need not be searched twice.
     sheet = Sheet(page)
     try:
         return _read_without_layout(sheet) or _read_by_layout(sheet, None)
@@ -88,30 +93,31 @@ def _read_by_layout(sheet: Sheet, asker: Asker | None) -> PageResult:
     return replace(result, rotation=rotation)
 
 
-def _read_whole(sheet: Sheet, asker: Asker) -> PageResult:
-    attempt = _best_attempt(sheet, asker)
+def _read_whole(sheet: Sheet, asker: Asker, *, auto: bool) -> PageResult:
+    attempt = _best_attempt(sheet, asker, auto=auto)
     draft = run_passes(attempt.draft)
-    return replace(audit(draft), rotation=attempt.rotation)
+    return replace(audit(draft), rotation=attempt.rotation, read_by=attempt.reader)
 
 
 def _read_unchecked(page: Page, asker: Asker) -> PageResult:
     elements = []
     doubts = list(page.doubts)
-    for reading in _first_reading(page, asker):
+    for reading in asker.read(_first_questions(page, asker), page):
         elements += reading.elements
         doubts += reading.doubts
     return PageResult(page.number, page.image.size, elements, doubts)
 
 
-def _best_attempt(sheet: Sheet, asker: Asker) -> _Attempt:
+def _best_attempt(sheet: Sheet, asker: Asker, *, auto: bool) -> _Attempt:
     """Reads the page at its likely turns, until one reads well."""
     attempts: list[_Attempt] = []
     for rotation in _likely_turns(sheet):
         turned = Sheet(sheet.page.turned(rotation)) if rotation else sheet
-        draft = fit_boxes(Draft(turned, asker, _first_reading(turned.page, asker)))
+        readings, reader = _first_reading(turned, asker, auto=auto)
+        draft = fit_boxes(Draft(turned, asker, readings))
         quality = quality_of(draft)
         bonus = 0 if attempts else _LIKELIEST_BONUS
-        attempts.append(_Attempt(draft, rotation, quality + bonus))
+        attempts.append(_Attempt(draft, rotation, quality + bonus, reader))
         if quality >= _MIN_QUALITY:
             break
     return max(attempts, key=lambda attempt: attempt.score)
@@ -126,8 +132,15 @@ def _likely_turns(sheet: Sheet) -> list[int]:
     return [turn] if count > _MIN_AGREEING_SHARE * word_count else [0]
 
 
-def _first_reading(page: Page, asker: Asker) -> list[RegionReading]:
-    questions = []
-    for box in pieces_of(page.image):
-        questions += asker.recipe.questions(page, box)
-    return asker.read(questions, page)
+def _first_reading(sheet: Sheet, asker: Asker, *, auto: bool) -> tuple[list[RegionReading], Reader]:
+    """Asks about each region. With `auto`, the PDF answers for a detector's regions of sound text."""
+    questions = _first_questions(sheet.page, asker)
+    printed = printed_readings(questions, sheet) if auto else [None] * len(questions)
+    open_questions = [question for question, known in zip(questions, printed, strict=True) if not known]
+    answers = iter(asker.read(open_questions, sheet.page))
+    readings = [known or next(answers) for known in printed]
+    return readings, Reader.BOTH if any(printed) else Reader.MODEL
+
+
+def _first_questions(page: Page, asker: Asker) -> list[Question]:
+    return [question for box in pieces_of(page.image) for question in asker.recipe.questions(page, box)]

@@ -4,12 +4,13 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.documents.sources.images import TIFF_SIGNATURES, image_pages, is_image, tiff_pages
-from fastdeploy_vl.documents.sources.page import Page, Pages
+from fastdeploy_vl.documents.sources.page import Origin, Page, Pages
 from fastdeploy_vl.documents.sources.pdf import PDF_SIGNATURE, Pdf
 
 _HEADER_BYTES = 1024  # A PDF's signature may stand anywhere within this many bytes.
@@ -19,16 +20,45 @@ _HEADER_BYTES = 1024  # A PDF's signature may stand anywhere within this many by
 def open_pages(source: Path | bytes, dpi: int, password: str | None = None) -> Iterator[Pages]:
     """Opens a file, or a file's bytes. The content decides the format, and not the suffix."""
     if isinstance(source, bytes):
-        with _by_format(source, io.BytesIO(source), dpi, password) as pages:
+        origin = Origin(source, dpi, password)
+    else:
+        _check_is_file(source)
+        origin = Origin(source.absolute(), dpi, password, _version_of(source))
+    with _opened(origin) as pages:
+        yield replace(pages, origin=origin)
+
+
+class LastFile:
+    """Renders pages of files that were opened before. The last one stays open for its next page."""
+
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+        self._origin: Origin | None = None
+        self._pages: Pages | None = None
+
+    def render(self, origin: Origin, number: int) -> Page:
+        if self._pages is None or origin != self._origin:
+            self.close()
+            self._pages = self._stack.enter_context(_opened(origin))
+            self._origin = origin
+        return self._pages.render(number)
+
+    def close(self) -> None:
+        self._pages = None
+        self._stack.close()
+
+
+@contextlib.contextmanager
+def _opened(origin: Origin) -> Iterator[Pages]:
+    source = origin.source
+    if isinstance(source, bytes):
+        with _by_format(source, io.BytesIO(source), origin.dpi, origin.password) as pages:
             yield pages
         return
 
-    _check_is_file(source)
-    path = source.absolute()
-    with path.open("rb") as file:
-        version = _version_of(path)
-        with _by_format(path, file, dpi, password) as pages:
-            yield _guarded(pages, path, version)
+    _check_unchanged(source, origin.version)
+    with source.open("rb") as file, _by_format(source, file, origin.dpi, origin.password) as pages:
+        yield _guarded(pages, source, origin.version)
 
 
 def _check_is_file(path: Path) -> None:
@@ -46,7 +76,7 @@ def _by_format(source: Path | bytes, file: BinaryIO, dpi: int, password: str | N
         yield tiff_pages(file)
     elif _is_pdf(source, file, header):
         with contextlib.closing(Pdf(source, file, dpi, password)) as pdf:
-            yield Pages(pdf.count, pdf.page)
+            yield Pages(pdf.count, pdf.page, is_pdf=True)
     else:
         yield image_pages(source, file)
 
@@ -63,11 +93,15 @@ def _guarded(pages: Pages, path: Path, version: object) -> Pages:
 
     def render(number: int) -> Page:
         page = pages.render(number)
-        if _version_of(path) != version:
-            raise InputError("the file changed while it was being read")
+        _check_unchanged(path, version)
         return page
 
-    return Pages(pages.count, render)
+    return replace(pages, render=render)
+
+
+def _check_unchanged(path: Path, version: object) -> None:
+    if _version_of(path) != version:
+        raise InputError("the file changed while it was being read")
 
 
 def _version_of(path: Path) -> object:

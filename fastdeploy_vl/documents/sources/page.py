@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import TypeAlias
 
 from PIL import Image
@@ -54,12 +55,24 @@ class Page:
         return replace(self, image=image, printed=printed, render_part=render_part)
 
 
+@dataclass(frozen=True, repr=False)
+class Origin:
+    """All that it takes to open a file once more, perhaps in another process."""
+
+    source: Path | bytes
+    dpi: int
+    password: str | None
+    version: object = None  # This is what a file on disk was like when it was first opened.
+
+
 @dataclass(frozen=True)
 class Pages:
     """An open file. A page is rendered only when it is asked for, by its number from 1."""
 
     count: int
     render: Callable[[int], Page]
+    is_pdf: bool = False
+    origin: Origin | None = None
 
 
 def _turned_part(

@@ -52,13 +52,13 @@ class StoredDocument:
         saved = self.saved.get(number)
         if not saved:
             return None
-        was_read_alike = saved.key in self._keys.accepted
+        was_read_alike = self._keys.accepts(saved.key)
         return EarlierPage(saved.result, is_final=was_read_alike and not saved.result.is_interrupted)
 
     def is_kept(self, number: int) -> bool:
         """Tells whether the page comes from a run with another model or other options."""
         saved = self.saved.get(number)
-        return saved is not None and saved.key not in self._keys.accepted
+        return saved is not None and not self._keys.accepts(saved.key)
 
     def cached_or(self, page: Page, read: Callable[[], PageResult]) -> PageResult:
         """Gives the result of an equal page in an earlier run, or else calls `read`. Any thread may ask."""
@@ -68,7 +68,7 @@ class StoredDocument:
         """Keeps a new reading with its pictures. After a failed one, the earlier reading stays."""
         if not result.failed:
             self.pictures.stage(result, rendered)
-            self.saved.put(SavedPage(result, self._keys.current))
+            self.saved.put(SavedPage(result, self._keys.key_for(result)))
             return
         earlier = self.saved.get(result.number)
         if earlier:

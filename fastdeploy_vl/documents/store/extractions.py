@@ -38,9 +38,9 @@ class Extractions:
         causes = {
             "file": source.sha256,
             "schema": key_of(self._schema.root),
-            "request": key_of(self._keys.current, text),
+            "request": key_of(self._keys.of_model[0], text),
         }
-        reusable = [causes | {"request": key_of(key, text)} for key in self._keys.accepted]
+        reusable = [causes | {"request": key_of(key, text)} for key in self._keys.of_model]
 
         row = self._rows.get(source.path)
         if row and row.causes in reusable:

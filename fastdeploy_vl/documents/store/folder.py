@@ -1,7 +1,7 @@
 """An output folder during one run. This is the store's whole interface to `parse`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from fastdeploy_vl.documents.store.catalog import Catalog
 from fastdeploy_vl.documents.store.cleanup import Cleanup
 from fastdeploy_vl.documents.store.document import SourceFile, StoredDocument
 from fastdeploy_vl.documents.store.extractions import Extractions
-from fastdeploy_vl.documents.store.keys import reading_keys
+from fastdeploy_vl.documents.store.keys import ReadingKeys, model_keys
 from fastdeploy_vl.documents.store.layout import OutputOptions
 from fastdeploy_vl.documents.store.page_cache import PageCache
 from fastdeploy_vl.documents.store.publishing import Publication, Published
@@ -31,23 +31,33 @@ class OutputFolder:
         self,
         outputs: OutputOptions,
         plan: ReadingPlan,
-        asker: Asker,
+        open_model: Callable[[], Asker],
         schema: Schema | None,
         files: Sequence[Path],
     ) -> None:
-        """Opens the folder for a run over `files`. The caller holds its lock."""
+        """Opens the folder for a run over `files`. The caller holds its lock.
+
+        `open_model` is called only for a page that the model has read, or is to read.
+        """
         root = outputs.folder
         try:
             migration.upgrade_folder(root)
-            self._keys = reading_keys(root, plan, asker, migration.former_identities(root, asker))
         except OSError as error:
-            raise FastDeployVLError(f"cannot write to {root}: {explain(error)}") from None
+            raise _unwritable(root, error) from None
 
+        def find_model_keys() -> list[str]:
+            asker = open_model()
+            try:
+                return model_keys(root, plan, asker, migration.former_identities(root, asker))
+            except OSError as error:
+                raise _unwritable(root, error) from None
+
+        self._keys = ReadingKeys(plan, find_model_keys)
         self._outputs = outputs
         self._plan = plan
         self._schema = schema
-        self._family = asker.recipe.name
-        self._older_pages = migration.OlderPages(plan, asker, self._keys)
+        self._family = plan.family.name
+        self._older_pages = migration.OlderPages(plan, open_model, self._keys)
         self._cache = PageCache(self._keys)
         self._rows = Rows(root)
         self._catalog = Catalog(root, files, self._rows)
@@ -110,3 +120,7 @@ class OutputFolder:
             header["fields"] = record.fields
             header["field_flags"] = record.flags
         return header
+
+
+def _unwritable(root: Path, error: OSError) -> FastDeployVLError:
+    return FastDeployVLError(f"cannot write to {root}: {explain(error)}")

@@ -15,7 +15,7 @@ import functools
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -284,9 +284,9 @@ def _size_of_image(path: Path) -> tuple[int, int] | None:
 class OlderPages:
     """Takes over the old saved pages that this run's model and options have read."""
 
-    def __init__(self, plan: ReadingPlan, asker: Asker, keys: ReadingKeys) -> None:
+    def __init__(self, plan: ReadingPlan, open_model: Callable[[], Asker], keys: ReadingKeys) -> None:
         self._plan = plan
-        self._asker = asker
+        self._open_model = open_model
         self._keys = keys
 
     def adopt(self, slot: Slot, sha256: str) -> None:
@@ -294,7 +294,7 @@ class OlderPages:
         if not pages:
             return
         saved = SavedPages(slot.state, sha256)
-        keys_v2 = [key_of(sha256, key) for key in self._keys.accepted]
+        keys_v2 = [key_of(sha256, key) for key in self._keys.of_model]
         key_v1 = read_object(_older_folder(slot) / "key.json").get("key")
         for number, path in pages:
             stored = read_object(path)
@@ -307,11 +307,11 @@ class OlderPages:
                     continue
             except _DAMAGE:
                 continue
-            saved.put(SavedPage(result, self._keys.current))
+            saved.put(SavedPage(result, self._keys.of_model[0]))
             path.unlink()
 
     def _key_v1(self, sha256: str) -> str | None:
-        recipe = self._asker.recipe
+        recipe = self._open_model().recipe
         if isinstance(recipe, DoclingRecipe):
             return None  # Format 1 had it transcribe, which is another reading.
         described = f"prompt={recipe.prompt!r}, options={recipe.options!r}, category={recipe.category!r}"
@@ -323,7 +323,7 @@ class OlderPages:
 
     @functools.cached_property
     def _identity_v1(self) -> object:
-        backend = self._asker.backend
+        backend = self._open_model().backend
         if isinstance(backend, Pool):
             return backend.servers[0].address_identity
         if isinstance(backend, Server):
@@ -334,13 +334,14 @@ class OlderPages:
 
         # The scores of a few tokens told one decoder from another.
         engine = backend.engine
+        engine.load()
         prompt = engine.prepare([{"role": "user", "content": "Hi"}])
         scores = [round(score, 3) for score in engine.score(prompt, [10, 20, 30, 40], exact=True)]
         image_options = engine.image_options.model_dump(mode="json")
         return [engine.fingerprint_v1.hex(), scores, image_options, engine.max_model_len]
 
     def _result_of_reply(self, stored: Mapping[str, Any], number: int) -> PageResult:
-        recipe = self._asker.recipe
+        recipe = self._open_model().recipe
         result = _result_of_reading({"size": stored["page_size"], "problems": stored["problems"]}, number)
         model_width, model_height = stored["model_size"]
         region = Region((0, 0, *result.size), (model_width, model_height), recipe.category)

@@ -87,12 +87,12 @@ class PageCache:
 
         if not result.is_interrupted:
             with contextlib.suppress(OSError):  # Saving the page will tell of a full disk.
-                readings.put(version, key_of(self._keys.current, *content), stored)
+                readings.put(version, key_of(self._keys.key_for(result), *content), stored)
         return replace(result, number=page.number)
 
     def _earlier_result(self, content: list[object], readings: Readings) -> PageResult | None:
         """Passes over this run's own readings, so that what is asked does not depend on timing."""
-        for key in self._keys.accepted:
+        for key in self._keys.with_model:
             for path in readings.find(key_of(key, *content)):
                 stored = read_object(path)
                 result = decode_result(stored)

@@ -113,7 +113,8 @@ class PaddleOcrVlRecipe(Recipe):
     def _question(self, image: Image.Image, group: Sequence[Detection], within: Box) -> Question:
         label, boxes = group[0].label, [each.box for each in group]
         category, (size, lefts) = _CATEGORIES.get(label, TEXT), stacked(boxes)
-        region = Region(moved(around(boxes), *within[:2]), size, category, _PREFIXES.get(label, ""))
+        parts = tuple(moved(box, *within[:2]) for box in boxes)
+        region = Region(around(parts), size, category, _PREFIXES.get(label, ""), parts)
         if label in PICTURES:
             return Question(region, None)
         stack, top = Image.new("RGB", size, "white"), 0

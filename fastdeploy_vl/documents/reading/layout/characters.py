@@ -1,4 +1,4 @@
-"""Finds characters that look sound but may be mapped wrongly. Without the model, nothing else would notice."""
+"""Finds characters that look sound but may be mapped wrongly. Only the model can tell."""
 
 import re
 from collections import defaultdict
@@ -34,7 +34,7 @@ def _is_odd(word: Word) -> bool:
 
 
 def _posing_as_letters(lines: Sequence[Line]) -> list[Word]:
-    """Gives the lone letters in sentences whose font prints nothing longer, as a font of Greek or signs does."""
+    """Gives the lone letters in sentences whose font prints nothing longer, as a font of signs does."""
     by_font = defaultdict(list)
     for word in words_in(lines):
         by_font[word.font].append(word)

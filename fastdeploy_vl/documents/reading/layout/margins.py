@@ -1,4 +1,4 @@
-"""Finds the lines that stand apart at a page's edges. The whole document decides later if they are left out."""
+"""Finds the lines that stand apart at a page's edges. The whole document decides if they are left out."""
 
 import itertools
 import re

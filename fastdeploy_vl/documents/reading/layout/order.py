@@ -106,9 +106,9 @@ class _Ordering:
 
         strips = self._cut([block for column in columns for block in column], _DOWN)
         is_drawn_by_strips = len(strips) > 1 and _is_drawn_in_turn(strips)
-        if all(map(_is_prose, texts)):
-            if _is_drawn_in_turn(columns) or (not is_drawn_by_strips and _reads_on(columns)):
-                return self._column_by_column(columns)
+        has_no_other_order = not is_drawn_by_strips and _reads_on(columns)
+        if all(map(_is_prose, texts)) and (_is_drawn_in_turn(columns) or has_no_other_order):
+            return self._column_by_column(columns)
 
         # A few short texts side by side, as in a letterhead, read well in any order.
         is_small = len(texts) <= _MAX_SHORT_COLUMNS and max(map(len, texts)) <= _MAX_SHORT_LINES

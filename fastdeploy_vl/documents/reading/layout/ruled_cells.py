@@ -1,4 +1,4 @@
-"""Gives the texts that rules enclose as one cell. They help the grid where a model's reading otherwise would."""
+"""Gives the texts that rules enclose as one cell. They help the grid in place of a model's cells."""
 
 import bisect
 import itertools

@@ -82,7 +82,7 @@ def _may_be_table(rows: Rows) -> bool:
 
 
 def _loose_cells(table: Sequence[Line], others: Sequence[Line]) -> list[Line]:
-    """Gives the lines right above or below a table's later columns: headers, and the ends of its last cells."""
+    """Gives the lines right above or below a table's later columns: headers, and the ends of cells."""
     taken: list[Line] = []
     _, top, right, bottom = box_of(table)
     second_column = min((row[1].box[0] for row in text_rows(table) if len(row) > 1), default=right)
