@@ -71,7 +71,6 @@ def parse(
         )
     _print_messages(documents)
     has_paths = _print_paths(documents)
-    _print_readers(documents)
     print_note(_summary(documents))
     has_failed = not has_paths or documents.errors or any(document.errors for document in documents)
     raise typer.Exit(1 if has_failed else 0)
@@ -102,19 +101,6 @@ def _print_paths(documents: "ParsedDocuments") -> bool:
     return True
 
 
-def _print_readers(documents: "ParsedDocuments") -> None:
-    counts = Counter(reader for document in documents for reader in document.read_by.values())
-    if not counts:
-        return
-    with_model = counts["model"] + counts["pdf+model"]
-    line = f"pages: {counts['pdf']} read from the PDF alone, {with_model} with the model"
-    if counts["pdf+model"]:
-        line += f" ({counts['pdf+model']} of them only in part)"
-    if counts["none"]:
-        line += f", {counts['none']} blank"
-    print_note(line)
-
-
 def _summary(documents: "ParsedDocuments") -> str:
     read = [document for document in documents if not document.errors]
     flagged = [document for document in read if document.warnings]
@@ -123,5 +109,14 @@ def _summary(documents: "ParsedDocuments") -> str:
     noun = "page" if page_count == 1 else "pages"
     return (
         f"files: {len(read)} read ({page_count} {noun}), {len(flagged)} flagged, "
-        f"{failed_count} failed, {len(documents.skipped)} skipped"
+        f"{failed_count} failed, {len(documents.skipped)} skipped; {_readers(documents)}"
     )
+
+
+def _readers(documents: "ParsedDocuments") -> str:
+    counts = Counter(reader for document in documents for reader in document.read_by.values())
+    with_model = counts["model"] + counts["pdf+model"]
+    text = f"pages: {counts['pdf']} from the PDF alone, {with_model} with the model"
+    if counts["none"]:
+        text += f", {counts['none']} blank"
+    return text

@@ -156,7 +156,7 @@ class Scheduler(Generic[Owner, Outcome]):
         return ticket.owner, cast(Outcome, ticket.future.result())
 
     def _start_waiting_job(self) -> bool:
-        """Queues the quick jobs that gave up, and starts the next waiting job if the model has room for it."""
+        """Queues the quick jobs that gave up, and starts the next waiting job if the model has room."""
         for ticket in [each for each in self._started if each.needs_fallback]:
             self._started.remove(ticket)
             ticket.future = None

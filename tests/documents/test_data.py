@@ -56,7 +56,8 @@ def test_folders_are_mirrored_and_the_run_is_summed_up(tmp_path):
     assert "<!-- page 2 -->" in (tmp_path / "out/a.md").read_text()
     assert (result.exit_code, result.stderr.splitlines()[-1]) == (
         1,
-        "files: 3 read (6 pages), 0 flagged, 1 failed, 1 skipped",
+        "files: 3 read (6 pages), 0 flagged, 1 failed, 1 skipped; "
+        "pages: 0 from the PDF alone, 6 with the model",
     )
 
 

@@ -31,7 +31,9 @@ def resume(server, **options):
 def assert_like_the_sample():
     assert visible() == visible(SAMPLE / "out")
     for name in visible():
-        assert Path("out", name).read_bytes() == (SAMPLE / "out" / name).read_bytes(), name
+        # The JSON has gained one field since the sample was made.
+        written = Path("out", name).read_bytes().replace(b'"read_by": "model", ', b"")
+        assert written == (SAMPLE / "out" / name).read_bytes(), name
 
 
 def test_it_resumes_without_a_request(server):

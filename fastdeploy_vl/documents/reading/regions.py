@@ -1,6 +1,6 @@
 """Has the model read some blocks of a page from crops, and merges each reading with its printed lines."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,31 +18,73 @@ from fastdeploy_vl.core.elements import (
     intersection,
 )
 from fastdeploy_vl.documents.backends.asking import RegionReading
+from fastdeploy_vl.documents.reading.audit.report import finding_in
 from fastdeploy_vl.documents.reading.draft import Draft
 from fastdeploy_vl.documents.reading.ink.crops import crop_of, with_margin
+from fastdeploy_vl.documents.reading.ink.finding import long_lines
 from fastdeploy_vl.documents.reading.layout.block import Block, NotPlain
 from fastdeploy_vl.documents.reading.merging.merge import merged
+from fastdeploy_vl.documents.reading.merging.missed import is_flat
 from fastdeploy_vl.documents.reading.merging.transcripts import blocks_of
 from fastdeploy_vl.documents.reading.scans import uncovered
 from fastdeploy_vl.documents.reading.scans.vetting import believable_elements
 from fastdeploy_vl.documents.records import Check
 from fastdeploy_vl.models.recipe import Crop
 
+# A model names a crop's first element within this many tokens. Given more, it may describe a chart at length.
+_GLANCE_TOKENS = 48
+_MIN_LABELS = 6  # A reading of fewer labels is short anyway.
+_MIN_PICTURE_SHARE = 0.3  # A picture on this share of a region shows that the region is nothing else.
+
 
 def read_regions(regions: Sequence[Block], draft: Draft) -> list[list[Element]]:
     """Gives each region's elements. It raises `NotPlain` if a reading does not settle its region's doubt."""
-    crops = [_crop_of(region, draft) for region in regions]
-    questions = [draft.recipe.second_question(draft.page, crop) for crop in crops]
-    readings = draft.asker.read(questions, draft.page, draft.asker.backend.crops_at_once)
+    crops = {region: _crop_of(region, draft) for region in regions}
+    pictures = _mere_pictures(crops, draft)
+    others = {region: crop for region, crop in crops.items() if region not in pictures}
+    readings = _read(others, draft)
 
     all_elements = []
-    for region, crop, reading in zip(regions, crops, readings, strict=True):
-        elements = _elements_of(region, _within(crop, reading, draft), draft)
+    for region, crop in crops.items():
+        if region in pictures:
+            elements = _as_picture(region, draft)
+        else:
+            elements = _elements_of(region, readings[region], draft)
         draft.checks.append(
             Check("region", crop.box, region.doubt, "\n".join(each.text for each in elements))
         )
         all_elements.append(elements)
     return all_elements
+
+
+def _read(crops: Mapping[Block, Crop], draft: Draft) -> dict[Block, RegionReading]:
+    questions = [draft.recipe.second_question(draft.page, crop) for crop in crops.values()]
+    readings = draft.asker.read(questions, draft.page, draft.asker.backend.crops_at_once)
+    return {
+        region: _within(crop, reading, draft)
+        for (region, crop), reading in zip(crops.items(), readings, strict=True)
+    }
+
+
+def _mere_pictures(crops: Mapping[Block, Crop], draft: Draft) -> set[Block]:
+    """Asks for only the start of a reading of each figure with many labels, to learn if it is a picture."""
+    glances = {
+        region: crop._replace(max_tokens=_GLANCE_TOKENS)
+        for region, crop in crops.items()
+        if draft.recipe.has_layout and region.category == PICTURE and _has_scattered_text(region, draft)
+    }
+    pictures = set()
+    for region, reading in _read(glances, draft).items():
+        boxes = [each.box for each in reading.elements if each.box and each.category in (PICTURE, CHART)]
+        if sum(map(area, boxes)) >= _MIN_PICTURE_SHARE * area(region.box):
+            pictures.add(region)
+    return pictures
+
+
+def _has_scattered_text(region: Block, draft: Draft) -> bool:
+    """Tells whether a figure's text is many short labels, and no sentences."""
+    boxes = _text_boxes(region, draft)
+    return len(boxes) >= _MIN_LABELS and 2 * len(long_lines(boxes, uncovered.PROSE_ASPECT)) < len(boxes)
 
 
 def _crop_of(region: Block, draft: Draft) -> Crop:
@@ -76,21 +118,36 @@ def _within(crop: Crop, reading: RegionReading, draft: Draft) -> RegionReading:
 
 def _elements_of(region: Block, reading: RegionReading, draft: Draft) -> list[Element]:
     categories = {element.category for element in reading.elements}
-    if region.category == PICTURE and categories & {PICTURE, CHART} and not categories - {PICTURE, CHART}:
-        return merged([Element(PICTURE, "", region.box)], region.lines, draft)
+    if region.category == PICTURE and categories and categories <= {PICTURE, CHART}:
+        return _as_picture(region, draft)
     if not region.lines:
         return _lettering_of(region, reading, draft)
-    if reading.unfinished or not reading.elements:
+
+    is_settled = bool(categories) and not reading.unfinished
+    if region.category in (FORMULA, TABLE):
+        is_settled = is_settled and region.category in categories
+    elements = merged(reading.elements, region.lines, draft) if is_settled else []
+
+    # A formula in one row of sound characters is surer in the print than in a reading that differs from it.
+    is_misread = not is_settled or any(finding_in(element, draft) for element in elements)
+    if is_misread and region.category == FORMULA and is_flat(region.lines, draft):
+        return merged([], region.lines, draft)
+    if not is_settled:
         raise NotPlain(region.doubt)
-    if region.category in (FORMULA, TABLE) and region.category not in categories:
-        raise NotPlain(region.doubt)
-    return merged(reading.elements, region.lines, draft)
+    return elements
+
+
+def _as_picture(region: Block, draft: Draft) -> list[Element]:
+    """Gives the picture, and any prose or table that is printed on it."""
+    picture = Element(PICTURE, "", region.box)
+    return merged([picture], region.lines, draft) if region.lines else [picture]
 
 
 def _lettering_of(region: Block, reading: RegionReading, draft: Draft) -> list[Element]:
     """Gives the text that suits a picture's ink, or else the picture."""
     lettering = uncovered.Block(draft.ink.lines_in(region.box), region.box, in_picture=False)
     texts = [each for each in believable_elements(reading, lettering, draft, []) if each.text]
+    texts = [each for each in texts if each.category != CHART]  # A chart's values would be estimates.
     if not texts or any(each.category in (PICTURE, CHART) for each in reading.elements):
         return [Element(PICTURE, "", region.box), *texts]
     return texts

@@ -33,7 +33,7 @@ _DESCRIPTION = re.compile(
 
 def audit(draft: Draft) -> PageResult:
     """Gives the page's result, with a doubt for everything that does not add up."""
-    findings = [each.doubt or _finding(each, draft) for each in draft.elements]
+    findings = [each.doubt or finding_in(each, draft) for each in draft.elements]
     page_doubts = list(draft.doubts)
     if draft.transcribes and draft.lines:
         for index, lacking, added in word_differences(draft.elements, draft.lines, draft.ink):
@@ -64,7 +64,7 @@ def _doubts_about_own_prompt(draft: Draft) -> list[Doubt]:
     ]
 
 
-def _finding(element: Element, draft: Draft) -> str:
+def finding_in(element: Element, draft: Draft) -> str:
     """Says what is wrong with one element by itself, or gives an empty string."""
     lines = [line for line in draft.lines if element.box and lies_in(line.box, element.box)]
     if UNKNOWN_CHARACTER in element.text:

@@ -26,6 +26,10 @@ from fastdeploy_vl.documents.reading.lines import lies_in, words_in
 
 _MAX_UNSOUND_SHARE = 0.1  # A page with a larger share of unsound characters has a broken font.
 _MAX_OVERLAP = 0.25  # The boxes of two blocks may overlap by this many ems, as tight lines do.
+_MAX_UNSOUND_BLOCKS = 1  # Where more blocks have such characters, the fault is the font's.
+
+_BROKEN_FONT = "a font's characters cannot be believed"
+_UNSOUND_WORD = "some characters cannot be believed"
 _MATH_IN_TEXT = "a text has math that its characters do not tell"
 _STACKED_SIGNS = re.compile("[∑∏∫√\u0302-\u0307\u20d7]")
 
@@ -37,7 +41,7 @@ def check_characters(sheet: Sheet) -> None:
         raise NotPlain("the page has no sound words")
     unsound = sum(len(word.text) for word in words if not word.sound)
     if unsound > _MAX_UNSOUND_SHARE * sum(len(word.text) for word in words):
-        raise NotPlain("a font's characters cannot be believed")
+        raise NotPlain(_BROKEN_FONT)
     # Only a reading of the whole page has enough words to speak against a font.
     suspects = suspect_words(sheet.lines)
     if suspects:
@@ -55,7 +59,9 @@ def with_doubts(blocks: Sequence[Block], sheet: Sheet, marks: Sequence[Box]) -> 
     blocks = [*pictures, *(_judged(block, unsound, marks, sheet) for block in others)]
     for box in unsound:
         if not any(lies_in(box, expand(block.box, sheet.body_size)) for block in blocks):
-            raise NotPlain("a font's characters cannot be believed")
+            raise NotPlain(_BROKEN_FONT)
+    if sum(block.doubt == _UNSOUND_WORD for block in blocks) > _MAX_UNSOUND_BLOCKS:
+        raise NotPlain(_BROKEN_FONT)
     return blocks
 
 
@@ -68,7 +74,7 @@ def _judged(block: Block, unsound: Sequence[Box], marks: Sequence[Box], sheet: S
         if is_unsound or any(_STACKED_SIGNS.search(line.text) for line in block.lines):
             return replace(block, doubt=_MATH_IN_TEXT)
     elif any(lies_in(box, block.box) for box in unsound):
-        return replace(block, doubt="some characters cannot be believed")
+        return replace(block, doubt=_UNSOUND_WORD)
 
     for mark in marks:
         if lies_in(mark, block.box) and not any(is_bullet_of(mark, line) for line in block.lines):

@@ -8,6 +8,7 @@ from fastdeploy_vl.core.elements import PICTURE, Box, area, around, expand, inte
 from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.flow import ends_sentence
 from fastdeploy_vl.documents.reading.ink.finding import extent
+from fastdeploy_vl.documents.reading.layout.axes import has_axis
 from fastdeploy_vl.documents.reading.layout.block import Block, NotPlain
 from fastdeploy_vl.documents.reading.layout.captions import is_caption
 from fastdeploy_vl.documents.reading.layout.clusters import clusters_of
@@ -136,14 +137,14 @@ class Graphics:
             return "a picture has lettering"
         if not labels:
             return ""
-        # Labels stay out of the text, so only a caption proves that these are nothing more.
+        # Labels stay out of the text, so only a caption or an axis proves that these are nothing more.
         surroundings = expand(box, _MAX_CAPTION_GAP * self._em)
         has_caption = any(
             is_caption(line, of_figure=True) and area(intersection(line.box, surroundings)) for line in free
         )
         has_prose = any(line.width > _MAX_LABEL_WIDTH * line.size for line in labels if not line.is_turned)
         text_area = sum(area(line.box) for line in labels)
-        if has_caption and not has_prose and text_area <= _MAX_LABEL_SHARE * area(box):
+        if (has_caption or has_axis(labels)) and not has_prose and text_area <= _MAX_LABEL_SHARE * area(box):
             return ""
         return "text stands in a picture"
 

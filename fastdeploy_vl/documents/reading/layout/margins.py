@@ -29,7 +29,7 @@ _MIN_GAP_OF_SMALL_TYPE = 0.7
 _MIN_GAP_AT_EDGE = 0.3
 _MAX_ROW_PITCH = 4  # A table's rows are at most this many ems apart.
 
-_MAX_ROWS = 3
+_MAX_ROWS = 4
 _MAX_PARTS = 3  # A row has a left, a middle and a right part at most. One with more is a table's.
 _MAX_SIZE = 1.15  # Their type has at most this many times the body's size.
 _MAX_OUTER_SIZE = 1.6  # In the narrow margin it may have this many.

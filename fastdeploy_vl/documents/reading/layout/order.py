@@ -6,7 +6,7 @@ Where blocks stand side by side, the order in which the PDF draws them is a seco
 import itertools
 from collections.abc import Sequence
 
-from fastdeploy_vl.core.elements import CAPTION, FOOTNOTE, PICTURE, TABLE, TEXT, Element
+from fastdeploy_vl.core.elements import CAPTION, FOOTNOTE, PICTURE, SECTION_HEADER, TABLE, TEXT, Element
 from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.flow import ends_sentence
 from fastdeploy_vl.documents.reading.ink.geometry import best_place
@@ -23,7 +23,7 @@ _MIN_SECTION_GAP = 2.5  # A gap this high across all columns may end them.
 _MAX_STRAY_SHARE = 0.05  # This share of a column's lines may be drawn too early, and as many too late.
 _MAX_SHORT_COLUMNS = 3
 _MAX_SHORT_LINES = 7
-_FLOATS = (PICTURE, TABLE, CAPTION, FOOTNOTE)  # A PDF may draw these at any time.
+_FLOATS = (PICTURE, SECTION_HEADER, TABLE, CAPTION, FOOTNOTE)  # A PDF may draw these at any time.
 _MISORDERED = "the order of its parts is not plain"
 
 
@@ -106,6 +106,8 @@ class _Ordering:
 
         strips = self._cut([block for column in columns for block in column], _DOWN)
         is_drawn_by_strips = len(strips) > 1 and _is_drawn_in_turn(strips)
+        if _has_heading_in_sentence(columns):
+            raise NotPlain(_MISORDERED)
         has_no_other_order = not is_drawn_by_strips and _reads_on(columns)
         if all(map(_is_prose, texts)) and (_is_drawn_in_turn(columns) or has_no_other_order):
             return self._column_by_column(columns)
@@ -145,6 +147,15 @@ def _is_drawn_in_turn(groups: Sequence[Sequence[Block]]) -> bool:
         stray_count = int(_MAX_STRAY_SHARE * len(own))
         orders.append(own[stray_count : len(own) - stray_count])
     return all(max(earlier) < min(later) for earlier, later in itertools.pairwise(filter(None, orders)))
+
+
+def _has_heading_in_sentence(columns: Sequence[Sequence[Block]]) -> bool:
+    """Tells whether a column has a heading above the rest of a sentence, where none belongs."""
+    for column in columns[1:]:
+        texts = sorted((block for block in column if _text_lines([block])), key=lambda block: block.box[1])
+        if len(texts) > 1 and texts[0].category == SECTION_HEADER and texts[1].lines[0].text[0].islower():
+            return True
+    return False
 
 
 def _reads_on(columns: Sequence[Sequence[Block]]) -> bool:

@@ -81,7 +81,7 @@ def _missed(draft: Draft) -> tuple[list[list[Line]], list[list[Line]]]:
     in_tables = {line for table in tables for line in table}
     short = [line for line in leftovers if line not in in_tables and not line.is_turned]
     formulas = [cluster for cluster in _clusters(short) if looks_like_math(cluster)]
-    return tables, [formula for formula in formulas if not _is_flat(formula, draft)]
+    return tables, [formula for formula in formulas if not is_flat(formula, draft)]
 
 
 def _cells_read_as_text(table: Sequence[Line], placement: Placement) -> list[Line]:
@@ -102,7 +102,7 @@ def _without(lines: Sequence[Line], others: Sequence[Line]) -> list[Line]:
     return [line for line in lines if line not in excluded]
 
 
-def _is_flat(formula: Sequence[Line], draft: Draft) -> bool:
+def is_flat(formula: Sequence[Line], draft: Draft) -> bool:
     """Tells whether a formula is one row of sound characters, which can be written as they are."""
     surroundings = expand(box_of(formula), formula[0].size / 2)
     has_bar = any(lies_in(rule, surroundings) for rule in draft.page.printed.rules)

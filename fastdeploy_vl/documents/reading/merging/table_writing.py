@@ -58,9 +58,14 @@ def _doubt_about(spans: Mapping[PlacedCell, Sequence[Span]], marked: Mapping[Slo
 def _mark_header(rows: Rows) -> None:
     """Takes the first two rows for the header if a cell of the first stands over several of the second."""
     has_group = any(cell.columns > 1 for cell in rows[0]) and len(rows[0]) > 1
-    if has_group and len(rows) > 2:
+    if has_group and len(rows) > 2 and not _groups_only_labels(rows[0]):
         for cell in [*rows[0], *rows[1]]:
             cell.header = True
+
+
+def _groups_only_labels(header: Sequence[Cell]) -> bool:
+    """Tells whether just the first header spans columns, and so stands over labels and not over headers."""
+    return all(cell.columns == cell.rows == 1 for cell in header[1:])
 
 
 def _marked_slots(grid: Grid, marks: Sequence[Box], read: Rows) -> dict[Slot, str]:
