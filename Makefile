@@ -12,14 +12,15 @@ SM ?= 90
 IN_FASTDEPLOY = STAND_IN_SM=$(SM) $(FASTDEPLOY_PYTHON) -m tests.in_fastdeploy.sandbox '$(FASTDEPLOY_SOURCE)'
 PADDLENLP_VENV ?= .venv-paddlenlp
 GPU_CHECK_VENV ?= .venv-gpu-check
+PEERS_VENV ?= .venv-peers
 PARALLEL ?= --numprocesses 2 --dist worksteal
 PORT ?= 8180
 FASTDEPLOY_TESTS = $(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(subst worksteal,loadgroup,$(PARALLEL))
 NATIVE_SOURCES := $(shell find custom_ops tests/arm tests/cuda/emulator tools/gpu_check -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo accuracy test test-pages test-manual test-arm test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
+.PHONY: demo accuracy compare test test-pages test-manual test-arm test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
 
-demo: $(VENV)/installed  ## Turn a page into Markdown with the real granite-docling
+demo: $(VENV)/installed  ## Turn a PDF with a formula and a scan into Markdown, with the real granite-docling
 	@rm -rf build/demo
 	$(BIN)/fastdeploy-vl parse ibm-granite/granite-docling-258M examples/report.pdf -o build/demo --draw
 	@cat build/demo/report.md
@@ -31,6 +32,11 @@ accuracy: $(VENV)/installed  ## Parse a folder with the real granite-docling, an
 	$(BIN)/fastdeploy-vl parse '$(or $(MODEL),ibm-granite/granite-docling-258M)' '$(PAGES)' -o build/accuracy \
 		$(if $(shell test -f '$(PAGES)/schema.json' && echo found),--schema '$(PAGES)/schema.json') $(FLAGS) >/dev/null || test $$? = 1
 	$(BIN)/python -m tools.accuracy score '$(PAGES)' build/accuracy
+
+compare: $(VENV)/installed $(PEERS_VENV)/installed  ## Time and score both ways of reading beside the peers: PAGES=... [READERS=...]
+	@test -d '$(PAGES)' || { echo 'Set PAGES to a folder of PDFs' >&2; exit 2; }
+	@rm -rf build/compare
+	$(BIN)/python -m tools.accuracy compare '$(PAGES)' build/compare --peers $(PEERS_VENV)/bin/python $(if $(READERS),--readers $(READERS))
 
 test: $(VENV)/installed  ## Offline: make test TESTS='-m "not download"'
 	$(BIN)/python -m pytest $(PARALLEL) $(TESTS)
@@ -96,6 +102,12 @@ $(PADDLENLP_VENV)/installed: pyproject.toml setup.py
 	$(PADDLENLP_VENV)/bin/python -m pip install --quiet --editable '.[cpu,test,paddlenlp]'
 	@# The tests would be skipped if this failed.
 	$(PADDLENLP_VENV)/bin/python -c 'import paddlenlp'
+	@touch $@
+
+# PyMuPDF's licence is not ours, so the other readers have an environment of their own.
+$(PEERS_VENV)/installed:
+	$(PYTHON) -m venv $(PEERS_VENV)
+	$(PEERS_VENV)/bin/python -m pip install --quiet pymupdf4llm==2.2 pymupdf-layout==2.2 liteparse==2.18.0
 	@touch $@
 
 # Without Paddle and the package's other dependencies, as on a GPU machine that has only torch.

@@ -16,7 +16,12 @@ MAX_WORKERS = 16  # The caller's thread, which saves the pages, cannot keep up w
 
 # A child takes as long to start as several pages take to read, so a short run has none.
 _PAGES_WITHOUT_CHILDREN = 8
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_CHILD_VARIABLES = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # Otherwise the C library gives each page's pixels back to the system, and has to fault them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 
 
 class _Task(NamedTuple):
@@ -55,7 +60,7 @@ class _Child:
 
     def read(self, origin: Origin, number: int) -> FinishedPage | None:
         if self._process is None:
-            self._process = ChildProcess("the reader of plain pages", _Reader, _ONE_THREAD)
+            self._process = ChildProcess("the reader of plain pages", _Reader, _CHILD_VARIABLES)
         if self._closed:
             self._process.close()  # The run ended while it was starting.
 

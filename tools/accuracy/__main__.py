@@ -1,13 +1,26 @@
 """Scores the output of `parse` against what is known of its pages. See docs/documents.md."""
 
 import argparse
+import functools
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from fastdeploy_vl import FastDeployVLError
-from tools.accuracy import baseline, facts, fields, icdar, invoices, poppler, recording, tables, words
+from tools.accuracy import (
+    baseline,
+    comparison,
+    facts,
+    fields,
+    icdar,
+    invoices,
+    poppler,
+    recording,
+    tables,
+    words,
+)
 
 _PAGE_MODEL = "ibm-granite/granite-docling-258M"
 
@@ -48,6 +61,14 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("pages", type=_folder, help="the documents, with their truth beside them")
         command.add_argument("output", type=_folder, help="the folder that parse wrote")
 
+    command = commands.add_parser("compare", help="time and score several readers, one after the other")
+    command.add_argument("pages", type=_folder)
+    command.add_argument("output", type=Path, help="it gets a new folder for each reader")
+    command.add_argument("--readers", nargs="+", choices=comparison.READERS, default=comparison.READERS)
+    command.add_argument("--model", default=_PAGE_MODEL, help="by default %(default)s")
+    command.add_argument("--flags", type=shlex.split, default=[], help="for parse, as in --flags='--dpi 200'")
+    command.add_argument("--peers", default=sys.executable, metavar="PYTHON", help="it has the other tools")
+
     command = commands.add_parser("icdar", help="write pages and cells from ICDAR 2013's table competition")
     command.add_argument("competition", type=_folder, help="your copy, with NAME.pdf and NAME-str.xml")
     command.add_argument("pages", type=Path, help="the folder to write")
@@ -85,9 +106,21 @@ def _score(names: Sequence[str], pages: Path, output: Path) -> Iterator[str]:
     yield from totals
 
 
+def _totals(pages: Path, output: Path) -> list[str]:
+    """Gives the totals of every measure that applies. Words need our JSON, which no other tool writes."""
+    names = [name for name, measure in _MEASURES.items() if measure.applies_to(pages)]
+    if not (any(output.glob("*.json")) and poppler.is_installed()):
+        names.remove("words")
+    return [list(_MEASURES[name].report(pages, output))[-1] for name in names]
+
+
 def _run(args: argparse.Namespace) -> Iterable[str | Path]:
     """Gives the lines of a report, or the paths of the files that a command writes."""
     match args.command:
+        case "compare":
+            setup = comparison.Setup(args.model, args.flags, args.peers)
+            score = functools.partial(_totals, args.pages)
+            return comparison.compare(args.pages, args.output, args.readers, setup, score)
         case "icdar":
             return icdar.write_pages(args.competition, args.pages)
         case "invoices":

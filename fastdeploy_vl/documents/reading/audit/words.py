@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fastdeploy_vl.core.elements import CHART, FORMULA, PICTURE, TABLE, Element, expand
+from fastdeploy_vl.core.elements import CHART, FORMULA, PICTURE, TABLE, Box, Element, expand
 from fastdeploy_vl.documents.reading.ink.finding import Ink
 from fastdeploy_vl.documents.reading.letters import element_stretches, folded, letters_of
 from fastdeploy_vl.documents.reading.lines import (
@@ -52,7 +52,9 @@ def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: In
     missing = sorted(
         (word for word in words_in(lines) if word.sound), key=lambda word: (word in optional, -len(word.text))
     )
-    holders = {word: _holders_of(word, elements, texts) for word in missing}
+    boxes = {index: elements[index].box for index in texts}
+    reaches = {index: box and expand(box, _BOX_SLACK) for index, box in boxes.items()}
+    holders = {word: _holders_of(word, elements, reaches) for word in missing}
     for take in (_Text.take_whole, _Text.take_part, _Text.take_from_math):
         missing = [word for word in missing if not any(take(texts[index], word) for index in holders[word])]
 
@@ -133,11 +135,9 @@ class _Text:
         return [word for word in [*words, digits] if letters_of(word) or _SIGNS_OF_VALUE.search(word)]
 
 
-def _holders_of(word: Word, elements: Sequence[Element], indices: Iterable[int]) -> list[int]:
+def _holders_of(word: Word, elements: Sequence[Element], reaches: Mapping[int, Box | None]) -> list[int]:
     """Lists the elements that may have a word. One that is printed within a table must be in that table."""
-    holders = [
-        index for index in indices if lies_in(word.box, expand(elements[index].box or word.box, _BOX_SLACK))
-    ]
+    holders = [index for index, reach in reaches.items() if reach is None or lies_in(word.box, reach)]
     tables = [index for index in holders if elements[index].category == TABLE and elements[index].typeset]
     return tables[:1] or holders
 

@@ -44,7 +44,7 @@ class Ink:
         max_enlargement = max(math.sqrt(_MAX_ENLARGED_PIXELS / math.prod(image.size)), 1)
         factor = min(factor, max_enlargement)
         self._factor = factor = factor if min(image.size) > 200 else min(factor, 1)
-        working = image.resize(scaled(image.size, factor), Image.Resampling.BICUBIC)
+        working = image if factor == 1 else image.resize(scaled(image.size, factor), Image.Resampling.BICUBIC)
         self._grey, self._change = np.asarray(working.convert("L")), _change(working)
         del working
         self._is_known = np.zeros(self._change.shape, bool)
@@ -72,9 +72,11 @@ class Ink:
     def patches(self, explained: Sequence[Box], max_gap: float) -> list[Box]:
         """Gives a box for each patch of ink outside the `explained` boxes. A patch has no wider gap in it."""
         edges = self._change > _FAINT
+        if not edges.any():
+            return []
         for box in explained:
             edges[self._slices(box, _KNOWN_INK_MARGIN)] = False
-        rows, columns = np.nonzero(edges)
+        rows, columns = np.divmod(np.flatnonzero(edges), edges.shape[1])
         if not len(rows):
             return []
 
@@ -191,6 +193,8 @@ def _change(image: Image.Image) -> Array:
 
 def _marks(edges: Array) -> tuple[Array, Array, Array]:
     """The edges without rules; their connected parts of a letter's height; and those that are larger."""
+    if not edges.any():  # The words of most PDFs explain all their ink.
+        return edges, _no_boxes(), _no_boxes()
     for axis in range(2):
         cores = ndimage.minimum_filter1d(edges.view(np.uint8), _RULE + 1, axis)
         if cores.any():
@@ -204,6 +208,10 @@ def _marks(edges: Array) -> tuple[Array, Array, Array]:
         boxes[(heights >= _LEAST_HEIGHT) & (heights <= _MOST_HEIGHT) & (sizes >= 20) & (widths > 3)],
         boxes[large],
     )
+
+
+def _no_boxes() -> Array:
+    return np.zeros((0, 4), int)
 
 
 def _boxes(labels: Array) -> Array:
@@ -230,6 +238,8 @@ def _gutters(marks: Array, shape: tuple[int, ...]) -> Array:
 
 def _lines(marks: Array, edges: Array) -> Array:
     """Marks that follow each other closely, and whose middles are crossed by many strokes."""
+    if not len(marks):
+        return _no_boxes()
     joined = np.zeros(edges.shape, bool)
     for left, top, right, bottom in marks.tolist():
         reach, inset = min(bottom - top, 3 * (right - left)) // 2, (bottom - top) // 3

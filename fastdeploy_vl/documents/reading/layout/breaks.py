@@ -73,6 +73,8 @@ class Breaks:
             return True
         if _ENDS_IN_HYPHEN.search(upper.text) or self._flow.breaks_off(upper, line):
             return False
+        if line.middle < upper.box[3]:
+            return False  # It stands beside the large initial of the line above.
         is_ended = _spare_room(upper, line, column) > _MIN_SPARE_ROOM
         is_marked = has_bullet(line) or bool(ENUMERATOR.fullmatch(line.words[0].text))
         indent = _indent(line, upper)

@@ -67,6 +67,8 @@ def mark_struck(
     glyphs: list[Glyph], rules: list[Box], struck_out: Sequence[Box], page_size: Size
 ) -> set[Box]:
     """Marks the glyphs that a rule or a StrikeOut annotation runs through, and gives the rules that do."""
+    if not (rules or struck_out):
+        return set()
     annotation_grid: Grid[Box] = Grid(page_size)
     for box in struck_out:
         annotation_grid.add(box, box)
