@@ -22,8 +22,8 @@ def predictor():
         yield opened
 
 
-def read(predictor, source, folder):
-    [document] = parse(predictor, source, folder)
+def read(predictor, source, folder, **options):
+    [document] = parse(predictor, source, folder, pages="1", **options)
     text = document.markdown.read_text().replace(" ", "")
     places = [text.index(fact.replace(" ", "")) for fact in FACTS]
     assert (places, document.errors, document.warnings) == (sorted(places), [], [])
@@ -33,6 +33,17 @@ def read(predictor, source, folder):
 def test_a_pdf_takes_one_reading(predictor, tmp_path):
     checks = read(predictor, REPORT, tmp_path).get("checks", [])
     assert "second reading" not in [check["kind"] for check in checks]
+
+
+def test_only_the_formula_and_the_scan_go_to_the_model(tmp_path):
+    [document] = parse(REAL_DOCLING, REPORT, tmp_path, read="auto")
+    text = document.markdown.read_text()
+    assert [
+        fact
+        for fact in [*FACTS, "| Old lock | Float cleaned | 5 |"]
+        if fact.replace(" ", "") not in text.replace(" ", "")
+    ] == []
+    assert (document.read_by, document.warnings) == ({1: "pdf+model", 2: "model"}, [])
 
 
 def picture_of_report():

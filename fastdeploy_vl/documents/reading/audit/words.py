@@ -50,7 +50,8 @@ def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: In
 
     # Each word is looked for in the elements at its place first, as a whole and then as part of a word.
     missing = sorted(
-        (word for word in words_in(lines) if word.sound), key=lambda word: (word in optional, -len(word.text))
+        (word for word in words_in(lines) if word.sound),
+        key=lambda word: (word in optional, -len(word.text), word.hyphenated),
     )
     boxes = {index: elements[index].box for index in texts}
     reaches = {index: box and expand(box, _BOX_SLACK) for index, box in boxes.items()}

@@ -98,7 +98,15 @@ class Breaks:
             return True  # The next such entry begins.
         if not self._flow.goes_on(upper, line):
             return True
-        return is_ended and not (line.text[0].islower() or _are_lines_of_address(upper, line))
+        if line.text[0].islower() or _are_lines_of_address(upper, line):
+            return False
+        return is_ended and not self._wraps_beside_figure(upper, line)
+
+    def _wraps_beside_figure(self, upper: Line, lower: Line) -> bool:
+        """Tells whether a line is short only because its column narrows there. Its neighbours wrap as early."""
+        below = self._flow.line_below(lower)
+        is_among_wrapped = upper.text[0].islower() or (below is not None and below.text[0].islower())
+        return is_among_wrapped and upper.text[-1].islower() and self._flow.is_full(upper, lower)
 
     def _is_title_wrapped(self, upper: Line, lower: Line) -> bool:
         """Tells whether two centred lines are one text. A title is broken by sense, and not by room."""
@@ -108,7 +116,7 @@ class Breaks:
             or upper.text.isupper() != lower.text.isupper()
         ):
             return False
-        return lower.text[0].islower() or upper.size >= _MIN_TITLE_SIZE * self._body_size
+        return lower.text[0].islower() or upper.is_bold or upper.size >= _MIN_TITLE_SIZE * self._body_size
 
     def _is_indented_alone(self, line: Line) -> bool:
         """Tells whether the sentence of an indented line goes on further out, as in a paragraph of prose."""

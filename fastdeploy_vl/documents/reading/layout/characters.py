@@ -18,6 +18,7 @@ _ODD_TEXT = re.compile(
 _BROKEN_LIGATURE = re.compile(
     r"[a-z][\u00a2-\u00a9\u00ac\u00b6\u00bc-\u00be\u00de^~!$%?#\u0186-\u01bf][a-z]{2}"
 )
+_ADDRESS = re.compile(r"/|\.[a-z]")
 _LATIN_WORD = re.compile(r"[a-zA-Z]{3}")
 
 
@@ -28,7 +29,7 @@ def suspect_words(lines: Sequence[Line]) -> list[Word]:
 
 
 def _is_odd(word: Word) -> bool:
-    if word.fixed_pitch or "/" in word.text:
+    if word.fixed_pitch or _ADDRESS.search(word.text):
         return False  # Code and web addresses have all kinds of signs.
     return bool(_ODD_TEXT.search(word.text) or _BROKEN_LIGATURE.search(word.text))
 

@@ -6,6 +6,7 @@ from fastdeploy_vl.core.elements import CODE
 from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.flow import ends_sentence
 from fastdeploy_vl.documents.reading.layout.block import Block
+from fastdeploy_vl.documents.reading.letters import letters_of
 from fastdeploy_vl.documents.reading.lines import Line, box_of, lies_in, shared_width, text_rows
 from fastdeploy_vl.documents.reading.merging.code_writing import CODE_SIGNS
 
@@ -30,7 +31,9 @@ def code_blocks(free: Sequence[Line], sheet: Sheet) -> list[Block]:
 
 
 def _is_typed(line: Line) -> bool:
-    return not line.is_turned and all(word.fixed_pitch for word in line.words)
+    """Tells whether a line is of fixed pitch. TeX takes braces and other signs from another font."""
+    typed = [word.fixed_pitch for word in line.words if word.fixed_pitch or letters_of(word.text)]
+    return not line.is_turned and bool(typed) and all(typed)
 
 
 def _is_in_sentence(line: Line, sheet: Sheet) -> bool:

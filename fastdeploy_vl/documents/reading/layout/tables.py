@@ -27,6 +27,7 @@ from fastdeploy_vl.documents.reading.tables.unruled import (
 # Between two columns of prose, a whole column's lines do.
 _MAX_CELL_LINES = 8
 _MAX_HEADER_LINES = 30  # A table's first or last rows are drawn within this many lines of the others.
+_MAX_ROW_PITCH = 1.8  # A row outside the rules has its middle within this many ems of the last.
 _MAX_LOOSE_GAP = 0.9  # A line within this many ems of a table, and clear of its labels, belongs to it.
 
 _MIN_PROSE_LINES = 4  # A paragraph with this many lines is no column of a table,
@@ -48,8 +49,7 @@ def ruled_table_blocks(free: Sequence[Line], sheet: Sheet, graphics: Graphics) -
     for frame in frames:
         inside = [line for line in lines_outside(blocks, free) if lies_in(line.box, frame)]
         if inside:
-            lines = table_lines(inside, _drawn_near(inside, lines_outside(blocks, cells)), None)
-            lines += _header_above(lines, _drawn_near(lines, lines_outside(blocks, cells)))
+            lines = inside + _adjoining_rows(frame, _drawn_near(inside, lines_outside(blocks, cells)))
             blocks.append(_table_block(lines, around([box_of(lines), frame]), sheet))
     return blocks
 
@@ -105,11 +105,23 @@ def _table_block(lines: Sequence[Line], box: Box, sheet: Sheet) -> Block:
     return Block(TABLE, box, lines, doubt_about_table(lines, rules, cells), cells)
 
 
-def _header_above(table: Sequence[Line], others: Sequence[Line]) -> list[Line]:
-    """Gives the headers that stand above a grid of rules. A lone line there is a note, such as the unit."""
-    top = box_of(table)[1]
-    above = [line for line in _loose_cells(table, others) if line.middle < top]
-    return above if any(len(row) > 1 for row in text_rows(above)) else []
+def _adjoining_rows(frame: Box, others: Sequence[Line]) -> list[Line]:
+    """Gives the rows of several cells right above and below a grid of rules, such as headers and sums."""
+    left, top, right, bottom = frame
+    rows = text_rows(line for line in others if left <= (line.box[0] + line.box[2]) / 2 <= right)
+    above = [row for row in reversed(rows) if row[0].middle < top]
+    below = [row for row in rows if row[0].middle > bottom]
+
+    taken: list[Line] = []
+    for outwards, edge in ((above, top), (below, bottom)):
+        for row in outwards:
+            is_near = abs(row[0].middle - edge) <= _MAX_ROW_PITCH * row[0].size
+            is_note = len(row) == 2 and not row[1].is_number and outwards is below
+            if len(row) < 2 or is_note or not is_near or is_marker(row[0]):
+                break
+            taken += row
+            edge = round(row[0].middle)
+    return taken
 
 
 def _are_apart(left: Line, right: Line) -> bool:

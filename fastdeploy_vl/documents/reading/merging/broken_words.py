@@ -13,24 +13,14 @@ from fastdeploy_vl.documents.reading.merging.spans import Span
 
 _TWO_HANGUL = re.compile(r"[\uac00-\ud7a3]{2}")
 _IDENTIFIER = re.compile(r"[\d@/_=]|^-")  # Codes, addresses and options are broken only at their own hyphens.
-_CONJUNCTIONS = (
-    "and",
-    "or",
-    "to",
-    "und",
-    "oder",
-    "et",
-    "ou",
-    "en",
-    "of",
-    "och",
-    "og",
-)  # As in "pre- and post-".
+# A hyphen may stand before these, as in "pre- and post-war". The first ones are never a word's last syllable.
+_SURE_CONJUNCTIONS = ("and", "or", "und", "oder", "sowie", "bzw", "och")
+_CONJUNCTIONS = (*_SURE_CONJUNCTIONS, "to", "et", "ou", "en", "of", "og")
 _CONTEXT = 2  # This many syllables on each side of a break are looked up.
 
 
 def with_broken_words_closed(spans: Sequence[Span], read: str) -> list[Span]:
-    """`read` is the model's text of the same element."""
+    """`read` is the model's text of the same element, if it has read that."""
     read = folded(read)
     printed = {folded(word) for span in spans for word in re.findall(r"\w+", span.text)}
     closed = list(spans)
@@ -38,7 +28,7 @@ def with_broken_words_closed(spans: Sequence[Span], read: str) -> list[Span]:
         if span.word and span.word.hyphenated and span.text.endswith("-") and not following.space:
             first_half = re.split(r"\W", span.text.removesuffix("-"))[-1]
             second_half = re.split(r"\W", following.text)[0]
-            if second_half in _CONJUNCTIONS and folded(f"{first_half}- {second_half}") in read:
+            if _is_suspended(first_half, second_half, read):
                 closed[index + 1] = replace(following, space=" ")
             elif not _IDENTIFIER.search(span.text + following.text) and _is_one_word(
                 first_half, second_half, read, printed
@@ -48,6 +38,13 @@ def with_broken_words_closed(spans: Sequence[Span], read: str) -> list[Span]:
         elif span.line is not following.line and _is_broken_korean(span.text, following.text, read):
             closed[index + 1] = replace(following, space="")
     return closed
+
+
+def _is_suspended(first_half: str, second_half: str, read: str) -> bool:
+    """Tells whether a hyphen stands for a part that comes after the conjunction."""
+    if not read:
+        return second_half in _SURE_CONJUNCTIONS
+    return second_half in _CONJUNCTIONS and folded(f"{first_half}- {second_half}") in read
 
 
 def _is_one_word(first_half: str, second_half: str, read: str, printed: set[str]) -> bool:
