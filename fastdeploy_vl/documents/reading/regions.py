@@ -33,6 +33,7 @@ from fastdeploy_vl.models.recipe import Crop
 
 # A model names a crop's first element within this many tokens. Given more, it may describe a chart at length.
 _GLANCE_TOKENS = 48
+_GLANCE_REDUCTION = 2  # A glance need not make out the letters, so it may see them this much smaller.
 _MIN_LABELS = 6  # A reading of fewer labels is short anyway.
 _MIN_PICTURE_SHARE = 0.3  # A picture on this share of a region shows that the region is nothing else.
 
@@ -69,7 +70,7 @@ def _read(crops: Mapping[Block, Crop], draft: Draft) -> dict[Block, RegionReadin
 def _mere_pictures(crops: Mapping[Block, Crop], draft: Draft) -> set[Block]:
     """Asks for only the start of a reading of each figure with many labels, to learn if it is a picture."""
     glances = {
-        region: crop._replace(max_tokens=_GLANCE_TOKENS)
+        region: crop._replace(max_tokens=_GLANCE_TOKENS, line_height=_GLANCE_REDUCTION * crop.line_height)
         for region, crop in crops.items()
         if draft.recipe.has_layout and region.category == PICTURE and _has_scattered_text(region, draft)
     }

@@ -103,7 +103,7 @@ class Breaks:
         return is_ended and not self._wraps_beside_figure(upper, line)
 
     def _wraps_beside_figure(self, upper: Line, lower: Line) -> bool:
-        """Tells whether a line is short only because its column narrows there. Its neighbours wrap as early."""
+        """Tells whether a line is short only because its column narrows. Its neighbours wrap as early."""
         below = self._flow.line_below(lower)
         is_among_wrapped = upper.text[0].islower() or (below is not None and below.text[0].islower())
         return is_among_wrapped and upper.text[-1].islower() and self._flow.is_full(upper, lower)

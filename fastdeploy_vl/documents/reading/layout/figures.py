@@ -22,7 +22,9 @@ _MAX_MARK_SIZE = 2  # Anything smaller is a mark, such as a bullet or an icon.
 _MAX_BAND_HEIGHT = 0.5  # Anything thinner is an ornamental line.
 _MAX_LABEL_GAP = 1.3  # A label stands this close to its figure, or to another label.
 _MAX_LABEL_WIDTH = 22  # A wider line is prose.
-_MAX_CAPTION_GAP = 4
+_MAX_CAPTION_GAP = 4.5
+_MAX_BAR_GAP = 3
+_MAX_AXIS_GAP = 3
 
 _RULE_SLACK = 3  # Rules and shades that come within this many pixels touch.
 _MIN_BARS = 3  # Fewer filled rectangles without text are an ornament, and no chart.
@@ -54,6 +56,8 @@ class Graphics:
         patches = [box for box in patches if not self._is_watermark(box)]
         self._shapes = [box for box in [*patches, *printed.pictures] if not self._is_backdrop(box)]
 
+        self._shapes += self._bar_charts()
+
         filled = self._lone_shades()
         self._bars = [shade for shade in filled if not self._is_mark(shade)]
         # Where rules meet, their corners look like marks.
@@ -77,6 +81,25 @@ class Graphics:
             box = around([box, *(line.box for line in labels)])
             blocks.append(Block(PICTURE, box, labels, self._doubt_about(box, labels, free)))
         return blocks
+
+    def _bar_charts(self) -> list[Box]:
+        """Gives the charts whose bars have text on them. Only a caption and an axis tell them from tables."""
+        shades = self._sheet.page.printed.shades
+        charts = []
+        for cluster in clusters_of(shades, _MAX_BAR_GAP * self._em):
+            box = around(shades[index] for index in cluster)
+            if len(cluster) < _MIN_BARS or not self._has_caption(box, self._sheet.lines):
+                continue
+            beside = self._lines_in(expand(box, _MAX_AXIS_GAP * self._em))
+            if has_axis([line for line in beside if not lies_in(line.box, box)]):
+                charts.append(box)
+        return charts
+
+    def _has_caption(self, box: Box, lines: Sequence[Line]) -> bool:
+        surroundings = expand(box, _MAX_CAPTION_GAP * self._em)
+        return any(
+            is_caption(line, of_figure=True) and area(intersection(line.box, surroundings)) for line in lines
+        )
 
     def _lone_shades(self) -> list[Box]:
         """Gives the filled rectangles that are neither behind text, nor beside such a one, nor a border."""
@@ -138,10 +161,7 @@ class Graphics:
         if not labels:
             return ""
         # Labels stay out of the text, so only a caption or an axis proves that these are nothing more.
-        surroundings = expand(box, _MAX_CAPTION_GAP * self._em)
-        has_caption = any(
-            is_caption(line, of_figure=True) and area(intersection(line.box, surroundings)) for line in free
-        )
+        has_caption = self._has_caption(box, free)
         has_prose = any(line.width > _MAX_LABEL_WIDTH * line.size for line in labels if not line.is_turned)
         text_area = sum(area(line.box) for line in labels)
         if (has_caption or has_axis(labels)) and not has_prose and text_area <= _MAX_LABEL_SHARE * area(box):

@@ -95,7 +95,9 @@ def _may_be_margin(row: Sequence[Line], depth: float, sheet: Sheet, *, is_outerm
     if len(row) > _MAX_PARTS or depth > _WIDE_MARGIN:
         return False
     # A chapter's number before its title is no page number.
-    is_heading = len(row) > 1 and is_marker(row[0]) and stands_before(row[0], row[1])
+    is_heading = (
+        depth > _NARROW_MARGIN and len(row) > 1 and is_marker(row[0]) and stands_before(row[0], row[1])
+    )
     if any(is_page_number(line.text) for line in row) and not is_heading:
         return is_outermost or depth <= _MARGIN
 
