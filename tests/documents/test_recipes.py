@@ -32,6 +32,7 @@ from fastdeploy_vl.models.recipe import Answer, Crop
 from fastdeploy_vl.models.registry import FAMILIES, recipe_of
 from fastdeploy_vl.models.smolvlm.doctags import read_doctags
 from tests.documents.replaying import pages_of, replaying, shaded
+from tests.documents.sighted import drawn, raw_pdf
 from tests.support import IMAGES, REAL_DOCLING, assert_recorded, cases_of, checkpoint_of, greedy
 
 DOCLING, PADDLEX = (
@@ -220,6 +221,24 @@ def test_paddleocr_vl_reads_a_pages_regions_as_a_batch(detector, tmp_path, monke
         "OCR:",
     ]
     assert asked[360].body["mm_processor_kwargs"] == {"min_pixels": 112896, "max_pixels": 1003520}
+
+
+def test_the_detector_s_regions_of_sound_text_need_no_request(detector, tmp_path):
+    texts = [
+        drawn("Tides", 110, 890, 40),
+        drawn("2.1 Readings", 110, 830, 24),
+        drawn("The end.", 110, 200, 24),
+    ]
+    # Text that runs sideways in the body makes the page's layout the detector's to tell.
+    sideways = "q 0 1 -1 0 250 430 cm " + drawn("Fish", 0, 0, 20) + "Q\n"
+    source = raw_pdf(tmp_path / "a.pdf", "".join(texts) + sideways, size=(1000, 1000))
+    asked = {}
+    for read in ("model", "auto"):
+        with replaying(lambda _: "") as server:
+            [page] = read_pages("PaddleOCR-VL", source, server=server.url, layout_model=detector, read=read)
+        asked[read] = sum(request.prompt == "OCR:" for request in server.requests)
+    assert (asked["model"] - asked["auto"], page.read_by) == (3, "pdf+model")
+    assert page.markdown.startswith("# Tides\n\n## 2.1 Readings")
 
 
 def test_without_the_detector_a_page_is_one_region_and_that_is_said_once(tmp_path, monkeypatch, caplog):

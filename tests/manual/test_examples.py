@@ -38,7 +38,7 @@ def test_examples(page, tmp_path):
         (tmp_path / folder).symlink_to(ROOT / folder)
     random_adapter(open_family(REAL_SMOLVLM).checkpoint.folder, tmp_path / "my-adapter", "q_proj")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}}
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path, "FASTDEPLOY_VL_READ": ""}}
     with contextlib.ExitStack() as servers:
         for language, written in runnable(page):
             code = written.replace("deepseek-ai/deepseek-vl2-tiny", str(checkpoint_of("deepseek-vl2-mha")))

@@ -63,6 +63,16 @@ def test_it_gives_what_parse_gives(server, tmp_path, monkeypatch):
     wait_until(lambda: not renderers())
 
 
+def test_a_plain_page_needs_no_model(server, tmp_path, monkeypatch):
+    data = write_pdf(tmp_path / "a.pdf", [300], texts=[["", "The tide rose."]]).read_bytes()
+    script_replies(monkeypatch, *["The tide rose."] * 9)
+    ways = [{"read": "auto"}, {"read": "model"}, {"read": "auto", "prompt": "Copy it."}]
+    replies = [server.http.post(ROUTE, json=upload(data, **fields)).json() for fields in ways]
+    assert [reply["pages"][0]["read_by"] for reply in replies] == ["pdf", "model", "model"]
+    assert {reply["markdown"] for reply in replies} == {"The tide rose.\n"}
+    assert server.http.post(ROUTE, json=upload(data, read="fast")).status_code == 400
+
+
 def test_pages_are_structured_and_keep_their_typeset_private(server, monkeypatch):
     elements = [
         Element("Section-header", "## Tides", (0, 0, 9, 4), typeset=Typeset(14)),

@@ -255,3 +255,17 @@ def test_record_keeps_each_page_s_reply_and_how_it_ended(tmp_path, capsys):
         {"text": "<doctag>Whole</doctag>", "finish_reason": "stop"},
         {"text": "<doctag>Cut", "finish_reason": "length"},
     ]
+
+
+def test_readers_are_timed_and_scored_side_by_side(folders, capsys):
+    pages, output = folders
+    write_pdf(pages / "a.pdf", [300], texts=[["", "The tide rose."]])
+    write_json(pages / "a.tests.json", [{"id": "tide", "type": "present", "text": "The tide rose."}])
+    with replaying(lambda _: "The tide rose.") as server:
+        options = ["--model", "model", f"--flags=--server {server.url}", "--readers", "auto", "model"]
+        lines = run(capsys, "compare", pages, output, *options)
+    assert [line.strip() for line in lines if "Read by" in line] == ["Read by: pdf 1", "Read by: model 1"]
+    assert all(float(line.split()[1]) > 0 for line in lines if "CPU-seconds" in line)
+    assert sum("1 of 1" in line for line in lines) == 2
+    with pytest.raises(SystemExit, match="exists"):
+        run(capsys, "compare", pages, output, *options)

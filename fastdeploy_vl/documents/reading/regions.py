@@ -126,7 +126,7 @@ def _elements_of(region: Block, reading: RegionReading, draft: Draft) -> list[El
 
     is_settled = bool(categories) and not reading.unfinished
     if region.category in (FORMULA, TABLE):
-        is_settled = is_settled and region.category in categories
+        is_settled = is_settled and not categories.isdisjoint((FORMULA, TABLE))
     elements = merged(reading.elements, region.lines, draft) if is_settled else []
 
     # A formula in one row of sound characters is surer in the print than in a reading that differs from it.

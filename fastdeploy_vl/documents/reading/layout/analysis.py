@@ -13,11 +13,15 @@ from fastdeploy_vl.documents.reading.layout.margins import margin_blocks
 from fastdeploy_vl.documents.reading.layout.order import in_page_order
 from fastdeploy_vl.documents.reading.layout.paragraphs import paragraph_blocks
 from fastdeploy_vl.documents.reading.layout.tables import aligned_table_blocks, ruled_table_blocks
-from fastdeploy_vl.documents.reading.lines import is_filler
+from fastdeploy_vl.documents.reading.lines import Line, is_filler
 
 # Beyond either limit, one reading of the whole page costs less than those of its regions.
 _MAX_REGIONS = 6
 _MAX_REGION_SHARE = 0.5  # This is a share of the page's area.
+
+# A page with more lines is a map or a poster, and comparing them with each other would be slow.
+_MAX_UNRULED_LINES = 3000  # These are outside its ruled tables,
+_MAX_TEXT_LINES = 800  # and these outside all tables.
 
 
 def layout_of(sheet: Sheet) -> list[Block]:
@@ -30,9 +34,11 @@ def layout_of(sheet: Sheet) -> list[Block]:
     body += graphics.figure_blocks(lines_outside(body, lines), tables=body)
     margins = margin_blocks(lines_outside(body, lines), sheet)
     lines = lines_outside(margins, lines)
+    _check_line_count(lines_outside(body, lines), _MAX_UNRULED_LINES)
     body += code_blocks(lines_outside(body, lines), sheet)
     body += formula_blocks(lines_outside(body, lines), sheet)
     body += aligned_table_blocks(lines_outside(body, lines), sheet)
+    _check_line_count(lines_outside(body, lines), _MAX_TEXT_LINES)
     body += paragraph_blocks(lines_outside(body, lines), sheet, graphics.marks)
 
     body = in_page_order(with_doubts(body, sheet, graphics.marks), sheet)
@@ -41,6 +47,11 @@ def layout_of(sheet: Sheet) -> list[Block]:
     blocks = [*headers, *body, *footers]
     _check_cost(blocks, sheet)
     return blocks
+
+
+def _check_line_count(lines: Sequence[Line], limit: int) -> None:
+    if len(lines) > limit:
+        raise NotPlain("the page has too many parts")
 
 
 def _check_cost(blocks: Sequence[Block], sheet: Sheet) -> None:

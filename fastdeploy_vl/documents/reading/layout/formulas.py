@@ -3,14 +3,13 @@
 import unicodedata
 from collections.abc import Sequence
 
-from fastdeploy_vl.core.elements import FORMULA, around, expand
+from fastdeploy_vl.core.elements import FORMULA, around, expand, size_of
 from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.layout.block import Block
 from fastdeploy_vl.documents.reading.layout.clusters import clusters_of
 from fastdeploy_vl.documents.reading.letters import long_words_of
 from fastdeploy_vl.documents.reading.lines import (
     Line,
-    box_of,
     lies_in,
     looks_like_math,
     shared_width,
@@ -18,9 +17,12 @@ from fastdeploy_vl.documents.reading.lines import (
 )
 from fastdeploy_vl.documents.reading.merging.inline_math import is_math_font
 from fastdeploy_vl.documents.reading.merging.placing import EQUATION_NUMBER
+from fastdeploy_vl.documents.sources.printed import Word
 
 _MAX_LONG_WORDS = 1  # A line with more words of prose is a sentence, unless it is mostly math.
-_MAX_PART_GAP = 0.8  # A formula's parts are at most this many ems apart.
+_MAX_PART_GAP = 0.8  # A formula's parts are at most this many ems apart,
+_MAX_PART_GAP_IN_ROW = 2  # or this many if they stand side by side.
+_MIN_STACK_HEIGHT = 1.4  # A word that is this many ems high is a stacked fraction.
 _MAX_NUMBER_GAP = 25  # Its number stands at most this many ems beside it.
 _MAX_FLUSH_OFFSET = 0.5  # A line that begins within this many ems of the prose above it is part of that.
 _RELATIONS = set("=≤≥≈≠≡∈⊂⊆∑∫∏<>→∝∼")  # noqa: RUF001
@@ -37,8 +39,11 @@ def formula_blocks(free: Sequence[Line], sheet: Sheet) -> list[Block]:
     signs = [box for box in signs if not any(lies_in(box, line.box) for line in prose)]
     boxes = [*(line.box for line in parts), *signs]
 
+    slack = round((_MAX_PART_GAP_IN_ROW - _MAX_PART_GAP) * sheet.body_size / 2)
+    widened = [(left - slack, top, right + slack, bottom) for left, top, right, bottom in boxes]
+
     blocks = []
-    for cluster in clusters_of(boxes, _MAX_PART_GAP * sheet.body_size):
+    for cluster in clusters_of(widened, _MAX_PART_GAP * sheet.body_size):
         lines = [parts[index] for index in cluster if index < len(parts)]
         box = around(boxes[index] for index in cluster)
         reach = (box[0], box[1], round(box[2] + _MAX_NUMBER_GAP * sheet.body_size), box[3])
@@ -80,9 +85,11 @@ def _is_formula(lines: Sequence[Line], *, is_numbered: bool) -> bool:
     text = "".join(line.text for line in lines)
     has_relation = not _RELATIONS.isdisjoint(text)
     has_operator = any(unicodedata.category(character) == "Sm" for character in text)
-    has_variable = any(
-        word.italic and len(word.text) == 1 and word.text.isalpha() for word in words_in(lines)
-    )
     if has_math(lines):
         return has_operator or is_numbered
-    return has_relation and (has_variable or is_numbered) and box_of(lines)[2] > box_of(lines)[0]
+    return has_relation and (is_numbered or any(map(_is_variable_or_fraction, words_in(lines))))
+
+
+def _is_variable_or_fraction(word: Word) -> bool:
+    is_fraction = "/" in word.text and size_of(word.box)[1] >= _MIN_STACK_HEIGHT * word.size
+    return is_fraction or (word.italic and sum(map(str.isalpha, word.text)) == 1)

@@ -74,7 +74,8 @@ class Headings:
 
     def _stands_out(self, line: Line, paragraph: Sequence[Line]) -> bool:
         """Tells whether little else on the page is set in this line's size and weight."""
-        others = [other for other in self._lines if not lies_in(other.box, box_of(paragraph))]
+        box = box_of(paragraph)
+        others = [other for other in self._lines if not lies_in(other.box, box)]
         alike = [
             each for each in others if round(each.size) == round(line.size) and each.is_bold == line.is_bold
         ]
