@@ -84,8 +84,10 @@ def copied_job(sample, folder, monkeypatch):
 
 def assert_unchanged(document, sample):
     assert (document.errors, document.pages, document.markdown.name) == ([], [1, 2], "scan.md")
-    for path in (document.markdown, document.json):
-        assert path.read_bytes() == (FORMATS / sample / path).read_bytes()
+    assert document.markdown.read_bytes() == (FORMATS / sample / document.markdown).read_bytes()
+    # The samples do not say who read their pages. That is all that their JSON gains.
+    stored = (FORMATS / sample / document.json).read_bytes()
+    assert document.json.read_bytes() == stored.replace(b'"problems": ', b'"read_by": "model", "problems": ')
 
 
 def test_parse_results_resume_without_reading_a_page(plain, tmp_path, monkeypatch):
