@@ -18,5 +18,7 @@ def script_replies(monkeypatch, *replies, before_token=lambda index: None):
             return [Draw(plan.settings._replace(forced=token))]
 
         self.draws = draws
+        # A wrong guess of speculative decoding would use up a token of the script.
+        self.guesses = lambda _most: []
 
     monkeypatch.setattr(Generation, "__init__", scripted)

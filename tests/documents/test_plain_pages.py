@@ -168,7 +168,8 @@ def test_a_doubtful_table_is_sent_alone(tmp_path):
         [],
         [False],
     )
-    assert "| Island | 7.40 | 4.00 |" in page.markdown
+    assert "<tr><td>Island</td><td>7.40</td><td>4.00</td></tr>" in page.markdown
+    assert '<tr><td>Pier</td><td colspan="2">Closed for the whole winter</td></tr>' in page.markdown
     assert page.markdown.endswith(one_line(CLOSING))
 
 

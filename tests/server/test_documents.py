@@ -65,7 +65,7 @@ def test_it_gives_what_parse_gives(server, tmp_path, monkeypatch):
 
 def test_a_plain_page_needs_no_model(server, tmp_path, monkeypatch):
     data = write_pdf(tmp_path / "a.pdf", [300], texts=[["", "The tide rose."]]).read_bytes()
-    script_replies(monkeypatch, *["The tide rose."] * 9)
+    script_replies(monkeypatch, *["The tide rose."] * 2)
     ways = [{"read": "auto"}, {"read": "model"}, {"read": "auto", "prompt": "Copy it."}]
     replies = [server.http.post(ROUTE, json=upload(data, **fields)).json() for fields in ways]
     assert [reply["pages"][0]["read_by"] for reply in replies] == ["pdf", "model", "model"]
