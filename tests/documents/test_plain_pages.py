@@ -287,6 +287,82 @@ def test_a_hyphen_before_a_conjunction_stays(tmp_path):
     assert "pre- and post-season" in plain(tmp_path, text(lines, 40, 100))
 
 
+def test_the_last_lines_of_widely_spaced_columns_are_no_footers(tmp_path):
+    columns = [
+        text(line, x, 443 + 16 * row)
+        for x, lines in [(20, LEFT), (220, RIGHT)]
+        for row, line in enumerate(lines)
+    ]
+    assert one_line(plain(tmp_path, "".join(columns))) == " ".join(LEFT + RIGHT)
+
+
+def test_a_page_number_between_the_columns_is_a_footer(tmp_path):
+    columns = text("\n".join(LEFT), 20, 410) + text("\n".join(RIGHT), 242, 410)
+    page, requests = read(tmp_path, columns + text("7", 213, 451))
+    assert (one_line(page.markdown), requests) == (" ".join(LEFT + RIGHT), [])
+    assert (page.elements[-1].category, page.elements[-1].text) == ("Page-footer", "7")
+
+
+def test_the_heading_of_a_table_at_the_top_is_no_header(tmp_path):
+    content = text("Winter timetable", 40, 20, "B") + cells(TIMES, y=38) + grid(4, 3, y=24)
+    page, _ = read(tmp_path, content + text(CLOSING, 40, 150))
+    assert [element.category for element in page.elements] == ["Section-header", "Table", "Text"]
+
+
+def test_a_justified_line_with_very_wide_spaces_is_one_line(tmp_path):
+    spread = "".join(text(word, x, 113) for word, x in [("well", 40), ("before", 140), ("the", 264)])
+    first = "The ferry left the quay at seven, and reached the island"
+    last = "fog had lifted from the outer sound and from the old pier."
+    content = text(first, 40, 100) + spread + text(last, 40, 126)
+    assert plain(tmp_path, content) == f"{first} well before the {last}"
+
+
+def test_a_dash_that_wraps_is_no_bullet(tmp_path):
+    first = "The ferry left the quay at seven, and reached the island"
+    second = "well before the fog had lifted from the outer sound."
+    content = text(first, 40, 100) + runs(40, 113, ("R", f"\\226 {second}"))
+    assert plain(tmp_path, content) == f"{first} \u2013 {second}"
+
+
+@pytest.mark.parametrize(
+    ("end", "start", "expected"),
+    [
+        ("https://example.", "org/ferry", "https://example.org/ferry"),
+        ("https:", "//example.org", "https://example.org"),
+        ("https://example.org.", "Nobody", "https://example.org. Nobody"),
+        ("arrival/depar-", "ture", "arrival/departure"),
+        ("/var/ferry-", "times", "/var/ferry-times"),
+    ],
+)
+def test_addresses_and_pairs_of_words_are_closed_up_rightly(tmp_path, end, start, expected):
+    lines = f"The times of the ferry to the island are listed under {end}\n{start} on each day of the week."
+    assert f"under {expected} on" in plain(tmp_path, text(lines, 40, 100))
+
+
+def test_a_word_that_is_broken_in_two_ways_passes_the_audit(tmp_path):
+    lines = """The harbour master has always kept to one prin-
+ciple; he tells every captain about this princi-
+ple and about the hours of the ferry to the cape."""
+    assert plain(tmp_path, text(lines, 40, 100)).count("principle") == 2
+
+
+def test_a_captioned_drawing_is_one_picture_with_its_boxes_and_labels(tmp_path):
+    boxes = "0.5 w 50 350 70 30 re 280 350 70 30 re 50 280 70 30 re 280 280 70 30 re S\n"
+    links = rule(120, 135, 280, 135) + "160 345 m 190 300 220 340 250 290 c S\n" + rule(120, 205, 280, 205)
+    labels = cells([["Quay", "Island"], ["Cape", "Lock"]], x=70, y=138, width=230, height=70)
+    caption = text("Figure 1: The routes of the ferry.", 120, 240)
+    content = text(OPENING, 40, 80) + boxes + links + labels + caption + text(CLOSING, 40, 280)
+    page, requests = read(tmp_path, content)
+    assert [element.category for element in page.elements] == ["Text", "Picture", "Caption", "Text"]
+    assert requests == []
+
+
+def test_a_logo_above_the_columns_interrupts_none(tmp_path):
+    logo = picture(Image.new("L", (40, 20), 90), 300, 20, 60, 30)
+    page, _ = read(tmp_path, logo + text("\n".join(LEFT), 20, 100) + text("\n".join(RIGHT), 220, 100))
+    assert page.elements[0].category == "Picture"
+
+
 def test_a_verse_is_no_footnote(tmp_path):
     verses = runs(40, 100, ("^", "1"), ("R", "The tide came in.")) + runs(
         40, 130, ("^", "2"), ("R", "It went out.")

@@ -1,5 +1,6 @@
 """Checks that the result has each printed word once, signs included, and no word that is not printed."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -56,7 +57,14 @@ def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: In
     boxes = {index: elements[index].box for index in texts}
     reaches = {index: box and expand(box, _BOX_SLACK) for index, box in boxes.items()}
     holders = {word: _holders_of(word, elements, reaches) for word in missing}
-    for take in (_Text.take_whole, _Text.take_part, _Text.take_from_math):
+    missing = [word for word in missing if not any(texts[index].take_whole(word) for index in holders[word])]
+    # A broken word is closed up first, or one of its halves might be taken out of another word.
+    for first, second in _broken_words(lines):
+        are_missing = first in missing and second in missing
+        if are_missing and any(texts[index].take_closed_up(first, second) for index in holders[first]):
+            missing.remove(first)
+            missing.remove(second)
+    for take in (_Text.take_part, _Text.take_from_math):
         missing = [word for word in missing if not any(take(texts[index], word) for index in holders[word])]
 
     # Where boxes of prose overlap, two elements may have taken each other's words.
@@ -94,7 +102,14 @@ class _Text:
         self._remainder: str | None = None
 
     def take_whole(self, word: Word) -> bool:
-        text = folded(word.text)
+        return self._take(word.text)
+
+    def take_closed_up(self, first: Word, second: Word) -> bool:
+        """Finds the two halves of a word that a line's end broke."""
+        return self._take(first.text.removesuffix("-") + second.text)
+
+    def _take(self, spelling: str) -> bool:
+        text = folded(spelling)
         if self._words[text] <= 0:
             return False
         self._words[text] -= 1
@@ -134,6 +149,12 @@ class _Text:
         words = list(self._words.elements()) if self._remainder is None else self._remainder.split()
         digits = "".join(character for character in self._math.elements() if character.isdigit())
         return [word for word in [*words, digits] if letters_of(word) or _SIGNS_OF_VALUE.search(word)]
+
+
+def _broken_words(lines: Sequence[Line]) -> list[tuple[Word, Word]]:
+    """Pairs each word that ends its line in a hyphen with the word that is drawn next."""
+    ends = [(upper.words[-1], lower.words[0]) for upper, lower in itertools.pairwise(lines)]
+    return [(first, second) for first, second in ends if first.hyphenated]
 
 
 def _holders_of(word: Word, elements: Sequence[Element], reaches: Mapping[int, Box | None]) -> list[int]:

@@ -30,9 +30,9 @@ def layout_of(sheet: Sheet) -> list[Block]:
     graphics = Graphics(sheet)
     lines = [line for line in sheet.lines if not all(map(is_filler, line.words))]
 
-    body = ruled_table_blocks(lines, sheet, graphics)
-    body += graphics.figure_blocks(lines_outside(body, lines), tables=body)
-    margins = margin_blocks(lines_outside(body, lines), sheet)
+    tables = ruled_table_blocks(lines, sheet, graphics)
+    body = tables + graphics.figure_blocks(lines_outside(tables, lines), tables)
+    margins = margin_blocks(lines_outside(body, lines), sheet, tables)
     lines = lines_outside(margins, lines)
     _check_line_count(lines_outside(body, lines), _MAX_UNRULED_LINES)
     body += code_blocks(lines_outside(body, lines), sheet)

@@ -11,9 +11,7 @@ from fastdeploy_vl.documents.reading.merging.spelling import MAX_ADDRESS_WIDTH
 from fastdeploy_vl.documents.sources.printed import Shift
 
 # These lengths are in ems.
-_MIN_SPARE_ROOM = (
-    2.5  # A line that leaves this much room, after the next line's first word, was ended on purpose.
-)
+_MIN_SPARE_ROOM = 2.5  # A line with this much room, even after the next line's first word, was ended.
 _MIN_INDENT = 0.7
 _MAX_CENTRING_ERROR = 0.6
 _MAX_HEADING_PITCH = 1.7  # The lines of one heading are at most this far apart.
@@ -23,6 +21,7 @@ _MAX_EDGE_OFFSET = 4  # They begin within this distance of the run.
 _MIN_WRAPPED_LINES = 4  # A run with this many lines may show its column's width.
 _MIN_JUSTIFIED_LINES = 3
 _MIN_TITLE_SIZE = 1.15  # A title has this many times the size of the body's type.
+_DASHES = ("\u2013", "\u2014")
 _ENDS_IN_HYPHEN = re.compile(r"\w-$")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
 
@@ -73,6 +72,8 @@ class Breaks:
             return True
         if _ENDS_IN_HYPHEN.search(upper.text) or self._flow.breaks_off(upper, line):
             return False
+        if self._is_dash_in_sentence(line, above):
+            return False
         if line.middle < upper.box[3]:
             return False  # It stands beside the large initial of the line above.
         is_ended = _spare_room(upper, line, column) > _MIN_SPARE_ROOM
@@ -101,6 +102,16 @@ class Breaks:
         if line.text[0].islower() or _are_lines_of_address(upper, line):
             return False
         return is_ended and not self._wraps_beside_figure(upper, line)
+
+    def _is_dash_in_sentence(self, line: Line, above: Sequence[Line]) -> bool:
+        """Tells whether a dash begins a line only because a sentence wraps there, and is no list's bullet."""
+        upper = above[-1]
+        if line.words[0].text not in _DASHES or has_bullet(above[0]) or _indent(line, upper) > _MIN_INDENT:
+            return False
+        below = self._flow.line_below(line)
+        if below and has_bullet(below):
+            return False
+        return upper.text[-1].isalnum() and self._flow.is_full(upper, line)
 
     def _wraps_beside_figure(self, upper: Line, lower: Line) -> bool:
         """Tells whether a line is short only because its column narrows. Its neighbours wrap as early."""

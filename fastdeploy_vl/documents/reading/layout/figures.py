@@ -12,6 +12,7 @@ from fastdeploy_vl.documents.reading.layout.axes import has_axis
 from fastdeploy_vl.documents.reading.layout.block import Block, NotPlain
 from fastdeploy_vl.documents.reading.layout.captions import is_caption
 from fastdeploy_vl.documents.reading.layout.clusters import clusters_of
+from fastdeploy_vl.documents.reading.layout.figure_extent import FigureExtents
 from fastdeploy_vl.documents.reading.lines import Line, lies_in
 from fastdeploy_vl.documents.reading.scans.uncovered import MIN_EXTENT
 
@@ -54,8 +55,8 @@ class Graphics:
         explained += [word.box for word in printed.words]
         patches = sheet.ink.patches(explained, _MAX_STROKE_GAP * self._em)
         patches = [box for box in patches if not self._is_watermark(box)]
-        self._shapes = [box for box in [*patches, *printed.pictures] if not self._is_backdrop(box)]
-
+        self._drawn = [*patches, *printed.pictures]
+        self._shapes = [box for box in self._drawn if not self._is_backdrop(box)]
         self._shapes += self._bar_charts()
 
         filled = self._lone_shades()
@@ -125,7 +126,25 @@ class Graphics:
             box = self._with_axes(around(own))
             if min(size_of(box)) > _MAX_BAND_HEIGHT * self._em or self._has_lettering(box):
                 boxes.append(box)
+        boxes += self._captioned_figures(tables)
         return [around(boxes[index] for index in cluster) for cluster in clusters_of(boxes, 0)]
+
+    def _captioned_figures(self, tables: Sequence[Block]) -> list[Box]:
+        """Gives the drawings that a caption proves to be figures, each with all its rules and boxes."""
+        lines = self._sheet.lines
+        if not any(is_caption(line, of_figure=True) for line in lines):
+            return []
+        printed = self._sheet.page.printed
+        parts = [*self._drawn, *printed.rules, *printed.shades]
+        extents = FigureExtents(self._sheet, parts, [table.box for table in tables])
+        grown: list[Box] = []
+        for box in self._drawn:
+            if self._is_mark(box) or any(lies_in(box, figure) for figure in grown):
+                continue
+            figure = extents.grown(box)
+            if figure:
+                grown.append(figure)
+        return [figure for figure in grown if self._has_caption(figure, lines)]
 
     def _with_axes(self, box: Box) -> Box:
         """Takes in the rules that touch a drawing and lie mostly along it, such as a chart's axes."""

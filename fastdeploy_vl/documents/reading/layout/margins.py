@@ -36,12 +36,14 @@ _MAX_OUTER_SIZE = 1.6  # In the narrow margin it may have this many.
 _MAX_SMALL_SIZE = 0.95
 
 
-def margin_blocks(free: Sequence[Line], sheet: Sheet) -> list[Block]:
+def margin_blocks(free: Sequence[Line], sheet: Sheet, tables: Sequence[Block]) -> list[Block]:
     """Gives a block for each line of the header and the footer, and for each stamp or mark along a side."""
     at_side = _side_lines(free, sheet)
-    rows = text_rows(line for line in free if not line.is_turned and line not in at_side)
-    header = _outer_rows(rows, sheet, at_top=True)
-    footer = _outer_rows(rows[len(header) :][::-1], sheet, at_top=False)[::-1]
+    upright = [line for line in free if not line.is_turned and line not in at_side]
+    rows = text_rows(upright)
+    header = _outer_rows(rows, sheet, tables, at_top=True)
+    footer = _outer_rows(rows[len(header) :][::-1], sheet, tables, at_top=False)[::-1]
+    footer = footer or [_number_in_gutter(upright, sheet)]
 
     blocks = [Block.of(HEADER, [line]) for row in [*header, at_side] for line in row]
     return blocks + [Block.of(FOOTER, [line]) for row in footer for line in row]
@@ -67,7 +69,24 @@ def _side_lines(free: Sequence[Line], sheet: Sheet) -> list[Line]:
     return [line for line in at_side if line.is_turned or is_lone_mark(line)]
 
 
-def _outer_rows(rows: Sequence[list[Line]], sheet: Sheet, *, at_top: bool) -> list[list[Line]]:
+def _number_in_gutter(lines: Sequence[Line], sheet: Sheet) -> list[Line]:
+    """Gives the page's number if it stands between two columns, which may reach as far down as it does."""
+    if not lines:
+        return []
+    lowest = max(lines, key=lambda line: line.baseline)
+    left, _, right, _ = box_of(lines)
+    _, _, _, height = sheet.page.box
+    is_centred = lowest.box[0] - lowest.size < (left + right) / 2 < lowest.box[2] + lowest.size
+    is_at_foot = lowest.box[1] > (1 - _WIDE_MARGIN) * height
+    is_between_columns = sheet.flow.line_above(lowest) is None
+    return (
+        [lowest] if is_page_number(lowest.text) and is_centred and is_at_foot and is_between_columns else []
+    )
+
+
+def _outer_rows(
+    rows: Sequence[list[Line]], sheet: Sheet, tables: Sequence[Block], *, at_top: bool
+) -> list[list[Line]]:
     """Takes rows from the page's edge inwards, as far as the last one that stands apart from the next."""
     _, _, _, height = sheet.page.box
 
@@ -80,10 +99,13 @@ def _outer_rows(rows: Sequence[list[Line]], sheet: Sheet, *, at_top: bool) -> li
     for index, row in enumerate(rows[:_MAX_ROWS]):
         inner = rows[index + 1] if index + 1 < len(rows) else []
         _, depth = depths(row)
-        if not _may_be_margin(row, depth / height, sheet, is_outermost=index == 0) or _is_table_row(
-            row, inner
-        ):
+        if not _may_be_margin(row, depth / height, sheet, is_outermost=index == 0):
             break
+        if _is_table_row(row, inner) or any(_heads_a_table(line, tables) for line in row):
+            break
+        has_page_number = any(is_page_number(line.text) for line in row)
+        if not has_page_number and any(_is_in_paragraph(line, sheet, at_top=at_top) for line in row):
+            continue
         gap = (depths(inner)[0] if inner else height) - depth
         if gap >= _min_gap(row, depth / height, sheet.body_size) * sheet.body_size:
             count = index + 1
@@ -129,6 +151,23 @@ def _is_table_row(row: Sequence[Line], inner: Sequence[Line]) -> bool:
         and abs(one.middle - other.middle) < _MAX_ROW_PITCH * one.size
         for one, other in pairs
     )
+
+
+def _heads_a_table(line: Line, tables: Sequence[Block]) -> bool:
+    return line.is_bold and any(
+        shared_width(line.box, table.box) > 0 and 0 <= table.box[1] - line.baseline < _MIN_GAP * line.size
+        for table in tables
+    )
+
+
+def _is_in_paragraph(line: Line, sheet: Sheet, *, at_top: bool) -> bool:
+    """Tells whether a line is as close to its inner neighbour as a paragraph's lines are, in like type."""
+    upper = line if at_top else sheet.flow.line_above(line)
+    lower = sheet.flow.line_below(line) if at_top else line
+    if upper is None or lower is None:
+        return False
+    is_running_text = sheet.flow.is_full(upper, lower) or upper.text[0].islower()
+    return is_running_text and sheet.flow.follows(upper, lower)
 
 
 def _min_gap(row: Sequence[Line], depth: float, body_size: float) -> float:

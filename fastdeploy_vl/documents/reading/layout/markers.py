@@ -5,13 +5,13 @@ import re
 from collections.abc import Sequence
 
 from fastdeploy_vl.core.elements import Box, size_of
-from fastdeploy_vl.documents.reading.flow import Flow, is_lone_marker, stands_before
+from fastdeploy_vl.documents.reading.flow import Flow, ends_sentence, is_lone_marker, stands_before
 from fastdeploy_vl.documents.reading.layout.captions import is_caption
 from fastdeploy_vl.documents.reading.lines import Line, lies_in, text_rows
 
 # These number sections, clauses and footnotes, as "2.1.3", "A.4", "§ 7" and "12" do.
 _SECTION_NUMBER = re.compile(r"(?:§ ?)?(?:\d{1,3}|[A-Z]|[IVX]{1,5})(?:\.\d{1,2})*\.?|\(?[*†‡]{1,3}\)?")
-_MAX_STRETCHED_SPACE = 3.5  # Justified text has no wider spaces, in ems.
+_MAX_STRETCHED_SPACE = 3.5  # Justified text has wider spaces, in ems, only before a very long word.
 _BULLET_REACH = 2.5  # A drawn bullet lies within this many ems before its line,
 _MAX_BULLET_SIZE = 0.8  # and is at most this many ems high or wide.
 
@@ -39,10 +39,12 @@ def with_rows_joined(lines: Sequence[Line], flow: Flow) -> list[Line]:
     for row in text_rows(line for line in lines if not line.is_turned):
         if any(line.is_right_to_left for line in row):
             row.reverse()
+        nearest = [find(line) for line in row for find in (flow.line_above, flow.line_below)]
+        neighbours = [line for line in nearest if line]
         groups = [[row[0]]]
         for before, line in itertools.pairwise(row):
             is_marked = len(groups[-1]) == 1 and _marks(before, line)
-            if is_marked or _is_stretched_space(before, line, flow):
+            if is_marked or _is_stretched_space(before, line, neighbours, flow):
                 groups[-1].append(line)
             else:
                 groups.append([line])
@@ -55,14 +57,22 @@ def _marks(marker: Line, line: Line) -> bool:
     return is_marker(marker) and stands_before(marker, line) and (is_drawn_with_it or is_lone_marker(marker))
 
 
-def _is_stretched_space(before: Line, line: Line, flow: Flow) -> bool:
+def _is_stretched_space(before: Line, line: Line, neighbours: Sequence[Line], flow: Flow) -> bool:
+    """`neighbours` are the lines right above and below the row."""
     start = min(before.box[2], line.box[2])
     end = max(before.box[0], line.box[0])
-    if end - start > _MAX_STRETCHED_SPACE * line.size or abs(line.order - before.order) > 1:
+    if abs(line.order - before.order) > 1:
         return False
+
     # A gutter goes on above and below. A space has text there.
-    neighbours = [find(part) for part in (before, line) for find in (flow.line_above, flow.line_below)]
-    return any(other and other.box[0] < start and other.box[2] > end for other in neighbours)
+    spanning = [other for other in neighbours if other.box[0] < start and other.box[2] > end]
+    if end - start <= _MAX_STRETCHED_SPACE * line.size:
+        return bool(spanning)
+    # A wider gap might part a label from its value, unless it is in the middle of a sentence.
+    upper = flow.line_above(line)
+    if upper is None or upper not in spanning:
+        return False
+    return flow.follows(upper, line) and not ends_sentence(upper) and line.text[0].islower()
 
 
 def _as_one(parts: Sequence[Line]) -> Line:

@@ -39,9 +39,19 @@ def in_page_order(blocks: Sequence[Block], sheet: Sheet) -> list[Block]:
         [block for block in blocks if block not in pictures]
     )
     for picture in sorted(pictures, key=lambda block: (block.box[1], block.box[0])):
-        place = best_place([Element(block.category, "", block.box) for block in ordered], picture.box)
-        ordered.insert(place, picture)
+        ordered.insert(_place_of(picture, ordered), picture)
     return ordered
+
+
+def _place_of(picture: Block, ordered: Sequence[Block]) -> int:
+    """A logo above or below all the text belongs to no column, and must not interrupt one."""
+    _, top, _, bottom = picture.box
+    texts = [block for block in ordered if block.lines]
+    if all(bottom <= block.box[1] for block in texts):
+        return ordered.index(texts[0]) if texts else len(ordered)
+    if all(top >= block.box[3] for block in texts):
+        return len(ordered)
+    return best_place([Element(block.category, "", block.box) for block in ordered], picture.box)
 
 
 class _Ordering:

@@ -12,7 +12,8 @@ from fastdeploy_vl.documents.reading.letters import folded
 from fastdeploy_vl.documents.reading.merging.spans import Span
 
 _TWO_HANGUL = re.compile(r"[\uac00-\ud7a3]{2}")
-_IDENTIFIER = re.compile(r"[\d@/_=]|^-")  # Codes, addresses and options are broken only at their own hyphens.
+# Codes, paths and options are broken only at their own hyphens. One slash between two words is prose.
+_IDENTIFIER = re.compile(r"[\d@_=]|^[-/]|/.*[/.]\w|\.\w.*/")
 # A hyphen may stand before these, as in "pre- and post-war". The first ones are never a word's last syllable.
 _SURE_CONJUNCTIONS = ("and", "or", "und", "oder", "sowie", "bzw", "och")
 _CONJUNCTIONS = (*_SURE_CONJUNCTIONS, "to", "et", "ou", "en", "of", "og")

@@ -27,6 +27,7 @@ MAX_ADDRESS_WIDTH = 12  # Narrower lines, in ems, are seldom running text.
 _UNIT = re.compile(rf"(\s*)([{UNSPACED}]|[^\s{UNSPACED}]+)")
 _ENDS_UNSPACED = re.compile(rf"[{UNSPACED}]$")
 _STARTS_UNSPACED = re.compile(rf"[{UNSPACED}]")
+_WEB_ADDRESS = re.compile(r"\W*(?:https?://|www\.)\S*[._=?&]|\W*https?:")
 _JOINING_DASH = re.compile(r"\S[-\u2010\u2013\u2014/]$")
 
 
@@ -79,6 +80,9 @@ def _space_at_line_break(last: Span, line: Line) -> str:
     if is_beside:
         return " "
     if _ENDS_UNSPACED.search(last.text) or _STARTS_UNSPACED.match(line.text):
+        return ""
+    # A web address breaks after a sign. A full stop before a capital ends the sentence instead.
+    if _WEB_ADDRESS.fullmatch(last.text) and not (last.text.endswith(".") and line.text[0].isupper()):
         return ""
     # The lines of an address stay apart.
     is_short = max(last.line.width, line.width) < MAX_ADDRESS_WIDTH * line.size
