@@ -363,6 +363,13 @@ def test_a_logo_above_the_columns_interrupts_none(tmp_path):
     assert page.elements[0].category == "Picture"
 
 
+def test_a_wide_logo_beside_the_page_number_needs_no_request(tmp_path):
+    logo = picture(lettering("Harbour Ferries of the North"), 200, 450, 180, 18)
+    page, requests = read(tmp_path, text(OPENING, 40, 100) + logo + text("3", 360, 482))
+    assert [element.category for element in page.elements] == ["Text", "Picture", "Page-footer"]
+    assert requests == []
+
+
 def test_a_verse_is_no_footnote(tmp_path):
     verses = runs(40, 100, ("^", "1"), ("R", "The tide came in.")) + runs(
         40, 130, ("^", "2"), ("R", "It went out.")

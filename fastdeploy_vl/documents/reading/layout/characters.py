@@ -15,8 +15,9 @@ _ODD_TEXT = re.compile(
     r"|^`(?:\d|$)"  # and this stands for the rupee's sign.
 )
 # A ligature without a proper map becomes a sign in the middle of a word, as in "o!ce".
+# The gaps in the last range are Vietnamese letters.
 _BROKEN_LIGATURE = re.compile(
-    r"[a-z][\u00a2-\u00a9\u00ac\u00b6\u00bc-\u00be\u00de^~!$%?#\u0186-\u01bf][a-z]{2}"
+    r"[a-z][\u00a2-\u00a9\u00ac\u00b6\u00bc-\u00be\u00de^~!$%?#\u0186-\u019f\u01a2-\u01ae\u01b1-\u01bf][a-z]{2}"
 )
 _ADDRESS = re.compile(r"/|\.[a-z]")
 _LATIN_WORD = re.compile(r"[a-zA-Z]{3}")

@@ -38,7 +38,7 @@ _MAX_DRAWN_SHARE = 0.04  # A grid with drawn ink on more of its area is a chart'
 
 # A logo lies within this share of the page's height from its top or bottom, and is at most this wide.
 _LOGO_MARGIN = 0.15
-_MAX_LOGO_WIDTH = 0.33
+_MAX_LOGO_WIDTH = 0.5
 _MAX_LOGO_LINES = 3
 
 
@@ -154,6 +154,8 @@ class Graphics:
 
     def _labels_of(self, box: Box, free: Sequence[Line]) -> list[Line]:
         labels = [line for line in free if lies_in(line.box, box)]
+        if self._is_logo(box) and not labels:
+            return []  # What stands beside a logo is a header, a footer or the page's number.
         candidates = [line for line in free if line not in labels and self._may_be_label(line)]
         while True:
             reach = expand(around([box, *(line.box for line in labels)]), _MAX_LABEL_GAP * self._em)
