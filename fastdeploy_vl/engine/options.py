@@ -1,10 +1,12 @@
 """The predictor's options, which docs/api.md describes."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fastdeploy_vl.core.dtypes import check_dtype
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.quantization import check_scheme
 from fastdeploy_vl.core.validation import boolean, brief, number, whole_number
@@ -36,6 +38,9 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         check_scheme(self.quantization)
+        check_dtype(self.dtype)
+        if not (isinstance(self.device, str) and re.fullmatch(r"auto|cpu|gpu(:\d+)?", self.device)):
+            raise InputError(f"device must be auto, cpu, gpu or gpu:N, not {brief(self.device)}")
         boolean("enable_prefix_caching", self.enable_prefix_caching)
         number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
         modules = {} if self.lora_modules is None else self.lora_modules

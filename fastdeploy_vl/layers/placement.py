@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import paddle
 
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
-from fastdeploy_vl.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
+from fastdeploy_vl.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType, check_dtype
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.ops import builder, native, trust
@@ -39,8 +39,7 @@ class Placement:
 
 def choose_placement(device: str, dtype: str, stored: Mapping[str, StoredTensor]) -> Placement:
     """Resolves the predictor's `device` and `dtype` options."""
-    if dtype not in ("auto", *BY_NAME):
-        raise InputError(f"dtype must be auto, {', '.join(BY_NAME)}, not {brief(dtype)}")
+    check_dtype(dtype)
     gpus = native.gpus()
     if device == "cpu" or (device == "auto" and not gpus):
         # float16 rounds 8 times finer than bfloat16, and keys and values do not need the range.

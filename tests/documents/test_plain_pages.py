@@ -5,7 +5,7 @@ import random
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
-from fastdeploy_vl import parse, read_pages
+from fastdeploy_vl import InputError, parse, read_pages
 from fastdeploy_vl.documents.reading import from_print
 from tests.documents.reading_with import HEIGHT, WIDTH, cells, otsl, rule, runs, tag, text, write
 from tests.documents.replaying import pages_of, replaying
@@ -368,6 +368,64 @@ def test_a_wide_logo_beside_the_page_number_needs_no_request(tmp_path):
     page, requests = read(tmp_path, text(OPENING, 40, 100) + logo + text("3", 360, 482))
     assert [element.category for element in page.elements] == ["Text", "Picture", "Page-footer"]
     assert requests == []
+
+
+def test_cells_that_are_centred_in_their_rows_stay_apart(tmp_path):
+    header = cells([["Option", "Meaning"]], y=100, width=70) + text("Default", 340, 100)
+    retries = text("retries", 40, 120) + text("How often to try again", 110, 120) + text("3", 340, 120)
+    meaning = "Factor by which the pause grows\nafter each failed attempt"
+    backoff = text("backoff", 40, 143) + text(meaning, 110, 137) + text("2", 340, 143)
+    assert plain(tmp_path, header + retries + backoff).splitlines()[2:] == [
+        "| retries | How often to try again | 3 |",
+        f"| backoff | {one_line(meaning)} | 2 |",
+    ]
+
+
+def test_each_card_has_its_own_text_under_its_heading(tmp_path):
+    places = [(20, 80), (220, 80), (20, 190), (220, 190)]
+    body = "\n".join(RIGHT[:3]).capitalize()
+    cards = [text(f"Step {n}", x, y, "B", 12) + text(body, x, y + 24) for n, (x, y) in enumerate(places, 1)]
+    page, _ = read(tmp_path, "".join(cards))
+    assert [element.category for element in page.elements] == ["Section-header", "Text"] * 4
+    assert [element.text[-1] for element in page.elements[::2]] == list("1234")
+
+
+def test_code_at_the_foot_of_the_page_is_no_footer(tmp_path):
+    listing = text("all: build\n\tmake_all $@", 40, 440, "C") + text(".PHONY: all", 40, 478, "C")
+    page, _ = read(tmp_path, text(OPENING, 40, 100) + listing)
+    assert [element.category for element in page.elements] == ["Text", "Code"]
+
+
+def test_typed_rows_on_a_shade_are_code(tmp_path):
+    shade = "0.93 g 35 320 300 60 re f 0 g\n"
+    rows = cells([["int", "size,"], ["int", "level,"], ["char", "name"]], y=135, height=13).replace(
+        "/R", "/C"
+    )
+    page, _ = read(tmp_path, text(OPENING, 40, 80) + shade + rows)
+    assert [element.category for element in page.elements] == ["Text", "Code"]
+
+
+def test_a_listing_that_spreads_its_tokens_gains_no_spaces(tmp_path):
+    listing = "BT /C 10 Tf 0.8 Tc 40 350 Td [(configure --with) -170 (-kitchen) -170 (-sink)] TJ 0 Tc ET\n"
+    assert "configure --with-kitchen-sink" in plain(tmp_path, text(OPENING, 40, 100) + listing)
+
+
+def test_a_command_keeps_its_hyphen_at_the_end_of_a_line(tmp_path):
+    first = runs(40, 100, ("R", "To choose another editor, you run "), ("C", "update-"))
+    second = runs(40, 113, ("C", "alternatives"), ("R", " and pick one from its list."))
+    assert "update-alternatives" in plain(tmp_path, first + second)
+
+
+def test_a_large_bold_title_may_begin_in_lower_case(tmp_path):
+    content = text("debian/rules", 40, 70, "B", 16) + text(OPENING, 40, 100)
+    assert plain(tmp_path, content).startswith("## debian/rules\n")
+
+
+@pytest.mark.parametrize("option", [{"device": "tpu"}, {"dtype": "int3"}])
+def test_a_wrong_option_is_refused_though_no_page_needs_the_model(tmp_path, option):
+    source = write(tmp_path / "a.pdf", text(OPENING, 40, 100))
+    with pytest.raises(InputError, match=f"{next(iter(option))} must be"):
+        parse(tmp_path, source, tmp_path / "out", read="auto", predictor_options=option)
 
 
 def test_a_verse_is_no_footnote(tmp_path):

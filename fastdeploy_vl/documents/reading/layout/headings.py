@@ -58,7 +58,13 @@ class Headings:
             return True
 
         line = max(paragraph, key=lambda line: len(line.letters))
-        if line.size < self._min_size or (is_sentence(text) and not text.endswith("?")) or text[0].islower():
+        if line.size < self._min_size or (is_sentence(text) and not text.endswith("?")):
+            return False
+        # Large bold type marks a heading even if it begins with the name of a program.
+        is_display_type = line.size >= self._min_large_size and _is_mostly_bold(line)
+        if is_display_type and not _LABEL_AND_VALUE.match(text) and self._stands_out(line, paragraph):
+            return True
+        if text[0].islower():
             return False
         weights = {word.bold for word in words_in(paragraph) if letters_of(word.text)}
         if ": " in text and (len(weights) > 1 or _LABEL_AND_VALUE.match(text)) and not read_numbering(text):
@@ -104,6 +110,10 @@ class Headings:
         if nearest is None or nearest.text.isupper() or all(word.italic for word in nearest.words):
             return False
         return nearest.width >= _MIN_TEXT_WIDTH * nearest.size and not nearest.text[0].islower()
+
+
+def _is_mostly_bold(line: Line) -> bool:
+    return 2 * sum(word.bold for word in line.words) > len(line.words)
 
 
 def _is_running_text(line: Line) -> bool:

@@ -9,6 +9,7 @@ from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.flow import ends_sentence, has_bullet, stands_before
 from fastdeploy_vl.documents.reading.layout.block import Block
 from fastdeploy_vl.documents.reading.layout.captions import is_caption
+from fastdeploy_vl.documents.reading.layout.code import is_typed
 from fastdeploy_vl.documents.reading.layout.markers import is_marker
 from fastdeploy_vl.documents.reading.lines import Line, are_level, box_of, shared_width, text_rows
 from fastdeploy_vl.documents.sources.printed import Shift
@@ -104,6 +105,8 @@ def _outer_rows(
         if _is_table_row(row, inner) or any(_heads_a_table(line, tables) for line in row):
             break
         has_page_number = any(is_page_number(line.text) for line in row)
+        if not has_page_number and inner and all(map(is_typed, [*row, *inner])):
+            break  # A listing of code runs on to here.
         if not has_page_number and any(_is_in_paragraph(line, sheet, at_top=at_top) for line in row):
             continue
         gap = (depths(inner)[0] if inner else height) - depth

@@ -87,8 +87,12 @@ class _Ordering:
     def _bands(self, blocks: Sequence[Block]) -> list[list[Block]]:
         """Cuts the blocks from top to bottom, but not through columns whose gaps happen to be level."""
         bands: list[list[Block]] = []
-        for strip in self._cut(blocks, _DOWN):
-            if bands and self._goes_on(bands[-1], strip):
+        strips = self._cut(blocks, _DOWN)
+        for strip, following in itertools.pairwise([*strips, []]):
+            # Headings go where the text under them goes.
+            are_headings = all(block.category == SECTION_HEADER for block in strip)
+            is_parted = bands and are_headings and not self._goes_on(bands[-1], [*strip, *following])
+            if bands and not is_parted and self._goes_on(bands[-1], strip):
                 bands[-1] += strip
             else:
                 bands.append(strip)

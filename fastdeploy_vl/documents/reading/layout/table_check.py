@@ -81,6 +81,9 @@ def _has_plain_rows(grid: Grid, rules: Rules) -> bool:
             continue
         if not _are_two_rows(rows[index], rows[index + 1]):
             return False
+        # Without a rule, a cell over two rows may well be two cells.
+        if any(index + 1 in cell.rows and cell.columns.start for cell in rows[index]):
+            return False
     return True
 
 

@@ -22,6 +22,7 @@ class Stacking:
         self._rules = rules
         self._hints = hints
         self._row_of = {phrase: row for row in text_rows(columns) for phrase in row}
+        self._by_order = {phrase.order: phrase for phrase in columns}
         self._heights = {phrase: rules.level_along(phrase.box[0], phrase.box[2]) for phrase in columns}
         self._neighbours = self._find_neighbours()
         self._is_ruled_row = self._find_ruled_rows()
@@ -110,6 +111,8 @@ class Stacking:
             return False
         if self._hints.joins(upper.text, lower.text):
             return True
+        if self._has_row_end_between(upper, lower) and not _reads_on(upper, lower):
+            return False
         # A row with a label of its own begins new cells, even in lower case.
         label = self._row_of[lower][0]
         has_label = self._columns[label].start == 0
@@ -119,6 +122,16 @@ class Stacking:
             is_full_row = 1 < len(self._row_of[upper]) <= len(self._row_of[lower])
             return _reads_on(upper, lower) and not is_full_row
         return not lower.is_number and (_reads_on(upper, lower) or not has_label)
+
+    def _has_row_end_between(self, upper: Line, lower: Line) -> bool:
+        """Tells whether the PDF draws one row's end and another's label between two phrases."""
+        after = self._by_order.get(upper.order + 1)
+        before = self._by_order.get(lower.order - 1)
+        if after is None or before is None or after.order >= before.order:
+            return False
+        goes_right = self._columns[after].start >= self._columns[upper].stop
+        comes_from_left = self._columns[before].stop <= self._columns[lower].start
+        return goes_right and comes_from_left
 
     def _has_values_beside(self, phrase: Line) -> bool:
         return any(other.is_number and other is not phrase for other in self._row_of[phrase])

@@ -14,6 +14,9 @@ _MIN_SPACE_AFTER_SHIFT = 0.18  # TeX leaves a little room around an exponent or 
 _MAX_LETTER_SPACING = 0.6  # Letters that are farther apart stand alone, as a table's column heads may.
 _MAX_TIGHTENING = 0.25  # Letters are drawn together by at most this much.
 _MAX_LEVEL_OFFSET = 0.1
+# A listing may spread each token over its columns, which leaves gaps. Its spaces take a whole column.
+_MIN_LISTING_SPACING = 0.03
+_MIN_SPACE_IN_LISTING = 0.35
 
 _BULLETS = frozenset("•‣▪■●○◆➢✓☐☑☒-\u2013")
 
@@ -30,7 +33,7 @@ def find_spaces(line: list[Glyph]) -> list[bool]:
         if after.space_before:
             spaces.append(gap - min(letter_spacing, 0) >= _MIN_TYPED_SPACE)
         else:
-            spaces.append(gap - letter_spacing >= _min_space(before, after))
+            spaces.append(gap - letter_spacing >= _min_space(before, after, letter_spacing))
     return spaces
 
 
@@ -47,7 +50,9 @@ def _gaps(line: list[Glyph]) -> list[float]:
     return gaps
 
 
-def _min_space(before: Glyph, after: Glyph) -> float:
+def _min_space(before: Glyph, after: Glyph, letter_spacing: float) -> float:
+    if letter_spacing >= _MIN_LISTING_SPACING and before.run.font.fixed_pitch and after.run.font.fixed_pitch:
+        return _MIN_SPACE_IN_LISTING
     is_bullet = before.text in _BULLETS
     if not is_bullet and (is_unspaced(before.text) or is_unspaced(after.text)):
         return _MIN_SPACE_BESIDE_IDEOGRAPH
