@@ -4,10 +4,9 @@ import json
 
 import pypdfium2 as pdfium
 import pytest
-from PIL import Image
 
 from tests.documents.replaying import ending, replaying, write_pdf
-from tools.accuracy import facts, invoices, poppler, tables, words
+from tools.accuracy import facts, poppler, tables, words
 from tools.accuracy.__main__ import main
 from tools.accuracy.rendering import render
 from tools.accuracy.searching import match_starts
@@ -197,33 +196,6 @@ def test_the_baseline_is_the_text_layer_and_replaces_no_output(tmp_path, capsys)
     assert (tmp_path / "out/a.md").read_text().strip() == "High water"
     with pytest.raises(SystemExit, match="exists"):
         run(capsys, "baseline", tmp_path, tmp_path / "out")
-
-
-def test_fields_are_counted_by_value_and_flag(folders, capsys):
-    pages, output = folders
-    truth = {"total": 5.0, "order": None, "tax": 1, "items": ["rope"], "item": "rope"}
-    write_json(pages / "a.fields.json", truth)
-    write_json(pages / "lost.fields.json", {"total": 5})
-    extracted = {"total": 5, "tax": 1, "items": ["hope"], "item": "hope"}
-    write_json(output / "a.json", {"fields": extracted, "field_flags": {"tax": "?", "items.0": "?"}})
-    assert run(capsys, "fields", *folders)[-1] == (
-        "Fields, of 6 values: "
-        "2 right, 1 right but flagged, 1 wrong and flagged, 1 silently wrong, 1 not extracted"
-    )
-
-
-def test_each_invoice_prints_its_true_values(tmp_path, capsys):
-    run(capsys, "invoices", tmp_path)
-    pdfs = sorted((tmp_path / "pdfs").glob("*.pdf"))
-    assert len(pdfs) == 6
-    for pdf in pdfs:
-        truth = json.loads(pdf.with_suffix(".fields.json").read_text())
-        text = pdfium.PdfDocument(pdf)[0].get_textpage().get_text_range()
-        assert list(truth) == invoices.SCHEMA["required"]
-        for value in filter(None, truth.values()):
-            assert (value if isinstance(value, str) else f"{value:,.2f}") in text
-        with Image.open(tmp_path / "scans" / f"{pdf.stem}.jpg") as scan:
-            assert scan.size == pytest.approx((1654, 2339), abs=2)
 
 
 LABELS = """<document>

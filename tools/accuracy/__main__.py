@@ -20,6 +20,7 @@ from tools.accuracy import (
     recording,
     tables,
     words,
+    zugferd,
 )
 
 _PAGE_MODEL = "ibm-granite/granite-docling-258M"
@@ -73,8 +74,14 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("competition", type=_folder, help="your copy, with NAME.pdf and NAME-str.xml")
     command.add_argument("pages", type=Path, help="the folder to write")
 
-    command = commands.add_parser("invoices", help="write six invoices with their true fields")
+    command = commands.add_parser("invoices", help="write invented invoices with their true fields")
     command.add_argument("folder", type=Path, help="it gets the folders pdfs and scans")
+    command.add_argument("--count", type=int, default=invoices.DEFAULT_COUNT, help="by default %(default)s")
+    command.add_argument("--seed", type=int, default=0, help="another seed gives other invoices")
+
+    command = commands.add_parser("zugferd", help="write pages and fields from the ZUGFeRD corpus")
+    command.add_argument("corpus", type=_folder, help="your checkout of github.com/ZUGFeRD/corpus")
+    command.add_argument("pages", type=Path, help="the folder to write")
 
     command = commands.add_parser("baseline", help="write the PDFs' own text, to be scored like an output")
     command.add_argument("pages", type=_folder)
@@ -124,7 +131,9 @@ def _run(args: argparse.Namespace) -> Iterable[str | Path]:
         case "icdar":
             return icdar.write_pages(args.competition, args.pages)
         case "invoices":
-            return invoices.write_invoices(args.folder)
+            return invoices.write_invoices(args.folder, args.count, args.seed)
+        case "zugferd":
+            return zugferd.write_pages(args.corpus, args.pages)
         case "baseline":
             return baseline.write_text_layers(args.pages, args.output)
         case "record":

@@ -1,19 +1,28 @@
-"""Prints lines of text on an A4 page, as a PDF and as a scan of it."""
+"""Prints HTML as a PDF with Chromium, and makes a scan of a PDF."""
 
 import contextlib
-import ctypes
+import os
+import shutil
+import subprocess
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pypdfium2 as pdfium  # type: ignore[import-untyped]
 from PIL import Image, ImageFilter
 
-_A4_WIDTH = 595  # Lengths are in points.
-_A4_HEIGHT = 842
-_POINTS_PER_INCH = 72
+_CHROMIUM_FLAGS = (
+    "--headless",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--no-first-run",
+    "--no-pdf-header-footer",
+)
+_PRINT_TIMEOUT_SECONDS = 120
 
+_POINTS_PER_INCH = 72
 _SCAN_DPI = 200
 _MAX_SKEW_DEGREES = 1.5
 _BLUR_PIXELS = 0.6
@@ -21,28 +30,49 @@ _NOISE_LEVELS = 8  # This is the noise's standard deviation, in grey levels out 
 _JPEG_QUALITY = 70
 
 
-class Line(NamedTuple):
-    """A line in Helvetica, whose baseline begins at `x` and `y` points from the top left of the page."""
-
-    x: float
-    y: float
-    text: str
-    size: float = 11
-    bold: bool = False
+def require_chromium() -> None:
+    if not shutil.which("chromium"):
+        raise FileNotFoundError("chromium is not on PATH; install chromium, which prints the invoices")
 
 
-def write_pdf(lines: Iterable[Line], path: Path) -> None:
-    with contextlib.closing(pdfium.PdfDocument.new()) as document:
-        page = document.new_page(_A4_WIDTH, _A4_HEIGHT)
-        for line in lines:
-            font = b"Helvetica-Bold" if line.bold else b"Helvetica"
-            text_object = pdfium.raw.FPDFPageObj_NewTextObj(document, font, line.size)
-            text = ctypes.create_string_buffer(f"{line.text}\0".encode("utf-16-le"))
-            pdfium.raw.FPDFText_SetText(text_object, ctypes.cast(text, pdfium.raw.FPDF_WIDESTRING))
-            pdfium.raw.FPDFPageObj_Transform(text_object, 1, 0, 0, 1, line.x, _A4_HEIGHT - line.y)
-            pdfium.raw.FPDFPage_InsertObject(page, text_object)
-        page.gen_content()
-        document.save(path)
+def require_cjk_fonts(families: Iterable[str]) -> None:
+    """Fails if a font is missing, since Chromium would print empty boxes without a word."""
+    for family in families:
+        if not _has_font(family):
+            raise FileNotFoundError(f"fc-list does not find the font {family}; install fonts-noto-cjk")
+
+
+def _has_font(family: str) -> bool:
+    if not shutil.which("fc-list"):
+        return False
+    listing = subprocess.run(["fc-list", "--quiet", family], check=False)
+    return listing.returncode == 0
+
+
+def write_pdf(html: str, path: Path) -> None:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        source = Path(folder, "page.html")
+        printed = Path(folder, "page.pdf")
+        profile = Path(folder, "profile")
+        source.write_text(html, encoding="utf-8")
+
+        command = ["chromium", *_CHROMIUM_FLAGS, f"--user-data-dir={profile}", f"--print-to-pdf={printed}"]
+        # Chromium refuses to start its sandbox as root.
+        if os.geteuid() == 0:
+            command.append("--no-sandbox")
+        command.append(source.as_uri())
+        try:
+            result = subprocess.run(command, capture_output=True, timeout=_PRINT_TIMEOUT_SECONDS, check=False)
+        except subprocess.TimeoutExpired as error:
+            raise TimeoutError(f"chromium did not print {path} in {error.timeout:.0f} seconds") from error
+        if result.returncode or not printed.exists():
+            raise OSError(f"chromium did not print {path}: {result.stderr.decode(errors='replace').strip()}")
+        shutil.copyfile(printed, path)
+
+
+def count_pages(pdf: Path) -> int:
+    with contextlib.closing(pdfium.PdfDocument(pdf)) as document:
+        return len(document)
 
 
 def write_scan(pdf: Path, path: Path, seed: int) -> None:
