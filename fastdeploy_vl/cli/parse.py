@@ -38,6 +38,8 @@ _READING: options.Flags = {
 }
 _OUTPUTS: options.Flags = {
     "schema": (str, "A JSON Schema's file: extract its fields into each JSON and into fields.csv."),
+    "fields_model": (str, "Another model fills in the schema, from the Markdown."),
+    "fields_server": (str, "The OpenAI-compatible server that has --fields-model."),
     "chunks": (bool, "Also write JSON lines for retrieval."),
     "tables": (bool, "Also write each table as CSV."),
     "page_markers": (bool, "Mark where each page begins in the Markdown."),
@@ -54,6 +56,9 @@ def parse(
     files: Annotated[list[str], typer.Argument(help="PDFs, images and folders.", show_default=False)],
     output: Annotated[str, options.flag("The folder to write.", "--output", "-o")],
     api_key: Annotated[str | None, options.flag("The server's key.", envvar=options.API_KEY_VARIABLE)] = None,
+    fields_api_key: Annotated[
+        str | None, options.flag("The key of --fields-server.", envvar="FASTDEPLOY_VL_FIELDS_API_KEY")
+    ] = None,
     password: Annotated[
         str | None, options.flag("Opens locked PDFs.", envvar="FASTDEPLOY_VL_PDF_PASSWORD")
     ] = None,
@@ -67,7 +72,14 @@ def parse(
     reading["predictor_options"] = {name: value for name, value in engine.items() if value != "auto"}
     with ending_quietly():
         documents = fastdeploy_vl.parse(
-            model, files, output, api_key=api_key, password=password, **outputs, **reading
+            model,
+            files,
+            output,
+            api_key=api_key,
+            fields_api_key=fields_api_key,
+            password=password,
+            **outputs,
+            **reading,
         )
     _print_messages(documents)
     has_paths = _print_paths(documents)

@@ -15,6 +15,7 @@ from fastdeploy_vl.core.validation import boolean, user_path
 from fastdeploy_vl.documents.export.blocks import page_markdown
 from fastdeploy_vl.documents.failures import explain
 from fastdeploy_vl.documents.fields.schema import read_schema
+from fastdeploy_vl.documents.fields_model import FieldsModelChoice, open_fields_model
 from fastdeploy_vl.documents.model import open_model
 from fastdeploy_vl.documents.options import Location, ReadingOptions, ReadingPlan, plan_reading
 from fastdeploy_vl.documents.page_jobs import PageJobs
@@ -66,6 +67,9 @@ def parse(
     output: Location,
     *,
     schema: Location | Mapping[str, Any] | None = None,
+    fields_model: Location | None = None,
+    fields_server: str | None = None,
+    fields_api_key: str | None = None,
     chunks: bool = False,
     tables: bool = False,
     page_markers: bool = False,
@@ -90,11 +94,14 @@ def parse(
         page_markers=boolean("page_markers", page_markers),
     )
     fields_schema = None if schema is None else read_schema(schema)
+    name = os.fspath(fields_model) if isinstance(fields_model, os.PathLike) else fields_model
+    fields_choice = FieldsModelChoice(name, fields_server, fields_api_key)
+    fields_choice.check(has_schema=fields_schema is not None)
     plan = plan_reading(model, ReadingOptions(**reading))
 
-    with locked(outputs.folder), open_model(plan) as model_in_use:
+    with locked(outputs.folder), open_model(plan) as page_model, open_fields_model(fields_choice) as filler:
         found = find_files(paths, is_our_output)
-        return parse_files(found, plan, model_in_use, outputs, fields_schema)
+        return parse_files(found, plan, page_model, outputs, fields_schema, filler)
 
 
 def read_pages(

@@ -12,8 +12,10 @@ from typing import Any, TypeAlias
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.progress import progress_bar
 from fastdeploy_vl.documents.failures import explain
-from fastdeploy_vl.documents.fields.extraction import Extraction, Record
+from fastdeploy_vl.documents.fields.extraction import Models, extract
+from fastdeploy_vl.documents.fields.record import Record
 from fastdeploy_vl.documents.fields.schema import Schema
+from fastdeploy_vl.documents.fields_model import FieldsModel
 from fastdeploy_vl.documents.model import Model
 from fastdeploy_vl.documents.options import ReadingPlan
 from fastdeploy_vl.documents.page_jobs import PageJobs
@@ -46,6 +48,8 @@ class ParsedDocument:
     chunks: Path | None = None
     tables: list[Path] = field(default_factory=list)
     read_by: dict[int, str] = field(default_factory=dict)  # This says who read each of the `pages`.
+    field_flags: dict[str, str] = field(default_factory=dict)  # These two go by a value's path.
+    field_evidence: dict[str, Any] = field(default_factory=dict)
 
 
 class ParsedDocuments(list[ParsedDocument]):
@@ -90,16 +94,21 @@ _AnyJob: TypeAlias = Job[_Outcome] | QuickJob[_Outcome]
 
 
 def parse_files(
-    found: Found, plan: ReadingPlan, model: Model, outputs: OutputOptions, schema: Schema | None
+    found: Found,
+    plan: ReadingPlan,
+    model: Model,
+    outputs: OutputOptions,
+    schema: Schema | None,
+    fields_model: FieldsModel | None,
 ) -> ParsedDocuments:
     """Brings an output folder, which the caller has locked, up to date with the files."""
     reports = ParsedDocuments([ParsedDocument(file) for file in found.files], found.skipped)
-    if schema:
+    if schema and not fields_model:
         model.asker()  # Every document needs it, so its errors come before anything is written.
     folder = OutputFolder(outputs, plan, model.asker, schema, found.files)
     try:
         with contextlib.closing(PageJobs(plan, model)) as page_jobs:
-            _Run(folder, plan, model, page_jobs, schema).read(reports)
+            _Run(folder, plan, model, page_jobs, schema, fields_model).read(reports)
     finally:
         _finish(folder, reports)  # An interrupted run has its rows too.
     return reports
@@ -128,12 +137,14 @@ class _Run:
         model: Model,
         page_jobs: PageJobs,
         schema: Schema | None,
+        fields_model: FieldsModel | None,
     ) -> None:
         self._folder = folder
         self._plan = plan
         self._model = model
         self._page_jobs = page_jobs
         self._schema = schema
+        self._fields_model = fields_model
         self._scheduler: Scheduler[_Progress, _Outcome] = Scheduler(
             plan.batch_size, in_order=False, max_quick_jobs=page_jobs.max_quick_jobs
         )
@@ -249,18 +260,20 @@ class _Run:
 
     def _ensure_fields(self, document: _Progress) -> _FieldsEnded:
         """Runs in the background, once the document has all its pages."""
-        extract = functools.partial(self._extract_fields, document)
+        extract_fields = functools.partial(self._extract_fields, document)
+        identity = self._fields_model.identity if self._fields_model else None
         try:
-            self._folder.fields.ensure(document.stored, document.failures, extract)
+            self._folder.fields.ensure(document.stored, document.failures, extract_fields, identity)
         except Exception as error:
             return _FieldsEnded(explain(error))
         return _FieldsEnded()
 
     def _extract_fields(self, document: _Progress) -> Record:
         assert self._schema
+        models = Models(self._model.asker, self._fields_model.asker if self._fields_model else None)
         with self._open(document.report.source) as pages:
             results = document.stored.pages(document.failures)
-            return Extraction(self._schema, self._model.asker(), results, pages.render).record()
+            return extract(self._schema, models, results, pages.render)
 
     def _publish(self, document: _Progress, fields_error: str | None) -> None:
         report = document.report
@@ -273,6 +286,8 @@ class _Run:
         record = self._folder.fields.record_of(document.stored)
         if record:
             report.fields = record.fields
+            report.field_flags = record.flags
+            report.field_evidence = record.evidence
             report.warnings += [f"field {name}: {reason}" for name, reason in record.flags.items()]
 
         try:

@@ -55,7 +55,7 @@ class Crop(NamedTuple):
 @dataclass(frozen=True)
 class Question:
     region: Region
-    image: Image.Image | None  # None for a picture, which is not read
+    image: Image.Image | None  # It is None for a picture, which is not read, and for a question about text.
     prompt: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)  # mm_processor_kwargs
     special_tokens: bool = False  # whether the reply needs them

@@ -16,8 +16,9 @@ from PIL import Image
 @dataclass
 class Request:
     body: dict
-    image: Image.Image
+    image: Image.Image | None
     prompt: str
+    authorization: str | None = None
 
 
 @dataclass
@@ -43,6 +44,14 @@ def ending(reason):
     return {"choices": [{"delta": {}, "finish_reason": reason}]}
 
 
+def _image_and_prompt(content):
+    if isinstance(content, str):
+        return None, content
+    image, text = content
+    data = base64.b64decode(image["image_url"]["url"].partition(",")[2])
+    return Image.open(io.BytesIO(data)), text["text"]
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         replay = self.server.replay
@@ -56,9 +65,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         replay = self.server.replay
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        image, text = body.pop("messages")[0]["content"]
-        data = base64.b64decode(image["image_url"]["url"].partition(",")[2])
-        replay.requests.append(request := Request(body, Image.open(io.BytesIO(data)), text["text"]))
+        image, prompt = _image_and_prompt(body.pop("messages")[0]["content"])
+        request = Request(body, image, prompt, self.headers["Authorization"])
+        replay.requests.append(request)
         answer = replay.answer(request)
         if isinstance(answer, int):
             self._json(answer, {"error": {"message": "out of order"}})

@@ -31,8 +31,10 @@ def resume(server, **options):
 def assert_like_the_sample():
     assert visible() == visible(SAMPLE / "out")
     for name in visible():
-        # The JSON has gained one field since the sample was made.
-        written = Path("out", name).read_bytes().replace(b'"read_by": "model", ', b"")
+        # The JSON has gained two members since the sample was made.
+        written = Path("out", name).read_bytes()
+        for gained in (b'"read_by": "model", ', b'"field_evidence": {}, '):
+            written = written.replace(gained, b"")
         assert written == (SAMPLE / "out" / name).read_bytes(), name
 
 

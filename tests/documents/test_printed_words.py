@@ -4,7 +4,6 @@ import pickle
 
 import pytest
 
-from fastdeploy_vl.documents.fields.printed_text import printed_text
 from fastdeploy_vl.documents.sources.printed import Shift
 from fastdeploy_vl.documents.store.page_cache import _content_of
 from tests.documents.printing import font, lines, lines_of, page_of, printed, stream, text
@@ -363,18 +362,6 @@ def test_glyphs_in_vertical_writing_mode_are_one_upright_line():
     assert (word.text, word.turn) == ("ABC", 0)
 
 
-def test_fields_get_whole_sound_words_on_their_lines():
-    total = "BT /F 10 Tf 40 400 Td [(Total) -3000 (420)] TJ /F 7 Tf 4 Ts (3) Tj 0 Ts ET "
-    content = total + text("inspec-", y=388) + text("tion 1X5 due", y=376, font="M")
-    assert printed_text(page_of(content, meanings={"X": "\ue123"})) == "Total\t420 3\ninspection due"
-
-
 def test_a_page_can_be_sent_to_another_process():
     page = page_of(text("see here") + "40 300 m 200 300 l S", page=link(55, 89, "https://example.org"))
     assert pickle.loads(pickle.dumps(page.printed)) == page.printed
-
-
-def test_a_column_of_values_joins_its_labels_for_the_fields():
-    content = "BT /H 10 Tf 14 TL 40 60 Td (Subtotal:) Tj T* (Total:) Tj ET "
-    content += "BT /H 10 Tf 14 TL 140 60 Td (410.00) Tj T* (492.00) Tj ET "
-    assert printed_text(page_of(content)) == "Subtotal:\t410.00\nTotal:\t492.00"

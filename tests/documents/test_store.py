@@ -30,7 +30,8 @@ from tests.documents.office import (
 )
 from tests.documents.replaying import pages_of, replaying
 
-FIRST_ROWS = [("in/a.tiff", secret(2), ""), ("in/b.tiff", secret(4), "")]
+SECOND_TICKET = f"ticket: the document also gives '{secret(3)}'"  # Each page of a.tiff has a ticket.
+FIRST_ROWS = [("in/a.tiff", secret(2), SECOND_TICKET), ("in/b.tiff", secret(4), "")]
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ def test_results_follow_a_renamed_file(server, options):
     [document] = run(server, "in/c.tiff", **options)
     assert (visible(), len(server.requests)) == (expected, "dpi" in options)
     assert (secret(3) in document.markdown.read_text(), document.fields) == (True, {"ticket": secret(2)})
-    assert rows() == [("in/c.tiff", secret(2), ""), FIRST_ROWS[1]]
+    assert rows() == [("in/c.tiff", secret(2), SECOND_TICKET), FIRST_ROWS[1]]
 
 
 def test_results_follow_a_file_into_a_mirrored_subfolder(server):

@@ -37,7 +37,12 @@ def test_a_picture_and_a_pdf_of_two_pages(tmp_path):
 
 
 @pytest.mark.download
-def test_a_generated_invoice_with_a_label_for_each_of_nine_fields(tmp_path):
-    pdf = next(invoices.write_invoices(tmp_path))
+def test_a_generated_invoice_with_its_items(tmp_path):
+    list(invoices.write_invoices(tmp_path, count=1))
+    [pdf] = (tmp_path / "pdfs").glob("*.pdf")
     [document] = parse(REAL_SMOLVLM, pdf, tmp_path / "out", schema=invoices.SCHEMA)
-    assert document.fields == json.loads(pdf.with_suffix(fields.SUFFIX).read_text())
+    truth = json.loads(pdf.with_suffix(fields.SUFFIX).read_text())
+    found = json.loads(document.json.read_text())
+    assert set(fields.judge(truth, found).values()) == {fields.Verdict.RIGHT}
+    [items] = fields.judge_lists(truth, found).values()
+    assert (items.missed, items.unmatched) == ([], [])

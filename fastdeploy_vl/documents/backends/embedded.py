@@ -76,6 +76,7 @@ class Embedded:
             prediction=question.prediction,
             response_format=response_format(question),
         )
-        messages = messages_of({"type": "image", "image": question.image}, question.prompt)
+        image = {"type": "image", "image": question.image} if question.image else None
+        messages = messages_of(image, question.prompt)
         prompt = self.engine.prompts(question.options, self._caller, self.lora).from_messages(messages)
         return self.engine.submit([prompt], params)

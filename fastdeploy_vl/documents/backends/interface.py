@@ -42,7 +42,9 @@ def token_limit(max_tokens: int | None, question: Question) -> int | None:
     return min(limits, default=None)
 
 
-def messages_of(image: dict[str, Any], prompt: str) -> list[dict[str, Any]]:
+def messages_of(image: dict[str, Any] | None, prompt: str) -> list[dict[str, Any]]:
+    if image is None:
+        return [{"role": "user", "content": prompt}]
     return [{"role": "user", "content": [image, {"type": "text", "text": prompt}]}]
 
 

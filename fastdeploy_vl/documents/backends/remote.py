@@ -110,8 +110,9 @@ class Server:
         self._may_have_restarted = False
 
     def _body(self, question: Question) -> dict[str, Any]:
-        assert question.image
-        image = {"type": "image_url", "image_url": {"url": wire.data_url(question.image)}}
+        image = None
+        if question.image:
+            image = {"type": "image_url", "image_url": {"url": wire.data_url(question.image)}}
         body = {
             "model": self.model,
             "temperature": 0,

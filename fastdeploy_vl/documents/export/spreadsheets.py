@@ -2,10 +2,11 @@
 
 import csv
 import io
-import json
 from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
 
 from fastdeploy_vl.core.tables import Rows
+from fastdeploy_vl.documents import exact_json
 from fastdeploy_vl.documents.export.csv_injection import escape_formulas
 from fastdeploy_vl.documents.export.plain_text import without_tags
 
@@ -47,11 +48,11 @@ def grid_of(rows: Rows) -> Iterator[list[str]]:
             yield line + [""] * (width - len(line))
 
 
-def _csv_value(value: object) -> int | float | str:
+def _csv_value(value: object) -> int | float | Decimal | str:
     """Returns a number as it is, and anything else as text. Lists, objects and booleans become JSON."""
     if value is None:
         return ""
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         return value
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = value if isinstance(value, str) else exact_json.dumps(value, ensure_ascii=False)
     return escape_formulas(text.replace("\0", " "))

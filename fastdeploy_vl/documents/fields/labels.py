@@ -1,188 +1,170 @@
-"""What a document's labels, such as "Bill to:", say of a field. Small models mix fields up without them."""
+"""Finds the labels in a document's phrases: those that we know, and any other words before a colon."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from fastdeploy_vl.documents.fields.schema import Field
-from fastdeploy_vl.documents.fields.values import words_of
+from fastdeploy_vl.documents.fields.keys import is_unspaced, is_word_edge, keyed
+from fastdeploy_vl.documents.fields.meaning import Meaning
+from fastdeploy_vl.documents.fields.text import Phrase, Span
+from fastdeploy_vl.documents.fields.values import WORDED_KINDS, is_filler
+from fastdeploy_vl.documents.fields.vocabulary import LANGUAGES, Lexicon, Meanings, Rank, vocabulary
 
-# The English names of what business documents label. A field with one name of a row is known by all of them.
-_TOTAL = "total, total amount, grand total, invoice total, gross total"
-_DUE = "total due, amount due, balance due, total payable, amount payable, total amount due, "
-_DUE += "total to pay, to pay"
-_ALWAYS_LABELLED = [
-    _TOTAL,
-    _DUE,
-    "invoice number, invoice, invoice id, bill number, receipt number, document number",
-    "po number, po, purchase order, purchase order number, order number, order, your order",
-    "due date, date due, payment due, payment due date, due by, due on, pay by, payable by, due",
-    "subtotal, sub total, net total, net amount, total net, net",
-    "tax, vat, gst, sales tax, tax amount, vat amount, total tax, total vat",
-    "tax id, vat number, vat id, tax number, vat registration number, vat reg, vat reg number",
-    "discount, discount amount, rebate",
-    "iban, bank account, account number",
-    "phone, phone number, telephone, tel, mobile",
-]
-_OTHERS = [
-    "date, invoice date, issue date, date of issue, date issued, issued, issued on, dated, receipt date",
-    "vendor, seller, supplier, issuer, issued by, sold by, merchant, sender, from, bill from, "
-    "invoice from, receipt from",
-    "customer, buyer, client, recipient, bill to, billed to, sold to, invoice to, to",
-    "ship to, deliver to, shipping address, delivery address",
-    "email, e mail, email address",
-]
-_ROWS = [frozenset(row.split(", ")) for row in (*_ALWAYS_LABELLED, *_OTHERS)]
-_SUMS = frozenset(f"{_TOTAL}, {_DUE}".split(", "))  # where a document has one kind, it is the other too
-_NEED_A_COLON = ("to", "from", "order", "due", "net", "mobile")  # they are common words too
-# A chat model may transcribe in sentences: "The total is 12.50, and ..."
-_TOLD = re.compile(r" is (?!due|on\b)(.+?)(?:, (?!\d{4}\b)|(?<!\bM[rs])(?<!\bDr)\.(?: |$)|$)")
-_SENTENCE = re.compile(r"(?:^|\b(?:[Tt]he|an?|business) )$")
-_WITHIN_A_VALUE = re.compile(r":\t?[^\t]*$")
-_BEFORE_A_VALUE = re.compile(r"[ .]*[:#]|\s*(?:[A-Z]{1,3}[ -]?|\W)?\d| is ")
-# A row that has values already, or heads a list of items.
-_NO_HEADS = re.compile(r"[\d:]|\b(description|item|product|qty|quantity|price)\b", re.IGNORECASE)
-_NUMBER_SIGN = r"(?:number|num\b\.?|n[or]\b\.?|nº|#)"
+BARE_NUMBER = "bare_number"  # "No." labels the document only where nothing stands before it.
+
+_MAX_KEY_LENGTH = 50  # No label has more letters.
+_MAX_LEAD_LENGTH = 40  # A value, or a colon, comes within this many characters of its label.
+_MAX_UNKNOWN_WORDS = 4
+_MAX_PLAIN_LENGTH = 10  # A longer word is a compound, which is seldom anything but a label.
+_MAX_PLAIN_IDEOGRAPHS = 2
+_MAX_DIVIDED_LENGTH = 3  # A label this short is one word. "U N" and "d'e" are not "un" and "de".
+
+_COLON = re.compile(r"[:\uff1a](?!//|\d\d\b(?![.,/-]))")
+_BREAK = re.compile(r"[:\uff1a,;|·•]")  # No label runs on over one of these.
+_VALUE_START = re.compile(r"[A-Z]{0,4}[ -]?[^\s]*\d|[^\W\d_]{3,9}\.? \d")
+_WORD_START = re.compile(r"(?<!\S)\S|(?<=[#.\uff09)])\S|\d")
+_UNKNOWN_LABEL = re.compile(r"[^\W\d][^\d:\uff1a,;|·•]*$")
 
 
-class Label(NamedTuple):
-    name: str
-    rest: str  # what follows, up to the next label or the line's end
-    page: int
-    plain: bool  # it is surely a label, and all of one: not the "date" of "Delivery date"
-    marked: bool  # by a colon, or by a line of its own
+@dataclass(frozen=True, eq=False)
+class Label:
+    """Words that say what a value is."""
+
+    span: Span
+    key: str
+    ranks: Mapping[str, Rank]  # These are the concepts that it may mean. An unknown label has none.
+    rest: Span  # This follows it in its phrase, up to the next label.
+    has_colon: bool
 
     @property
-    def value(self) -> str:
-        """The rest, up to a wide gap."""
-        value = self.rest.partition("\t")[0]
-        return "" if value.endswith(":") else value
+    def ends_phrase(self) -> bool:
+        return self.rest.end == len(self.span.phrase.text)
+
+    def rank_for(self, concepts: Iterable[str]) -> Rank | None:
+        return max((self.ranks[concept] for concept in concepts if concept in self.ranks), default=None)
 
 
-def names_of(field: Field) -> frozenset[str]:
-    given = (field.words, words_of(str(field.rules.get("title", ""))))
-    own = {re.sub(r"\b(no|num|nr)$", "number", name) for name in given if name}
-    return with_synonyms(own | {re.sub(r" (name|rate|percent|percentage)$", "", name) for name in own})
+def with_own_labels(lexicon: Lexicon, meanings: Iterable[Meaning]) -> Meanings:
+    """Adds the fields' own labels to the vocabulary's."""
+    joined = dict(lexicon.meanings)
+    for meaning in meanings:
+        for key, rank in meaning.own_labels.items():
+            joined[key] = {**joined.get(key, {}), meaning.own_concept: rank}
+    return joined
 
 
-def with_synonyms(names: set[str]) -> frozenset[str]:
-    return frozenset(names).union(*(row for row in _ROWS if row & names))
+def known_spans(phrase: Phrase, meanings: Meanings) -> Iterator[tuple[Span, str]]:
+    """Yields each longest run of whole words that is a known label, with its key."""
+    text = phrase.text
+    whole, offsets = keyed(text)
+    index = 0
+    while index < len(whole):
+        start = offsets[index]
+        lengths = range(min(_MAX_KEY_LENGTH, len(whole) - index), 0, -1)
+        is_start = is_word_edge(text, start) and (index == 0 or offsets[index - 1] < start)
+        for length in lengths if is_start else ():
+            key = whole[index : index + length]
+            if key not in meanings:
+                continue
+            span = Span(phrase, start, offsets[index + length - 1] + 1)
+            if _is_whole(span, key):
+                yield span, key
+                index += length - 1
+                break
+        index += 1
 
 
-def is_party(field: Field) -> bool:
-    return bool(names_of(field) & {"vendor", "customer"})
+def labels_in(phrase: Phrase, meanings: Meanings) -> list[Label]:
+    """Gives a phrase's labels from left to right."""
+    labels: list[Label] = []
+    for span, key in known_spans(phrase, meanings):
+        # The words of an aside belong to the label before it, as in "Total (of 3 pages):".
+        if labels and span.start < labels[-1].rest.start:
+            continue
+        label = _as_label(span, key, meanings[key])
+        if label:
+            labels.append(label)
+    labels = sorted([*labels, *_unknown_labels(phrase, labels)], key=lambda label: label.span.start)
+
+    ends = [label.span.start for label in labels[1:]] + [len(phrase.text)]
+    return [
+        replace(label, rest=Span(phrase, min(label.rest.start, end), end))
+        for label, end in zip(labels, ends, strict=False)
+    ]
 
 
-def labels_a_party(label: Label) -> bool:
-    return bool(with_synonyms({label.name}) & {"vendor", "customer", "ship to"})
+def language_of(labels: Sequence[Label]) -> str:
+    """Gives the language that has most of the labels. One that several languages share counts for less."""
+    votes = Counter(dict.fromkeys(LANGUAGES, 0.0))
+    for key in {label.key for label in labels}:
+        languages = vocabulary().labels.languages.get(key, ())
+        votes.update({language: 1 / len(languages) for language in languages})
+    return max(LANGUAGES, key=lambda language: votes[language])
 
 
-def is_always_labelled(field: Field) -> bool:
-    return any(names_of(field) & row for row in _ROWS[: len(_ALWAYS_LABELLED)])
+def _is_whole(span: Span, key: str) -> bool:
+    text = span.phrase.text
+    is_before_digit = text[span.end : span.end + 1].isdigit() and not span.text[-1].isalpha()
+    is_divided = len(key) <= _MAX_DIVIDED_LENGTH and key.isascii() and bool(re.search(r"\w[ ']\w", span.text))
+    return (is_word_edge(text, span.end) or is_before_digit) and not (_BREAK.search(span.text) or is_divided)
 
 
-class Labels:
-    def __init__(self, fields: Iterable[Field], pages: Sequence[tuple[int, str]]) -> None:
-        """`pages` are numbers and texts."""
-        names = sorted(
-            frozenset[str]().union(*_ROWS, *map(names_of, fields)), key=lambda name: (-len(name), name)
+def _as_label(span: Span, key: str, ranks: Mapping[str, Rank]) -> Label | None:
+    """Tells a label from the same words within a name or a sentence, by what stands around them."""
+    before = span.phrase.text[: span.start].rstrip()
+    rest = Span(span.phrase, span.end, len(span.phrase.text))
+    colon = _COLON.search(rest.text, 0, _MAX_LEAD_LENGTH)
+    has_colon = bool(colon and is_filler(rest.text[: colon.start()]))
+    if colon and has_colon:
+        rest = rest.part(colon.end())
+    elif re.match(r"[-/_@]\w", rest.text) or before.endswith(("@", "_")):
+        return None  # It is a part of a code or an address, as in "PO-88".
+
+    if re.search(r"[^\W\d]-$", before):
+        return None  # It ends a compound, as in "Lieferschein-Datum".
+
+    is_first = not any(character.isalnum() for character in before)
+    max_length = _MAX_PLAIN_IDEOGRAPHS if is_unspaced(span.text[0]) else _MAX_PLAIN_LENGTH
+    is_plain_word = span.text.isalpha() and len(key) <= max_length
+    if not (has_colon or (is_first and is_filler(rest.text))):
+        # Without a colon, a label of words must begin its phrase, and a label of figures must lead to some.
+        of_words = {concept for concept in ranks if vocabulary().kinds.get(concept) in WORDED_KINDS}
+        possible = of_words if is_first and not is_plain_word and rest.text.lstrip()[0].isupper() else set()
+        if _leads_to_value(rest.text):
+            possible |= ranks.keys() - of_words
+        ranks = {concept: rank for concept, rank in ranks.items() if concept in possible}
+    if before[-1:].isalpha():
+        # Other words may change its meaning, as in "Original invoice date".
+        weaker = Rank.HINT if is_plain_word else Rank.LOOSE
+        ranks = {concept: weaker if rank is Rank.SURE else Rank.HINT for concept, rank in ranks.items()}
+    if not is_first:
+        ranks = {concept: rank for concept, rank in ranks.items() if concept != BARE_NUMBER}
+    return Label(span, key, ranks, rest, has_colon) if ranks else None
+
+
+def _leads_to_value(text: str) -> bool:
+    """Tells whether something with a digit comes next, after a few words such as "is" or "on"."""
+    for word in _WORD_START.finditer(text, 0, _MAX_LEAD_LENGTH):
+        if not is_filler(text[: word.start()]):
+            return False
+        if _VALUE_START.match(text, word.start()):
+            return True
+    return False
+
+
+def _unknown_labels(phrase: Phrase, known: Sequence[Label]) -> Iterator[Label]:
+    """Yields the words before each other colon. Within a phrase, only the last word surely belongs to it."""
+    position = 0
+    for colon in _COLON.finditer(phrase.text):
+        words = _UNKNOWN_LABEL.search(
+            phrase.text, max(position, colon.start() - _MAX_KEY_LENGTH), colon.start()
         )
-        self._names = names
-        self._pattern = re.compile(
-            rf"(?<![^\W_])(?:{'|'.join(map(_pattern, names))})(?![^\W\d_]|-\w)", re.IGNORECASE
-        )
-        self._first_lines = pages[0][1].splitlines()[:3] if pages else []
-        self.found = [label for page, text in pages for label in self._labels(text, page)]
-
-    def of(self, field: Field) -> list[Label]:
-        names = names_of(field)
-        if names & _SUMS and not any(
-            label.name in names and label.plain and re.search(r"\d", label.rest) for label in self.found
-        ):
-            names |= _SUMS
-        return [label for label in self.found if label.name in names]
-
-    def without_own(self, field: Field, answer: str) -> str:
-        """A model may repeat the label before the value."""
-        mark = self._pattern.match(answer)
-        rest = answer[mark.end() :] if mark and self._name(mark) in names_of(field) else ""
-        return rest.lstrip(" :#.") if re.match(r" ?:| \S*\d", rest) else answer
-
-    def letterhead(self, field: Field) -> str:
-        """For a field that means the sender, the name at the document's top."""
-        lines = (line.partition("\t")[0] for line in self._first_lines if "vendor" in names_of(field))
-        return next(
-            (
-                line
-                for line in lines
-                if len(line) < 60 and not re.search(r"\d|:", line) and not self._pattern.match(line)
-            ),
-            "",
-        )
-
-    def _labels(self, text: str, page: int) -> Iterable[Label]:
-        lines = self._side_by_side([line.strip() for line in text.splitlines() if line.strip()])
-        for line, below in zip(lines, [*lines[1:], ""], strict=False):
-            marks = [mark for mark in self._pattern.finditer(line) if self._counts(mark, line)]
-            for mark, end in zip(marks, [*(mark.start() for mark in marks[1:]), len(line)], strict=False):
-                before, after = line[max(mark.start() - 3, 0) : mark.start()], line[mark.end() : end]
-                value, marked = (
-                    after.lstrip(" \t:#.").strip(),
-                    after.lstrip(" .").startswith(":"),
-                )
-                has_own_cell = not mark.start() and (len(marks) == 1 or "\t" in after)
-                if not value and has_own_cell and not self._pattern.match(below):
-                    value, marked = (
-                        below,
-                        marked or mark[0].lower() not in ("invoice", "receipt"),
-                    )
-                if told := _TOLD.match(after) or (mark[0].endswith(" from") and _TOLD.match(f" is{after}")):
-                    yield Label(
-                        self._name(mark),
-                        told[1],
-                        page,
-                        bool(_SENTENCE.search(line[: mark.start()][-12:])),
-                        True,
-                    )
-                    continue
-                longer = re.search(r"[^\W\d_] ?$", before) or re.match(r" [^\W\d_][\w .]{0,20}:", after)
-                yield Label(self._name(mark), value, page, not longer, marked)
-
-    def _side_by_side(self, lines: Sequence[str]) -> list[str]:
-        """A row of labels above a row of their values becomes a line for each pair."""
-        paired, taken = list[str](), False
-        for line, below in zip(lines, [*lines[1:], ""], strict=False):
-            heads, values = [cell.rstrip(" :") for cell in line.split("\t")], below.split("\t")
-            if taken:
-                taken = False
-            elif taken := (
-                1 < len(heads) == len(values)
-                and not _NO_HEADS.search("\t".join(heads))
-                and 2 * sum(map(self.is_label, heads)) > len(heads)
-                and not any(map(self.is_label, values))
-            ):
-                paired += map(": ".join, zip(heads, values, strict=True))
-            else:
-                paired.append(line)
-        return paired
-
-    def is_label(self, cell: str) -> bool:
-        return bool(self._pattern.fullmatch(cell.rstrip(" :")))
-
-    def _counts(self, mark: re.Match[str], line: str) -> bool:
-        """Not the "Tax" of "Bill to: Smith Tax Advisers", nor the "to" of "Remit to:"."""
-        before, after = line[max(mark.start() - 80, 0) : mark.start()], line[mark.end() : mark.end() + 20]
-        if self._name(mark) in _NEED_A_COLON:
-            return after.lstrip().startswith(":") and not (mark[0].islower() and re.search(r"\w $", before))
-        return not _WITHIN_A_VALUE.search(before) or bool(_BEFORE_A_VALUE.match(after))
-
-    def _name(self, mark: re.Match[str]) -> str:
-        return self._names[(mark.lastindex or 1) - 1]
-
-
-def _pattern(name: str) -> str:
-    words = (
-        _NUMBER_SIGN if word == "number" else r"p\.?o\.?" if word == "po" else re.escape(word)
-        for word in name.split()
-    )
-    return f"({'[ _-]?'.join(words)})"
+        position = colon.end()
+        if not words or any(label.span.start < colon.end() <= label.rest.start for label in known):
+            continue
+        start = words.start()
+        if start > 0 or len(words[0].split()) > _MAX_UNKNOWN_WORDS:
+            start = colon.start() - len(words[0].rstrip().rpartition(" ")[2]) - words[0].endswith(" ")
+        rest = Span(phrase, colon.end(), len(phrase.text))
+        yield Label(Span(phrase, start, colon.start()), "", {}, rest, has_colon=True)

@@ -1,110 +1,85 @@
-"""Numbers, dates and names as documents write them, and whether a text has one."""
+"""Reads a value of any kind: anywhere in a span, or at its start, where a label's value stands."""
 
-import contextlib
-import datetime
-import functools
 import re
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable
 
-_NUMBER = re.compile(
-    r"(?<![\d.,])(?P<minus>(?<![\w-])[-\u2013\u2212](?: ?[$€£¥])?)?(?P<bracket>\([$€£¥]?)?"
-    r"(?P<digits>\d(?:[\d']|[.,](?=\d))*)(?P<percent> ?%)?(?: ?(?P<scale>thousand|million|billion|bn)\b)?"
-    r"(?P<credit>(?<=[.,]\d\d)(?(bracket)\)|(?:-(?![\w-]| ?[$€£¥]?\d)| ?CR\b)))?"
-)
-_SCALES = {"thousand": "e3", "million": "e6", "billion": "e9", "bn": "e9"}
-_EUROS = re.compile("€|EUR")
-_SPACED_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?: \d{3})+(?!\d)")
-_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
-_MONTH = rf"(?P<month>{'|'.join(_MONTHS)})[a-z]*\.?"
-_DAY, _YEAR = r"(?P<day>\d{1,2})(?:st|nd|rd|th|\.)?", r"(?P<year>\d{4})"
-_DATES = [
-    re.compile(rf"(?<!\d){pattern}(?!\d)", re.IGNORECASE)
-    for pattern in (
-        _YEAR + r" ?[-/.年] ?(?P<month>\d{1,2}) ?[-/.月] ?(?P<day>\d{1,2})日?",
-        rf"{_DAY}[ -](?:of )?{_MONTH},?[ -]{_YEAR}",
-        rf"\b{_MONTH} {_DAY},? {_YEAR}",
-        r"(?P<day>\d{1,2})[-/.](?P<month>\d{1,2})[-/.](?P<year>\d{4}|\d\d)",
-        r"(?P<month>\d{1,2})[-/](?P<day>\d{1,2})[-/](?P<year>\d{4}|\d\d)",
-    )
-]
-_CURRENCIES = {"usd": "$", "eur": "€", "gbp": "£", "jpy": "¥", "cny": "¥", "inr": "₹"}
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+|[$€£¥₹]")
+from fastdeploy_vl.documents.fields import identifiers
+from fastdeploy_vl.documents.fields.conventions import Conventions
+from fastdeploy_vl.documents.fields.currencies import currencies_in, is_currency
+from fastdeploy_vl.documents.fields.dates import dates_in
+from fastdeploy_vl.documents.fields.keys import is_word_edge, key_of
+from fastdeploy_vl.documents.fields.mention import Mention
+from fastdeploy_vl.documents.fields.numbers import numbers_in
+from fastdeploy_vl.documents.fields.text import Span
+from fastdeploy_vl.documents.fields.vocabulary import Kind, vocabulary
+
+WORDED_KINDS = (Kind.TEXT, Kind.NAME)  # Any words may be such a value, so only its place can tell.
+
+_ASIDE = re.compile(r"\d[\d.,]* ?[%\uff05]|[(\uff08][^()\uff08\uff09]*[^\W\d][^()\uff08\uff09]*[)\uff09]")
+_WORD = re.compile(r"[^\W_]+")
+_CODE_START = re.compile(r"[\s:#.\uff1a\u2013-]*(?:is\s+)?")
+_SEPARATORS = " :\uff1a|,;·•"
 
 
-def amounts_in(text: str, *, percent: bool = False) -> list[float]:
-    """Each in its likeliest reading. Percentages count only if `percent`, and then first."""
-    found = sorted(_NUMBER.finditer(_joined(text)), key=lambda match: not match["percent"])
-    wanted = (match for match in found if (percent or not match["percent"]) and not _is_in_code(match))
-    return [own[0] for match in wanted if (own := _readings(match))]
+def mentions_in(span: Span, kind: Kind, conventions: Conventions) -> Iterable[Mention]:
+    """Gives the values that their shape alone shows to be of a kind."""
+    if kind in (Kind.NUMBER, Kind.PERCENTAGE):
+        return numbers_in(span, conventions, percentages=kind is Kind.PERCENTAGE)
+    if kind is Kind.DATE:
+        return dates_in(span, conventions)
+    if kind is Kind.CURRENCY:
+        return currencies_in(span, conventions)
+    finders = {
+        Kind.IBAN: identifiers.ibans_in,
+        Kind.TAX_ID: identifiers.vat_ids_in,
+        Kind.EMAIL: identifiers.emails_in,
+        Kind.PHONE: identifiers.phones_in,
+    }
+    return finders[kind](span) if kind in finders else ()
 
 
-def _is_in_code(match: re.Match[str]) -> bool:
-    """Such as GB123456789, but not EUR120 or Rs500."""
-    before = match.string[max(match.start() - 4, 0) : match.start()]
-    return len(match["digits"]) > 7 and match["digits"].isdigit() and before[-1:].isalpha()
+def leading_values(span: Span, kind: Kind, conventions: Conventions) -> list[Mention]:
+    """Gives the value with which a span begins. Several numbers may follow each other."""
+    if kind in WORDED_KINDS:
+        whole = span.stripped(_SEPARATORS)
+        return [Mention(whole.text, whole)] if key_of(whole.text) else []
+    if kind in (Kind.CODE, Kind.TAX_ID):
+        return _leading_code(span, kind, conventions)
+
+    values = []
+    position = span.start
+    for mention in mentions_in(span, kind, conventions):
+        if not is_filler(span.phrase.text[position : mention.span.start]):
+            break
+        values.append(mention)
+        position = mention.span.end
+    return values if kind is Kind.NUMBER else values[:1]
 
 
-def _joined(text: str) -> str:
-    return _SPACED_THOUSANDS.sub(lambda match: match[0].replace(" ", ""), text)
+def is_filler(text: str) -> bool:
+    """Tells whether a text only leads from a label to its value, as in "(net) at 20%: EUR"."""
+    connectives = vocabulary().words["connectives"]
+    words = _WORD.findall(_ASIDE.sub(" ", text))
+    return all(key_of(word) in connectives or is_currency(word) for word in words)
 
 
-def _readings(match: re.Match[str]) -> list[float]:
-    """1,234 is a thousand in some countries and a decimal in others."""
-    digits, sign = match["digits"].replace("'", ""), -1 if match["minus"] or match["credit"] else 1
-    whole, mark, last = re.fullmatch(r"(.*?)(?:([.,])(\d+))?", digits).groups("")  # type: ignore[union-attr]
-    if len(digits) > 30:
+def _leading_code(span: Span, kind: Kind, conventions: Conventions) -> list[Mention]:
+    lead = _CODE_START.match(span.text)
+    assert lead
+    rest = span.part(lead.end())
+    dates = [each for each in dates_in(rest, conventions) if is_word_edge(rest.phrase.text, each.span.end)]
+    if dates and dates[0].span.start == rest.start:
+        return [Mention(dates[0].span.text, dates[0].span, "it looks like a date")]
+    # A date after a code is not its last word.
+    before_date = Span(rest.phrase, rest.start, dates[0].span.start) if dates else rest
+    code = identifiers.tax_id_at(before_date) if kind is Kind.TAX_ID else identifiers.code_at(before_date)
+    if code is None:
         return []
-    plain = re.sub(r"\D", "", whole)
-    decimal = [] if mark and mark in whole else [f"{plain}.{last}"]
-    grouped = [plain + last] if len(last) == 3 and not set(whole) & set(".,") - {mark} and int(plain) else []
-    in_euros = not match["scale"] and _EUROS.search(match.string, max(match.start() - 4, 0), match.end() + 4)
-    likeliest_first = grouped + decimal if mark == "," or in_euros else decimal + grouped
-    scales = [_SCALES[match["scale"]], ""] if match["scale"] else [""]
-    return [sign * float(value + scale) for scale in scales for value in likeliest_first]
 
-
-def dates_in(text: str) -> Iterator[tuple[str, str]]:
-    """Each as it is written and as YYYY-MM-DD. One like 03/04/2026 comes in both readings."""
-    for match in (match for pattern in _DATES for match in pattern.finditer(text)):
-        month, year = match["month"].lower(), int(match["year"])
-        with contextlib.suppress(ValueError):
-            number = int(month) if month.isdigit() else _MONTHS.index(month) + 1
-            yield match[0], datetime.date(year + 2000 * (year < 100), number, int(match["day"])).isoformat()
-
-
-def words_of(text: str) -> str:
-    return " ".join(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
-
-
-class Text:
-    """Says whether it has a value, whatever the case, the punctuation and the way of writing it."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    def __contains__(self, value: object) -> bool:
-        if isinstance(value, int | float):
-            return value in self._numbers or -abs(value) in self._numbers  # a discount of -5 is one of 5
-        words = words_of(str(value))
-        return bool(words) and (
-            f" {words} " in self._words or value in self._dates or _CURRENCIES.get(words, "\0") in self.text
-        )
-
-    @functools.cached_property
-    def _words(self) -> str:
-        return f" {words_of(self.text)} "
-
-    @functools.cached_property
-    def _numbers(self) -> set[float]:
-        matches = (match for text in (self.text, _joined(self.text)) for match in _NUMBER.finditer(text))
-        return {
-            sign * value
-            for match in matches
-            for value in _readings(match)
-            for sign in (1, -1 if match["bracket"] else 1)
-        }
-
-    @functools.cached_property
-    def _dates(self) -> set[str]:
-        return {iso for _, iso in dates_in(self.text)}
+    after = span.phrase.text[code.span.end : before_date.end]
+    is_glued = after[:1].isalnum() or bool(re.match(r"[^\s.,;)]+\w|[.,]\d", after))
+    is_followed_by_more = bool(re.fullmatch(r" \w+", after)) and not is_filler(after)
+    if is_glued or is_followed_by_more:
+        whole = before_date.stripped(_SEPARATORS)
+        return [Mention(whole.text, whole, "it is not plain where the value ends")]
+    return [code]

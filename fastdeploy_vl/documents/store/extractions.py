@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.core.errors import FastDeployVLError
-from fastdeploy_vl.documents.fields.extraction import Record
+from fastdeploy_vl.documents.fields.record import Record
 from fastdeploy_vl.documents.fields.schema import Schema
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.store.document import StoredDocument
@@ -29,18 +29,26 @@ class Extractions:
         self._keys = keys
 
     def ensure(
-        self, document: StoredDocument, failures: Mapping[int, str], extract: Callable[[], Record]
+        self,
+        document: StoredDocument,
+        failures: Mapping[int, str],
+        extract: Callable[[], Record],
+        fields_model: object,
     ) -> None:
-        """Gives the document its row. It calls `extract` unless the same model did so for the same text."""
+        """Gives the document its row. It calls `extract` unless the same model did so for the same text.
+
+        `fields_model` is the identity of the model that fills in the schema, or None if the page model does.
+        """
         assert self._schema
         source = document.source
         text = _digest_of_text(document.pages(failures))
+        model_keys = self._keys.of_model if fields_model is None else [key_of(fields_model)]
         causes = {
             "file": source.sha256,
             "schema": key_of(self._schema.root),
-            "request": key_of(self._keys.of_model[0], text),
+            "request": key_of(model_keys[0], text),
         }
-        reusable = [causes | {"request": key_of(key, text)} for key in self._keys.of_model]
+        reusable = [causes | {"request": key_of(key, text)} for key in model_keys]
 
         row = self._rows.get(source.path)
         if row and row.causes in reusable:

@@ -9,7 +9,7 @@ from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.documents.backends.asking import Asker
 from fastdeploy_vl.documents.failures import explain
-from fastdeploy_vl.documents.fields.extraction import Record
+from fastdeploy_vl.documents.fields.record import Record
 from fastdeploy_vl.documents.fields.schema import Schema
 from fastdeploy_vl.documents.options import ReadingPlan
 from fastdeploy_vl.documents.store import migration
@@ -119,6 +119,7 @@ class OutputFolder:
         if record:
             header["fields"] = record.fields
             header["field_flags"] = record.flags
+            header["field_evidence"] = record.evidence
         return header
 
 

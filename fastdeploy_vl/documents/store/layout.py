@@ -16,7 +16,7 @@
         .models.json          servers that have been pooled as one model
 
 The entries that begin with a dot are only at the top, and no document's name begins with one. Apart from the
-values of fields, they hold none of a document's text.
+values of fields and their labels, they hold none of a document's text.
 """
 
 import contextlib
@@ -35,6 +35,7 @@ import filelock
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.files import write_whole
+from fastdeploy_vl.documents import exact_json
 
 STATE = ".fastdeploy-vl"
 PICTURES_SUFFIX = "_files"
@@ -121,11 +122,11 @@ def key_of(*parts: object) -> str:
 def read_object(path: Path) -> dict[str, Any]:
     """Reads a JSON object. A file that is missing or damaged counts as an empty one."""
     try:
-        value = json.loads(path.read_bytes())
+        value = exact_json.loads(path.read_bytes())
     except (OSError, ValueError):
         return {}
     return value if isinstance(value, dict) else {}
 
 
 def write_object(path: Path, value: object) -> None:
-    write_whole(path, json.dumps(value).encode())
+    write_whole(path, exact_json.dumps(value).encode())

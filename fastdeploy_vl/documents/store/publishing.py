@@ -10,6 +10,7 @@ from typing import Any
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.files import write_whole
+from fastdeploy_vl.documents import exact_json
 from fastdeploy_vl.documents.export.block import Block
 from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
 from fastdeploy_vl.documents.export.chunks import chunks_of
@@ -85,7 +86,8 @@ class Publication:
 
     def _json(self, header: Mapping[str, Any]) -> Iterator[str]:
         """Yields the JSON with a line for each page, so that no more than one is in memory."""
-        opening = json.dumps({"version": FORMAT_VERSION, **header}, ensure_ascii=False).removesuffix("}")
+        without_pages = exact_json.dumps({"version": FORMAT_VERSION, **header}, ensure_ascii=False)
+        opening = without_pages.removesuffix("}")
         yield f'{opening}, "pages": ['
         separator = "\n"
         for page in self._pages():

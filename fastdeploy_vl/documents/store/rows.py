@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from fastdeploy_vl.core.files import write_whole
 from fastdeploy_vl.documents.export.spreadsheets import as_csv
-from fastdeploy_vl.documents.fields.extraction import Record
+from fastdeploy_vl.documents.fields.record import Record
 from fastdeploy_vl.documents.store.layout import STATE, key_of, read_object, write_object
 from fastdeploy_vl.documents.store.own_files import OwnFiles
 
@@ -29,6 +29,7 @@ class Row(BaseModel):
     causes: Mapping[str, str] = {}
     fields: dict[str, Any] = {}
     flags: dict[str, Any] = {}
+    evidence: dict[str, Any] = {}
     failure: Any = None
     failed_content: str | None = None  # The file had this digest when it failed.
 
@@ -51,7 +52,7 @@ class Row(BaseModel):
 
     @property
     def record(self) -> Record:
-        return Record(self.fields, self.flags)
+        return Record(self.fields, self.flags, self.evidence)
 
 
 def rows_folder(root: Path) -> Path:
@@ -81,6 +82,7 @@ class Rows:
         row.causes = causes
         row.fields = record.fields
         row.flags = record.flags
+        row.evidence = record.evidence
         self._write(row)
 
     def put_failure(self, source: Path, columns: Sequence[str], sha256: str, reason: str) -> None:
@@ -174,7 +176,8 @@ class Rows:
     def _write(self, row: Row) -> None:
         self._folder.mkdir(exist_ok=True)
         self._stale_marker.touch()
-        write_object(self._path(row.real_path), row.model_dump(exclude_none=True) | {"fields": row.fields})
+        stored = {name: value for name, value in row if value is not None}
+        write_object(self._path(row.real_path), stored)
 
     def _path(self, real_path: str) -> Path:
         return self._folder / f"{key_of(real_path)}.json"
@@ -192,7 +195,7 @@ def _table(rows: Sequence[Row]) -> list[list[object]]:
     columns = list(dict.fromkeys(name for row in rows for name in row.columns))
     table: list[list[object]] = [[_unused_name("source", columns), *columns, _unused_name("flags", columns)]]
     for row in rows:
-        record = row.record if row.shows_values else Record({}, {})
+        record = row.record if row.shows_values else Record()
         flags = [f"{name}: {reason}" for name, reason in record.flags.items()]
         if row.failure:
             flags.append(f"failed: {row.failure}")

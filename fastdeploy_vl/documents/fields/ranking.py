@@ -1,0 +1,152 @@
+"""Chooses a field's value among the document's candidates and the model's answers, and flags it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fastdeploy_vl.core.validation import brief
+from fastdeploy_vl.documents.fields import names
+from fastdeploy_vl.documents.fields.candidate import Candidate, Evidence
+from fastdeploy_vl.documents.fields.gathering import Gathering
+from fastdeploy_vl.documents.fields.keys import key_of
+from fastdeploy_vl.documents.fields.locating import Answer
+from fastdeploy_vl.documents.fields.meaning import PARTIES, Meaning
+from fastdeploy_vl.documents.fields.mention import Mention
+from fastdeploy_vl.documents.fields.schema import Schema
+from fastdeploy_vl.documents.fields.text import Source
+from fastdeploy_vl.documents.fields.verdict import NOT_IN_TEXT, Verdict, json_value, value_for
+from fastdeploy_vl.documents.fields.vocabulary import Kind, Rank
+
+UNCONFIRMED = "nothing in the document confirms it"
+_PROOFS = {Evidence.SUM, Evidence.CHECK_DIGIT}  # A misread value would hardly pass these.
+
+
+class Ranking:
+    """The candidates of one field."""
+
+    def __init__(self, schema: Schema, meaning: Meaning, gathering: Gathering) -> None:
+        self._schema = schema
+        self._meaning = meaning
+        self._gathering = gathering
+        self._survey = gathering.survey
+        self._candidates = [each for each in gathering.candidates(meaning) if self._fits(each.mention)]
+
+    def verdict(self, answers: Sequence[Answer]) -> Verdict:
+        """Gives None as the value if there is none, and leaves it to the caller to judge that."""
+        answered = {answer.key for answer in answers}
+        confirmed = [
+            each
+            for each in self._candidates
+            if each.evidence
+            and (each.rank > Rank.HINT or each.key in answered or Evidence.SUM in each.evidence)
+        ]
+        if confirmed:
+            return self._among_confirmed(confirmed, answers)
+
+        guesses = [each for each in self._candidates if each.key in answered]
+        guesses += map(Candidate, self._free_mentions(answers))
+        guesses += self._candidates
+        if guesses:
+            return self._verdict_on(replace(guesses[0], evidence=()), UNCONFIRMED)
+        if not self._meaning.field.may_lack:
+            return self.last_resort(answers)
+        if self._meaning.concept is None:
+            # Such a field may ask for what no page prints, such as a summary.
+            return self.last_resort([answer for answer in answers if not answer.mentions])
+        return Verdict(None)
+
+    def last_resort(self, answers: Sequence[Answer]) -> Verdict:
+        """Gives any answer that the schema allows, for a field that must have a value."""
+        for mention in (each for answer in answers for each in answer.mentions if self._fits(each)):
+            return self._verdict_on(Candidate(mention), "in the document, it seems to be something else")
+        field = self._meaning.field
+        values = [json_value(field, answer.value) for answer in answers]
+        allowed = [value for value in values if value is not None and self._schema.allows(field.rules, value)]
+        return Verdict(allowed[0], flag=NOT_IN_TEXT) if allowed else Verdict(None)
+
+    def _among_confirmed(self, confirmed: Sequence[Candidate], answers: Sequence[Answer]) -> Verdict:
+        strength = max(candidate.strength for candidate in confirmed)
+        best = [candidate for candidate in confirmed if candidate.strength == strength]
+        if self._meaning.kind is Kind.NUMBER:
+            best.reverse()  # The final sums come last.
+        answered = {answer.key for answer in answers}
+        chosen = min(best, key=lambda each: (each.key not in answered, bool(each.mention.doubt)))
+        others = [each for each in best if each.key != chosen.key]
+        if others:
+            return self._verdict_on(chosen, f"the document also gives {brief(others[0].mention.span.text)}")
+        if not _PROOFS.isdisjoint(chosen.evidence):
+            return self._verdict_on(chosen)
+
+        if chosen.key not in answered:
+            for mention in self._free_mentions(answers):
+                if self._extends(mention, chosen):
+                    return self._verdict_on(replace(chosen, mention=mention))
+                if not (self._is_part_of(mention, chosen) or self._survey.has_unknown_label(mention.span)):
+                    # A label overrules the model only if its value is not printed, or is another label's.
+                    flag = f"the document points to {brief(chosen.mention.span.text)} instead"
+                    return self._verdict_on(Candidate(mention), flag)
+        return self._verdict_on(chosen, self._doubt_about(chosen, answers))
+
+    def _doubt_about(self, chosen: Candidate, answers: Sequence[Answer]) -> str:
+        agreeing = [answer for answer in answers if answer.key == chosen.key]
+        span = chosen.mention.span
+        if span.phrase.is_models_prose:
+            return "it stands in a sentence that the model wrote about a scan"
+        if span.phrase.source is Source.TRANSCRIPT and not (agreeing and len(agreeing) == len(answers) > 1):
+            return "the model read it from a scan, and did not give it twice more"
+        if self._meaning.kind is Kind.TEXT and not agreeing:
+            lower = next(self._survey.text.block_under(span), None)
+            if lower and not self._survey.owners_of(lower.whole):
+                return "it may go on in the next line"
+        return ""
+
+    def _free_mentions(self, answers: Sequence[Answer]) -> list[Mention]:
+        """Gives the places of the answers that belong to no other label, column or party."""
+        free = []
+        for answer in answers:
+            mentions = [mention for mention in answer.mentions if self._fits(mention)]
+            # A value that another label has stays that label's, wherever else it is printed.
+            are_anothers = [self._is_anothers(mention) for mention in mentions]
+            if mentions and not any(are_anothers):
+                free.append(mentions[0])
+        return free
+
+    def _is_anothers(self, mention: Mention) -> bool:
+        meaning = self._meaning
+        if meaning.kind is Kind.CURRENCY:
+            return False
+        is_name_or_code = meaning.kind in (Kind.NAME, Kind.CODE) and meaning.concept is not None
+        if is_name_or_code and self._is_in_address(mention):
+            return True
+        own_party = meaning.concept if meaning.concept in PARTIES else meaning.party
+        role = self._gathering.parties.role_of(mention.span) if meaning.concept else None
+        return role not in (None, own_party) or self._survey.is_anothers(mention.span, meaning.concepts)
+
+    def _is_in_address(self, mention: Mention) -> bool:
+        """Tells whether a mention is a street or a postcode, and not the name before them."""
+        span = mention.span
+        sender = names.name_in_return_address(span.phrase.whole)
+        if sender:
+            return not sender.overlaps(span)
+        return names.is_address_line(span.phrase.text) and not self._survey.owners_of(span)
+
+    def _is_part_of(self, mention: Mention, chosen: Candidate) -> bool:
+        """Tells whether an answer is a piece of what the label stands for, or has more of its block."""
+        is_in_block = self._meaning.concept in PARTIES and self._gathering.parties.role_of(mention.span)
+        is_within = isinstance(mention.value, str) and key_of(mention.value) in str(chosen.key)
+        return bool(is_in_block) or is_within or mention.span.overlaps(chosen.mention.span)
+
+    def _extends(self, mention: Mention, chosen: Candidate) -> bool:
+        """Tells whether an answer has the labelled words, and those in which they go on."""
+        goes_on = key_of(str(mention.value)).startswith(str(chosen.key))
+        return self._meaning.kind is Kind.TEXT and goes_on and mention.span.overlaps(chosen.mention.span)
+
+    def _fits(self, mention: Mention) -> bool:
+        field = self._meaning.field
+        value = value_for(field, mention)
+        return value is not None and self._schema.allows(field.rules, value)
+
+    def _verdict_on(self, candidate: Candidate, flag: str = "") -> Verdict:
+        mention = candidate.mention
+        is_proved = not _PROOFS.isdisjoint(candidate.evidence)
+        flag = flag or mention.doubt or ("" if is_proved else mention.span.phrase.doubt)
+        return Verdict(value_for(self._meaning.field, mention), candidate, flag)

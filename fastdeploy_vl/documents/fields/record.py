@@ -1,0 +1,13 @@
+"""What comes of extracting a document's fields."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Record:
+    """The schema's object. The two others go by a value's path, such as `total` or `items.0.amount`."""
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    flags: dict[str, str] = field(default_factory=dict)  # These say why a value may be wrong.
+    evidence: dict[str, Any] = field(default_factory=dict)  # This says where it stands, and what confirms it.

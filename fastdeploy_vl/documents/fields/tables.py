@@ -1,0 +1,228 @@
+"""Finds the tables of items, and cuts the rows under each header into items, across pages."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from fastdeploy_vl.documents.fields.headers import Column, Header, header_at
+from fastdeploy_vl.documents.fields.labels import Label
+from fastdeploy_vl.documents.fields.text import Phrase, Row, Span, Text
+from fastdeploy_vl.documents.fields.vocabulary import Meanings
+from fastdeploy_vl.documents.reading.lines import shared_width
+
+Cells: TypeAlias = dict[Column, list[Span]]  # These are the lines of each cell of a row or an item.
+
+_SUMS = ("subtotal", "tax", "total", "amount_due", "closing_balance")
+_CARRIED = ("carried_sum", "opening_balance")
+_VALUE_COLUMNS = ("amount", "unit_price", "quantity", "debit", "credit", "balance")
+
+# These lengths are in ems.
+_MAX_ITEM_GAP = 4  # After a wider gap, only another whole item continues the table.
+_MAX_LINE_PITCH = 2.1  # A line that is further from an item's others is no part of it.
+_PITCH_TOLERANCE = 0.25
+_MIN_CELL_GAP = 0.45  # Words that are closer are in one cell.
+
+
+@dataclass
+class Table:
+    """The items under one header, or under the same header on several pages."""
+
+    columns: Sequence[Column]
+    items: list[Cells] = field(default_factory=list)
+    phrases: set[Phrase] = field(default_factory=set)  # These are its headers' and its items'.
+    is_closed: bool = False  # A sum stands under it.
+
+
+def tables_of(
+    text: Text, meanings: Meanings, own: Collection[str], first_label_of: Callable[[Phrase], Label | None]
+) -> list[Table]:
+    """`own` are the concepts of the fields of the schema's lists."""
+    tables: list[Table] = []
+    for rows in text.pages.values():
+        headers = list(_headers_of(rows, meanings, own))
+        if tables and not headers and not tables[-1].is_closed:
+            _Body(tables[-1], tables[-1].columns, own, first_label_of).read(rows, has_header=False)
+        ends = [header.rows.start for header in headers[1:]] + [len(rows)]
+        for header, end in zip(headers, ends, strict=False):
+            texts = [column.text for column in header.columns]
+            if not tables or texts != [column.text for column in tables[-1].columns]:
+                tables.append(Table(header.columns))
+            table = tables[-1]
+            item_count = len(table.items)
+            _Body(table, header.columns, own, first_label_of).read(
+                rows[header.rows.stop : end], has_header=True
+            )
+            if len(table.items) > item_count:
+                table.phrases.update(phrase for index in header.rows for phrase in rows[index])
+    return [table for table in tables if table.items]
+
+
+def _headers_of(rows: Sequence[Row], meanings: Meanings, own: Collection[str]) -> Iterator[Header]:
+    index = 0
+    while index < len(rows):
+        header = header_at(rows, index, meanings, own)
+        if header:
+            yield header
+        index = header.rows.stop if header else index + 1
+
+
+class _Body:
+    """Reads the rows of one page into a table."""
+
+    def __init__(
+        self,
+        table: Table,
+        columns: Sequence[Column],
+        own: Collection[str],
+        first_label_of: Callable[[Phrase], Label | None],
+    ) -> None:
+        """`columns` are the table's, as they stand on this page."""
+        self._table = table
+        self._columns = columns
+        self._first_label_of = first_label_of
+        self._value_columns = [each for each in columns if not each.fits.keys().isdisjoint(_VALUE_COLUMNS)]
+        self._text_column = next((each for each in columns if "description" in each.fits), None)
+        self._key_columns = self._value_columns or [
+            each for each in columns if not each.fits.keys().isdisjoint(own)
+        ]
+
+    def read(self, rows: Sequence[Row], *, has_header: bool) -> None:
+        self._table.is_closed = False
+        if not has_header:
+            rows = list(itertools.dropwhile(lambda row: not self._is_whole_item(row), rows))
+        body = list(self._rows_of_items(rows))
+        anchors = [index for index, row in enumerate(body) if self._is_item(row)]
+        same_column = dict(zip(self._columns, self._table.columns, strict=True))
+        for group in _grouped(body, anchors):
+            cells: Cells = defaultdict(list)
+            for row in group:
+                self._table.phrases.update(row)
+                for column, spans in self._cells_of(row).items():
+                    cells[same_column[column]] += spans
+            self._table.items.append(dict(cells))
+
+    def _rows_of_items(self, rows: Sequence[Row]) -> Iterator[Row]:
+        """Yields the rows down to the sums, or to a gap after which no item follows."""
+        for upper, row in zip([None, *rows], rows, strict=False):
+            first = row[0]
+            is_apart = upper and first.box[1] - upper[0].box[3] > _MAX_ITEM_GAP * first.size
+            if self._has_label(row, _CARRIED):
+                self._table.phrases.update(row)
+            elif self._has_label(row, _SUMS) and not self._is_whole_item(row):
+                self._table.is_closed = True
+                return
+            elif self._is_labelled_value(row):
+                continue
+            elif is_apart and not self._is_whole_item(row):
+                return
+            else:
+                yield row
+
+    def _has_label(self, row: Row, concepts: Sequence[str]) -> bool:
+        """Tells whether a row has such a label with its value, or several above their values."""
+        labels = filter(None, map(self._first_label_of, row))
+        count = sum(label.rank_for(concepts) is not None for label in labels)
+        has_value = any(character.isdigit() for phrase in row for character in phrase.text)
+        return count > 1 or (count == 1 and has_value)
+
+    def _is_labelled_value(self, row: Row) -> bool:
+        """Tells whether a row is some other sum under the items, such as "Hours in all: 12"."""
+        label = self._first_label_of(row[0])
+        is_in_text = self._column_of(row[0].whole) is self._text_column
+        return label is not None and label.has_colon and not is_in_text and not self._is_whole_item(row)
+
+    def _is_item(self, row: Row) -> bool:
+        """Tells whether a row has an item's values, and is not just another line of its text."""
+        filled = self._filled_keys(row)
+        if not self._value_columns:
+            return len(filled) > 1
+        has_amount = any(
+            "quantity" not in column.fits and "unit_price" not in column.fits for column in filled
+        )
+        return len(filled) > 1 or has_amount or len(filled) == len(self._value_columns)
+
+    def _is_whole_item(self, row: Row) -> bool:
+        return len(self._filled_keys(row)) >= max(min(len(self._key_columns), 3), 2)
+
+    def _filled_keys(self, row: Row) -> list[Column]:
+        cells = self._cells_of(row)
+        filled = [column for column in self._key_columns if column in cells]
+        if not self._value_columns:
+            return filled
+        return [column for column in filled if any(map(_is_value, cells[column]))]
+
+    def _cells_of(self, row: Row) -> Cells:
+        cells: Cells = defaultdict(list)
+        for phrase in row:
+            for span in self._pieces_of(phrase):
+                column = self._column_of(span)
+                same = cells[column][-1] if cells[column] else None
+                if same and same.phrase is phrase:
+                    cells[column][-1] = Span(phrase, same.start, span.end)
+                else:
+                    cells[column].append(span)
+        return cells
+
+    def _pieces_of(self, phrase: Phrase) -> list[Span]:
+        """Cuts a phrase that runs over several columns wherever its words are further apart than usual."""
+        cuts = [0]
+        if sum(shared_width(phrase.box, column.box) > 0 for column in self._columns) > 1:
+            for before, after in itertools.pairwise(phrase.tokens):
+                if after.box[0] - before.box[2] >= _MIN_CELL_GAP * phrase.size:
+                    cuts.append(after.start)
+        return [
+            Span(phrase, start, end).stripped()
+            for start, end in itertools.pairwise([*cuts, len(phrase.text)])
+        ]
+
+    def _column_of(self, span: Span) -> Column:
+        """Words go to the column of text if they touch it or lie next to it, as its label may be narrow."""
+        nearest = max(self._columns, key=lambda column: shared_width(column.box, span.box))
+        text_column = self._text_column
+        if text_column is None or _is_value(span):
+            return nearest
+        if shared_width(text_column.box, span.box) > 0:
+            return text_column
+        is_between = shared_width(nearest.box, span.box) <= 0
+        is_next = abs(self._columns.index(nearest) - self._columns.index(text_column)) == 1
+        return text_column if is_between and is_next and nearest in self._value_columns else nearest
+
+
+def _is_value(span: Span) -> bool:
+    """Tells whether a cell is a number, perhaps with a unit or a currency."""
+    words = [word for word in span.text.split() if not any(map(str.isdigit, word))]
+    return any(map(str.isdigit, span.text)) and len(words) <= 2 and sum(map(str.isalpha, span.text)) <= 10
+
+
+def _grouped(rows: Sequence[Row], anchors: Sequence[int]) -> list[Sequence[Row]]:
+    """Gives each item's rows. `anchors` are those with its values, which come first, last or between."""
+    if not anchors:
+        return []
+    pitches = {index: _pitch(rows[index - 1], rows[index]) for index in range(1, len(rows))}
+
+    start = anchors[0]
+    while start > 0 and pitches[start] <= _MAX_LINE_PITCH:
+        start -= 1
+    end = anchors[-1] + 1
+    while end < len(rows) and pitches[end] <= _MAX_LINE_PITCH:
+        end += 1
+
+    are_values_last = start < anchors[0] and end == anchors[-1] + 1
+    cuts = [
+        _cut(range(upper + 1, lower + 1), pitches, are_values_last)
+        for upper, lower in itertools.pairwise(anchors)
+    ]
+    return [rows[first:last] for first, last in itertools.pairwise([start, *cuts, end])]
+
+
+def _cut(places: range, pitches: Mapping[int, float], are_values_last: bool) -> int:
+    """Gives the row with which the next item begins: the one after the widest gap."""
+    widest = max(pitches[place] for place in places)
+    wide = [place for place in places if pitches[place] >= widest - _PITCH_TOLERANCE]
+    return wide[0] if are_values_last else wide[-1]
+
+
+def _pitch(upper: Row, lower: Row) -> float:
+    return (lower[0].middle - upper[0].middle) / max(upper[0].size, lower[0].size)
