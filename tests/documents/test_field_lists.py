@@ -99,6 +99,18 @@ def test_the_fields_names_are_the_labels_of_any_table_and_a_bound_is_flagged(ext
     assert list(found["field_flags"]) == ["tests.1.result"]
 
 
+def test_a_field_without_a_labelled_column_is_not_silently_empty(extractor):
+    page = """
+        Test             Finding     Unit
+        Glucose          5.4         mmol/L
+        Sodium           140         mmol/L
+    """
+    schema = schema_of(tests=list_of(test="string", level=MAYBE_NUMBER, unit="string"))
+    found = extractor.from_pdf(page, schema)
+    assert rows_of(found, "tests") == [["Glucose", 5.4, "mmol/L"], ["Sodium", 140, "mmol/L"]]
+    assert "Finding" in found["field_flags"]["tests"]
+
+
 def test_without_a_table_the_models_items_are_kept_and_flagged(extractor):
     schema = schema_of(items=list_of(name="string", price=MAYBE_NUMBER, unit=MAYBE_TEXT))
     items = [{"name": "rope", "price": 12, "unit": None}, {"name": "Sail", "price": None, "unit": None}]

@@ -121,6 +121,7 @@ def test_each_value_has_its_page_box_and_evidence(extractor):
         ("VAT Reg. 123 456 789", "tax", MAYBE_NUMBER, None),
         ("Date: 14 March 2031", "date", "string", "14 March 2031"),
         ("Birth date: 25/12/85", "birth_date", DATE, "1985-12-25"),
+        ("Account number: ****4521", "account_number", "string", "****4521"),
         ("Berth: 14", "place", {"type": "integer", "title": "Berth"}, 14),
         ("Tide gauge: North pier", "place", {"type": "string", "description": "Tide gauge"}, "North pier"),
         ("Insured: yes", "insured", "boolean", True),
@@ -147,6 +148,7 @@ def test_a_label_confirms_its_whole_value(extractor, lines, name, kind, value):
         ("Total: 5.00", "ship", "string", "Aurora"),
         ("Total: 5.00", "status", {"enum": ["paid", "overdue"]}, "paid"),
         ("PO number: see letter", "po_number", MAYBE_TEXT, None),
+        ("Berth: 4 Period: 1 May to\n31 May Ship: Aurora", "period", "string", None),
         ("Due: 120.00", "due_date", MAYBE_TEXT, None),
     ],
 )

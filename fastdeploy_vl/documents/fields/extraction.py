@@ -121,13 +121,12 @@ class _Extraction:
 
     def _has_value(self, field: Field) -> bool:
         """Tells whether the model or the document gives a field, without pressing either for it."""
-        if any(True for _ in self._given(field)):
+        if list(self._given(field)):
             return True
-        return (
-            bool(field.type)
-            and Ranking(self._schema, self._meanings[field.path], self._gathering).verdict([]).value
-            is not None
-        )
+        if not field.type:
+            return False
+        ranking = Ranking(self._schema, self._meanings[field.path], self._gathering)
+        return ranking.verdict([]).value is not None
 
     def _leaf(self, field: Field, record: Record) -> Any:
         meaning = self._meanings[field.path]
@@ -154,9 +153,8 @@ class _Extraction:
         ranking = Ranking(self._schema, meaning, self._gathering)
         answers = self._answers(meaning, self._given(meaning.field))
         verdict = ranking.verdict(answers)
-        is_absent = (
-            verdict.value is None and meaning.field.may_lack and not self._doubt_about_absence(meaning)
-        )
+        may_be_absent = verdict.value is None and meaning.field.may_lack and meaning.concept is not None
+        is_absent = may_be_absent and not self._doubt_about_absence(meaning)
         is_sure = verdict.value is not None and not verdict.flag
         if is_sure or is_absent or not self._survey.text.pages:
             return verdict
@@ -183,6 +181,8 @@ class _Extraction:
             return "none was found, but a page's reading is in doubt"
         if meaning.concept is None and any(draft.is_cut_off for draft in self._drafts):
             return _CUT_OFF
+        if meaning.concept is None and not self._questions.are_understood:
+            return "none of its labels was found, and a page model cannot be asked for it"
         return doubt_about_absence(meaning, self._survey, self._answers(meaning, self._given(meaning.field)))
 
     def _forced(self, meaning: Meaning) -> Verdict:
@@ -192,7 +192,6 @@ class _Extraction:
             raise FastDeployVLError(f"no text was read, and the schema requires {field.name}")
         value = self._schema.without_forbidden_nulls(field.rules, self._questions.forced_value(field))
         if value is not None and self._schema.allows(field.rules, value):
-            return Verdict(
-                value, flag="the model gave a value only when it had to" if field.type else UNCONFIRMED
-            )
+            flag = "the model gave a value only when it had to" if field.type else UNCONFIRMED
+            return Verdict(value, flag=flag)
         return Verdict(self._schema.blank_for(field), flag="no value was found")

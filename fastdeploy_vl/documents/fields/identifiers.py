@@ -16,8 +16,8 @@ _IBAN = re.compile(r"(?<![A-Za-z0-9])[A-Z]{2} ?\d\d(?:[ \u00a0-]?[A-Z0-9]){11,30
 _VAT_ID = re.compile(r"(?<![A-Za-z0-9])[A-Z]{2}(?:[ .-]?[A-Z0-9]){8,13}")
 _EMAIL = re.compile(r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+", re.ASCII)
 _PHONE = re.compile(r"\+?\(?\d(?:[ ()./-]{0,3}\d){5,16}")
-# Each word of a code has a digit, but for a prefix in capitals.
-_CODE_WORD = r"(?=[A-Za-z#./_-]*[0-9])[A-Za-z0-9](?:[A-Za-z0-9#./_-]*[A-Za-z0-9])?"
+# Each word of a code has a digit, but for a prefix in capitals. Asterisks may mask some of it.
+_CODE_WORD = r"(?=[A-Za-z#*./_-]*[0-9])[A-Za-z0-9*](?:[A-Za-z0-9#*./_-]*[A-Za-z0-9])?"
 _CODE = re.compile(rf"(?:[A-Z]{{1,4}}[ -]{{1,3}})?{_CODE_WORD}(?:(?: | ?/ ?){_CODE_WORD})*")
 
 

@@ -38,7 +38,7 @@ class ListField:
         lists = [value for value in given if isinstance(value, list)]
         if lists and (items is None or items.flag):
             from_model = self._model_items([item for each in lists for item in each], survey)
-            if items is None or not from_model.flag:
+            if items is None or not from_model.flag or _settles_columns(from_model, items):
                 items = from_model
         if items is None:
             return Verdict(None if self._field.may_lack else [], flag="no table with such columns was found")
@@ -99,6 +99,12 @@ class ListField:
             field for field in self._item.members if field.nullable or row[field.name].value is not None
         ]
         return {field.name: row[field.name].value for field in fields}
+
+
+def _settles_columns(from_model: Items, from_table: Items) -> bool:
+    """Tells whether the model gives a table's rows in printed values, where its columns are in doubt."""
+    are_printed = not any(verdict.flag for row in from_model.rows for verdict in row.values())
+    return from_table.has_doubtful_columns and are_printed and len(from_model.rows) == len(from_table.rows)
 
 
 def _found(value: Any, meaning: Meaning, survey: Survey) -> Verdict:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.fields import sums
 from fastdeploy_vl.documents.fields.candidate import Candidate, Evidence
 from fastdeploy_vl.documents.fields.headers import Column
@@ -33,6 +34,7 @@ class Items:
 
     rows: list[dict[str, Verdict]] = field(default_factory=list)
     flag: str = ""
+    has_doubtful_columns: bool = False
 
 
 def items_from_tables(meanings: Sequence[Meaning], survey: Survey) -> Items | None:
@@ -58,6 +60,9 @@ def items_from_tables(meanings: Sequence[Meaning], survey: Survey) -> Items | No
         check_against_sums(items, [amount or Decimal() for amount in amounts], survey)
     elif len(chosen) < len(mappings):
         items.flag = "another table may have more of them"
+    column_doubt = next((mapping.doubt for _, mapping in chosen if mapping.doubt), "")
+    items.has_doubtful_columns = bool(column_doubt)
+    items.flag = items.flag or column_doubt
     if is_transcript:
         items.flag = items.flag or "the model read them from a scan"
     return items
@@ -94,6 +99,7 @@ class _Mapping:
         self._conventions = survey.conventions
         self._prices = self._price_columns()
         self.columns: dict[Meaning, Column] = {}
+        self._guessed: dict[Meaning, Column] = {}
         for meaning in meanings:
             own = self._labelled([meaning.own_concept])
             column = own[0] if own else self._prices.get(meaning.concept or "")
@@ -102,6 +108,24 @@ class _Mapping:
             column = column or next(iter(free), None) or self._unlabelled_text_column(meaning)
             if column:
                 self.columns[meaning] = column
+        self.doubt = ""
+        for meaning in meanings:
+            if meaning not in self.columns:
+                self._guess_column(meaning)
+
+    def _guess_column(self, meaning: Meaning) -> None:
+        """A field without a column may be one whose label is unknown. It is taken if no other would fit."""
+        taken = [*self.columns.values(), *self._prices.values()]
+        unknown = [each for each in self._table.columns if not each.fits and each not in taken]
+        fitting = [
+            column
+            for column in unknown
+            if any(self._mention(cells.get(column, []), meaning.kind) for cells in self._table.items)
+        ]
+        if fitting:
+            self.doubt = f"nothing shows whether the column {brief(fitting[0].text)} is {meaning.field.name}"
+        if len(fitting) == 1:
+            self._guessed[meaning] = fitting[0]
 
     def item_of(self, cells: Cells) -> dict[str, Verdict]:
         return {meaning.field.name: self._verdict(meaning, cells) for meaning in self._meanings}
@@ -168,7 +192,7 @@ class _Mapping:
         return max(self._table.columns, key=letter_count)
 
     def _verdict(self, meaning: Meaning, cells: Cells) -> Verdict:
-        column = self.columns.get(meaning)
+        column = self.columns.get(meaning) or self._guessed.get(meaning)
         spans = cells.get(column, []) if column else []
         mention = self._mention(spans, meaning.kind)
         if meaning.concept == _AMOUNT and meaning.kind is Kind.NUMBER:
@@ -177,7 +201,8 @@ class _Mapping:
         if mention is None or value is None:
             flag = f"its cell has {' '.join(span.text for span in spans)!r}" if spans else ""
             return Verdict(None, flag=flag)
-        candidate = Candidate(mention, (Evidence.COLUMN,), label=column.text if column else "")
+        evidence = () if meaning in self._guessed else (Evidence.COLUMN,)
+        candidate = Candidate(mention, evidence, label=column.text if column else "")
         return Verdict(value, candidate, mention.doubt or mention.span.phrase.doubt)
 
     def _signed_amount(self, cells: Cells) -> Mention | None:

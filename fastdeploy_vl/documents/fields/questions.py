@@ -51,6 +51,11 @@ class Questions:
         self._shown: dict[int, Image.Image] = {}
         self._reply_tokens = min(asker.backend.context // 4, _MAX_REPLY_TOKENS)
 
+    @property
+    def are_understood(self) -> bool:
+        """A page model follows no instructions. Its JSON is a guess, and it answers no question."""
+        return not self._asker.recipe.has_layout
+
     def drafts(self, members: Sequence[Field]) -> list[Draft]:
         """Has the model fill in some of the schema's own members, for each part of the text in turn."""
         if not members:
@@ -59,8 +64,8 @@ class Questions:
 
     def short_answer(self, field: Field, page: int) -> str | None:
         """Small models answer a question about an image far better than they fill in JSON."""
-        if self._upright is None or self._asker.recipe.has_layout:
-            return None  # A page model answers no questions.
+        if self._upright is None or not self.are_understood:
+            return None
         about = f" ({field.description})" if field.description else ""
         prompt = f"What is the {field.words}{about}? If the document does not give it, answer none."
         answer = self._ask(page, f"{prompt}\nGive a very brief answer.", _VALUE_TOKENS)

@@ -12,7 +12,7 @@ from fastdeploy_vl.documents.fields.locating import Answer
 from fastdeploy_vl.documents.fields.meaning import PARTIES, Meaning
 from fastdeploy_vl.documents.fields.mention import Mention
 from fastdeploy_vl.documents.fields.schema import Schema
-from fastdeploy_vl.documents.fields.text import Source
+from fastdeploy_vl.documents.fields.text import Source, Span
 from fastdeploy_vl.documents.fields.verdict import NOT_IN_TEXT, Verdict, json_value, value_for
 from fastdeploy_vl.documents.fields.vocabulary import Kind, Rank
 
@@ -93,11 +93,16 @@ class Ranking:
             return "it stands in a sentence that the model wrote about a scan"
         if span.phrase.source is Source.TRANSCRIPT and not (agreeing and len(agreeing) == len(answers) > 1):
             return "the model read it from a scan, and did not give it twice more"
-        if self._meaning.kind is Kind.TEXT and not agreeing:
-            lower = next(self._survey.text.block_under(span), None)
-            if lower and not self._survey.owners_of(lower.whole):
-                return "it may go on in the next line"
+        if self._meaning.kind is Kind.TEXT and not agreeing and self._may_go_on(span):
+            return "it may go on in the next line"
         return ""
+
+    def _may_go_on(self, span: Span) -> bool:
+        """Tells whether words end their line, and the next line begins with no label or value of its own."""
+        text = self._survey.text
+        lower = next(text.block_under(span), None) or next(text.block_under(span.phrase.whole), None)
+        is_last = not key_of(span.phrase.text[span.end :])
+        return is_last and lower is not None and not self._survey.owners_of(lower.whole.part(0, 1))
 
     def _free_mentions(self, answers: Sequence[Answer]) -> list[Mention]:
         """Gives the places of the answers that belong to no other label, column or party."""
