@@ -69,6 +69,21 @@ def test_columns_in_other_languages(extractor, header, subtotal):
     assert (rows_of(found), found["field_flags"]) == ([["Tau", 2, 43, 86], ["Anker", 3, 5, 15]], {})
 
 
+def test_the_description_is_the_column_of_words_and_a_single_things_price_is_its_amount(extractor):
+    page = """
+        Item     Description of work      Qty (days)     Price
+        1        Dredging                 1              900.00
+        2        Survey                   1              100.00
+
+                                          Total:         1,000.00
+    """
+    found = extractor.from_pdf(page, ITEMS)
+    assert (rows_of(found), found["field_flags"]) == (
+        [["Dredging", 1, 900, 900], ["Survey", 1, 100, 100]],
+        {},
+    )
+
+
 def test_a_statements_two_columns_give_signed_amounts_that_meet_its_balances(extractor):
     page = """
         Opening balance: 500.00

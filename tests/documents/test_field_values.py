@@ -149,6 +149,7 @@ def test_a_label_confirms_its_whole_value(extractor, lines, name, kind, value):
         ("Total: 5.00", "status", {"enum": ["paid", "overdue"]}, "paid"),
         ("PO number: see letter", "po_number", MAYBE_TEXT, None),
         ("Berth: 4 Period: 1 May to\n31 May Ship: Aurora", "period", "string", None),
+        ("NUIT: 123456789", "vendor_vat_id", MAYBE_TEXT, None),
         ("Due: 120.00", "due_date", MAYBE_TEXT, None),
     ],
 )

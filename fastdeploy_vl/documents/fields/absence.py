@@ -1,15 +1,15 @@
 """Judges whether a field that has no value is really absent from the document."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.fields.keys import find_key
-from fastdeploy_vl.documents.fields.labels import Label
+from fastdeploy_vl.documents.fields.labels import Label, known_spans
 from fastdeploy_vl.documents.fields.locating import Answer
 from fastdeploy_vl.documents.fields.meaning import PARTIES, Meaning
 from fastdeploy_vl.documents.fields.survey import Survey
 from fastdeploy_vl.documents.fields.text import Source, Span
-from fastdeploy_vl.documents.fields.vocabulary import Kind, Rank
+from fastdeploy_vl.documents.fields.vocabulary import Kind, Rank, vocabulary
 
 _MIN_KNOWN_LABELS = 2  # With fewer, the document may be in a language that the vocabulary lacks.
 
@@ -35,10 +35,23 @@ def doubt_about_absence(meaning: Meaning, survey: Survey, answers: Sequence[Answ
         for mention in survey.mentions(Kind.DATE):
             if mention.value not in labelled and mention.span.phrase not in survey.in_tables:
                 return f"none was found, but nothing says what {brief(mention.span.text)} is"
+    if meaning.kind is Kind.TAX_ID and (span := next(_possible_tax_ids(survey), None)):
+        return f"none was found, but page {span.phrase.page} has {brief(span.text)}"
     if meaning.concept == "po_number":
         for label, _, slot in survey.labelled(["reference"], Kind.CODE):
             return f"none was found, but {brief(label.span.text)} is {brief(slot.mention.span.text)}"
     return ""
+
+
+def _possible_tax_ids(survey: Survey) -> Iterator[Span]:
+    """Each country has its own name for a tax id, so a long number at an unknown label may be one."""
+    for label in survey.labels:
+        if not label.ranks and survey.slots.values_of(label, Kind.TAX_ID):
+            yield label.span
+    for phrase in survey.text.phrases:
+        for span, key in known_spans(phrase, vocabulary().labels.meanings):
+            if "tax_id" in vocabulary().labels.meanings[key] and not survey.owners_of(span):
+                yield span
 
 
 def _has_known_label(span: Span, survey: Survey) -> bool:

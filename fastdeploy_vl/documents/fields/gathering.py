@@ -120,6 +120,7 @@ class Gathering:
             is_only = len({mention.value for mention in free}) == 1
             evidence = (Evidence.ONLY_CANDIDATE,) if is_only else ()
             yield from (Candidate(mention, evidence, Rank.LOOSE, is_below=True) for mention in free)
+            yield from (Candidate(mention) for mention in dates if survey.has_unknown_label(mention.span))
 
     def _dates_after_number(self) -> Iterator[Candidate]:
         """Yields the date of "Invoice 12 of 3 May 2031"."""

@@ -78,7 +78,8 @@ def _parts_of(phrase: Phrase, meanings: Meanings) -> list[Phrase]:
     groups: list[list[Token]] = []
     labels = [span for span, _ in known_spans(phrase, meanings)]
     for token in phrase.tokens:
-        is_in_label = any(label.start < token.start < label.end for label in labels)
+        follows_bracket = phrase.text[: token.start].rstrip().endswith((")", "\uff09"))
+        is_in_label = not follows_bracket and any(label.start < token.start < label.end for label in labels)
         if groups and (is_in_label or not _are_apart(groups[-1][-1], token, phrase)):
             groups[-1].append(token)
         else:
@@ -93,7 +94,9 @@ def _parts_of(phrase: Phrase, meanings: Meanings) -> list[Phrase]:
 
 
 def _are_apart(before: Token, after: Token, phrase: Phrase) -> bool:
-    """Chinese and Japanese have no spaces between words, so any space there parts two labels."""
+    """A bracket begins no label. Chinese and Japanese have no spaces between words, so any space counts."""
+    if phrase.text[after.start] in "([":
+        return False
     has_space = before.end < after.start
     if has_space and is_unspaced(phrase.text[after.start]):
         return True

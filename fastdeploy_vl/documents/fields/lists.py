@@ -25,6 +25,7 @@ from fastdeploy_vl.documents.fields.vocabulary import Kind
 _QUANTITY = "quantity"
 _PRICE = "unit_price"
 _AMOUNT = "amount"
+_DESCRIPTION = "description"
 _PRICE_ROUNDING = Decimal("0.005")  # A printed price may be off by this much for each unit.
 
 
@@ -105,7 +106,9 @@ class _Mapping:
             column = own[0] if own else self._prices.get(meaning.concept or "")
             taken = [*self.columns.values(), *self._prices.values()]
             free = [each for each in self._labelled(meaning.concepts) if each not in taken]
-            column = column or next(iter(free), None) or self._unlabelled_text_column(meaning)
+            if meaning.concept == _DESCRIPTION:
+                column = self._column_of_text([*own, *free])
+            column = column or next(iter(free), None)
             if column:
                 self.columns[meaning] = column
         self.doubt = ""
@@ -131,7 +134,7 @@ class _Mapping:
         return {meaning.field.name: self._verdict(meaning, cells) for meaning in self._meanings}
 
     def amount_of(self, cells: Cells) -> Decimal | None:
-        mention = self._signed_amount(cells) or self._number(cells, self._prices.get(_AMOUNT))
+        mention = self._implied_amount(cells) or self._number(cells, self._prices.get(_AMOUNT))
         return _number_of(mention)
 
     def has_only_amount(self, cells: Cells) -> bool:
@@ -180,23 +183,22 @@ class _Mapping:
                 count += abs(quantity * price - amount) <= sums.ROUNDING + abs(quantity) * _PRICE_ROUNDING
         return count
 
-    def _unlabelled_text_column(self, meaning: Meaning) -> Column | None:
-        """An item's description is the column with most letters, whatever its label."""
-        if meaning.concept != "description":
-            return None
+    def _column_of_text(self, labelled: Sequence[Column]) -> Column:
+        """Gives the first labelled column that has words, since "Item" may as well head numbers."""
 
         def letter_count(column: Column) -> int:
             spans = [span for cells in self._table.items for span in cells.get(column, ())]
             return sum(character.isalpha() for span in spans for character in span.text)
 
-        return max(self._table.columns, key=letter_count)
+        with_words = [column for column in labelled if letter_count(column) > len(self._table.items)]
+        return with_words[0] if with_words else max(self._table.columns, key=letter_count)
 
     def _verdict(self, meaning: Meaning, cells: Cells) -> Verdict:
         column = self.columns.get(meaning) or self._guessed.get(meaning)
         spans = cells.get(column, []) if column else []
         mention = self._mention(spans, meaning.kind)
         if meaning.concept == _AMOUNT and meaning.kind is Kind.NUMBER:
-            mention = self._signed_amount(cells) or mention
+            mention = self._implied_amount(cells) or mention
         value = value_for(meaning.field, mention) if mention else None
         if mention is None or value is None:
             flag = f"its cell has {' '.join(span.text for span in spans)!r}" if spans else ""
@@ -204,6 +206,13 @@ class _Mapping:
         evidence = () if meaning in self._guessed else (Evidence.COLUMN,)
         candidate = Candidate(mention, evidence, label=column.text if column else "")
         return Verdict(value, candidate, mention.doubt or mention.span.phrase.doubt)
+
+    def _implied_amount(self, cells: Cells) -> Mention | None:
+        """Gives the amount where no column is labelled so. The price of a single thing is its amount."""
+        if _AMOUNT in self._prices or _PRICE not in self._prices:
+            return self._signed_amount(cells)
+        is_single = _number_of(self._number(cells, self._prices.get(_QUANTITY))) in (None, 1)
+        return self._number(cells, self._prices[_PRICE]) if is_single else None
 
     def _signed_amount(self, cells: Cells) -> Mention | None:
         """Gives the amount of a statement that has a column for each direction."""

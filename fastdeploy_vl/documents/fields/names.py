@@ -11,7 +11,7 @@ _MAX_NAME_LENGTH = 70
 _MAX_FORM_WORDS = 3  # A legal form has at most this many words, as "S. r. l." has.
 
 _POSTCODE = re.compile(
-    r"(?<![\d.,/-])(?:\d{5,6}|\d{4}(?= ?[A-Z])|\d{3,5}-\d{3,4}"
+    r"(?<![A-Za-z\d.,/-])(?:\d{5,6}|\d{4}(?= ?[A-Z])|\d{3,5}-\d{3,4}"
     r"|[A-Z]{1,2}\d[A-Z\d]? \d[A-Z]{2})(?![\d/-]|[.,]\d)"
 )
 _STREET = re.compile(

@@ -83,7 +83,8 @@ class _Body:
         self._columns = columns
         self._first_label_of = first_label_of
         self._value_columns = [each for each in columns if not each.fits.keys().isdisjoint(_VALUE_COLUMNS)]
-        self._text_column = next((each for each in columns if "description" in each.fits), None)
+        text_columns = [each for each in columns if "description" in each.fits]
+        self._text_column = max(text_columns, key=lambda column: len(column.text), default=None)
         self._key_columns = self._value_columns or [
             each for each in columns if not each.fits.keys().isdisjoint(own)
         ]

@@ -17,7 +17,7 @@ parts:
     zh: 号, 号码, 编号, 號碼, 編號
     ja: 番号
   sum:
-    en: total, amount, total amount, sum, invoice total, invoice amount, total price, value, total value, subtotal
+    en: total, amount, amt, total amount, sum, invoice total, invoice amount, total price, value, total value, subtotal
     de: summe, gesamt, betrag, gesamtbetrag, gesamtsumme, rechnungsbetrag, rechnungssumme, gesamtpreis, zwischensumme, endbetrag, total, warenwert, wert
     fr: total, montant, montant total, sous-total, prix total, total général, base
     es: total, importe, importe total, monto, subtotal, suma
@@ -163,7 +163,7 @@ concepts:
   invoice_date:
     kind: date
     all: "{invoice} {date}, {date} {invoice}, {date} {of} {invoice}, ~{date}"
-    en: issue date, date of issue, date issued, issued, issued on, billing date, document date, ~dated
+    en: issue date, date of issue, date issued, issued, issued on, billing date, document date, ~dated, ~created
     de: ausstellungsdatum, ausgestellt am
     fr: date d'émission, date de facturation, émise le, émis le
     es: fecha de emisión, fecha de expedición, fecha emisión, fecha expedición
@@ -175,7 +175,7 @@ concepts:
   due_date:
     kind: date
     context: pay, payable, payment, due, remit, zahlbar, zahlen, zahlung, überweisen, überweise, fällig, payer, régler, règlement, paiement, pagar, pago, abonar, pagare, pagamento, versare, saldare, betalen, betaling, voldoen, overmaken, maken, pague, liquidar, 付款, 支付, 汇款, 款项, お支払, 振込, 振り込み
-    en: due date, date due, payment due, payment due date, due, due on, due by, pay by, payable by, payment by
+    en: due date, date due, payment due, payment due date, due, due on, due by, pay by, payable by, payment until, payment by
     de: fälligkeitsdatum, fälligkeit, fällig, fällig am, fällig bis, zahlbar bis, zahlungsziel, zahlungsfrist, zahlungstermin
     fr: échéance, date d'échéance, date limite de paiement, date limite de règlement, à payer avant, à régler avant, date échéance
     es: vencimiento, fecha de vencimiento, fecha vencimiento, fecha vto, vence, fecha límite de pago
@@ -337,7 +337,7 @@ concepts:
   total:
     kind: number
     all: "{sum} {gross}, {gross} {sum}, {sum} {with} {tax}, ~{gross}"
-    en: grand total, invoice total, total invoice, invoice amount, total amount, ~total, ~amount
+    en: grand total, invoice total, total invoice, invoice amount, invoice amt, total amount, ~total, ~totals, ~total price, ~amount
     de: gesamtbetrag, gesamtsumme, rechnungsbetrag, rechnungssumme, endbetrag, endsumme, ~gesamt, ~summe, ~total, ~gesamtpreis
     fr: montant total, total général, total facture, ~total
     es: total factura, importe total, total de la factura, total iva incluido, ~total
@@ -507,7 +507,7 @@ columns:
   description:
     names: name, title, label, text
     en: description, item, items, product, service, services, details, particulars, item description, ~article, ~name
-    de: beschreibung, bezeichnung, artikelbeschreibung, artikelbezeichnung, leistung, produkt, ~artikel, ~text, ~position
+    de: beschreibung, bezeichnung, leistungsbeschreibung, produktbeschreibung, artikelbeschreibung, artikelbezeichnung, leistung, produkt, ~artikel, ~text, ~position
     fr: description, désignation, libellé, produit, prestation, ~article
     es: descripción, concepto, producto, detalle, servicio, ~artículo
     it: descrizione, prodotto, servizio, ~articolo, ~voce
@@ -553,11 +553,11 @@ columns:
   unit_price:
     en: unit price, price per unit, price per item, unit cost, price each, each, ~price, ~rate, ~cost
     de: einzelpreis, e-preis, stückpreis, preis/einheit, preis je einheit, ~preis, ~nettopreis, ~bruttopreis, ~stundensatz
-    fr: prix unitaire, prix unit, pu, ~prix, ~tarif
+    fr: "prix unitaire, prix unit, pu, prix unitaire {net}, prix unit {net}, pu {net}, ~prix, ~tarif"
     es: precio unitario, precio unit, p unitario, p unit, precio/ud, valor unitario, ~precio
     it: prezzo unitario, prezzo unit, importo unitario, ~prezzo
     nl: prijs per stuk, stukprijs, stuksprijs, eenheidsprijs, prijs per eenheid, ~prijs, ~tarief
-    pt: preço unitário, preço unit, valor unitário, valor unit, p unit, pr unit, ~preço
+    pt: preço unitário, preço unit, valor unitário, valor unit, v unit, p unit, pr unit, ~preço
     zh: 单价, 單價
     ja: 単価
   amount:
