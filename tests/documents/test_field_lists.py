@@ -103,6 +103,27 @@ def test_a_statements_two_columns_give_signed_amounts_that_meet_its_balances(ext
     assert not found["field_flags"]
 
 
+def test_a_statements_rows_take_their_year_from_its_period_and_a_blank_date_from_above(extractor):
+    page = """
+        Period: 15 December 2030 to 14 January 2031
+
+        Date       Description        Amount       Balance
+        18 Dec     Harbour dues       -120.00      380.00
+                   Fuel               -30.00       350.00
+        3 Jan      Salary             900.00       1,250.00
+    """
+    found = extractor.from_pdf(page, schema_of(transactions=list_of(date=DATE, amount="number")))
+    assert rows_of(found, "transactions") == [["2030-12-18", -120], ["2030-12-18", -30], ["2031-01-03", 900]]
+
+
+def test_another_list_is_not_filled_from_the_items(extractor):
+    schema = schema_of(discounts=list_of(description="string", amount="number"))
+    found = extractor.from_pdf(
+        [FIRST_PAGE, SECOND_PAGE.format(subtotal="1,316.00")], schema, {"discounts": []}
+    )
+    assert values_and_flags(found) == ({"discounts": []}, ["discounts"])
+
+
 def test_the_fields_names_are_the_labels_of_any_table_and_a_bound_is_flagged(extractor):
     page = """
         Test             Result      Unit

@@ -122,6 +122,7 @@ def test_each_value_has_its_page_box_and_evidence(extractor):
         ("Date: 14 March 2031", "date", "string", "14 March 2031"),
         ("Birth date: 25/12/85", "birth_date", DATE, "1985-12-25"),
         ("Account number: ****4521", "account_number", "string", "****4521"),
+        ("Physician\nName Dr. Eva Lind", "physician_name", "string", "Dr. Eva Lind"),
         ("Berth: 14", "place", {"type": "integer", "title": "Berth"}, 14),
         ("Tide gauge: North pier", "place", {"type": "string", "description": "Tide gauge"}, "North pier"),
         ("Insured: yes", "insured", "boolean", True),
@@ -150,6 +151,14 @@ def test_a_label_confirms_its_whole_value(extractor, lines, name, kind, value):
         ("PO number: see letter", "po_number", MAYBE_TEXT, None),
         ("Berth: 4 Period: 1 May to\n31 May Ship: Aurora", "period", "string", None),
         ("NUIT: 123456789", "vendor_vat_id", MAYBE_TEXT, None),
+        ("Subtotal: 500.00\nVAT: 25.00\nLevy: 35.00\nTotal: 560.00", "tax", "number", 25),
+        ("Deposit: 3 months' rent (2,550.00)", "deposit", "number", None),
+        ("Total: £35.4m", "total", "number", None),
+        ("Closing balance: 150.00 OD", "closing_balance", "number", 150),
+        ("CRP: <5", "crp", "number", 5),
+        ("Due date: 2031-05-03 less 2%, or else 2031-05-24", "due_date", DATE, None),
+        ("Remark: not paid", "status", {"enum": ["paid", "open"]}, "paid"),
+        ("Tenant: Ann Roe, born 1990", "tenant", "string", "Ann Roe"),
         ("Due: 120.00", "due_date", MAYBE_TEXT, None),
     ],
 )
@@ -185,6 +194,38 @@ def test_an_answer_that_no_known_label_contradicts_is_kept_and_flagged(extractor
         HEAD + "Kaltmiete: 900 a month", schema_of(**{name: MAYBE_TEXT}), {name: answer}
     )
     assert values_and_flags(found) == ({name: answer}, [name])
+
+
+@pytest.mark.parametrize(
+    ("lines", "values"),
+    [
+        ("Subtotal: 40.00\nTax: 3.30\nAmount: 43.30\nTip: 8.00\nTotal: 51.30", {"total": 51.3}),
+        ("Total: 486.00\nSent ahead: 200.00\nBalance due: 286.00", {"total": 486}),
+        ("Subtotal: 500.00\nGST: 25.00\nPST: 35.00\nTotal: 560.00", {"tax": 60, "gst": 25}),
+        ("Goods 500.00\nCGST: 45.00\nSGST: 45.00\nTotal: 590.00", {"tax": 90, "subtotal": 500}),
+        ("Original invoice total: 540.00\nTotal: 108.00", {"total": 108}),
+    ],
+)
+def test_the_arithmetic_tells_the_sums_apart(extractor, lines, values):
+    found = extractor.from_pdf(HEAD + lines, schema_of(**dict.fromkeys(values, "number")))
+    assert values_and_flags(found) == (values, [])
+
+
+def test_a_member_of_an_object_is_that_objects_own(extractor):
+    page = INVOICE + "    Phone: 020 7946 0000"
+    customer = schema_of(company={"type": "string", "title": "Company"})
+    patient = schema_of(phone=MAYBE_TEXT | {"title": "Phone"})
+    values, flagged = values_and_flags(
+        extractor.from_pdf(page, schema_of(customer=customer, patient=patient))
+    )
+    assert values["customer"] == {"company": "Route 66 Motor Way Inc"}
+    assert flagged == ["patient.phone"]
+
+
+def test_a_description_may_give_a_name_another_meaning(extractor):
+    schema = schema_of(date=DATE | {"description": "The day of the delivery, not the invoice's date"})
+    found = extractor.from_pdf(INVOICE, schema, {"date": "2031-03-01"})
+    assert values_and_flags(found) == ({"date": "2031-03-01"}, ["date"])
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,9 @@ def test_another_fields_model_extracts_again_and_reads_no_page(extractor, other)
     assert len(extractor.server.requests) == 1
 
 
-def test_its_failure_keeps_the_pages(extractor, other):
-    other.answer = lambda _request: 400
+@pytest.mark.parametrize("reply", [400, "Sorry, I cannot help."])
+def test_its_failure_keeps_the_pages(extractor, other, reply):
+    other.answer = lambda _request: reply
     found = extractor.from_pdf(PAGE, SCHEMA, fields_model="big", fields_server=other.url)
     assert found["errors"][0].startswith("fields: ")
     assert "Borealis" in extractor.document.markdown.read_text()

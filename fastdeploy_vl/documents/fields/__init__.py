@@ -5,7 +5,7 @@ A value is flagged unless something in the document confirms it. Start at `extra
     phrasing, text                      the pages as phrases that know their neighbours
     vocabulary, meaning, conventions    what labels mean, what the fields mean, and how values are written
     survey: labels, slots, tables       what the document shows by itself
-    gathering: sums, parties            its candidates for a field
+    gathering: sums, amounts, parties   its candidates for a field
     questions, locating                 the model's answers, found in the text
     ranking, absence, choices           one value and its flag
     list_fields, lists                  a list's items

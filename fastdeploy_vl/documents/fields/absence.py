@@ -11,6 +11,7 @@ from fastdeploy_vl.documents.fields.survey import Survey
 from fastdeploy_vl.documents.fields.text import Source, Span
 from fastdeploy_vl.documents.fields.vocabulary import Kind, Rank, vocabulary
 
+_USUAL_CONCEPTS = (*PARTIES, "total", "invoice_number", "invoice_date")  # These are hardly ever absent.
 _MIN_KNOWN_LABELS = 2  # With fewer, the document may be in a language that the vocabulary lacks.
 
 
@@ -25,7 +26,10 @@ def doubt_about_absence(meaning: Meaning, survey: Survey, answers: Sequence[Answ
     for label in survey.labels:
         if _is_unanswered(label, meaning, survey):
             return f"no value was found at the label {brief(label.span.text)}"
-    if sum(bool(label.ranks) for label in survey.labels) < _MIN_KNOWN_LABELS or meaning.concept in PARTIES:
+    if (
+        sum(bool(label.ranks) for label in survey.labels) < _MIN_KNOWN_LABELS
+        or meaning.concept in _USUAL_CONCEPTS
+    ):
         return "none was found, but it may have no label that is known"
     if meaning.concept is None:
         return _doubt_about_unknown_field(meaning, survey, answers)

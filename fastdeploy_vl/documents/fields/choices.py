@@ -13,6 +13,8 @@ from fastdeploy_vl.documents.fields.text import Source, Span
 from fastdeploy_vl.documents.fields.verdict import Verdict
 from fastdeploy_vl.documents.fields.vocabulary import Kind, Rank, vocabulary
 
+_NEGATION_REACH = 3  # A negation stands within this many words of what it denies, as in "not yet fully paid".
+
 
 def choice_verdict(meaning: Meaning, given: Sequence[Any], survey: Survey) -> Verdict:
     """`given` are the model's answers that the schema allows. One part of the text can make a thing true."""
@@ -53,9 +55,15 @@ def _printed_options(options: dict[str, Any], survey: Survey) -> dict[str, Menti
     printed: dict[str, Mention] = {}
     for phrase in survey.text.phrases:
         for key in options:
-            if place := find_key(key, phrase.text):
+            place = find_key(key, phrase.text)
+            if place and not _is_negated(phrase.text[: place[0]]):
                 printed.setdefault(key, Mention(key, Span(phrase, *place)))
     return printed
+
+
+def _is_negated(before: str) -> bool:
+    words = map(key_of, before.split()[-_NEGATION_REACH:])
+    return not vocabulary().words["negations"].isdisjoint(words)
 
 
 def _verdict_on(value: Any, candidate: Candidate) -> Verdict:

@@ -3,21 +3,23 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
-from datetime import date
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import date, timedelta
 
 from babel.dates import get_month_names
 
 from fastdeploy_vl.documents.fields.conventions import Conventions
 from fastdeploy_vl.documents.fields.keys import key_of
 from fastdeploy_vl.documents.fields.mention import Mention
-from fastdeploy_vl.documents.fields.text import Span
+from fastdeploy_vl.documents.fields.text import Span, bare_span
 from fastdeploy_vl.documents.fields.vocabulary import LANGUAGES
 
 # A year of two digits is in this century up to the first of these, and in the last one from the second on.
 _LAST_SURE_YEAR = 39
 _FIRST_SURE_PAST_YEAR = 69
 _MIN_SHORT_LENGTH = len("01.02.31")  # Anything shorter may be a version or a street number, as in 1-4-15.
+_MAX_DISTANCE = timedelta(days=93)  # A quarter's statement has no row that is further from its own dates.
 _ERA_YEARS = {"令和": 2018, "平成": 1988, "昭和": 1925}  # A Japanese era counts from the year after this.
 
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|er|[.º°])?"
@@ -46,6 +48,23 @@ def dates_in(span: Span, conventions: Conventions) -> list[Mention]:
                 doubt = "its century is not printed"
             mentions.append(Mention(readings[0], span.part(*match.span()).stripped(), doubt))
     return sorted(mentions, key=lambda mention: mention.span.start)
+
+
+def date_without_year(span: Span, others: Sequence[date], conventions: Conventions) -> Mention | None:
+    """Reads a cell such as "18 Dec", in the year that brings it nearest to the document's other dates."""
+    day_and_month = span.text.rstrip(".")
+    mark = re.fullmatch(r"\d\d?([./-])\d\d?", day_and_month)
+    years = {other.year + offset for other in others for offset in (-1, 0, 1)}
+    readings = []
+    for year in sorted(years):
+        for mention in dates_in(bare_span(f"{day_and_month}{mark[1] if mark else ' '}{year}"), conventions):
+            assert isinstance(mention.value, date)
+            distance = min(abs(mention.value - other) for other in others)
+            readings.append((distance, Mention(mention.value, span, mention.doubt)))
+    if not readings:
+        return None
+    distance, nearest = min(readings, key=lambda reading: reading[0])
+    return nearest if distance <= _MAX_DISTANCE else replace(nearest, doubt="its year is not printed")
 
 
 def _readings(match: re.Match[str], conventions: Conventions) -> Iterator[date]:

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from fastdeploy_vl.documents.fields import sums
+from fastdeploy_vl.documents.fields.amounts import Amounts
 from fastdeploy_vl.documents.fields.candidate import Candidate, Evidence
 from fastdeploy_vl.documents.fields.dates import dates_in
 from fastdeploy_vl.documents.fields.keys import find_key
-from fastdeploy_vl.documents.fields.labels import BARE_NUMBER
+from fastdeploy_vl.documents.fields.labels import BARE_NUMBER, OTHER_DOCUMENT
 from fastdeploy_vl.documents.fields.meaning import CUSTOMER, PARTIES, VENDOR, Meaning
 from fastdeploy_vl.documents.fields.parties import Parties
 from fastdeploy_vl.documents.fields.survey import Survey
@@ -18,7 +18,7 @@ from fastdeploy_vl.documents.fields.vocabulary import Kind, Rank, vocabulary
 
 _INVOICE_NUMBER = "invoice_number"
 _INVOICE_DATE = "invoice_date"
-_OTHER_DATES = ("period", "discount")  # A date after one of these labels is that label's own.
+_OTHER_DATES = ("period", "discount", OTHER_DOCUMENT)  # A date after one of these labels is that label's own.
 # A value of these kinds shows what it is, with or without a label.
 _PLAIN_KINDS = (Kind.CURRENCY, Kind.IBAN, Kind.TAX_ID, Kind.EMAIL)
 
@@ -34,8 +34,8 @@ class Gathering:
         return Parties(self.survey)
 
     @functools.cached_property
-    def sums(self) -> dict[str, Candidate]:
-        return sums.summed_amounts(self.survey)
+    def _amounts(self) -> Amounts:
+        return Amounts(self.survey)
 
     def candidates(self, meaning: Meaning) -> list[Candidate]:
         if meaning.concept in PARTIES:
@@ -47,8 +47,11 @@ class Gathering:
             guesses = [replace(each, evidence=()) for each in references]
             return candidates + self._bare_numbers(meaning.kind) + guesses
         if meaning.kind is Kind.NUMBER:
-            return self._with_sums(meaning, candidates)
+            return self._amounts.candidates(meaning, candidates)
         if meaning.kind is Kind.DATE:
+            if meaning.concept == _INVOICE_DATE and self._names_several_invoices():
+                # "Invoice date" may be that of the invoice which a credit note corrects.
+                candidates = [replace(each, rank=min(each.rank, Rank.LOOSE)) for each in candidates]
             return [*candidates, *self._unlabelled_dates(meaning)]
         if meaning.kind in _PLAIN_KINDS:
             candidates += self._unlabelled(meaning, candidates)
@@ -69,31 +72,16 @@ class Gathering:
             )
         return candidates
 
+    def _names_several_invoices(self) -> bool:
+        numbers = self._labelled([_INVOICE_NUMBER], Kind.CODE)
+        refers_back = any(OTHER_DOCUMENT in label.ranks for label in self.survey.labels)
+        return refers_back or len({each.key for each in numbers if each.rank is Rank.SURE}) > 1
+
     def _bare_numbers(self, kind: Kind) -> list[Candidate]:
         return [
             Candidate(slot.mention, (Evidence.LABEL,), rank, label.span.text, is_below=True)
             for label, rank, slot in self.survey.labelled([BARE_NUMBER], kind)
         ]
-
-    def _with_sums(self, meaning: Meaning, labelled: list[Candidate]) -> list[Candidate]:
-        summed = self.sums.get(meaning.concept or "")
-        if summed:
-            return [summed, *labelled]
-        if meaning.concept == sums.NET:
-            # A plain "Total" is the net sum only if the tax and the total add up with it.
-            return [each if each.rank is Rank.SURE else replace(each, evidence=()) for each in labelled]
-        if meaning.concept == sums.TOTAL:
-            return self._unsummed_totals(labelled)
-        if meaning.concept == sums.AMOUNT_DUE and not labelled:
-            return [replace(each, evidence=()) for each in sums.labelled_amounts(self.survey, [sums.TOTAL])]
-        return labelled
-
-    def _unsummed_totals(self, labelled: list[Candidate]) -> list[Candidate]:
-        """The amount that is due is the total unless something was paid."""
-        due = list(filter(sums.amount_of, sums.labelled_amounts(self.survey, [sums.AMOUNT_DUE])))
-        if any(map(sums.amount_of, sums.labelled_amounts(self.survey, ["paid"]))):
-            return labelled + [replace(each, evidence=()) for each in due]
-        return labelled + [replace(each, rank=Rank.LOOSE) for each in due]
 
     def _unlabelled_dates(self, meaning: Meaning) -> Iterator[Candidate]:
         survey = self.survey

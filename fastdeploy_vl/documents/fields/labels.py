@@ -5,14 +5,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fastdeploy_vl.documents.fields.keys import is_unspaced, is_word_edge, keyed
+from fastdeploy_vl.documents.fields.keys import is_unspaced, is_word_edge, key_of, keyed
 from fastdeploy_vl.documents.fields.meaning import Meaning
 from fastdeploy_vl.documents.fields.text import Phrase, Span
 from fastdeploy_vl.documents.fields.values import WORDED_KINDS, is_filler
-from fastdeploy_vl.documents.fields.vocabulary import LANGUAGES, Lexicon, Meanings, Rank, vocabulary
+from fastdeploy_vl.documents.fields.vocabulary import LANGUAGES, Kind, Lexicon, Meanings, Rank, vocabulary
 
 BARE_NUMBER = "bare_number"  # "No." labels the document only where nothing stands before it.
+OTHER_DOCUMENT = "other_document"  # "Original invoice date" has this concept.
 
+_MIN_SENTENCE_WORDS = 2  # After this many words in lower case, a label stands within a sentence.
 _MAX_KEY_LENGTH = 50  # No label has more letters.
 _MAX_LEAD_LENGTH = 40  # A value, or a colon, comes within this many characters of its label.
 _MAX_UNKNOWN_WORDS = 4
@@ -75,14 +77,14 @@ def known_spans(phrase: Phrase, meanings: Meanings) -> Iterator[tuple[Span, str]
         index += 1
 
 
-def labels_in(phrase: Phrase, meanings: Meanings) -> list[Label]:
-    """Gives a phrase's labels from left to right."""
+def labels_in(phrase: Phrase, meanings: Meanings, kinds: Mapping[str, Kind]) -> list[Label]:
+    """Gives a phrase's labels from left to right. `kinds` has each concept's kind of value."""
     labels: list[Label] = []
     for span, key in known_spans(phrase, meanings):
         # The words of an aside belong to the label before it, as in "Total (of 3 pages):".
         if labels and span.start < labels[-1].rest.start:
             continue
-        label = _as_label(span, key, meanings[key])
+        label = _as_label(span, key, meanings[key], kinds)
         if label:
             labels.append(label)
     labels = sorted([*labels, *_unknown_labels(phrase, labels)], key=lambda label: label.span.start)
@@ -110,7 +112,7 @@ def _is_whole(span: Span, key: str) -> bool:
     return (is_word_edge(text, span.end) or is_before_digit) and not (_BREAK.search(span.text) or is_divided)
 
 
-def _as_label(span: Span, key: str, ranks: Mapping[str, Rank]) -> Label | None:
+def _as_label(span: Span, key: str, ranks: Mapping[str, Rank], kinds: Mapping[str, Kind]) -> Label | None:
     """Tells a label from the same words within a name or a sentence, by what stands around them."""
     before = span.phrase.text[: span.start].rstrip()
     rest = Span(span.phrase, span.end, len(span.phrase.text))
@@ -124,18 +126,22 @@ def _as_label(span: Span, key: str, ranks: Mapping[str, Rank]) -> Label | None:
     if re.search(r"[^\W\d]-$", before):
         return None  # It ends a compound, as in "Lieferschein-Datum".
 
+    if key_of(before.rpartition(" ")[2]) in vocabulary().words["other_document"]:
+        return Label(span, key, {OTHER_DOCUMENT: Rank.SURE}, rest, has_colon) if has_colon else None
+
     is_first = not any(character.isalnum() for character in before)
     max_length = _MAX_PLAIN_IDEOGRAPHS if is_unspaced(span.text[0]) else _MAX_PLAIN_LENGTH
     is_plain_word = span.text.isalpha() and len(key) <= max_length
     if not (has_colon or (is_first and is_filler(rest.text))):
         # Without a colon, a label of words must begin its phrase, and a label of figures must lead to some.
-        of_words = {concept for concept in ranks if vocabulary().kinds.get(concept) in WORDED_KINDS}
+        of_words = {concept for concept in ranks if kinds.get(concept) in WORDED_KINDS}
         possible = of_words if is_first and not is_plain_word and rest.text.lstrip()[0].isupper() else set()
         if _leads_to_value(rest.text):
             possible |= ranks.keys() - of_words
         ranks = {concept: rank for concept, rank in ranks.items() if concept in possible}
-    if before[-1:].isalpha():
-        # Other words may change its meaning, as in "Original invoice date".
+    is_in_sentence = sum(word.islower() for word in before.split()) >= _MIN_SENTENCE_WORDS
+    if before[-1:].isalpha() or (is_in_sentence and not has_colon):
+        # Other words may change its meaning, as in "Expected invoice date".
         weaker = Rank.HINT if is_plain_word else Rank.LOOSE
         ranks = {concept: weaker if rank is Rank.SURE else Rank.HINT for concept, rank in ranks.items()}
     if not is_first:

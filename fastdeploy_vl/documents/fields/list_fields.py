@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastdeploy_vl.documents.fields.candidate import Candidate
+from fastdeploy_vl.documents.fields.keys import key_of
 from fastdeploy_vl.documents.fields.lists import Items, amounts_in, check_against_sums, items_from_tables
 from fastdeploy_vl.documents.fields.locating import located
 from fastdeploy_vl.documents.fields.meaning import Meaning, column_meaning_of
 from fastdeploy_vl.documents.fields.record import Record
-from fastdeploy_vl.documents.fields.schema import Field, Schema
+from fastdeploy_vl.documents.fields.schema import Field, Schema, words_of
 from fastdeploy_vl.documents.fields.survey import Survey
 from fastdeploy_vl.documents.fields.text import Source
 from fastdeploy_vl.documents.fields.verdict import NOT_IN_TEXT, Verdict, note_in, value_for
+from fastdeploy_vl.documents.fields.vocabulary import vocabulary
 
 _NO_TABLE = "they are the model's, and no table or sum confirms them"
 
@@ -38,7 +40,8 @@ class ListField:
         lists = [value for value in given if isinstance(value, list)]
         if lists and (items is None or items.flag):
             from_model = self._model_items([item for each in lists for item in each], survey)
-            if items is None or not from_model.flag or _settles_columns(from_model, items):
+            is_better = items is None or not from_model.flag or _settles_columns(from_model, items)
+            if is_better or self._may_be_another_list():
                 items = from_model
         if items is None:
             return Verdict(None if self._field.may_lack else [], flag="no table with such columns was found")
@@ -61,7 +64,16 @@ class ListField:
         if not self._has_looked:
             self._from_table = items_from_tables(self.columns, survey)
             self._has_looked = True
+            if self._from_table and self._may_be_another_list():
+                self._from_table.flag = "nothing shows that the table has this list"
         return self._from_table
+
+    def _may_be_another_list(self) -> bool:
+        """Payments, taxes and discounts have a description or an amount too, just as the items do."""
+        name_words = map(key_of, words_of(self._field.path[-1]).split())
+        is_named_items = vocabulary().words["item_lists"].issuperset(name_words)
+        concepts = {meaning.concept for meaning in self.columns}
+        return not is_named_items and "amount" in concepts and concepts.isdisjoint(("quantity", "balance"))
 
     def _model_items(self, given: Sequence[Any], survey: Survey) -> Items:
         items = Items()

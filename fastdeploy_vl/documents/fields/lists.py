@@ -4,12 +4,14 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from decimal import Decimal
 from typing import Any
 
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.fields import sums
 from fastdeploy_vl.documents.fields.candidate import Candidate, Evidence
+from fastdeploy_vl.documents.fields.dates import date_without_year
 from fastdeploy_vl.documents.fields.headers import Column
 from fastdeploy_vl.documents.fields.keys import is_unspaced
 from fastdeploy_vl.documents.fields.meaning import Meaning
@@ -20,7 +22,7 @@ from fastdeploy_vl.documents.fields.tables import Cells, Table
 from fastdeploy_vl.documents.fields.text import Source, Span
 from fastdeploy_vl.documents.fields.values import mentions_in
 from fastdeploy_vl.documents.fields.verdict import Verdict, value_for
-from fastdeploy_vl.documents.fields.vocabulary import Kind
+from fastdeploy_vl.documents.fields.vocabulary import Kind, Rank
 
 _QUANTITY = "quantity"
 _PRICE = "unit_price"
@@ -97,6 +99,7 @@ class _Mapping:
     def __init__(self, table: Table, meanings: Sequence[Meaning], survey: Survey) -> None:
         self._table = table
         self._meanings = meanings
+        self._survey = survey
         self._conventions = survey.conventions
         self._prices = self._price_columns()
         self.columns: dict[Meaning, Column] = {}
@@ -119,7 +122,9 @@ class _Mapping:
     def _guess_column(self, meaning: Meaning) -> None:
         """A field without a column may be one whose label is unknown. It is taken if no other would fit."""
         taken = [*self.columns.values(), *self._prices.values()]
-        unknown = [each for each in self._table.columns if not each.fits and each not in taken]
+        others = [each for each in self._table.columns if each not in taken and "position" not in each.fits]
+        # Of a field that the vocabulary lacks, we cannot tell that a known label means something else.
+        unknown = [each for each in others if meaning.concept is None or not each.fits]
         fitting = [
             column
             for column in unknown
@@ -147,6 +152,7 @@ class _Mapping:
         for column in self._table.columns:
             own = [column.fits[concept] for concept in concepts if concept in column.fits]
             widest = max((share for _, share in column.fits.values()), default=0)
+            own = [fit for fit in own if fit[0] > Rank.HINT]
             if own and max(share for _, share in own) >= widest:
                 fits[column] = max(own)
         return sorted(fits, key=fits.__getitem__, reverse=True)
@@ -240,8 +246,9 @@ class _Mapping:
         ]
         if len({mention.value for mention in found}) > 1:
             return replace(found[0], doubt="its cell has several values")
-        if found and re.search(r"[<>≤≥]", found[0].span.phrase.text):
-            return replace(found[0], doubt="its cell gives only a bound")
+        if not found and kind is Kind.DATE:
+            dates = [each.value for each in self._survey.mentions(Kind.DATE) if isinstance(each.value, date)]
+            return date_without_year(spans[0], dates, self._conventions)
         return found[0] if found else None
 
 

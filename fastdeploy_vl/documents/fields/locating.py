@@ -11,7 +11,7 @@ from fastdeploy_vl.documents.fields.keys import find_key, key_of
 from fastdeploy_vl.documents.fields.mention import Mention
 from fastdeploy_vl.documents.fields.numbers import as_decimal
 from fastdeploy_vl.documents.fields.survey import Survey
-from fastdeploy_vl.documents.fields.text import Phrase, Span, Token
+from fastdeploy_vl.documents.fields.text import Phrase, Span, bare_span
 from fastdeploy_vl.documents.fields.values import WORDED_KINDS, mentions_in
 from fastdeploy_vl.documents.fields.vocabulary import Kind
 
@@ -46,8 +46,7 @@ def located(given: object, kind: Kind, survey: Survey) -> Answer | None:
         return None
 
     if kind in _SHAPED_KINDS:
-        span = Phrase(0, text, [Token(0, len(text), (0, 0, 1, 1))], 1).whole
-        values = {mention.value for mention in mentions_in(span, kind, survey.conventions)}
+        values = {mention.value for mention in mentions_in(bare_span(text), kind, survey.conventions)}
         return _by_value(values.pop(), kind, survey) if len(values) == 1 else None
     if kind not in WORDED_KINDS and not any(map(str.isdigit, text)):
         return None
@@ -57,14 +56,15 @@ def located(given: object, kind: Kind, survey: Survey) -> Answer | None:
 
 
 def _by_value(value: object, kind: Kind, survey: Survey) -> Answer:
-    """A float has only about 16 digits, so a number is found by those."""
+    """A number is found by the 16 digits or so that a float has, whatever its sign."""
 
     def is_same(mention: Mention) -> bool:
         if isinstance(value, Decimal) and isinstance(mention.value, Decimal):
-            return float(value) == float(mention.value)
+            return abs(float(value)) == abs(float(mention.value))
         return key_of_value(mention.value) == key_of_value(value)
 
-    return Answer(value, list(filter(is_same, survey.mentions(kind))))
+    mentions = filter(is_same, survey.mentions(kind))
+    return Answer(value, sorted(mentions, key=lambda mention: mention.value != value))
 
 
 def _by_words(text: str, survey: Survey) -> list[Mention]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from fastdeploy_vl.documents.fields.keys import key_of
-from fastdeploy_vl.documents.fields.schema import Field
+from fastdeploy_vl.documents.fields.schema import Field, words_of
 from fastdeploy_vl.documents.fields.vocabulary import Kind, Lexicon, Rank, vocabulary
 
 VENDOR = "vendor"
@@ -45,6 +45,12 @@ class Meaning:
         return f"field {self.field.name}"
 
     @property
+    def is_qualified(self) -> bool:
+        """Tells whether its description may set it apart from its name, as "not the invoice date" does."""
+        words = map(key_of, self.field.description.split())
+        return not vocabulary().words["qualifiers"].isdisjoint(words)
+
+    @property
     def concepts(self) -> list[str]:
         return [self.own_concept, self.concept] if self.concept else [self.own_concept]
 
@@ -64,13 +70,18 @@ def column_meaning_of(field: Field) -> Meaning:
     """Gives the meaning of a field of a list's items."""
     lexicon = vocabulary().columns
     concept = _concept_of(field, lexicon)
+    # A name such as `amount_gross` asks for one column among the amounts, and not for the likeliest.
+    rank = lexicon.meanings.get(key_of(field.words), {}).get(concept or "")
+    if rank is Rank.LOOSE and " " in field.words:
+        concept = None
     return Meaning(field, _kind_of(field, None), concept, None, _own_labels(field, concept, lexicon))
 
 
 def _concept_of(field: Field, lexicon: Lexicon) -> str | None:
     names = [field.words, field.title, field.description]
-    # An object only groups its members, as in `totals.tax`, unless it is a party.
-    if len(field.path) > 1 and lexicon.concept_named(field.path[-2]) not in (*PARTIES, "ship_to"):
+    # `totals.tax` is the document's tax, but `physician.phone` is not just any phone number.
+    parents = words_of(" ".join(field.path[:-1])).split()
+    if vocabulary().words["groups"].issuperset(parents):
         names.append(field.path[-1])
     return next(filter(None, map(lexicon.concept_named, names)), None)
 
@@ -82,7 +93,8 @@ def _party_and_attribute(field: Field, lexicon: Lexicon) -> tuple[str | None, st
         party = lexicon.concept_named(" ".join(words[:count]))
         attribute = lexicon.concept_named(" ".join(words[count:]))
         if party in PARTIES and attribute:
-            return party, attribute
+            is_name = attribute in PARTIES  # "Company" alone is the vendor, but not in `buyer_company`.
+            return party, "name" if is_name else attribute
     return None, None
 
 

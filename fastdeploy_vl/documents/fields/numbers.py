@@ -7,10 +7,13 @@ from decimal import Decimal
 
 from babel.numbers import get_group_symbol, parse_decimal
 
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.fields.conventions import Conventions
 from fastdeploy_vl.documents.fields.dates import dates_in
+from fastdeploy_vl.documents.fields.keys import key_of
 from fastdeploy_vl.documents.fields.mention import Mention
 from fastdeploy_vl.documents.fields.text import Span
+from fastdeploy_vl.documents.fields.vocabulary import vocabulary
 
 _GROUP_DIGITS = 3
 _MAX_DIGITS = 28  # A Decimal computes exactly with this many.
@@ -29,6 +32,7 @@ _NUMBER = re.compile(
     r"(?(bracket)(?P<close> ?[€$£]?\))?)(?P<credit>-(?!\S)| CR\b)?"
 )
 _SCALES = {"million": 10**6, "billion": 10**9, "万": 10**4, "億": 10**8, "亿": 10**8}
+_BOUNDS = ("<", ">", "≤", "≥", "<=", ">=")
 _LOCALES = {".": "en", ",": "de"}  # Babel reads a number with each decimal separator in these.
 
 
@@ -48,10 +52,21 @@ def numbers_in(span: Span, conventions: Conventions, *, percentages: bool = Fals
             doubt = "it may be two numbers"
         if match["scale"]:
             value *= _SCALES[match["scale"].strip()]
-        is_in_brackets = match["close"] and not percentages
+        # Brackets are a minus in accounts with a decimal point, and elsewhere an aside.
+        is_in_brackets = match["close"] and not percentages and separator == "."
         if match["sign"] or match["inner_sign"] or match["credit"] or is_in_brackets:
             value = -value
-        yield Mention(value, own, doubt)
+        yield Mention(value, own, doubt or _doubt_from_neighbours(own))
+
+
+def _doubt_from_neighbours(number: Span) -> str:
+    text = number.phrase.text
+    if text[: number.start].rstrip().endswith(_BOUNDS):
+        return "it is only a bound"
+    following = re.match(r" ?([^\W\d]+)(?![\w/])", text[number.end :])
+    if following and key_of(following[1]) in vocabulary().words["modifiers"]:
+        return f"{brief(following[1])} follows it, which may change its size or sign"
+    return ""
 
 
 def _decimal_separator(digits: str, conventions: Conventions) -> tuple[str, str]:

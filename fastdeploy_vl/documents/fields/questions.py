@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import pydantic_core
 from PIL import Image
 
-from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.backends.asking import Asker
 from fastdeploy_vl.documents.fields.schema import Field, Schema
 from fastdeploy_vl.documents.sources.page import Page
@@ -94,6 +95,8 @@ class Questions:
             yield from self._drafts(page, text[:middle], members)
             yield from self._drafts(page, text[middle:], members)
         else:
+            if self._upright is None and "{" not in answer.text:
+                raise FastDeployVLError(f"the fields model gave no JSON, but {brief(answer.text)}")
             yield Draft(_object_in(answer), answer.is_unfinished)
 
     def _windows(self) -> Iterator[tuple[int, str]]:

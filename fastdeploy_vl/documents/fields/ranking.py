@@ -6,6 +6,7 @@ from dataclasses import replace
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.fields import names
 from fastdeploy_vl.documents.fields.candidate import Candidate, Evidence
+from fastdeploy_vl.documents.fields.dates import dates_in
 from fastdeploy_vl.documents.fields.gathering import Gathering
 from fastdeploy_vl.documents.fields.keys import key_of
 from fastdeploy_vl.documents.fields.locating import Answer
@@ -40,7 +41,8 @@ class Ranking:
             and (each.rank > Rank.HINT or each.key in answered or Evidence.SUM in each.evidence)
         ]
         if confirmed:
-            return self._among_confirmed(confirmed, answers)
+            verdict = self._among_confirmed(confirmed, answers)
+            return self._as_described(verdict, answers) if self._meaning.is_qualified else verdict
 
         guesses = [each for each in self._candidates if each.key in answered]
         guesses += map(Candidate, self._free_mentions(answers))
@@ -50,8 +52,8 @@ class Ranking:
         if not self._meaning.field.may_lack:
             return self.last_resort(answers)
         if self._meaning.concept is None:
-            # Such a field may ask for what no page prints, such as a summary.
-            return self.last_resort([answer for answer in answers if not answer.mentions])
+            # Such a field may ask for a part of another label's value, or for what no page prints.
+            return self.last_resort(answers)
         return Verdict(None)
 
     def last_resort(self, answers: Sequence[Answer]) -> Verdict:
@@ -62,6 +64,19 @@ class Ranking:
         values = [json_value(field, answer.value) for answer in answers]
         allowed = [value for value in values if value is not None and self._schema.allows(field.rules, value)]
         return Verdict(allowed[0], flag=NOT_IN_TEXT) if allowed else Verdict(None)
+
+    def _as_described(self, verdict: Verdict, answers: Sequence[Answer]) -> Verdict:
+        """Only the model understands a description, so no label overrules an answer that is printed."""
+        assert verdict.candidate
+        if any(answer.key == verdict.candidate.key for answer in answers):
+            return verdict
+        flag = f"the field's name points to {brief(verdict.candidate.mention.span.text)} instead"
+        mentions = [each for answer in answers for each in answer.mentions if self._fits(each)]
+        if mentions:
+            return self._verdict_on(Candidate(mentions[0]), flag)
+        return replace(
+            verdict, flag=verdict.flag or "only the field's name points to it, and not its description"
+        )
 
     def _among_confirmed(self, confirmed: Sequence[Candidate], answers: Sequence[Answer]) -> Verdict:
         strength = max(candidate.strength for candidate in confirmed)
@@ -80,7 +95,8 @@ class Ranking:
             for mention in self._free_mentions(answers):
                 if self._extends(mention, chosen):
                     return self._verdict_on(replace(chosen, mention=mention))
-                if not (self._is_part_of(mention, chosen) or self._survey.has_unknown_label(mention.span)):
+                is_outranked = chosen.rank is Rank.SURE and self._survey.has_unknown_label(mention.span)
+                if not (is_outranked or self._is_part_of(mention, chosen)):
                     # A label overrules the model only if its value is not printed, or is another label's.
                     flag = f"the document points to {brief(chosen.mention.span.text)} instead"
                     return self._verdict_on(Candidate(mention), flag)
@@ -93,9 +109,25 @@ class Ranking:
             return "it stands in a sentence that the model wrote about a scan"
         if span.phrase.source is Source.TRANSCRIPT and not (agreeing and len(agreeing) == len(answers) > 1):
             return "the model read it from a scan, and did not give it twice more"
+        is_free_text = self._meaning.kind is Kind.TEXT and self._meaning.concept is None
+        parts = [each for answer in answers for each in answer.mentions if each.span.overlaps(span)]
+        if is_free_text and parts and not agreeing:
+            return f"the model gave only {brief(parts[0].span.text)}"
+        if self._meaning.kind is Kind.DATE and (other := self._later_date_in_line(span)):
+            return f"its line goes on to {brief(other.span.text)}"
         if self._meaning.kind is Kind.TEXT and not agreeing and self._may_go_on(span):
             return "it may go on in the next line"
         return ""
+
+    def _later_date_in_line(self, span: Span) -> Mention | None:
+        """Gives a date that may have the same label, as in "Due 3 May with a discount, or else 24 May"."""
+        rest = Span(span.phrase, span.end, len(span.phrase.text))
+        for mention in dates_in(rest, self._survey.conventions):
+            owners = self._survey.owners_of(mention.span)
+            labels = [label for label in owners if label.span.start > span.start]
+            if not any(label.has_colon or self._survey.slots.values_of(label, Kind.DATE) for label in labels):
+                return mention
+        return None
 
     def _may_go_on(self, span: Span) -> bool:
         """Tells whether words end their line, and the next line begins with no label or value of its own."""

@@ -28,6 +28,12 @@ _MAX_MESSAGE_LENGTH = 200
 _COMBINERS = ("anyOf", "oneOf", "allOf")
 
 
+def words_of(name: str) -> str:
+    """Gives a name such as `dueDate` as people would say it."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return " ".join(re.findall(r"[^\W_]+", spaced)).lower()
+
+
 @dataclass(frozen=True)
 class Field:
     """A property of the schema's object, or of an object within it."""
@@ -48,13 +54,13 @@ class Field:
 
     @property
     def words(self) -> str:
-        """Gives its name as people would say it."""
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name)
-        return " ".join(re.findall(r"[^\W_]+", spaced)).lower()
+        return words_of(self.name)
 
     @property
     def title(self) -> str:
-        return str(self.rules.get("title", ""))
+        """Gives its title, unless that only repeats its own name, as pydantic's do."""
+        title = str(self.rules.get("title", ""))
+        return "" if words_of(title) == words_of(self.path[-1]) else title
 
     @property
     def description(self) -> str:

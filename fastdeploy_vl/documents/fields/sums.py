@@ -17,7 +17,7 @@ TOTAL = "total"
 AMOUNT_DUE = "amount_due"
 
 ROUNDING = Decimal("0.011")  # Each amount is rounded by itself, so a sum may be off by a cent.
-_MAX_AMOUNTS = 12  # Only this many of each concept's amounts are tried, from the document's end.
+MAX_AMOUNTS = 12  # Only this many of each concept's amounts are tried, from the document's end.
 _MAX_TAX_RATES = 4
 _MAX_TAX_SHARE = Decimal("0.3")  # No country adds more to the net sum.
 
@@ -71,8 +71,8 @@ def _sums(survey: Survey) -> Iterator[_Sum]:
     }
 
     tax_lines = labelled_amounts(survey, [TAX])
-    taxes = _distinct(tax_lines)
-    for net, tax, total in itertools.product(nets, [*taxes, *_tax_totals(taxes)], totals):
+    taxes = [*_distinct(tax_lines), *_tax_totals(tax_lines[-MAX_AMOUNTS:])]
+    for net, tax, total in itertools.product(nets, taxes, totals):
         if abs(amount_of(net) + amount_of(tax) - amount_of(total)) <= ROUNDING:
             yield _Sum(net, tax, total)
 
@@ -83,7 +83,7 @@ def _sums(survey: Survey) -> Iterator[_Sum]:
     for tax, total in itertools.product(taxes, totals):
         if unlabelled := printed.get(amount_of(total) - amount_of(tax)):  # It may be the only item.
             yield _Sum(unlabelled, tax, total)
-    for net, tax in itertools.product(nets, taxes):
+    for net, tax in itertools.product(nets, _distinct(tax_lines)):
         if unlabelled := outside_tables.get(amount_of(net) + amount_of(tax)):
             yield _Sum(net, tax, unlabelled)
 
@@ -99,7 +99,7 @@ def _tax_totals(taxes: Sequence[Candidate]) -> Iterator[Candidate]:
 
 def _distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
     by_value = {each.mention.value: each for each in sorted(candidates, key=lambda each: each.rank)}
-    return list(by_value.values())[-_MAX_AMOUNTS:]
+    return list(by_value.values())[-MAX_AMOUNTS:]
 
 
 def _is_plausible(found: _Sum) -> bool:

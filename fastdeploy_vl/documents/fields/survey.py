@@ -24,7 +24,8 @@ class Survey:
         self.text = text
         label_meanings = with_own_labels(vocabulary().labels, meanings)
         copied = [phrase for phrase in text.phrases if not phrase.is_models_prose]
-        labels = {phrase: labels_in(phrase, label_meanings) for phrase in copied}
+        self._kinds = {**vocabulary().kinds, **{each.own_concept: each.kind for each in meanings}}
+        labels = {phrase: labels_in(phrase, label_meanings, self._kinds) for phrase in copied}
         language = language_of([label for own in labels.values() for label in own])
         self.conventions = conventions_of((phrase.text for phrase in text.phrases), language)
         self.slots = Slots(text, labels, self.conventions)
@@ -38,7 +39,6 @@ class Survey:
             label for phrase, own in labels.items() if phrase not in self.in_tables for label in own
         ]
 
-        self._kinds = {**vocabulary().kinds, **{each.own_concept: each.kind for each in meanings}}
         self._mentions: dict[Kind, list[Mention]] = {}
 
     def labelled(self, concepts: Iterable[str], kind: Kind) -> list[tuple[Label, Rank, Slot]]:
@@ -90,7 +90,7 @@ class Survey:
     def _values_by_phrase(self) -> dict[Phrase, list[tuple[Label, Span]]]:
         values = defaultdict(list)
         for label in self.labels:
-            kinds = {self._kinds[concept] for concept in label.ranks} or {Kind.TEXT}
+            kinds = {self._kinds.get(concept, Kind.TEXT) for concept in label.ranks} or {Kind.TEXT}
             spans = [slot.mention.span for kind in kinds for slot in self.slots.values_of(label, kind)]
             # What a label is followed by is its own, whatever it looks like.
             for span in [label.span, label.rest, *spans]:

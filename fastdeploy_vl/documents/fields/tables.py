@@ -102,7 +102,15 @@ class _Body:
                 self._table.phrases.update(row)
                 for column, spans in self._cells_of(row).items():
                     cells[same_column[column]] += spans
-            self._table.items.append(dict(cells))
+            self._table.items.append(self._with_date(dict(cells)))
+
+    def _with_date(self, cells: Cells) -> Cells:
+        """A statement prints a date only in the first row of that day."""
+        columns = self._table.columns
+        if not (self._table.items and any("balance" in column.fits for column in columns)):
+            return cells
+        above = self._table.items[-1]
+        return {column: above[column] for column in above if "date" in column.fits} | cells
 
     def _rows_of_items(self, rows: Sequence[Row]) -> Iterator[Row]:
         """Yields the rows down to the sums, or to a gap after which no item follows."""

@@ -104,6 +104,11 @@ class Span:
 Row = Sequence[Phrase]
 
 
+def bare_span(text: str) -> Span:
+    """Gives a span of a text that stands on no page, such as a model's answer."""
+    return Phrase(0, text, [Token(0, len(text), (0, 0, 1, 1))], 1).whole
+
+
 class Text:
     """All phrases of a document, in rows from the top of its first page."""
 

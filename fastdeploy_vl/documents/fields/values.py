@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from fastdeploy_vl.documents.fields import identifiers
 from fastdeploy_vl.documents.fields.conventions import Conventions
@@ -42,6 +43,9 @@ def leading_values(span: Span, kind: Kind, conventions: Conventions) -> list[Men
     """Gives the value with which a span begins. Several numbers may follow each other."""
     if kind in WORDED_KINDS:
         whole = span.stripped(_SEPARATORS)
+        first_word, space, _ = whole.text.partition(" ")
+        if kind is Kind.NAME and space and "name" in vocabulary().labels.meanings.get(key_of(first_word), {}):
+            whole = whole.part(len(first_word) + 1)  # "Name" labels it, even without a colon.
         return [Mention(whole.text, whole)] if key_of(whole.text) else []
     if kind in (Kind.CODE, Kind.TAX_ID):
         return _leading_code(span, kind, conventions)
@@ -53,7 +57,17 @@ def leading_values(span: Span, kind: Kind, conventions: Conventions) -> list[Men
             break
         values.append(mention)
         position = mention.span.end
-    return values if kind is Kind.NUMBER else values[:1]
+    if kind is not Kind.NUMBER:
+        return values[:1]
+    if values and _counts_something(Span(span.phrase, position, span.end)):
+        values[-1] = replace(values[-1], doubt="words and another number follow it")
+    return values
+
+
+def _counts_something(rest: Span) -> bool:
+    """Tells from what follows a number that it may not be the amount, as in "3 months' rent (2,550.00)"."""
+    following = re.match(r" ([^\W\d]+)\D{0,30}\d", rest.text)
+    return following is not None and not is_filler(following[1])
 
 
 def is_filler(text: str) -> bool:

@@ -61,7 +61,7 @@ parts:
     nl: incl, inclusief, met
     pt: com, c
   tax:
-    en: tax, taxes, vat, gst, hst, sales tax
+    en: tax, taxes, vat, gst, hst, pst, qst, cgst, sgst, igst, sales tax
     de: ust, mwst, umsatzsteuer, mehrwertsteuer, steuer, steuern, ges mwst, gesetzl mwst
     fr: tva, taxes, taxe, tps/tvq
     es: iva, impuesto, impuestos, igic
@@ -256,7 +256,7 @@ concepts:
     it: fornitore, venditore, cedente, cedente/prestatore, mittente, emittente, da
     nl: leverancier, verkoper, afzender, van
     pt: fornecedor, emitente, vendedor, prestador, prestador de serviços, de
-    zh: 销售方, 销方, 销货单位, 供货方, 卖方, 供应商, 开票方, 收款方, 销售方信息, 賣方
+    zh: 销售方, 销售方名称, 销方, 销货单位, 供货方, 卖方, 供应商, 开票方, 收款方, 销售方信息, 賣方
     ja: 発行者, 請求元, 発行元, 販売者
   customer:
     kind: name
@@ -269,7 +269,7 @@ concepts:
     it: cliente, acquirente, destinatario, intestatario, cessionario, cessionario/committente, committente, fatturare a, intestata a, spett le, spettabile, ~indirizzo di fatturazione
     nl: klant, koper, afnemer, aan, factuur aan, debiteur, ~factuuradres
     pt: cliente, comprador, adquirente, destinatário, faturar a, faturado a, tomador, tomador de serviços, para, exmo(s) sr(s), exmos senhores, dados do cliente
-    zh: 购买方, 购方, 购货单位, 购货方, 买方, 客户, 付款方, 致, 购买方信息, 收票方, 買方, 買受人, 客戶
+    zh: 购买方, 购买方名称, 购方, 购货单位, 购货方, 买方, 客户, 付款方, 致, 购买方信息, 收票方, 買方, 買受人, 客戶
     ja: 請求先, ご請求先, 宛先, 宛名, お客様, 得意先
   ship_to:
     kind: name
@@ -348,7 +348,7 @@ concepts:
     ja: 合計金額, 総計, 総合計, 総額, ~合計
   amount_due:
     kind: number
-    en: amount due, balance due, total due, amount payable, total payable, total to pay, to pay, total amount due, amount to pay, ~balance
+    en: amount due, balance due, total due, amount payable, total payable, total to pay, to pay, total amount due, amount to pay, please pay, ~balance, ~new balance
     de: zahlbetrag, zu zahlen, zu zahlender betrag, fälliger betrag, offener betrag, restbetrag, noch zu zahlen, zahlungsbetrag
     fr: net à payer, total à payer, reste à payer, montant dû, à payer, solde dû, montant à payer, solde à payer, reste dû
     es: total a pagar, a pagar, importe a pagar, saldo pendiente, pendiente de pago, importe pendiente
@@ -359,7 +359,7 @@ concepts:
     ja: ご請求金額, 請求金額, 御請求額, ご請求額, 御請求金額, 請求額, お支払金額, 差引請求額, 今回ご請求額
   paid:
     kind: number
-    en: paid, amount paid, prepaid, prepayment, deposit paid, payments, payment received, advance payment
+    en: paid, amount paid, prepaid, prepayment, deposit paid, deposit received, payments, payment received, advance payment
     de: anzahlung, anzahlungen, bereits bezahlt, bezahlt, vorauszahlung
     fr: acompte, acompte versé, déjà payé, déjà réglé, payé
     es: pagado, anticipo, pago a cuenta
@@ -577,7 +577,7 @@ columns:
     zh: 税率
     ja: 税率
   discount:
-    en: discount, disc
+    en: discount, disc, discount amount
     de: rabatt
     fr: remise
     es: descuento, dto
@@ -624,5 +624,16 @@ words:
   honorifics: 御中, 様, 殿
   # These stand alone on the line above a name.
   salutations: herr, herrn, frau, firma, mr, mrs, ms, monsieur, madame
+  # After one of these, a label is about another document, as in "Original invoice date".
+  other_document: original, previous, prior, last, related, ursprüngliche, ursprünglicher, vorherige, letzte, zu, zur, précédente, ancienne, anterior, precedente, vorige, oorspronkelijke, 原, 前回
+  negations: not, no, non, never, nicht, kein, keine, pas, niet, geen, não, 未, 不
+  # A description with one of these may give a known name another meaning.
+  qualifiers: not, before, excluding, without, except, first, last, previous, original, instead
+  # An object with such a name only groups a document's own fields, as in `totals.tax`.
+  groups: invoice, document, header, details, detail, info, information, data, metadata, meta, general, summary, totals, total, amounts, sums, dates, payment, bank, banking, account, statement, receipt
+  # A list with such a name has a document's main table.
+  item_lists: items, item, lines, line, rows, entries, positions, products, goods, services, articles, charges, fees, invoice, order, details, transactions, positionen, posten, buchungen, lignes, líneas, conceptos, righe, regels, itens, linhas, 明細, 明细
+  # One of these after an amount changes it in a way that differs from place to place.
+  modifiers: k, m, mm, mn, b, bn, mio, mrd, tsd, teur, thousand, od, dr
   "yes": "yes, true, ja, oui, sí, sim, 是, はい"
   "no": "no, false, nein, non, nee, não, 否, いいえ"
