@@ -8,5 +8,5 @@ A value is flagged unless something in the document confirms it. Start at `extra
     gathering: sums, amounts, parties   its candidates for a field
     questions, locating                 the model's answers, found in the text
     ranking, absence, choices           one value and its flag
-    list_fields, lists                  a list's items
+    list_fields, lists, columns         a list's items
 """

@@ -1,6 +1,7 @@
 """Decides a field that is a list: from a table if the document has one, and else from the model."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 from fastdeploy_vl.documents.fields.candidate import Candidate
@@ -89,7 +90,7 @@ class ListField:
         candidates = [verdict.candidate for verdict in verdicts if verdict.candidate]
         is_transcript = any(each.mention.span.phrase.source is Source.TRANSCRIPT for each in candidates)
         if amounts and not is_transcript and not any(verdict.flag for verdict in verdicts):
-            check_against_sums(items, amounts, survey)
+            check_against_sums(items, sum(amounts, Decimal()), self.columns, survey)
         else:
             items.flag = _NO_TABLE
         return items
