@@ -254,7 +254,7 @@ class _Run:
 
     def _after_last_page(self, document: _Progress) -> None:
         if self._schema:
-            self._scheduler.start(document, Job(functools.partial(self._ensure_fields, document)))
+            self._scheduler.follow_up(document, Job(functools.partial(self._ensure_fields, document)))
         else:
             self._publish(document, None)
 

@@ -106,17 +106,25 @@ class Scheduler(Generic[Owner, Outcome]):
     ) -> Iterator[tuple[Owner, Outcome]]:
         """Yields each job's outcome. It draws from `jobs` only when there is room, which bounds memory."""
         for owner, job in jobs:
-            self.start(owner, job)
+            self._add(owner, job, self._waiting.append)
             yield from self._outcomes_until(self._has_room)
         yield from self._outcomes_until(lambda: not (self._started or self._waiting))
 
-    def start(self, owner: Owner, job: Job[Outcome] | QuickJob[Outcome]) -> None:
-        """Starts a job. Whoever has just taken an outcome may use its room for a follow-up."""
+    def follow_up(self, owner: Owner, job: Job[Outcome]) -> None:
+        """Starts a job for whoever has just taken an outcome. It passes the jobs that wait for the model."""
+        self._add(owner, job, self._waiting.appendleft)
+
+    def _add(
+        self,
+        owner: Owner,
+        job: Job[Outcome] | QuickJob[Outcome],
+        enqueue: Callable[[_Ticket[Owner, Outcome]], None],
+    ) -> None:
         ticket = _Ticket(owner, job)
         if self._in_order:
             self._turns.append(ticket)
         if self._max_quick_jobs and isinstance(job, Job) and not job.is_instant:
-            self._waiting.append(ticket)  # A quick job's room is not the model's.
+            enqueue(ticket)  # A quick job's room is not the model's.
         else:
             self._begin(ticket)
 

@@ -45,6 +45,24 @@ def test_jobs_are_drawn_only_while_there_is_room(pixels, expected):
     assert len(drawn) == expected
 
 
+def test_a_follow_up_passes_the_jobs_that_wait():
+    all_drawn = threading.Event()
+
+    def jobs():
+        yield "first", Job(lambda: all_drawn.wait(30))
+        yield from ((name, Job(lambda: True)) for name in ("second", "third", "fourth"))
+        all_drawn.set()
+
+    scheduler = Scheduler(1, in_order=False, max_quick_jobs=1)
+    owners = []
+    for owner, _ in scheduler.run(jobs()):
+        owners.append(owner)
+        if owner == "first":
+            scheduler.follow_up("fields", Job(lambda: True))
+    # The second job may have begun before the first one's outcome was taken.
+    assert owners.index("fields") < owners.index("third")
+
+
 def test_no_question_starts_after_one_has_failed():
     started = []
 
