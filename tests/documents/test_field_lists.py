@@ -84,6 +84,17 @@ def test_the_description_is_the_column_of_words_and_a_single_things_price_is_its
     )
 
 
+def test_a_heading_ends_the_items(extractor):
+    page = """
+        Pos   Description        Qty    Unit price    Amount
+        1     Rope               2      43.00         86.00
+
+        Charges and discounts:
+              Loyalty                   86.00         -6.00
+    """
+    assert rows_of(extractor.from_pdf(page, ITEMS)) == [["Rope", 2, 43, 86]]
+
+
 def test_a_statements_two_columns_give_signed_amounts_that_meet_its_balances(extractor):
     page = """
         Opening balance: 500.00

@@ -159,6 +159,7 @@ def test_a_label_confirms_its_whole_value(extractor, lines, name, kind, value):
         ("Due date: 2031-05-03 less 2%, or else 2031-05-24", "due_date", DATE, None),
         ("Remark: not paid", "status", {"enum": ["paid", "open"]}, "paid"),
         ("Tenant: Ann Roe, born 1990", "tenant", "string", "Ann Roe"),
+        ("Seller:\nHarbour Mutual\nInsurance Ltd", "vendor", "string", None),
         ("Due: 120.00", "due_date", MAYBE_TEXT, None),
     ],
 )
@@ -209,6 +210,13 @@ def test_an_answer_that_no_known_label_contradicts_is_kept_and_flagged(extractor
 def test_the_arithmetic_tells_the_sums_apart(extractor, lines, values):
     found = extractor.from_pdf(HEAD + lines, schema_of(**dict.fromkeys(values, "number")))
     assert values_and_flags(found) == (values, [])
+
+
+def test_a_number_under_a_partys_heading_is_not_the_invoices(extractor):
+    found = extractor.from_pdf(
+        "Seller:\nNumber: 549910\nHarbour Supply Ltd", schema_of(invoice_number=MAYBE_TEXT)
+    )
+    assert found["fields"] == {"invoice_number": None}
 
 
 def test_a_member_of_an_object_is_that_objects_own(extractor):

@@ -64,7 +64,9 @@ class Gathering:
             if slot.mention.has_check_digit:
                 evidence.append(Evidence.CHECK_DIGIT)
             # A title such as "Invoice" has all sorts of things beside and under it.
-            is_apart = slot.mention.span.phrase is not label.span.phrase and not label.has_colon
+            phrase = slot.mention.span.phrase
+            has_colon = label.has_colon or phrase.text.startswith(":")
+            is_apart = phrase is not label.span.phrase and not has_colon
             is_title = kind is Kind.CODE and rank is Rank.LOOSE and is_apart
             own_rank = Rank.HINT if is_title else rank
             candidates.append(
@@ -78,9 +80,13 @@ class Gathering:
         return refers_back or len({each.key for each in numbers if each.rank is Rank.SURE}) > 1
 
     def _bare_numbers(self, kind: Kind) -> list[Candidate]:
+        """Right under a heading such as "Seller", a bare "No." is that party's number."""
+        headings = [each for each in self.survey.labels if each.rank_for(PARTIES) is not None]
+        under_headings = {self.survey.text.below(heading.span) for heading in headings}
         return [
             Candidate(slot.mention, (Evidence.LABEL,), rank, label.span.text, is_below=True)
             for label, rank, slot in self.survey.labelled([BARE_NUMBER], kind)
+            if label.span.phrase not in under_headings
         ]
 
     def _unlabelled_dates(self, meaning: Meaning) -> Iterator[Candidate]:

@@ -97,6 +97,9 @@ class Parties:
             names.is_legal_form(lower.text) or name.span.text.endswith(("&", "-")) or lower.text[0] == "&"
         ):
             return replace(name, value=f"{name.span.text} {lower.text}")
+        is_company_below = lower and names.has_legal_form(lower.text) and names.may_be_name(lower.text)
+        if is_company_below and not names.has_legal_form(name.span.text):
+            return replace(name, doubt=name.doubt or "the next line may be a part of it, or the company")
         return name
 
     def _honoured(self) -> Iterator[Candidate]:

@@ -33,6 +33,12 @@ class _Sum(NamedTuple):
     def label_count(self) -> int:
         return sum(Evidence.LABEL in part.evidence for part in self)
 
+    @property
+    def strength(self) -> tuple[Decimal, int, bool, Decimal]:
+        """A tax that is printed outranks one that was added up from several lines."""
+        is_tax_printed = self.tax.rank > Rank.HINT
+        return abs(amount_of(self.total)), self.label_count, is_tax_printed, abs(amount_of(self.tax))
+
 
 def summed_amounts(survey: Survey) -> dict[str, Candidate]:
     """Gives the three amounts by their concepts, if they add up and two of them have their labels.
@@ -42,9 +48,7 @@ def summed_amounts(survey: Survey) -> dict[str, Candidate]:
     sums = [each for each in _sums(survey) if _is_plausible(each)]
     if not sums:
         return {}
-    best = max(
-        sums, key=lambda each: (abs(amount_of(each.total)), each.label_count, abs(amount_of(each.tax)))
-    )
+    best = max(sums, key=lambda each: each.strength)
     confirmed = [replace(part, evidence=(*part.evidence, Evidence.SUM)) for part in best]
     return dict(zip((NET, TAX, TOTAL), confirmed, strict=True))
 

@@ -119,7 +119,7 @@ class _Body:
             is_apart = upper and first.box[1] - upper[0].box[3] > _MAX_ITEM_GAP * first.size
             if self._has_label(row, _CARRIED):
                 self._table.phrases.update(row)
-            elif self._has_label(row, _SUMS) and not self._is_whole_item(row):
+            elif self._is_sum(row) or (upper and self._is_next_heading(row)):
                 self._table.is_closed = True
                 return
             elif self._is_labelled_value(row):
@@ -136,6 +136,16 @@ class _Body:
         has_value = any(character.isdigit() for phrase in row for character in phrase.text)
         return count > 1 or (count == 1 and has_value)
 
+    def _is_sum(self, row: Row) -> bool:
+        return self._has_label(row, _SUMS) and not self._is_whole_item(row)
+
+    def _is_next_heading(self, row: Row) -> bool:
+        """Tells whether a row is only a heading such as "Terms of payment:", left of the items' text."""
+        first = row[0]
+        if len(row) > 1 or self._text_column is None or not first.text.endswith(":"):
+            return False
+        return self._text_column is not self._columns[0] and first.box[0] < self._columns[0].box[2]
+
     def _is_labelled_value(self, row: Row) -> bool:
         """Tells whether a row is some other sum under the items, such as "Hours in all: 12"."""
         label = self._first_label_of(row[0])
@@ -147,6 +157,9 @@ class _Body:
         filled = self._filled_keys(row)
         if not self._value_columns:
             return len(filled) > 1
+        label = self._first_label_of(row[0])
+        if label and label.has_colon and label.rest.text.strip()[:1].isdigit():
+            return self._is_whole_item(row)  # "List price: 4.00" says more about the item above.
         has_amount = any(
             "quantity" not in column.fits and "unit_price" not in column.fits for column in filled
         )

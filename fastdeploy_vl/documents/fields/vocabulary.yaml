@@ -80,7 +80,7 @@ parts:
     pt: de, da, do
   invoice:
     en: invoice, tax invoice, bill, credit note, receipt
-    de: rechnung, rechnungs, gutschrift, gutschrifts, rechnungskorrektur, beleg, re
+    de: rechnung, rechnungs, handelsrechnung, gutschrift, gutschrifts, rechnungskorrektur, beleg, re
     fr: facture, avoir
     es: factura
     it: fattura
@@ -564,6 +564,7 @@ columns:
     all: "{sum}, {sum} {net}, {net} {sum}, {sum} {without} {tax}, ~{sum} {gross}, ~{sum} {with} {tax}, ~{net}"
     en: line total, extended price, ext price
     de: g-preis, positionsbetrag, entgelt
+    fr: "~prix {net}"
     es: importes
     nl: totaalprijs, regeltotaal
     it: prezzo totale
