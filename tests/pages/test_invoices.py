@@ -5,8 +5,9 @@ import json
 import pytest
 
 from fastdeploy_vl import parse
+from tests.documents.extracting import schema_of, write_document
 from tests.documents.replaying import write_pdf
-from tests.support import IMAGES, REAL_SMOLVLM
+from tests.support import IMAGES, REAL_DOCLING, REAL_SMOLVLM
 from tools.accuracy import fields, invoices
 
 KINDS = {"invoice_number": "string", "vendor": "string", "total": "number", "po_number": ["string", "null"]}
@@ -46,3 +47,13 @@ def test_a_generated_invoice_with_its_items(tmp_path):
     assert set(fields.judge(truth, found).values()) == {fields.Verdict.RIGHT}
     [items] = fields.judge_lists(truth, found).values()
     assert (items.missed, items.unmatched) == ([], [])
+
+
+@pytest.mark.download
+def test_a_checkpoint_as_the_fields_model(tmp_path):
+    lines = ["Invoice No: 2041", "The ship that carried the goods is the Borealis.", "Total: 12.50"]
+    pdf = write_document(tmp_path / "a.pdf", ["\n\n".join(lines)])
+    schema = schema_of(invoice_number="string", total="number", ship="string")
+    [document] = parse(REAL_DOCLING, pdf, tmp_path / "out", schema=schema, fields_model=REAL_SMOLVLM)
+    assert document.fields == {"invoice_number": "2041", "total": 12.5, "ship": "Borealis"}
+    assert list(document.field_flags) == ["ship"]
