@@ -330,3 +330,10 @@ def test_sums_confirm_the_amounts_of_a_scan(extractor):
 def test_a_value_that_a_chat_model_may_have_skipped_on_a_scan_is_flagged(extractor):
     found = extractor.from_scan(HEAD, schema_of(po_number=MAYBE_TEXT))
     assert values_and_flags(found) == ({"po_number": None}, ["po_number"])
+
+
+@pytest.mark.parametrize(("filled", "value"), [(None, None), ("PO-31", None), ("PO-88", "PO-88")])
+def test_an_optional_value_that_a_scans_transcript_lacks_must_be_given_twice(extractor, filled, value):
+    schema = schema_of(po_number=MAYBE_TEXT)
+    found = extractor.from_scan(HEAD, schema, {"po_number": filled}, {"po_number": "PO-88"})
+    assert values_and_flags(found) == ({"po_number": value}, ["po_number"])

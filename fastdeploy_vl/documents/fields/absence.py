@@ -1,5 +1,6 @@
 """Judges whether a field that has no value is really absent from the document."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fastdeploy_vl.core.validation import brief
@@ -45,6 +46,18 @@ def doubt_about_absence(meaning: Meaning, survey: Survey, answers: Sequence[Answ
         for label, _, slot in survey.labelled(["reference"], Kind.CODE):
             return f"none was found, but {brief(label.span.text)} is {brief(slot.mention.span.text)}"
     return ""
+
+
+def answers_beyond_transcript(meaning: Meaning, answers: Sequence[Answer]) -> list[Answer]:
+    """Gives the answers that a scan may print, although its transcript lacks them.
+
+    A model that is asked for an absent value invents one, but seldom the same one twice.
+    """
+    unprinted = [answer for answer in answers if not answer.mentions]
+    if meaning.concept in _USUAL_CONCEPTS:
+        return unprinted
+    counts = Counter(answer.key for answer in unprinted)
+    return [answer for answer in unprinted if counts[answer.key] > 1]
 
 
 def _possible_tax_ids(survey: Survey) -> Iterator[Span]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.documents.backends.asking import Asker
 from fastdeploy_vl.documents.export.blocks import page_markdown
-from fastdeploy_vl.documents.fields.absence import doubt_about_absence
+from fastdeploy_vl.documents.fields.absence import answers_beyond_transcript, doubt_about_absence
 from fastdeploy_vl.documents.fields.choices import choice_verdict
 from fastdeploy_vl.documents.fields.gathering import Gathering
 from fastdeploy_vl.documents.fields.list_fields import ListField
@@ -169,7 +169,7 @@ class _Extraction:
         # A transcript may lack what the model sees when it is asked.
         is_transcript = any(phrase.source is Source.TRANSCRIPT for phrase in self._survey.text.phrases)
         if verdict.value is None and is_transcript:
-            return ranking.last_resort([answer for answer in answers if not answer.mentions])
+            return ranking.last_resort(answers_beyond_transcript(meaning, answers))
         return verdict
 
     def _answers(self, meaning: Meaning, given: Iterable[Any]) -> list[Answer]:
