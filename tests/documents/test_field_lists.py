@@ -172,3 +172,60 @@ def test_the_sum_confirms_the_models_items(extractor):
         page, schema_of(items=list_of(name="string", amount="number")), {"items": items}
     )
     assert values_and_flags(found) == ({"items": items}, [])
+
+
+def test_an_amount_may_stand_a_line_below_its_price(extractor):
+    page = """
+        Pos   Description        Qty    Unit price    Amount
+        1     Rope               2      43.00
+                                                      86.00
+
+        2     Hook               5      2.50
+                                                      12.50
+    """
+    assert rows_of(extractor.from_pdf(page, ITEMS)) == [["Rope", 2, 43, 86], ["Hook", 5, 2.5, 12.5]]
+
+
+def test_a_remark_after_a_gap_does_not_end_the_items(extractor):
+    page = """
+        Pos   Description        Qty    Unit price    Amount
+        1     Rope               2      43.00         86.00
+
+
+
+
+              Cut to length
+
+
+        2     Hook               5      2.50          12.50
+    """
+    found = extractor.from_pdf(page, ITEMS)
+    assert rows_of(found) == [["Rope Cut to length", 2, 43, 86], ["Hook", 5, 2.5, 12.5]]
+
+
+def test_items_go_on_above_the_next_pages_other_table(extractor):
+    first_page = """
+        Pos   Description        Qty    Unit price    Amount
+        1     Rope               2      43.00         86.00
+    """
+    second_page = """
+        2     Hook               5      2.50          12.50
+
+        Description              Date          Amount
+        Second instalment        2031-05-03    40.00
+    """
+    found = extractor.from_pdf([first_page, second_page], ITEMS)
+    assert rows_of(found) == [["Rope", 2, 43, 86], ["Hook", 5, 2.5, 12.5]]
+
+
+def test_a_header_may_have_four_lines(extractor):
+    page = """
+              Item                                    Amount
+        Pos   no.     Description   Qty   Unit price  (EUR)
+              (own                                    without
+              code)                                   VAT
+        1     R12     Rope          2     43.00       86.00
+    """
+    found = extractor.from_pdf(page, ITEMS)
+    assert rows_of(found) == [["Rope", 2, 43, 86]]
+    assert found["field_evidence"]["items.0.amount"]["label"] == "Amount (EUR) without VAT"

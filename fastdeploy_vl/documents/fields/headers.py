@@ -11,7 +11,7 @@ from fastdeploy_vl.documents.fields.text import Phrase, Row, Token
 from fastdeploy_vl.documents.fields.vocabulary import Meanings, Rank
 from fastdeploy_vl.documents.reading.lines import shared_width
 
-_MAX_ROWS = 3
+_MAX_ROWS = 5  # The label of a narrow column may wrap over this many lines.
 _MAX_ROW_PITCH = 1.6  # The lines of a header are at most this many ems apart.
 _MAX_WORDS = 6  # A longer phrase is no column's label.
 _MIN_COLUMN_GAP = 0.45  # Two labels in one phrase head two columns if they are this many ems apart.

@@ -41,13 +41,14 @@ def tables_of(
     """`own` are the concepts of the fields of the schema's lists."""
     tables: list[Table] = []
     for rows in text.pages.values():
-        headers = list(_headers_of(rows, meanings, own))
-        if tables and not headers and not tables[-1].is_closed:
-            _Body(tables[-1], tables[-1].columns, own, first_label_of).read(rows, has_header=False)
+        headers = _headers_of(rows, meanings, own)
+        is_open = tables and not tables[-1].is_closed
+        if is_open and not (headers and _is_repeated(headers[0], tables[-1])):
+            top_rows = rows[: headers[0].rows.start] if headers else rows
+            _Body(tables[-1], tables[-1].columns, own, first_label_of).read(top_rows, has_header=False)
         ends = [header.rows.start for header in headers[1:]] + [len(rows)]
         for header, end in zip(headers, ends, strict=False):
-            texts = [column.text for column in header.columns]
-            if not tables or texts != [column.text for column in tables[-1].columns]:
+            if not (tables and _is_repeated(header, tables[-1])):
                 tables.append(Table(header.columns))
             table = tables[-1]
             item_count = len(table.items)
@@ -59,13 +60,23 @@ def tables_of(
     return [table for table in tables if table.items]
 
 
-def _headers_of(rows: Sequence[Row], meanings: Meanings, own: Collection[str]) -> Iterator[Header]:
+def _is_repeated(header: Header, table: Table) -> bool:
+    return [column.text for column in header.columns] == [column.text for column in table.columns]
+
+
+def _headers_of(rows: Sequence[Row], meanings: Meanings, own: Collection[str]) -> list[Header]:
+    headers: list[Header] = []
     index = 0
     while index < len(rows):
         header = header_at(rows, index, meanings, own)
-        if header:
-            yield header
-        index = header.rows.stop if header else index + 1
+        if header is None:
+            index += 1
+            continue
+        if headers and header.rows.start < headers[-1].rows.stop:
+            headers.pop()  # That was only the upper lines of this header.
+        headers.append(header)
+        index = header.rows.stop
+    return headers
 
 
 class _Body:
@@ -94,7 +105,7 @@ class _Body:
         if not has_header:
             rows = list(itertools.dropwhile(lambda row: not self._is_whole_item(row), rows))
         body = list(self._rows_of_items(rows))
-        anchors = [index for index, row in enumerate(body) if self._is_item(row)]
+        anchors = self._anchors_of(body)
         same_column = dict(zip(self._columns, self._table.columns, strict=True))
         for group in _grouped(body, anchors):
             cells: Cells = defaultdict(list)
@@ -103,6 +114,20 @@ class _Body:
                 for column, spans in self._cells_of(row).items():
                     cells[same_column[column]] += spans
             self._table.items.append(self._with_date(dict(cells)))
+
+    def _anchors_of(self, rows: Sequence[Row]) -> list[int]:
+        """Gives the index of the first row with values of each item."""
+        return [
+            index
+            for index, row in enumerate(rows)
+            if self._is_item(row) and not (index and self._completes(rows[index - 1], row))
+        ]
+
+    def _completes(self, upper: Row, lower: Row) -> bool:
+        """Tells whether a row has just the amount that the quantity and the price above it lack."""
+        factors = self._filled_keys(upper)
+        lacks_amount = len(factors) > 1 and all(map(_is_factor, factors))
+        return lacks_amount and not any(map(_is_factor, self._filled_keys(lower)))
 
     def _with_date(self, cells: Cells) -> Cells:
         """A statement prints a date only in the first row of that day."""
@@ -114,7 +139,7 @@ class _Body:
 
     def _rows_of_items(self, rows: Sequence[Row]) -> Iterator[Row]:
         """Yields the rows down to the sums, or to a gap after which no item follows."""
-        for upper, row in zip([None, *rows], rows, strict=False):
+        for index, (upper, row) in enumerate(zip([None, *rows], rows, strict=False)):
             first = row[0]
             is_apart = upper and first.box[1] - upper[0].box[3] > _MAX_ITEM_GAP * first.size
             if self._has_label(row, _CARRIED):
@@ -124,10 +149,20 @@ class _Body:
                 return
             elif self._is_labelled_value(row):
                 continue
-            elif is_apart and not self._is_whole_item(row):
+            elif is_apart and not self._leads_to_item(rows[index:]):
                 return
             else:
                 yield row
+
+    def _leads_to_item(self, rows: Sequence[Row]) -> bool:
+        """Tells whether a whole item comes next, perhaps after more lines in the column of text."""
+        following = next(itertools.dropwhile(self._is_only_text, rows), None)
+        return following is not None and self._is_whole_item(following)
+
+    def _is_only_text(self, row: Row) -> bool:
+        if len(row) > 1 or self._text_column is None:
+            return False
+        return self._column_of(row[0].whole) is self._text_column and self._columns[0].box[0] <= row[0].box[0]
 
     def _has_label(self, row: Row, concepts: Sequence[str]) -> bool:
         """Tells whether a row has such a label with its value, or several above their values."""
@@ -160,9 +195,7 @@ class _Body:
         label = self._first_label_of(row[0])
         if label and label.has_colon and label.rest.text.strip()[:1].isdigit():
             return self._is_whole_item(row)  # "List price: 4.00" says more about the item above.
-        has_amount = any(
-            "quantity" not in column.fits and "unit_price" not in column.fits for column in filled
-        )
+        has_amount = not all(map(_is_factor, filled))
         return len(filled) > 1 or has_amount or len(filled) == len(self._value_columns)
 
     def _is_whole_item(self, row: Row) -> bool:
@@ -212,6 +245,11 @@ class _Body:
         return text_column if is_between and is_next and nearest in self._value_columns else nearest
 
 
+def _is_factor(column: Column) -> bool:
+    """Tells whether a column is the quantity or the price, whose product is the amount."""
+    return "quantity" in column.fits or "unit_price" in column.fits
+
+
 def _is_value(span: Span) -> bool:
     """Tells whether a cell is a number, perhaps with a unit or a currency."""
     words = [word for word in span.text.split() if not any(map(str.isdigit, word))]
@@ -240,9 +278,11 @@ def _grouped(rows: Sequence[Row], anchors: Sequence[int]) -> list[Sequence[Row]]
 
 
 def _cut(places: range, pitches: Mapping[int, float], are_values_last: bool) -> int:
-    """Gives the row with which the next item begins: the one after the widest gap."""
+    """Gives the row with which the next item begins: one after a break, or else after the widest gap."""
     widest = max(pitches[place] for place in places)
-    wide = [place for place in places if pitches[place] >= widest - _PITCH_TOLERANCE]
+    wide = [place for place in places if pitches[place] > _MAX_LINE_PITCH]
+    if not wide:
+        wide = [place for place in places if pitches[place] >= widest - _PITCH_TOLERANCE]
     return wide[0] if are_values_last else wide[-1]
 
 
