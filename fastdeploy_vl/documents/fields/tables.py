@@ -42,13 +42,12 @@ def tables_of(
     tables: list[Table] = []
     for rows in text.pages.values():
         headers = _headers_of(rows, meanings, own)
-        is_open = tables and not tables[-1].is_closed
-        if is_open and not (headers and _is_repeated(headers[0], tables[-1])):
+        if tables and _goes_on_without_header(tables[-1], headers):
             top_rows = rows[: headers[0].rows.start] if headers else rows
             _Body(tables[-1], tables[-1].columns, own, first_label_of).read(top_rows, has_header=False)
         ends = [header.rows.start for header in headers[1:]] + [len(rows)]
         for header, end in zip(headers, ends, strict=False):
-            if not (tables and _is_repeated(header, tables[-1])):
+            if not tables or not _is_repeated(header, tables[-1]):
                 tables.append(Table(header.columns))
             table = tables[-1]
             item_count = len(table.items)
@@ -60,11 +59,23 @@ def tables_of(
     return [table for table in tables if table.items]
 
 
+def _goes_on_without_header(table: Table, headers: Sequence[Header]) -> bool:
+    """Tells whether a table may go on at the top of the next page, which has these headers."""
+    if table.is_closed:
+        return False
+    if not headers:
+        return True
+    # If the page repeats the table's header, the items go on under that header instead.
+    return not _is_repeated(headers[0], table)
+
+
 def _is_repeated(header: Header, table: Table) -> bool:
+    """Tells whether a header has the same labels as a table's own."""
     return [column.text for column in header.columns] == [column.text for column in table.columns]
 
 
 def _headers_of(rows: Sequence[Row], meanings: Meanings, own: Collection[str]) -> list[Header]:
+    """Finds a page's headers, from top to bottom."""
     headers: list[Header] = []
     index = 0
     while index < len(rows):
@@ -117,17 +128,23 @@ class _Body:
 
     def _anchors_of(self, rows: Sequence[Row]) -> list[int]:
         """Gives the index of the first row with values of each item."""
-        return [
-            index
-            for index, row in enumerate(rows)
-            if self._is_item(row) and not (index and self._completes(rows[index - 1], row))
-        ]
+        anchors = []
+        for index, row in enumerate(rows):
+            if not self._is_item(row):
+                continue
+            completes_row_above = index > 0 and self._completes(rows[index - 1], row)
+            if not completes_row_above:
+                anchors.append(index)
+        return anchors
 
     def _completes(self, upper: Row, lower: Row) -> bool:
         """Tells whether a row has just the amount that the quantity and the price above it lack."""
-        factors = self._filled_keys(upper)
-        lacks_amount = len(factors) > 1 and all(map(_is_factor, factors))
-        return lacks_amount and not any(map(_is_factor, self._filled_keys(lower)))
+        filled_above = self._filled_keys(upper)
+        lacks_amount = len(filled_above) > 1 and all(map(_is_quantity_or_price, filled_above))
+        if not lacks_amount:
+            return False
+        filled_below = self._filled_keys(lower)
+        return not any(map(_is_quantity_or_price, filled_below))
 
     def _with_date(self, cells: Cells) -> Cells:
         """A statement prints a date only in the first row of that day."""
@@ -139,7 +156,8 @@ class _Body:
 
     def _rows_of_items(self, rows: Sequence[Row]) -> Iterator[Row]:
         """Yields the rows down to the sums, or to a gap after which no item follows."""
-        for index, (upper, row) in enumerate(zip([None, *rows], rows, strict=False)):
+        for index, row in enumerate(rows):
+            upper = rows[index - 1] if index > 0 else None
             first = row[0]
             is_apart = upper and first.box[1] - upper[0].box[3] > _MAX_ITEM_GAP * first.size
             if self._has_label(row, _CARRIED):
@@ -156,13 +174,20 @@ class _Body:
 
     def _leads_to_item(self, rows: Sequence[Row]) -> bool:
         """Tells whether a whole item comes next, perhaps after more lines in the column of text."""
-        following = next(itertools.dropwhile(self._is_only_text, rows), None)
-        return following is not None and self._is_whole_item(following)
+        for row in rows:
+            if not self._is_only_text(row):
+                return self._is_whole_item(row)
+        return False
 
     def _is_only_text(self, row: Row) -> bool:
+        """Tells whether a row is one phrase in the column of text, such as a remark on an item."""
         if len(row) > 1 or self._text_column is None:
             return False
-        return self._column_of(row[0].whole) is self._text_column and self._columns[0].box[0] <= row[0].box[0]
+        phrase = row[0]
+        table_left = self._columns[0].box[0]
+        starts_in_table = phrase.box[0] >= table_left
+        is_in_text_column = self._column_of(phrase.whole) is self._text_column
+        return starts_in_table and is_in_text_column
 
     def _has_label(self, row: Row, concepts: Sequence[str]) -> bool:
         """Tells whether a row has such a label with its value, or several above their values."""
@@ -195,7 +220,7 @@ class _Body:
         label = self._first_label_of(row[0])
         if label and label.has_colon and label.rest.text.strip()[:1].isdigit():
             return self._is_whole_item(row)  # "List price: 4.00" says more about the item above.
-        has_amount = not all(map(_is_factor, filled))
+        has_amount = not all(map(_is_quantity_or_price, filled))
         return len(filled) > 1 or has_amount or len(filled) == len(self._value_columns)
 
     def _is_whole_item(self, row: Row) -> bool:
@@ -245,7 +270,7 @@ class _Body:
         return text_column if is_between and is_next and nearest in self._value_columns else nearest
 
 
-def _is_factor(column: Column) -> bool:
+def _is_quantity_or_price(column: Column) -> bool:
     """Tells whether a column is the quantity or the price, whose product is the amount."""
     return "quantity" in column.fits or "unit_price" in column.fits
 
@@ -279,9 +304,9 @@ def _grouped(rows: Sequence[Row], anchors: Sequence[int]) -> list[Sequence[Row]]
 
 def _cut(places: range, pitches: Mapping[int, float], are_values_last: bool) -> int:
     """Gives the row with which the next item begins: one after a break, or else after the widest gap."""
-    widest = max(pitches[place] for place in places)
     wide = [place for place in places if pitches[place] > _MAX_LINE_PITCH]
     if not wide:
+        widest = max(pitches[place] for place in places)
         wide = [place for place in places if pitches[place] >= widest - _PITCH_TOLERANCE]
     return wide[0] if are_values_last else wide[-1]
 
