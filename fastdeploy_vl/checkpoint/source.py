@@ -26,6 +26,11 @@ _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 WRAPPED_KEY = "fastdeploy_vl"
 # The format versions: the original's tensors, or those that `convert` wrote.
 _PREPARED, _CONVERTED = 1, 2
+# Their authors give these DeepSeek-VL2's model_type. A copy that transformers has saved has the one here.
+_MODEL_TYPES_BY_ARCHITECTURE = {
+    "DeepseekOCRForCausalLM": "DeepseekOCR",
+    "DeepseekOCR2ForCausalLM": "DeepseekOCR2",
+}
 _PROCESSOR_FILES = (
     *("generation_config.json", "preprocessor_config.json", "processor_config.json", "chat_template.jinja"),
     *("chat_template.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -39,6 +44,15 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     quantization: str | None = None  # the scheme of a folder that we quantized
     converted: bool = False
+
+    @property
+    def model_type(self) -> str:
+        """The kind of model, as a key of `models.registry.FAMILIES`."""
+        architectures = str(self.config.get("architectures"))
+        for architecture, model_type in _MODEL_TYPES_BY_ARCHITECTURE.items():
+            if architecture in architectures:
+                return model_type
+        return str(self.config["model_type"])
 
     def settings(self, schema: type[Model]) -> Model:
         """config.json, validated."""

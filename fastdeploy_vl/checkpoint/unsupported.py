@@ -8,14 +8,9 @@ from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.core.validation import brief
 
-_DEEPSEEK_OCR = re.compile(r"deepseek[_-]?ocr", re.IGNORECASE)
-
 
 def check_config(model: str, config: Mapping[str, Any], model_types: Collection[str]) -> None:
     model_type = config.get("model_type")
-    # Its authors give it DeepSeek-VL2's model_type, though its towers are others.
-    if _DEEPSEEK_OCR.search(str([model_type, config.get("architectures"), config.get("auto_map")])):
-        raise _deepseek_ocr(model)
     if not isinstance(model_type, str) or model_type not in model_types:
         raise CheckpointError(
             f"{model} has the unsupported model_type {brief(model_type)}; "
@@ -28,8 +23,6 @@ def check_config(model: str, config: Mapping[str, Any], model_types: Collection[
 
 def check_storage(model: str, tensors: Mapping[str, StoredTensor]) -> None:
     """Some tools leave no trace in config.json."""
-    if any(name.startswith("model.sam_model.") for name in tensors):
-        raise _deepseek_ocr(model)
     if any(name.endswith(".qweight") for name in tensors):
         raise _quantized(model, "GPTQ" if any(name.endswith(".g_idx") for name in tensors) else "AWQ or GPTQ")
     if any(tensor.type_name.startswith("F8_") for tensor in tensors.values()):
@@ -42,13 +35,6 @@ def _method(settings: object) -> str:
         return str(method).upper()
     in_floats = re.search(r"fp8|float-quantized", str(settings), re.IGNORECASE)
     return ("FP8, by " if in_floats else "") + (brief(method) if method else "an unnamed method")
-
-
-def _deepseek_ocr(model: str) -> CheckpointError:
-    return CheckpointError(
-        f"{model} is DeepSeek-OCR, which is unsupported; "
-        "dots.ocr, PaddleOCR-VL and granite-docling read pages here"
-    )
 
 
 def _quantized(model: str, method: str) -> CheckpointError:

@@ -57,7 +57,7 @@ def export_encoder(
         signature = _trace(checkpoint.folder, folder / "encoder")
         for path in files:
             shutil.copyfile(path, folder / path.name)
-        manifest = {"format_version": FORMAT_VERSION, "model_type": checkpoint.config["model_type"]}
+        manifest = {"format_version": FORMAT_VERSION, "model_type": checkpoint.model_type}
         (folder / "manifest.json").write_text(json.dumps(manifest | signature, indent=1), encoding="utf-8")
         digests = {path.name: checksums.digest_of(path) for path in folder.iterdir()}
         (folder / checksums.CHECKSUMS).write_bytes(checksums.encode(digests))

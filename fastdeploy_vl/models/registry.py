@@ -21,6 +21,8 @@ FAMILIES = {  # by the `model_type` of config.json: the folder, and the class in
     "deepseek_vl": ("deepseek_vl", "TransformersDeepseekVl"),
     "deepseek_vl_hybrid": ("deepseek_vl", "TransformersDeepseekVl"),
     "deepseek_vl_v2": ("deepseek_vl2", "DeepseekVl2"),
+    "DeepseekOCR": ("deepseek_ocr", "DeepseekOcr"),
+    "DeepseekOCR2": ("deepseek_ocr", "DeepseekOcr2"),
     "dots_ocr": ("dots_ocr", "DotsOcr"),
     "paddleocr_vl": ("paddleocr_vl", "PaddleOcrVl"),
     "idefics3": ("smolvlm", "SmolVlm"),
@@ -36,7 +38,7 @@ RECIPES: dict[str, type[Recipe]] = {recipe.name: recipe for recipe in _BY_CHECKP
 
 
 def family_of(checkpoint: Checkpoint) -> "Family":
-    folder, name = FAMILIES[checkpoint.config["model_type"]]
+    folder, name = FAMILIES[checkpoint.model_type]
     family: Family = getattr(importlib.import_module(f"{__package__}.{folder}.model"), name)(checkpoint)
     return family
 

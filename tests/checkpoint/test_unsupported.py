@@ -12,8 +12,7 @@ FP8 = {"quant_method": "compressed-tensors", "format": "float-quantized"}
 @pytest.mark.parametrize(
     ("change", "name"),
     [
-        ({"architectures": ["DeepseekOCRForCausalLM"]}, "DeepSeek-OCR"),
-        ({"model_type": "deepseek_ocr2"}, "DeepSeek-OCR"),
+        ({"model_type": "deepseek_ocr2"}, "unsupported model_type 'deepseek_ocr2'"),
         ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
         ({"language_config": {"quantization_config": {"quant_method": "gptq"}}}, "GPTQ"),
         ({"quantization_config": FP8}, "FP8, by 'compressed-tensors'"),
@@ -32,7 +31,6 @@ def test_a_config_says_what_it_is(change, name, tmp_path):
     [
         ("a.qweight", np.int32, "AWQ or GPTQ"),
         ("a.weight", ml_dtypes.float8_e4m3fn, "FP8"),
-        ("model.sam_model.pos_embed", np.float32, "DeepSeek-OCR"),
     ],
 )
 def test_tensors_say_what_they_are(tensor, dtype, name, tmp_path):

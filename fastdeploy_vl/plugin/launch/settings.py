@@ -20,7 +20,7 @@ CONFIG_NAMES = {
 
 
 def shipped_config(family: Family) -> Path | None:
-    folder, _class_name = FAMILIES[family.checkpoint.config["model_type"]]
+    folder, _class_name = FAMILIES[family.checkpoint.model_type]
     name = CONFIG_NAMES.get((folder, family.decoder.hidden, family.decoder.layers))
     return configs_folder() / f"{name}.yaml" if name else None
 
