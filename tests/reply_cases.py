@@ -30,6 +30,9 @@ def reply_cases(fixture):
     recorded, ends = recording_of(fixture)["token_ids"], sorted(processor.stop_ids)
     hidden, end = processor.hidden_ids(None), ends[-1]
     letter = processor.tokenizer.encode("q")[-1]
+    other = processor.tokenizer.encode("z")[-1]
+    # The model would repeat the one letter for ever, and takes the other when it may not.
+    looping = {"logit_bias": {letter: FORCED, other: FORCED / 2}}
     eager = {"logit_bias": {end: FORCED}}
 
     def text(ids):
@@ -80,6 +83,35 @@ def reply_cases(fixture):
         "a stop string before min_tokens": case(recorded, "length", stop=[stop], min_tokens=len(recorded)),
         "half a stop string at the limit": case(
             [letter] * 2, "length", "qq", stop=["qqq"], max_tokens=2, logit_bias={letter: FORCED}
+        ),
+        "a repeat within the window": case(
+            [letter, letter, letter, other] * 2,
+            "length",
+            max_tokens=8,
+            ngram_size=3,
+            window_size=5,
+            **looping,
+        ),
+        "a repeat of a token on the whitelist": case(
+            [letter] * 6, "length", max_tokens=6, ngram_size=2, whitelist_token_ids=[letter, 10**6], **looping
+        ),
+        "a repeat that the other rules demand": case(
+            [letter] * 4,
+            "length",
+            max_tokens=4,
+            ngram_size=2,
+            min_tokens=4,
+            stop_token_ids=[token for token in range(4096) if token != letter],
+        ),
+        "a repeat that a grammar lets the reply avoid": case(
+            [letter, letter, other], "length", max_tokens=3, ngram_size=2, guided_regex="[qz]{9}", **looping
+        ),
+        "a repeat before min_tokens": case(
+            [letter, letter, other, end],
+            "stop",
+            ngram_size=2,
+            min_tokens=3,
+            logit_bias={end: FORCED, letter: FORCED * 2 / 3, other: FORCED / 3},
         ),
         "a grammar": case(
             [letter, end], "stop", "q", guided_choice=["q"], logit_bias={letter: 50, end: FORCED}

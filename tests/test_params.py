@@ -19,6 +19,9 @@ BAD = {
     "presence_penalty": [-2.1],
     "stop": ["", [""], [1], 5, ["a"] * 257, "a" * 4097],
     "stop_token_ids": [5, "12", [-1], [1.0]],
+    "ngram_size": [0, 1025, 2.0, "30", True],
+    "window_size": [0, 1.5, None],
+    "whitelist_token_ids": [5, "12", [-1], [1.0]],
     "ignore_eos": ["no", np.zeros(2)],
     "skip_special_tokens": ["no"],
 }

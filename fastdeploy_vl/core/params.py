@@ -13,6 +13,9 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_BAD_WORDS = 1024
 MAX_LOGIT_BIASES = 1 << 16
+MAX_NGRAM_SIZE = 1024  # Resuming a preempted reply takes a pass over the window for each token of an n-gram.
+# These make up the rule against repeats. vLLM's clients send them within `vllm_xargs`.
+NO_REPEAT_FIELDS = ("ngram_size", "window_size", "whitelist_token_ids")
 _HOTTEST = 1e30  # a temperature must be finite in float32
 
 
@@ -46,6 +49,11 @@ class SamplingParams:
     presence_penalty: float = _option(0.0, float, "Subtracted for any use in the reply.", ge=-2, le=2)
     logit_bias: Mapping[Any, float] | None = _option(None, dict[str, Any], "Added to tokens' logits, by id.")
     bad_words: Sequence[str] | None = _option(None, list[str], "Words that the reply must not have.")
+    ngram_size: int | None = _option(
+        None, int, "Ban repeats of this many tokens in a row.", ge=1, le=MAX_NGRAM_SIZE
+    )
+    window_size: int = _option(100, int, "Look for those repeats in this many of the latest tokens.", ge=1)
+    whitelist_token_ids: Sequence[int] | None = _option(None, list[int], "Tokens that may complete a repeat.")
     skip_special_tokens: bool | None = _option(None, bool, "By default only grounding markers are shown.")
     response_format: Mapping[str, Any] | None = _option(None, dict[str, Any], "As OpenAI's API takes it.")
     structured_outputs: Mapping[str, Any] | None = _option(None, dict[str, Any], "As vLLM takes it.")
@@ -63,16 +71,14 @@ class SamplingParams:
             if kind is float:
                 object.__setattr__(self, name, number(name, value, bounds["ge"], bounds.get("le", math.inf)))
             elif kind is int:
-                object.__setattr__(self, name, whole_number(name, value, bounds["ge"]))
+                object.__setattr__(self, name, whole_number(name, value, bounds["ge"], bounds.get("le")))
             elif kind is bool:
                 boolean(name, value)
             elif kind is str and not isinstance(value, str):
                 raise InputError(f"{name} must be text, not {brief(value)}")
         object.__setattr__(self, "stop", _stop_strings(self.stop))
-        if not isinstance(self.stop_token_ids, list | tuple | set | frozenset | None):
-            raise InputError(f"stop_token_ids must be a list of ids, not {brief(self.stop_token_ids)}")
-        ids = tuple(whole_number("each of stop_token_ids", token, 0) for token in self.stop_token_ids or ())
-        object.__setattr__(self, "stop_token_ids", ids)
+        for name in ("stop_token_ids", "whitelist_token_ids"):
+            object.__setattr__(self, name, _token_ids(name, getattr(self, name)))
         object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
         object.__setattr__(self, "bad_words", _bad_words(self.bad_words))
         if self.min_tokens > (self.max_tokens or self.min_tokens):
@@ -106,6 +112,12 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
     if len(strings) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in strings):
         raise InputError(f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters")
     return tuple(strings)
+
+
+def _token_ids(name: str, ids: object) -> tuple[int, ...]:
+    if not isinstance(ids, list | tuple | set | frozenset | None):
+        raise InputError(f"{name} must be a list of ids, not {brief(ids)}")
+    return tuple(whole_number(f"each of {name}", token, 0) for token in ids or ())
 
 
 def _biases(biases: object) -> dict[int, float] | None:

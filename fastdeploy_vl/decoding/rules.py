@@ -13,11 +13,14 @@ from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import FinishReason
 from fastdeploy_vl.decoding.bans import completing, spellings
+from fastdeploy_vl.decoding.repeats import RepeatWatcher, can_ban
 from fastdeploy_vl.decoding.text import TextStream
 from fastdeploy_vl.inputs.processor import Processor
 
 if TYPE_CHECKING:
     from fastdeploy_vl.decoding.grammar import Grammar
+
+_MAX_WINDOW_SIZE = 2**31 - 1  # This is beyond any reply, and still a number that every process can be sent.
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class ReplyRules:
     min_tokens: int
     banned_ids: list[int]
     banned_runs: list[list[int]]  # The last token of a run may not follow the others.
+    ngram_size: int  # This is 0 if the reply may repeat itself.
+    window_size: int
+    repeatable_ids: list[int]
     logit_bias: list[tuple[int, float]]
     skip_special_tokens: bool | None
 
@@ -50,6 +56,8 @@ class ReplyRules:
             grammar = lark_of(constraint)
             grammar_subject = constraint.subject
 
+        ngram_size = params.ngram_size or 0
+        repeatable_ids = {token for token in params.whitelist_token_ids or () if token < vocab_size}
         return cls(
             grammar=grammar,
             grammar_subject=grammar_subject,
@@ -59,13 +67,21 @@ class ReplyRules:
             min_tokens=params.min_tokens,
             banned_ids=[],
             banned_runs=spellings(params.bad_words or (), processor.tokenizer),
+            ngram_size=ngram_size if can_ban(ngram_size, params.window_size) else 0,
+            window_size=min(params.window_size, _MAX_WINDOW_SIZE),
+            repeatable_ids=sorted(repeatable_ids),
             logit_bias=params.checked_biases(vocab_size),
             skip_special_tokens=params.skip_special_tokens,
         )
 
     @property
-    def changes_logits(self) -> bool:
+    def steers(self) -> bool:
+        """Tells whether any step's logits may change, with no warning in the steps before it."""
         return bool(self.grammar or self.banned_ids or self.banned_runs or self.logit_bias or self.min_tokens)
+
+    @property
+    def changes_logits(self) -> bool:
+        return self.steers or bool(self.ngram_size)
 
     def check_room(self, max_tokens: int) -> None:
         """Rejects a reply that is too short for `min_tokens`."""
@@ -81,6 +97,7 @@ class CompiledRules:
         self.decode = processor.tokenizer.decode
         self.stop_ids = frozenset(rules.stop_ids)
         self.banned_ids = np.array(rules.banned_ids, np.int64)
+        self.repeatable_ids = frozenset(rules.repeatable_ids)
         self.hidden_ids = processor.hidden_ids(rules.skip_special_tokens)
         self.grammar: Grammar | None = None
         if rules.grammar:
@@ -102,13 +119,42 @@ class RuledReply:
         self._grammar = compiled.grammar.copy() if compiled.grammar else None
         self._decodes = needs_text or bool(self.rules.stop_strings)
         self._text = TextStream(compiled.decode, (), keep_stop=self.rules.keep_stop)
+        self._repeats: RepeatWatcher | None = None
+        if self.rules.ngram_size:
+            self._repeats = RepeatWatcher(
+                self.rules.ngram_size, self.rules.window_size, compiled.repeatable_ids, max_tokens
+            )
 
     @property
     def text(self) -> str:
         return self._text.text
 
+    def free_steps(self) -> int:
+        """Counts the coming steps whose logits the rules leave alone, whichever tokens those steps give."""
+        if self.rules.steers:
+            return 0
+        remaining = self.max_tokens - len(self.token_ids)
+        if self._repeats is None:
+            return remaining
+        self._repeats.follow(self.token_ids)
+        return min(remaining, self._repeats.free_steps())
+
     def allowed(self, vocab_size: int) -> Array | None:
         """Gives a mask of the tokens that may come next, or None if all may. It raises if none may."""
+        mask = self._allowed_with_repeats(vocab_size)
+        if self._repeats is None:
+            return mask
+        self._repeats.follow(self.token_ids)
+        repeating = self._repeats.banned()
+        if not repeating:
+            return mask
+
+        narrowed = np.ones(vocab_size, bool) if mask is None else mask.copy()
+        narrowed[repeating] = False
+        # A repeat that the other rules demand is no runaway, so they prevail.
+        return narrowed if narrowed.any() else mask
+
+    def _allowed_with_repeats(self, vocab_size: int) -> Array | None:
         banned = completing(self.rules.banned_runs, self.token_ids)
         if len(self.token_ids) < self.rules.min_tokens:
             banned += self.rules.stop_ids

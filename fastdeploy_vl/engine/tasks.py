@@ -39,7 +39,7 @@ class ReplyPlan:
         self.penalized = bool(
             params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
         )
-        self.steered = rules.changes_logits or self.penalized
+        self.steered = rules.steers or self.penalized
         self.settings = RowSettings(
             params.effective_temperature(choices),
             params.top_p or 1,
@@ -82,7 +82,13 @@ class Generation(Request[Piece]):
 
     @property
     def plans_ahead(self) -> bool:
-        return not self._plan.steered and len(self.token_ids) + 1 < self._max_length
+        return self._lookahead() > 0
+
+    def _lookahead(self) -> int:
+        """Counts the draws after the next one that can be made now, since no outcome can change them."""
+        if self._plan.steered:
+            return 0
+        return max(self._ruled.free_steps() - 1, 0)
 
     def guesses(self, most: int) -> list[tuple[int, float]]:
         if not self._guesser:
@@ -91,7 +97,7 @@ class Generation(Request[Piece]):
         for end in range(max(self._followed, length - 2 * most) + 1, length + 1):
             self._guesser.advance(self.token_ids[max(end - 8, 0) : end])
         self._followed = length
-        return self._guesser.guesses(min(most, self._max_length - length - 1))
+        return self._guesser.guesses(min(most, self._lookahead()))
 
     def draws(self, count: int) -> list[Draw]:
         top = min(self._plan.params.prompt_logprobs or 0, self._plan.vocab_size)

@@ -6,6 +6,7 @@ from typing import Any
 import pydantic_core
 from pydantic import ValidationError
 
+from fastdeploy_vl.core.params import NO_REPEAT_FIELDS
 from fastdeploy_vl.core.validation import brief, depth_exceeds
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import MAX_JSON_COMMAS, MAX_JSON_DEPTH
@@ -26,7 +27,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     **dict.fromkeys(("suffix", "guided_regex"), ("",)),
-    **dict.fromkeys(("vllm_xargs", "response_format"), ({},)),
+    "response_format": ({},),
     "chat_template_kwargs": ({}, {"enable_thinking": False}, {"add_generation_prompt": True}),
 }
 _SGLANG_NAMES = {
@@ -62,7 +63,23 @@ def asked_fields(values: Mapping[str, Any]) -> dict[str, Any]:
             if asked.get(ours):
                 raise ApiError(400, f"a request takes only one of {theirs} and {ours}", param=theirs)
             asked[ours] = value
+    for name, value in _extra_arguments(asked.pop("vllm_xargs", None)).items():
+        if asked.get(name) is not None:
+            raise ApiError(400, f"give {name} once: by itself, or within vllm_xargs", param=name)
+        asked[name] = value
     return asked
+
+
+def _extra_arguments(vllm_xargs: object) -> dict[str, Any]:
+    """vLLM passes these to its logits processors. We have the one that it ships for DeepSeek-OCR."""
+    if vllm_xargs is None:
+        return {}
+    if not isinstance(vllm_xargs, dict):
+        raise ApiError(400, f"vllm_xargs must be an object, not {brief(vllm_xargs)}", param="vllm_xargs")
+    for name in vllm_xargs:
+        if name not in NO_REPEAT_FIELDS:
+            raise unsupported(f"vllm_xargs.{name}")
+    return {name: value for name, value in vllm_xargs.items() if value is not None}
 
 
 def unsupported(field: str) -> ApiError:

@@ -146,6 +146,8 @@ def test_guided_fields(server, case, fields, pattern):
         ({"structural_tag": "{}"}, "not supported"),
         ({"prompt_logprobs": 1}, "not supported"),
         ({"no_such_field": 1}, "not supported"),
+        ({"vllm_xargs": {"no_such_key": 1}}, "vllm_xargs.no_such_key"),
+        ({"vllm_xargs": {"ngram_size": "30"}}, "ngram_size"),
         ({"chat_template": "{{ messages }}"}, "own format"),
         ({"prompt_token_ids": [10**6]}, "token ids"),
         ({"bad_words_token_ids": [10**6]}, "bad_words_token_ids"),
@@ -179,6 +181,13 @@ def test_the_shared_cases_of_a_replys_rules(server, fixture, case):
         ids = [token for piece in pieces for token in piece["delta"].get("completion_token_ids") or ()]
         text = "".join(piece["delta"]["content"] for piece in pieces)
         assert [ids, text, pieces[-1]["finish_reason"]] == expected, name
+
+
+def test_vllms_rule_against_repeats_follows_each_choice(server, case, processor):
+    letter, other = (processor.tokenizer.encode(each)[-1] for each in "qz")
+    rule = {"ngram_size": 3, "window_size": 5, "whitelist_token_ids": [other]}
+    choices = server.choices(case, n=2, max_tokens=8, vllm_xargs=rule, logit_bias={letter: 100, other: 50})
+    assert [choice["message"]["content"] for choice in choices] == ["qqqzqqqz"] * 2
 
 
 @pytest.mark.parametrize("stream", [False, True])

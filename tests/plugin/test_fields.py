@@ -48,6 +48,8 @@ def may_say(text, **fields):
         ({"guided_grammar": 'start: "a" /[0-9]/'}, "a1", "1"),
         ({"bad_words": ["qzq"]}, "a qz", "a qzq"),
         ({"min_tokens": 3}, "qzq", "qz"),
+        ({"ngram_size": 2, "window_size": 10**30}, "qzzq", "qzqz"),
+        ({"ngram_size": 2, "guided_regex": "qqqq|zz+q?"}, "qqqq", "zzz"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )

@@ -56,6 +56,13 @@ def texts(results):
     return [result["response"]["body"]["choices"][0]["message"]["content"] for result in results]
 
 
+def test_a_line_may_have_vllm_xargs(batch, ocr):
+    letter, other = (ocr.model.tokenizer.encode(each, add_special_tokens=False)[-1] for each in "qz")
+    looping = {"max_tokens": 4, "logit_bias": {letter: 100, other: 50}}
+    lines = [line("free", **looping), line("ruled", vllm_xargs={"ngram_size": 3}, **looping)]
+    assert texts(batch(lines)) == ["qqqq", "qqqz"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_results_are_the_servers_in_the_inputs_order(batch, ocr, encoding):
     requests = [body(user("Café", data_url(png())), max_tokens=30), body(max_tokens=1), body(n=2, seed=1)]

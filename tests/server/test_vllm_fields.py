@@ -52,6 +52,36 @@ def test_logit_bias(served):
         assert "logit_bias" in refusal(served.post(logit_bias=bias))["message"]
 
 
+def test_the_rule_against_repeats_comes_in_vllm_xargs(served):
+    letter, other = (served.model.tokenizer.encode(each, add_special_tokens=False)[-1] for each in "qz")
+    looping = {"max_tokens": 8, "logit_bias": {str(letter): 100, str(other): 50}}
+
+    def texts(**vllm_xargs):
+        extra = {"vllm_xargs": vllm_xargs}
+        chat = served.create(QUESTION, n=2, seed=1, extra_body=extra, **looping)
+        completion = complete(served, extra_body=extra, **looping)
+        return {*(choice.message.content for choice in chat.choices), completion.choices[0].text}
+
+    assert texts(ngram_size=3, window_size=5) == {"qqqzqqqz"}
+    assert texts(ngram_size=3, whitelist_token_ids=[letter]) == texts(window_size=5) == {"q" * 8}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"vllm_xargs": {"ngram_size": 3, "top_k": 1}}, "'vllm_xargs.top_k' is not supported"),
+        ({"vllm_xargs": [3]}, "vllm_xargs must be an object"),
+        ({"vllm_xargs": {"ngram_size": 0}}, "ngram_size"),
+        ({"vllm_xargs": {"ngram_size": 10**9}}, "1024"),
+        ({"vllm_xargs": {"ngram_size": 3, "whitelist_token_ids": ["<td>"]}}, "whitelist_token_ids"),
+        ({"vllm_xargs": {"ngram_size": 3}, "ngram_size": 4}, "give ngram_size once"),
+    ],
+    ids=str,
+)
+def test_wrong_vllm_xargs_are_refused_by_name(served, fields, message):
+    assert message in refusal(served.post(**fields))["message"]
+
+
 def test_a_bad_word_loses_only_its_last_token(served):
     tokenizer, word = served.model.tokenizer, "zq"
     first, last = tokenizer.encode(word, add_special_tokens=False)

@@ -11,6 +11,7 @@ from fastdeploy.utils import ParameterError
 from pydantic import ValidationError
 
 from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.params import NO_REPEAT_FIELDS
 from fastdeploy_vl.core.validation import brief, whole_number
 from fastdeploy_vl.plugin.frontend.exchange import Exchange
 from fastdeploy_vl.plugin.installation import ADAPTER_VARIABLE
@@ -93,10 +94,11 @@ def _typed_fields(values: Mapping[str, Any], chat: bool) -> dict[str, Any]:
         if value is not None and name not in (*IDLE, "prediction")
     }
     for name in asked:
-        if name in REFUSED or not (name in model.model_fields or name in ADDED):
+        if name in REFUSED or not (name in model.model_fields or name in ADDED or name in NO_REPEAT_FIELDS):
             raise unsupported(name)
+    declared = model.model_fields.keys() - ADDED
     try:
-        typed = model.model_validate({name: value for name, value in asked.items() if name not in ADDED})
+        typed = model.model_validate({name: value for name, value in asked.items() if name in declared})
     except ValidationError as failure:
         raise invalid(failure) from None
     except TypeError:  # its validators compare these before their types are checked

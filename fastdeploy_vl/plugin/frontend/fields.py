@@ -6,7 +6,7 @@ from typing import Any
 
 from fastdeploy_vl.core.constraints import CONSTRAINT_FIELDS
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.core.params import SamplingParams
+from fastdeploy_vl.core.params import NO_REPEAT_FIELDS, SamplingParams
 from fastdeploy_vl.core.validation import listed, whole_number
 from fastdeploy_vl.decoding.rules import ReplyRules
 from fastdeploy_vl.inputs.processor import Processor
@@ -16,6 +16,7 @@ _SEED_COUNT = 922_337_203_685_477_581  # FastDeploy takes only the seeds from 0 
 _FOR_THE_SAMPLER = ("temperature", "top_p", "top_k", "min_p", "seed")
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _FOR_THE_TEXT = ("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens")
+_FOR_THE_LOGITS = ("min_tokens", "bad_words", "logit_bias", *CONSTRAINT_FIELDS, *NO_REPEAT_FIELDS)
 
 
 def sampling_fields(fields: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def reply_rules(fields: Mapping[str, Any], processor: Processor[Any], vocab_size
         fields["logit_bias"] = bias
     if fields.get("guided_json_object"):
         fields["structured_outputs"] = {"json_object": True}
-    params = _params(fields, *_FOR_THE_TEXT, *CONSTRAINT_FIELDS, "min_tokens", "bad_words", "logit_bias")
+    params = _params(fields, *_FOR_THE_TEXT, *_FOR_THE_LOGITS)
     banned = token_ids("bad_words_token_ids", fields.get("bad_words_token_ids", ()), vocab_size)
     return replace(ReplyRules.of(params, processor, vocab_size), banned_ids=sorted(set(banned)))
 
