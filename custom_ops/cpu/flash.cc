@@ -118,6 +118,7 @@ void Flash::attend_copied(const float* values, int count, int position, Upcoming
       score_tile<rows>(keys_ + first * key_pitch_, key_pitch_, queries_ + strip * kPanel * key_dim_, key_dim_,
                        scores_ + first * kPanel);
     });
+    if (biases_) add_biases(strip, seen, position);
     if (nearest < position + seen) mask(strip, seen, position);
     float rescale[kPanel];
     scores_to_weights(scores_, seen, peaks_ + strip * kPanel, totals_ + strip * kPanel, rescale);
@@ -126,6 +127,24 @@ void Flash::attend_copied(const float* values, int count, int position, Upcoming
       value_tile<rows>(values + first, key_pitch_, scores_, seen, rescale,
                        outputs_ + (strip * value_dim_ + first) * kPanel);
     });
+  }
+}
+
+void QueryStrips::add_biases(int strip, int count, int position) {
+  const float* const by_row = biases_ + strip * 2 * window_ * kPanel;
+  const float* const by_column = by_row + window_ * kPanel;
+  float* scores = scores_;
+  int row = position / window_;
+  int column = position % window_;
+  for (int key = 0; key < count; ++key, scores += kPanel) {
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      const Vec bias = load(by_row + row * kPanel + lane) + load(by_column + column * kPanel + lane);
+      store(scores + lane, load(scores + lane) + bias);
+    }
+    if (++column == window_) {
+      column = 0;
+      ++row;
+    }
   }
 }
 

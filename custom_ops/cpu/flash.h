@@ -44,6 +44,13 @@ class QueryStrips {
  public:
   void begin(int queries);
 
+  // Says that the keys are a square of `window` a side, row by row, and that a score gains one bias for its
+  // key's row and one for its column. `biases` is [strips, 2 * window, kPanel], scaled for exp2.
+  void set_biases(const float* biases, int window) {
+    biases_ = biases;
+    window_ = window;
+  }
+
   // Writes a query's result, and returns log2 of its softmax denominator, by which results merge.
   float finish(int index, float* out) const;
 
@@ -53,6 +60,7 @@ class QueryStrips {
 
   void set_horizon(int index, int horizon);
   void mask(int strip, int count, int position);
+  void add_biases(int strip, int count, int position);
 
   struct Reach {
     int nearest, farthest;  // horizons
@@ -65,6 +73,8 @@ class QueryStrips {
   int32_t* horizons_;  // [strips, kPanel]
   Reach* reaches_;     // [strips]
   float* scores_;      // [kBlock, kPanel]
+  const float* biases_ = nullptr;
+  int window_ = 0;
 };
 
 class Flash : public QueryStrips {

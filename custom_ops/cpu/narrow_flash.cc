@@ -145,8 +145,10 @@ void NarrowFlash::attend(const RoundedBlock& block, int count, int position, Upc
                        queries_ + strip * kPanel * key_pairs_, key_pairs_, units, scores_ + first * kPanel,
                        peaks);
     });
-    if (nearest < position + seen) {
-      mask(strip, seen, position);
+    const bool masked = nearest < position + seen;
+    if (biases_) add_biases(strip, seen, position);
+    if (masked) mask(strip, seen, position);
+    if (biases_ || masked) {
       for (int lane = 0; lane < kPanel; lane += kLanes)
         store(peaks + lane, largest(scores_ + lane, seen, splat(kUnseen)));
     }

@@ -1,6 +1,7 @@
 // Attention for the towers. It holds no more than a block's scores, and a few heads' rounded keys.
 #include "narrow_flash.h"
 #include "parallel.h"
+#include "vector_math.h"
 
 using namespace fdvl;
 
@@ -16,11 +17,14 @@ struct Buffers {
       : thread_bytes(flash_bytes(args.head_dim, args.head_dim, capacity(args.head_dim))),
         block_bytes(workspace_bytes<RoundedBlock>(args.head_dim, args.head_dim)),
         room(std::max(kRoundedBytes, block_bytes * divide_up(args.tokens, kBlock))),
+        thread_biases(size_t{2} * args.window * capacity(args.head_dim)),
         flash(workspace.take<char>(thread_bytes * threads)),
-        rounded(workspace.take<char>(room)) {}
+        rounded(workspace.take<char>(room)),
+        biases(workspace.take<float>(thread_biases * threads)) {}
 
-  size_t thread_bytes, block_bytes, room;
+  size_t thread_bytes, block_bytes, room, thread_biases;
   char *flash, *rounded;
+  float* biases;
 };
 
 // Some heads of one sequence.
@@ -40,6 +44,11 @@ struct Heads {
     return static_cast<float*>(args.out) + (start + row) * width() + column(head);
   }
   int rows_from(int row) const { return std::min(kBlock, length - row); }
+
+  // How many keys the query in this row sees.
+  int horizon(int row) const {
+    return args.prefix > 0 ? std::min(length, std::max(args.prefix, row + 1)) : length;
+  }
 
   Upcoming keys_from(int head, int row) const {
     return {key(head, row), 3 * width(), width(), args.head_dim, rows_from(row)};
@@ -63,6 +72,33 @@ void take_block(NarrowFlash& flash, const Heads& heads, int head, int row) {
   flash.attend(heads.rounded(head, row), heads.rows_from(row), row, next);
 }
 
+float dot(const float* left, const float* right, int count) {
+  Vec sums = {};
+  for_vectors(count, [&](int i, int n)
+                         FDVL_INLINE_LAMBDA { sums = fma(load(left + i, n), load(right + i, n), sums); });
+  return sum_lanes(sums);
+}
+
+// Writes the biases of `count` queries from row `first` on, in the layout that `set_biases` takes.
+void find_biases(const Heads& heads, int head, int first, int count, float* biases) {
+  const FdvlVarlenAttention& args = heads.args;
+  const int window = args.window;
+  const int dim = args.head_dim;
+  const int strip_size = 2 * window * kPanel;
+  std::fill_n(biases + (count - 1) / kPanel * strip_size, strip_size, 0.f);  // for any spare lanes
+  for (int i = 0; i < count; ++i) {
+    const float* query = heads.query(head, first + i);
+    // These are the tables' entries for a key in the first row and the first column.
+    const float* row_entry = args.row_table + ((first + i) / window + window - 1) * dim;
+    const float* column_entry = args.column_table + ((first + i) % window + window - 1) * dim;
+    float* lane = biases + i / kPanel * strip_size + i % kPanel;
+    for (int step = 0; step < window; ++step) {
+      lane[step * kPanel] = kLog2E * dot(query, row_entry - step * dim, dim);
+      lane[(window + step) * kPanel] = kLog2E * dot(query, column_entry - step * dim, dim);
+    }
+  }
+}
+
 template <class AnyFlash>
 void attend(const Heads& heads, int threads) {
   const int dim = heads.args.head_dim, length = heads.length;
@@ -75,9 +111,15 @@ void attend(const Heads& heads, int threads) {
     flash.begin(count);
     for (int i = 0; i < count; ++i) {
       prefetch_row(heads.query(head, first + i + 4), dim);
-      flash.set_query(i, heads.query(head, first + i), heads.args.scale, length);
+      flash.set_query(i, heads.query(head, first + i), heads.args.scale, heads.horizon(first + i));
     }
-    for (int row = 0; row < length; row += kBlock) take_block(flash, heads, head, row);
+    if (heads.args.window) {
+      float* biases = heads.buffers.biases + thread * heads.buffers.thread_biases;
+      find_biases(heads, head, first, count, biases);
+      flash.set_biases(biases, heads.args.window);
+    }
+    const int farthest = heads.horizon(first + count - 1);
+    for (int row = 0; row < farthest; row += kBlock) take_block(flash, heads, head, row);
     for (int i = 0; i < count; ++i) {
       prefetch_row(heads.out(head, first + i + 4), dim);
       flash.finish(i, heads.out(head, first + i));

@@ -77,6 +77,9 @@ FDVL_INLINE void activate(Vec (&x)[N], FdvlActivation activation) {
   constexpr float kTanhSlope = -2 * 0.7978845608f * kLog2E;
   if (activation == FDVL_GELU) gelu(x);
   if (activation == FDVL_SILU) times_sigmoid(x, [](Vec v) FDVL_INLINE_LAMBDA { return v * -kLog2E; });
+  if (activation == FDVL_QUICK_GELU) {
+    times_sigmoid(x, [](Vec v) FDVL_INLINE_LAMBDA { return v * (-1.702f * kLog2E); });
+  }
   if (activation == FDVL_GELU_TANH) {
     times_sigmoid(x, [](Vec v) FDVL_INLINE_LAMBDA {
       return v * fma(v * v, splat(0.044715f * kTanhSlope), splat(kTanhSlope));

@@ -100,9 +100,14 @@ FDVL_DEVICE void activate(FdvlActivation activation, ChunkSums& values) {
   if (activation == FDVL_GELU) {
     FDVL_UNROLL for (float& x : values) x *= 0.5f + 0.5f * erff(0.70710678f * x);
   } else if (activation != FDVL_IDENTITY) {
-    // Both others are x * sigmoid(x * (linear + cubic * x * x)).
-    const bool silu = activation == FDVL_SILU;
-    const float linear = silu ? 1 : 1.59576912f, cubic = silu ? 0 : 0.07135482f;
+    // The others are all x * sigmoid(x * (linear + cubic * x * x)).
+    float linear = 1;
+    float cubic = 0;
+    if (activation == FDVL_QUICK_GELU) linear = 1.702f;
+    if (activation == FDVL_GELU_TANH) {
+      linear = 1.59576912f;
+      cubic = 0.07135482f;
+    }
     FDVL_UNROLL for (float& x : values) {
       x = fast_divide(x, 1 + fast_exp2(fminf(-kLog2E * x * (linear + cubic * x * x), 64.f)));
     }

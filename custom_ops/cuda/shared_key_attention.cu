@@ -79,16 +79,21 @@ size_t fdvl_cuda_shared_key_attention_workspace(const FdvlSharedKeyAttention*, i
 
 FdvlStatus fdvl_cuda_shared_key_attention(const FdvlSharedKeyAttention* args, const FdvlContext* context) {
   const int dim = args->own_dim + args->shared_dim;
-  if ((args->own_dim | args->shared_dim | args->shared_width | args->value_dim) % kChunk ||
-      dim > FDVL_CUDA_MAX_KEY_DIM || args->value_dim > FDVL_CUDA_MAX_HEAD_DIM || !(args->scale > 0) ||
+  const bool short_values = args->value_dim <= FDVL_CUDA_SHORT_VALUE_DIM;
+  const int max_dim = short_values ? FDVL_CUDA_MAX_LONG_KEY_DIM : FDVL_CUDA_MAX_KEY_DIM;
+  if ((args->own_dim | args->shared_dim | args->shared_width | args->value_dim) % kChunk || dim > max_dim ||
+      args->value_dim > FDVL_CUDA_MAX_HEAD_DIM || !(args->scale > 0) ||
       !aligned(args->query, args->keys_values, args->shared_keys, args->out)) {
     return FDVL_UNSUPPORTED;
   }
-  return with_type(args->dtype, [&](auto type) {  // the sizes of MLA, SAM's global blocks, and its windows
+  return with_type(args->dtype, [&](auto type) {
     using T = decltype(type);
-    return args->value_dim > 64
-               ? launch_attend<T, FDVL_CUDA_MAX_KEY_DIM, FDVL_CUDA_MAX_HEAD_DIM>(*args, context->stream)
-           : dim > 96 ? launch_attend<T, FDVL_CUDA_MAX_KEY_DIM, 64>(*args, context->stream)
-                      : launch_attend<T, 96, 64>(*args, context->stream);
+    constexpr int kShort = FDVL_CUDA_SHORT_VALUE_DIM;
+    void* const stream = context->stream;
+    // These are the sizes of MLA, of SAM's windows, and of its global blocks up to 1,024 and 1,280 pixels.
+    if (!short_values) return launch_attend<T, FDVL_CUDA_MAX_KEY_DIM, FDVL_CUDA_MAX_HEAD_DIM>(*args, stream);
+    if (dim <= 96) return launch_attend<T, 96, kShort>(*args, stream);
+    if (dim <= FDVL_CUDA_MAX_KEY_DIM) return launch_attend<T, FDVL_CUDA_MAX_KEY_DIM, kShort>(*args, stream);
+    return launch_attend<T, FDVL_CUDA_MAX_LONG_KEY_DIM, kShort>(*args, stream);
   });
 }

@@ -37,7 +37,8 @@ typedef enum {
   FDVL_UINT4,  // for each group, 4 rows of codes and then its row of scales and offsets
 } FdvlDType;
 
-typedef enum { FDVL_IDENTITY, FDVL_SILU, FDVL_GELU, FDVL_GELU_TANH } FdvlActivation;
+// The last is CLIP's: x * sigmoid(1.702 * x).
+typedef enum { FDVL_IDENTITY, FDVL_SILU, FDVL_GELU, FDVL_GELU_TANH, FDVL_QUICK_GELU } FdvlActivation;
 
 typedef enum {
   // [groups, in, out]; gated: [groups, in, 2 * out], the gate's columns first.
@@ -157,7 +158,7 @@ typedef struct {
   float epsilon;
 } FdvlNorm;
 
-// Every token attends to all tokens of its own sequence.
+// A token attends to the tokens of its own sequence: to all of them, unless there is a `prefix`.
 typedef struct {
   const void* qkv;            // [tokens, 3, heads, head_dim]
   const int32_t* cu_seqlens;  // [sequences + 1], from 0 to tokens
@@ -165,6 +166,13 @@ typedef struct {
   FdvlDType dtype;
   int32_t tokens, sequences, heads, head_dim;
   float scale;
+  // If it is positive, a token sees the sequence's first `prefix` tokens, itself, and those before it.
+  int32_t prefix;
+  // CPU only: SAM's relative positions. If `window` is positive, each sequence is a square with that side,
+  // row by row. A score gains the unscaled query times row_table[query's row - key's row + window - 1], and
+  // the same for the columns.
+  int32_t window;
+  const float *row_table, *column_table;  // [2 * window - 1, head_dim]
 } FdvlVarlenAttention;
 
 // Attention in which a key is a head's own part and then a part that all heads share: MLA with its keys
@@ -337,9 +345,11 @@ enum {
   FDVL_CUDA_WIDTH_MULTIPLE = 8,   // of inputs, embeddings, norms, experts, heads and their parts
   FDVL_CUDA_ROTARY_MULTIPLE = 4,  // of a head whose halves are rotated; MLA's rotary sizes are even
   FDVL_CUDA_MAX_NORM_WIDTH = 8192,
-  FDVL_CUDA_MAX_HEAD_DIM = 128,  // and value_dim
-  FDVL_CUDA_MAX_KEY_DIM = 192,   // own_dim + shared_dim
-  FDVL_CUDA_LATENT_RANK = 512,   // mla_attention takes just these two
+  FDVL_CUDA_MAX_HEAD_DIM = 128,    // and value_dim
+  FDVL_CUDA_MAX_KEY_DIM = 192,     // own_dim + shared_dim
+  FDVL_CUDA_SHORT_VALUE_DIM = 64,  // with a value_dim up to this, the next limit holds instead
+  FDVL_CUDA_MAX_LONG_KEY_DIM = 224,
+  FDVL_CUDA_LATENT_RANK = 512,  // mla_attention takes just these two
   FDVL_CUDA_LATENT_ROPE_DIM = 64,
   FDVL_CUDA_MAX_EXPERTS = 256,
 };

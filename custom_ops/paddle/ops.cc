@@ -145,9 +145,10 @@ Tensors add_norm(const Tensor& x, const OptionalTensor& residual, const Tensor& 
   return call.launch(args, FDVL_KERNEL(norm));
 }
 
-Tensors varlen_attention(const Tensor& qkv, const Tensor& cu_seqlens, int heads, float scale) {
+// The arguments that the towers' three kinds of attention share.
+FdvlVarlenAttention tower_attention(Call& call, const Tensor& qkv, const Tensor& cu_seqlens, int heads,
+                                    float scale) {
   PD_CHECK(heads > 0, "heads must be positive");
-  Call call(qkv);
   FdvlVarlenAttention args{};
   args.tokens = extent(qkv, 2, 0, "qkv");
   args.sequences = extent(cu_seqlens, 1, 0, "cu_seqlens") - 1;
@@ -158,6 +159,31 @@ Tensors varlen_attention(const Tensor& qkv, const Tensor& cu_seqlens, int heads,
   args.qkv = call.activations(qkv, {args.tokens, 3 * heads * args.head_dim}, "qkv");
   args.cu_seqlens = call.ints(cu_seqlens, cu_seqlens.shape(), "cu_seqlens");
   args.out = call.output({args.tokens, heads * args.head_dim});
+  return args;
+}
+
+Tensors varlen_attention(const Tensor& qkv, const Tensor& cu_seqlens, int heads, float scale) {
+  Call call(qkv);
+  return call.launch(tower_attention(call, qkv, cu_seqlens, heads, scale), FDVL_KERNEL(varlen_attention));
+}
+
+Tensors prefix_attention(const Tensor& qkv, const Tensor& cu_seqlens, int heads, float scale, int prefix) {
+  PD_CHECK(prefix > 0, "prefix must be positive");
+  Call call(qkv);
+  FdvlVarlenAttention args = tower_attention(call, qkv, cu_seqlens, heads, scale);
+  args.prefix = prefix;
+  return call.launch(args, FDVL_KERNEL(varlen_attention));
+}
+
+Tensors window_attention(const Tensor& qkv, const Tensor& cu_seqlens, const Tensor& row_table,
+                         const Tensor& column_table, int heads, float scale) {
+  Call call(qkv);
+  FdvlVarlenAttention args = tower_attention(call, qkv, cu_seqlens, heads, scale);
+  args.window = (extent(row_table, 2, 0, "row_table") + 1) / 2;
+  PD_CHECK(args.tokens == int64_t{args.sequences} * args.window * args.window,
+           "each sequence must fill a window");
+  args.row_table = call.floats(row_table, {2 * args.window - 1, args.head_dim}, "row_table");
+  args.column_table = call.floats(column_table, {2 * args.window - 1, args.head_dim}, "column_table");
   return call.launch(args, FDVL_KERNEL(varlen_attention));
 }
 
@@ -408,6 +434,18 @@ PD_BUILD_OP(fdvl_varlen_attention)
     .Attrs({"heads: int", "scale: float"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fdvl::varlen_attention));
+
+PD_BUILD_OP(fdvl_prefix_attention)
+    .Inputs({"qkv", "cu_seqlens"})
+    .Attrs({"heads: int", "scale: float", "prefix: int"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::prefix_attention));
+
+PD_BUILD_OP(fdvl_window_attention)
+    .Inputs({"qkv", "cu_seqlens", "row_table", "column_table"})
+    .Attrs({"heads: int", "scale: float"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fdvl::window_attention));
 
 PD_BUILD_OP(fdvl_shared_key_attention)
     .Inputs({"query", "keys_values", "shared_keys", "cu_seqlens_q", "cu_seqlens_k"})

@@ -95,6 +95,6 @@ def encoder_inputs(
     processor = family_of(checkpoint).processor()
     options = processor.options.overridden(mm_processor_kwargs)
     loaded = (load_image(source, f"image {number}") for number, source in enumerate(images, 1))
-    each = (processor.plan(image.size, options, 1).inputs(image) for image in loaded)
+    each = (processor.graph_inputs(image, options) for image in loaded)
     # Paddle's predictor wants contiguous arrays.
     return [{name: array.copy(order="C") for name, array in inputs.items()} for inputs in each]

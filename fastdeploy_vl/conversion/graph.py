@@ -46,8 +46,7 @@ def save_graph(family: Family, prefix: Path) -> dict[str, Any]:
     processor, encoder = family.processor(), family.image_encoder(Placement())
     needed = expected_shapes(encoder)
     load_weights(encoder, {name: tensor for name, tensor in family.tensors().items() if name in needed})
-    image = Image.new("RGB", (64, 64))
-    sample = processor.plan(image.size, processor.options, 1).inputs(image)
+    sample = processor.graph_inputs(Image.new("RGB", (64, 64)), processor.options)
     inputs: dict[str, dict[str, Any]] = {
         name: {
             "dtype": array.dtype.name,

@@ -49,3 +49,20 @@ class ScalingOptions(Options):
 def tiles_of(image: Image.Image, size: int) -> Array:
     """uint8 [tiles, size, size, 3], row by row."""
     return rearrange(np.asarray(image), "(rows h) (columns w) c -> (rows columns) h w c", h=size, w=size)
+
+
+def letterbox(image: Image.Image, size: tuple[int, int], mean: Means) -> Image.Image:
+    """Fits the image into the middle of a canvas in the mean's colour.
+
+    This is `ImageOps.pad`, which DeepSeek uses, except that a sliver keeps one pixel instead of failing.
+    """
+    width, height = size
+    if image.width / image.height > width / height:
+        height = max(round(image.height / image.width * width), 1)
+    else:
+        width = max(round(image.width / image.height * height), 1)
+    red, green, blue = (int(255 * channel) for channel in mean)
+    canvas = Image.new("RGB", size, (red, green, blue))
+    corner = round((size[0] - width) / 2), round((size[1] - height) / 2)
+    canvas.paste(image.resize((width, height), Image.Resampling.BICUBIC), corner)
+    return canvas

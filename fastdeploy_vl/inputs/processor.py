@@ -108,6 +108,10 @@ class Processor(ABC, Generic[OptionsT]):
     def plan(self, size: tuple[int, int], options: OptionsT, image_count: int) -> ImagePlan:
         """For an image of this (width, height), in a prompt that has `image_count` in all."""
 
+    def graph_inputs(self, image: Image.Image, options: OptionsT) -> dict[str, Array]:
+        """Returns the inputs of an exported encoder, for an image on its own."""
+        return self.plan(image.size, options, 1).inputs(image)
+
     def grids(self, rows: int) -> list[tuple[int, int]]:
         """The (columns, rows) of the images that have so many rows of features."""
         return [(rows, 1)]

@@ -1,7 +1,6 @@
 """Image encoders: from a processor's inputs to the rows that replace an image's placeholders."""
 
 import hashlib
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -87,17 +86,9 @@ class TiledEncoder(ImageEncoder):
 
     def encode(self, images: Sequence[Inputs], split: WorkSplit = unsplit) -> list[Tensor]:
         """Equal tiles, as of margins, are encoded once."""
-        keys = [hashlib.sha256(tile).digest() for inputs in images for tile in to_array(inputs["pixels"])]
-        by_key = dict(
-            zip(keys, (tile for inputs in images for tile in inputs["pixels"].unbind()), strict=True)
-        )
-        tiles = list(by_key.values())
-        encoded = split(len(tiles), lambda own: self._embed([tiles[i] for i in own], images[0]["scaling"]))
-        features = map(dict(zip(by_key, encoded, strict=True)).__getitem__, keys)
-        return [
-            self.arrange(paddle.concat(list(itertools.islice(features, inputs["pixels"].shape[0]))), **inputs)
-            for inputs in images
-        ]
+        groups = [[inputs["pixels"]] for inputs in images]
+        features = encode_distinct(groups, lambda tiles: self._embed(tiles, images[0]["scaling"]), split)
+        return [self.arrange(own, **inputs) for own, inputs in zip(features, images, strict=True)]
 
     def images_per_pass(self, inputs: Inputs) -> int:
         return math.ceil(TILES_PER_PASS / len(inputs["pixels"]))
@@ -109,6 +100,30 @@ class TiledEncoder(ImageEncoder):
             pixels = paddle.stack(tiles[start : start + together])
             features += self.embed_tiles(scale_pixels(pixels, scaling)).chunk(pixels.shape[0])
         return features
+
+
+def encode_distinct(
+    images: Sequence[Sequence[Tensor]], encode: Callable[[list[Tensor]], list[Tensor]], split: WorkSplit
+) -> list[Tensor]:
+    """Encodes each distinct tile once, and returns each image's features, tile after tile.
+
+    An image is given as stacks of square tiles, each uint8 [tiles, size, size, 3].
+    """
+    tiles_by_key: dict[bytes, Tensor] = {}
+    keys_of_images = []
+    for stacks in images:
+        keys = []
+        for stack in stacks:
+            for tile, pixels in zip(stack.unbind(), to_array(stack), strict=True):
+                key = hashlib.sha256(pixels).digest()
+                tiles_by_key.setdefault(key, tile)
+                keys.append(key)
+        keys_of_images.append(keys)
+
+    tiles = list(tiles_by_key.values())
+    encoded = split(len(tiles), lambda numbers: encode([tiles[number] for number in numbers]))
+    features_by_key = dict(zip(tiles_by_key, encoded, strict=True))
+    return [paddle.concat([features_by_key[key] for key in keys]) for keys in keys_of_images]
 
 
 def scale_pixels(pixels: Tensor, scaling: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import paddle
 from paddle import Tensor, nn
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
@@ -13,7 +12,7 @@ from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import table_parameter
 from fastdeploy_vl.models.decoder_config import MAX_LAYERS
 from fastdeploy_vl.models.vit import VitBlock, gpu_values_per_patch, squares
-from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops.constants import equal_sequences, first_axis
 from fastdeploy_vl.ops.dense import Activation
 
 
@@ -141,13 +140,9 @@ class SiglipTower(nn.Layer):
 
     def forward(self, pixels: Tensor) -> Tensor:
         grid, size = self.config.grid, self.config.patch_size
-        tiles = paddle.shape(pixels)[0].astype("int32") if native.in_graph(pixels) else pixels.shape[0]
         patches = squares(pixels[:, : grid * size, : grid * size], size)
-        positions = self.positions.reshape([grid * grid, -1]).tile([tiles, 1])
-        starts = paddle.arange(
-            tiles + 1, dtype="int32", device=None if native.in_graph(pixels) else pixels.place
-        )
-        return self.encode_patches(patches, positions, starts * grid**2)
+        positions = self.positions.reshape([grid * grid, -1]).tile([first_axis(pixels), 1])
+        return self.encode_patches(patches, positions, equal_sequences(patches, grid**2))
 
     def encode_patches(
         self, patches: Tensor, positions: Tensor, cu_seqlens: Tensor, cos_sin: Tensor | None = None

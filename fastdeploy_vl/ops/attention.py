@@ -11,6 +11,7 @@ from fastdeploy_vl.core.devices import device_of
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Sequence, Step
 
+_HIDDEN_SCORE = -1e30  # It is finite, so that a mask can multiply it by zero.
 _REFERENCE_QUERIES = 256  # at a time, so that the references' memory is linear in the keys too
 
 
@@ -26,14 +27,43 @@ def varlen_attention(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) 
     )
 
 
-def _varlen_attention_graph(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) -> Tensor:
+@native.Op
+def prefix_attention(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float, prefix: int) -> Tensor:
+    """Like `varlen_attention`, but a token sees its sequence's first `prefix` tokens, and is causal after."""
+    if native.in_graph(qkv):
+        return _varlen_attention_graph(qkv, cu_seqlens, heads, scale, _prefix_mask(cu_seqlens, prefix))
+    query, key, value = qkv.reshape([qkv.shape[0], 3, heads, -1]).unbind(1)
+    outputs = []
+    for start, end in pairwise(cu_seqlens.tolist()):
+        middle = min(start + prefix, end)
+        if middle > start:
+            first = slice(start, middle)
+            outputs.append(_attend(query[first], key[first], value[first], scale, causal=False))
+        if end > middle:
+            outputs.append(_attend(query[middle:end], key[start:end], value[start:end], scale, causal=True))
+    return paddle.concat(outputs)
+
+
+def _prefix_mask(cu_seqlens: Tensor, prefix: int) -> Tensor:
+    """Returns what `prefix_attention` adds to a sequence's scores in a graph."""
+    keys = paddle.arange(cu_seqlens[1], dtype="int32")
+    last_seen = keys.clip(min=prefix - 1).unsqueeze(1)
+    return (keys > last_seen).astype("float32") * _HIDDEN_SCORE
+
+
+def _varlen_attention_graph(
+    qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float, mask: Tensor | None = None
+) -> Tensor:
     """For sequences of one length: tiles, windows or a single image. One head's scores are held at a time."""
-    width, sequences = qkv.shape[1] // 3, paddle.shape(cu_seqlens)[0] - 1
+    width = qkv.shape[1] // 3
+    sequences = paddle.shape(cu_seqlens)[0] - 1
     parts = qkv.reshape([sequences, -1, 3 * width]).split(3 * heads, axis=2)
-    outputs = [
-        paddle.matmul(F.softmax(paddle.matmul(query * scale, key, transpose_y=True)), value)
-        for query, key, value in zip(parts[:heads], parts[heads:-heads], parts[-heads:], strict=True)
-    ]
+    outputs = []
+    for query, key, value in zip(parts[:heads], parts[heads:-heads], parts[-heads:], strict=True):
+        scores = paddle.matmul(query * scale, key, transpose_y=True)
+        if mask is not None:
+            scores = scores + mask
+        outputs.append(paddle.matmul(F.softmax(scores), value))
     return paddle.concat(outputs, axis=2).reshape([qkv.shape[0], width])
 
 

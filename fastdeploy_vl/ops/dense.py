@@ -11,6 +11,7 @@ from fastdeploy_vl.ops.low_rank import SELECTED
 from fastdeploy_vl.ops.matrix import Matrix
 from fastdeploy_vl.ops.strides import contiguous
 
+_QUICK_GELU_SLOPE = 1.702
 _FEW_ROWS = 64  # up to these a GPU waits for the weights, and our kernel runs; beyond them, cuBLAS
 
 
@@ -21,10 +22,13 @@ class Activation(IntEnum):
     SILU = 1
     GELU = 2
     GELU_TANH = 3
+    QUICK_GELU = 4
 
     def reference(self, x: Tensor) -> Tensor:
         if self is Activation.IDENTITY:
             return x
+        if self is Activation.QUICK_GELU:
+            return x * F.sigmoid(x * _QUICK_GELU_SLOPE)
         return F.silu(x) if self is Activation.SILU else F.gelu(x, approximate=self is Activation.GELU_TANH)
 
     def gated_reference(self, x: Tensor) -> Tensor:

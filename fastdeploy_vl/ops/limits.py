@@ -25,7 +25,9 @@ def head(head_dim: int) -> bool:
 
 
 def shared_keys(own_dim: int, shared_dim: int, value_dim: int) -> bool:
-    return widths(own_dim, shared_dim) and own_dim + shared_dim <= _LIMITS["MAX_KEY_DIM"] and head(value_dim)
+    has_short_values = value_dim <= _LIMITS["SHORT_VALUE_DIM"]
+    max_key_dim = _LIMITS["MAX_LONG_KEY_DIM" if has_short_values else "MAX_KEY_DIM"]
+    return widths(own_dim, shared_dim) and own_dim + shared_dim <= max_key_dim and head(value_dim)
 
 
 def latent(rank: int, rope_dim: int) -> bool:

@@ -22,6 +22,7 @@ from fastdeploy_vl.ops.head import Sketch, columns
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
+from fastdeploy_vl.ops.window_attention import window_attention, window_attention_reference
 
 TOLERANCE = 2e-5
 NARROW_TOLERANCE = 2e-3
@@ -129,6 +130,7 @@ class SelfCheck:
             self.linear,
             self.quantized_linear,
             self.varlen_attention,
+            self.window_attention,
             self.paged_attention,
             self.mla_attention,
         )
@@ -184,6 +186,20 @@ class SelfCheck:
         starts = self._put(np.cumsum([0, *lengths], dtype=np.int32))
         arguments = self._tensor(sum(lengths), 3 * heads * head_dim), starts, heads, 2 / math.sqrt(head_dim)
         return _compared(attention.varlen_attention, *arguments)
+
+    def prefix_attention(
+        self, lengths: Sequence[int] = (1, 17, 197), prefix: int = 70, heads: int = 2, head_dim: int = 64
+    ) -> float:
+        starts = self._put(np.cumsum([0, *lengths], dtype=np.int32))
+        qkv = self._tensor(sum(lengths), 3 * heads * head_dim)
+        return _compared(attention.prefix_attention, qkv, starts, heads, 2 / math.sqrt(head_dim), prefix)
+
+    def window_attention(self, windows: int = 2, side: int = 14, heads: int = 2, head_dim: int = 64) -> float:
+        qkv = self._tensor(windows * side**2, 3 * heads * head_dim)
+        # A table is scaled so that its biases spread like the scores.
+        tables = [self._noise(2 * side - 1, head_dim) / math.sqrt(head_dim) for _ in range(2)]
+        arguments = qkv, *(self._put(table.astype(self.dtype)) for table in tables), heads
+        return deviation(window_attention(*arguments), window_attention_reference(*_on_host(*arguments)))
 
     def shared_key_attention(
         self,

@@ -99,7 +99,8 @@ void attention(FdvlDType cache) {
                        0.7f});
   RUN(rotate_qk, qkv, FdvlRotateQk{qkv.data(), angles.data(), FDVL_FLOAT32, tokens, heads, dim});
   RUN(varlen_attention, out,
-      FdvlVarlenAttention{qkv.data(), starts.data(), out.data(), FDVL_FLOAT32, tokens, 2, heads, dim, 0.7f});
+      FdvlVarlenAttention{qkv.data(), starts.data(), out.data(), FDVL_FLOAT32, tokens, 2, heads, dim, 0.7f, 0,
+                          0, nullptr, nullptr});
   RUN(embed, out, FdvlEmbed{tables.data(), values.data(), out.data(), FDVL_FLOAT32, cache, blocks, 37});
 }
 

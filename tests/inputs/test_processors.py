@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from fastdeploy_vl import CheckpointError, InputError
-from fastdeploy_vl.models.deepseek_vl2.processor import _letterbox
+from fastdeploy_vl.inputs.pixels import letterbox
 from fastdeploy_vl.models.registry import open_family
 from tests.support import (
     ask,
@@ -199,7 +199,7 @@ SIDES = st.integers(1, 200)
 def test_letterbox_is_pillows_pad(size, canvas):
     assume(min(size) * min(canvas[0] / size[0], canvas[1] / size[1]) > 0.51)  # Pillow has no slivers
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), dtype=np.uint8))
-    assert _letterbox(image, canvas, (1, 2, 3)) == ImageOps.pad(image, canvas, color=(1, 2, 3))
+    assert letterbox(image, canvas, (0.2, 0.5, 1)) == ImageOps.pad(image, canvas, color=(51, 127, 255))
 
 
 @pytest.mark.parametrize(("count", "tokens"), [(2, 617), (3, 421)])

@@ -1,7 +1,6 @@
 """The authors' config.json. It only names its towers, so their sizes are read from the tensors' shapes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, PositiveInt, model_validator
@@ -9,11 +8,12 @@ from pydantic import BaseModel, Field, PositiveInt, model_validator
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.inputs.pixels import Deviations, Means
-from fastdeploy_vl.models.decoder_config import MAX_LAYERS, LlamaSettings
-from fastdeploy_vl.models.deepseek_vl.sam import AUTHORS_NAMES, SamConfig
+from fastdeploy_vl.models.decoder_config import LlamaSettings
+from fastdeploy_vl.models.deepseek_vl.sam import AUTHORS_NAMES, HybridSamConfig
 from fastdeploy_vl.models.deepseek_vl.towers import Towers
 from fastdeploy_vl.models.projector import AlignerConfig, layer_names
 from fastdeploy_vl.models.siglip import TIMM_NAMES, SiglipConfig
+from fastdeploy_vl.models.stored_sizes import StoredSizes
 from fastdeploy_vl.ops.dense import Activation
 
 
@@ -28,24 +28,7 @@ class _SiglipSizes(NamedTuple):
 _LARGE, _SO400M = _SiglipSizes(16, 1024, 4096, 24, 64), _SiglipSizes(14, 1152, 4304, 27, 72)
 _SAM_PATCH, _SAM_WINDOW = 16, 14
 _SAM_GLOBAL_LAYERS = (2, 5, 8, 11)
-
-
-@dataclass(frozen=True)
-class _Shapes:
-    """A tower's tensors. Where one is absent the published size stands in, and loading reports it."""
-
-    tensors: Mapping[str, StoredTensor]
-    prefix: str
-
-    def size(self, name: str, published: int, axis: int = 0) -> int:
-        tensor = self.tensors.get(f"{self.prefix}.{name}")
-        return tensor.shape[axis] if tensor and len(tensor.shape) > axis and tensor.shape[axis] else published
-
-    def depth(self, published: int) -> int:
-        stored = (
-            i + 1 for i in range(MAX_LAYERS) if f"{self.prefix}.blocks.{i}.attn.qkv.weight" in self.tensors
-        )
-        return max(stored, default=published)
+_BLOCK_TENSOR = "blocks.{}.attn.qkv.weight"  # Every block of both towers has one.
 
 
 class TowerSettings(BaseModel):
@@ -69,9 +52,9 @@ class SiglipTowerSettings(TowerSettings):
     def grid(self) -> int:
         return self.image_size // self._published.patch
 
-    def tower(self, shapes: _Shapes) -> SiglipConfig:
+    def tower(self, shapes: StoredSizes) -> SiglipConfig:
         sizes, selected = self._published, self.select_layer
-        width, stored = shapes.size("norm.weight", sizes.width), shapes.depth(sizes.layers)
+        width, stored = shapes.size("norm.weight", sizes.width), shapes.depth(_BLOCK_TENSOR, sizes.layers)
         # The authors count back from the named tower's end, and save only the blocks that they run.
         full = sizes.layers if width == sizes.width else stored
         layers = min(stored, selected if selected > 0 else full + selected + 1)
@@ -94,14 +77,14 @@ class SamTowerSettings(TowerSettings):
     model_name: Literal["sam_b_downsample"]
     select_feature: Literal["same", "cls_patch"] = "same"
 
-    def tower(self, shapes: _Shapes, output_grid: int) -> SamConfig:
-        width, layers = shapes.size("patch_embed.proj.weight", 768), shapes.depth(12)
+    def tower(self, shapes: StoredSizes, output_grid: int) -> HybridSamConfig:
+        width, layers = shapes.size("patch_embed.proj.weight", 768), shapes.depth(_BLOCK_TENSOR, 12)
         windowed, whole = 2 * _SAM_WINDOW - 1, 2 * (self.image_size // _SAM_PATCH) - 1
         offsets = [
             shapes.size(f"blocks.{index}.attn.rel_pos_h", whole if index in _SAM_GLOBAL_LAYERS else windowed)
             for index in range(layers)
         ]
-        return SamConfig(
+        return HybridSamConfig(
             prefix=shapes.prefix,
             names=AUTHORS_NAMES,
             image_size=self.image_size,
@@ -185,8 +168,8 @@ class Settings(BaseModel):
 
     def towers(self, tensors: Mapping[str, StoredTensor]) -> Towers:
         prefix = "vision_model.vision_tower_low.vision_tower" if self.sam else "vision_model.vision_tower"
-        siglip = self.siglip.tower(_Shapes(tensors, prefix))
-        high = _Shapes(tensors, "vision_model.vision_tower_high.vision_tower")
+        siglip = self.siglip.tower(StoredSizes(tensors, prefix))
+        high = StoredSizes(tensors, "vision_model.vision_tower_high.vision_tower")
         params = self.aligner_config.params
         towers = Towers(siglip, self.sam.tower(high, siglip.grid) if self.sam else None, params.aligner())
         if set(towers.widths) != {params.input_dim}:

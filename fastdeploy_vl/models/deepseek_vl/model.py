@@ -12,7 +12,7 @@ from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.decoder_config import MAX_LAYERS
 from fastdeploy_vl.models.deepseek_vl.config import Settings
 from fastdeploy_vl.models.deepseek_vl.processor import DeepseekVlProcessor, TransformersProcessor
-from fastdeploy_vl.models.deepseek_vl.sam import SamTower
+from fastdeploy_vl.models.deepseek_vl.sam import HybridSamTower
 from fastdeploy_vl.models.deepseek_vl.towers import Towers
 from fastdeploy_vl.models.deepseek_vl.transformers_config import SIGLIP_PREFIX, TransformersSettings
 from fastdeploy_vl.models.encoder import TILES_PER_PASS, ImageEncoder, Inputs, scale_pixels
@@ -32,7 +32,7 @@ class DeepseekVlEncoder(ImageEncoder):
     def __init__(self, placement: Placement, towers: Towers) -> None:
         super().__init__()
         self.siglip = SiglipTower(placement, towers.siglip)
-        self.sam = SamTower(placement, towers.sam) if towers.sam else None
+        self.sam = HybridSamTower(placement, towers.sam) if towers.sam else None
         self.projector = Aligner(placement, towers.aligner, towers.widths)
         self.widths = towers.widths
         if towers.sam:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fastdeploy_vl.models.deepseek_vl.sam import SamConfig
+from fastdeploy_vl.models.deepseek_vl.sam import HybridSamConfig
 from fastdeploy_vl.models.projector import AlignerConfig
 from fastdeploy_vl.models.siglip import SiglipConfig
 
@@ -10,7 +10,7 @@ from fastdeploy_vl.models.siglip import SiglipConfig
 @dataclass(frozen=True)
 class Towers:
     siglip: SiglipConfig
-    sam: SamConfig | None
+    sam: HybridSamConfig | None
     aligner: AlignerConfig
 
     @property

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from fastdeploy_vl.models.decoder_config import MAX_LAYERS, LlamaSettings
-from fastdeploy_vl.models.deepseek_vl.sam import TRANSFORMERS_NAMES, SamConfig
+from fastdeploy_vl.models.deepseek_vl.sam import TRANSFORMERS_NAMES, HybridSamConfig
 from fastdeploy_vl.models.deepseek_vl.towers import Towers
 from fastdeploy_vl.models.projector import AlignerConfig
 from fastdeploy_vl.models.siglip import SiglipSettings
@@ -31,8 +31,8 @@ class SamSettings(BaseModel):
     mlp_ratio: PositiveFloat = 4
     mlp_dim: PositiveInt | None = None
 
-    def tower(self, output_grid: int) -> SamConfig:
-        return SamConfig(
+    def tower(self, output_grid: int) -> HybridSamConfig:
+        return HybridSamConfig(
             prefix="model",
             names=TRANSFORMERS_NAMES,
             image_size=self.image_size,

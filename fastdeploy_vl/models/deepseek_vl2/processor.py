@@ -12,13 +12,15 @@ from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.inputs.messages import Turn, refuse_late_system
-from fastdeploy_vl.inputs.pixels import Deviations, Means, scaling, tiles_of
+from fastdeploy_vl.inputs.pixels import Deviations, Means, letterbox, scaling, tiles_of
 from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, stored_options
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.deepseek_vl2.config import Settings
 
-_BOS, _EOS, _PAD = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"
-_GROUNDING = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
+BOS = "<｜begin▁of▁sentence｜>"
+EOS = "<｜end▁of▁sentence｜>"
+PAD = "<｜▁pad▁｜>"
+GROUNDING_TOKENS = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
 _MAX_TILED_IMAGES = 2
 _MAX_TILES = 1024
 
@@ -39,14 +41,21 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         # The authors' processor appends whichever of these a tokenizer lacks, in this order.
-        tokenizer = Tokenizer(checkpoint, [_PAD, self.placeholder, *_GROUNDING, "<|User|>", "<|Assistant|>"])
+        tokenizer = Tokenizer(
+            checkpoint, [PAD, self.placeholder, *GROUNDING_TOKENS, "<|User|>", "<|Assistant|>"]
+        )
         options = stored_options(
             checkpoint, TilingOptions, candidate_resolutions=settings.candidate_resolutions
         )
-        self.eos = tokenizer.roles.get("eos_token", _EOS)
-        bos = tokenizer.roles.get("bos_token", _BOS)
+        self.eos = tokenizer.roles.get("eos_token", EOS)
+        bos = tokenizer.roles.get("bos_token", BOS)
         super().__init__(
-            checkpoint, tokenizer, options, stop_tokens=[self.eos], bos_token=bos, markers_kept=_GROUNDING
+            checkpoint,
+            tokenizer,
+            options,
+            stop_tokens=[self.eos],
+            bos_token=bos,
+            markers_kept=GROUNDING_TOKENS,
         )
         tower = settings.vision_config.tower()
         self.tile, self._grid = tower.image_size, settings.projector_config.output_grid(tower.grid)
@@ -84,9 +93,8 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
         canvas, order = (columns * tile, rows * tile), self._row_order(columns, rows)
 
         def inputs(image: Image.Image) -> dict[str, Array]:
-            red, green, blue = (int(255 * mean) for mean in options.image_mean)
             canvases = dict.fromkeys([(tile, tile), canvas])  # a single tile is the global view again
-            views = [tiles_of(_letterbox(image, view, (red, green, blue)), tile) for view in canvases]
+            views = [tiles_of(letterbox(image, view, options.image_mean), tile) for view in canvases]
             factors = scaling(options.image_mean, options.image_std) if options.normalize else scaling(0, 1)
             return {"pixels": np.concatenate(views), "scaling": factors, "order": order}
 
@@ -119,16 +127,3 @@ def _best_canvas(size: tuple[int, int], candidates: Sequence[tuple[int, int]]) -
         return min(int(width * scale) * int(height * scale), width * height), -canvas[0] * canvas[1]
 
     return max(candidates, key=merit)
-
-
-def _letterbox(image: Image.Image, size: tuple[int, int], colour: tuple[int, int, int]) -> Image.Image:
-    """`ImageOps.pad`, which the authors use, except that a sliver keeps one pixel instead of failing."""
-    width, height = size
-    if image.width / image.height > width / height:
-        height = max(round(image.height / image.width * width), 1)
-    else:
-        width = max(round(image.width / image.height * height), 1)
-    canvas = Image.new("RGB", size, colour)
-    corner = round((size[0] - width) / 2), round((size[1] - height) / 2)
-    canvas.paste(image.resize((width, height), Image.Resampling.BICUBIC), corner)
-    return canvas

@@ -10,11 +10,11 @@ from PIL import Image
 from fastdeploy_vl import CheckpointError, InputError
 from fastdeploy_vl.layers.loading import check_tensors, expected_shapes, load_weights
 from fastdeploy_vl.layers.placement import Placement
-from fastdeploy_vl.models.deepseek_vl import model, sam
+from fastdeploy_vl.models.deepseek_vl import model
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.features import ImageFeatures
 from fastdeploy_vl.models.registry import open_family
-from fastdeploy_vl.ops import native
+from fastdeploy_vl.ops import native, window_attention
 from fastdeploy_vl.ops.selfcheck import deviation
 from tests.support import IMAGES, ask, checkpoint_of, copy_checkpoint, edit_json, prompts_of
 
@@ -145,15 +145,17 @@ def test_a_gpu_s_way_gives_the_same_features(monkeypatch, fixture):
     files, shared, reference = (
         [IMAGES / "tiny.png", IMAGES / "landscape.png"],
         [],
-        sam.shared_key_attention.reference,
+        window_attention.shared_key_attention.reference,
     )
     family = open_family(checkpoint_of(fixture))
     encoder, tensors = family.image_encoder(Placement()), family.tensors()
     load_weights(encoder, {name: tensors[name] for name in expected_shapes(encoder)})
     images = prompts_of(family.processor()).from_messages(ask("?", *files)).images
     expected = ImageFeatures(encoder, Placement()).encode(images)
-    monkeypatch.setattr(sam, "shared_key_attention", lambda *given: shared.append(1) or reference(*given))
-    for module in (sam, model):
+    monkeypatch.setattr(
+        window_attention, "shared_key_attention", lambda *given: shared.append(1) or reference(*given)
+    )
+    for module in (window_attention, model):
         monkeypatch.setattr(
             module, "native", SimpleNamespace(gpu_of=lambda _: "gpu:0", in_graph=native.in_graph)
         )
