@@ -17,8 +17,15 @@ _READING: options.Flags = {
     "pages": (str, "Such as 1-3,7,9-; by default all."),
     "server": (list[str], "An OpenAI-compatible server's URL. Several share the work."),
     "lora": (str, "A LoRA adapter's folder or id; with --server, the name that it is served under."),
-    "family": (str, "granite-docling, dots.ocr, paddleocr-vl or other, if the name does not say."),
-    "task": (str, "PaddleOCR-VL reads a page as one region: text, table, formula or chart."),
+    "family": (
+        str,
+        "deepseek-ocr, granite-docling, dots.ocr, paddleocr-vl or other, if the name does not say.",
+    ),
+    "task": (
+        str,
+        "Reads a page as one region. PaddleOCR-VL: text, table, formula or chart. "
+        "DeepSeek-OCR: text or figure.",
+    ),
     "layout_model": (str, "PaddleOCR-VL's layout detector, as a folder or a Hugging Face id."),
     "read": (
         str,
@@ -31,7 +38,7 @@ _READING: options.Flags = {
     ),
     "prompt": (str, "Replaces the family's prompt."),
     "prompt_file": (str, "The prompt as a text file, or dots.ocr's prompts.py."),
-    "dpi": (int, "For PDFs: 200, or 144 for granite-docling and PaddleOCR-VL."),
+    "dpi": (int, "For PDFs: 200, or 144 for DeepSeek-OCR, granite-docling and PaddleOCR-VL."),
     "headers_footers": (bool, "Keep them in the Markdown."),
     "max_tokens": (int, "The longest reply to a page."),
     "batch_size": (int, "Pages that are with the model at once; by default 8 for each server."),

@@ -39,6 +39,8 @@ class Region:
     category: str = TEXT  # for a reply that does not say
     prefix: str = ""  # Markdown's mark for a heading, if the region is one
     parts: Sequence[Box] = ()  # A layout detector found these boxes, which are read in this order.
+    is_crop: bool = False  # A recipe sets this if it reads a crop's reply unlike a page's.
+    is_plain: bool = False  # The question asks for text alone, even if the recipe has a layout.
 
 
 class Crop(NamedTuple):
@@ -52,6 +54,14 @@ class Crop(NamedTuple):
     lettering: bool = False  # a few words on a picture
 
 
+class NoRepeat(NamedTuple):
+    """A rule against repeated n-grams, as `SamplingParams` has it."""
+
+    ngram_size: int
+    window_size: int
+    exempt_tokens: Mapping[str, int]  # Each comes with its id in the published vocabulary.
+
+
 @dataclass(frozen=True)
 class Question:
     region: Region
@@ -63,6 +73,7 @@ class Question:
     prediction: str = ""  # the visible words of the PDF there
     schema: Mapping[str, Any] | None = None  # that the reply must follow
     about_fields: bool = False  # so the limit on a page's tokens does not apply
+    no_repeat: NoRepeat | None = None
 
 
 class Ending(Enum):
@@ -147,6 +158,11 @@ class Recipe:
     def transcribes(self) -> bool:
         """Whether a reply is sure to be meant as the page's words. Another prompt may ask for anything."""
         return self.has_layout or self.prompt == _TRANSCRIBE
+
+    @property
+    def follows_instructions(self) -> bool:
+        """Whether the model answers questions about a page, and does not only read it."""
+        return not self.has_layout
 
     def questions(self, page: PageView, box: Box) -> list[Question]:
         """For the first reading of a page or of a tall one's piece, in reading order."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from fastdeploy_vl.checkpoint.source import Checkpoint, open_checkpoint
 from fastdeploy_vl.core.errors import CheckpointError
+from fastdeploy_vl.models.deepseek_ocr.recipe import DeepseekOcrRecipe
 from fastdeploy_vl.models.dots_ocr.recipe import DotsOcrRecipe
 from fastdeploy_vl.models.paddleocr_vl.recipe import PaddleOcrVlRecipe
 from fastdeploy_vl.models.recipe import Recipe
@@ -28,6 +29,7 @@ FAMILIES = {  # by the `model_type` of config.json: the folder, and the class in
     "idefics3": ("smolvlm", "SmolVlm"),
 }
 _BY_CHECKPOINT = (
+    DeepseekOcrRecipe,
     DoclingRecipe,
     DotsOcrRecipe,
     PaddleOcrVlRecipe,

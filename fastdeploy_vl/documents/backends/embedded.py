@@ -12,6 +12,7 @@ from fastdeploy_vl.documents.backends.interface import (
     Result,
     Stream,
     messages_of,
+    no_repeat_fields,
     response_format,
     token_limit,
 )
@@ -75,6 +76,7 @@ class Embedded:
             skip_special_tokens=False if question.special_tokens else None,
             prediction=question.prediction,
             response_format=response_format(question),
+            **no_repeat_fields(question, self.engine.processor.tokenizer.id_of),
         )
         image = {"type": "image", "image": question.image} if question.image else None
         messages = messages_of(image, question.prompt)

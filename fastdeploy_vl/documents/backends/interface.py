@@ -48,6 +48,18 @@ def messages_of(image: dict[str, Any] | None, prompt: str) -> list[dict[str, Any
     return [{"role": "user", "content": [image, {"type": "text", "text": prompt}]}]
 
 
+def no_repeat_fields(question: Question, id_of: Callable[[str], int]) -> dict[str, Any]:
+    """Gives the question's rule against repeats, if it has one. `id_of` looks a token up."""
+    rule = question.no_repeat
+    if rule is None:
+        return {}
+    return {
+        "ngram_size": rule.ngram_size,
+        "window_size": rule.window_size,
+        "whitelist_token_ids": [id_of(token) for token in rule.exempt_tokens],
+    }
+
+
 def response_format(question: Question) -> dict[str, Any] | None:
     if not question.schema:
         return None

@@ -43,8 +43,12 @@ _MAX_SENTENCE_CHARACTERS = 200
 _LEADER_CHARACTERS = " ._-·…"
 # This matches a tag, a LaTeX command or an HTML entity, whose letters are not words.
 _MARKUP = re.compile(r"</?[a-z]+>|\\+[a-z]+|&[a-z]+;")
-# This matches an element's box in dots.ocr's JSON or in DocTags, but not the box of a table's cell.
-_BOX = re.compile(r'"bbox"\s*:\s*\[[^\]]{0,200}\]|(?<!cel>)(?<!hed>)(?:<loc_\d+>){4}')
+# This matches an element's box in dots.ocr's JSON, in DocTags or from DeepSeek-OCR, but not a table cell's.
+_BOX = re.compile(
+    r'"bbox"\s*:\s*\[[^\]]{0,200}\]'
+    r"|(?<!cel>)(?<!hed>)(?:<loc_\d+>){4}"
+    r"|<\|det\|>[^<]{0,200}<\|/det\|>"
+)
 _BOX_PLACEHOLDER = "\0"
 _NUMBER = re.compile(r"(?<!\d)(\d{1,9})(?!\d)")
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
@@ -138,7 +142,7 @@ def find_element_loop(text: str, limit_scale: float) -> int | None:
     """Finds a layout whose elements repeat while their boxes move on, and cuts before the first repeat."""
     max_elements = _MAX_EQUAL_ELEMENTS * limit_scale
     # Counting is much faster than matching, and rules out most replies. A box has four <loc_N> tokens.
-    if text.count('"bbox"') + text.count("<loc_") // 4 < max_elements:
+    if text.count('"bbox"') + text.count("<loc_") // 4 + text.count("<|det|>") < max_elements:
         return None
     boxes = list(_BOX.finditer(text))
     if not boxes:

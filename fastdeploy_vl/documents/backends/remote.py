@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import logging
+import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
@@ -17,12 +20,15 @@ from fastdeploy_vl.documents.backends.interface import (
     Result,
     Stream,
     messages_of,
+    no_repeat_fields,
     response_format,
     token_limit,
 )
 from fastdeploy_vl.documents.backends.listing import Listing, difference
 from fastdeploy_vl.inputs.fetch import client_options
 from fastdeploy_vl.models.recipe import Question
+
+logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = (1, 4, 15)  # These are the pauses before a busy server is asked again.
 _SILENCE_SECONDS = 1800  # A reply may take this long to begin, since a page may queue behind others on a CPU.
@@ -36,6 +42,11 @@ _BUSY = (
 )
 # Any other refusal to list the models only means that the server lacks that route.
 _FAILED_LISTING = (HTTPStatus.UNAUTHORIZED, HTTPStatus.INTERNAL_SERVER_ERROR, *_BUSY)
+
+# A page can be read without these fields. A refusal is about one of them if it has these words.
+_LOGPROBS = "logprobs"
+_NO_REPEAT = "vllm_xargs"
+_REFUSAL_WORDS = {_LOGPROBS: re.compile(b"logprob"), _NO_REPEAT: re.compile(b"xargs|ngram_size|whitelist")}
 
 
 class Server:
@@ -54,7 +65,9 @@ class Server:
         self.model = model
         self._max_tokens = max_tokens
         self._pauses = RETRY_SECONDS if retries else ()
-        self._has_logprobs = True
+        self._refused_fields: set[str] = set()
+        self._refusing = threading.Lock()
+        self._token_ids: dict[str, int] = {}
         self._may_have_restarted = False
         self._client = _open_client(self.url, api_key)
         try:
@@ -86,7 +99,10 @@ class Server:
     def stream(self, question: Question) -> Chunks:
         if self._may_have_restarted:
             self._check_same_model()
-        body = self._body(question)
+        rule = self._no_repeat_rule(question)
+        body = self._body(question) | {_LOGPROBS: True, "top_logprobs": 0}
+        if rule:
+            body[_NO_REPEAT] = rule
         with self._explained(), contextlib.closing(self._post(body)) as response:
             self._raise_for_status(response)
             yield from wire.chunks_in(response)
@@ -132,14 +148,55 @@ class Server:
             body["skip_special_tokens"] = False
         return body
 
+    def _no_repeat_rule(self, question: Question) -> dict[str, Any]:
+        if question.no_repeat is None:
+            return {}
+        for token, published_id in question.no_repeat.exempt_tokens.items():
+            if token not in self._token_ids:
+                served_id = self._look_up(token)
+                self._token_ids[token] = published_id if served_id is None else served_id
+        return no_repeat_fields(question, self._token_ids.__getitem__)
+
+    def _look_up(self, token: str) -> int | None:
+        """Asks for a token's id, by a route that vLLM and our servers have. Others give None."""
+        url = f"{self.url.removesuffix('/v1')}/tokenize"
+        body = {"model": self.model, "prompt": token, "add_special_tokens": False}
+        request = self._client.build_request("POST", url, json=body, timeout=_CONTACT_SECONDS)
+        with (
+            contextlib.suppress(httpx.HTTPError, ValueError),
+            contextlib.closing(self._send(request)) as response,
+        ):
+            match json.loads(response.read()):
+                case {"tokens": [int(token_id)]}:
+                    return token_id
+        return None
+
     def _post(self, body: dict[str, Any]) -> httpx.Response:
-        """Asks for logprobs too, until the server refuses them. Some give them only with a flag."""
-        if self._has_logprobs:
-            response = self._send(self._chat_request(body | {"logprobs": True, "top_logprobs": 0}))
-            if response.is_success or b"logprob" not in response.read().lower():
+        """Leaves out each optional field that the server refuses, and from then on does not send it."""
+        left_out = set(self._refused_fields)
+        while True:
+            sent = _without(body, left_out)
+            response = self._send(self._chat_request(sent))
+            if response.is_success:
+                self._note_refusals(left_out)
                 return response
-            self._has_logprobs = False
-        return self._send(self._chat_request(body))
+            refusal = response.read().lower()
+            blamed = [
+                name for name, words in _REFUSAL_WORDS.items() if name in sent and words.search(refusal)
+            ]
+            if not blamed:
+                return response
+            left_out.add(blamed[0])
+
+    def _note_refusals(self, fields: set[str]) -> None:
+        """Call it once a request has gone through without them, since an error may just quote a request."""
+        with self._refusing:
+            if _NO_REPEAT in fields - self._refused_fields:
+                logger.warning(
+                    "%s refuses the model's rule against repeats, so more of its replies may run away.",
+                    self.url,
+                )
+            self._refused_fields = self._refused_fields | fields
 
     def _chat_request(self, body: dict[str, Any]) -> httpx.Request:
         try:
@@ -184,6 +241,12 @@ class Server:
             raise
         except (ValueError, TypeError, AttributeError, LookupError) as error:
             raise FastDeployVLError(f"{self.url} did not answer in OpenAI's format ({error})") from None
+
+
+def _without(body: dict[str, Any], fields: set[str]) -> dict[str, Any]:
+    if _LOGPROBS in fields:
+        fields = fields | {"top_logprobs"}
+    return {name: value for name, value in body.items() if name not in fields}
 
 
 def _open_client(url: str, api_key: str | None) -> httpx.Client:

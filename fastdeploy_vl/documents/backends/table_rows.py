@@ -21,10 +21,11 @@ _LATEX_BEGIN = rf"\\begin\{{(?P<begin>{_LATEX_GRIDS})[x*]?\}}"
 _LATEX_END = rf"\\end\{{(?P<end>{_LATEX_GRIDS})[x*]?\}}"
 _LATEX_SEPARATOR = re.compile(r"(?<!\\)&")
 
-# These pipes separate no cells: they are escaped, or belong to a formula or a remark in parentheses.
+# These pipes separate no cells: they are escaped, or are in a marker, a formula or a remark in parentheses.
 _OTHER_PIPES = re.compile(
     r"""
     \\\|
+    | <\| /? (?: ref | det ) \|>
     | \\\[ .*? (?: \\\] | $ )
     | \\\( .*? (?: \\\) | $ )
     | \$\$ .*? (?: \$\$ | $ )

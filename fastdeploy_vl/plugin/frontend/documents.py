@@ -16,6 +16,7 @@ from fastdeploy_vl.documents.backends.interface import (
     Result,
     Stream,
     messages_of,
+    no_repeat_fields,
     response_format,
     token_limit,
 )
@@ -101,6 +102,7 @@ class ChatBackend:
             "skip_special_tokens": False if question.special_tokens else None,
             "response_format": response_format(question),
             "mm_processor_kwargs": dict(question.options or {}),
+            **no_repeat_fields(question, self._server.engine_client.data_processor.id_of),
         }
 
     async def _ask(self, body: dict[str, Any], exchange: Exchange, cancelled: asyncio.Event) -> None:

@@ -82,6 +82,7 @@ class InputProcessor:
         self.encoder_identity = functools.cache(family.encoder_identity)  # The first call may hash the tower.
         self._hidden = family.decoder.hidden
         self._processor = family.processor()
+        self.id_of = self._processor.tokenizer.id_of
         self.image_options = self._processor.options.overridden(mm_processor_kwargs)
         self._access = ImageAccess.from_environment()
         self._takes_images = enable_mm_runtime
