@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 Box: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 Size: TypeAlias = tuple[int, int]  # width, height
+Polygon: TypeAlias = tuple[tuple[int, int], ...]  # Each corner is an x and a y.
 
 PICTURE, TABLE, FORMULA, CHART, CODE, TEXT = "Picture", "Table", "Formula", "Chart", "Code", "Text"
 HEADER, FOOTER = MARGINS = "Page-header", "Page-footer"
@@ -39,6 +40,8 @@ class Element:
     confidence: float | None = None  # the geometric mean of its tokens' probabilities
     doubt: str = ""  # why it may be wrong or incomplete
     typeset: Typeset | None = None  # None unless the text was written from a PDF's words
+    # This is its outline, if the model or its detector gave one. Saved pages' keys hold elements' reprs.
+    polygon: Polygon | None = field(default=None, repr=False)
 
 
 def as_markdown(plain: str) -> str:

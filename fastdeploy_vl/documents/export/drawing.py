@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from fastdeploy_vl.core.elements import Box, Size
+from fastdeploy_vl.core.elements import Box, Polygon, Size
 
 # White text has a contrast of 4.5 or more on each. The web page uses the same ones.
 COLOURS = ("#d62828", "#1d5fd1", "#18803c", "#8a3ffc", "#b45309", "#0b7a85", "#c2187a", "#5c6b00")
@@ -34,10 +34,13 @@ _UNICODE_FONTS = (
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
-def draw_boxes(image: Image.Image, boxes: Sequence[tuple[str, Box]]) -> Image.Image:
+def draw_boxes(
+    image: Image.Image, boxes: Sequence[tuple[str, Box]], polygons: Mapping[int, Polygon] | None = None
+) -> Image.Image:
     """Returns an RGB copy of the image with each box outlined and labelled.
 
-    Labels that are equal but for a leading number share a colour.
+    Labels that are equal but for a leading number share a colour. A box whose index is in `polygons` is
+    drawn as that polygon.
     """
     picture = image.convert("RGB")
     font_size = _font_size(picture.size)
@@ -45,8 +48,13 @@ def draw_boxes(image: Image.Image, boxes: Sequence[tuple[str, Box]]) -> Image.Im
     clipped_boxes = [_clip(box, picture.size) for _, box in boxes]
     colours = _assign_colours(labels)
 
-    for box, colour in zip(clipped_boxes, colours, strict=True):
-        _draw_outline(picture, box, colour, font_size)
+    thickness = max(_MIN_OUTLINE_PIXELS, font_size // _OUTLINE_DIVISOR)
+    for index, (box, colour) in enumerate(zip(clipped_boxes, colours, strict=True)):
+        polygon = polygons.get(index) if polygons else None
+        if polygon:
+            ImageDraw.Draw(picture).line([*polygon, polygon[0]], fill=colour, width=thickness)
+        else:
+            _draw_outline(picture, box, colour, thickness)
     # The labels come last, so that no outline crosses them.
     for label, box, colour in zip(labels, clipped_boxes, colours, strict=True):
         _draw_label(picture, label, box, colour, font_size)
@@ -80,9 +88,8 @@ def _clip(box: Box, picture_size: Size) -> Box:
     return left, top, right, bottom
 
 
-def _draw_outline(picture: Image.Image, box: Box, colour: str, font_size: int) -> None:
+def _draw_outline(picture: Image.Image, box: Box, colour: str, thickness: int) -> None:
     left, top, right, bottom = box
-    thickness = max(_MIN_OUTLINE_PIXELS, font_size // _OUTLINE_DIVISOR)
     # An outline grows inwards, and a thicker one than this would spill out of a small box.
     max_thickness = min(right - left, bottom - top) // 2 + 1
     ImageDraw.Draw(picture).rectangle(box, outline=colour, width=min(thickness, max_thickness))

@@ -43,6 +43,8 @@ def _element_json(element: Element, picture: str | None) -> dict[str, Any]:
         "box": element.box,
         "picture": picture,
     }
+    if element.polygon:
+        fields["polygon"] = element.polygon
     if element.confidence is not None:
         fields["confidence"] = element.confidence
     if element.doubt:

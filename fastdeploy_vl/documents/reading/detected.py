@@ -1,6 +1,7 @@
-"""Spares the request for each region of a layout detector's that holds nothing but sound text."""
+"""Handles a layout detector's regions: those of sound text need no request, and others keep their polygon."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fastdeploy_vl.core.elements import CHART, FORMULA, PICTURE, TABLE, Box, Element, as_markdown, expand
 from fastdeploy_vl.documents.backends.asking import RegionReading
@@ -8,6 +9,7 @@ from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.layout.characters import suspect_words
 from fastdeploy_vl.documents.reading.layout.formulas import has_math
 from fastdeploy_vl.documents.reading.lines import Line, in_row_order, lies_in, words_in
+from fastdeploy_vl.models.paddleocr_vl.recipe import DetectedRegion
 from fastdeploy_vl.models.recipe import Question, Region
 
 _BOX_SLACK = 4  # A detector's box may miss its text by this many pixels.
@@ -18,6 +20,14 @@ def printed_readings(questions: Sequence[Question], sheet: Sheet) -> list[Region
     if not any(question.region.parts for question in questions) or suspect_words(sheet.lines):
         return [None] * len(questions)
     return [_printed_reading(question.region, sheet) for question in questions]
+
+
+def with_polygon(reading: RegionReading, region: Region) -> RegionReading:
+    """Gives a reading's elements the polygon along which their region was cut out, if there is one."""
+    if not (isinstance(region, DetectedRegion) and region.polygon):
+        return reading
+    elements = [replace(element, polygon=region.polygon) for element in reading.elements]
+    return reading._replace(elements=elements)
 
 
 def _printed_reading(region: Region, sheet: Sheet) -> RegionReading | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastdeploy_vl.documents.backends.asking import Asker, RegionReading
 from fastdeploy_vl.documents.reading.audit.report import audit
-from fastdeploy_vl.documents.reading.detected import printed_readings
+from fastdeploy_vl.documents.reading.detected import printed_readings, with_polygon
 from fastdeploy_vl.documents.reading.draft import Draft, Sheet
 from fastdeploy_vl.documents.reading.from_print import read_plain_page, read_with_regions
 from fastdeploy_vl.documents.reading.layout.analysis import layout_of
@@ -102,7 +102,7 @@ def _read_whole(sheet: Sheet, asker: Asker, *, auto: bool) -> PageResult:
 def _read_unchecked(page: Page, asker: Asker) -> PageResult:
     elements = []
     doubts = list(page.doubts)
-    for reading in asker.read(_first_questions(page, asker), page):
+    for reading in _ask(_first_questions(page, asker), page, asker):
         elements += reading.elements
         doubts += reading.doubts
     return PageResult(page.number, page.image.size, elements, doubts)
@@ -137,9 +137,16 @@ def _first_reading(sheet: Sheet, asker: Asker, *, auto: bool) -> tuple[list[Regi
     questions = _first_questions(sheet.page, asker)
     printed = printed_readings(questions, sheet) if auto else [None] * len(questions)
     open_questions = [question for question, known in zip(questions, printed, strict=True) if not known]
-    answers = iter(asker.read(open_questions, sheet.page))
+    answers = iter(_ask(open_questions, sheet.page, asker))
     readings = [known or next(answers) for known in printed]
     return readings, Reader.BOTH if any(printed) else Reader.MODEL
+
+
+def _ask(questions: list[Question], page: Page, asker: Asker) -> list[RegionReading]:
+    readings = asker.read(questions, page)
+    return [
+        with_polygon(reading, question.region) for reading, question in zip(readings, questions, strict=True)
+    ]
 
 
 def _first_questions(page: Page, asker: Asker) -> list[Question]:

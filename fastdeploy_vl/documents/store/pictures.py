@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from fastdeploy_vl.core.elements import PICTURE, Box, area
+from fastdeploy_vl.core.elements import PICTURE, Box, Polygon, area
 from fastdeploy_vl.core.files import write_whole
 from fastdeploy_vl.documents.export.drawing import draw_boxes
 from fastdeploy_vl.documents.records import PageResult
@@ -51,7 +51,9 @@ def pictures_of(page: PageResult, sha256: str, *, drawn: bool) -> list[Picture]:
             name = f"page-{page.number}-{index + 1}.png"
             pictures.append(Picture(name, key_of(view, index, element.box), index, element.box))
     if drawn and not page.failed:
-        pictures.append(Picture(f"page-{page.number}-boxes.jpg", key_of(view, _labelled_boxes(page))))
+        polygons = _polygons(page).items()
+        stamp = key_of(view, _labelled_boxes(page), *polygons)
+        pictures.append(Picture(f"page-{page.number}-boxes.jpg", stamp))
     return pictures
 
 
@@ -83,7 +85,8 @@ class Pictures:
             if picture.box:
                 upright.crop(picture.box).save(file, "PNG")
             else:
-                draw_boxes(upright, _labelled_boxes(page)).save(file, "JPEG", quality=_JPEG_QUALITY)
+                drawing = draw_boxes(upright, _labelled_boxes(page), _polygons(page))
+                drawing.save(file, "JPEG", quality=_JPEG_QUALITY)
             write_whole(self._draft(picture), file.getvalue())
 
     def plan(self, pages: Iterable[PageResult], files: OwnFiles) -> PicturePlan:
@@ -124,6 +127,12 @@ class Pictures:
     def _is_published(self, picture: Picture) -> bool:
         path = self._published.get(picture.stamp)
         return path is not None and os.path.lexists(self._slot.folder / path)
+
+
+def _polygons(page: PageResult) -> dict[int, Polygon]:
+    """Gives the elements' polygons by their index among the labelled boxes."""
+    boxed = [element for element in page.elements if element.box]
+    return {index: element.polygon for index, element in enumerate(boxed) if element.polygon}
 
 
 def _labelled_boxes(page: PageResult) -> list[tuple[str, Box]]:

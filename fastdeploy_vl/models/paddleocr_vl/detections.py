@@ -7,11 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
-from fastdeploy_vl.core.elements import Box, Size, area, around, intersection, size_of
+from fastdeploy_vl.core.elements import Box, Polygon, Size, area, around, intersection, size_of
+from fastdeploy_vl.models.paddleocr_vl.outlines import polygons_of
+from fastdeploy_vl.models.paddleocr_vl.polygons import corners_of, polygon_area, shared_area
 
 PICTURES = {"image", "header_image", "footer_image", "chart", "seal"}
 
-_V2_COLUMNS = 8  # label, score, box, and two of order; V3 has one of order
+# A row has a label, a score and a box. Then V2 has two columns for the reading order, and V3 has one.
+V2_COLUMNS = 8
+V3_COLUMNS = 7
 _V2_THRESHOLDS = {"seal": 0.45} | dict.fromkeys(
     ("display_formula", "inline_formula", "doc_title", "paragraph_title", "text", "vertical_text"), 0.4
 )
@@ -25,33 +29,74 @@ _ABSORBING = {
 }  # what lies in them
 _MAY_OVERLAP = {"image", "table", "seal", "chart"}
 _LEAST_SIDE, _ALIGNED = 6, 5  # pixels
+# An image on a larger share of the page is its background.
+_MAX_IMAGE_SHARE_IN_LANDSCAPE = 0.82
+_MAX_IMAGE_SHARE_IN_PORTRAIT = 0.93
+# With a larger share of the smaller one in the other, two regions are the same text.
+_MAX_OVERLAP = 0.7
+_MAX_INLINE_FORMULA_OVERLAP = 0.5
 
 
 class Detection(NamedTuple):
     label: str
     box: Box
+    polygon: Polygon | None = None  # It is set where the box would hold more than the region.
 
 
-def kept_detections(rows: Array, labels: Sequence[str], size: Size) -> list[Detection]:
-    page, second = (0, 0, *size), rows.shape[1] == _V2_COLUMNS
-    places: dict[Detection, tuple[float, ...]] = {}
-    for index, score, *values in rows[np.argsort(-rows[:, 1], kind="stable")].tolist():
-        if not 0 <= index < len(labels):
-            continue
-        left, top, right, bottom = map(round, values[:4])
-        found = Detection(label := labels[int(index)], (left, top, right, bottom))
-        threshold = _V2_THRESHOLDS.get(label, _V2_THRESHOLD) if second else _V3_THRESHOLD
-        if score > float(np.float32(threshold)) and not any(_suppresses(better, found) for better in places):
-            places[found] = values[4], -values[-1]
-    kept, most = list(places), (0.82 if size[0] > size[1] else 0.93) * area(page)
-    kept = [
-        each for each in kept if each.label != "image" or area(intersection(each.box, page)) <= most
-    ] or kept
+def kept_detections(
+    rows: Array, labels: Sequence[str], size: Size, masks: Array | None = None
+) -> list[Detection]:
+    """Gives the regions of a page of this size in reading order. V3 has a mask for each row."""
+    row_numbers = _confident_detections(rows, labels)
+    kept = _without_backgrounds(list(row_numbers), size)
     kept = [each for each in kept if not any(_absorbs(other, each) for other in kept)]
-    clipped = [
-        Detection(label, intersection(box, page)) for label, box in sorted(kept, key=places.__getitem__)
-    ]
-    return _without_overlaps([each for each in clipped if area(each.box) and each.label != "reference"])
+    kept.sort(key=lambda each: _reading_order(rows[row_numbers[each]]))
+
+    polygons: Sequence[Polygon | None] = [None] * len(kept)
+    if masks is not None:
+        own_masks = [masks[row_numbers[each]] for each in kept]
+        polygons = polygons_of([each.box for each in kept], own_masks, size)
+
+    regions = []
+    for detection, polygon in zip(kept, polygons, strict=True):
+        box = intersection(detection.box, (0, 0, *size))
+        # A list of references has a region for each entry too.
+        if area(box) and detection.label != "reference":
+            regions.append(Detection(detection.label, box, polygon))
+    return _without_overlaps(regions)
+
+
+def _confident_detections(rows: Array, labels: Sequence[str]) -> dict[Detection, int]:
+    """Gives the detections that pass their threshold and non-maximum suppression, with their rows."""
+    is_v2 = rows.shape[1] == V2_COLUMNS
+    row_numbers: dict[Detection, int] = {}
+    for number in np.argsort(-rows[:, 1], kind="stable").tolist():
+        label_index, score, *corners = rows[number, :6].tolist()
+        if not 0 <= label_index < len(labels):
+            continue
+        label = labels[int(label_index)]
+        threshold = _V2_THRESHOLDS.get(label, _V2_THRESHOLD) if is_v2 else _V3_THRESHOLD
+        if score > float(np.float32(threshold)):
+            left, top, right, bottom = map(round, corners)
+            found = Detection(label, (left, top, right, bottom))
+            if not any(_suppresses(better, found) for better in row_numbers):
+                row_numbers[found] = number
+    return row_numbers
+
+
+def _reading_order(row: Array) -> tuple[float, float]:
+    """V2's last column breaks ties, with the greater value first."""
+    return row[6], -row[-1]
+
+
+def _without_backgrounds(found: list[Detection], size: Size) -> list[Detection]:
+    """Leaves out the images that fill the page, unless there is nothing else."""
+    width, height = size
+    page = (0, 0, width, height)
+    max_share = _MAX_IMAGE_SHARE_IN_LANDSCAPE if width > height else _MAX_IMAGE_SHARE_IN_PORTRAIT
+    max_area = max_share * area(page)
+    kept = [each for each in found if each.label != "image" or area(intersection(each.box, page)) <= max_area]
+    return kept or found
 
 
 def _suppresses(better: Detection, other: Detection) -> bool:
@@ -76,19 +121,29 @@ def _without_overlaps(found: Sequence[Detection]) -> list[Detection]:
         for j, other in enumerate(found[i + 1 :], i + 1):
             if i in dropped or j in dropped:
                 continue
-            share, labels = (
-                area(intersection(one.box, other.box)) / min(area(one.box), area(other.box)),
-                {one.label, other.label},
-            )
+            share = area(intersection(one.box, other.box)) / min(area(one.box), area(other.box))
+            labels = {one.label, other.label}
             if "inline_formula" in labels:
-                dropped |= {k for k in (i, j) if share > 0.5 and found[k].label == "inline_formula"}
-            elif share > 0.7 and not (
-                len(labels) > 1
-                and labels & _MAY_OVERLAP
-                and ("table" not in labels or labels <= _MAY_OVERLAP)
-            ):
+                if share > _MAX_INLINE_FORMULA_OVERLAP:
+                    dropped |= {k for k in (i, j) if found[k].label == "inline_formula"}
+            elif share > _MAX_OVERLAP and not _may_overlap(labels) and _polygons_overlap(one, other):
                 dropped.add(j if area(one.box) >= area(other.box) else i)
     return [each for index, each in enumerate(found) if index not in dropped]
+
+
+def _may_overlap(labels: set[str]) -> bool:
+    """A picture may lie on any other kind of region, but text within a table is read with the table."""
+    if len(labels) == 1 or not labels & _MAY_OVERLAP:
+        return False
+    return "table" not in labels or labels <= _MAY_OVERLAP
+
+
+def _polygons_overlap(one: Detection, other: Detection) -> bool:
+    """On a skewed page, a short line may lie within its neighbour's box and yet outside its polygon."""
+    if not (one.polygon or other.polygon):
+        return True
+    shapes = [np.array(each.polygon) if each.polygon else corners_of(each.box) for each in (one, other)]
+    return shared_area(*shapes) >= _MAX_OVERLAP * min(map(polygon_area, shapes))
 
 
 def joined(found: Sequence[Detection]) -> list[list[Detection]]:

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.child_process import ChildProcess
@@ -20,8 +21,15 @@ from fastdeploy_vl.core.runtime import check_paddle_version, import_paddle, padd
 _MKL_AVX2 = "5"  # This value of MKL_DEBUG_CPU_TYPE chooses the AVX2 kernels.
 
 
-def start_graph(graph: Path, weights: Path) -> ChildProcess[Mapping[str, Array], Array]:
-    """Loads the graph in a child process. The result takes a page's inputs, and returns a row per box."""
+class Outputs(NamedTuple):
+    """What the detector finds on one page."""
+
+    rows: Array  # There is one for each box.
+    masks: Array | None  # V3 has one for each row: booleans on a coarse grid over the whole page.
+
+
+def start_graph(graph: Path, weights: Path) -> ChildProcess[Mapping[str, Array], Outputs]:
+    """Loads the graph in a child process. The result takes a page's inputs, and returns its outputs."""
     paddle_folder()  # It says what to install if Paddle is missing.
     check_paddle_version()
     # A later child may start in another folder.
@@ -58,11 +66,11 @@ class _Graph:
         except Exception as error:  # Paddle raises several types.
             raise CheckpointError(f"{graph} is not a graph that Paddle can load: {error}") from None
 
-    def __call__(self, inputs: Mapping[str, Array]) -> Array:
+    def __call__(self, inputs: Mapping[str, Array]) -> Outputs:
         for name, array in inputs.items():
             self._predictor.get_input_handle(name).copy_from_cpu(array)
         self._predictor.run()
-        rows_name, counts_name, *_ = self._predictor.get_output_names()
-        rows: Array = self._predictor.get_output_handle(rows_name).copy_to_cpu()
-        counts = self._predictor.get_output_handle(counts_name).copy_to_cpu()
-        return rows[: counts[0]]
+        names = self._predictor.get_output_names()
+        rows, counts, *masks = (self._predictor.get_output_handle(name).copy_to_cpu() for name in names)
+        count = counts[0]
+        return Outputs(rows[:count], masks[0][:count] != 0 if masks else None)

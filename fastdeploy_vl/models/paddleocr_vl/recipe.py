@@ -1,17 +1,15 @@
 """PaddleOCR-VL reads single regions. A detector finds those of a page."""
 
-import contextlib
 import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from fastdeploy_vl.checkpoint.files import read_text
 from fastdeploy_vl.checkpoint.source import Checkpoint, is_hub_id
 from fastdeploy_vl.core.elements import (
     CHART,
@@ -23,15 +21,19 @@ from fastdeploy_vl.core.elements import (
     TEXT,
     Box,
     Element,
+    Polygon,
     around,
     moved,
     size_of,
 )
-from fastdeploy_vl.core.errors import CheckpointError, FastDeployVLError, InputError
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.core.runtime import paddle_folder
-from fastdeploy_vl.inputs.patches import AreaOptions
+from fastdeploy_vl.models.paddleocr_vl.areas import REGION_AREA, with_area
 from fastdeploy_vl.models.paddleocr_vl.detections import PICTURES, Detection, joined, stacked
 from fastdeploy_vl.models.paddleocr_vl.detector import FILES, Detector
+from fastdeploy_vl.models.paddleocr_vl.outlines import cut_out
+from fastdeploy_vl.models.paddleocr_vl.releases import Release, release_of
+from fastdeploy_vl.models.paddleocr_vl.spotting import SPOTTING_PROMPT, SpottingRecipe, without_coordinates
 from fastdeploy_vl.models.recipe import Answer, Choices, Crop, PageView, Question, Recipe, Region
 
 logger = logging.getLogger(__name__)
@@ -43,7 +45,7 @@ _PROMPTS = {
     FORMULA: "Formula Recognition:",
     CHART: "Chart Recognition:",
 }
-_REGION_AREA = AreaOptions(min_pixels=112_896, max_pixels=1_003_520)
+_SEAL_PROMPT = "Seal Recognition:"
 _CATEGORIES = {  # by the detector's label; the others are text
     **dict.fromkeys(PICTURES, PICTURE),
     **dict.fromkeys(("display_formula", "inline_formula"), FORMULA),
@@ -59,13 +61,22 @@ _PREFIXES = {"doc_title": "# ", "paragraph_title": "## "}
 
 
 @dataclass(frozen=True)
+class DetectedRegion(Region):
+    """A region that the layout detector found."""
+
+    polygon: Polygon | None = None  # It was cut out along this, in the page's pixels.
+
+
+@dataclass(frozen=True)
 class PaddleOcrVlRecipe(Recipe):
     name = "paddleocr-vl"
     served_as = "paddleocrvl"
     dpi = 144
-    tasks = tuple(_TASKS)
+    tasks = (*_TASKS, "seal", "spotting")
 
     detector: Detector | None = None
+    # This follows from the model, which a saved page's key names already.
+    reads_seals: bool = field(default=False, repr=False)
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -73,19 +84,20 @@ class PaddleOcrVlRecipe(Recipe):
 
     @classmethod
     def chosen(cls, choices: Choices) -> Recipe:
-        category, one_region = _TASKS[choices.task or "text"], bool(choices.task or choices.prompt)
-        if one_region and choices.layout_model:
+        release = release_of(choices.model, choices.folder)
+        if not (choices.task or choices.prompt):
+            detector = _chosen_detector(choices.layout_model, release)
+            return cls(_PROMPTS[TEXT], choices.options, TEXT, detector, reads_seals=release is Release.LATER)
+
+        if choices.layout_model:
             raise InputError("a task or a prompt reads the page as one region, so it takes no layout model")
-        detector = None
-        try:
-            detector = None if one_region else _open_detector(choices.layout_model or _detector_for(choices))
-        except FastDeployVLError as error:
-            if choices.layout_model:
-                raise
-            logger.warning(
-                "PaddleOCR-VL reads each page as one region, without its layout detector: %s", error
-            )
-        return cls(choices.prompt or _PROMPTS[category], choices.options, category, detector)
+        _check_knows_task(release, choices.task)
+        if choices.task == "spotting":
+            return SpottingRecipe(choices.prompt or SPOTTING_PROMPT, choices.options)
+        if choices.task == "seal":
+            return cls(choices.prompt or _SEAL_PROMPT, choices.options)
+        category = _TASKS[choices.task or "text"]
+        return cls(choices.prompt or _PROMPTS[category], choices.options, category)
 
     @property
     def has_layout(self) -> bool:
@@ -106,29 +118,62 @@ class PaddleOcrVlRecipe(Recipe):
         return self._of_a_region(question) if self.detector else question
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
+        if self.prompt in (*_PROMPTS.values(), _SEAL_PROMPT):  # A user's own prompt may ask for coordinates.
+            answer = without_coordinates(answer)
+        if region.category == PICTURE:  # Seals are the only pictures that are read.
+            return [_seal_of(answer, region)], []
         if region.prefix == "## " and (number := re.match(r"\s*\d+((?:\.\d+)+)", answer.text)):
             region = replace(region, prefix=f"{'#' * min(2 + number[1].count('.'), 6)} ")
         return super().elements(answer, region)
 
     def _question(self, image: Image.Image, group: Sequence[Detection], within: Box) -> Question:
-        label, boxes = group[0].label, [each.box for each in group]
-        category, (size, lefts) = _CATEGORIES.get(label, TEXT), stacked(boxes)
-        parts = tuple(moved(box, *within[:2]) for box in boxes)
-        region = Region(around(parts), size, category, _PREFIXES.get(label, ""), parts)
-        if label in PICTURES:
+        label = group[0].label
+        region = _region_of(group, within)
+        is_read_seal = label == "seal" and self.reads_seals
+        if label in PICTURES and not is_read_seal:
             return Question(region, None)
-        stack, top = Image.new("RGB", size, "white"), 0
-        for box, left in zip(boxes, lefts, strict=True):
-            stack.paste(image.crop(box), (left, top))
-            top += size_of(box)[1]
-        return self._of_a_region(Question(region, trimmed(stack) if category == FORMULA else stack))
+
+        stack = _stack_of(image, group)
+        question = self._of_a_region(
+            Question(region, trimmed(stack) if region.category == FORMULA else stack)
+        )
+        return replace(question, prompt=_SEAL_PROMPT) if is_read_seal else question
 
     def _of_a_region(self, question: Question) -> Question:
-        merged = _REGION_AREA.merged_with(given := AreaOptions.from_aliases(self.options))
-        options = given | {name: merged[name] for name in ("min_pixels", "max_pixels")}
-        return replace(
-            question, prompt=_PROMPTS.get(question.region.category, _PROMPTS[TEXT]), options=options
-        )
+        prompt = _PROMPTS.get(question.region.category, _PROMPTS[TEXT])
+        return replace(question, prompt=prompt, options=with_area(self.options, REGION_AREA))
+
+
+def _region_of(group: Sequence[Detection], within: Box) -> DetectedRegion:
+    """Places detections on the page. They were found in its part `within`."""
+    label = group[0].label
+    left, top, _, _ = within
+    size, _ = stacked([each.box for each in group])
+    parts = tuple(moved(each.box, left, top) for each in group)
+    polygon = None
+    if len(group) == 1 and group[0].polygon:
+        polygon = tuple((x + left, y + top) for x, y in group[0].polygon)
+    category = _CATEGORIES.get(label, TEXT)
+    return DetectedRegion(around(parts), size, category, _PREFIXES.get(label, ""), parts, polygon)
+
+
+def _stack_of(image: Image.Image, group: Sequence[Detection]) -> Image.Image:
+    """Cuts the regions out, and puts each below the one before."""
+    size, lefts = stacked([each.box for each in group])
+    stack = Image.new("RGB", size, "white")
+    top = 0
+    for detection, left in zip(group, lefts, strict=True):
+        part = cut_out(image, detection.box, detection.polygon)
+        stack.paste(part, (left, top))
+        top += part.height
+    return stack
+
+
+def _seal_of(answer: Answer, region: Region) -> Element:
+    """Gives a seal as a picture with its text. A seal has few words, so an endless reply is no reading."""
+    if answer.is_unfinished:
+        return Element(PICTURE, "", region.frame)
+    return Element(PICTURE, answer.text.strip(), region.frame, answer.confidence(0, len(answer.text)))
 
 
 def trimmed(formula: Image.Image) -> Image.Image:
@@ -139,12 +184,30 @@ def trimmed(formula: Image.Image) -> Image.Image:
     return formula.crop(box) if box and min(size_of(box)) > 2 else formula
 
 
-def _detector_for(choices: Choices) -> str:
-    """Releases from 1.5 on have V3. Their chat template ends in a line break, and not in a space."""
-    later = bool(re.search(r"vl\W?1\.[5-9]", choices.model.lower()))
-    with contextlib.suppress(CheckpointError):
-        later |= bool(re.search(r"Assistant:(\\n|\n)", read_text(choices.folder / "chat_template.jinja")))
-    return f"PaddlePaddle/PP-DocLayoutV{3 if later else 2}"
+def _check_knows_task(release: Release, task: str | None) -> None:
+    """Refuses a task that the model may not know, since it would answer all the same."""
+    if task in ("seal", "spotting") and release is Release.FIRST:
+        raise InputError(
+            f"the task {task} needs PaddleOCR-VL-1.5 or later, but the checkpoint has 1.0's chat template"
+        )
+    # Spotting may be tried, since a reply without positions shows that the model does not know it.
+    if task == "seal" and release is Release.UNKNOWN:
+        raise InputError(
+            "the task seal needs PaddleOCR-VL-1.5 or later, and the model's name does not tell its version: "
+            f"serve it under a name such as PaddleOCR-VL-1.6, or give the prompt {_SEAL_PROMPT!r} instead"
+        )
+
+
+def _chosen_detector(name: str | None, release: Release) -> Detector | None:
+    """Opens the user's detector, or else the release's own if that can be had."""
+    if name:
+        return _open_detector(name)
+    version = 3 if release is Release.LATER else 2
+    try:
+        return _open_detector(f"PaddlePaddle/PP-DocLayoutV{version}")
+    except FastDeployVLError as error:
+        logger.warning("PaddleOCR-VL reads each page as one region, without its layout detector: %s", error)
+        return None
 
 
 def _open_detector(name: str) -> Detector:
