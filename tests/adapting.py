@@ -18,7 +18,7 @@ def random_adapter(fixture, folder, targets="", rank=4, seed=0, strength=0.25):
     random, factors = np.random.default_rng(seed), {}
     source = checkpoint_of(fixture) if isinstance(fixture, str) else fixture
     for name, tensor in list_tensors(source).items():
-        table = re.search("embed_tokens|position_embedding", name)
+        table = re.search("embed_tokens|position_embedding|query_[0-9]", name)
         if name.endswith(".weight") and len(tensor.shape) > 1 and not table and re.search(targets, name):
             (outputs, *inputs), module = tensor.shape, f"base_model.model.{name.removesuffix('.weight')}"
             size = strength * float(tensor.read()[:64].astype(np.float32).std()) / (2 * rank**0.5)

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.checkpoint.tensors import INDEX
+from fastdeploy_vl.checkpoint.tensors import INDEX, StoredTensor
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.dtypes import BFLOAT16, Array
 from fastdeploy_vl.core.runtime import import_paddle
@@ -29,7 +29,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 def write_checkpoint(shape: Shape, folder: Path, seed: int = 0) -> int:
     """Returns the number of parameters."""
-    tensors = _tensor_shapes(shape, folder)
+    tensors = tensor_shapes(shape)
     parameters = sum(map(math.prod, tensors.values()))
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
@@ -59,14 +59,18 @@ def write_checkpoint(shape: Shape, folder: Path, seed: int = 0) -> int:
     return parameters
 
 
-def _tensor_shapes(shape: Shape, folder: Path) -> Shapes:
+def tensor_shapes(shape: Shape) -> Shapes:
+    """Returns the shapes of all tensors that the model runs."""
     import_paddle()
     from fastdeploy_vl.layers.loading import expected_shapes
     from fastdeploy_vl.layers.placement import Placement
     from fastdeploy_vl.models.embedded import EmbeddedModel
     from fastdeploy_vl.models.registry import family_of
 
-    family = family_of(Checkpoint(folder, shape.config, {}))
+    telling = {
+        name: StoredTensor(name, size, "BF16", Path(), 0) for name, size in shape.telling_tensors.items()
+    }
+    family = family_of(Checkpoint(Path(), shape.config, telling))
     return expected_shapes(EmbeddedModel(family, Placement()))
 
 

@@ -9,6 +9,8 @@ class Shape:
     config: dict[str, Any]
     special_tokens: list[str]  # BOS, EOS, then any others
     files: dict[str, Any] = field(default_factory=dict)  # further JSON files
+    # These tensors tell the sizes that config.json leaves out, where they are not the published ones.
+    telling_tensors: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 _DEEPSEEK_TOKENS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
@@ -38,6 +40,21 @@ def _deepseek_vl2(hidden: int, heads: int, **language: Any) -> Shape:
     return Shape(config, _DEEPSEEK_TOKENS)
 
 
+def _deepseek_ocr(architecture: str, towers: dict[str, Any], projected: int) -> Shape:
+    """The decoder is DeepSeek-VL2-tiny's with a longer context, and its sizes are stated twice."""
+    language = _DEEPSEEK_VL2_TINY.config["language_config"] | {"max_position_embeddings": 8192}
+    sam = {"width": 768, "layers": 12, "heads": 12, "global_attn_indexes": [2, 5, 8, 11]}
+    config = {
+        "model_type": "deepseek_vl_v2",
+        "architectures": [architecture],
+        "vision_config": {"image_size": 1024, "width": {"sam_vit_b": sam, **towers}},
+        "projector_config": {"projector_type": "linear", "input_dim": projected, "n_embed": 1280},
+        "language_config": language,
+        **language,
+    }
+    return Shape(config, _DEEPSEEK_TOKENS)
+
+
 def _deepseek_vl(hidden: int, vision: dict[str, Any], aligner: str, **language: Any) -> dict[str, Any]:
     return {
         "model_type": "multi_modality",
@@ -62,6 +79,9 @@ def _template(marker: str) -> dict[str, Any]:
     return {"chat_template.json": {"chat_template": "{% for m in messages %}" + turn + "{% endfor %}"}}
 
 
+_DEEPSEEK_VL2_TINY = _deepseek_vl2(
+    1280, 10, num_hidden_layers=12, intermediate_size=6848, moe_intermediate_size=896, use_mla=False
+)
 _SIGLIP_LARGE = {"model_name": "siglip_large_patch16_384", "image_size": 384, "select_layer": -1}
 _SAM_AND_SIGLIP = {
     "high_res_cfg": {"model_name": "sam_b_downsample", "image_size": 1024},
@@ -180,9 +200,11 @@ SHAPES = {
         ["<s>", "</s>", *_PADDLEOCR_MARKER],
         _template("".join(_PADDLEOCR_MARKER)),
     ),
-    "deepseek-vl2-tiny": _deepseek_vl2(
-        1280, 10, num_hidden_layers=12, intermediate_size=6848, moe_intermediate_size=896, use_mla=False
+    "deepseek-ocr": _deepseek_ocr(
+        "DeepseekOCRForCausalLM", {"clip-l-14-224": {"width": 1024, "layers": 24, "heads": 16}}, 2048
     ),
+    "deepseek-ocr-2": _deepseek_ocr("DeepseekOCR2ForCausalLM", {"qwen2-0-5b": {"dim": 896}}, 896),
+    "deepseek-vl2-tiny": _DEEPSEEK_VL2_TINY,
     "deepseek-vl2-small": _deepseek_vl2(
         2048, 16, num_hidden_layers=27, intermediate_size=10944, moe_intermediate_size=1408, vocab_size=102400
     ),

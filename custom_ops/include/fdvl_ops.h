@@ -172,7 +172,8 @@ typedef struct {
   // row by row. A score gains the unscaled query times row_table[query's row - key's row + window - 1], and
   // the same for the columns.
   int32_t window;
-  const float *row_table, *column_table;  // [2 * window - 1, head_dim]
+  const float* row_table;  // [2 * window - 1, head_dim]
+  const float* column_table;
 } FdvlVarlenAttention;
 
 // Attention in which a key is a head's own part and then a part that all heads share: MLA with its keys

@@ -130,6 +130,7 @@ class SelfCheck:
             self.linear,
             self.quantized_linear,
             self.varlen_attention,
+            self.prefix_attention,
             self.window_attention,
             self.paged_attention,
             self.mla_attention,

@@ -51,7 +51,9 @@ def python(*arguments):
 
 
 def pictures_for(fixture):
-    """DeepSeek-VL's inputs have one size."""
+    """DeepSeek-VL's inputs have one size. DeepSeek-OCR's views are slow, so it gets one image with tiles."""
+    if fixture.startswith("deepseek-ocr"):
+        return [IMAGES / "tiny.png", IMAGES / "portrait.png"]
     return PICTURES if fixture.split("-")[:2] != ["deepseek", "vl"] else PICTURES[1:2]
 
 

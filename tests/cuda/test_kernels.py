@@ -69,6 +69,12 @@ def test_varlen_attention(agrees, lengths, head_dim):
     agrees("varlen_attention", lengths, 2, head_dim)
 
 
+@pytest.mark.parametrize("lengths", [[1], [17, 0, 97, 1], [288, 131]], ids=len)
+@pytest.mark.parametrize("prefix", [1, 64, 144, 300])
+def test_prefix_attention(agrees, lengths, prefix):
+    agrees("prefix_attention", lengths, prefix, 1)
+
+
 @pytest.mark.parametrize("tokens", [1, 97])
 @pytest.mark.parametrize("head_dim", [4, 72, 128])
 def test_rotate_qk(agrees, tokens, head_dim):
@@ -156,6 +162,7 @@ def test_moe_experts_at_published_widths(agrees, tokens, inner):
         (3, 776, 67, True, Activation.GELU, True),  # split unevenly, with neither half aligned
         (2, 40, 1030, False, Activation.IDENTITY, False),
         (1, 520, 1028, False, Activation.GELU_TANH, True),
+        (17, 72, 136, False, Activation.QUICK_GELU, True),
         (17, 200, 130, False, Activation.GELU, True),
         (64, 552, 68, True, Activation.SILU, False),
         (65, 232, 136, False, Activation.SILU, True),
@@ -227,7 +234,7 @@ def test_float32_results_are_not_rounded(gpu, bits):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
-    "sizes", [(128, 64, 128), (64, 128, 64), (64, 32, 64), (8, 8, 8), (24, 16, 72)], ids=str
+    "sizes", [(128, 64, 128), (64, 128, 64), (64, 160, 64), (64, 32, 64), (8, 8, 8), (24, 16, 72)], ids=str
 )
 @pytest.mark.parametrize("lengths", [[(0, 1)], [(0, 17), (9, 0), (0, 0), (100, 131), (31, 2)]], ids=len)
 def test_shared_key_attention(agrees, lengths, sizes, causal):

@@ -8,6 +8,7 @@ from fastdeploy_vl.ops.selfcheck import SelfCheck
 
 NORM = "add_norm", "norm", "norm.cu"
 FLASH = "varlen_attention", "varlen_attention", "flash.cuh"
+PREFIX = "prefix_attention", "varlen_attention", "varlen_attention.cu"
 GEMM = "quantized_linear", "linear", "grouped_gemm.cuh"
 PLAIN = "plain_linear", "linear", "gemm_weights.cuh"
 GROUPS = "plain_linear", "linear", "grouped_gemm.cuh"
@@ -50,6 +51,7 @@ MUTANTS = {
     "read before the adjustment": (*SAMPLE, "sync_block();  // and now", "//", WRONG),
     "mask of another row": (*SAMPLE, "masks + int64_t{blockIdx.x} *", "masks + 0 *", WRONG),
     "horizon one too near": (*SHARED, "first_row + 1 : keys", "first_row : keys", WRONG),
+    "a query that does not see itself": (*PREFIX, "first_row + r + 1", "first_row + r", WRONG),
     "shared keys from the row's start": (
         *SHARED,
         "row_end - args.shared_dim",

@@ -28,6 +28,8 @@ def peak_of(function):
         pytest.param(
             "paddleocr-vl", {"min_pixels": 1_400_000, "max_pixels": 1_500_000}, marks=pytest.mark.slow
         ),
+        pytest.param("deepseek-ocr", {"base_size": 1280, "image_size": 320}, marks=pytest.mark.slow),
+        pytest.param("deepseek-ocr-2", None, marks=pytest.mark.slow),
         pytest.param("deepseek-vl", None, marks=pytest.mark.slow),
         pytest.param("deepseek-vl2-mla", None, marks=pytest.mark.slow),
     ],

@@ -30,8 +30,9 @@ def load(fixture, **options):
 
 
 def cheap_cases(fixture):
-    """The real model's 13 tiles take 20 seconds, so that case runs once."""
-    return [case for name, case in chat_cases(fixture).items() if name != "page_default"]
+    """The cases with the most tiles are slow, so not every test has them."""
+    slow = {"sheet", "strip", "landscape"} if fixture.startswith("deepseek-ocr") else {"page_default"}
+    return [case for name, case in chat_cases(fixture).items() if name not in slow]
 
 
 def start(predictor, case):
@@ -106,7 +107,9 @@ def test_preempted_by_a_cache_that_really_runs_out():
 @pytest.mark.parametrize("fixture", SMALL)
 @pytest.mark.parametrize("budget", [2048, 37])
 def test_formatted_prompts_from_threads(fixture, budget):
-    cases = [*cases_of(fixture).values()] * 2  # the second round finds the first in the caches
+    recorded = cases_of(fixture).values()
+    # The second round finds the first in the caches.
+    cases = [*(cheap_cases(fixture) if fixture.startswith("deepseek-ocr") else recorded)] * 2
     with load(fixture, max_num_batched_tokens=budget) as predictor, ThreadPoolExecutor(4) as pool:
         replies = pool.map(
             lambda case: predictor.generate(case["prompt"], images_of(case), greedy(case)), cases
@@ -117,7 +120,7 @@ def test_formatted_prompts_from_threads(fixture, budget):
 
 @pytest.mark.parametrize("fixture", SMALL)
 def test_embeddings_in_place_of_images(fixture):
-    cases = chat_cases(fixture).values()
+    cases = cheap_cases(fixture)
     paths = sorted({path for case in cases for path in images_of(case)})
     with load(fixture) as predictor:
         embeddings = dict(zip(paths, pickle.loads(pickle.dumps(predictor.encode_images(paths))), strict=True))

@@ -67,6 +67,18 @@ def test_varlen_attention(check, lengths, head_dim):
     assert check.varlen_attention(lengths, 3, head_dim) < TOLERANCE
 
 
+@pytest.mark.parametrize("lengths", [[1], [17, 0, 97, 1], [288, 288], [1100]], ids=len)
+@pytest.mark.parametrize("prefix", [1, 17, 64, 144, 2000])
+def test_prefix_attention(check, lengths, prefix):
+    assert check.prefix_attention(lengths, prefix, 3, 24) < TOLERANCE
+
+
+@pytest.mark.parametrize(("windows", "side"), [(1, 1), (3, 14), (2, 5), (1, 33)])
+@pytest.mark.parametrize("head_dim", [7, 64])
+def test_window_attention(check, windows, side, head_dim):
+    assert check.window_attention(windows, side, 3, head_dim) < TOLERANCE
+
+
 @pytest.mark.parametrize("tokens", [1, 17, 97])
 @pytest.mark.parametrize("head_dim", [4, 72, 128])
 def test_rotate_qk(check, tokens, head_dim):

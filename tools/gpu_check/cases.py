@@ -78,6 +78,11 @@ def published() -> Iterator[Case]:
         yield Case("shared_key_attention", name, (own, *sizes))
     for width, rows in product((576, 1024, 1152, 1280, 1536, 2048, 2560, 4096), (1, 1031)):
         yield from _norms(rows, width)
+    yield Case("shared_key_attention", "SAM global, 1,280 pixels", ([(0, 6400)], 12, 64, 160, 64, False))
+    for queries in (144, 256):
+        yield Case(
+            "varlen_attention", f"DeepSeek-OCR-2, {queries} queries", ([2 * queries] * 6, 14, 64, queries)
+        )
     for patches in (10_000, 20_000):
         yield Case("varlen_attention", f"dots.ocr, {patches}", ([patches], *TOWERS["dots.ocr"]))
     for name, tower in TOWERS.items():
@@ -119,6 +124,9 @@ def small() -> Iterator[Case]:
             "linear", f"{activation}, {rows} rows, {bits or 16} bits", (rows, *layer, bits, activation, True)
         )
     yield Case("linear", "groups, float32 out", (5, 520, 72, False, None, "IDENTITY", False, 3, True))
+    yield Case("linear", "QUICK_GELU", (17, 72, 136, False, None, "QUICK_GELU", True))
+    yield Case("varlen_attention", "with a prefix", ([1, 17, 0, 197], 2, 64, 70))
+    yield Case("shared_key_attention", "SAM global, 1,280 pixels", ([(0, 131)], 2, 64, 160, 64, False))
     yield Case("embed", "5 rows", (5, 50, 1032))
     for name, rule in RULES.items():
         yield Case("sample", name, (2, 2501, rule))

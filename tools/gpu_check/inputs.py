@@ -100,7 +100,7 @@ class Inputs:
             epsilon=_EPSILON,
         )
 
-    def varlen_attention(self, lengths: Sequence[int], heads: int, head_dim: int) -> Fields:
+    def varlen_attention(self, lengths: Sequence[int], heads: int, head_dim: int, prefix: int = 0) -> Fields:
         tokens = sum(lengths)
         return Fields(
             qkv=self._noise(tokens, 3, heads, head_dim),
@@ -112,6 +112,10 @@ class Inputs:
             heads=heads,
             head_dim=head_dim,
             scale=2 / math.sqrt(head_dim),
+            prefix=prefix,
+            window=0,
+            row_table=None,
+            column_table=None,
         )
 
     def shared_key_attention(

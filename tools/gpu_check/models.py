@@ -13,7 +13,7 @@ from tools.gpu_check.run import Checks, Outcome, Run
 from tools.shapes import SHAPES, Shape
 
 _TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 328}
-_VL2 = {
+_VL2: dict[str, Any] = {
     "candidate_resolutions": [[56, 56], [56, 112], [112, 112]],
     "vision_config": {"width": 144, "heads": 2, "layers": 1, "image_size": 56, "mlp_ratio": 0.5},
     "projector_config": {"input_dim": 144, "n_embed": 64},
@@ -27,11 +27,35 @@ _VL2 = {
 }
 _TOWER = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
 _OCR = _TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2}
+_DEEPSEEK_OCR_TEXT = _VL2["language_config"]
+_SAM = {"width": 64, "layers": 2, "heads": 1, "global_attn_indexes": [1], "downsample_channels": [16, 128]}
+_SAM_AND_CLIP = {"sam_vit_b": _SAM, "clip-l-14-224": {"width": 128, "layers": 1, "heads": 2}}
+# Version 2 takes no view below 768 pixels, so it gets a single block.
+_SAM_AND_QWEN2 = {
+    "sam_vit_b": _SAM | {"width": 16, "layers": 1, "global_attn_indexes": [0]},
+    "qwen2-0-5b": {"dim": 128},
+}
+_QWEN2_LAYER = "model.qwen2_model.model.model.layers.0"
+# A small model's tensors tell these sizes, since its config.json cannot.
+_TELLING_TENSORS = {
+    "model.sam_model.neck.0.weight": (16,),
+    f"{_QWEN2_LAYER}.input_layernorm.weight": (128,),
+    f"{_QWEN2_LAYER}.self_attn.k_proj.weight": (64,),
+    f"{_QWEN2_LAYER}.mlp.gate_proj.weight": (32,),
+}
+_SMALL_IMAGES: dict[str, dict[str, Any]] = {
+    "paddleocr-vl": {"min_pixels": 3136},
+    "dots-ocr": {"min_pixels": 3136},
+    "deepseek-ocr": {"base_size": 128, "image_size": 64, "max_crops": 2},
+    "deepseek-ocr-2": {"crop_mode": False},
+}
 # What makes each small enough for the emulator. The largest comes last, in case time runs out.
 SMALL: dict[str, dict[str, Any]] = {
     "deepseek-vl2-tiny": _VL2,
     "paddleocr-vl": _OCR | {"vision_config": _TOWER | {"hidden_size": 144}},
     "dots-ocr": _OCR | {"vision_config": _TOWER | {"embed_dim": 64, "hidden_size": 64}},
+    "deepseek-ocr": _DEEPSEEK_OCR_TEXT | {"vision_config": {"width": _SAM_AND_CLIP}},
+    "deepseek-ocr-2": _DEEPSEEK_OCR_TEXT | {"vision_config": {"width": _SAM_AND_QWEN2}},
     "deepseek-vl2-small": _VL2,
 }
 _SCHEMES = None, "wint4"  # which has 8-bit layers too
@@ -77,7 +101,7 @@ def check(run: Run, name: str, scheme: str | None, gpu: tuple[str, str] | None =
             max_num_seqs=max(*load.requests, model_answers.BATCH),
             max_num_batched_tokens=load.step_tokens,
             enable_prefix_caching=False,
-            mm_processor_kwargs={"min_pixels": 3136} if run.emulated and "ocr" in name else None,
+            mm_processor_kwargs=_SMALL_IMAGES.get(name) if run.emulated else None,
         ) as predictor,
     ):
         figures: dict[str, Any] = {"framework": framework, "loading_seconds": time.monotonic() - start}
@@ -102,4 +126,4 @@ def _small(name: str) -> Shape:
     config = dict(SHAPES[name].config)
     for key, value in SMALL[name].items():
         config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
-    return replace(SHAPES[name], config=config)
+    return replace(SHAPES[name], config=config, telling_tensors=_TELLING_TENSORS)

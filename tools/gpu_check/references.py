@@ -19,6 +19,7 @@ _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     CONSTANTS["FDVL_SILU"]: F.silu,
     CONSTANTS["FDVL_GELU"]: F.gelu,
     CONSTANTS["FDVL_GELU_TANH"]: lambda x: F.gelu(x, approximate="tanh"),
+    CONSTANTS["FDVL_QUICK_GELU"]: lambda x: x * torch.sigmoid(1.702 * x),
 }
 
 
@@ -47,7 +48,13 @@ def norm(op: Fields) -> Outputs:
 
 def varlen_attention(op: Fields) -> Outputs:
     spans = [op.qkv[start:end].unbind(1) for start, end in pairwise(op.cu_seqlens.tolist()) if end > start]
-    return {"out": torch.cat([_attend(q, k, v, op.scale, causal=False) for q, k, v in spans])}
+    outputs = []
+    for query, key, value in spans:
+        prefix = op.prefix or len(query)
+        outputs.append(_attend(query[:prefix], key[:prefix], value[:prefix], op.scale, causal=False))
+        if prefix < len(query):
+            outputs.append(_attend(query[prefix:], key, value, op.scale, causal=True))
+    return {"out": torch.cat(outputs)}
 
 
 def shared_key_attention(op: Fields) -> Outputs:

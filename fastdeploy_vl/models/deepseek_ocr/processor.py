@@ -90,7 +90,7 @@ class DeepseekOcrProcessor(Processor[ViewOptions]):
         """Returns, for each of the image's tokens, its row in the encoder's table."""
         view_side = options.view_size // PIXELS_PER_TOKEN
         view = _FIRST_FEATURE_ROW + np.arange(view_side**2).reshape(1, 1, view_side, view_side)
-        parts = [self._lay_out(view), [_SEPARATOR_ROW]]
+        parts = [self._lay_out(view), np.array([_SEPARATOR_ROW])]
         if grid:
             columns, rows = grid
             tile_side = options.image_size // PIXELS_PER_TOKEN

@@ -13,6 +13,7 @@ CONFIG_NAMES = {
     ("deepseek_vl2", 2560, 30): "deepseek-vl2",
     ("deepseek_vl", 2048, 24): "deepseek-vl-1.3b-chat",
     ("deepseek_vl", 4096, 30): "deepseek-vl-7b-chat",
+    ("deepseek_ocr", 1280, 12): "deepseek-ocr",
     ("dots_ocr", 1536, 28): "dots.ocr",
     ("paddleocr_vl", 1024, 18): "paddleocr-vl",
     ("smolvlm", 576, 30): "smolvlm-256m-instruct",

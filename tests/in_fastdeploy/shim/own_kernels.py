@@ -15,6 +15,7 @@ _TAKES = {
     "embed": lambda table, _ids: limits.widths(table.shape[1]),
     "add_norm": lambda x, *_: limits.norm(x.shape[1]),
     "varlen_attention": lambda qkv, _starts, heads, _scale: limits.head(qkv.shape[1] // 3 // heads),
+    "prefix_attention": lambda qkv, _starts, heads, *_: limits.head(qkv.shape[1] // 3 // heads),
     "shared_key_attention": lambda query, both, _shared, _q, _k, heads, value, *_: limits.shared_keys(
         own := both.shape[1] // heads - value, query.shape[1] // heads - own, value
     ),
