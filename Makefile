@@ -12,13 +12,14 @@ SM ?= 90
 IN_FASTDEPLOY = STAND_IN_SM=$(SM) $(FASTDEPLOY_PYTHON) -m tests.in_fastdeploy.sandbox '$(FASTDEPLOY_SOURCE)'
 PADDLENLP_VENV ?= .venv-paddlenlp
 GPU_CHECK_VENV ?= .venv-gpu-check
+QUANTIZED_VENV ?= .venv-quantized
 PEERS_VENV ?= .venv-peers
 PARALLEL ?= --numprocesses 2 --dist worksteal
 PORT ?= 8180
 FASTDEPLOY_TESTS = $(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(subst worksteal,loadgroup,$(PARALLEL))
 NATIVE_SOURCES := $(shell find custom_ops tests/arm tests/cuda/emulator tools/gpu_check -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo accuracy compare test test-pages test-manual test-arm test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp serve-fastdeploy-cpu lint format
+.PHONY: demo accuracy compare test test-pages test-manual test-arm test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp test-quantized serve-fastdeploy-cpu lint format
 
 demo: $(VENV)/installed  ## Turn a PDF with a formula and a scan into Markdown, with the real granite-docling
 	@rm -rf build/demo
@@ -75,6 +76,9 @@ serve-fastdeploy-cpu: $(FASTDEPLOY_INSTALLED)  ## Its API server in the same way
 test-paddlenlp: $(PADDLENLP_VENV)/installed  ## PaddleNLP loads what --language-model-only writes
 	$(PADDLENLP_VENV)/bin/python -m pytest tests/conversion/test_in_paddlenlp.py $(TESTS)
 
+test-quantized: $(QUANTIZED_VENV)/installed  ## Checkpoints that compressed-tensors, bitsandbytes and auto-round write
+	$(QUANTIZED_VENV)/bin/python -m pytest tests/quantizers $(TESTS)
+
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -102,6 +106,12 @@ $(PADDLENLP_VENV)/installed: pyproject.toml setup.py
 	$(PADDLENLP_VENV)/bin/python -m pip install --quiet --editable '.[cpu,test,paddlenlp]'
 	@# The tests would be skipped if this failed.
 	$(PADDLENLP_VENV)/bin/python -c 'import paddlenlp'
+	@touch $@
+
+# The quantizers need torch, which the package itself never imports.
+$(QUANTIZED_VENV)/installed: pyproject.toml setup.py tests/quantizers/requirements.txt
+	$(PYTHON) -m venv $(QUANTIZED_VENV)
+	$(QUANTIZED_VENV)/bin/python -m pip install --quiet -r tests/quantizers/requirements.txt --editable '.[cpu]'
 	@touch $@
 
 # PyMuPDF's licence is not ours, so the other readers have an environment of their own.

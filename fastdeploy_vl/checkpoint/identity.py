@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from fastdeploy_vl.checkpoint import checksums
+from fastdeploy_vl.checkpoint.prequantized.base import PrequantizedTensor
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core import host
@@ -23,22 +24,29 @@ _ABOUT_THE_SAVING = ("_name_or_path", "transformers_version")  # keys of config.
 
 def model_identity(checkpoint: Checkpoint, quantization: str | None) -> str:
     """Covers the config, the tokenizer and its like, every byte of the weights, and their quantization."""
-    weights = sorted({tensor.path for tensor in checkpoint.tensors.values()})
+    tensors = checkpoint.tensors.values()
+    weights = _remembered("files", _files_of(tensors), _hash_files)
     others = [checksums.digest_of(path) for path in checkpoint.processor_files()]
-    return _digest(_config(checkpoint), others, _remembered("files", weights, _hash_files), quantization)
+    # Another tool's settings may lie in a file of their own, so the config does not cover them.
+    encodings = sorted({tensor.encoding for tensor in tensors if isinstance(tensor, PrequantizedTensor)})
+    return _digest(_config(checkpoint), others, weights, quantization, *encodings)
 
 
 def encoder_identity(checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor]) -> bytes:
-    """Covers the config and the values of `tensors`, so it stays the same when a model is converted."""
+    """Covers the config and the values of `tensors`, so it stays the same when a model is converted.
+
+    Of a tensor that another tool quantized, it covers the stored codes and scales. Converting changes those.
+    """
 
     def hash_values(_paths: Iterable[Path]) -> str:
         digest = hashlib.sha256()
         for name in sorted(tensors):
-            digest.update(np.ascontiguousarray(tensors[name].read()).view(np.uint8).data)
+            for values in tensors[name].stored_arrays():
+                digest.update(np.ascontiguousarray(values).view(np.uint8).data)
         return digest.hexdigest()
 
-    types = {name: tensor.type_name for name, tensor in tensors.items()}
-    values = _remembered(types, sorted({tensor.path for tensor in tensors.values()}), hash_values)
+    types = {name: tensor.encoding for name, tensor in tensors.items()}
+    values = _remembered(types, _files_of(tensors.values()), hash_values)
     return bytes.fromhex(_digest(_config(checkpoint), types, values))
 
 
@@ -50,6 +58,10 @@ def note_written(folder: Path) -> None:
     """Spares a folder that has just been written its hashing. Later, its checksums vouch for nothing."""
     digests, weights = checksums.read(folder), sorted(folder.glob("*.safetensors"))
     _remembered("files", weights, lambda paths: _digest([digests[path.name] for path in paths]))
+
+
+def _files_of(tensors: Iterable[StoredTensor]) -> list[Path]:
+    return sorted({member.path for tensor in tensors for member in tensor.members})
 
 
 def _config(checkpoint: Checkpoint) -> dict[str, object]:

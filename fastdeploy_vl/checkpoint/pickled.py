@@ -18,7 +18,7 @@ import numpy as np
 
 from fastdeploy_vl.checkpoint.files import read_bytes
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
-from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.dtypes import Array, DType
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.core.validation import brief
 
@@ -48,14 +48,14 @@ _ELEMENTS = {
 class PickledTensor(StoredTensor):
     strides: tuple[int, ...]  # in elements
 
-    def read(self) -> Array:
+    def _map(self, dtype: DType) -> Array:
         """Maps this tensor alone. One that is not stored row by row is copied."""
         if not (span := _span(self.shape, self.strides)):
-            return np.zeros(self.shape, self.dtype)
-        mapped = StoredTensor(self.name, (span,), self.type_name, self.path, self.offset).read()
+            return np.zeros(self.shape, dtype)
+        mapped = StoredTensor(self.name, (span,), self.type_name, self.path, self.offset).elements()
         steps = [step * mapped.itemsize for step in self.strides]
         return np.require(
-            np.ndarray(self.shape, self.dtype, mapped.view(np.uint8), 0, steps), requirements=["C", "A"]
+            np.ndarray(self.shape, dtype, mapped.view(np.uint8), 0, steps), requirements=["C", "A"]
         )
 
 

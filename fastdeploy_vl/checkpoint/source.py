@@ -11,8 +11,10 @@ from typing import Any
 
 from fastdeploy_vl.checkpoint.files import read_json
 from fastdeploy_vl.checkpoint.listing import list_tensors
+from fastdeploy_vl.checkpoint.prequantized.assembly import assemble
+from fastdeploy_vl.checkpoint.prequantized.settings import methods_in_config
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
-from fastdeploy_vl.checkpoint.unsupported import check_config, check_storage
+from fastdeploy_vl.checkpoint.unsupported import check_config
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.core.quantization import SCHEMES
 from fastdeploy_vl.core.validation import Model, brief, parse
@@ -53,6 +55,11 @@ class Checkpoint:
             if architecture in architectures:
                 return model_type
         return str(self.config["model_type"])
+
+    @property
+    def source_bits(self) -> int | None:
+        """The fewest bits that another tool has quantized any tensor to."""
+        return min(filter(None, (tensor.source_bits for tensor in self.tensors.values())), default=None)
 
     def settings(self, schema: type[Model]) -> Model:
         """config.json, validated."""
@@ -123,7 +130,7 @@ def open_checkpoint(
     weights: bool = True,
     revision: str | None = None,
 ) -> Checkpoint:
-    """A model of another type is refused before its weights are downloaded."""
+    """A model of another type, or quantized in another way, is refused before its weights are downloaded."""
     if not isinstance(model, str | os.PathLike) or not str(model):
         raise CheckpointError(f"the model must be a folder or a hub id, not {brief(model)}")
     if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
@@ -141,7 +148,8 @@ def open_checkpoint(
         logger.warning("%s is a folder, so the revision %s does not apply", model, revision)
     checkpoint = _read_config(folder)
     check_config(str(model), checkpoint.config, model_types)
+    methods = methods_in_config(str(model), checkpoint.config)
     if remote:
         folder = hub.fetch_checkpoint(str(model), revision or "main", weights=weights)
-    check_storage(str(model), tensors := list_tensors(folder) if weights else {})
+    tensors = assemble(str(model), folder, methods, list_tensors(folder)) if weights else {}
     return replace(checkpoint, folder=folder, tensors=tensors)

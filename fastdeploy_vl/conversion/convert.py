@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fastdeploy_vl.checkpoint import checksums, identity
 from fastdeploy_vl.checkpoint.files import read_bytes
+from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.conversion.destination import Destination
 from fastdeploy_vl.conversion.language_model import language_model
 from fastdeploy_vl.conversion.lora import merge_adapter
@@ -14,7 +15,7 @@ from fastdeploy_vl.conversion.writer import Contents, write_folder
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.quantization import check_scheme
 from fastdeploy_vl.core.validation import boolean
-from fastdeploy_vl.layers.loading import check_tensors, matrix_bits
+from fastdeploy_vl.layers.loading import check_tensors, expected_shapes, matrix_bits
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.family import Family
@@ -58,18 +59,31 @@ def convert(
     family.processor()  # its files must load too
     if lora is not None:
         family.checkpoint = replace(checkpoint, tensors=merge_adapter(family, lora))
+        check_tensors(network, family.tensors())  # The adapter may have trained a bias that has no place.
+    family.checkpoint = _without_added_biases(family, network)
     if language_model_only:
         contents = language_model(family)
     else:
         family.checkpoint = replace(family.checkpoint, quantization=scheme, converted=True)
-        contents = _whole_model(family, matrix_bits(network))
+        contents = _whole_model(family, scheme)
     checksums.check_source(checkpoint.folder)
     write_folder(contents, destination)
     identity.note_written(destination.folder)
     return destination.folder
 
 
-def _whole_model(family: Family, bits: dict[str, int | None]) -> Contents:
+def _without_added_biases(family: Family, network: EmbeddedModel) -> Checkpoint:
+    """After `check_tensors`, these are the only tensors that the network has no place for."""
+    needed = expected_shapes(network)
+    added = {tensor.name for name, tensor in family.tensors().items() if name not in needed}
+    kept = {name: tensor for name, tensor in family.checkpoint.tensors.items() if name not in added}
+    return replace(family.checkpoint, tensors=kept)
+
+
+def _whole_model(family: Family, scheme: str | None) -> Contents:
+    """Each matrix gets the bits that the predictor would hold it in."""
+    placement = Placement(stored=family.tensors(), keeps_quantized=True)
+    bits = matrix_bits(EmbeddedModel(family, placement, scheme))
     entries = [
         Entry(tensor.name, tensor, name in bits, bits.get(name)) for name, tensor in family.tensors().items()
     ]

@@ -77,7 +77,14 @@ def _merged(base: StoredTensor, change: Change) -> MergedTensor:
             f"{base.name} is quantized, so no adapter can be merged into it: convert the original checkpoint"
         )
     return MergedTensor(
-        base.name, base.shape, base.type_name, base.path, base.offset, base=base, change=change
+        base.name,
+        base.shape,
+        base.type_name,
+        base.path,
+        base.offset,
+        source_bits=base.source_bits,
+        base=base,
+        change=change,
     )
 
 

@@ -1,6 +1,7 @@
 """A checkpoint with an adapter in it, for a runtime that takes none."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import filelock
@@ -10,7 +11,7 @@ from fastdeploy_vl.checkpoint.adapter import open_adapter
 from fastdeploy_vl.conversion.convert import small_files
 from fastdeploy_vl.conversion.destination import Destination
 from fastdeploy_vl.conversion.lora import merge_adapter
-from fastdeploy_vl.conversion.shards import Entry
+from fastdeploy_vl.conversion.shards import Entry, layout_metadata
 from fastdeploy_vl.conversion.writer import Contents, write_folder
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import FastDeployVLError
@@ -29,7 +30,7 @@ def merged_folder(family: Family, adapter: str | os.PathLike[str]) -> Path:
             if not folder.exists():
                 entries = [Entry(name, tensor) for name, tensor in tensors.items()]
                 files = small_files(checkpoint.folder)
-                contents = Contents(checkpoint.config, entries, files, lambda _shard: {"format": "pt"})
+                contents = Contents(checkpoint.config, entries, files, _metadata)
                 write_folder(contents, Destination(folder, "conversion", overwrite=False))
                 identity.note_written(folder)
     except OSError as error:
@@ -37,3 +38,8 @@ def merged_folder(family: Family, adapter: str | os.PathLike[str]) -> Path:
             f"cannot write {folder} ({error}); set FASTDEPLOY_VL_CACHE to another folder"
         ) from None
     return folder
+
+
+def _metadata(shard: Sequence[Entry]) -> dict[str, str]:
+    """The layout also records which tensors another tool had quantized."""
+    return layout_metadata(shard) | {"format": "pt"}

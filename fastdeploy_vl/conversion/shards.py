@@ -13,14 +13,12 @@ from fastdeploy_vl.checkpoint.tensors import (
     LAYOUT_KEY,
     WORD_TYPE,
     Layout,
-    Packing,
     StoredTensor,
     stored_shape,
 )
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.quantization import WORD
-from fastdeploy_vl.layers.weights import quantized
 
 SHARD_BYTES = 4 << 30
 _MAX_THREADS = 8
@@ -55,11 +53,10 @@ class Entry:
 
     def data(self) -> Array:
         """Its bytes in the file."""
-        values = self.source.read()
         if self.bits:
-            values = quantized(self.name, values, self.bits)
-        elif self.transposed:
-            values = values.T
+            values = self.source.words(self.bits)
+        else:
+            values = self.source.read().T if self.transposed else self.source.read()
         return _contiguous(values).reshape(-1).view(np.uint8)
 
 
@@ -103,15 +100,18 @@ def index(shards: Mapping[str, Sequence[Entry]]) -> dict[str, object]:
 
 def layout_metadata(entries: Sequence[Entry]) -> dict[str, str]:
     """What lets our reader give these tensors Hugging Face's shapes again."""
-    layout = Layout(
-        transposed=[entry.name for entry in entries if entry.transposed and not entry.bits],
-        quantized={
-            entry.name: Packing.model_validate({"bits": entry.bits, "in_features": entry.source.shape[1]})
+    fields: dict[str, object] = {
+        "transposed": [entry.name for entry in entries if entry.transposed and not entry.bits],
+        "quantized": {
+            entry.name: {"bits": entry.bits, "in_features": entry.source.shape[1]}
             for entry in entries
             if entry.bits
         },
-    )
-    return {"format": "pd", LAYOUT_KEY: layout.model_dump_json()}
+    }
+    source_bits = {entry.name: entry.source.source_bits for entry in entries if entry.source.source_bits}
+    if source_bits:
+        fields["source_bits"] = source_bits
+    return {"format": "pd", LAYOUT_KEY: Layout.model_validate(fields).model_dump_json(exclude_unset=True)}
 
 
 def header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> bytes:

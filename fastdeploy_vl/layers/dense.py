@@ -27,9 +27,12 @@ class Linear(nn.Layer):
     ) -> None:
         super().__init__()
         parts = side_by_side({f"{prefix}.weight": (width, in_features) for prefix, width in widths.items()})
-        self.weight = MatrixWeight(
-            placement, parts, in_features, sum(widths.values()) // (1 + gated), gated=gated
-        )
+        bits = placement.weight_bits(part.name for part in parts)
+        if float_out and placement.bits is None:
+            # Routers need exact logits, and the head's sketch and a tied embedding table need floats.
+            bits = None
+        out_features = sum(widths.values()) // (1 + gated)
+        self.weight = MatrixWeight(placement, parts, in_features, out_features, gated=gated, bits=bits)
         self.bias = bias_parameter(placement, widths) if bias else None
         self.activation, self.float_out = activation, float_out
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from paddle import Tensor, nn
 
+from fastdeploy_vl.checkpoint.prequantized.assembly import is_added_bias
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.arrays import aligned_zeros, release_pages
@@ -59,6 +60,8 @@ def weight_bytes(model: nn.Layer) -> int:
 def check_tensors(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
     """Raises unless the checkpoint holds exactly what the model needs."""
     check_shapes(expected_shapes(model), tensors)
+    if any(tensor.source_bits for tensor in tensors.values()):
+        return  # Then the bits follow from what another tool did, and not from config.json.
     stored = {name: tensor.bits for name, tensor in tensors.items() if tensor.bits}
     implied = matrix_bits(model) if stored else {}
     for name, bits in stored.items():
@@ -69,7 +72,7 @@ def check_tensors(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
 def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor]) -> None:
     if missing := [name for name in expected if name not in tensors]:
         raise CheckpointError(f"the checkpoint lacks {_some(missing)}")
-    if surplus := [name for name in tensors if name not in expected]:
+    if surplus := [name for name in tensors if name not in expected and not is_added_bias(name, tensors)]:
         raise CheckpointError(f"config.json has no place for the checkpoint's {_some(surplus)}")
     for name, shape in expected.items():
         if tensors[name].shape != shape:
@@ -89,7 +92,7 @@ def load_weights(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
 
             def load(parameter: Tensor) -> None:
                 loader = parameter.weight_loader
-                fill = functools.partial(loader, parameter, lambda name: tensors[name].read())
+                fill = functools.partial(loader, parameter, tensors)
                 if loader.device == "cpu":
                     arena.keep(fill(arena.offer(loader.nbytes)))
                 else:  # only passing through

@@ -39,8 +39,9 @@ class RoutedExperts(nn.Layer):
             )
         ]
         down = [Part(f"{prefix}.{index}.down_proj.weight", (hidden, inner), index) for index in range(count)]
-        self.gate_up = MatrixWeight(placement, gate_up, hidden, inner, groups=count, gated=True)
-        self.down = MatrixWeight(placement, down, inner, hidden, groups=count)
+        bits = placement.weight_bits(part.name for part in gate_up + down)  # one op takes both
+        self.gate_up = MatrixWeight(placement, gate_up, hidden, inner, groups=count, gated=True, bits=bits)
+        self.down = MatrixWeight(placement, down, inner, hidden, groups=count, bits=bits)
 
     def forward(self, x: Tensor, router: Router, shared: Tensor | None) -> Tensor:
         ids, weights = router(x)

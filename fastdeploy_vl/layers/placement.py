@@ -24,6 +24,7 @@ class Placement:
     bits: int | None = None  # matrices are quantized to these
     narrow: bool = False  # towers and prompts run under `native.narrowed`
     compact: bool = False  # bfloat16 panels in 12 bits a weight: for matrices that often meet few rows
+    keeps_quantized: bool = False  # what another tool quantized stays small; else it is decoded to floats
 
     @property
     def on_gpu(self) -> bool:
@@ -33,17 +34,45 @@ class Placement:
         """For a matrix made of these tensors. On the CPU it keeps their stored type."""
         if self.on_gpu:
             return self.activations
-        types = {self.stored[name].dtype for name in names if name in self.stored}
+        types = {self._float_type(self.stored[name]) for name in names if name in self.stored}
         return types.pop() if len(types) == 1 else FLOAT32
+
+    def weight_bits(self, names: Iterable[str]) -> int | None:
+        """Gives the bits of a matrix made of these tensors, or None if it holds floats.
+
+        Rounding to 4 bits a second time would nearly double the error, so codes that our format cannot
+        hold get 8 bits, whatever was asked for.
+        """
+        tensors = [self.stored[name] for name in names if name in self.stored]
+        if not any(tensor.source_bits for tensor in tensors):
+            return self.bits
+        if self.bits is None:
+            # A tensor that its writer left in floats is quantized only on request.
+            has_unquantized_part = not all(tensor.source_bits for tensor in tensors)
+            if has_unquantized_part or not self.keeps_quantized:
+                return None
+        without_codes = [tensor for tensor in tensors if not tensor.has_4_bit_codes]
+        if not without_codes:
+            return 4
+        if self.bits == 4 and all(tensor.source_bits != 4 for tensor in without_codes):
+            return 4
+        return 8
+
+    def _float_type(self, tensor: StoredTensor) -> DType:
+        is_decoded_exactly = tensor.source_bits and not self.keeps_quantized
+        return FLOAT32 if tensor.bits or is_decoded_exactly else tensor.dtype
 
 
 def choose_placement(device: str, dtype: str, stored: Mapping[str, StoredTensor]) -> Placement:
     """Resolves the predictor's `device` and `dtype` options."""
     check_dtype(dtype)
     gpus = native.gpus()
+    keeps_quantized = dtype != "float32"  # which asks for exact weights
     if device == "cpu" or (device == "auto" and not gpus):
         # float16 rounds 8 times finer than bfloat16, and keys and values do not need the range.
-        plain = Placement("cpu", FLOAT32, BY_NAME.get(dtype, FLOAT16), None, stored)
+        plain = Placement(
+            "cpu", FLOAT32, BY_NAME.get(dtype, FLOAT16), None, stored, keeps_quantized=keeps_quantized
+        )
         if not (kernels := native.library()):
             return plain
         quick = builder.has_quick_integers(kernels.instruction_set)
@@ -59,4 +88,4 @@ def choose_placement(device: str, dtype: str, stored: Mapping[str, StoredTensor]
     trust.vet(device)
     has_bfloat16 = paddle.device.cuda.get_device_properties(device).major >= 8
     activations = BY_NAME.get(dtype, BFLOAT16 if has_bfloat16 else FLOAT16)
-    return Placement(device, activations, activations, None, stored)
+    return Placement(device, activations, activations, None, stored, keeps_quantized=keeps_quantized)

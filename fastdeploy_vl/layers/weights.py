@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,10 +10,10 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 
+from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core import quantization
 from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.core.dtypes import FLOAT32, Array, DType
-from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.ops.low_rank import Factors
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
@@ -45,19 +45,20 @@ class WeightLoader:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def __call__(self, parameter: Tensor, read: Callable[[str], Array], storage: Array) -> int:
+    def __call__(self, parameter: Tensor, tensors: Mapping[str, StoredTensor], storage: Array) -> int:
         """Reads the parts one at a time into `storage`, which is `nbytes` zeroed bytes, and binds it.
 
         Returns how many of the first bytes are in use. No kernel reads the others.
         """
         storage = storage.view(self.dtype).reshape(self.shape)
         for part in self.parts:
-            self._write(storage, part, read(part.name))
+            self._write(storage, part, tensors[part.name])
         used = self._finish(storage)
         to_tensor(storage, self.device)._share_buffer_to(parameter)
         return used
 
-    def _write(self, storage: Array, part: Part, values: Array) -> None:
+    def _write(self, storage: Array, part: Part, tensor: StoredTensor) -> None:
+        values = tensor.floats(self.dtype)
         storage.reshape(-1)[part.column : part.column + values.size] = values.reshape(-1)
 
     def _finish(self, storage: Array) -> int:
@@ -71,22 +72,14 @@ class MatrixLoader(WeightLoader):
         super().__init__(parts, layout.shape, layout.dtype, device)
         self.layout = layout
 
-    def _write(self, storage: Array, part: Part, values: Array) -> None:
+    def _write(self, storage: Array, part: Part, tensor: StoredTensor) -> None:
         bits = self.layout.bits
-        matrices = quantized(part.name, values, bits) if bits else part.view(values)
+        matrices = tensor.words(bits) if bits else part.view(tensor.floats(self.dtype))
         for group, matrix in enumerate(matrices if matrices.ndim == 3 else [matrices], part.group):
             self.layout.write(storage, matrix, group, part.column)
 
     def _finish(self, storage: Array) -> int:
         return self.layout.finish(storage)
-
-
-def quantized(name: str, values: Array, bits: int) -> Array:
-    """The words of a stored [out, in] tensor, which may be words already."""
-    try:
-        return values if values.dtype == quantization.WORD else quantization.quantize(values, bits)
-    except ValueError as error:
-        raise CheckpointError(f"{name} cannot be quantized: {error}") from None
 
 
 def _parameter(loader: WeightLoader) -> Tensor:
@@ -120,7 +113,7 @@ def side_by_side(shapes: dict[str, tuple[int, ...]], group: int = 0) -> list[Par
 
 
 class MatrixWeight(nn.Layer):
-    """A matrix parameter with its layout."""
+    """A matrix parameter with its layout. With `bits` it is quantized, and its parts can have no `view`."""
 
     def __init__(
         self,
@@ -131,12 +124,11 @@ class MatrixWeight(nn.Layer):
         *,
         groups: int = 1,
         gated: bool = False,
+        bits: int | None = None,
     ) -> None:
         super().__init__()
-        dtype = quantization.WORD if placement.bits else placement.weight_dtype(part.name for part in parts)
-        layout = MatrixLayout(
-            in_features, out_features, dtype, groups, gated, placement.panel_width, placement.bits
-        )
+        dtype = quantization.WORD if bits else placement.weight_dtype(part.name for part in parts)
+        layout = MatrixLayout(in_features, out_features, dtype, groups, gated, placement.panel_width, bits)
         self.layout = replace(layout, compact=placement.compact and layout.compactable)
         self.parts = parts
         self.factors: Factors | None = None

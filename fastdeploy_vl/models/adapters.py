@@ -98,7 +98,8 @@ def low_rank_changes(
             continue
         if obstacle := _obstacle(change, names.tensors[stored], is_matrix=loaded[stored] in matrices):
             command = shlex.join(["fastdeploy-vl", "convert", model, "merged", "--lora", os.fspath(adapter)])
-            original = " (name the model's unquantized original)" * bool(family.checkpoint.quantization)
+            has_words = any(tensor.bits for tensor in names.tensors.values())
+            original = " (name the model's unquantized original)" if has_words else ""
             raise CheckpointError(
                 f"the adapter {adapter} has {obstacle} for {stored}, which cannot be applied at run time; "
                 f"merge it{original}: {command}"

@@ -3,14 +3,17 @@
 import hashlib
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from fastdeploy_vl.checkpoint.checksums import CHECKSUMS
 from fastdeploy_vl.checkpoint.files import read_json
-from fastdeploy_vl.checkpoint.source import Checkpoint
+from fastdeploy_vl.checkpoint.prequantized.settings import CONFIG_KEYS
+from fastdeploy_vl.checkpoint.source import WRAPPED_KEY, Checkpoint, wrap_config
 from fastdeploy_vl.core import host
-from fastdeploy_vl.core.errors import CheckpointError, FastDeployVLError
+from fastdeploy_vl.core.errors import CheckpointError, FastDeployVLError, InputError
 from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.flat_config import ARCHITECTURE, DEFAULT_DTYPE, flat_config
 
@@ -19,6 +22,7 @@ SERVED_ARCHITECTURES = (ARCHITECTURE, NATIVE_ARCHITECTURE)
 
 _LINKED = (".json", ".jinja", ".safetensors", ".bin")
 _OWN = ("config.json", CHECKSUMS)  # the checksums cover the source's config, and not ours
+_FEW_BITS = re.compile("wint[24]|w4a|fp4")  # in the names of FastDeploy's schemes with weights below 8 bits
 
 
 def architecture_of(folder: str | Path) -> str | None:
@@ -34,6 +38,11 @@ def is_native(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.config["model_type"] == "paddleocr_vl")
 
 
+def is_prequantized(checkpoint: Checkpoint) -> bool:
+    """Whether its tensors or its config are those of another tool's quantization."""
+    return bool(checkpoint.source_bits) or any(checkpoint.config.get(key) for key in CONFIG_KEYS)
+
+
 def check_servable(checkpoint: Checkpoint) -> None:
     """Refuses the folders that only the predictor runs."""
     if checkpoint.converted and is_native(checkpoint):
@@ -41,23 +50,43 @@ def check_servable(checkpoint: Checkpoint) -> None:
             f"{checkpoint.folder} was converted, but FastDeploy runs PaddleOCR-VL itself and reads only "
             "Hugging Face's layout: give it the original checkpoint"
         )
-    if is_native(checkpoint) and checkpoint.config.get("torch_dtype") != "bfloat16":
+    if is_native(checkpoint) and not _has_authors_config(checkpoint):
         raise CheckpointError(
             "FastDeploy's PaddleOCR-VL needs a checkpoint as its authors publish it, with a torch_dtype of "
             f"bfloat16 in config.json, and {checkpoint.folder} is not one; --engine embedded runs it"
         )
     if checkpoint.quantization:
+        scheme = "wint8" if checkpoint.source_bits == 4 else checkpoint.quantization
         raise CheckpointError(
             f"{checkpoint.folder} was quantized to {checkpoint.quantization} for the predictor, in a form "
             "that FastDeploy cannot read: give it the original checkpoint or a 16-bit conversion, "
-            f"and it quantizes that itself with --quantization {checkpoint.quantization}"
+            f"and it quantizes that itself with --quantization {scheme}"
+        )
+
+
+def _has_authors_config(checkpoint: Checkpoint) -> bool:
+    if is_prequantized(checkpoint):
+        # The worker decodes it to bfloat16, whichever type it names. Only transformers 5 nests the keys.
+        return "text_config" not in checkpoint.config
+    return checkpoint.config.get("torch_dtype") == "bfloat16"
+
+
+def check_requantization(family: Family, scheme: str) -> None:
+    """Refuses to let FastDeploy round 4-bit weights to 4 bits again. `scheme` may be a whole JSON config."""
+    if not (few_bits := _FEW_BITS.search(scheme.lower())):
+        return
+    decoder = f"{family.decoder.prefix}.layers."
+    if any(tensor.source_bits == 4 for name, tensor in family.tensors().items() if name.startswith(decoder)):
+        raise InputError(
+            f"this checkpoint has 4 bits already, and FastDeploy would round it to {few_bits[0]} a second "
+            "time, which nearly doubles its error. It works with --quantization wint8, or --engine embedded"
         )
 
 
 def prepare_folder(family: Family, dtype: str = DEFAULT_DTYPE) -> Path:
     """Made once in the cache for each checkpoint and dtype, and renamed into place."""
     source = family.checkpoint.folder.resolve()
-    config = json.dumps(flat_config(family, dtype), indent=1)
+    config = json.dumps(_served_config(family, dtype), indent=1)
     names = sorted(path.name for path in source.iterdir() if path.suffix in _LINKED and path.name not in _OWN)
     digest = hashlib.sha256(os.fsencode(repr((str(source), config, names)))).hexdigest()[:16]
     folder = host.cache_folder() / "fastdeploy" / digest
@@ -77,3 +106,12 @@ def prepare_folder(family: Family, dtype: str = DEFAULT_DTYPE) -> Path:
                 f"cannot prepare {folder} ({error}); set FASTDEPLOY_VL_CACHE to another folder"
             ) from error
     return folder
+
+
+def _served_config(family: Family, dtype: str) -> dict[str, Any]:
+    checkpoint = family.checkpoint
+    if not (is_native(checkpoint) and is_prequantized(checkpoint)):
+        return flat_config(family, dtype)
+    # FastDeploy's own model needs the authors' keys. It gets decoded weights, so it is told of no others.
+    authors = {key: value for key, value in checkpoint.config.items() if key not in (*CONFIG_KEYS, "dtype")}
+    return authors | {"torch_dtype": "bfloat16", WRAPPED_KEY: wrap_config(checkpoint)}

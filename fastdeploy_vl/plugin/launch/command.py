@@ -19,7 +19,14 @@ from fastdeploy_vl.models.flat_config import ARCHITECTURE, DEFAULT_DTYPE, PLUGIN
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 from fastdeploy_vl.plugin.choice import Deployment, choose
-from fastdeploy_vl.plugin.folder import architecture_of, check_servable, is_native, prepare_folder
+from fastdeploy_vl.plugin.folder import (
+    architecture_of,
+    check_requantization,
+    check_servable,
+    is_native,
+    is_prequantized,
+    prepare_folder,
+)
 from fastdeploy_vl.plugin.installation import SERVER, expected_release
 from fastdeploy_vl.plugin.launch.settings import shipped_config
 from fastdeploy_vl.protocol.callers import ALLOWED_HOSTS_VARIABLE
@@ -95,6 +102,7 @@ def _check_deployment(family: Family, dtype: str, setting: Callable[[str], Any])
     sizes = [str(setting(f"{kind}_parallel_size") or 1) for kind in ("tensor", "data")]
     if not all(size.isdecimal() and int(size) for size in sizes):
         raise InputError(f"the parallel sizes must be whole numbers of at least 1, not {' and '.join(sizes)}")
+    check_requantization(family, str(setting("quantization")))
     ranks, copies = map(int, sizes)
     deployment = Deployment(
         dtype=DEFAULT_DTYPE if dtype == "auto" else dtype,
@@ -109,7 +117,7 @@ def _check_deployment(family: Family, dtype: str, setting: Callable[[str], Any])
 def _served_folder(family: Family, dtype: str) -> Path:
     folder = family.checkpoint.folder.absolute()
     if is_native(family.checkpoint):
-        return folder
+        return prepare_folder(family) if is_prequantized(family.checkpoint) else folder
     if dtype == "auto":
         return folder if architecture_of(folder) == ARCHITECTURE else prepare_folder(family)
     return prepare_folder(family, dtype)

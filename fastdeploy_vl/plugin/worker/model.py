@@ -15,11 +15,13 @@ from fastdeploy_vl.layers.loading import check_shapes, expected_shapes, load_wei
 from fastdeploy_vl.models.decoder import Decoder, MixtureOfExperts
 from fastdeploy_vl.models.flat_config import ARCHITECTURE, PLUGIN_NAME
 from fastdeploy_vl.ops import trust
+from fastdeploy_vl.plugin.folder import check_requantization
 from fastdeploy_vl.plugin.worker.attention import PluginStep, StepBuffers
 from fastdeploy_vl.plugin.worker.images import ImageRows
 from fastdeploy_vl.plugin.worker.kit import FastDeployKit, keep_group_sizes_apart
 from fastdeploy_vl.plugin.worker.latent import LatentPositions
 from fastdeploy_vl.plugin.worker.model_setup import ModelSetup
+from fastdeploy_vl.plugin.worker.sources import schemes_of
 from fastdeploy_vl.plugin.worker.towers import use_paddle_flash_attention
 
 
@@ -62,6 +64,7 @@ class VisionLanguageModel(ModelForCasualLM):
                 f"this model needs its own runner: FD_PLUGINS must name {PLUGIN_NAME} and no other runner"
             )
         self.setup, config = setup, setup.decoder
+        check_requantization(setup.family, schemes_of(fd_config))
         kit = FastDeployKit(fd_config, setup)
         self.trunk = Trunk(fd_config=fd_config, kit=kit, setup=setup)
         self.head = kit.column_linear(config.head, config.hidden, config.vocab_size, quantize=False)
@@ -89,7 +92,7 @@ class VisionLanguageModel(ModelForCasualLM):
         load_weights(self, {name: tensors[name] for name in own})
         with paddle.no_grad():
             for source in self.sources:
-                source.load(tensors[source.name].read(), self.fd_config)
+                source.load(tensors[source.name], self.fd_config)
 
     def set_state_dict(self, _state: object) -> NoReturn:
         raise FastDeployVLError("this model needs --load-choices default_v1")

@@ -12,17 +12,19 @@ from fastdeploy.model_executor.model_loader import default_loader_v1
 from paddle import Tensor
 
 from fastdeploy_vl.core.arrays import to_tensor
-from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.core.dtypes import BFLOAT16, Array
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.inputs.prompt import Prompt, PromptImage
-from fastdeploy_vl.layers.loading import check_tensors
+from fastdeploy_vl.layers.loading import check_tensors, expected_shapes
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.encoder import Inputs, scale_pixels
 from fastdeploy_vl.models.native_resolution import PackingEncoder
+from fastdeploy_vl.plugin.folder import check_requantization, is_prequantized
 from fastdeploy_vl.plugin.overrides import overridden
 from fastdeploy_vl.plugin.tasks import IMAGES_KEY
 from fastdeploy_vl.plugin.worker.runner import Runner
+from fastdeploy_vl.plugin.worker.sources import schemes_of
 
 
 class NativeEncoder(PackingEncoder):
@@ -64,12 +66,21 @@ class PaddleOcrVlRunner(Runner):
         family, read = self._setup.family, default_loader_v1.get_weight_iterator
         if family.decoder.head != "lm_head" or family.decoder.qkv_bias:
             raise CheckpointError("FastDeploy's PaddleOCR-VL has neither tied embeddings nor biases")
-        check_tensors(EmbeddedModel(family, Placement()), tensors := family.tensors())
+        check_requantization(family, schemes_of(self.fd_config))
+        network = EmbeddedModel(family, Placement())
+        tensors = family.tensors()
+        check_tensors(network, tensors)
 
         def used_weights(folder: str) -> Iterator[tuple[str, Tensor]]:
             return ((name, weight) for name, weight in read(folder) if name in tensors)
 
-        with overridden(default_loader_v1, get_weight_iterator=used_weights):
+        def decoded_weights(_folder: str) -> Iterator[tuple[str, Tensor]]:
+            # In this order a layer's fused parts come together, so FastDeploy can quantize it at once.
+            for name in sorted(expected_shapes(network)):
+                yield name, to_tensor(tensors[name].floats(BFLOAT16).astype(BFLOAT16, order="C"))
+
+        weights = decoded_weights if is_prequantized(family.checkpoint) else used_weights
+        with overridden(default_loader_v1, get_weight_iterator=weights):
             super().load_model()
         vision = self.model_config.vision_config
         self._use_encoder(NativeEncoder(self._setup.placement, vision, self.extract_vision_features))

@@ -9,6 +9,7 @@ import paddle
 from fastdeploy.model_executor.utils import default_weight_loader, process_weights_after_loading
 from paddle import nn
 
+from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core.arrays import to_tensor
 from fastdeploy_vl.core.dtypes import BY_NAME, Array
 
@@ -25,11 +26,12 @@ class Source:
     adapt: Callable[[Array], Array] = np.asarray
     before_quantizing: Callable[[], None] | None = None
 
-    def load(self, values: Array, fd_config: Any) -> None:
+    def load(self, stored: StoredTensor, fd_config: Any) -> None:
         if self.parameter is None:
             return
         parameter = getattr(self.layer, self.parameter)
-        values = np.ascontiguousarray(self.adapt(values), BY_NAME[paddle.get_default_dtype()])
+        dtype = BY_NAME[paddle.get_default_dtype()]
+        values = np.ascontiguousarray(self.adapt(stored.floats(dtype)), dtype)
         tensor = to_tensor(values.copy(), paddle.get_device())  # a loader may keep the memory
         loader = getattr(parameter, "weight_loader", None) or default_weight_loader(fd_config)
         loader(parameter, tensor.t().contiguous(), *self.shard)
@@ -37,3 +39,12 @@ class Source:
             self.before_quantizing()
         if self.parameter != "bias":  # after which the weight would be quantized a second time
             process_weights_after_loading({self.name: self.layer}, fd_config)(self.name, parameter)
+
+
+def schemes_of(fd_config: Any) -> str:
+    """Names the schemes that FastDeploy quantizes weights with. A mixed one has several parts."""
+    config = fd_config.quant_config
+    if config is None:
+        return ""
+    parts = [getattr(config, f"{kind}_quant_type", None) for kind in ("dense", "moe")]
+    return " ".join(filter(None, [config.name(), *parts]))
