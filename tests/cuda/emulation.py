@@ -62,7 +62,7 @@ class Emulator:
         cuda = builder.Cuda(compiler(), PLATFORM, [], [*runtime, *wraps])
         self.library = native.Library(builder.supported_instruction_sets()[0], cuda)
         self.controls = Controls.in_dll(self.library.functions, "emulator_controls")
-        self.library.functions.emulator_allocate.restype = ctypes.c_void_p
+        self.library.functions.emulator_allocate_on.restype = ctypes.c_void_p
         self.ran = Counter()  # by op, the calls that launched a kernel
         self._call = native.call
 
@@ -128,8 +128,17 @@ class Emulator:
             return list(map(self._guarded, value))
         if not isinstance(value, paddle.Tensor) or not 0 < np.prod(value.shape) < _LARGEST_GUARDED:
             return value
-        array, functions = to_array(value), self.library.functions
-        address = functions.emulator_allocate(ctypes.c_size_t(array.nbytes))
+        return self.copy_to(self.device_of(value), to_array(value))
+
+    def device_of(self, tensor):
+        """The device whose memory the tensor lies in. Paddle's own memory counts as the current one's."""
+        owner = self.library.functions.emulator_owner_of(ctypes.c_void_p(tensor.data_ptr()))
+        return owner if owner >= 0 else self.controls.device
+
+    def copy_to(self, device, array):
+        """Returns a tensor in guarded memory of the device."""
+        functions = self.library.functions
+        address = functions.emulator_allocate_on(device, ctypes.c_size_t(array.nbytes))
         memory = (ctypes.c_char * array.nbytes).from_address(address)
         weakref.finalize(memory, functions.emulator_release, ctypes.c_void_p(address)).atexit = False
         copy = np.frombuffer(memory, array.dtype).reshape(array.shape)

@@ -216,7 +216,27 @@ bool use_device(int device) {
     error = emulator_controls.device_error;
     return false;
   }
+  if (device < 0 || device >= kDevices) {
+    error = "invalid device ordinal";
+    return false;
+  }
   current_device = device;
+  return true;
+}
+
+bool check_address(const void* address) {
+  const int owner = emulator_owner_of(address);
+  if (owner < 0 || owner == current_device) return true;
+  error = "device " + std::to_string(current_device) + " was given memory of device " + std::to_string(owner);
+  return false;
+}
+
+bool check_parameters(const void* parameters, size_t size) {
+  for (size_t offset = 0; offset + sizeof(void*) <= size; offset += sizeof(void*)) {
+    const void* word;
+    std::memcpy(&word, static_cast<const char*>(parameters) + offset, sizeof word);
+    if (!check_address(word)) return false;
+  }
   return true;
 }
 
@@ -229,18 +249,29 @@ bool load_code() {
 }
 
 bool submit(const std::function<bool()>& work, void* stream) {
-  if (current_device != emulator_controls.device) {
-    error = "the stream belongs to another device";
-  } else if (stream != (capturing ? static_cast<void*>(capturing) : &emulator_controls)) {
-    error = "work was given to another stream";
-  } else {
-    return capturing ? (capturing->push_back(work), true) : work();
+  if (stream != (capturing ? capturing : emulator_current_stream())) {
+    error = "work was given to another stream than the current device's";
+    return false;
   }
-  return false;
+  if (!capturing) return work();
+  capturing->launches.push_back(work);
+  return true;
+}
+
+bool replay(const Graph& graph, void* stream) {
+  ++emulator_controls.replays;
+  if (graph.device != current_device) {
+    error = "the graph was captured on another device";
+    return false;
+  }
+  for (const auto& launch : graph.launches) {
+    if (!submit(launch, stream)) return false;
+  }
+  return true;
 }
 
 bool run(const std::function<void()>& kernel, dim3 grid, int threads, int shared_bytes) {
-  static std::mutex mutex;  // the engine's threads share the one device
+  static std::mutex mutex;  // all threads and devices share the fibers
   const std::lock_guard lock(mutex);
   if (!load_code()) return false;
   if ((fault = refusal(grid, threads, shared_bytes))) {
@@ -270,3 +301,7 @@ bool run(const std::function<void()>& kernel, dim3 grid, int threads, int shared
 const char* last_error() { return error.c_str(); }
 
 }  // namespace emulator
+
+void* emulator_current_stream() {
+  return reinterpret_cast<char*>(&emulator_controls) + emulator::current_device;
+}

@@ -16,6 +16,7 @@ constexpr size_t kFence = 1 << 20;  // inaccessible bytes on either side
 
 struct Pages {
   char *begin, *used_end, *end;
+  int32_t device;
 };
 
 std::mutex mutex;
@@ -27,7 +28,7 @@ bool poisoned(const char* begin, const char* end) {
 
 }  // namespace
 
-void* emulator_allocate(size_t bytes) {
+void* emulator_allocate_on(int32_t device, size_t bytes) {
   const size_t page = sysconf(_SC_PAGESIZE), padded = (bytes + 15) / 16 * 16;
   const size_t size = (padded + page - 1) / page * page;
   void* mapping = mmap(nullptr, size + 2 * kFence, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -37,8 +38,19 @@ void* emulator_allocate(size_t bytes) {
   std::memset(begin, emulator::kPoison, size);
   char* buffer = begin + size - padded;
   const std::lock_guard lock(mutex);
-  buffers[buffer] = {begin, buffer + bytes, begin + size};
+  buffers[buffer] = {begin, buffer + bytes, begin + size, device};
   return buffer;
+}
+
+void* emulator_allocate(size_t bytes) { return emulator_allocate_on(0, bytes); }
+
+int32_t emulator_owner_of(const void* address) {
+  char* byte = static_cast<char*>(const_cast<void*>(address));
+  const std::lock_guard lock(mutex);
+  const auto following = buffers.upper_bound(byte);
+  if (following == buffers.begin()) return -1;
+  const Pages& pages = std::prev(following)->second;
+  return byte < pages.used_end ? pages.device : -1;
 }
 
 void emulator_release(void* buffer) {

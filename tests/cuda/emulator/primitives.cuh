@@ -235,34 +235,41 @@ FdvlStatus load_kernel(void (*)(Parameters)) {
 
 template <class Calls>
 FdvlStatus capture(Calls calls, void** graph) {
-  emulator::Graph launches;
-  const FdvlStatus status = calls(emulator::capturing = &launches);
+  emulator::Graph captured{emulator::current_device, {}};
+  const FdvlStatus status = calls(emulator::capturing = &captured);
   emulator::capturing = nullptr;
-  if (status == FDVL_OK) *graph = new emulator::Graph(launches);
+  if (status == FDVL_OK) *graph = new emulator::Graph(captured);
   return status;
 }
 
 inline FdvlStatus replay(void* graph, void* stream) {
-  ++emulator_controls.replays;
-  for (const auto& launch : *static_cast<emulator::Graph*>(graph)) {
-    if (!emulator::submit(launch, stream)) return FDVL_LAUNCH_FAILED;
-  }
-  return FDVL_OK;
+  return status_of(emulator::replay(*static_cast<emulator::Graph*>(graph), stream));
 }
 
 inline void free_graph(void* graph) { delete static_cast<emulator::Graph*>(graph); }
 
+// CUDA would copy another device's memory, but without waiting for that device's stream. So it is refused.
 inline FdvlStatus copy_memory(void* to, const void* from, size_t bytes, void* stream) {
-  return status_of(emulator::submit([=] { return std::memmove(to, from, bytes), true; }, stream));
+  const auto work = [=] {
+    if (!emulator::check_address(to) || !emulator::check_address(from)) return false;
+    std::memmove(to, from, bytes);
+    return true;
+  };
+  return status_of(emulator::submit(work, stream));
 }
 
-inline FdvlStatus wait_for(void* stream) { return status_of(stream == &emulator_controls); }
+inline FdvlStatus wait_for(void* stream) { return status_of(stream == emulator_current_stream()); }
 
 template <class Parameters>
 FdvlStatus launch(void (*kernel)(Parameters), dim3 grid, int threads, int shared_bytes, void* stream,
                   Parameters parameters) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return FDVL_OK;
-  const auto work = [=] { return emulator::run([&] { kernel(parameters); }, grid, threads, shared_bytes); };
+  const auto work = [=] {
+    Parameters words = parameters;
+    __builtin_clear_padding(&words);
+    if (!emulator::check_parameters(&words, sizeof words)) return false;
+    return emulator::run([&] { kernel(parameters); }, grid, threads, shared_bytes);
+  };
   return status_of(emulator::submit(work, stream));
 }
 

@@ -62,14 +62,12 @@ def load_op_meta_info_and_register_op(path: str) -> None:
     global _library
     _library = ctypes.PyDLL(path)
     _library.stand_in_run.restype = ctypes.c_char_p
-    stream = None  # torch's default one
-    if machine.emulated:
-        stream = (ctypes.c_int64 * 5).in_dll(_library, "emulator_controls")
-        stream[4] = 1  # its device
-    _library.stand_in_connect(*_CALLBACKS, ctypes.pythonapi.Py_DecRef, stream)
+    current_stream = _library.emulator_current_stream if machine.emulated else None
+    _library.stand_in_connect(*_CALLBACKS, ctypes.pythonapi.Py_DecRef, current_stream)
 
 
 def run_custom_op(name: str, *arguments: Any) -> list[Tensor]:
+    machine.use(arguments[0].place)
     machine.queue_op()
     _calls.outputs = outputs = list[Tensor]()
     given = (Argument * len(arguments))(*map(_argument, arguments))

@@ -48,6 +48,7 @@ def to_tensor(array: Array, place: Device = None) -> Tensor:
         if array.size == 1 and array.dtype in _TYPES_FILLED_IN_PLACE:
             return full(array.shape, array.item(), array.dtype.name)  # type: ignore[no-any-return]
         machine.uploads_with_the_gil += 1
+        machine.use(place)
         machine.synchronize()
     return Tensor(from_array(np.ascontiguousarray(array)).to(place.device, copy=True), place)
 
@@ -123,14 +124,14 @@ def argsort(x: Tensor, *, descending: bool, stable: bool) -> Any:
     return run(partial(torch.argsort, dim=-1, descending=descending, stable=stable), x)
 
 
-def _properties(_gpu: str) -> Any:
-    return (
-        SimpleNamespace(name="emulator", major=8) if machine.emulated else torch.cuda.get_device_properties(0)
-    )
+def _properties(gpu: str) -> Any:
+    if machine.emulated:
+        return SimpleNamespace(name="emulator", major=8)
+    return torch.cuda.get_device_properties(Place(gpu).gpu_device_id())
 
 
-def _on_the_gpu(function: Callable[[], Any], emulated: Any) -> Callable[[int], Any]:
-    return lambda _index: emulated if machine.emulated else function()
+def _on_the_gpu(function: Callable[[int], Any], emulated: Any) -> Callable[[int], Any]:
+    return lambda index: emulated if machine.emulated else function(index)
 
 
 _C_ops = SimpleNamespace(
@@ -140,7 +141,7 @@ cuda = SimpleNamespace(mem_get_info=_on_the_gpu(torch.cuda.mem_get_info, (16 << 
 device = SimpleNamespace(
     is_compiled_with_cuda=lambda: True,
     cuda=SimpleNamespace(
-        device_count=lambda: 1 + machine.emulated,
+        device_count=lambda: 2 if machine.emulated else torch.cuda.device_count(),
         get_device_properties=_properties,
         memory_reserved=_on_the_gpu(torch.cuda.memory_reserved, 0),
         memory_allocated=_on_the_gpu(torch.cuda.memory_allocated, 0),

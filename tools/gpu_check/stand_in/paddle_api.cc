@@ -4,8 +4,8 @@
 using namespace stand_in;
 
 extern "C" void stand_in_connect(void (*allocate)(View*), void (*give)(void*), void (*release)(void*),
-                                 void* stream) {
-  python = {allocate, give, release, stream};
+                                 void* (*current_stream)()) {
+  python = {allocate, give, release, current_stream};
 }
 
 // Returns null, or what went wrong.

@@ -32,7 +32,7 @@ struct Python {
   void (*allocate)(View*);
   void (*give)(void* owner);
   void (*release)(void* owner);
-  void* stream;
+  void* (*current_stream)();  // null on real GPUs, where torch uses each one's default stream
 };
 inline Python python;
 
@@ -79,7 +79,9 @@ class Tensor {
   bool is_cpu() const { return view_.device < 0; }
   bool is_gpu() const { return !is_cpu(); }
   void* data() const { return view_.data; }
-  void* stream() const { return stand_in::python.stream; }
+  void* stream() const {
+    return stand_in::python.current_stream ? stand_in::python.current_stream() : nullptr;
+  }
   void give() const { stand_in::python.give(view_.owner); }
 
   int64_t numel() const {

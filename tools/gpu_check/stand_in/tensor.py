@@ -2,8 +2,10 @@
 
 import math
 import operator
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,6 +13,10 @@ import numpy as np
 import torch
 
 from fastdeploy_vl.core.dtypes import Array
+
+
+class _CudaThread(threading.local):
+    gpu = "gpu:0"  # CUDA's current device, which each op and copy sets for its own thread.
 
 
 @dataclass
@@ -22,13 +28,21 @@ class Machine:
     uploads_with_the_gil: int = 0  # Each would stop all Python threads until the GPU is idle.
     queued_ops: int = 0  # The custom ops that were started since the host last waited for the GPU.
     max_queued_ops: int = 0
+    thread: _CudaThread = field(default_factory=_CudaThread)
+    waits: Counter[str] = field(default_factory=Counter)  # How often the host has waited for each GPU.
+
+    def use(self, place: "Place") -> None:
+        if place.is_gpu_place():
+            self.thread.gpu = place.name
 
     def queue_op(self) -> None:
         self.queued_ops += 1
         self.max_queued_ops = max(self.max_queued_ops, self.queued_ops)
 
     def synchronize(self) -> None:
+        """Waits as a blocking copy does: for the calling thread's GPU alone."""
         self.queued_ops = 0
+        self.waits[self.thread.gpu] += 1
 
 
 machine = Machine()
@@ -79,6 +93,7 @@ def run(function: Callable[..., Any], *arguments: Any, place: Place | None = Non
     place = places.pop()
     if places or place.name not in ("cpu", machine.current):
         raise ValueError(f"an operator on {machine.current} was given tensors from elsewhere")
+    machine.use(place)
     result = function(*given)
     if isinstance(result, tuple):
         return [Tensor(part, place) for part in result]
@@ -115,6 +130,7 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[["Tensor", Any]
 class Tensor:
     def __init__(self, data: torch.Tensor, place: Place) -> None:
         self.data, self.place = data, place
+        self._waits_before = machine.waits[place.name]
 
     dtype = property(lambda self: self.data.dtype)
     shape = property(lambda self: list(self.data.shape))
@@ -152,12 +168,20 @@ class Tensor:
     def cuda(self, index: int) -> "Tensor":
         """Copies to a GPU. Paddle releases the GIL while this waits for the GPU's earlier work."""
         place = Place(f"gpu:{index}")
+        machine.use(place)
         machine.synchronize()
+        self._check_computed()
         return Tensor(_made_contiguous(self.data.to(place.device, copy=True)), place)
+
+    def _check_computed(self) -> None:
+        """A copy does not wait for its source's GPU, unless that is the thread's current one."""
+        if self.place.is_gpu_place() and machine.waits[self.place.name] == self._waits_before:
+            raise ValueError(f"a copy on {machine.thread.gpu} read a tensor that may not be computed yet")
 
     def numpy(self) -> Array:
         if self.place.is_gpu_place():
             machine.synchronize()
+        self._check_computed()
         data = self.data.to("cpu", copy=True).contiguous()
         array: Array = (
             data.view(torch.int16).numpy().view(np.uint16) if self.dtype == torch.bfloat16 else data.numpy()
@@ -170,6 +194,7 @@ class Tensor:
     def tolist(self) -> Any:
         if self.place.is_gpu_place():
             machine.synchronize()
+        self._check_computed()
         return self.data.tolist()
 
     def get_tensor(self) -> SimpleNamespace:
