@@ -1,4 +1,8 @@
-"""Paddle has one current device for the whole process, and runs every GPU operator on that one."""
+"""Paddle has one current device for the whole process, and runs every GPU operator on that one.
+
+So threads take turns: a thread claims a GPU, and those that want another one wait. A thread has at most one
+claim, and never keeps it while it waits for another.
+"""
 
 import contextlib
 import threading
@@ -6,6 +10,12 @@ from collections.abc import Iterator
 
 import paddle
 
+
+class _Claim(threading.local):
+    gpu: str | None = None
+
+
+_own_claim = _Claim()
 _changed = threading.Condition()
 _device, _before, _users = "", "", 0
 
@@ -27,28 +37,54 @@ def wait_for(tensor: paddle.Tensor) -> None:
     tensor[:1].clone().numpy()
 
 
-@contextlib.contextmanager
-def using(device: str) -> Iterator[None]:
+def using(device: str) -> contextlib.AbstractContextManager[None]:
     """Makes a GPU current, and afterwards what was. Threads that want another GPU wait meanwhile.
 
     The CPU needs none of this, as long as every new tensor is given its place.
     """
-    global _device, _before, _users
-    if device == "cpu":
-        yield
-        return
-    with _changed:
-        _changed.wait_for(lambda: not _users or _device == device)
-        if not _users:
-            _device, _before = device, paddle.get_device()
-            if _before != device:
-                paddle.set_device(device)
-        _users += 1
+    return contextlib.nullcontext() if device == "cpu" else _claiming(device)
+
+
+def released() -> contextlib.AbstractContextManager[None]:
+    """Gives up the calling thread's GPU meanwhile. It is for waiting on a thread that may need another."""
+    return _claiming(None)
+
+
+@contextlib.contextmanager
+def _claiming(gpu: str | None) -> Iterator[None]:
+    outer = _own_claim.gpu
     try:
+        _change_claim(gpu)
         yield
     finally:
-        with _changed:
-            _users -= 1
-            if not _users and _before != device:
-                paddle.set_device(_before)
-            _changed.notify_all()
+        _change_claim(outer)
+
+
+def _change_claim(gpu: str | None) -> None:
+    if gpu == _own_claim.gpu:
+        return
+    with _changed:
+        if _own_claim.gpu:
+            _release()
+        if gpu:
+            _acquire(gpu)
+
+
+def _acquire(gpu: str) -> None:
+    global _device, _before, _users
+    _changed.wait_for(lambda: not _users or _device == gpu)
+    if not _users:
+        _device, _before = gpu, paddle.get_device()
+        if _before != gpu:
+            paddle.set_device(gpu)
+    _users += 1
+    _own_claim.gpu = gpu
+
+
+def _release() -> None:
+    global _users
+    _own_claim.gpu = None
+    _users -= 1
+    _changed.notify_all()
+    if not _users and _before != _device:
+        paddle.set_device(_before)
