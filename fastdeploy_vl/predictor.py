@@ -34,6 +34,7 @@ class Predictor:
         revision: str | None = None,
         lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
         device: str = "auto",
+        pipeline_parallel_size: int = EngineOptions.pipeline_parallel_size,
         dtype: str = "auto",
         quantization: str | None = None,
         max_model_len: int | None = None,

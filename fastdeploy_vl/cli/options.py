@@ -24,6 +24,7 @@ Command: TypeAlias = Callable[..., None]
 ENGINE: Flags = {
     "revision": (str, "A branch, tag or commit of a Hugging Face id."),
     "device": (str, "auto, cpu, gpu or gpu:N."),
+    "pipeline_parallel_size": (int, "Split the layers over this many GPUs: it adds memory, not speed."),
     "dtype": (str, "auto, float32, bfloat16 or float16."),
     "quantization": (str, "wint8 or wint4: quantize the decoder while loading."),
     "max_model_len": (int, "The context in tokens; by default the model's."),
@@ -51,6 +52,7 @@ SERVED: Flags = {
     "allowed_local_media_path": (str, "Requests may name the files in this folder."),
     "allowed_media_domains": (list[str], "Requests may name this host's URLs; may be repeated."),
 }
+_SPELLINGS = {"pipeline_parallel_size": ("--pipeline-parallel-size", "-pp")}  # The short one is vLLM's.
 Revision = Annotated[str | None, typer.Option(help=ENGINE["revision"][1])]
 MmProcessorKwargs = Annotated[str | None, typer.Option(help=ENGINE["mm_processor_kwargs"][1])]
 
@@ -71,7 +73,8 @@ def flag_group(
     """Gives a command these flags. Those that the user gives arrive as a dict, in its parameter `group`."""
     added, annotated = [], cast(Any, Annotated)
     for name, (kind, text) in flags.items():
-        hint = annotated[kind | None, flag(text, rich_help_panel=group.capitalize(), **more)]
+        option = flag(text, *_SPELLINGS.get(name, ()), rich_help_panel=group.capitalize(), **more)
+        hint = annotated[kind | None, option]
         if name not in without:
             added.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=hint))
 

@@ -23,7 +23,7 @@ from fastdeploy_vl.protocol.limits import REQUEST_LIMITS, ServerLimits
 logger = logging.getLogger(__name__)
 
 _FASTDEPLOY_KEY_VARIABLE, _VLLM_KEY_VARIABLE = "FD_API_KEY", "VLLM_API_KEY"
-_EMBEDDED_ONLY = ("device", "kv_cache_bytes", "num_threads")
+_EMBEDDED_ONLY = ("pipeline_parallel_size", "device", "kv_cache_bytes", "num_threads")
 
 _LIMITS: options.Flags = {
     "max_concurrency": (int, f"Choices, running or waiting; by default {ServerLimits.max_concurrency}."),
@@ -86,6 +86,8 @@ def serve(
         origins_in(clients.get("allowed_origins", ())),
         options.lora_modules(clients.get("lora_modules", ())),
     )
+    if settings.get("pipeline_parallel_size") == 1:  # Both engines have one stage by default.
+        del settings["pipeline_parallel_size"]
     own = [_flag(name) for name in settings if name in _EMBEDDED_ONLY]
     implied_limits, foreign = for_embedded(context.args)
     if enable_control_routes:
@@ -118,6 +120,11 @@ def serve(
         )
         return
 
+    if "pipeline_parallel_size" in settings:
+        raise InputError(
+            "FastDeploy has no pipeline parallelism, so --pipeline-parallel-size is for --engine embedded. "
+            "FastDeploy splits a model with --tensor-parallel-size"
+        )
     if own:
         raise InputError(f"{own[0]} is for --engine embedded")
     if secret and "," in secret:

@@ -24,7 +24,6 @@ _IDLE_OPTIONS: dict[str, Callable[[str], bool]] = {  # each with the values for 
     **dict.fromkeys(("--tokenizer-mode", "--load-format", "--kv-cache-dtype", "--lora-dtype"), "auto".__eq__),
     **dict.fromkeys(("--task", "--runner"), ("auto", "generate").__contains__),
     "--distributed-executor-backend": ("mp", "uni").__contains__,
-    "--pipeline-parallel-size": "1".__eq__,
     "--generation-config": ("auto", "vllm").__contains__,
     "--max-model-len": ("-1", "auto").__contains__,
     "--hf-overrides": lambda value: _json_object("--hf-overrides", value).keys() <= {"architectures"},

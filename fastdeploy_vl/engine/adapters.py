@@ -20,7 +20,10 @@ def load_adapters(
     placement, matrices, tower = network.placement, matrix_names(network), matrix_names(network.image_encoder)
     changes = [low_rank_changes(family, path, matrices, model) for path in paths.values()]
     exact = FLOAT32 if placement.cache == FLOAT32 else BFLOAT16
-    attach(network, changes, placement.activations if placement.on_gpu else exact, placement.device)
+    dtype = placement.activations if placement.on_gpu else exact
+    for stage in network.stages:
+        for part in network.parts_of(stage):
+            attach(part, changes, dtype, stage.placement.device)
     return {
         name: Adapter(index, digest_of(own), digest_of({key: own[key] for key in tower & own.keys()}))
         for index, (name, own) in enumerate(zip(paths, changes, strict=True))

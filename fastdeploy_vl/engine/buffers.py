@@ -8,11 +8,12 @@ import numpy as np
 from paddle import Tensor
 
 from fastdeploy_vl.core.arrays import to_tensor
-from fastdeploy_vl.core.dtypes import FLOAT32, Array
+from fastdeploy_vl.core.dtypes import FLOAT32, Array, DType
 from fastdeploy_vl.core.params import MAX_LOGIT_BIASES
 from fastdeploy_vl.engine.memory import MemoryPlan
 from fastdeploy_vl.engine.request import Chunk, Draw
 from fastdeploy_vl.models.decoder_config import DecoderConfig
+from fastdeploy_vl.models.embedded import Stage
 from fastdeploy_vl.ops import sampling
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 
@@ -31,20 +32,23 @@ class StepShape(NamedTuple):
 
 
 class StepTensors(NamedTuple):
-    ids: Tensor
+    """A step on one pipeline stage's device."""
+
+    tokens: list[Tensor]  # the ids for the first stage, and hidden states and residual for any other
     cos_sin: Tensor
     adapters: Tensor
     step: Step
-    draws: list[Tensor]  # the arguments of `sampling.sample` that follow the logits
+    draws: list[Tensor]  # the arguments of `sampling.sample` that follow the logits, for the last stage
 
-    def flat(self) -> list[Tensor]:
-        return [self.ids, self.cos_sin, self.adapters, *self.step, *self.draws]
+    def description(self) -> list[Tensor]:
+        return [self.cos_sin, self.adapters, *self.step, *self.draws]
 
 
 class StepBuffers:
     """Sized for the largest step. Their pages take memory only once they are used."""
 
-    def __init__(self, config: DecoderConfig, plan: MemoryPlan) -> None:
+    def __init__(self, config: DecoderConfig, plan: MemoryPlan, hidden_dtype: DType | None = None) -> None:
+        """`hidden_dtype` is that of what the stages hand over, if there are several."""
         slots, tokens, self._rope = plan.step_slots, plan.step_tokens, config.rope
         self._vocab_size = config.vocab_size
         self.ids, self._positions = np.zeros(tokens, np.int32), np.zeros((3, tokens), np.int32)
@@ -58,6 +62,9 @@ class StepBuffers:
             slots * min(config.vocab_size, plan.context + MAX_LOGIT_BIASES) + 1, sampling.ADJUSTMENT
         )
         self._masks = np.zeros((tokens, 4 * math.ceil(config.vocab_size / 32)), np.uint8)
+        self._handed_over: list[Array] = []  # hidden states and residual
+        if hidden_dtype is not None:
+            self._handed_over = [np.zeros((tokens, config.hidden), hidden_dtype) for _ in range(2)]
 
     def fill(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepShape:
         """A token that is still awaited gets its guess, or the id 0."""
@@ -101,22 +108,34 @@ class StepBuffers:
     def present_adapters(self, shape: StepShape) -> list[int]:
         return sorted(set(self._adapters[: shape.tokens].tolist()) - {-1})
 
-    def arrays(self, shape: StepShape) -> list[Array]:
-        """Contiguous views, in the order of `StepTensors.flat`. The masks come last."""
+    def hand_over(self, outputs: Sequence[Array]) -> None:
+        """Keeps a stage's hidden states and residual, as the next stage's `tokens`.
+
+        They go through the host, which works for any two GPUs. Paddle's direct copy is queued on the target
+        GPU, and does not wait for the source GPU's stream.
+        """
+        for buffer, values in zip(self._handed_over, outputs, strict=True):
+            buffer[: len(values)] = values
+
+    def tokens(self, shape: StepShape, stage: Stage) -> list[Array]:
+        """Contiguous views of `StepTensors.tokens`."""
+        if stage.is_first:
+            return [self.ids[: shape.tokens]]
+        return [buffer[: shape.tokens] for buffer in self._handed_over]
+
+    def description(self, shape: StepShape, stage: Stage) -> list[Array]:
+        """Contiguous views, in the order of `StepTensors.description`. The masks come last."""
         slots, tokens, draws, _, adjustments, *_ = shape
         step = self._starts[: slots + 1], *self._lengths[:, :slots], self._tables[:slots]
-        records = (
-            (self._settings[:draws], self._adjustments[:adjustments], self._masks[:draws]) if draws else ()
-        )
-        return [
-            self.ids[:tokens],
-            self._cos_sin[:tokens],
-            self._adapters[:tokens],
-            *step,
-            *map(sampling.as_words, records),
-        ]
+        arrays = [self._cos_sin[:tokens], self._adapters[:tokens], *step]
+        if draws and stage.is_last:
+            records = self._settings[:draws], self._adjustments[:adjustments], self._masks[:draws]
+            arrays += map(sampling.as_words, records)
+        return arrays
 
-    def tensors(self, shape: StepShape, device: str) -> StepTensors:
-        """On the CPU they are views of the buffers, and on a GPU copies."""
-        ids, cos_sin, adapters, *others = (to_tensor(array, device) for array in self.arrays(shape))
-        return StepTensors(ids, cos_sin, adapters, Step(*others[:5]), others[5:])
+    def tensors(self, shape: StepShape, stage: Stage) -> StepTensors:
+        """On the CPU they are views of the buffers, and on a GPU the stage's own copies."""
+        device = stage.placement.device
+        tokens = [to_tensor(array, device) for array in self.tokens(shape, stage)]
+        cos_sin, adapters, *others = (to_tensor(array, device) for array in self.description(shape, stage))
+        return StepTensors(tokens, cos_sin, adapters, Step(*others[:5]), others[5:])

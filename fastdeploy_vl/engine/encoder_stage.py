@@ -1,7 +1,8 @@
 """Images are encoded on a thread of their own, which stands still during a decoder's step.
 
 The CPU's kernels pause in their middle. A GPU's cannot, so the thread also pauses before each norm of the
-tower, and never queues work beyond the next one.
+tower, and never queues work beyond the next one. While it stands still it leaves the current GPU to others,
+since a step's later pipeline stages need theirs.
 """
 
 import contextlib
@@ -37,6 +38,10 @@ class EncoderStage:
         self.requests: Work = {}  # that the pass is for
         on_gpu = model.placement.on_gpu
         self._started, self._shares_passes = False, on_gpu
+        # Beside a GPU, a CPU kernel must not pause in its middle, where the thread keeps that GPU current.
+        self._pauses_in_kernels = not on_gpu
+        self._device = model.placement.device
+        self._has_other_gpus = on_gpu and len(model.stages) > 1
         self._signal = signal = ctypes.c_int32(_PROCEED)
         self._between_steps = between_steps = threading.Event()
         between_steps.set()
@@ -47,7 +52,9 @@ class EncoderStage:
             if on_gpu:
                 # The decoder shares the GPU's stream, so its next step waits for all that is queued.
                 devices.wait_for(inputs[0])
-            between_steps.wait()
+            if not between_steps.is_set():
+                with devices.released():
+                    between_steps.wait()
             if signal.value == _ABANDON:
                 raise FastDeployVLError("the request was cancelled")
 
@@ -68,6 +75,16 @@ class EncoderStage:
             if group or not self.requests:
                 self.requests[request] = group or missing[:1]
         return not missing
+
+    def wait_for_features(self, request: Request[Any]) -> None:
+        """Makes the request's features safe to read back on the engine's thread.
+
+        Paddle's read waits only for the GPU that the thread used last. After a step that is the last stage's.
+        """
+        if self._has_other_gpus:
+            with devices.using(self._device):
+                for features in request.features.values():
+                    devices.wait_for(features)
 
     def start(self) -> None:
         """Begins the pass that requests have joined."""
@@ -105,7 +122,7 @@ class EncoderStage:
 
     def _serve(self, threads: int, wake: Callable[[], None]) -> None:
         native.set_threads(threads)
-        if kernels := native.library():
+        if self._pauses_in_kernels and (kernels := native.library()):
             kernels.functions.fdvl_cpu_obey(ctypes.byref(self._signal))
         while work := self._work.get():
             self._results.put(self._encode(work))

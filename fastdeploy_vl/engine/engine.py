@@ -25,6 +25,7 @@ from fastdeploy_vl.engine.blocks import BlockManager
 from fastdeploy_vl.engine.loop import Loop
 from fastdeploy_vl.engine.memory import MemoryPlan, plan_memory
 from fastdeploy_vl.engine.options import EngineOptions
+from fastdeploy_vl.engine.pipeline import choose_placements, plan_stages
 from fastdeploy_vl.engine.request import Job, Request
 from fastdeploy_vl.engine.scheduler import Scheduler
 from fastdeploy_vl.engine.tasks import Encoding, Generation, ReplyPlan, Scoring
@@ -35,7 +36,6 @@ from fastdeploy_vl.inputs.messages import Messages
 from fastdeploy_vl.inputs.pending import PendingImage
 from fastdeploy_vl.inputs.prompt import Adapter, Prompt
 from fastdeploy_vl.layers.loading import check_tensors, load_weights
-from fastdeploy_vl.layers.placement import choose_placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.registry import open_family
@@ -76,8 +76,12 @@ class Engine:
                 f"{model} is already quantized to {stored}: for {options.quantization}, use the original"
             )
         scheme = stored or options.quantization
-        network = EmbeddedModel(family, choose_placement(options.device, options.dtype, tensors), scheme)
+        placements = choose_placements(options, family.decoder.layers, tensors)
+        network = EmbeddedModel(family, placements[0], scheme)
         check_tensors(network, tensors)  # first, or a wrong size in config.json would read as short memory
+        if len(placements) > 1:
+            stages = plan_stages(network, placements, options, self.image_options)
+            network = EmbeddedModel(family, placements[0], scheme, stages)
         self._adapters = load_adapters(network, family, options.lora_modules or {}, os.fspath(model))
         plan = plan_memory(network, options, self.image_options)
         self._identity, self.dtype = model_identity(checkpoint, scheme), options.dtype

@@ -9,6 +9,7 @@ from typing import Any
 
 import paddle
 
+from fastdeploy_vl.core import devices
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.engine.encoder_stage import EncoderStage
 from fastdeploy_vl.engine.memory import MemoryPlan
@@ -65,7 +66,8 @@ class Loop:
         self._inbox.put(())
         # The garbage collector may call this on a thread that the engine's waits for.
         if not threading.current_thread().name.startswith(("engine", "images")):
-            self._thread.join()
+            with devices.released():
+                self._thread.join()
 
     def _serve(self, model: EmbeddedModel, plan: MemoryPlan, threads: int) -> None:
         encoder = EncoderStage(model, threads, lambda: self._inbox.put(()))
@@ -131,6 +133,7 @@ class Loop:
         for request in self._encodings:
             with failing([request]):
                 if request.queued_at < queued_before and encoder.has_features(request, request.prompt.images):
+                    encoder.wait_for_features(request)
                     request.deliver()
 
     def _step(self, runner: Runner, planned: Sequence[Chunk], *, encoding: bool) -> None:

@@ -1,8 +1,9 @@
-"""Divides the device's memory among weights, working space and the KV cache, before anything is loaded."""
+"""Divides each device's memory among weights, working space and the KV cache, before anything is loaded."""
 
 import logging
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import paddle
 
@@ -34,19 +35,74 @@ class MemoryPlan:
     step_tokens: int
 
 
+class MemoryNeeds:
+    """The bytes that a device needs besides the KV cache, if it has a given run of the decoder's layers."""
+
+    def __init__(
+        self, model: EmbeddedModel, limits: EngineOptions, image_options: Options, context: int
+    ) -> None:
+        self._config = config = model.config
+        self._placement = model.placement
+        self.step_tokens = min(limits.max_num_batched_tokens, context * limits.max_num_seqs)
+        self.step_slots = min(limits.max_num_seqs, self.step_tokens)
+        self._images = _encoder_bytes(model, image_options, context) + FEATURE_CACHE_BYTES
+        self._layer_weights = [weight_bytes(layer) for layer in model.decoder.layers]
+        self._weights_before = sum(map(weight_bytes, model.parts_before_layers()))
+        self._weights_after = sum(map(weight_bytes, model.parts_after_layers()))
+        if model.has_sketch:
+            self._weights_after += config.vocab_size * config.hidden * 5 // 8
+
+    def weights(self, layers: range) -> int:
+        total = sum(self._layer_weights[layers.start : layers.stop])
+        if layers.start == 0:
+            total += self._weights_before
+        if layers.stop == self._config.layers:
+            total += self._weights_after
+        return total
+
+    def images(self, layers: range) -> int:
+        """The part of the working space that the image encoder takes."""
+        return self._images if layers.start == 0 else 0
+
+    def working(self, layers: range) -> int:
+        config = self._config
+        handed_over = 2 * config.hidden if layers.start else 0  # hidden states and residual
+        token_bytes = (_values_per_token(config) + handed_over) * self._placement.activations.itemsize
+        total = self.images(layers) + self.step_tokens * token_bytes
+        if self._placement.on_gpu:
+            total += _gpu_extras(config, layers, self.step_slots)
+        return total
+
+
+class _Budget(NamedTuple):
+    """One device's memory."""
+
+    device: str
+    layers: range
+    available: int
+    weights: int
+    working: int
+
+    @property
+    def spare(self) -> int:
+        return self.available - self.weights - self.working
+
+
 def plan_memory(model: EmbeddedModel, limits: EngineOptions, image_options: Options) -> MemoryPlan:
     config, placement = model.config, model.placement
-    block_bytes = (
-        config.layers * sum(map(math.prod, cache_block_shapes(config.attention))) * placement.cache.itemsize
-    )
-    context = _context(config, limits, block_bytes)
-    weights, available = weight_bytes(model), _available(placement.device, limits.gpu_memory_utilization)
-    weights += model.has_sketch * config.vocab_size * config.hidden * 5 // 8
-    images = _encoder_bytes(model, image_options, context) + FEATURE_CACHE_BYTES
-    tokens = min(limits.max_num_batched_tokens, context * limits.max_num_seqs)
-    working = images + tokens * _values_per_token(config) * placement.activations.itemsize
-    working += _gpu_extras(config, min(limits.max_num_seqs, tokens)) if placement.on_gpu else 0
-    spare = available - weights - working
+    if (limits.max_model_len or 0) > config.context:
+        logger.warning(
+            "max_model_len is beyond the %d tokens that this model was trained for", config.context
+        )
+    block_bytes, context = _block_bytes(model), longest_context(model, limits)
+    needs = MemoryNeeds(model, limits, image_options, context)
+    budgets = []
+    for device, layers in _layers_by_device(model).items():
+        available = available_memory(device, limits.gpu_memory_utilization)
+        budgets.append(_Budget(device, layers, available, needs.weights(layers), needs.working(layers)))
+    # All layers have the same number of blocks, so the device with the least room for each sets it.
+    tightest = min(budgets, key=lambda budget: budget.spare / len(budget.layers))
+    spare = tightest.spare * config.layers // len(tightest.layers)  # for the caches of all layers
 
     affordable = max(spare * 4 // 5 // block_bytes * BLOCK_SIZE, _LEAST_CONTEXT)
     if affordable < context and not (limits.max_model_len or limits.kv_cache_bytes):
@@ -56,26 +112,13 @@ def plan_memory(model: EmbeddedModel, limits: EngineOptions, image_options: Opti
     share = min(spare // 2, _CPU_CACHE_BYTES) if placement.device == "cpu" else spare * 4 // 5
     cache = limits.kv_cache_bytes or max(one_context, min(share, one_context * limits.max_num_seqs))
     if cache > spare:
-        hint = (
-            "lower kv_cache_bytes, max_model_len or max_num_batched_tokens"
-            if weights + images < available
-            else "use a smaller model, or quantization"
-        )
-        raise FastDeployVLError(
-            f"not enough memory on the {placement.device.upper()}: {_size(cache - spare)} short. "
-            f"The weights need {_size(weights)}, the KV cache {_size(cache)} and working space "
-            f"{_size(working)}, but {_size(available)} is available; free some, or {hint}"
-        )
-    return MemoryPlan(context, cache // block_bytes, min(limits.max_num_seqs, tokens), tokens)
+        raise _shortage(model, tightest, needs, cache)
+    return MemoryPlan(context, cache // block_bytes, needs.step_slots, needs.step_tokens)
 
 
-def _context(config: DecoderConfig, limits: EngineOptions, block_bytes: int) -> int:
+def longest_context(model: EmbeddedModel, limits: EngineOptions) -> int:
     """The model's own unless told otherwise, or unless the given cache is smaller than that."""
-    context = limits.max_model_len or config.context
-    if context > config.context:
-        logger.warning(
-            "max_model_len is beyond the %d tokens that this model was trained for", config.context
-        )
+    context, block_bytes = limits.max_model_len or model.config.context, _block_bytes(model)
     if limits.kv_cache_bytes is None:
         return context
     capacity = limits.kv_cache_bytes // block_bytes * BLOCK_SIZE
@@ -85,6 +128,39 @@ def _context(config: DecoderConfig, limits: EngineOptions, block_bytes: int) -> 
             f"{math.ceil(wanted / BLOCK_SIZE) * block_bytes} bytes of memory for a context of {wanted} tokens"
         )
     return min(context, capacity)
+
+
+def _block_bytes(model: EmbeddedModel) -> int:
+    """The size of one block of the KV cache, in all layers together."""
+    values = sum(map(math.prod, cache_block_shapes(model.config.attention)))
+    return model.config.layers * values * model.placement.cache.itemsize
+
+
+def _layers_by_device(model: EmbeddedModel) -> dict[str, range]:
+    if not model.placement.on_gpu:  # The stages share one memory.
+        return {"cpu": range(model.config.layers)}
+    return {stage.placement.device: stage.layers for stage in model.stages}
+
+
+def _shortage(model: EmbeddedModel, budget: _Budget, needs: MemoryNeeds, cache: int) -> FastDeployVLError:
+    """Describes what a device lacks. `cache` is the bytes for all layers."""
+    layers, all_layers = len(budget.layers), model.config.layers
+    own_cache = math.ceil(cache * layers / all_layers)
+    device = budget.device.upper()
+    if layers < all_layers:
+        device += f", which gets {layers} of the {all_layers} layers"
+
+    if budget.weights + needs.images(budget.layers) < budget.available:
+        hint = "lower kv_cache_bytes, max_model_len or max_num_batched_tokens"
+    else:
+        hint = "use a smaller model, or quantization"
+    if model.placement.on_gpu and len(model.stages) < all_layers:
+        hint += f". A pipeline_parallel_size above {len(model.stages)} splits the model over more GPUs"
+    return FastDeployVLError(
+        f"not enough memory on the {device}: {_size(own_cache - budget.spare)} short. "
+        f"The weights need {_size(budget.weights)}, the KV cache {_size(own_cache)} and working space "
+        f"{_size(budget.working)}, but {_size(budget.available)} is available; free some, or {hint}"
+    )
 
 
 def _encoder_bytes(model: EmbeddedModel, image_options: Options, context: int) -> int:
@@ -102,16 +178,19 @@ def _values_per_token(config: DecoderConfig) -> int:
     return 6 * config.hidden + 4 * shape.heads * width + 2 * config.inner + experts
 
 
-def _gpu_extras(config: DecoderConfig, slots: int) -> int:
+def _gpu_extras(config: DecoderConfig, layers: range, slots: int) -> int:
     """Bytes for the graphs, which keep every layer's activations, and for MLA's expanded keys."""
-    row = 2 * config.layers * _values_per_token(config) + 8 * config.vocab_size
+    row = 2 * len(layers) * _values_per_token(config)
+    if layers.stop == config.layers:
+        row += 8 * config.vocab_size
     shape, key = config.attention, 0
     if isinstance(shape, LatentHeads):
         key = 2 * (shape.heads * (shape.nope_dim + shape.value_dim) + shape.rank + shape.rope_dim)
     return GRAPH_ROWS_PER_SLOT * slots * row + EXPANDED_KEYS * key
 
 
-def _available(device: str, gpu_share: float) -> int:
+def available_memory(device: str, gpu_share: float) -> int:
+    """The bytes that the model may still take, if it is to use at most this share of a GPU."""
     if device == "cpu":
         return host.available_memory()
     cuda = paddle.device.cuda

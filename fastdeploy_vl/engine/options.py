@@ -17,6 +17,7 @@ _BOUNDS = {
     "max_num_batched_tokens": (1,),
     "kv_cache_bytes": (1,),
     "num_threads": (1, 1024),
+    "pipeline_parallel_size": (1,),
 }
 
 
@@ -25,6 +26,7 @@ class EngineOptions:
     revision: str | None = None
     lora_modules: Mapping[str, str | os.PathLike[str]] | None = None
     device: str = "auto"
+    pipeline_parallel_size: int = 1
     dtype: str = "auto"
     quantization: str | None = None
     max_model_len: int | None = None

@@ -1,16 +1,23 @@
-"""Decode steps in one native call each: recorded when a shape first occurs, and on a GPU a CUDA graph."""
+"""Decode steps in one native call for each pipeline stage.
+
+A step is recorded when its shape first occurs. On a GPU, each stage's recording is a CUDA graph.
+"""
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from paddle import Tensor
 
-from fastdeploy_vl.engine.buffers import StepBuffers, StepShape, StepTensors
+from fastdeploy_vl.core import devices
+from fastdeploy_vl.core.arrays import to_array
+from fastdeploy_vl.core.dtypes import Array
+from fastdeploy_vl.engine.buffers import StepBuffers, StepShape
 from fastdeploy_vl.engine.drafts import STEP_ROWS
 from fastdeploy_vl.engine.memory import GRAPH_ROWS_PER_SLOT, MemoryPlan
-from fastdeploy_vl.layers.placement import Placement
+from fastdeploy_vl.engine.stage_runner import StageRunner
+from fastdeploy_vl.models.embedded import Stage
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.recording import NotReplayable, Recording
 
@@ -19,58 +26,101 @@ logger = logging.getLogger(__name__)
 _KEPT_ON_THE_CPU = 3  # each holds a step's activations, and making one costs little more than a plain step
 
 
-class Replay(NamedTuple):
-    shape: StepShape
-    inputs: list[Tensor]
+class StageReplay(NamedTuple):
+    """One stage's recording, with the tensors that it reads as `StepBuffers` groups them."""
+
+    stage: Stage
+    tokens: list[Tensor]
+    description: list[Tensor]
     recording: Recording
 
 
+class Replay(NamedTuple):
+    shape: StepShape
+    stages: list[StageReplay]
+
+
 class Replays:
-    def __init__(
-        self, buffers: StepBuffers, placement: Placement, plan: MemoryPlan, lasting: Sequence[Tensor]
-    ) -> None:
-        """`lasting` are the weights and caches."""
-        self._buffers, self._placement, self._lasting = buffers, placement, lasting
+    def __init__(self, buffers: StepBuffers, runners: Sequence[StageRunner], plan: MemoryPlan) -> None:
+        placement = runners[0].stage.placement
+        self._buffers = buffers
+        self._runners = runners
+        self._lasting = [runner.lasting_tensors() for runner in runners]
+        self._on_gpu = placement.on_gpu
         self._kernels = native.library() if placement.panel_width or placement.on_gpu else None
         self._graph_rows = GRAPH_ROWS_PER_SLOT * plan.step_slots
         self._kept: OrderedDict[StepShape, Replay] = OrderedDict()  # the least recently used first
         self._checked: set[StepShape] = set()
 
-    def start(
-        self, shape: StepShape, forward: Callable[[StepShape, StepTensors], Sequence[Tensor]], *, masked: bool
-    ) -> Replay | None:
+    def start(self, shape: StepShape, *, masked: bool) -> Replay | None:
         """Sets the step in the buffers going. None if it cannot be replayed, and must be run plainly."""
         if not self._kernels:
             return None
-        shape = self._buffers.pad(shape) if self._placement.on_gpu else shape
+        shape = self._buffers.pad(shape) if self._on_gpu else shape
         if replay := self._kept.get(shape):
             self._kept.move_to_end(shape)
-            self.upload(replay, slice(None if masked else -1))
-            replay.recording.replay()
+            self.upload_description(replay, masked=masked)
+            self.launch(replay)
             return replay
         while self._kept and self._too_many(shape):
             self._kept.popitem(last=False)
-        tensors = self._buffers.tensors(shape, self._placement.device)
-        inputs = None if shape in self._checked else [*self._lasting, *tensors.flat()]
         try:
-            recording = Recording(self._kernels, lambda: forward(shape, tensors), inputs)
+            stages = [
+                self._record(self._kernels, shape, runner, lasting)
+                for runner, lasting in zip(self._runners, self._lasting, strict=True)
+            ]
         except NotReplayable as error:
             logger.warning("Decoding is slower, since its steps cannot be replayed: %s", str(error))
             self._kernels = None
             return None
         self._checked.add(shape)
-        return self._kept.setdefault(shape, Replay(shape, tensors.flat(), recording))
+        return self._kept.setdefault(shape, Replay(shape, stages))
 
-    def upload(self, replay: Replay, which: slice) -> None:
-        """Brings some of a graph's inputs up to date with the buffers."""
-        if self._placement.on_gpu:
-            for tensor, array in zip(
-                replay.inputs[which], self._buffers.arrays(replay.shape)[which], strict=True
-            ):
-                replay.recording.upload(tensor, array)
+    def upload_description(self, replay: Replay, *, masked: bool) -> None:
+        """Brings all of the graphs' inputs but the tokens up to date with the buffers."""
+        if not self._on_gpu:
+            return
+        for stage, _, description, recording in replay.stages:
+            arrays = self._buffers.description(replay.shape, stage)
+            count = len(arrays) - 1 if stage.is_last and not masked else len(arrays)  # The masks come last.
+            _upload(recording, description[:count], arrays[:count])
+
+    def launch(self, replay: Replay) -> None:
+        """Replays each stage on the tokens in the buffers. It waits for every stage but the last."""
+        for stage, tokens, _, recording in replay.stages:
+            if self._on_gpu:
+                _upload(recording, tokens, self._buffers.tokens(replay.shape, stage))
+            recording.replay()
+            if not stage.is_last:
+                self._hand_over(stage, recording)
+
+    def _record(
+        self, kernels: native.Library, shape: StepShape, runner: StageRunner, lasting: Sequence[Tensor]
+    ) -> StageReplay:
+        """Runs a stage's part of the step, and records it."""
+        stage = runner.stage
+        with devices.using(runner.device):
+            tensors = self._buffers.tensors(shape, stage)
+            inputs = None if shape in self._checked else [*lasting, *tensors.tokens, *tensors.description()]
+            recording = Recording(kernels, lambda: runner.forward(shape, tensors), inputs)
+        if not stage.is_last:
+            self._hand_over(stage, recording)
+        return StageReplay(stage, tensors.tokens, tensors.description(), recording)
+
+    def _hand_over(self, stage: Stage, recording: Recording) -> None:
+        if self._on_gpu:
+            dtype = stage.placement.activations.type
+            self._buffers.hand_over([recording.download(output, dtype) for output in recording.outputs])
+        else:
+            self._buffers.hand_over([to_array(output) for output in recording.outputs])
 
     def _too_many(self, new: StepShape) -> bool:
-        if self._placement.on_gpu:
-            return sum(shape.slots for shape in (*self._kept, new)) > self._graph_rows
         rows = sum(shape.slots for shape in (*self._kept, new))
+        if self._on_gpu:
+            return rows > self._graph_rows
         return len(self._kept) >= _KEPT_ON_THE_CPU and rows > 1 + sum(STEP_ROWS)
+
+
+def _upload(recording: Recording, tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
+    for tensor, array in zip(tensors, arrays, strict=True):
+        recording.upload(tensor, array)

@@ -1,6 +1,6 @@
 """The embedded kit's plain attention over the paged cache, and what a step tells attention layers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from paddle import Tensor, nn
@@ -15,7 +15,8 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 class StepContext:
     step: Step
     cos_sin: Tensor
-    caches: Sequence[Sequence[Tensor]]  # for each layer, as `cache_block_shapes` lists them
+    # By the layer's index, as `cache_block_shapes` lists them. A pipeline stage has only its own.
+    caches: Sequence[Sequence[Tensor]] | Mapping[int, Sequence[Tensor]]
     expansion: Expansion | None = None
 
 

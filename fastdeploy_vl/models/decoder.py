@@ -1,5 +1,8 @@
 """The one decoder, written over a kit of layers."""
 
+import itertools
+from collections.abc import Sequence
+
 from paddle import Tensor, nn
 
 from fastdeploy_vl.layers.kit import Heads, Kit
@@ -70,13 +73,21 @@ class DecoderLayer(nn.Layer):
 class Decoder(nn.Layer):
     """Embeddings [tokens, hidden] -> normalised hidden states. The embedding and head sit outside."""
 
-    def __init__(self, kit: Kit, config: DecoderConfig) -> None:
+    def __init__(self, kit: Kit, config: DecoderConfig, layer_kits: Sequence[Kit] = ()) -> None:
+        """`kit` makes the last norm, and also the layers unless `layer_kits` has one for each."""
         super().__init__()
-        self.layers = nn.LayerList([DecoderLayer(kit, config, index) for index in range(config.layers)])
+        kits = layer_kits or [kit] * config.layers
+        self.layers = nn.LayerList([DecoderLayer(own, config, index) for index, own in enumerate(kits)])
         self.norm = kit.norm(f"{config.prefix}.norm", config.hidden, config.epsilon)
 
     def forward(self, x: Tensor, step: object) -> Tensor:
-        residual = None
-        for layer in self.layers:
-            x, residual = layer(x, residual, step)
+        x, residual = self.run_layers(range(len(self.layers)), x, None, step)
         return self.norm(x, residual)[0]
+
+    def run_layers(
+        self, indices: range, x: Tensor, residual: Tensor | None, step: object
+    ) -> tuple[Tensor, Tensor]:
+        """Runs some consecutive layers, and returns the `x` and `residual` that the next one takes."""
+        for layer in itertools.islice(self.layers, indices.start, indices.stop):
+            x, residual = layer(x, residual, step)
+        return x, residual

@@ -1,6 +1,8 @@
 """A family's whole model on the embedded kit."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from paddle import Tensor, nn
 
@@ -13,25 +15,69 @@ from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.ops.head import Sketch, columns
 
 
+class Stage(NamedTuple):
+    """A pipeline stage: consecutive layers of the decoder, on one device.
+
+    The first also has the tower and the embedding, and the last has the final norm and the head.
+    """
+
+    placement: Placement
+    layers: range
+    is_last: bool
+
+    @property
+    def is_first(self) -> bool:
+        return self.layers.start == 0
+
+
 class EmbeddedModel(nn.Layer):
     """Its parameters take no memory until they are loaded."""
 
-    def __init__(self, family: Family, placement: Placement, quantization: str | None = None) -> None:
+    def __init__(
+        self,
+        family: Family,
+        placement: Placement,
+        quantization: str | None = None,
+        stages: Sequence[Stage] = (),
+    ) -> None:
+        """`placement` is the first stage's. By default that stage has all layers."""
         super().__init__()
         config = family.decoder
         self.config, self.placement = config, placement
+        self.stages = tuple(stages) or (Stage(placement, range(config.layers), is_last=True),)
         self.image_encoder = family.image_encoder(replace(placement, compact=False))
-        table, decoder, head = f"{config.prefix}.embed_tokens", placement, placement
+
+        # Only the CPU has panels, and there all stages share one memory. A GPU has a table of its own.
+        table = f"{config.prefix}.embed_tokens"
         in_head = config.head == table and placement.panel_width and not quantization
         self.table = None if in_head else Embedding(placement, table, config.vocab_size, config.hidden)
-        if quantization:
-            scheme = SCHEMES[quantization]
-            decoder, head = (
-                replace(placement, bits=bits) for bits in (scheme.decoder_bits, scheme.head_bits)
-            )
-        self.decoder = Decoder(EmbeddedKit(decoder), config)
+
+        scheme = SCHEMES[quantization] if quantization else None
+        kits: list[EmbeddedKit] = []
+        for stage in self.stages:
+            own = replace(stage.placement, bits=scheme.decoder_bits) if scheme else stage.placement
+            kits += [EmbeddedKit(own)] * len(stage.layers)
+        self.decoder = Decoder(kits[-1], config, kits)
+
+        last = self.stages[-1].placement
+        head = replace(last, bits=scheme.head_bits) if scheme else last
         self.head = Linear(head, config.hidden, {config.head: config.vocab_size}, bias=False, float_out=True)
         self.has_sketch = placement.narrow and not quantization
+
+    def parts_before_layers(self) -> list[nn.Layer]:
+        return [self.image_encoder] if self.table is None else [self.image_encoder, self.table]
+
+    def parts_after_layers(self) -> list[nn.Layer]:
+        return [self.decoder.norm, self.head]
+
+    def parts_of(self, stage: Stage) -> list[nn.Layer]:
+        """All that lies on a stage's device for it."""
+        parts = list(self.decoder.layers)[stage.layers.start : stage.layers.stop]
+        if stage.is_first:
+            parts += self.parts_before_layers()
+        if stage.is_last:
+            parts += self.parts_after_layers()
+        return parts
 
     def embed(self, ids: Tensor) -> Tensor:
         return columns(ids, self.head.weight.matrix) if self.table is None else self.table(ids)

@@ -54,7 +54,7 @@ def in_bfloat16(emulator, fixture, **options):
     with emulator.as_gpu(), pytest.MonkeyPatch.context() as patch:
         placement = GpuPlacement("cpu", BFLOAT16, BFLOAT16)
         patch.setattr(
-            "fastdeploy_vl.engine.engine.choose_placement",
+            "fastdeploy_vl.engine.pipeline.choose_placement",
             lambda device, dtype, stored: dataclasses.replace(placement, stored=stored),
         )
         patch.setattr(dense, "linear_reference", like_cublas(dense.linear_reference))

@@ -115,7 +115,8 @@ def test_weights_and_cache_are_freed_without_the_garbage_collector(monkeypatch, 
 
     def watch(runner, model, plan):
         initialize(runner, model, plan)
-        alive.update(enumerate([runner, model, *model.sublayers(), *model.parameters(), *runner._caches[0]]))
+        caches = runner._stages[0]._caches[0]
+        alive.update(enumerate([runner, model, *model.sublayers(), *model.parameters(), *caches]))
 
     def open_leaving_a_cycle(*arguments):
         frames = [sys._getframe()]

@@ -84,7 +84,7 @@ def reserved_on_a_gpu(monkeypatch, folder, image_options=None, max_model_len=327
     options = family.processor().options.overridden(image_options)
 
     def fits(available):
-        monkeypatch.setattr(memory, "_available", lambda *_: available)
+        monkeypatch.setattr(memory, "available_memory", lambda *_: available)
         try:
             memory.plan_memory(model, limits, options)
         except FastDeployVLError:

@@ -22,10 +22,11 @@ def unruly(_run):
 
 
 def _stale_lengths():
-    from fastdeploy_vl.engine.replays import Replays
+    from fastdeploy_vl.engine import replays
 
-    upload = Replays.upload
-    Replays.upload = lambda self, replay, which: upload(self, replay, slice(which.start or 0, 2))
+    # Of the tokens this keeps the ids, and of the description the positions.
+    upload = replays._upload
+    replays._upload = lambda recording, tensors, arrays: upload(recording, tensors[:1], arrays[:1])
 
 
 def _stale_positions():
@@ -36,7 +37,7 @@ def _stale_positions():
 
 
 def _swapped_rows():
-    from fastdeploy_vl.engine import runner
+    from fastdeploy_vl.engine import stage_runner
     from fastdeploy_vl.layers.expansion import plan_expansion
 
     def backwards(*arguments):
@@ -45,7 +46,7 @@ def _swapped_rows():
             expansion.key_rows.data = expansion.key_rows.data.flip(0)
         return expansion
 
-    runner.plan_expansion = backwards
+    stage_runner.plan_expansion = backwards
 
 
 def _no_graph():

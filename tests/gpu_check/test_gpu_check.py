@@ -25,10 +25,9 @@ def test_every_part_passes_and_the_summary_fits_a_screen(run, tmp_path):
     assert (ended.returncode, [result for result in results if result["fault"]]) == (0, []), ended.stderr
     assert len(lines := (ended.stdout + ended.stderr).splitlines()) <= 40
     assert max(map(len, lines)) <= 130
-    by_part = {
-        part: [r for r in results if r["part"] == part] for part in ("compare", "models", "time", "sanitize")
-    }
-    assert [len(by_part[part]) for part in ("models", "sanitize")] == [8, 2]
+    parts = "compare", "models", "pipeline", "time", "sanitize"
+    by_part = {part: [r for r in results if r["part"] == part] for part in parts}
+    assert [len(by_part[part]) for part in ("models", "pipeline", "sanitize")] == [8, 2, 2]
     for part in ("compare", "time"):
         assert {result["case"].split(",")[0] for result in by_part[part]} == set(header.ARGUMENTS)
     for result in by_part["models"]:

@@ -15,13 +15,14 @@ from typing import Any
 
 import torch
 
-from tools.gpu_check import benchmark, build, compare, models, sanitize, summary
+from tools.gpu_check import benchmark, build, compare, models, pipeline, sanitize, summary
 from tools.gpu_check.isolation import Part, outcomes
 from tools.gpu_check.run import Run
 
 PARTS = {
     "compare": Part(compare.checks, 60),
     "models": Part(models.checks, 600, process_each=True),
+    "pipeline": Part(pipeline.checks, 300, process_each=True),
     "time": Part(benchmark.checks, 60),
     "sanitize": Part(sanitize.checks, 600, process_each=True),
 }
@@ -57,8 +58,11 @@ def _parse() -> argparse.Namespace:
         "tokenizers",
     ]
     missing = [name for name in needed if not importlib.util.find_spec(name)]
-    if missing and "models" in (options.only or PARTS):
-        parser.error(f"the part `models` needs {', '.join(missing)}: see tools/gpu_check/requirements.txt")
+    for part in ("models", "pipeline"):
+        if missing and part in (options.only or PARTS):
+            parser.error(
+                f"the part `{part}` needs {', '.join(missing)}: see tools/gpu_check/requirements.txt"
+            )
     return options
 
 
