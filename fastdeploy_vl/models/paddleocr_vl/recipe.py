@@ -154,7 +154,7 @@ def _region_of(group: Sequence[Detection], within: Box) -> DetectedRegion:
     if len(group) == 1 and group[0].polygon:
         polygon = tuple((x + left, y + top) for x, y in group[0].polygon)
     category = _CATEGORIES.get(label, TEXT)
-    return DetectedRegion(around(parts), size, category, _PREFIXES.get(label, ""), parts, polygon)
+    return DetectedRegion(around(parts), size, category, _PREFIXES.get(label, ""), parts, polygon=polygon)
 
 
 def _stack_of(image: Image.Image, group: Sequence[Detection]) -> Image.Image:
