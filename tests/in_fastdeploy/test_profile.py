@@ -47,7 +47,7 @@ def test_the_profile_covers_the_largest_images_that_clients_may_send(fixture, la
             "token_ids": [0],
             "fields": {"mm_processor_kwargs": largest},
         }
-        for path in (IMAGES / "square.png", IMAGES / "landscape.png", IMAGES / "portrait.png")
+        for path in (IMAGES / "square.png", IMAGES / "landscape.png", IMAGES / "sheet.png")
     ]
     served = peak_of(lambda: engine.answer(cases))
     engine.runner.clear_cache()

@@ -74,8 +74,11 @@ class Runner(GPUModelRunner):
         rows = context + 3 * self.scheduler_config.max_num_batched_tokens
         row_bytes = self._setup.decoder.hidden * self._setup.placement.activations.itemsize
         features = paddle.empty([FEATURE_CACHE_BYTES + rows * row_bytes], "uint8")
-        inputs = {name: to_tensor(array, paddle.get_device()) for name, array in largest.inputs.items()}
-        self.image_encoder.encode([inputs] * self.image_encoder.images_per_pass(inputs))
+        random = np.random.default_rng(0)
+        images = [_with_noise(largest, random)]
+        for _ in range(1, self.image_encoder.images_per_pass(images[0])):
+            images.append(_with_noise(largest, random))
+        self.image_encoder.encode(images)
         super().profile_run()
         del features
 
@@ -187,3 +190,13 @@ class OwnModelRunner(Runner):
         super().load_model()
         self._use_encoder(self.model.image_encoder)
         self.model.take_images = self._take_images
+
+
+def _with_noise(image: PromptImage, random: np.random.Generator) -> dict[str, Tensor]:
+    """Returns the image's inputs with random pixels, since an encoder would take equal tiles only once."""
+    inputs = {}
+    for name, array in image.inputs.items():
+        if array.dtype == np.uint8:
+            array = random.integers(256, size=array.shape, dtype=np.uint8)
+        inputs[name] = to_tensor(array, paddle.get_device())
+    return inputs
