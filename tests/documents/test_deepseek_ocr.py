@@ -1,5 +1,6 @@
 """DeepSeek-OCR's recipe, from the request to the files."""
 
+import base64
 import json
 import logging
 
@@ -10,6 +11,7 @@ from PIL import Image, ImageDraw
 from fastdeploy_vl import InputError, parse, read_pages
 from fastdeploy_vl.documents.sources.opening import open_pages
 from fastdeploy_vl.documents.sources.page import Page
+from fastdeploy_vl.engine.engine import Engine
 from fastdeploy_vl.models.deepseek_ocr.recipe import DeepseekOcrRecipe
 from fastdeploy_vl.models.deepseek_ocr.references import END_TOKEN
 from fastdeploy_vl.models.recipe import Answer, Crop
@@ -17,9 +19,13 @@ from fastdeploy_vl.models.registry import served_recipe
 from tests.documents import reading_with, sighted
 from tests.documents import replaying as replay_module
 from tests.documents.replaying import pages_of, replaying, shaded, write_pdf
+from tests.documents.scripted import script_replies
+from tests.server.serving import serving
+from tests.support import checkpoint_of
 
 MODEL = "deepseek-ai/DeepSeek-OCR"
 PROMPT = "<|grounding|>Convert the document to markdown."
+SMALL_VIEW = {"base_size": 512, "image_size": 512, "crop_mode": False}  # This is the authors' quickest.
 RULE = {"ngram_size": 40, "window_size": 90, "whitelist_token_ids": [128821, 128822]}
 
 
@@ -101,6 +107,29 @@ def test_a_page_is_asked_for_as_the_authors_do_and_written_whole(tmp_path):
     assert (boxes["Table"], boxes["Picture"]) == ([50, 400, 450, 900], [500, 500, 1000, 1000])
     with Image.open(tmp_path / "out/sea_files/page-1-6.png") as picture:
         assert picture.size == (500, 500)
+
+
+@pytest.mark.parametrize("fixture", ["deepseek-ocr", "deepseek-ocr-2"])
+def test_a_checkpoint_tells_the_family(fixture):
+    assert served_recipe(str(checkpoint_of(fixture))) is DeepseekOcrRecipe
+
+
+def test_our_engine_is_asked_alike_by_every_way_to_it(tmp_path, monkeypatch):
+    asked, submit = [], Engine.submit
+    monkeypatch.setattr(Engine, "submit", lambda *given: asked.append(given[2]) or submit(*given))
+    script_replies(monkeypatch, *[PAGE.removesuffix(END_TOKEN)] * 3)
+    source = write_pdf(tmp_path / "a.pdf", [200])
+    with serving("deepseek-ocr", mm_processor_kwargs=SMALL_VIEW) as served:
+        [embedded] = read_pages(served.model, source)
+        [remote] = read_pages(MODEL, source, server=served.url)
+        upload = {"file": base64.b64encode(source.read_bytes()).decode()}
+        [uploaded] = served.http.post("/v1/documents", json=upload).json()["pages"]
+        cells = tuple(map(served.model.engine.processor.tokenizer.id_of, ["<td>", "</td>"]))
+    assert "| A | B |" in embedded.markdown
+    assert embedded.markdown == remote.markdown == uploaded["markdown"]
+    assert [(each.ngram_size, each.window_size, each.whitelist_token_ids) for each in asked] == [
+        (40, 90, cells)
+    ] * 3
 
 
 @pytest.mark.parametrize(
