@@ -1,5 +1,6 @@
 """DeepSeek-OCR's grounded replies, whole and broken. All of them were written for these tests."""
 
+import random
 import re
 
 import pytest
@@ -238,6 +239,35 @@ def test_a_block_that_repeats_while_its_box_moves_is_a_runaway():
     assert ({text for _, text, _ in elements}, problems) == ({"# Log", "No entry."}, [])
     assert len(elements) <= 3
     assert not guarded("".join(blocks[:60])).repeated
+
+
+def random_words(count):
+    chance = random.Random(0)
+    return " ".join("".join(chance.choices("etaoinshrdlu", k=chance.randint(2, 9))) for _ in range(count))
+
+
+def test_a_loop_that_dodges_the_rule_against_repeats_is_a_runaway():
+    sound = random_words(400)
+    loop = "".join(f"{'0 ' * 9}{count} " for count in range(600))
+    guard = guarded(f"{ref('text')}{sound} {loop}")
+    assert guard.repeated
+    assert sound in guard.text
+    assert len(guard.text) < len(sound) + 2500
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        random_words(1500),
+        "".join(f"Chapter {number} {'. ' * 40}{7 * number}\n" for number in range(90)),
+        "<table>" + "".join(f"<tr><td>{row}</td>{'<td></td>' * 12}</tr>" for row in range(70)) + "</table>",
+        "\\begin{pmatrix}" + "".join(f"{'0 & ' * row}1{' & 0' * (39 - row)} \\\\ " for row in range(40)),
+    ],
+    ids=["prose", "contents", "form", "matrix"],
+)
+def test_a_long_block_that_a_page_can_have_is_no_runaway(content):
+    assert len(content) > 6000
+    assert not guarded(ref("text") + content).repeated
 
 
 def test_the_pipes_of_markers_make_no_table():

@@ -6,6 +6,7 @@ None if the text does not end in its kind of loop. `limit_scale` multiplies a ru
 """
 
 import re
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -40,7 +41,16 @@ _MIN_PROSE_LETTERS = _VARIETY_WINDOW / 3
 # A varying loop is cut at the end of its first sentence, if that comes within this many characters.
 _MAX_SENTENCE_CHARACTERS = 200
 
+# DeepSeek-OCR's block is judged by its last 4,000 characters. Prose compresses to about 0.45 of its size.
+_MUTATION_WINDOW = 4000
+_MIN_COMPRESSED_SHARE = 0.13
+# A window that compresses so well has room for no more sound text than this, which stays.
+_KEPT_BEFORE_MUTATIONS = 1000
+# With a larger share of dots and dashes, the window is a table of contents or a form.
+_MAX_LEADER_SHARE = 0.25
+
 _LEADER_CHARACTERS = " ._-·…"
+_LEADER = re.compile(f"[{re.escape(_LEADER_CHARACTERS)}]{{6,}}")
 # This matches a tag, a LaTeX command or an HTML entity, whose letters are not words.
 _MARKUP = re.compile(r"</?[a-z]+>|\\+[a-z]+|&[a-z]+;")
 # This matches an element's box in dots.ocr's JSON, in DocTags or from DeepSeek-OCR, but not a table cell's.
@@ -200,6 +210,23 @@ def _start_of_counting(numbers: list[_Numbered], numbers_in_unit: int) -> int:
     while first > numbers_in_unit and step_at(first - 1) == steps[(first - 1) % numbers_in_unit]:
         first -= 1
     return first
+
+
+def find_mutating_loop(text: str, ends_in_table: _EndsInTable) -> int | None:
+    """Finds a loop within one block of a grounded reply, and cuts near its start.
+
+    DeepSeek-OCR's rule against repeats does not end a loop, but makes it change a token now and then.
+    """
+    window_start = len(text) - _MUTATION_WINDOW
+    if not 0 <= text.rfind("<|ref|>") < window_start or ends_in_table(_MUTATION_WINDOW):
+        return None
+    window = text[window_start:]
+    if sum(map(len, _LEADER.findall(window))) > _MAX_LEADER_SHARE * len(window):
+        return None
+    data = window.encode(errors="replace")
+    if len(zlib.compress(data)) >= _MIN_COMPRESSED_SHARE * len(data):
+        return None
+    return window_start + _KEPT_BEFORE_MUTATIONS
 
 
 def find_varying_loop(text: str, ends_in_table: _EndsInTable) -> int | None:

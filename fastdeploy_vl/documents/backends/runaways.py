@@ -83,4 +83,5 @@ class RepetitionGuard:
             loops.find_element_loop(text, limit_scale)
             or loops.find_counting_loop(text, ends_in_table)
             or loops.find_varying_loop(text, ends_in_table)
+            or loops.find_mutating_loop(text, ends_in_table)
         )
