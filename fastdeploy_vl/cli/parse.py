@@ -23,7 +23,7 @@ _READING: options.Flags = {
     ),
     "task": (
         str,
-        "Reads a page as one region. PaddleOCR-VL: text, table, formula or chart. "
+        "Reads a page as one region. PaddleOCR-VL: text, table, formula, chart, seal or spotting. "
         "DeepSeek-OCR: text or figure.",
     ),
     "layout_model": (str, "PaddleOCR-VL's layout detector, as a folder or a Hugging Face id."),

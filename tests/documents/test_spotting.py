@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 from pathlib import Path
 
 import numpy as np
@@ -220,3 +221,12 @@ def test_the_keys_of_saved_pages_are_unchanged(later_checkpoint):
     assert repr(Element("Text", "Tide", None)) == (
         "Element(category='Text', text='Tide', box=None, confidence=None, doubt='', typeset=None)"
     )
+
+
+def test_a_dense_page_of_equal_cells_is_no_runaway():
+    chance = random.Random(0)
+    places = [(50 * column, 20 * row + chance.randint(0, 1)) for row in range(49) for column in range(19)]
+    reply = "".join(line("0.00", x, y, x + 40, y + 15) for x, y in places)
+    with replaying(lambda _: [reply, ending("stop")]) as server:
+        [page] = read_pages("PaddleOCR-VL-1.6", IMAGES / "page.png", server=server.url, task="spotting")
+    assert (len(page.elements), page.problems) == (len(places), [])

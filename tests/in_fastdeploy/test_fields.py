@@ -14,6 +14,7 @@ import openai
 import pytest
 from fastdeploy.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
 
+from fastdeploy_vl.core.params import NO_REPEAT_FIELDS
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.plugin.frontend import admission
 from tests.in_fastdeploy.messages import inlined
@@ -80,6 +81,7 @@ def processor(fixture):
 def test_the_manual_gives_every_field_its_fate():
     manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("fastdeploy", "server", "api"))
     fields = {*ChatCompletionRequest.model_fields, *CompletionRequest.model_fields, *admission.ADDED}
+    fields |= set(NO_REPEAT_FIELDS)
     assert sorted(fields - set(re.findall(r"`(\w+)`", manual))) == []
 
 

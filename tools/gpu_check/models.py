@@ -37,7 +37,7 @@ _SAM_AND_QWEN2 = {
 }
 _QWEN2_LAYER = "model.qwen2_model.model.model.layers.0"
 # A small model's tensors tell these sizes, since its config.json cannot.
-_TELLING_TENSORS = {
+_TELLING_TENSORS: dict[str, tuple[int, ...]] = {
     "model.sam_model.neck.0.weight": (16,),
     f"{_QWEN2_LAYER}.input_layernorm.weight": (128,),
     f"{_QWEN2_LAYER}.self_attn.k_proj.weight": (64,),

@@ -25,7 +25,7 @@ _LATEX_SEPARATOR = re.compile(r"(?<!\\)&")
 _OTHER_PIPES = re.compile(
     r"""
     \\\|
-    | <\| /? (?: ref | det ) \|>
+    | <\| /? (?: ref | det | LOC_\d+ ) \|>
     | \\\[ .*? (?: \\\] | $ )
     | \\\( .*? (?: \\\) | $ )
     | \$\$ .*? (?: \$\$ | $ )

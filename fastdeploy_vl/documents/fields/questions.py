@@ -55,7 +55,7 @@ class Questions:
     @property
     def are_understood(self) -> bool:
         """A page model follows no instructions. Its JSON is a guess, and it answers no question."""
-        return not self._asker.recipe.has_layout
+        return self._asker.recipe.follows_instructions
 
     def drafts(self, members: Sequence[Field]) -> list[Draft]:
         """Has the model fill in some of the schema's own members, for each part of the text in turn."""
