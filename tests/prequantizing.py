@@ -79,7 +79,7 @@ PACKERS = {"gptq": pack_gptq, "nf4": pack_nf4, "fp8": pack_fp8}
 
 
 def is_linear(name, shape):
-    return len(shape) == 2 and name.endswith(".weight") and not re.search("embed|pos_", name)
+    return len(shape) == 2 and name.endswith(".weight") and not re.search("embed|pos_|query_", name)
 
 
 def prequantized(fixture, kind, folder, skip="$^"):

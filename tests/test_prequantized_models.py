@@ -12,7 +12,7 @@ from fastdeploy_vl.checkpoint.identity import model_identity
 from fastdeploy_vl.checkpoint.listing import list_tensors
 from fastdeploy_vl.checkpoint.prequantized.nf4 import Nf4Tensor
 from fastdeploy_vl.conversion.merged import merged_folder
-from fastdeploy_vl.core.dtypes import FLOAT32
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT32
 from fastdeploy_vl.inputs.access import ImageAccess
 from fastdeploy_vl.layers.loading import matrix_bits, weight_bytes
 from fastdeploy_vl.layers.placement import choose_placement
@@ -24,11 +24,12 @@ from tests.prequantizing import (
     CONFIGS,
     check_default_answers,
     logprobs,
+    pack_fp8,
     prequantized,
     replace_tensors,
     stored_arrays,
 )
-from tests.support import TOLERANCE, checkpoint_of, edit_json
+from tests.support import TOLERANCE, checkpoint_of, copy_checkpoint, edit_json
 
 MLA = "deepseek-vl2-mla"
 ATTENTION = {"q_proj", "kv_a_proj_with_mqa", "o_proj"}
@@ -65,9 +66,9 @@ def with_tensors(source, folder, change):
     return folder
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
-def test_answers_are_those_of_the_decoded_weights(kind, folders, tmp_path):
-    quantized, decoded = folders[kind]
+@pytest.mark.parametrize(("fixture", "kind"), [(MLA, "gptq"), ("deepseek-ocr", "nf4"), (MLA, "fp8")])
+def test_answers_are_those_of_the_decoded_weights(fixture, kind, tmp_path):
+    quantized, decoded = prequantized(fixture, kind, tmp_path)
     exact = logprobs(decoded, dtype="float32")
     assert logprobs(quantized, dtype="float32") == pytest.approx(exact, abs=TOLERANCE)
     check_default_answers(quantized, decoded, tmp_path)
@@ -104,7 +105,7 @@ def test_the_memory_plan_counts_what_is_held(folders):
 
 @pytest.mark.parametrize(
     ("kind", "scheme", "bits"),
-    [("gptq", None, None), ("gptq", "wint8", 8), ("gptq", "wint4", 4), ("nf4", "wint4", 8)],
+    [("gptq", None, 8), ("gptq", "wint8", 8), ("gptq", "wint4", 4), ("nf4", "wint4", 8)],
 )
 def test_a_fused_matrix_with_an_unquantized_part(kind, scheme, bits, tmp_path):
     """One op takes all of a layer's experts, so one part decides for their other matrix too."""
@@ -112,10 +113,28 @@ def test_a_fused_matrix_with_an_unquantized_part(kind, scheme, bits, tmp_path):
     held = matrix_bits(network_of(quantized, scheme))
     assert {held[name] for name in held if "layers.1.mlp.experts." in name} == {bits}
 
-    # A conversion remembers which floats were decoded from 4 bits.
-    converted = convert(quantized, tmp_path / "converted")
-    again = matrix_bits(network_of(converted, "wint4"))
-    assert {again[name] for name in again if "layers.1.mlp.experts." in name} == {8}
+
+def test_floats_that_were_decoded_from_4_bits_never_get_4_again(tmp_path):
+    quantized, decoded = prequantized(MLA, "gptq", tmp_path, skip="up_proj")
+    gate = "language.model.layers.0.mlp.gate_proj.weight"
+    check_default_answers(quantized, decoded, tmp_path)
+    converted = tmp_path / "converted"
+    assert list_tensors(converted)[gate].bits is None  # Only half of its fused matrix was quantized.
+    assert list_tensors(convert(converted, tmp_path / "again", quantization="wint4"))[gate].bits == 8
+
+
+def test_a_quantized_table_that_is_also_the_head(tmp_path):
+    source = copy_checkpoint("smolvlm", tmp_path)
+    edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    name = "model.text_model.embed_tokens"
+    tensors = stored_arrays(source)
+    del tensors["lm_head.weight"]
+    stored, decoded = pack_fp8(tensors[f"{name}.weight"].astype(FLOAT32))
+    replace_tensors(source, tensors | {f"{name}.weight": decoded.astype(BFLOAT16)})
+    expected = logprobs(source)
+    replace_tensors(source, tensors | {f"{name}.{suffix}": part for suffix, part in stored.items()})
+    edit_json(source / "config.json", lambda config: config.update(quantization_config=CONFIGS["fp8"]))
+    assert logprobs(source) == expected
 
 
 def test_a_tensor_is_decoded_once_and_only_to_load_it(folders, monkeypatch):

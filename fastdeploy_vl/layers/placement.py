@@ -1,6 +1,7 @@
 """Where a model runs and in which types."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import paddle
@@ -46,11 +47,8 @@ class Placement:
         tensors = [self.stored[name] for name in names if name in self.stored]
         if not any(tensor.source_bits for tensor in tensors):
             return self.bits
-        if self.bits is None:
-            # A tensor that its writer left in floats is quantized only on request.
-            has_unquantized_part = not all(tensor.source_bits for tensor in tensors)
-            if has_unquantized_part or not self.keeps_quantized:
-                return None
+        if self.bits is None and not (self.keeps_quantized and _is_mostly_quantized(tensors)):
+            return None
         without_codes = [tensor for tensor in tensors if not tensor.has_4_bit_codes]
         if not without_codes:
             return 4
@@ -61,6 +59,13 @@ class Placement:
     def _float_type(self, tensor: StoredTensor) -> DType:
         is_decoded_exactly = tensor.source_bits and not self.keeps_quantized
         return FLOAT32 if tensor.bits or is_decoded_exactly else tensor.dtype
+
+
+def _is_mostly_quantized(tensors: Sequence[StoredTensor]) -> bool:
+    """A few parts in floats, such as experts that calibration missed, must not inflate a whole matrix."""
+    quantized = sum(math.prod(tensor.shape) for tensor in tensors if tensor.source_bits)
+    total = sum(math.prod(tensor.shape) for tensor in tensors)
+    return quantized > total / 2
 
 
 def choose_placement(device: str, dtype: str, stored: Mapping[str, StoredTensor]) -> Placement:

@@ -1,6 +1,7 @@
 """Each format against a matrix that its own writer packed and decoded, and that matrix damaged."""
 
 import json
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,16 @@ from fastdeploy_vl.checkpoint.prequantized import base
 from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.core import quantization
 from fastdeploy_vl.core.dtypes import FLOAT16, FLOAT32
-from tests.prequantizing import MAX_ADDED_ERROR, SAMPLES, opened, relative_error, replace_tensors, sample
+from tests.prequantizing import (
+    CONFIGS,
+    MAX_ADDED_ERROR,
+    PACKERS,
+    SAMPLES,
+    opened,
+    relative_error,
+    replace_tensors,
+    sample,
+)
 from tests.support import dequantize
 
 NAMES = sorted(path.stem for path in SAMPLES.glob("*.safetensors"))
@@ -50,6 +60,21 @@ def test_weights_are_the_writer_s(name, block_weights, tmp_path, monkeypatch):
     for bits, most in {8: MAX_ADDED_ERROR, 4: KEPT_CODES.get(name)}.items():
         if most is not None:
             assert relative_error(dequantize(weight.words(bits), decoded.shape[1], bits).T, decoded) <= most
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("gptq", 4), ("gptq", 8), ("nf4", 8), ("fp8", 8)])
+def test_words_are_made_without_the_whole_matrix_in_floats(kind, bits, tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "_BLOCK_WEIGHTS", 1 << 13)
+    stored, decoded = PACKERS[kind](np.random.default_rng(0).standard_normal((1024, 1024), FLOAT32))
+    replace_tensors(tmp_path, {f"layer.{suffix}": part for suffix, part in stored.items()})
+    weight = opened(tmp_path, CONFIGS[kind])["layer.weight"]
+    tracemalloc.start()
+    try:
+        words = weight.words(bits)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert words.nbytes < peak < words.nbytes + decoded.nbytes / 8
 
 
 @pytest.mark.parametrize("bits", [4, 8])

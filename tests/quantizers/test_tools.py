@@ -37,6 +37,7 @@ def quantized_tensors(folder):
         ("auto_round", False),
         ("auto_gptq", True),
         ("auto_awq", False),
+        ("auto_awq", True),
         ("llm_compressor", True),
     ],
 )

@@ -82,14 +82,13 @@ def _pack_gptq(weight, group_size, symmetric, permuted=False, module=qlinear_tor
     return stored, layer(torch.eye(inputs)).T
 
 
-def _pack_awq(weight, group_size, symmetric):
+def _pack_awq(weight, group_size):
     outputs, inputs = weight.shape
     if inputs % group_size or outputs % 8:
         return None
-    scales, zeros = _scales_and_zeros(weight, group_size, symmetric)
-    zeros = zeros if symmetric else zeros.T.contiguous()
+    scales, zeros = _scales_and_zeros(weight, group_size, symmetric=False)
     layer = WQLinear_GEMM.from_linear(
-        _linear(weight), 4, group_size, scales=scales.T.contiguous(), zeros=zeros, device="cpu"
+        _linear(weight), 4, group_size, scales=scales.T.contiguous(), zeros=zeros.T.contiguous(), device="cpu"
     )
     decoded = dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, group_size)
     return layer.state_dict(), decoded.T
@@ -142,10 +141,9 @@ def auto_round(group_size):
     return Writer(config | {"group_size": group_size}, pack)
 
 
-def awq(group_size, symmetric=False):
+def awq(group_size):
     config = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm"}
-    pack = functools.partial(_pack_awq, group_size=group_size, symmetric=symmetric)
-    return Writer(config | {"zero_point": not symmetric}, pack)
+    return Writer(config | {"zero_point": True}, functools.partial(_pack_awq, group_size=group_size))
 
 
 def compressed(stored_format, **arguments):
