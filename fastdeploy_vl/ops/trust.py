@@ -36,7 +36,7 @@ def cases(check: SelfCheck) -> dict[str, list[Callable[[], float]]]:
     head_dims, latent_heads = (64, 72, 128), (16, 32)
     head = MatrixLayout(520, 67, quantization.WORD, bits=8)  # a split depth, and rows that are not aligned
     plain = MatrixLayout(520, 72, check.dtype, gated=True), MatrixLayout(40, 67, check.dtype, groups=3)
-    key_parts = (128, 64, 128), (64, 128, 64), (64, 32, 64)
+    key_parts = (128, 64, 128), (64, 160, 64), (64, 128, 64), (64, 32, 64)
     return {
         "embed": [check.embed],
         "linear": [
@@ -53,6 +53,7 @@ def cases(check: SelfCheck) -> dict[str, list[Callable[[], float]]]:
         "adapted_experts": [partial(check.adapted_experts, 2), check.adapted_experts],
         "add_norm": [check.add_norm, partial(check.add_norm, width=2560, centred=False, added=False)],
         "varlen_attention": [partial(check.varlen_attention, head_dim=size) for size in head_dims],
+        "prefix_attention": [check.prefix_attention],
         "shared_key_attention": [
             partial(check.shared_key_attention, sizes=sizes, causal=sizes[0] > 64) for sizes in key_parts
         ],

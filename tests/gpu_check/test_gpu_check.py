@@ -20,14 +20,14 @@ def command(run, file, *arguments):
 
 
 def test_every_part_passes_and_the_summary_fits_a_screen(run, tmp_path):
-    ended, results = command(run, tmp_path / "results.json")
+    ended, results = command(run, tmp_path / "results.json", "--seconds=900")
     print(ended.stdout)
     assert (ended.returncode, [result for result in results if result["fault"]]) == (0, []), ended.stderr
     assert len(lines := (ended.stdout + ended.stderr).splitlines()) <= 40
     assert max(map(len, lines)) <= 130
     parts = "compare", "models", "pipeline", "time", "sanitize"
     by_part = {part: [r for r in results if r["part"] == part] for part in parts}
-    assert [len(by_part[part]) for part in ("models", "pipeline", "sanitize")] == [8, 2, 2]
+    assert [len(by_part[part]) for part in ("models", "pipeline", "sanitize")] == [12, 2, 2]
     for part in ("compare", "time"):
         assert {result["case"].split(",")[0] for result in by_part[part]} == set(header.ARGUMENTS)
     for result in by_part["models"]:
