@@ -7,6 +7,8 @@ on the writers' own samples, in tests/checkpoint/test_prequantized.py.
 import json
 import re
 import shutil
+from dataclasses import replace
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -19,12 +21,12 @@ from fastdeploy_vl.checkpoint.listing import list_tensors
 from fastdeploy_vl.checkpoint.source import open_checkpoint
 from fastdeploy_vl.checkpoint.tensors import read_header
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT32
-from tests.support import GOLDEN, IMAGES, ask, copy_checkpoint, dequantize, edit_json
+from fastdeploy_vl.layers.placement import Placement
+from tests.support import GOLDEN, IMAGES, TOLERANCE, ask, copy_checkpoint, dequantize, edit_json
 
 SAMPLES = GOLDEN.parent / "checkpoint" / "prequantized"
 GROUP_SIZE = 64
 MAX_ADDED_ERROR = 0.01  # of a matrix in 8 bits, relative; a second rounding to 4 bits adds 0.08
-DEFAULT_DTYPE_TOLERANCE = 0.02  # of a logprob, with a 16-bit cache and products in 16-bit integers
 CONFIGS = {
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": GROUP_SIZE, "sym": True},
     "nf4": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
@@ -156,6 +158,17 @@ def check_default_answers(quantized, decoded, folder):
     twin = shutil.copytree(decoded, folder / "twin")
     replace_tensors(twin, held)
 
-    found = logprobs(quantized)
-    assert logprobs(converted) == found
-    assert found == pytest.approx(logprobs(twin), abs=DEFAULT_DTYPE_TOLERANCE)
+    assert logprobs(converted) == logprobs(quantized)
+    with codes_kept_in_float32():
+        found = logprobs(converted, dtype="float32")
+    assert found == pytest.approx(logprobs(twin, dtype="float32"), abs=4 * TOLERANCE)
+
+
+def codes_kept_in_float32():
+    """Gives the default's quantized matrices the exact cache and products of float32."""
+    weight_bits = Placement.weight_bits
+
+    def as_by_default(placement, names):
+        return weight_bits(replace(placement, keeps_quantized=True), names)
+
+    return mock.patch.object(Placement, "weight_bits", as_by_default)
