@@ -10,24 +10,30 @@ from tests.in_fastdeploy.harness import Engine, configure
 from tests.prequantizing import prequantized, replace_tensors, stored_arrays
 from tests.support import TOLERANCE, chat_cases
 
+pytestmark = pytest.mark.slow
+
 
 def engine(folder, **flags):
     return Engine(configure(folder, model=prepare_folder(open_family(folder)), **flags))
 
 
-def assert_same_replies(fixture, served, reference):
+def assert_same_replies(fixture, served, reference, **flags):
     cases = list(chat_cases(fixture).values())[:2]
-    expected = Engine(configure(reference)).answer(cases)
-    for reply, other in zip(engine(served).answer(cases), expected, strict=True):
+    expected = Engine(configure(reference, **flags)).answer(cases)
+    for reply, other in zip(engine(served, **flags).answer(cases), expected, strict=True):
         assert reply.token_ids == other.token_ids
         assert reply.logprobs[0] == pytest.approx(other.logprobs[0], abs=TOLERANCE)
 
 
 @pytest.mark.parametrize(
-    ("fixture", "kind"), [("deepseek-vl2-mla", "gptq"), ("dots-ocr", "fp8"), ("smolvlm", "nf4")]
+    ("fixture", "kind"), [("deepseek-vl2-mla", "gptq"), ("dots-ocr", "fp8"), ("deepseek-ocr", "nf4")]
 )
 def test_replies_are_those_of_the_decoded_weights(fixture, kind, tmp_path):
     assert_same_replies(fixture, *prequantized(fixture, kind, tmp_path))
+
+
+def test_fastdeploy_quantizes_them_to_8_bits(tmp_path):
+    assert_same_replies("smolvlm", *prequantized("smolvlm", "gptq", tmp_path), quantization="wint8")
 
 
 def test_its_own_model_gets_them_in_bfloat16(tmp_path):
