@@ -27,6 +27,8 @@ _IDLE_OPTIONS: dict[str, Callable[[str], bool]] = {  # each with the values for 
     "--generation-config": ("auto", "vllm").__contains__,
     "--max-model-len": ("-1", "auto").__contains__,
     "--hf-overrides": lambda value: _json_object("--hf-overrides", value).keys() <= {"architectures"},
+    # vLLM needs this class for DeepSeek-OCR's rule against repeats, which any request can have here.
+    "--logits-processors": "vllm.model_executor.models.deepseek_ocr:NGramPerReqLogitsProcessor".__eq__,
     # vLLM needs this file for a format that we have built in.
     "--chat-template": lambda value: os.path.basename(value) == "template_deepseek_vl2.jinja",
 }

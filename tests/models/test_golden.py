@@ -30,8 +30,8 @@ def load(fixture, **options):
 
 
 def cheap_cases(fixture):
-    """The cases with the most tiles are slow, so not every test has them."""
-    slow = {"sheet", "strip", "landscape"} if fixture.startswith("deepseek-ocr") else {"page_default"}
+    """Large views and many tiles are slow, so not every test has every case."""
+    slow = {"sheet", "strip", "tiny"} if fixture.startswith("deepseek-ocr") else {"page_default"}
     return [case for name, case in chat_cases(fixture).items() if name not in slow]
 
 
@@ -132,6 +132,7 @@ def test_embeddings_in_place_of_images(fixture):
 
 @pytest.mark.parametrize("fixture", [*SMALL, REAL])
 def test_the_default_16_bit_cache_stays_close(fixture):
+    """This holds unless two experts are nearly tied, as one token of DeepSeek-OCR-2's "portrait" has them."""
     with Predictor(checkpoint_of(fixture), device="cpu") as predictor:
         for case in cheap_cases(fixture)[:2]:
             scores = predictor.score(

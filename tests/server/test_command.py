@@ -138,6 +138,8 @@ PUBLISHED_LINES = {
     "--chat-template-content-format string --served-model-name model --trust-remote-code --async-scheduling",
     "PaddleOCR-VL": "--trust-remote-code --max-num-batched-tokens 16384 --no-enable-prefix-caching "
     "--mm-processor-cache-gb 0",
+    "DeepSeek-OCR": "--logits_processors vllm.model_executor.models.deepseek_ocr:NGramPerReqLogitsProcessor "
+    "--no-enable-prefix-caching --mm-processor-cache-gb 0",
     "granite-docling": "--max-num-seqs 512 --max-num-batched-tokens 8192 --enable-chunked-prefill "
     "--gpu-memory-utilization 0.9",
     "DeepSeek-VL2": """--hf_overrides '{"architectures": ["DeepseekVLV2ForCausalLM"]}' --dtype half """
