@@ -166,6 +166,7 @@ PUBLISHED_LINES = {
             "--enable-chunked-prefill",
             {"max_num_seqs": 512},
         ),
+        ("DeepSeek-OCR", "--no-enable-prefix-caching", {"enable_prefix_caching": False}),
         ("DeepSeek-VL2", """'--limit-mm-per-prompt={"image": 2}'""", {"dtype": "float16"}),
     ],
 )
