@@ -10,8 +10,9 @@ import pytest
 from fastdeploy_vl.ops.builder import supported_instruction_sets
 
 TESTS = Path(__file__).parents[1]
-# Without the hybrid models, whose SAM tower would take minutes.
-GOLDEN_CASES = [f"{TESTS}/models/test_golden.py::test_batched", "-m", "not download", "-k", "not hybrid"]
+# The models with SAM would take minutes. Its kernel is among the ops' tests.
+WITHOUT_SAM = "not hybrid and not deepseek-ocr"
+GOLDEN_CASES = [f"{TESTS}/models/test_golden.py::test_batched", "-m", "not download", "-k", WITHOUT_SAM]
 OP_TESTS = [
     f"{TESTS}/ops/test_{name}.py" for name in ("kernels", "contracts", "compact", "sampling", "narrow")
 ]
