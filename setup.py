@@ -3,7 +3,7 @@
 from setuptools import find_packages, setup
 
 SOURCES = "fastdeploy_vl.ops.sources"
-FOLDERS = ("include", "cpu", "cuda", "cuda.platform", "paddle")
+FOLDERS = ("include", "cpu", "cpu.attention", "cpu.gemm", "cuda", "cuda.platform", "paddle")
 OUTSIDE = {f"{SOURCES}.{name}": f"custom_ops/{name.replace('.', '/')}" for name in FOLDERS}
 OUTSIDE["fastdeploy_vl.plugin.configs"] = "configs"
 

@@ -1,5 +1,5 @@
 // The kernels that treat every token alike: embedding, linear layers and norms.
-#include "gemm.h"
+#include "gemm/gemm.h"
 #include "parallel.h"
 #include "vector_math.h"
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <limits>
 
-#include "gemm.h"
+#include "gemm/gemm.h"
 #include "parallel.h"
 #include "simd.h"
 

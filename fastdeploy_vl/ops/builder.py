@@ -162,7 +162,7 @@ def _fingerprint(options: Sequence[str], cuda: Cuda | None) -> str:
     digest = hashlib.sha256(repr((options, cuda, platform.machine(), platform.libc_ver())).encode())
     folders = [source_folder() / name for name in ("include", "cpu", "paddle")]
     folders += [source_folder() / "cuda", cuda.platform] if cuda else []
-    sources = [path for folder in folders for path in sorted(folder.glob("*")) if path.suffix in _SUFFIXES]
+    sources = [path for folder in folders for path in sorted(folder.rglob("*")) if path.suffix in _SUFFIXES]
     for path in [paddle_folder() / "version" / "__init__.py", *sources]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
@@ -201,7 +201,7 @@ def _compile(compiler: Sequence[str], cuda: Cuda | None, scratch: Path) -> Path:
         binding += ["-DFDVL_WITH_CUDA", f"-I{cuda.platform}", *cuda.binding_options]
         linking += cuda.link_options
     commands |= dict.fromkeys(sorted(root.glob("paddle/*.cc")), binding)
-    commands |= dict.fromkeys(sorted(root.glob("cpu/*.cc")), compiler)
+    commands |= dict.fromkeys(sorted(root.glob("cpu/**/*.cc")), compiler)
 
     library = scratch / "ops.so"
     with progress_bar("Compiling the kernels (first use only)", len(commands) + 1) as advance:

@@ -13,7 +13,7 @@ ROOT = builder.source_folder()
 
 
 def results(compiler, runner, program):
-    sources = [Path(__file__).with_name("exercise.cc"), *ROOT.glob("cpu/*.cc")]
+    sources = [Path(__file__).with_name("exercise.cc"), *ROOT.glob("cpu/**/*.cc")]
     options = [*builder._OPTIONS, "-Werror", "-static", f"-I{ROOT}/include"]
     subprocess.run([compiler, *options, *sources, "-o", program], check=True)
     printed = subprocess.run([*runner, program], check=True, capture_output=True, text=True).stdout

@@ -13,7 +13,7 @@ from fastdeploy_vl.ops import builder, native
 from tests.support import assert_recorded, cases_of, checkpoint_of, greedy
 
 WORKING = '#!/bin/sh\necho "$@" >> "$0.log"\nsleep 0.05\nfor output; do :; done\necho built > "$output"\n'
-INPUTS = ["sources/cpu/a.cc", "sources/paddle/b.cc", "sources/include/c.h", "paddle/version/__init__.py"]
+INPUTS = ["sources/cpu/gemm/a.cc", "sources/paddle/b.cc", "sources/include/c.h", "paddle/version/__init__.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -50,7 +50,7 @@ def _build(compiler: Sequence[str], linker: Sequence[str], extras: Sequence[Path
     ]
     commands = dict.fromkeys([*sorted(_KERNELS.glob("*.cu")), *extras], compiler)
     for sources in (_KERNELS.with_name("paddle"), _KERNELS.with_name("cpu"), _STAND_IN):
-        commands |= dict.fromkeys(sorted(sources.glob("*.cc")), host)
+        commands |= dict.fromkeys(sorted(sources.rglob("*.cc")), host)
 
     def compile_one(source: Path) -> str:
         target = str(folder / f"{source.parent.name}_{source.name}.o")

@@ -6,8 +6,8 @@
 
 #include <cmath>
 
+#include "../narrow.h"
 #include "flash.h"
-#include "narrow.h"
 
 namespace fdvl {
 

@@ -1,7 +1,7 @@
 // Attention for the towers. It holds no more than a block's scores, and a few heads' rounded keys.
+#include "../parallel.h"
+#include "../vector_math.h"
 #include "narrow_flash.h"
-#include "parallel.h"
-#include "vector_math.h"
 
 using namespace fdvl;
 

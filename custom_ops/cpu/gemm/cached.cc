@@ -1,5 +1,5 @@
 // Many rows times weights in float32, in pieces that are copied to the caches.
-#include "gemm_sources.h"
+#include "sources.h"
 
 namespace fdvl {
 namespace {

@@ -1,6 +1,6 @@
 // A few rows times weights that stream straight from memory.
-#include "gemm_block.h"
-#include "gemm_panels.h"
+#include "block.h"
+#include "panels.h"
 
 namespace fdvl {
 namespace {

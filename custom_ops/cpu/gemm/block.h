@@ -1,9 +1,9 @@
 // One task of a GEMM, and the ways of computing its sums.
 #pragma once
 
+#include "../tile.h"
 #include "compact.h"
 #include "gemm.h"
-#include "tile.h"
 
 namespace fdvl {
 

@@ -6,8 +6,8 @@
 
 #include <limits>
 
-#include "step.h"
-#include "tile.h"
+#include "../step.h"
+#include "../tile.h"
 #include "workspace.h"
 
 namespace fdvl {

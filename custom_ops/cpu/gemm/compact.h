@@ -6,7 +6,7 @@
 // depths, and a step that has any other weight stays plain. The matrix begins with a directory of panels.
 #pragma once
 
-#include "gemm_panels.h"
+#include "panels.h"
 #include "workspace.h"
 
 namespace fdvl {

@@ -1,6 +1,6 @@
 // Adapters' updates. Rows are shrunk to their rank before a GEMM, and each of its blocks expands its part.
-#include "gemm_block.h"
-#include "parallel.h"
+#include "../parallel.h"
+#include "block.h"
 
 namespace fdvl {
 namespace {

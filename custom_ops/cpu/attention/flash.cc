@@ -1,6 +1,6 @@
 #include "flash.h"
 
-#include "vector_math.h"
+#include "../vector_math.h"
 
 namespace fdvl {
 namespace {

@@ -1,7 +1,7 @@
 // Products with quantized panels. Each group of 32 inputs is rounded to 16-bit integers on a scale of its
 // own, and meets the codes in integer arithmetic: that takes half the instructions of widening them.
-#include "gemm_block.h"
-#include "narrow.h"
+#include "../narrow.h"
+#include "block.h"
 
 namespace fdvl {
 namespace {

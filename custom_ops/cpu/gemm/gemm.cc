@@ -1,9 +1,9 @@
 // Cuts a product into blocks for the threads, and finishes each block's sums.
 #include "gemm.h"
 
-#include "gemm_block.h"
-#include "parallel.h"
-#include "vector_math.h"
+#include "../parallel.h"
+#include "../vector_math.h"
+#include "block.h"
 
 namespace fdvl {
 namespace {

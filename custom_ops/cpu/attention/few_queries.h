@@ -2,8 +2,8 @@
 // fill Flash's lanes. The queries share each converted key and value. The head size is a multiple of kLanes.
 #pragma once
 
+#include "../vector_math.h"
 #include "flash.h"
-#include "vector_math.h"
 
 namespace fdvl {
 

@@ -1,6 +1,6 @@
 #include "narrow_flash.h"
 
-#include "vector_math.h"
+#include "../vector_math.h"
 
 namespace fdvl {
 namespace {

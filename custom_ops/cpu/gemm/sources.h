@@ -1,8 +1,8 @@
 // Slabs of a block's panels as float32, whatever they are stored as.
 #pragma once
 
-#include "gemm_block.h"
-#include "gemm_panels.h"
+#include "block.h"
+#include "panels.h"
 
 namespace fdvl {
 

@@ -2,9 +2,9 @@
 //
 // A prefilling slot is shared out by queries. A decoding slot has too few, so it is shared out by
 // spans of keys, whose results are then merged. Spans depend on the slot's own length alone.
+#include "../parallel.h"
 #include "few_queries.h"
 #include "narrow_flash.h"
-#include "parallel.h"
 
 using namespace fdvl;
 

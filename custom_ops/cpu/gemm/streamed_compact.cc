@@ -1,5 +1,5 @@
 // A few rows times compact panels that stream straight from memory.
-#include "gemm_block.h"
+#include "block.h"
 
 namespace fdvl {
 namespace {

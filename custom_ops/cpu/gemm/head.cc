@@ -2,9 +2,9 @@
 #include <cmath>
 #include <limits>
 
-#include "gemm_sources.h"
-#include "narrow.h"
-#include "parallel.h"
+#include "../narrow.h"
+#include "../parallel.h"
+#include "sources.h"
 
 using namespace fdvl;
 

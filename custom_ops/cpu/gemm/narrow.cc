@@ -1,7 +1,7 @@
 // Rows times weights of any type, in 16-bit integers. Both are rounded slab by slab as they are copied to
 // the caches, so an outlier coarsens only its own slab, and a row's result depends on no other row.
-#include "gemm_sources.h"
-#include "narrow.h"
+#include "../narrow.h"
+#include "sources.h"
 
 namespace fdvl {
 namespace {

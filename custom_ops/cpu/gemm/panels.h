@@ -1,7 +1,7 @@
 // How panels of float32, bfloat16 and float16 weights are read.
 #pragma once
 
-#include "tile.h"
+#include "../tile.h"
 
 namespace fdvl {
 
