@@ -1,18 +1,29 @@
 // Products in 16-bit integers, two of which fit where one float32 does.
 //
-// Each side of a dot product is scaled so that its Euclidean length is kLength. The sum then cannot leave
-// 32 bits, however long it is, and its error is about 1.3e-5 of the two lengths' product.
+// The caller scales both sides of a dot product so that two bounds hold:
+// - The product of their Euclidean lengths is below 2^31. The sum then fits 32 bits, however long it is.
+// - The sum of their largest entries is below 2^15, as Winograd's inner product needs.
+//
+// That one trades a multiplication for two additions, which pays on cores with more adders than multipliers:
+//
+//   x0 * w0 + x1 * w1 = (x0 + w1) * (x1 + w0) - x0 * x1 - w0 * w1
+//
+// The last two terms depend on one side each, so they are summed once for a row and once for a column. They
+// are called cross terms here. Integers make the result exactly that of the plain product.
 #pragma once
 
 #include "tile.h"
 
 namespace fdvl {
 
-constexpr float kLength = 32000;
-constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+// FDVL_PORTABLE_WIDE has it too, so that any machine can test it.
+#if defined(FDVL_WINOGRAD) || defined(FDVL_PORTABLE_WIDE)
+constexpr bool kWinograd = true;
+#else
+constexpr bool kWinograd = false;
+#endif
 
-// Of vectors with these sums of squares: value = unit * integer. NaN and infinity carry over to the products.
-FDVL_INLINE Vec units_of(Vec squares) { return square_root(squares + 1e-36f) * (1 / kLength); }
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
 FDVL_INLINE Bits nearest(Vec x, Vec factor) { return Bits(fma(x, factor, splat(kRounder))); }
 
@@ -23,20 +34,43 @@ typedef int32_t LooseInts __attribute__((vector_size(4 * kLanes), aligned(4), ma
 FDVL_INLINE Ints load(const int32_t* from) { return *reinterpret_cast<const LooseInts*>(from); }
 FDVL_INLINE void store(int32_t* to, Ints x) { *reinterpret_cast<LooseInts*>(to) = x; }
 
+// What one side of a product may reach once it is scaled.
+struct Bounds {
+  float length;   // Euclidean
+  float largest;  // of its entries
+};
+
+// Whether the two bounds above hold, with room for rounding.
+constexpr bool are_compatible(Bounds left, Bounds right) {
+  constexpr double kRoundingRoom = 16;
+  return (left.length + kRoundingRoom) * (right.length + kRoundingRoom) < 0x1p31 &&
+         left.largest + right.largest + kRoundingRoom < 0x1p15;
+}
+
+// Returns the least units that keep vectors within their bounds, given the sums of their squares and their
+// largest magnitudes. A value is its unit times an integer. NaN and infinity carry over to the products.
+FDVL_INLINE Vec units_of(Vec squares, Vec largest, Bounds bounds) {
+  return at_least(square_root(squares + 1e-36f) * (1 / bounds.length), largest * (1 / bounds.largest));
+}
+
 // Finds the unit and its inverse for each of up to kLanes rows; `row(i)` has `count` values.
 template <class Row>
-FDVL_INLINE void find_units(Row row, int rows, int count, float* units, float* factors) {
+FDVL_INLINE void find_units(Row row, int rows, int count, Bounds bounds, float* units, float* factors) {
   Vec squares[kLanes] = {};
+  Vec largest = {};
   for (int r = 0; r < rows; ++r) {
     const auto* from = row(r);
-    Vec even = {}, odd = {};
+    Vec even = {}, odd = {}, peak = {};
     for_vectors(count, [&](int i, int n) FDVL_INLINE_LAMBDA {
       const Vec x = load(from + i, n);
       even = std::exchange(odd, fma(x, x, even));
+      peak = at_least(peak, magnitude(x));
     });
     squares[r] = even + odd;
+    peak = fold_lanes(peak, [](Vec a, Vec b) { return at_least(a, b); });
+    largest = lane_numbers() == r ? peak : largest;
   }
-  const Vec found = units_of(sum_each(squares));
+  const Vec found = units_of(sum_each(squares), largest, bounds);
   store(units, found, rows);
   store(factors, 1 / found, rows);
 }
@@ -53,26 +87,101 @@ FDVL_INLINE void round_row(const T* row, float factor, int count, int padded, Pl
   for (; i < padded; i += kLanes) round(i, count - i);
 }
 
-// As Tile, with a pair of integers in each lane.
-template <int Rows>
-struct NarrowTile {
-  Ints sums[Rows][kPanelVecs];
+// Returns a row's cross term, which its length must keep below 2^30. Its pairs lie in `vectors` whole
+// vectors, each at vector(i).
+template <class Place>
+FDVL_INLINE int32_t row_cross_term(int vectors, Place vector) {
+  Ints twice = {};
+  for (int i = 0; i < vectors; ++i) {
+    const Ints pairs = load(vector(i));
+    const Ints neighbours = Ints(swap_lanes<1>(Vec(pairs), std::make_integer_sequence<int, kLanes>{}));
+    twice = add_pair_products(pairs, neighbours, twice);
+  }
+  const auto add = [](Vec a, Vec b) { return Vec(Bits(a) + Bits(b)); };
+  return Ints(fold_lanes(Vec(twice), add))[0] / 2;
+}
+
+// Writes the cross terms of kPanel columns, which are [pairs, kPanel]. `pairs` is even.
+FDVL_INLINE void column_cross_terms(const int32_t* columns, int pairs, int32_t* terms) {
+  Ints sums[kPanelVecs] = {}, others[kPanelVecs] = {};  // Two sets take turns, to hide the latency.
+  for (int k = 0; k < pairs; k += 2, columns += 2 * kPanel) {
+    FDVL_EACH(v, kPanelVecs) {
+      const Ints sum =
+          add_pair_products(load(columns + v * kLanes), load(columns + kPanel + v * kLanes), sums[v]);
+      sums[v] = std::exchange(others[v], sum);
+    }
+  }
+  FDVL_EACH(v, kPanelVecs) store(terms + v * kLanes, Ints(Bits(sums[v]) + Bits(others[v])));
+}
+
+// As Tile, with a pair of integers in each lane. Its sums may wrap around before their last step.
+template <int Rows, bool Winograd = kWinograd>
+class NarrowTile {
+ public:
+  // The cross terms are read only with `Winograd`.
+  FDVL_INLINE NarrowTile(const int32_t* row_terms, const int32_t* column_terms) {
+    FDVL_EACH(r, Rows) {
+      FDVL_EACH(v, kPanelVecs) {
+        sums_[r][v] = Ints{};
+        if (is_winograd(r))
+          sums_[r][v] = Ints(-Bits(load(column_terms + v * kLanes)) - uint32_t(row_terms[r]));
+      }
+    }
+  }
+
+  FDVL_INLINE Vec sum(int row, int vec) const { return to_floats(sums_[row][vec]); }
 
   template <class Body>
   FDVL_INLINE void each(Body body) const {
-    FDVL_EACH(r, Rows) FDVL_EACH(v, kPanelVecs) body(r, v, to_floats(sums[r][v]));
+    FDVL_EACH(r, Rows) FDVL_EACH(v, kPanelVecs) body(r, v, sum(r, v));
   }
 
-  // left(r) gives one pair, and `right` holds kPanel of them.
+  // Takes two steps of depth. left(r, step) gives one pair, and `right` holds kPanel pairs for each step.
   template <class Left>
-  FDVL_INLINE void add_outer_product(Left left, const int32_t* right) {
+  FDVL_INLINE void add_two_steps(Left left, const int32_t* right) {
+    if constexpr (Winograd) {
+      add_together(left, right);
+    } else {
+      FDVL_EACH(step, 2) add_plainly(left, step, right + step * kPanel);
+    }
+  }
+
+ private:
+  // Every third row multiplies plainly, so that the adders and the multipliers are equally busy.
+  static constexpr bool is_winograd(int row) { return Winograd && row % 3 != 2; }
+
+  template <class Left>
+  FDVL_INLINE void add_plainly(Left left, int step, const int32_t* right) {
     Ints rights[kPanelVecs];
     FDVL_EACH(v, kPanelVecs) rights[v] = load(right + v * kLanes);
     FDVL_EACH(r, Rows) {
-      const Ints row = left(r) + Ints{};
-      FDVL_EACH(v, kPanelVecs) sums[r][v] = add_pair_products(row, rights[v], sums[r][v]);
+      const Ints row = left(r, step) + Ints{};
+      FDVL_EACH(v, kPanelVecs) sums_[r][v] = add_pair_products(row, rights[v], sums_[r][v]);
     }
   }
+
+  template <class Left>
+  FDVL_INLINE void add_together(Left left, const int32_t* right) {
+    Ints w0[kPanelVecs], w1[kPanelVecs];
+    FDVL_EACH(v, kPanelVecs) {
+      w0[v] = load(right + v * kLanes);
+      w1[v] = load(right + kPanel + v * kLanes);
+    }
+    FDVL_EACH(r, Rows) {
+      const Ints x0 = left(r, 0) + Ints{};
+      const Ints x1 = left(r, 1) + Ints{};
+      Ints(&sums)[kPanelVecs] = sums_[r];
+      if (is_winograd(r)) {
+        FDVL_EACH(v, kPanelVecs)
+        sums[v] = add_pair_products(add_halves(x0, w1[v]), add_halves(x1, w0[v]), sums[v]);
+      } else {
+        FDVL_EACH(v, kPanelVecs) sums[v] = add_pair_products(x0, w0[v], sums[v]);
+        FDVL_EACH(v, kPanelVecs) sums[v] = add_pair_products(x1, w1[v], sums[v]);
+      }
+    }
+  }
+
+  Ints sums_[Rows][kPanelVecs];
 };
 
 }  // namespace fdvl

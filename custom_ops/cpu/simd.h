@@ -71,6 +71,8 @@ FDVL_INLINE Vec splat(float x) { return x - Vec{}; }
 
 FDVL_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
+FDVL_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+
 FDVL_INLINE Vec square_root(Vec x) {
 #if defined(__AVX512F__)
   return _mm512_maskz_sqrt_ps(0xffff, x);
@@ -140,6 +142,15 @@ FDVL_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
   return sum;
 }
 
+// Adds the 16-bit halves of each lane, without a carry between them.
+FDVL_INLINE Ints add_halves(Ints a, Ints b) {
+  Ints sum = Ints(Shorts(a) + Shorts(b));
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(sum));  // Otherwise the compiler makes these early, and runs out of registers.
+#endif
+  return sum;
+}
+
 // Both give `x` where it is NaN.
 #if defined(__AVX512F__)  // else a constant bound costs a comparison and a blend
 FDVL_INLINE Vec at_least(Vec x, Vec bound) { return _mm512_maskz_max_ps(0xffff, bound, x); }
@@ -187,9 +198,10 @@ FDVL_INLINE void store(BFloat16* to, Vec x) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
-// Saturates: an infinite key would turn a whole sequence into NaN.
+// What float16 cannot hold becomes NaN, which fails its request. An infinite key could go unnoticed.
 FDVL_INLINE void store(Float16* to, Vec x) {
-  x = at_most(at_least(x, splat(-65504.f)), splat(65504.f));
+  constexpr float kFirstOverflow = 65520;  // Smaller values round to the largest number, 65504.
+  x = fdvl::magnitude(x) < kFirstOverflow ? x : splat(__builtin_nanf(""));
 #if defined(__AVX512F__)
   const __m256i halves = _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__AVX2__)

@@ -6,13 +6,15 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Float16 saturates: an infinite key would turn a whole sequence into NaN.
-FDVL_DEVICE float finite(BFloat16, float x) { return x; }
-FDVL_DEVICE float finite(Float16, float x) { return x > 65504.f ? 65504.f : x < -65504.f ? -65504.f : x; }
+constexpr float kFloat16Overflow = 65520;  // Smaller values round to the largest number, 65504.
+
+// What float16 cannot hold becomes NaN, which fails its request. An infinite key could go unnoticed.
+FDVL_DEVICE float checked(BFloat16, float x) { return x; }
+FDVL_DEVICE float checked(Float16, float x) { return fabsf(x) < kFloat16Overflow ? x : NAN; }
 
 template <class T>
-FDVL_DEVICE void store_finite(T* to, float low, float high) {
-  store_pair(to, finite(T{}, low), finite(T{}, high));
+FDVL_DEVICE void store_checked(T* to, float low, float high) {
+  store_pair(to, checked(T{}, low), checked(T{}, high));
 }
 
 // Entries `column` and the next of both halves of a head.
@@ -20,15 +22,15 @@ template <class T>
 FDVL_DEVICE void rotate_halves(const T* head, const float* cos_sin, int half, int column, T* out) {
   const float2 low = load_pair(head + column), high = load_pair(head + half + column);
   const float *cos = cos_sin + column, *sin = cos + half;
-  store_finite(out + column, low.x * cos[0] - high.x * sin[0], low.y * cos[1] - high.y * sin[1]);
-  store_finite(out + half + column, high.x * cos[0] + low.x * sin[0], high.y * cos[1] + low.y * sin[1]);
+  store_checked(out + column, low.x * cos[0] - high.x * sin[0], low.y * cos[1] - high.y * sin[1]);
+  store_checked(out + half + column, high.x * cos[0] + low.x * sin[0], high.y * cos[1] + low.y * sin[1]);
 }
 
 template <class T>
 FDVL_DEVICE void rotate_pair(const T* x, const float* cos_sin, int width, int column, T* out) {
   const float2 pair = load_pair(x + column);
   const float cos = cos_sin[column / 2], sin = cos_sin[(width + column) / 2];
-  store_finite(out + column, pair.x * cos - pair.y * sin, pair.y * cos + pair.x * sin);
+  store_checked(out + column, pair.x * cos - pair.y * sin, pair.y * cos + pair.x * sin);
 }
 
 // Shares out body(head, column) for every even column below `width`.
@@ -74,7 +76,7 @@ __global__ void __launch_bounds__(kThreads) rope_cache(FdvlRopeCache args) {
   });
   for_pairs(kv_heads, dim, [&](int head, int column) {
     const float2 pair = load_pair(qkv + (heads + kv_heads + head) * dim + column);
-    store_finite(row(args.value_cache, head) + column, pair.x, pair.y);
+    store_checked(row(args.value_cache, head) + column, pair.x, pair.y);
   });
 }
 
@@ -112,8 +114,8 @@ __global__ void __launch_bounds__(kThreads) mla_rope_cache(FdvlMlaRopeCache args
            cache_row(args.step, slot, position_of(args.step, slot, token), 1, 0) * width;
   for_pairs(1, rank, [&](int, int column) {
     const float2 pair = load_pair(latent + column);
-    store_finite(row + column, pair.x * scale * args.norm_weight[column],
-                 pair.y * scale * args.norm_weight[column + 1]);
+    store_checked(row + column, pair.x * scale * args.norm_weight[column],
+                  pair.y * scale * args.norm_weight[column + 1]);
   });
   for_pairs(1, rope, [&](int, int column) { rotate_pair(latent + rank, cos_sin, rope, column, row + rank); });
 }

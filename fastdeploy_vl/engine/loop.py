@@ -26,7 +26,10 @@ _STEPS_PER_TURN = 19
 _LONGEST_TURN = 1.0  # seconds
 _CANCELLATION_SECONDS = 0.05  # how often an encoder that runs by itself is asked whether it is still wanted
 _ROW_COST, _EXPERTS_ROW_COST = 0.2, 0.45  # of a further row, as a share of a decode step with one
-_NOT_FINITE = "the model computed NaN or infinity: its weights are damaged, or overflow this dtype"
+_NOT_FINITE = (
+    "the model computed NaN or infinity: its weights are damaged, or its values overflow float16, "
+    "in which case dtype bfloat16 or float32 helps"
+)
 
 
 class Loop:

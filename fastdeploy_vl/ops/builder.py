@@ -128,6 +128,8 @@ def cuda_for(architectures: Sequence[int]) -> Cuda:
 def build(instruction_set: str, cuda: Cuda | None = None) -> Path:
     """The path of the library, compiled first unless the cache has it."""
     options = [*_OPTIONS, *INSTRUCTION_SETS[instruction_set][1], *_arguments_in("FASTDEPLOY_VL_CXXFLAGS")]
+    if instruction_set == "avx512-vnni" and "AuthenticAMD" in host.cpu_flags():
+        options.append("-DFDVL_WINOGRAD")  # These cores add on four pipes and multiply on two; see narrow.h.
     folder = host.cache_folder() / "ops"
     library = folder / f"{instruction_set}{'-cuda' if cuda else ''}-{_fingerprint(options, cuda)}.so"
     if _is_whole(library):

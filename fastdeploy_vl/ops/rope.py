@@ -13,7 +13,7 @@ from fastdeploy_vl.ops.dense import add_norm_reference
 from fastdeploy_vl.ops.step import Step
 from fastdeploy_vl.ops.strides import contiguous
 
-_FLOAT16_MAX = 65504.0
+_FLOAT16_LIMIT = 65519.996  # This is the last float32 that rounds to a finite float16.
 
 
 @native.Op
@@ -87,7 +87,10 @@ def _rotate_pairs(x: Tensor, cos_sin: Tensor) -> Tensor:
 def _append(cache: Tensor, rows: Tensor, step: Step) -> None:
     """Writes [tokens, kv_heads, width] rows to their places."""
     if cache.dtype == paddle.float16:
-        rows = rows.astype("float32").clip(-_FLOAT16_MAX, _FLOAT16_MAX)
+        # What float16 cannot hold becomes NaN, which fails its request. An infinite key could go unnoticed.
+        rows = contiguous(rows).astype("float32")
+        not_a_number = paddle.full(rows.shape, float("nan"), "float32", device=rows.place)
+        rows = paddle.where(rows.clip(-_FLOAT16_LIMIT, _FLOAT16_LIMIT) == rows, rows, not_a_number)
     heads = paddle.arange(cache.shape[1], device=cache.place).unsqueeze(0)
     for tokens, cached, blocks, offsets in step.sequences():
         block = to_tensor(blocks[cached:, None], device_of(cache))

@@ -128,12 +128,12 @@ def test_equal_or_broken_logits_pick_distinct_experts(gpu, logit, routing):
     assert gpu.ran == {"moe_route": 1}
 
 
-def test_float16_keys_saturate(gpu):
+def test_keys_that_overflow_float16_become_nan(gpu):
     step = Step(*(to_tensor(np.array(part, np.int32)) for part in ([0, 1], [1], [1], [0], [[0]])))
     keys, values = (to_tensor(np.zeros((1, 1, 64, 4), FLOAT16)) for _ in range(2))
     qkv, cos_sin = np.full((1, 12), 60000, FLOAT16), np.full((1, 4), 0.5**0.5, np.float32)
     rope.rope_cache(to_tensor(qkv), to_tensor(cos_sin), keys, values, step)
-    assert to_array(keys)[0, 0, 0].tolist() == pytest.approx([0, 0, 65504, 65504], abs=0.01)
+    assert to_array(keys)[0, 0, 0].tolist() == pytest.approx([0, 0, np.nan, np.nan], abs=0.01, nan_ok=True)
     assert gpu.ran == {"rope_cache": 1}
 
 

@@ -88,12 +88,15 @@ def test_every_16_bit_value_widens_exactly(dtype):
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
-def test_the_cache_rounds_to_nearest_even_and_float16_saturates(dtype):
+def test_the_cache_rounds_to_nearest_even_and_an_overflow_becomes_nan(dtype):
     values = noise(64, 1024) * np.exp2(np.arange(-44, 20, dtype=FLOAT32))[:, None]
     values[0, :5] = 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, np.nan
+    values[1, :4] = 65519, -65519, 65520, -65520
     caches = [to_tensor(np.zeros((1, 1, 64, 1024), dtype)) for _ in range(2)]
     rope.rope_cache(to_tensor(np.tile(values, 3)), to_tensor(noise(64, 1024)), *caches, prefill(0, 64, 1))
-    expected = (values.clip(-65504, 65504) if dtype == FLOAT16 else values).astype(dtype)
+    with np.errstate(over="ignore"):
+        expected = values.astype(dtype)
+    expected[np.isinf(expected)] = np.nan
     np.testing.assert_array_equal(to_array(caches[1])[0, 0].astype(FLOAT32), expected.astype(FLOAT32))
 
 

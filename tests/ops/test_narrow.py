@@ -11,6 +11,7 @@ from fastdeploy_vl.core.quantization import WORD
 from fastdeploy_vl.ops import attention, dense, head, native
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.selfcheck import NARROW_TOLERANCE, TOLERANCE, deviation
+from fastdeploy_vl.ops.step import Step
 
 pytestmark = pytest.mark.usefixtures("kernels")
 STORED = {"dtype": BFLOAT16}, {"dtype": BFLOAT16, "compact": True}, {"dtype": FLOAT16}, {"dtype": FLOAT32}
@@ -143,3 +144,45 @@ def test_the_best_logits_hide_no_nan(in_weights):
 def test_heads_that_are_rounded_in_turns(check):
     with native.narrowed():
         assert check.varlen_attention([3, 330], 37, 128) < NARROW_TOLERANCE
+
+
+@pytest.mark.parametrize("stored", STORED, ids=str)
+@pytest.mark.parametrize("factor", [2.0**13, 2.0**-13])
+def test_one_input_of_another_size_with_weights_to_match(stored, factor):
+    x, weight = noise(20, 800), noise(800, 70) / 4
+    x[:, [5, 700]] *= factor
+    weight[[5, 700]] /= factor
+    matrix = packed(weight, **stored)
+    with native.narrowed():
+        found = dense.linear(to_tensor(x), matrix)
+    assert deviation(found, dense.linear(to_tensor(x), matrix)) < NARROW_TOLERANCE
+
+
+@pytest.mark.parametrize("part", range(3))
+@pytest.mark.parametrize("paged", [False, True])
+def test_attention_with_one_huge_channel(part, paged):
+    qkv = noise(70, 3, 64)
+    qkv[:, part, 5] *= 2.0**13
+    if part < 2:
+        qkv[:, 1 - part, 5] *= 2.0**-13
+    arguments = to_tensor(qkv.reshape(70, -1)), to_tensor(np.int32([0, 70])), 1, 0.125
+    op = attention.varlen_attention
+    if paged:
+        keys, values = (to_tensor(np.resize(qkv[:, index], (2, 1, 64, 64))) for index in (1, 2))
+        step = Step(*(to_tensor(np.int32(array)) for array in ([0, 70], [70], [70], [0], [[0, 1]])))
+        arguments = to_tensor(qkv[:, 0]), keys, values, step, 0.125
+        op = attention.paged_attention
+    with native.narrowed():
+        found = op(*arguments)
+    assert deviation(found[:, 6:], op.reference(*arguments)[:, 6:]) < NARROW_TOLERANCE
+
+
+def test_the_largest_integers_neither_overflow_nor_depend_on_the_row_s_place():
+    """Two of three rows may use Winograd's inner product, which adds an input to a weight."""
+    weight = np.sign(noise(384, 40))
+    rows = [np.eye(384, dtype=FLOAT32)[7], -np.eye(384, dtype=FLOAT32)[8], weight[:, 0], -weight[:, 1]]
+    x = np.repeat(rows, 3, axis=0)
+    with native.narrowed():
+        out = dense.linear(to_tensor(x), packed(weight)).numpy()
+    np.testing.assert_allclose(out, x @ weight, rtol=1e-3, atol=1e-3)
+    np.testing.assert_array_equal(out, np.repeat(out[::3], 3, axis=0))

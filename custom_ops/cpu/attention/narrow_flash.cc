@@ -8,11 +8,19 @@ namespace {
 // Of an odd number of cache lines, which uses every set.
 int pitch_for(int words) { return (divide_up(words, 16) | 1) * 16; }
 
-template <int Rows, class Left>
-FDVL_INLINE NarrowTile<Rows> times_strip(Left left, const int32_t* strip, int64_t pairs) {
-  NarrowTile<Rows> tile = {};
-  _Pragma("GCC unroll 4") for (int64_t k = 0; k < pairs; ++k) {
-    tile.add_outer_product([&](int r) FDVL_INLINE_LAMBDA { return left(r, k); }, strip + k * kPanel);
+// The cross terms of a tile's two sides.
+struct CrossTerms {
+  const int32_t *rows, *columns;
+};
+
+// left(row, pair) times a [pairs, kPanel] strip. `pairs` is even.
+template <int Rows, bool Winograd, class Left>
+FDVL_INLINE NarrowTile<Rows, Winograd> times_strip(Left left, const int32_t* strip, int64_t pairs,
+                                                   CrossTerms terms) {
+  NarrowTile<Rows, Winograd> tile(terms.rows, terms.columns);
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < pairs; k += 2) {
+    tile.add_two_steps([&](int r, int step) FDVL_INLINE_LAMBDA { return left(r, k + step); },
+                       strip + k * kPanel);
   }
   return tile;
 }
@@ -23,16 +31,17 @@ struct Units {
 
 template <int Rows>
 __attribute__((noinline)) void score_tile(const int32_t* keys, int64_t pitch, const int32_t* queries,
-                                          int pairs, const Units& units, float* scores, float* peaks) {
-  const auto tile = times_strip<Rows>(
-      [&](int r, int64_t k) FDVL_INLINE_LAMBDA { return keys[r * pitch + k]; }, queries, pairs);
+                                          int pairs, CrossTerms terms, const Units& units, float* scores,
+                                          float* peaks) {
+  const auto tile = times_strip<Rows, kWinograd>(
+      [&](int r, int64_t k) FDVL_INLINE_LAMBDA { return keys[r * pitch + k]; }, queries, pairs, terms);
   const auto [query_units, key_units, exponents] = units;
   Vec peak[kPanelVecs];
   FDVL_EACH(v, kPanelVecs) peak[v] = load(peaks + v * kLanes);
   FDVL_EACH(r, Rows) {
     const Vec key_unit = splat(key_units[r]), exponent = splat(exponents[r]);
     FDVL_EACH(v, kPanelVecs) {
-      const Vec score = fma(to_floats(tile.sums[r][v]) * key_unit, load(query_units + v * kLanes), exponent);
+      const Vec score = fma(tile.sum(r, v) * key_unit, load(query_units + v * kLanes), exponent);
       store(scores + r * kPanel + v * kLanes, score);
       peak[v] = at_least(peak[v], score);
     }
@@ -40,12 +49,12 @@ __attribute__((noinline)) void score_tile(const int32_t* keys, int64_t pitch, co
   FDVL_EACH(v, kPanelVecs) store(peaks + v * kLanes, peak[v]);
 }
 
-template <int Rows>
+template <int Rows, bool Winograd>
 __attribute__((noinline)) void value_tile(const int32_t* values, int64_t pitch, const int32_t* weights,
-                                          int pairs, const float* rescale, const float* block_scale,
-                                          float* outputs) {
-  times_strip<Rows>([&](int r, int64_t k) FDVL_INLINE_LAMBDA { return values[k * pitch + r]; }, weights,
-                    pairs)
+                                          int pairs, CrossTerms terms, const float* rescale,
+                                          const float* block_scale, float* outputs) {
+  times_strip<Rows, Winograd>([&](int r, int64_t k) FDVL_INLINE_LAMBDA { return values[k * pitch + r]; },
+                              weights, pairs, terms)
       .each([&](int r, int v, Vec sum) FDVL_INLINE_LAMBDA {
         float* output = outputs + r * kPanel + v * kLanes;
         store(output, fma(load(output), load(rescale + v * kLanes), sum * load(block_scale + v * kLanes)));
@@ -77,24 +86,48 @@ RoundedBlock::RoundedBlock(Workspace& workspace, int key_size, int value_size)
       value_exponents(workspace.take<float>(kBlock)),
       value_factors(workspace.take<float>(kBlock)),
       keys(workspace.take<int32_t>(kBlock * key_pitch)),
-      values(workspace.take<int32_t>(kBlock / 2 * value_pitch)) {}
+      values(workspace.take<int32_t>(kBlock / 2 * value_pitch)),
+      key_cross_terms(workspace.take<int32_t>(kBlock)),
+      value_cross_terms(workspace.take<int32_t>(value_pitch)) {}
+
+void RoundedBlock::find_cross_terms(int count) const {
+  for (int i = 0; i < count; ++i) {
+    const int32_t* const key = keys + i * key_pitch;
+    key_cross_terms[i] =
+        row_cross_term(divide_up(key_dim, 2 * kLanes), [=](int v) { return key + v * kLanes; });
+  }
+  if (count < kBlock) return;
+  for (int d = 0; d < value_dim; d += kLanes) {
+    Ints sum = {};
+    for (int pair = 0; pair < kBlock / 2; pair += 2) {
+      const int32_t* const first = values + pair * value_pitch + d;
+      sum = add_pair_products(load(first), load(first + value_pitch), sum);
+    }
+    store(value_cross_terms + d, sum);
+  }
+}
 
 NarrowFlash::NarrowFlash(Workspace& workspace, int key_dim, int value_dim, int capacity)
     : QueryStrips(workspace, key_dim, value_dim, capacity),
-      key_pairs_(divide_up(key_dim, 2)),
+      key_pairs_(pairs_in_key(key_dim)),
       queries_(workspace.take<int32_t>(capacity * key_pairs_)),
       query_units_(workspace.take<float>(capacity)),
+      query_cross_terms_(workspace.take<int32_t>(capacity)),
       weights_(workspace.take<int32_t>(kBlock / 2 * kPanel)),
       own_(workspace, key_dim, value_dim) {}
 
 void NarrowFlash::set_query(int index, const float* query, float scale, int horizon) {
   if (index % kPanel == 0) std::fill_n(query_units_ + index, kPanel, 0.f);  // for any spare lanes
   float unit, factor;
-  find_units([=](int) { return query; }, 1, key_dim_, &unit, &factor);
+  find_units([=](int) { return query; }, 1, key_dim_, kHeadBounds, &unit, &factor);
   own_.round_key(0, query, factor);
   query_units_[index] = unit * (scale * kLog2E);
   int32_t* lane = queries_ + index / kPanel * kPanel * key_pairs_ + index % kPanel;
   for (int k = 0; k < key_pairs_; ++k) lane[k * kPanel] = own_.keys[k];
+  if (kWinograd) {
+    own_.find_cross_terms(1);
+    query_cross_terms_[index] = own_.key_cross_terms[0];
+  }
   set_horizon(index, horizon);
 }
 
@@ -130,6 +163,22 @@ void NarrowFlash::weigh(const float* factors, int strip, int count, const float*
   }
 }
 
+// Adds the first `count` values of the block to the strip's outputs, by the weights that `weigh` has left.
+template <bool Winograd>
+void NarrowFlash::add_values(const RoundedBlock& block, int strip, int count, const float* rescale,
+                             const float* block_scale, Upcoming& upcoming) {
+  const int pairs = round_up(divide_up(count, 2), 2);
+  std::fill(weights_ + divide_up(count, 2) * kPanel, weights_ + pairs * kPanel, 0);
+  int32_t weight_cross_terms[kPanel];
+  if (Winograd) column_cross_terms(weights_, pairs, weight_cross_terms);
+  for_runs<kTileRows>(value_dim_, [&](int first, auto rows) {
+    upcoming.fetch();
+    const CrossTerms terms{block.value_cross_terms + first, Winograd ? weight_cross_terms : nullptr};
+    value_tile<rows, Winograd>(block.values + first, block.value_pitch, weights_, pairs, terms, rescale,
+                               block_scale, outputs_ + (strip * value_dim_ + first) * kPanel);
+  });
+}
+
 void NarrowFlash::attend(const RoundedBlock& block, int count, int position, Upcoming upcoming) {
   for (int strip = 0; strip < strips_; ++strip) {
     const auto [nearest, farthest] = reaches_[strip];
@@ -142,8 +191,9 @@ void NarrowFlash::attend(const RoundedBlock& block, int count, int position, Upc
       const Units units{query_units_ + strip * kPanel, block.key_units + first,
                         block.value_exponents + first};
       score_tile<rows>(block.keys + first * block.key_pitch, block.key_pitch,
-                       queries_ + strip * kPanel * key_pairs_, key_pairs_, units, scores_ + first * kPanel,
-                       peaks);
+                       queries_ + strip * kPanel * key_pairs_, key_pairs_,
+                       {block.key_cross_terms + first, query_cross_terms_ + strip * kPanel}, units,
+                       scores_ + first * kPanel, peaks);
     });
     const bool masked = nearest < position + seen;
     if (biases_) add_biases(strip, seen, position);
@@ -153,11 +203,12 @@ void NarrowFlash::attend(const RoundedBlock& block, int count, int position, Upc
         store(peaks + lane, largest(scores_ + lane, seen, splat(kUnseen)));
     }
     weigh(block.value_factors, strip, seen, peaks, rescale, block_scale);
-    for_runs<kTileRows>(value_dim_, [&](int first, auto rows) {
-      upcoming.fetch();
-      value_tile<rows>(block.values + first, block.value_pitch, weights_, divide_up(seen, 2), rescale,
-                       block_scale, outputs_ + (strip * value_dim_ + first) * kPanel);
-    });
+    // The values' cross terms hold only if the strip sees a full block.
+    if (kWinograd && seen == kBlock) {
+      add_values<kWinograd>(block, strip, seen, rescale, block_scale, upcoming);
+    } else {
+      add_values<false>(block, strip, seen, rescale, block_scale, upcoming);
+    }
   }
 }
 

@@ -15,6 +15,27 @@ namespace fdvl {
 constexpr int kValueBits = 12;
 constexpr float kWeightBits = 12.99f;
 static_assert(kBlock == 64);
+constexpr Bounds kHeadBounds{32000, 16350};  // for queries and keys
+static_assert(are_compatible(kHeadBounds, kHeadBounds));
+
+// The pairs that hold a key, with zeros up to the even number that NarrowTile takes.
+inline int pairs_in_key(int key_dim) { return round_up(divide_up(key_dim, 2), 2); }
+
+// Whether one entry of a query, a key or a value is so large that the integers would lose the others.
+// Some models have such a channel in every token, so a caller looks at one, and then uses Flash instead.
+template <class T>
+bool has_outlier(const T* row, int count) {
+  constexpr float kLargestOverMedian = 64;  // Here a value's other entries keep about the bits of bfloat16.
+  Vec largest = {};
+  for_vectors(count, [&](int i, int n)
+                         FDVL_INLINE_LAMBDA { largest = at_least(largest, magnitude(load(row + i, n))); });
+  const float small = max_lane(largest) / kLargestOverMedian;
+  Vec small_ones = {};
+  for_vectors(count, [&](int i, int n) FDVL_INLINE_LAMBDA {
+    small_ones += (magnitude(load(row + i, n)) < small) & (lane_numbers() < n) ? splat(1) : Vec{};
+  });
+  return 2 * sum_lanes(small_ones) > float(count);
+}
 
 // Up to kBlock keys and values as integers.
 struct RoundedBlock {
@@ -27,7 +48,7 @@ struct RoundedBlock {
       const auto key = [&](int i) { return plain_keys + (first + i) * stride; };
       const int run = std::min(kLanes, count - first);
       float factors[kLanes];
-      find_units(key, run, key_dim, key_units + first, factors);
+      find_units(key, run, key_dim, kHeadBounds, key_units + first, factors);
       for (int i = 0; i < run; ++i) upcoming.fetch(), round_key(first + i, key(i), factors[i]);
     }
     for (int i = 0; i < count; i += 2) {
@@ -38,12 +59,16 @@ struct RoundedBlock {
         store(to + d, paired(nearest(load(even + d, n), even_factor), nearest(load(odd + d, n), odd_factor)));
       });
     }
+    if (kWinograd) find_cross_terms(count);
   }
+
+  void find_cross_terms(int count) const;
 
   template <class T>
   FDVL_INLINE void round_key(int index, const T* key, float factor) const {
     int32_t* const to = keys + index * key_pitch;
-    round_row(key, factor, key_dim, key_dim, [=](int d) FDVL_INLINE_LAMBDA { return to + d / 2; });
+    round_row(key, factor, key_dim, round_up(key_dim, 2 * kLanes),
+              [=](int d) FDVL_INLINE_LAMBDA { return to + d / 2; });
   }
 
   // Returns the factor that takes the value below 2^kValueBits.
@@ -63,11 +88,13 @@ struct RoundedBlock {
   }
 
   int key_dim, value_dim, key_pitch, value_pitch;
-  float* key_units;        // [kBlock]
-  float* value_exponents;  // [kBlock]: of the units
-  float* value_factors;    // [kBlock]: the units' inverses
-  int32_t* keys;           // [kBlock, key_pitch]
-  int32_t* values;         // [kBlock / 2, value_pitch]: two keys' in each pair
+  float* key_units;            // [kBlock]
+  float* value_exponents;      // [kBlock]: of the units
+  float* value_factors;        // [kBlock]: the units' inverses
+  int32_t* keys;               // [kBlock, key_pitch]
+  int32_t* values;             // [kBlock / 2, value_pitch]: two keys' in each pair
+  int32_t* key_cross_terms;    // [kBlock]
+  int32_t* value_cross_terms;  // [value_pitch], for a full block alone
 };
 
 class NarrowFlash : public QueryStrips {
@@ -88,10 +115,15 @@ class NarrowFlash : public QueryStrips {
   void weigh(const float* factors, int strip, int count, const float* block_peaks, float* rescale,
              float* block_scale);
 
+  template <bool Winograd>
+  void add_values(const RoundedBlock& block, int strip, int count, const float* rescale,
+                  const float* block_scale, Upcoming& upcoming);
+
   int key_pairs_;
-  int32_t* queries_;    // [strips, key_pairs, kPanel]
-  float* query_units_;  // [strips, kPanel], scaled for exp2
-  int32_t* weights_;    // [kBlock / 2, kPanel]: two keys' in each pair
+  int32_t* queries_;            // [strips, key_pairs, kPanel]
+  float* query_units_;          // [strips, kPanel], scaled for exp2
+  int32_t* query_cross_terms_;  // [strips, kPanel]
+  int32_t* weights_;            // [kBlock / 2, kPanel]: two keys' in each pair
   RoundedBlock own_;
 };
 

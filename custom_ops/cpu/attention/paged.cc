@@ -83,7 +83,8 @@ class Task {
   void run(int thread) const {
     const bool few = problem_.heads_per_key() <= kMostFewQueries && problem_.key_dim % kLanes == 0;
     if (slot_.decoding && few && problem_.values) return run_few();
-    problem_.narrow && !slot_.decoding ? run_flash<NarrowFlash>(thread) : run_flash<Flash>(thread);
+    const bool narrow = problem_.narrow && !slot_.decoding && !has_outliers();
+    narrow ? run_flash<NarrowFlash>(thread) : run_flash<Flash>(thread);
   }
 
  private:
@@ -108,6 +109,13 @@ class Task {
     if (!cache) return nullptr;
     return static_cast<const T*>(cache) +
            cache_row(problem_.step, slot_.index, position, problem_.kv_heads, kv_head_) * problem_.key_dim;
+  }
+
+  // The first key and value stand for all, since every query sees them.
+  bool has_outliers() const {
+    const int dim = problem_.key_dim;
+    return has_outlier(problem_.query + row(0) * dim, dim) || has_outlier(block(problem_.keys, 0), dim) ||
+           (problem_.values && has_outlier(block(problem_.values, 0), dim));
   }
 
   template <class AnyFlash>

@@ -50,6 +50,13 @@ struct Heads {
     return args.prefix > 0 ? std::min(length, std::max(args.prefix, row + 1)) : length;
   }
 
+  // The first token stands for all.
+  bool has_outliers(int head) const {
+    const int dim = args.head_dim;
+    return has_outlier(query(head, 0), dim) || has_outlier(key(head, 0), dim) ||
+           has_outlier(key(head, 0) + width(), dim);
+  }
+
   Upcoming keys_from(int head, int row) const {
     return {key(head, row), 3 * width(), width(), args.head_dim, rows_from(row)};
   }
@@ -99,30 +106,45 @@ void find_biases(const Heads& heads, int head, int first, int count, float* bias
   }
 }
 
+// Computes the `count` queries of one head from row `first` on.
 template <class AnyFlash>
-void attend(const Heads& heads, int threads) {
-  const int dim = heads.args.head_dim, length = heads.length;
-  const int least = std::max(divide_up(length, capacity(dim)), divide_up(8 * threads, heads.count));
-  const int size = round_up(divide_up(length, least), kPanel), groups = divide_up(length, size);
+void attend_queries(const Heads& heads, int head, int first, int count, int thread) {
+  const int dim = heads.args.head_dim;
+  Workspace workspace(heads.buffers.flash + thread * heads.buffers.thread_bytes);
+  AnyFlash flash(workspace, dim, dim, capacity(dim));
+  flash.begin(count);
+  for (int i = 0; i < count; ++i) {
+    prefetch_row(heads.query(head, first + i + 4), dim);
+    flash.set_query(i, heads.query(head, first + i), heads.args.scale, heads.horizon(first + i));
+  }
+  if (heads.args.window) {
+    float* biases = heads.buffers.biases + thread * heads.buffers.thread_biases;
+    find_biases(heads, head, first, count, biases);
+    flash.set_biases(biases, heads.args.window);
+  }
+  const int farthest = heads.horizon(first + count - 1);
+  for (int row = 0; row < farthest; row += kBlock) take_block(flash, heads, head, row);
+  for (int i = 0; i < count; ++i) {
+    prefetch_row(heads.out(head, first + i + 4), dim);
+    flash.finish(i, heads.out(head, first + i));
+  }
+}
+
+// If `narrow`, the heads' blocks have been rounded.
+void attend(const Heads& heads, bool narrow, int threads) {
+  const int length = heads.length;
+  const int least =
+      std::max(divide_up(length, capacity(heads.args.head_dim)), divide_up(8 * threads, heads.count));
+  const int size = round_up(divide_up(length, least), kPanel);
+  const int groups = divide_up(length, size);
   parallel_for(threads, heads.count * groups, [&](int task, int thread) {
-    const int head = task / groups, first = task % groups * size, count = std::min(size, length - first);
-    Workspace workspace(heads.buffers.flash + thread * heads.buffers.thread_bytes);
-    AnyFlash flash(workspace, dim, dim, capacity(dim));
-    flash.begin(count);
-    for (int i = 0; i < count; ++i) {
-      prefetch_row(heads.query(head, first + i + 4), dim);
-      flash.set_query(i, heads.query(head, first + i), heads.args.scale, heads.horizon(first + i));
-    }
-    if (heads.args.window) {
-      float* biases = heads.buffers.biases + thread * heads.buffers.thread_biases;
-      find_biases(heads, head, first, count, biases);
-      flash.set_biases(biases, heads.args.window);
-    }
-    const int farthest = heads.horizon(first + count - 1);
-    for (int row = 0; row < farthest; row += kBlock) take_block(flash, heads, head, row);
-    for (int i = 0; i < count; ++i) {
-      prefetch_row(heads.out(head, first + i + 4), dim);
-      flash.finish(i, heads.out(head, first + i));
+    const int head = task / groups;
+    const int first = task % groups * size;
+    const int count = std::min(size, length - first);
+    if (narrow && !heads.has_outliers(head)) {
+      attend_queries<NarrowFlash>(heads, head, first, count, thread);
+    } else {
+      attend_queries<Flash>(heads, head, first, count, thread);
     }
   });
 }
@@ -154,7 +176,7 @@ FdvlStatus fdvl_cpu_varlen_attention(const FdvlVarlenAttention* args, const Fdvl
     Heads heads{*args, buffers, start, args->cu_seqlens[sequence + 1] - start, 0, args->heads};
     if (heads.length == 0) continue;
     if (!context->narrow) {
-      attend<Flash>(heads, context->threads);
+      attend(heads, false, context->threads);
       continue;
     }
     const int most = int(buffers.room / (heads.blocks() * buffers.block_bytes));
@@ -162,7 +184,7 @@ FdvlStatus fdvl_cpu_varlen_attention(const FdvlVarlenAttention* args, const Fdvl
          heads.first_head < args->heads; heads.first_head += step) {
       heads.count = std::min(step, args->heads - heads.first_head);
       round_blocks(heads, context->threads);
-      attend<NarrowFlash>(heads, context->threads);
+      attend(heads, true, context->threads);
     }
   }
   return FDVL_OK;

@@ -13,7 +13,7 @@ constexpr int kBlockColumns = 384;
 constexpr int kBlockSums = kBlockRows * kBlockColumns;
 constexpr int kNarrowBlockRows = 2 * kBlockRows;  // its rows take half the bytes
 constexpr int kMostSums = kNarrowBlockRows * kBlockColumns;
-constexpr int kBlockSpare = 60 << 10;  // floats
+constexpr int kBlockSpare = 64 << 10;  // floats
 
 inline bool quantized(FdvlDType dtype) { return dtype == FDVL_UINT8 || dtype == FDVL_UINT4; }
 

@@ -1,66 +1,184 @@
-// Rows times weights of any type, in 16-bit integers. Both are rounded slab by slab as they are copied to
-// the caches, so an outlier coarsens only its own slab, and a row's result depends on no other row.
+// Rows times weights of any type, in 16-bit integers.
+//
+// The inputs are cut into slabs. A slab of the block's rows is rounded into the L2 cache, and then one panel
+// of weights after another into the L1 cache. Each row and each column has its own unit in each slab, so a
+// row's result depends on no other row.
 #include "../narrow.h"
+
+#include <cmath>
+#include <cstdlib>
+#include <new>
+
 #include "sources.h"
 
 namespace fdvl {
 namespace {
 
-constexpr int kSlab = 384;
-constexpr int kLinePairs = kCacheLine / sizeof(int32_t), kLine = 2 * kLinePairs;
+constexpr int kSlab = 384;  // inputs
+constexpr int kLinePairs = kCacheLine / sizeof(int32_t);
+constexpr int kLine = 2 * kLinePairs;  // inputs in a cache line of integers
 static_assert(kLine % FDVL_GROUP_SIZE == 0 && kSlab % kLine == 0);
-static_assert((kNarrowBlockRows + kPanel) * (kSlab / 2 + 1) <= kBlockSpare);
 
-struct Slab {
-  explicit Slab(const Block& block)
-      : rows(reinterpret_cast<int32_t*>(block.spare())),
-        weights(rows + kNarrowBlockRows * kSlab / 2),
-        weight_units(reinterpret_cast<float*>(weights + kPanel * kSlab / 2)),
-        row_units(weight_units + kPanel) {}
+// Rows have more outliers than weights, so they get the larger entries.
+constexpr Bounds kRowBounds{40000, 20000};
+constexpr Bounds kWeightBounds{53000, 12700};
+static_assert(are_compatible(kRowBounds, kWeightBounds));
 
-  int start = 0, depth = 0, lines = 0;
-  int32_t* rows;     // for each tile [lines, its rows, kLinePairs], so that it reads one stream
-  int32_t* weights;  // [pairs, kPanel]; those beyond the depth meet zeros
-  float *weight_units, *row_units;
+// Rows are rounded in runs, which stay in the L1 cache between their two readings.
+constexpr int kRowRun = std::min(kLanes, 8);
+
+// A run of inputs, for all the block's rows and one of its panels. It lies in the block's spare room.
+struct alignas(kCacheLine) Slab {
+  int32_t rows[kNarrowBlockRows * kSlab / 2];  // for each tile [lines, its rows, kLinePairs]: one stream
+  int32_t weights[kSlab / 2 * kPanel];         // [pairs, kPanel], with zeros beyond the depth
+  float weight_units[kPanel];
+  int32_t weight_cross_terms[kPanel];
+  // If the slab is balanced, each input is multiplied by its gain, and its weights by the inverse.
+  float gains[kSlab];
+  float inverse_gains[kSlab];
+  float balanced_rows[kRowRun][kSlab];
+  float row_units[kNarrowBlockRows];
+  int32_t row_cross_terms[kNarrowBlockRows];
+  int start, depth, lines;
+  bool is_balanced;
+};
+static_assert(sizeof(Slab) <= kBlockSpare * sizeof(float));
+
+// Writes the exponent of the typical weight of each of the slab's inputs, or 0 if its weights are zeros.
+// The matrix's first and last panels serve as the sample, so that every block of the matrix finds the same.
+template <class Source>
+void find_weight_exponents(const Block& block, Slab& slab, int32_t* exponents) {
+  Block whole = block;
+  whole.first_panel = 0;
+  whole.out_panels = divide_up(block.problem.weight.out, kPanel);
+  static_assert(sizeof slab.weights >= kSlab * sizeof(Vec));
+  float* const sums = reinterpret_cast<float*>(slab.weights);  // [inputs, kLanes]
+  const int inputs = slab.lines * kLine;
+  std::memset(sums, 0, inputs * sizeof(Vec));
+  const auto add = [&](int pair, int, Vec even, Vec odd) FDVL_INLINE_LAMBDA {
+    float* const to = sums + 2 * pair * kLanes;
+    store(to, load(to) + magnitude(even));
+    store(to + kLanes, load(to + kLanes) + magnitude(odd));
+  };
+  for (const int panel : {0, whole.panels() - 1}) Source::each(whole, panel, slab.start, slab.depth, add);
+  for (int k = 0; k < inputs; k += kLanes) {
+    Vec each[kLanes];
+    FDVL_EACH(i, kLanes) each[i] = load(sums + (k + i) * kLanes);
+    store(exponents + k, Ints(Bits(sum_each(each)) >> 23 & 0xff));
+  }
+}
+
+// An input that is always huge, with tiny weights to match, would take all the bits of its row's integers.
+// The reverse would take those of a column. So such an input and its weights trade three quarters of
+// their difference, as in SmoothQuant.
+template <class Source>
+void balance(const Block& block, Slab& slab) {
+  constexpr int kUsualSpread = 4;   // Inputs whose weights are within 2^4 of the mean are left as they are.
+  constexpr int kLargestShift = 9;  // This bounds the harm if the sample is unlike the other panels.
+  int32_t exponents[kSlab];
+  find_weight_exponents<Source>(block, slab, exponents);
+  int total = 0;
+  int count = 0;
+  for (int k = 0; k < slab.depth; ++k) {
+    total += exponents[k];
+    count += exponents[k] > 0;
+  }
+  const int mean = count ? (total + count / 2) / count : 0;
+  const auto is_unusual = [&](int32_t exponent) {
+    return exponent && std::abs(exponent - mean) > kUsualSpread;
+  };
+  slab.is_balanced = std::any_of(exponents, exponents + slab.depth, is_unusual);
+  if (!slab.is_balanced) return;
+
+  std::fill_n(slab.gains, kSlab, 1.f);
+  std::fill_n(slab.inverse_gains, kSlab, 1.f);
+  for (int k = 0; k < slab.depth; ++k) {
+    if (!is_unusual(exponents[k])) continue;
+    const int shift = std::clamp((exponents[k] - mean) * 3 / 4, -kLargestShift, kLargestShift);
+    slab.gains[k] = std::ldexp(1.f, shift);
+    slab.inverse_gains[k] = std::ldexp(1.f, -shift);
+  }
+}
+
+// Where a row's pairs lie: its first line, and the distance to each next one.
+struct RowPlace {
+  RowPlace(const Block& block, Slab& slab, int row) {
+    const int tile_start = row - row % kTileRows;
+    first = slab.rows + (tile_start * slab.lines + row - tile_start) * kLinePairs;
+    pitch = std::min(kTileRows, block.rows - tile_start) * kLinePairs;
+  }
+
+  FDVL_INLINE int32_t* pair(unsigned index) const {
+    return first + index / kLinePairs * pitch + index % kLinePairs;
+  }
+
+  int32_t* first;
+  unsigned pitch;
 };
 
-void round_rows(const Block& block, const Slab& slab) {
-  constexpr int kRun = std::min(kLanes, 8);  // rows that stay in the L1 cache between their two readings
-  const int depth = slab.depth, lines = slab.lines;
-  const auto source = [&](int row) { return block.row(std::min(row, block.rows - 1)) + slab.start; };
-  float factors[kRun];
-  for (int row = 0; row < block.rows; ++row) {
-    if (row % kRun == 0) {
-      find_units([&](int r) { return source(row + r); }, std::min(kRun, block.rows - row), depth,
-                 slab.row_units + row, factors);
-    }
-    const int first = row - row % kTileRows;
-    const unsigned pitch = std::min(kTileRows, block.rows - first) * kLinePairs;
-    int32_t* to = slab.rows + (first * lines + row - first) * kLinePairs;
-    const float* later = source(row + kRun);
-    round_row(source(row), factors[row % kRun], depth, lines * kLine, [=](unsigned i) FDVL_INLINE_LAMBDA {
-      __builtin_prefetch(later + i);
-      return to + i / kLine * pitch + i % kLine / 2;
+// Rounds the `count` rows from `first` on.
+void round_run(const Block& block, Slab& slab, int first, int count) {
+  const int depth = slab.depth;
+  const float* sources[kRowRun];
+  for (int r = 0; r < count; ++r) {
+    const float* row = block.row(first + r) + slab.start;
+    sources[r] = slab.is_balanced ? slab.balanced_rows[r] : row;
+    if (!slab.is_balanced) continue;
+    for_vectors(depth, [&](int i, int n) FDVL_INLINE_LAMBDA {
+      store(slab.balanced_rows[r] + i, load(row + i, n) * load(slab.gains + i));
     });
+  }
+  float factors[kRowRun];
+  find_units([&](int r) { return sources[r]; }, count, depth, kRowBounds, slab.row_units + first, factors);
+  for (int r = 0; r < count; ++r) {
+    const RowPlace place(block, slab, first + r);
+    const float* later = block.row(std::min(first + r + kRowRun, block.rows - 1)) + slab.start;
+    round_row(sources[r], factors[r], depth, slab.lines * kLine, [=](unsigned i) FDVL_INLINE_LAMBDA {
+      __builtin_prefetch(later + i);
+      return place.pair(i / 2);
+    });
+  }
+  for (int r = 0; kWinograd && r < count; ++r) {
+    const RowPlace place(block, slab, first + r);
+    const auto vector = [=](unsigned i) FDVL_INLINE_LAMBDA { return place.pair(i * kLanes); };
+    slab.row_cross_terms[first + r] = row_cross_term(slab.lines * kLinePairs / kLanes, vector);
   }
 }
 
 template <class Source>
-void round_weights(const Block& block, int panel, const Slab& slab) {
-  Vec evens[kPanelVecs] = {}, odds[kPanelVecs] = {}, factors[kPanelVecs];
-  Source::each(block, panel, slab.start, slab.depth, [&](int, int v, Vec even, Vec odd) FDVL_INLINE_LAMBDA {
-    evens[v] = fma(even, even, evens[v]), odds[v] = fma(odd, odd, odds[v]);
+void round_weights(const Block& block, int panel, Slab& slab) {
+  const float* const inverse_gains = slab.is_balanced ? slab.inverse_gains : nullptr;
+  const auto each = [&](auto body) FDVL_INLINE_LAMBDA {
+    Source::each(block, panel, slab.start, slab.depth,
+                 [&](int pair, int v, Vec even, Vec odd) FDVL_INLINE_LAMBDA {
+                   if (inverse_gains) {
+                     even *= inverse_gains[2 * pair];
+                     odd *= inverse_gains[2 * pair + 1];
+                   }
+                   body(pair, v, even, odd);
+                 });
+  };
+
+  Vec even_squares[kPanelVecs] = {}, odd_squares[kPanelVecs] = {}, largest[kPanelVecs] = {};
+  each([&](int, int v, Vec even, Vec odd) FDVL_INLINE_LAMBDA {
+    even_squares[v] = fma(even, even, even_squares[v]);
+    odd_squares[v] = fma(odd, odd, odd_squares[v]);
+    largest[v] = at_least(largest[v], at_least(magnitude(even), magnitude(odd)));
   });
+  Vec factors[kPanelVecs];
   FDVL_EACH(v, kPanelVecs) {
-    const Vec units = units_of(evens[v] + odds[v]);
+    const Vec units = units_of(even_squares[v] + odd_squares[v], largest[v], kWeightBounds);
     store(slab.weight_units + v * kLanes, units);
     factors[v] = 1 / units;
   }
+
   int32_t* const to = slab.weights;
-  Source::each(
-      block, panel, slab.start, slab.depth, [&](int pair, int v, Vec even, Vec odd) FDVL_INLINE_LAMBDA {
-        store(to + pair * kPanel + v * kLanes, paired(nearest(even, factors[v]), nearest(odd, factors[v])));
-      });
+  const int pairs = slab.lines * kLinePairs;
+  std::fill(to + slab.depth / 2 * kPanel, to + pairs * kPanel, 0);
+  each([&](int pair, int v, Vec even, Vec odd) FDVL_INLINE_LAMBDA {
+    store(to + pair * kPanel + v * kLanes, paired(nearest(even, factors[v]), nearest(odd, factors[v])));
+  });
+  if (kWinograd) column_cross_terms(to, pairs, slab.weight_cross_terms);
 }
 
 // With each line of its rows, it prefetches `fetches` cache lines from `upcoming`.
@@ -68,14 +186,16 @@ template <int Rows>
 __attribute__((noinline)) void add_tile(const Slab& slab, int first, float* sums, const char* upcoming,
                                         int fetches) {
   const int32_t *rows = slab.rows + first * slab.lines * kLinePairs, *weights = slab.weights;
-  NarrowTile<Rows> tile = {};
+  NarrowTile<Rows> tile(slab.row_cross_terms + first, slab.weight_cross_terms);
   FDVL_UNROLL for (int i = 0; i < Rows * kPanel; i += kLinePairs) __builtin_prefetch(sums + i, 1);
   for (int line = slab.lines; line > 0; --line, rows += Rows * kLinePairs, weights += kLinePairs * kPanel) {
     for (int i = 0; i < fetches; ++i, upcoming += kCacheLine) __builtin_prefetch(upcoming, 0, 2);
-    FDVL_UNROLL_IF_WIDE for (int k = 0; k < kLinePairs; ++k) {
-      if (k < Rows) __builtin_prefetch(rows + (2 * Rows + k) * kLinePairs);
-      tile.add_outer_product([&](int r) FDVL_INLINE_LAMBDA { return rows[r * kLinePairs + k]; },
-                             weights + k * kPanel);
+    FDVL_UNROLL_IF_WIDE for (int k = 0; k < kLinePairs; k += 2) {
+      FDVL_EACH(step, 2) {
+        if (k + step < Rows) __builtin_prefetch(rows + (2 * Rows + k + step) * kLinePairs);
+      }
+      tile.add_two_steps([&](int r, int step) FDVL_INLINE_LAMBDA { return rows[r * kLinePairs + k + step]; },
+                         weights + k * kPanel);
     }
   }
   const float *row_units = slab.row_units + first, *weight_units = slab.weight_units;
@@ -89,11 +209,17 @@ __attribute__((noinline)) void add_tile(const Slab& slab, int first, float* sums
 template <class Source>
 void multiply(const Block& block) {
   constexpr int kFetches = kLine * kPanel * Source::kBitsPerWeight / 8 / kCacheLine;  // for a line's depths
-  const int in = block.problem.weight.in, step = round_up(divide_up(in, divide_up(in, kSlab)), kLine);
+  const int in = block.problem.weight.in;
+  const int step = round_up(divide_up(in, divide_up(in, kSlab)), kLine);
   const int share = divide_up(kFetches, divide_up(block.rows, kTileRows));
-  for (Slab slab(block); slab.start < in; slab.start += step) {
-    slab.depth = std::min(step, in - slab.start), slab.lines = divide_up(slab.depth, kLine);
-    round_rows(block, slab);
+  Slab& slab = *new (block.spare()) Slab;
+  for (slab.start = 0; slab.start < in; slab.start += step) {
+    slab.depth = std::min(step, in - slab.start);
+    slab.lines = divide_up(slab.depth, kLine);
+    balance<Source>(block, slab);
+    for (int row = 0; row < block.rows; row += kRowRun) {
+      round_run(block, slab, row, std::min(kRowRun, block.rows - row));
+    }
     for (int panel = 0; panel < block.panels(); ++panel) {
       round_weights<Source>(block, panel, slab);
       const bool last = panel + 1 == block.panels();
