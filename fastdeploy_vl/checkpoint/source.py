@@ -33,6 +33,8 @@ _MODEL_TYPES_BY_ARCHITECTURE = {
     "DeepseekOCRForCausalLM": "DeepseekOCR",
     "DeepseekOCR2ForCausalLM": "DeepseekOCR2",
 }
+# A config without architectures still names the tower that follows SAM.
+_MODEL_TYPES_BY_TOWER = {"clip-l-14-224": "DeepseekOCR", "qwen2-0-5b": "DeepseekOCR2"}
 _PROCESSOR_FILES = (
     *("generation_config.json", "preprocessor_config.json", "processor_config.json", "chat_template.jinja"),
     *("chat_template.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -50,9 +52,14 @@ class Checkpoint:
     @property
     def model_type(self) -> str:
         """The kind of model, as a key of `models.registry.FAMILIES`."""
-        architectures = str(self.config.get("architectures"))
-        for architecture, model_type in _MODEL_TYPES_BY_ARCHITECTURE.items():
-            if architecture in architectures:
+        for key in ("architectures", "auto_map"):
+            for architecture, model_type in _MODEL_TYPES_BY_ARCHITECTURE.items():
+                if architecture in str(self.config.get(key)):
+                    return model_type
+        vision = self.config.get("vision_config")
+        towers = vision.get("width") if isinstance(vision, Mapping) else None
+        for tower, model_type in _MODEL_TYPES_BY_TOWER.items():
+            if isinstance(towers, Mapping) and tower in towers:
                 return model_type
         return str(self.config["model_type"])
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from fastdeploy_vl.cli import options
+from fastdeploy_vl.cli.quantized_flags import without_quantized_flags
 from fastdeploy_vl.cli.terminal import ending_quietly, print_note
 from fastdeploy_vl.cli.vllm_flags import for_embedded
 from fastdeploy_vl.core.errors import InputError
@@ -28,7 +29,8 @@ def batch(
     limits: dict[str, Any],
 ) -> None:
     """Answer a file of requests. Running it again resumes. Exits with 1 if a line failed."""
-    implied_limits, foreign = for_embedded(context.args)
+    engine, other_flags = without_quantized_flags(model, engine, context.args)
+    implied_limits, foreign = for_embedded(other_flags)
     if foreign:
         raise InputError(f"batch has no {foreign[0]}: see --help")
     engine["mm_processor_kwargs"] = options.processor_kwargs(engine.get("mm_processor_kwargs"))

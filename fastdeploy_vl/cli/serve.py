@@ -12,6 +12,7 @@ import typer
 
 from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.options import API_KEY_VARIABLE, EngineKind, flag
+from fastdeploy_vl.cli.quantized_flags import without_quantized_flags
 from fastdeploy_vl.cli.vllm_flags import for_embedded
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.core.runtime import import_paddle
@@ -89,7 +90,8 @@ def serve(
     if settings.get("pipeline_parallel_size") == 1:  # Both engines have one stage by default.
         del settings["pipeline_parallel_size"]
     own = [_flag(name) for name in settings if name in _EMBEDDED_ONLY]
-    implied_limits, foreign = for_embedded(context.args)
+    settings, other_flags = without_quantized_flags(model, settings, context.args)
+    implied_limits, foreign = for_embedded(other_flags)
     if enable_control_routes:
         foreign.append("--enable-control-routes")
     if engine is EngineKind.AUTO:
@@ -142,7 +144,7 @@ def serve(
     dtype, weights = settings.pop("dtype", "auto"), _weights(model, settings.pop("revision", None), adapters)
     ours = {name: limits.pop(name) for name in REQUEST_LIMITS if name in limits}
     address |= {"served_model_name": next(iter(adapters or names))} if adapters or names else {}
-    flags = [word for item in (address | settings | limits).items() for word in _words(*item)] + context.args
+    flags = [word for item in (address | settings | limits).items() for word in _words(*item)] + other_flags
     flags += [word for key in given_keys for word in _words("api_key", key)]
     launch = plan_launch(model, flags, access, dtype, hosts, weights, **ours)
     added = {

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from fastdeploy_vl.core.tables import INLINE_TAG
+
 Box: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 Size: TypeAlias = tuple[int, int]  # width, height
 Polygon: TypeAlias = tuple[tuple[int, int], ...]  # Each corner is an x and a y.
@@ -16,6 +18,12 @@ FOOTNOTE = "Footnote"
 CAPTION = "Caption"
 TITLE, SECTION_HEADER = HEADINGS = "Title", "Section-header"
 
+# Between two dollar signs, only a command or an index shows that they are not those of prices.
+_INLINE_MATH = re.compile(r"(\\\((?:(?!\\\().)+?\\\)|\$[^$\\^_]*[\\^_][^$]*\$)")
+# This finds the sign that would begin a heading, a quotation, a list's item or a rule.
+_BLOCK_MARK = re.compile(
+    r"\A(?=#{1,6}(?:\s|\Z)|>|[-+*](?:\s|\Z)|[-*_][-*_\s]+\Z|\d{1,9}[.)](?:\s|\Z))(?P<number>\d*)(?P<sign>.)"
+)
 _MARKUP = re.compile(r"[\\`*]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)")
 
 
@@ -47,6 +55,18 @@ class Element:
 def as_markdown(plain: str) -> str:
     """Text that is no Markdown, such that none of it reads as emphasis or code."""
     return _MARKUP.sub(r"\\\g<0>", plain)
+
+
+def line_as_markdown(plain: str) -> str:
+    """Escapes a line of text, so that it is also no heading, rule, list or link. Its inline math stays."""
+    pieces = _INLINE_MATH.split(plain)
+    pieces[0::2] = [_without_inline_markup(piece) for piece in pieces[0::2]]
+    return _BLOCK_MARK.sub(r"\g<number>\\\g<sign>", "".join(pieces))
+
+
+def _without_inline_markup(plain: str) -> str:
+    markdown = as_markdown(plain).replace("~~", r"\~\~").replace("](", "]&#40;")
+    return INLINE_TAG.sub(lambda tag: tag[0].replace("<", "&lt;"), markdown)
 
 
 def area(box: Box) -> int:

@@ -34,7 +34,11 @@ SCHEMES = {"wint8": Scheme(8), "wint4": Scheme(4)}
 
 def check_scheme(name: object) -> None:
     if name is not None and not (isinstance(name, str) and name in SCHEMES):
-        raise InputError(f"quantization must be {' or '.join(SCHEMES)}, not {brief(name)}")
+        raise InputError(
+            f"quantization must be {' or '.join(SCHEMES)}, not {brief(name)}. A checkpoint that is already "
+            "quantized with GPTQ, AWQ, auto-round, compressed-tensors or bitsandbytes "
+            "loads without this option"
+        )
 
 
 def word_rows(in_features: int, bits: int) -> int:

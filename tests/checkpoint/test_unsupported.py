@@ -27,7 +27,12 @@ def refusal(change, folder):
 
 
 def test_another_kind_of_model_is_named(tmp_path):
-    assert "unsupported model_type 'deepseek_ocr2'" in refusal({"model_type": "deepseek_ocr2"}, tmp_path)
+    assert "unsupported model_type 'llava'" in refusal({"model_type": "llava"}, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_ocr2", "deepseek_ocr", "deepseekocr"])
+def test_a_port_of_deepseek_ocr_points_to_the_original(model_type, tmp_path):
+    assert "deepseek-ai/DeepSeek-OCR" in refusal({"model_type": model_type}, tmp_path)
 
 
 @pytest.mark.parametrize(

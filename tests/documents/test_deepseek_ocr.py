@@ -35,7 +35,7 @@ def block(label, box, content=""):
 
 PAGE = (
     block("title", (50, 20, 950, 100), "# Tides")
-    + block("text", (50, 120, 950, 200), "Low- water is at \\(t_0\\).")
+    + block("text", (50, 120, 950, 200), "Low-water is at \\(t_0\\).")
     + block("equation", (50, 220, 450, 300), "\\[h = \\frac{a}{b}\\]")
     + block("table", (50, 400, 450, 900))
     + block("table_caption", (50, 320, 450, 380), "Piers\n\n<table><tr><td>A</td><td>B</td></tr></table>")
@@ -167,12 +167,7 @@ def test_a_server_that_refuses_a_field_reads_without_it(tmp_path, server_habits,
         ({"prompt": "<image>\\nFree OCR. "}, "Free OCR.", block("text", (1, 2, 30, 40), "Words."), "Words."),
         ({"task": "figure"}, "Parse the figure.", "A rising line.", "A rising line."),
         ({"prompt": "<image>\n<|grounding|>OCR this image."}, None, block("text", (1, 2, 30, 40)), "text"),
-        (
-            {"prompt": "Locate <|ref|>a<|/ref|>."},
-            None,
-            block("a", (1, 2, 3, 4)),
-            block("a", (1, 2, 3, 4)).strip(),
-        ),
+        ({"prompt": "Find a."}, None, block("a", (1, 2, 3, 4)), block("a", (1, 2, 3, 4)).strip()),
     ],
     ids=["text", "the authors' spelling", "figure", "lines", "own"],
 )
@@ -264,3 +259,54 @@ def test_a_pdfs_words_overrule_the_reply_in_lists_and_tables(tmp_path):
         "- Dredge the channel\n- Paint the crane\n- Mend the quay"
     )
     assert (page.problems, len(server.requests)) == ([], 1)
+
+
+def read_reply(tmp_path, reply, model=MODEL, **options):
+    shaded((999, 999)).save(source := tmp_path / "a.png")
+    with replaying(lambda _: reply) as server:
+        [page] = read_pages(model, source, server=server.url, family="deepseek-ocr", check=False, **options)
+    return page
+
+
+@pytest.mark.parametrize(
+    ("model", "written", "meant"),
+    [
+        (MODEL, "An up- to- date chart of 2024- 03- 09.", "An up-to-date chart of 2024-03-09."),
+        (MODEL, "Pre- and post- war|Low- water \\(ab- c\\)", "Pre- and post-war|Low-water \\(ab- c\\)"),
+        (MODEL, "up- to- date Cl- ions, grade A- work", "up-to-date Cl- ions, grade A- work"),
+        (MODEL, "Cl- ions, HCO3- ions and grade A- students", None),
+        (MODEL, "The quay- see below", None),
+        (MODEL, "A well-kept quay|up- to- date", None),
+        (f"{MODEL}-2", "An up- to- date chart", None),
+        ("unnamed", "An up- to- date chart", None),
+    ],
+)
+def test_only_the_habitual_space_after_a_hyphen_goes(tmp_path, model, written, meant):
+    reply = "".join(block("text", (1, 2, 30, 40), text) for text in written.split("|"))
+    assert "|".join(each.text for each in read_reply(tmp_path, reply, model).elements) == (meant or written)
+
+
+@pytest.mark.parametrize("model", [f"{MODEL}-2", "deepseek_ocr2", str(checkpoint_of("deepseek-ocr-2"))])
+def test_version_2_is_not_asked_to_parse_a_figure(tmp_path, model):
+    with pytest.raises(InputError, match="does not know the task figure"):
+        read_reply(tmp_path, "A line.", model, task="figure")
+
+
+def test_each_place_that_was_located_is_an_element(tmp_path):
+    prompt = "Locate <|ref|>tide<|/ref|> in the image."
+    page = read_reply(
+        tmp_path, "<|ref|>tide<|/ref|><|det|>[[0, 0, 40, 9], [0, 50, 40, 90]]<|/det|>", prompt=prompt
+    )
+    assert [(each.text, each.box) for each in page.elements] == [
+        ("tide", (0, 0, 40, 9)),
+        ("tide", (0, 50, 40, 90)),
+    ]
+    assert page.problems == []
+    assert read_reply(tmp_path, "None.", prompt=prompt).problems == ["the reply has no usable box"]
+
+
+@pytest.mark.parametrize("cell", ["a<b and c>d", "R&D <b and c> d", "0<p or q=1>r", "x<a max>y"])
+def test_a_cell_keeps_text_that_only_looks_like_a_tag(tmp_path, cell):
+    table = f'<table border><tr><td align=left>{cell}</td><td><span lang="en">n</span></td></tr></table>'
+    page = read_reply(tmp_path, block("table", (1, 2, 30, 40), table))
+    assert page.markdown.replace("&lt;", "<") == f"| {cell} | n |\n| --- | --- |"

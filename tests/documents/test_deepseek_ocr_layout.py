@@ -42,7 +42,9 @@ def read(reply, reader=read_layout):
         ("text", "\\[ x = 1 \\]", "Formula", "x = 1"),
         ("text", "```html\n<table><td>a</td>\n```", "Code", "```html\n<table><td>a</td>\n```"),
         ("equation", "\\[\nh = a \\\\[2pt] + b\n\\]", "Formula", "h = a \\\\[2pt] + b"),
-        ("equation", "\\[a\\]\n\\[b\\]", "Formula", "\\[a\\]\n\\[b\\]"),
+        ("equation", "\\[a\\]\n\\[b\\]", "Formula", "\\begin{gathered} a \\\\ b \\end{gathered}"),
+        ("equation", "\\[ a \\] (3)", "Formula", "a \\quad (3)"),
+        ("equation", "\\[a\\] or \\[b\\]", "Formula", "\\[a\\] or \\[b\\]"),
         ("equation 1", "\\[a\\]", "Formula", "a"),
         ("image_caption", "<center>Figure 1: The quay </center>", "Caption", "Figure 1: The quay"),
         ("figure_title", "Table 2", "Caption", "Table 2"),
@@ -61,19 +63,6 @@ def read(reply, reader=read_layout):
 )
 def test_each_label_gives_its_element(label, content, category, text):
     assert read(ref(label) + content + "\n\n") == ([(category, text, BOX)], [])
-
-
-@pytest.mark.parametrize(
-    ("written", "meant"),
-    [
-        ("An up- to- date chart of 2024- 03- 09.", "An up-to-date chart of 2024-03-09."),
-        ("Pre- and post- war piers, Ein- und Ausfahrt", "Pre- and post-war piers, Ein- und Ausfahrt"),
-        ("A well-kept quay- see below", "A well-kept quay- see below"),
-        ("Two - three \\(a- b\\)", "Two - three \\(a- b\\)"),
-    ],
-)
-def test_only_the_habitual_space_after_a_hyphen_goes(written, meant):
-    assert read(ref("text") + written) == ([("Text", meant, BOX)], [])
 
 
 @pytest.mark.parametrize(

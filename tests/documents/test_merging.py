@@ -1,15 +1,17 @@
 """Prose is found by its words, and written again from the PDF's."""
 
 import html
+import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
 from fastdeploy_vl import read_pages
 from fastdeploy_vl.documents.sources.opening import open_pages
-from tests.documents.reading_with import layout, read, rule, runs, tag, text, write
+from tests.documents.reading_with import NAMES, layout, read, rule, runs, tag, text, write
 from tests.documents.replaying import replaying
 
 MINUTES = """Our rowing club closed its books last week, and found that the new
@@ -472,3 +474,28 @@ def test_a_paraphrase_gives_the_page_in_its_printed_order(tmp_path):
         "Invoice number A-7713 of the studio\n\nPayable within thirty days",
         [],
     )
+
+
+@pytest.mark.parametrize("reads_table", [False, True])
+def test_a_table_does_not_swallow_what_the_model_left_out_below_it(reads_table):
+    rows = [
+        ["Gauge", "High (m)", "Low (m)", "Range (m)"],
+        ["North pier", "4.82", "0.61", "4.21"],
+        ["Ferry ramp", "4.75", "0.68", "4.07"],
+        ["Old lock", "4.39", "0.94", "3.45"],
+    ]
+    reply = [{"category": "Title", "text": "# Harbour tides", "bbox": [129, 140, 540, 184]}]
+    if reads_table:
+        table = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
+        reply.append({"category": "Table", "text": f"<table>{table}</table>"})
+    report = Path(__file__).parents[2] / "examples/report.pdf"
+    replies = [json.dumps(reply)]
+    with replaying(lambda _: replies.pop() if replies else "") as server:
+        [page] = read_pages(
+            "dots.ocr", report, server=server.url, read="model", pages="1", **NAMES["dots.ocr"]
+        )
+    body = "\n".join(f"| {' | '.join(row)} |" for row in rows[1:])
+    assert f"{body}\n\n## Prediction\n\nBetween two tides, the height follows a cosine:\n\n" in page.markdown
+    assert page.markdown.endswith("- Check the nearest gauge.\n- Leave half a metre under the keel.")
+    assert "###" not in page.markdown
+    assert any("a formula" in problem for problem in page.problems)

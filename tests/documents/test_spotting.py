@@ -1,5 +1,6 @@
 """The tasks that came with PaddleOCR-VL-1.5, and how its releases are told apart."""
 
+import html
 import json
 import math
 import random
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from markdown_it import MarkdownIt
 from PIL import Image
 
 from fastdeploy_vl import InputError, Predictor, parse, read_pages
@@ -230,3 +232,19 @@ def test_a_dense_page_of_equal_cells_is_no_runaway():
     with replaying(lambda _: [reply, ending("stop")]) as server:
         [page] = read_pages("PaddleOCR-VL-1.6", IMAGES / "page.png", server=server.url, task="spotting")
     assert (len(page.elements), page.problems) == (len(places), [])
+
+
+def test_a_later_release_is_not_told_to_be_later():
+    with replaying(lambda _: "High tide") as server:
+        [page] = read_pages("PaddleOCR-VL-1.6", IMAGES / "page.png", server=server.url, task="spotting")
+    assert page.problems == ["the reply has no positions"]
+
+
+def test_lines_show_as_they_are_printed():
+    texts = ["# 5 items", "---", "***", "___", "1. a*b*c", "- 4", "* x", "> 3", "<b>x</b>", "`a`", "-5", "#5"]
+    reply = "".join(line(text, top=50 * row, bottom=50 * row + 40) for row, text in enumerate(texts))
+    with replaying(lambda _: reply) as server:
+        [page] = read_pages("PaddleOCR-VL-1.6", IMAGES / "page.png", server=server.url, task="spotting")
+    assert MarkdownIt().render(page.markdown).splitlines() == [
+        f"<p>{html.escape(text)}</p>" for text in texts
+    ]

@@ -252,3 +252,17 @@ def test_the_published_page_fits_one_pass_on_a_gpu():
         size: encoder.images_per_pass({"pixels": np.empty((1, size, size, 3))}) for size in (640, 1280)
     }
     assert per_pass == {640: 16, 1280: 4}
+
+
+@pytest.mark.parametrize("fixture", ["deepseek-ocr", "deepseek-ocr-2"])
+@pytest.mark.parametrize("dropped", [(), ("architectures",), ("architectures", "auto_map")], ids=str)
+def test_a_config_with_a_head_size_of_0_or_without_its_class_loads(fixture, dropped, tmp_path):
+    def change(config):
+        config["head_dim"] = config["language_config"]["head_dim"] = 0
+        for key in dropped:
+            del config[key]
+
+    folder = copy_checkpoint(fixture, tmp_path)
+    edit_json(folder / "config.json", change)
+    family, original = open_family(folder), open_family(checkpoint_of(fixture))
+    assert (type(family), family.decoder) == (type(original), original.decoder)

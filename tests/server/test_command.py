@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import shlex
@@ -10,6 +11,7 @@ from fastdeploy_vl.cli.main import app
 from fastdeploy_vl.plugin.launch import command as launch
 from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.server import run as run_module
+from tests.prequantizing import CONFIGS
 
 
 @pytest.fixture
@@ -193,3 +195,29 @@ def test_vllms_sizes_and_idle_values(start):
     line = "--engine embedded --task generate --seed 0 --block-size 16 --max-model-len 8K "
     _, (_, _, limits, tuning, *_), _ = start(line + """--limit-mm-per-prompt '{"image": {"count": 3}}'""")
     assert (limits.max_images, tuning["max_model_len"]) == (3, 8192)
+
+
+@pytest.mark.parametrize("engine", ["embedded", "fastdeploy"])
+@pytest.mark.parametrize(
+    ("stored", "line", "error"),
+    [
+        ("gptq", "-q gptq_marlin", None),
+        ("nf4", "--quantization bitsandbytes --load-format bitsandbytes", None),
+        ("gptq", "--quantization awq", "quantized with GPTQ, not awq"),
+        (None, "--quantization bitsandbytes", "use --quantization wint8 or wint4"),
+        (None, "--load-format bitsandbytes", "use --quantization wint8 or wint4"),
+    ],
+)
+def test_vllm_s_flags_for_quantized_checkpoints(start, tmp_path, monkeypatch, engine, stored, line, error):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").mkdir()
+    config = {"model_type": "dots_ocr", "quantization_config": CONFIGS.get(stored)}
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    if error:
+        with pytest.raises(InputError, match=error):
+            start(f"--engine {engine} {line}")
+        return
+    started, arguments, _ = start(f"--engine {engine} {line}")
+    assert started == engine
+    assert "quantization" not in str(arguments)
+    assert "load-format" not in str(arguments)

@@ -21,6 +21,12 @@ _KNOWN_TAGS = _STRUCTURE_TAGS + _TAGS_WITHIN_WORDS + _TAGS_BETWEEN_WORDS + INLIN
 _TAG = re.compile(
     rf"<(?P<slash>/?)(?P<name>{'|'.join(_KNOWN_TAGS)})(?P<attributes>\s[^<>$]*)?/?>", re.IGNORECASE
 )
+# An attribute has a value in quotes, or else one of HTML's own names. So `a<b and c>d` has no tag.
+_ATTRIBUTE = re.compile(
+    r"""=\s*\\?["']|\s(?:nowrap|border)\b"""
+    r"|\s(?:(?:row|col)?span|v?align|width|height|style|class|id|scope|color|size|href|src|cell[a-z]+)\s*=",
+    re.IGNORECASE,
+)
 _TRUNCATED_TAG = re.compile(r"</?[a-z]*(\s[^<>$]*)?\Z")
 _HTML_TABLE = re.compile(r"<table[\s>].*?(?:</table>|\Z)", re.DOTALL | re.IGNORECASE)
 _BETWEEN_TABLES = re.compile(r"(?<=</table>)(?=\s*<table)", re.IGNORECASE)
@@ -83,12 +89,21 @@ def _read_html_table(source: str) -> HtmlTable:
     source = _TRUNCATED_TAG.sub("", source)
     builder = _TableBuilder()
     position = 0
-    for tag in _TAG.finditer(source):
+    for tag in filter(_is_real_tag, _TAG.finditer(source)):
         builder.add_text(source[position : tag.start()])
         builder.add_tag(tag["name"].lower(), tag["attributes"] or "", closing=bool(tag["slash"]))
         position = tag.end()
     builder.add_text(source[position:])
     return builder.table()
+
+
+def _is_real_tag(tag: re.Match[str]) -> bool:
+    """Tells a tag from text that stands between the signs for less and greater."""
+    attributes = tag["attributes"] or ""
+    if tag["name"].lower() in _STRUCTURE_TAGS and "=" in attributes:
+        return True  # These names are no variables, so any attribute will do.
+    is_bare = not attributes.removesuffix("/").strip()
+    return is_bare or _ATTRIBUTE.search(attributes) is not None
 
 
 class _TableBuilder:

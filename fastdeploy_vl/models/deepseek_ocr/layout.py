@@ -22,7 +22,7 @@ from fastdeploy_vl.core.elements import (
     Box,
     Element,
     around,
-    as_markdown,
+    line_as_markdown,
 )
 from fastdeploy_vl.models.deepseek_ocr import tidying
 from fastdeploy_vl.models.deepseek_ocr.references import (
@@ -54,6 +54,7 @@ _SOLE_CODE_BLOCK = re.compile(r"```(?:(?!```).)*```", re.DOTALL)
 
 _NO_LAYOUT = "the reply is plain text, not a layout"
 _NO_BOX = "an element has no usable box"
+_NOT_LOCATED = "the reply has no usable box"
 _EMPTY_TABLE = "a table has no content"
 _NO_CELLS = "a table has no cells, as when a server drops special tokens"
 
@@ -105,6 +106,19 @@ def read_lines(answer: Answer, frame: Box) -> Layout:
             elements.append(Element(TEXT, content, _box_of(reference), answer.confidence(*reference.content)))
     lacks_box = any(element.box is None for element in elements)
     return Layout(elements, [_NO_BOX] if lacks_box else [])
+
+
+def read_located(answer: Answer, frame: Box) -> Layout:
+    """Reads a reply to "Locate <|ref|>...<|/ref|> in the image.". Each place that was found is an element."""
+    elements = []
+    for reference in references_in(answer.text, frame):
+        label = _label_element(reference, answer)
+        elements += [replace(label, box=box) for box in reference.boxes]
+        content = _text_of(reference.content, answer)
+        if content:
+            elements.append(Element(TEXT, content, None, answer.confidence(*reference.content)))
+    has_box = any(element.box for element in elements)
+    return Layout(elements, [] if has_box else [_NOT_LOCATED])
 
 
 class _Reader:
@@ -190,7 +204,7 @@ class _Reader:
         if latex is not None:
             self._append(FORMULA, latex, span, reference)
         elif category == FORMULA:
-            self._append(FORMULA, text, span, reference)
+            self._append(FORMULA, tidying.without_delimiters(text), span, reference)
         elif _SOLE_CODE_BLOCK.fullmatch(text):
             self._append(CODE, text, span, reference)
         elif "</td>" in text and "`" not in text:
@@ -250,7 +264,7 @@ def _start_of_last_content(references: Sequence[Reference], answer: Answer) -> i
 def _label_element(reference: Reference, answer: Answer) -> Element:
     """Makes an element of a label that is itself the page's text."""
     confidence = answer.confidence(*reference.label_span)
-    return Element(TEXT, as_markdown(reference.label), _box_of(reference), confidence)
+    return Element(TEXT, line_as_markdown(reference.label), _box_of(reference), confidence)
 
 
 def _category_of(reference: Reference) -> str:

@@ -1,17 +1,20 @@
 """DeepSeek-OCR and DeepSeek-OCR-2 read a page into Markdown, with a label and a box before each block."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
 from fastdeploy_vl.core.elements import TEXT, Element
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.models.deepseek_ocr.canvas import canvas_for
-from fastdeploy_vl.models.deepseek_ocr.layout import read_layout, read_lines
+from fastdeploy_vl.models.deepseek_ocr.hyphens import with_closed_hyphens
+from fastdeploy_vl.models.deepseek_ocr.layout import read_layout, read_lines, read_located
 from fastdeploy_vl.models.deepseek_ocr.references import END_TOKEN, without_references
+from fastdeploy_vl.models.deepseek_ocr.versions import VERSIONS, version_of
 from fastdeploy_vl.models.recipe import Answer, Choices, Crop, NoRepeat, PageView, Question, Recipe, Region
 
 _GROUNDING = "<|grounding|>"
+_REFERENCE = "<|ref|>"  # A prompt with this marker asks where something is.
 _LAYOUT_PROMPT = f"{_GROUNDING}Convert the document to markdown."
 _LINES_PROMPT = f"{_GROUNDING}OCR this image."
 _TEXT_PROMPT = "Free OCR."
@@ -33,17 +36,25 @@ class DeepseekOcrRecipe(Recipe):
     dpi = 144
     tasks = tuple(_TASK_PROMPTS)
 
+    # This follows from the model, which a saved page's key names already.
+    version: int | None = field(default=None, repr=False)
+
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
-        return checkpoint.model_type in ("DeepseekOCR", "DeepseekOCR2")
+        return checkpoint.model_type in VERSIONS
 
     @classmethod
     def chosen(cls, choices: Choices) -> Recipe:
         if choices.layout_model:
             raise InputError(f"the family {cls.name} finds its own layout, and takes no layout model")
+        version = version_of(choices.model, choices.folder)
+        if choices.task == "figure" and version == 2:
+            raise InputError("DeepSeek-OCR-2 does not know the task figure: use DeepSeek-OCR for it")
         if choices.prompt:
-            return cls(_LEADING_IMAGE.sub("", choices.prompt).strip(), choices.options)
-        return cls(_TASK_PROMPTS[choices.task] if choices.task else _LAYOUT_PROMPT, choices.options)
+            prompt = _LEADING_IMAGE.sub("", choices.prompt).strip()
+        else:
+            prompt = _TASK_PROMPTS[choices.task] if choices.task else _LAYOUT_PROMPT
+        return cls(prompt, choices.options, version=version)
 
     @property
     def has_layout(self) -> bool:
@@ -66,7 +77,10 @@ class DeepseekOcrRecipe(Recipe):
         if self.has_layout and not region.is_plain:
             if self.prompt == _LINES_PROMPT:
                 return read_lines(answer, region.frame)
-            return read_layout(answer, region.frame, is_crop=region.is_crop)
+            elements, problems = read_layout(answer, region.frame, is_crop=region.is_crop)
+            return with_closed_hyphens(elements) if self.version == 1 else elements, problems
+        if _REFERENCE in self.prompt and not self.has_layout:
+            return read_located(answer, region.frame)
 
         # The reply to a user's own prompt keeps its boxes, which may be all that was asked for.
         text = without_references(answer.text) if self.transcribes else answer.text

@@ -6,6 +6,9 @@ _CENTER_TAG = re.compile(r"</?center>")
 _TABLE_TAG = re.compile(r"</?table>")
 _TWICE_ESCAPED = re.compile(r"&amp;(?=(?:lt|gt|amp|quot|#x27);)")
 _SOLE_FORMULA = re.compile(r"\\\[(?P<latex>(?:(?!(?<!\\)\\[\[\]]).)*)\\\]", re.DOTALL)
+_NUMBERED_FORMULA = re.compile(
+    rf"{_SOLE_FORMULA.pattern}\s*(?P<number>\([A-Z]?\.?\d[\d.\-]*[a-z]?\))?\s*", re.DOTALL
+)
 _HEADING_MARK = re.compile(r"#{1,6}(?=\s|\Z)")
 _SECTION_HEADING = re.compile(r"#{2,6} .+")
 _LIST_MARKER = r"(?:[-*\u2022]|[0-9]{1,3}[.)]) +\S"
@@ -13,23 +16,13 @@ _LIST_MARKER = r"(?:[-*\u2022]|[0-9]{1,3}[.)]) +\S"
 _BLOCK_START = re.compile(rf"\n(?={_LIST_MARKER})|\n\n(?=\S)")
 
 # Each search for the end of math stops at the next opening delimiter, so that the time stays linear.
-_MATH_OR_CODE = re.compile(
-    r"(\\\((?:(?!\\\().)*?\\\)|\\\[(?:(?!\\\[).)*?\\\]|```.*?```|`[^`\n]+`)", re.DOTALL
-)
-_CLOSED_HYPHEN = re.compile(r"\w-\w")
-# These follow a suspended hyphen, as in "pre- and post-war", in the languages that have one.
-_CONJUNCTIONS = "and|or|nor|to|und|oder|bzw|sowie|bis|als|wie|noch|en|of|och|og|eller|ja|tai|és|vagy|et|ou"
-_OPENED_HYPHEN = re.compile(rf"(?<=\w)- (?=\w)(?!(?:{_CONJUNCTIONS})[ ./])")
+MATH_OR_CODE = re.compile(r"(\\\((?:(?!\\\().)*?\\\)|\\\[(?:(?!\\\[).)*?\\\]|```.*?```|`[^`\n]+`)", re.DOTALL)
 
 
 def tidy_prose(text: str) -> str:
-    """Drops captions' centring, and the space that version 1 writes after every hyphen of some pages."""
-    pieces = _MATH_OR_CODE.split(text)
-    prose = [_CENTER_TAG.sub("", piece) for piece in pieces[0::2]]
-    # A text with a closed hyphen shows that the model is not in that habit.
-    if not any(_CLOSED_HYPHEN.search(piece) for piece in prose):
-        prose = [_OPENED_HYPHEN.sub("-", piece) for piece in prose]
-    pieces[0::2] = prose
+    """Drops captions' centring, and the line breaks in inline math."""
+    pieces = MATH_OR_CODE.split(text)
+    pieces[0::2] = [_CENTER_TAG.sub("", piece) for piece in pieces[0::2]]
     # Inline math is known as such only within one line.
     pieces[1::2] = [piece.replace("\n", " ") if piece.startswith("\\(") else piece for piece in pieces[1::2]]
     return "".join(pieces).strip()
@@ -58,6 +51,22 @@ def sole_formula(text: str) -> str | None:
     """Gives the LaTeX of a text that is one displayed formula and nothing else."""
     formula = _SOLE_FORMULA.fullmatch(text)
     return formula["latex"].strip() if formula else None
+
+
+def without_delimiters(text: str) -> str:
+    """Gives displayed formulas and their numbers as one piece of LaTeX, since they share one box.
+
+    A text that also has words stays as it is, because only its delimiters tell the two apart.
+    """
+    if _NUMBERED_FORMULA.sub("", text):
+        return text
+    rows = []
+    for formula in _NUMBERED_FORMULA.finditer(text):
+        latex = formula["latex"].strip()
+        rows.append(f"{latex} \\quad {formula['number']}" if formula["number"] else latex)
+    if len(rows) == 1:
+        return rows[0]
+    return "\\begin{gathered} " + " \\\\ ".join(rows) + " \\end{gathered}"
 
 
 def is_list_item(text: str) -> bool:

@@ -2,7 +2,15 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 from fastdeploy_vl.models.decoder_config import MAX_LAYERS, LlamaSettings, Mixture
@@ -36,6 +44,12 @@ class LanguageSettings(LlamaSettings):
     topk_group: PositiveInt | None = None
     norm_topk_prob: bool = False
     routed_scaling_factor: PositiveFloat = 1.0
+
+    @field_validator("head_dim", mode="before")
+    @classmethod
+    def _zero_is_unset(cls, head_dim: object) -> object:
+        """transformers saves qk_rope_head_dim under this key too, and that is 0 without latent attention."""
+        return None if head_dim == 0 else head_dim
 
     def attention(self) -> Heads | LatentHeads:
         if not self.use_mla:

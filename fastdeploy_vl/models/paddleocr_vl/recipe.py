@@ -93,7 +93,9 @@ class PaddleOcrVlRecipe(Recipe):
             raise InputError("a task or a prompt reads the page as one region, so it takes no layout model")
         _check_knows_task(release, choices.task)
         if choices.task == "spotting":
-            return SpottingRecipe(choices.prompt or SPOTTING_PROMPT, choices.options)
+            return SpottingRecipe(
+                choices.prompt or SPOTTING_PROMPT, choices.options, is_later_release=release is Release.LATER
+            )
         if choices.task == "seal":
             return cls(choices.prompt or _SEAL_PROMPT, choices.options)
         category = _TASKS[choices.task or "text"]

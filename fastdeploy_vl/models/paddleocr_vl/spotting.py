@@ -1,11 +1,11 @@
 """Spotting, from PaddleOCR-VL-1.5 on: each line of text in an image, with the four corners around it."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from PIL import Image
 
-from fastdeploy_vl.core.elements import TEXT, Box, Element, Polygon, around, size_of
+from fastdeploy_vl.core.elements import TEXT, Box, Element, Polygon, around, line_as_markdown, size_of
 from fastdeploy_vl.models.paddleocr_vl.areas import SPOTTING_AREA, with_area
 from fastdeploy_vl.models.recipe import Answer, Crop, PageView, Question, Recipe, Region, scaled, within_limit
 
@@ -23,7 +23,8 @@ _UNFINISHED_TOKEN = re.compile(r"<\|[A-Z_0-9]*\|?\Z")
 # A line's coordinates follow its text, and end it.
 _LINE_END = re.compile(r"(?:<\|LOC_\d{1,9}\|> *)+|\n|\Z")
 
-_NO_POSITIONS = "the reply has no positions; spotting needs PaddleOCR-VL-1.5 or later"
+_NO_POSITIONS = "the reply has no positions"
+_MAY_BE_TOO_OLD = f"{_NO_POSITIONS}; spotting needs PaddleOCR-VL-1.5 or later"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class SpottingRecipe(Recipe):
     """Reads a page's lines in one request. They stay as the model gives them, and are not merged."""
 
     name = "paddleocr-vl"
+
+    # This follows from the model, which a saved page's key names already.
+    is_later_release: bool = field(default=False, repr=False)
 
     @property
     def has_layout(self) -> bool:
@@ -55,7 +59,10 @@ class SpottingRecipe(Recipe):
         )
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
-        return read_spotting(answer, region.frame)
+        elements, problems = read_spotting(answer, region.frame)
+        if problems == [_NO_POSITIONS] and not self.is_later_release:
+            return elements, [_MAY_BE_TOO_OLD]
+        return elements, problems
 
 
 def read_spotting(answer: Answer, frame: Box) -> tuple[list[Element], list[str]]:
@@ -76,7 +83,7 @@ def read_spotting(answer: Answer, frame: Box) -> tuple[list[Element], list[str]]
             box = around((x, y, x, y) for x, y in polygon) if polygon else None
             # The coordinates' tokens are left out, since a neighbouring value is always nearly as likely.
             confidence = answer.confidence(start, line_end.start())
-            elements.append(Element(TEXT, text, box, confidence, polygon=polygon))
+            elements.append(Element(TEXT, line_as_markdown(text), box, confidence, polygon=polygon))
         start = line_end.end()
 
     unplaced = sum(element.box is None for element in elements)

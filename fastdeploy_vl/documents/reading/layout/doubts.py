@@ -21,8 +21,8 @@ from fastdeploy_vl.documents.reading.layout.block import Block, NotPlain
 from fastdeploy_vl.documents.reading.layout.characters import suspect_words
 from fastdeploy_vl.documents.reading.layout.clusters import clusters_of
 from fastdeploy_vl.documents.reading.layout.formulas import has_math
-from fastdeploy_vl.documents.reading.layout.markers import is_bullet_of
 from fastdeploy_vl.documents.reading.lines import lies_in, words_in
+from fastdeploy_vl.documents.reading.markers import is_bullet_of
 
 _MAX_UNSOUND_SHARE = 0.1  # A page with a larger share of unsound characters has a broken font.
 _MAX_OVERLAP = 0.25  # The boxes of two blocks may overlap by this many ems, as tight lines do.

@@ -6,8 +6,8 @@ import numpy as np
 
 from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.elements import Box, around
+from fastdeploy_vl.documents.reading.captions import is_caption
 from fastdeploy_vl.documents.reading.draft import Sheet
-from fastdeploy_vl.documents.reading.layout.captions import is_caption
 
 _MAX_PART_GAP = 2.5  # The parts of one figure lie within this many ems of each other.
 _MAX_OVERLAP = 0.3  # A figure may reach this many ems into the box of the text beside it.

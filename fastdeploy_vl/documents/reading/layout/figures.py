@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastdeploy_vl.core.elements import PICTURE, Box, area, around, expand, intersection, size_of
+from fastdeploy_vl.documents.reading.captions import is_caption
 from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.flow import ends_sentence
 from fastdeploy_vl.documents.reading.ink.finding import extent
 from fastdeploy_vl.documents.reading.layout.axes import has_axis
 from fastdeploy_vl.documents.reading.layout.block import Block, NotPlain
-from fastdeploy_vl.documents.reading.layout.captions import is_caption
 from fastdeploy_vl.documents.reading.layout.clusters import clusters_of
 from fastdeploy_vl.documents.reading.layout.figure_extent import FigureExtents
 from fastdeploy_vl.documents.reading.lines import Line, lies_in

@@ -5,13 +5,13 @@ import re
 from collections.abc import Sequence
 
 from fastdeploy_vl.core.elements import FOOTER, HEADER
+from fastdeploy_vl.documents.reading.captions import is_caption
 from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.flow import ends_sentence, has_bullet, stands_before
 from fastdeploy_vl.documents.reading.layout.block import Block
-from fastdeploy_vl.documents.reading.layout.captions import is_caption
 from fastdeploy_vl.documents.reading.layout.code import is_typed
-from fastdeploy_vl.documents.reading.layout.markers import is_marker
 from fastdeploy_vl.documents.reading.lines import Line, are_level, box_of, shared_width, text_rows
+from fastdeploy_vl.documents.reading.markers import is_marker
 from fastdeploy_vl.documents.sources.printed import Shift
 from fastdeploy_vl.documents.structure.margin_text import is_page_number, is_stamp
 from fastdeploy_vl.documents.structure.numbering import read_numbering

@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 from fastdeploy_vl.core.elements import CAPTION, FOOTNOTE, LIST_ITEM, SECTION_HEADER, TEXT, Box
+from fastdeploy_vl.documents.reading.captions import is_caption
 from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.flow import ENUMERATOR, Flow, has_bullet
 from fastdeploy_vl.documents.reading.footnotes import Footnotes
 from fastdeploy_vl.documents.reading.layout.block import Block
 from fastdeploy_vl.documents.reading.layout.breaks import Breaks
-from fastdeploy_vl.documents.reading.layout.captions import is_caption
 from fastdeploy_vl.documents.reading.layout.headings import Headings
-from fastdeploy_vl.documents.reading.layout.markers import is_bullet_of, with_rows_joined
 from fastdeploy_vl.documents.reading.lines import Line, body_size_of
+from fastdeploy_vl.documents.reading.markers import is_bullet_of, with_rows_joined
 
 _MIN_BODY_LINES = 4  # Fewer lines beside the tables and figures do not show the size of the body's type.
 

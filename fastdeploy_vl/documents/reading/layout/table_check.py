@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fastdeploy_vl.core.elements import Box
 from fastdeploy_vl.core.tables import Cell
 from fastdeploy_vl.documents.reading.lines import Line, body_size_of, box_of
+from fastdeploy_vl.documents.reading.tables.extent import MAX_LABEL_SIZE
 from fastdeploy_vl.documents.reading.tables.grid import Grid, grid_of
 from fastdeploy_vl.documents.reading.tables.hints import Hints
 from fastdeploy_vl.documents.reading.tables.rules import Rules
@@ -16,7 +17,6 @@ from fastdeploy_vl.documents.structure.margin_text import is_sentence
 _RULE_TOLERANCE = 4  # A cut lies on a rule if it is within this many pixels of it.
 _MAX_HEADER_ROWS = 2  # Only this many rows at the top may have cells over several unruled columns.
 _YEAR = re.compile(r"(?:19|20)\d\d")
-_MAX_LABEL_SIZE = 1.12  # The label of a table's section has at most this many times the size of its type.
 _MIN_COLUMN_FILL = 0.4  # An unruled column has a cell in this share of the rows.
 
 
@@ -40,7 +40,7 @@ def _is_intruder(row: Sequence[PlacedCell], table: Sequence[Line], rules: Rules)
     line = row[0].lines[0]
     if len(row) > 1 or rules.upright_at(line.middle):
         return False
-    is_large = line.size > _MAX_LABEL_SIZE * body_size_of(table)
+    is_large = line.size > MAX_LABEL_SIZE * body_size_of(table)
     return is_large or (is_sentence(row[0].text) and len(row[0].columns) > 1)
 
 

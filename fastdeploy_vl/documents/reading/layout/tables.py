@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Sequence
 
 from fastdeploy_vl.core.elements import TABLE, Box, around
+from fastdeploy_vl.documents.reading.captions import is_caption
 from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.flow import has_bullet
 from fastdeploy_vl.documents.reading.layout.block import Block, lines_outside
-from fastdeploy_vl.documents.reading.layout.captions import is_caption
 from fastdeploy_vl.documents.reading.layout.figures import Graphics
-from fastdeploy_vl.documents.reading.layout.markers import is_marker
 from fastdeploy_vl.documents.reading.layout.ruled_cells import ruled_cells
 from fastdeploy_vl.documents.reading.layout.table_check import doubt_about_table
 from fastdeploy_vl.documents.reading.lines import Line, box_of, lies_in, text_rows
-from fastdeploy_vl.documents.reading.tables.extent import enclosed_lines, table_lines
+from fastdeploy_vl.documents.reading.markers import is_marker
+from fastdeploy_vl.documents.reading.tables.extent import adjoining_rows, enclosed_lines, table_lines
 from fastdeploy_vl.documents.reading.tables.frames import ruled_tables
 from fastdeploy_vl.documents.reading.tables.rules import Rules
 from fastdeploy_vl.documents.reading.tables.unruled import (
@@ -27,7 +27,6 @@ from fastdeploy_vl.documents.reading.tables.unruled import (
 # Between two columns of prose, a whole column's lines do.
 _MAX_CELL_LINES = 8
 _MAX_HEADER_LINES = 30  # A table's first or last rows are drawn within this many lines of the others.
-_MAX_ROW_PITCH = 1.8  # A row outside the rules has its middle within this many ems of the last.
 _MAX_LOOSE_GAP = 0.9  # A line within this many ems of a table, and clear of its labels, belongs to it.
 
 _MIN_PROSE_LINES = 4  # A paragraph with this many lines is no column of a table,
@@ -49,7 +48,7 @@ def ruled_table_blocks(free: Sequence[Line], sheet: Sheet, graphics: Graphics) -
     for frame in frames:
         inside = [line for line in lines_outside(blocks, free) if lies_in(line.box, frame)]
         if inside:
-            lines = inside + _adjoining_rows(frame, _drawn_near(inside, lines_outside(blocks, cells)))
+            lines = inside + adjoining_rows(frame, _drawn_near(inside, lines_outside(blocks, cells)))
             blocks.append(_table_block(lines, around([box_of(lines), frame]), sheet))
     return blocks
 
@@ -103,25 +102,6 @@ def _table_block(lines: Sequence[Line], box: Box, sheet: Sheet) -> Block:
     rules = sheet.page.printed.rules
     cells = ruled_cells(lines, Rules(rules))
     return Block(TABLE, box, lines, doubt_about_table(lines, rules, cells), cells)
-
-
-def _adjoining_rows(frame: Box, others: Sequence[Line]) -> list[Line]:
-    """Gives the rows of several cells right above and below a grid of rules, such as headers and sums."""
-    left, top, right, bottom = frame
-    rows = text_rows(line for line in others if left <= (line.box[0] + line.box[2]) / 2 <= right)
-    above = [row for row in reversed(rows) if row[0].middle < top]
-    below = [row for row in rows if row[0].middle > bottom]
-
-    taken: list[Line] = []
-    for outwards, edge in ((above, top), (below, bottom)):
-        for row in outwards:
-            is_near = abs(row[0].middle - edge) <= _MAX_ROW_PITCH * row[0].size
-            is_note = len(row) == 2 and not row[1].is_number and outwards is below
-            if len(row) < 2 or is_note or not is_near or is_marker(row[0]):
-                break
-            taken += row
-            edge = round(row[0].middle)
-    return taken
 
 
 def _are_apart(left: Line, right: Line) -> bool:

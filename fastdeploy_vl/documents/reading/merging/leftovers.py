@@ -1,5 +1,6 @@
 """Makes elements of the printed lines that the model left out, and finds their place in the reading order."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +15,12 @@ from fastdeploy_vl.core.elements import (
     TEXT,
     Box,
     Element,
+    area,
+    expand,
+    intersection,
+    size_of,
 )
+from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.flow import (
     ENUMERATOR,
     Flow,
@@ -33,6 +39,7 @@ from fastdeploy_vl.documents.reading.lines import (
     looks_like_math,
     shared_width,
 )
+from fastdeploy_vl.documents.reading.markers import is_bullet_of
 
 _MARGIN = 0.09  # Headers and footers lie within this share of the page from its edge.
 _SMALL_PRINT_MARGIN = 0.13  # They may lie this far in if their type has less than
@@ -42,6 +49,9 @@ _MIN_HEADING_SIZE = 1.15  # A heading that is not bold is this much larger than 
 _MAX_HEADING_SHARE = 0.25  # A style with more of the page's letters is that of its body.
 _MAX_HEADING_WIDTH = 35  # A wider line, in ems, is part of a paragraph.
 _MIN_HEADING_LETTERS = 3  # Fewer are a label or a number.
+_MAX_STROKE_GAP = 0.3  # Strokes within this many ems are one mark. Two items' bullets are further apart.
+_RULE_SLACK = 3  # A rule's ink may stand out of its box by this many pixels.
+_MATH_LETTER = re.compile("[\U0001d400-\U0001d7ff]")  # Formulas are set in these italic and bold letters.
 
 
 class Placed(NamedTuple):
@@ -61,15 +71,28 @@ class Placed(NamedTuple):
         return box_of(line for line in self.lines if shared_width(line.box, self.lines[0].box) >= 0)
 
 
+def drawn_marks(sheet: Sheet) -> list[Box]:
+    """Gives the patches of ink that are no words, checkboxes or parts of rules. Some may be bullets."""
+    printed = sheet.page.printed
+    explained = [word.box for word in printed.words]
+    explained += [checkbox.box for checkbox in printed.checkboxes]
+    patches = sheet.ink.patches(explained, _MAX_STROKE_GAP * sheet.body_size)
+    # Where rules meet, their corners look like marks.
+    rules = [expand(rule, _RULE_SLACK) for rule in printed.rules]
+    patches = [box for box in patches if size_of(box)[0] > _RULE_SLACK]
+    return [box for box in patches if not any(area(intersection(box, rule)) for rule in rules)]
+
+
 def leftover_paragraphs(
-    leftovers: Sequence[Line], all_lines: Sequence[Line], flow: Flow, page: Box
+    leftovers: Sequence[Line], all_lines: Sequence[Line], flow: Flow, page: Box, marks: Sequence[Box]
 ) -> list[Placed]:
+    """`marks` are the boxes of small drawn things, some of which are bullets."""
     body_size = body_size_of(all_lines)
     placed = []
     paragraphs = flow.paragraphs([line for line in leftovers if not is_lone_marker(line)])
     for paragraph in _with_markers(paragraphs, leftovers):
         category = _margin_of(paragraph, all_lines, page, body_size) or _category_of(
-            paragraph, all_lines, body_size
+            paragraph, all_lines, body_size, marks
         )
         placed.append(Placed(Element(category, "", box_of(paragraph)), paragraph))
     return placed
@@ -133,9 +156,11 @@ def _margin_of(
     return FOOTER if top > (1 - margin) * height else None
 
 
-def _category_of(paragraph: Sequence[Line], all_lines: Sequence[Line], body_size: float) -> str:
+def _category_of(
+    paragraph: Sequence[Line], all_lines: Sequence[Line], body_size: float, marks: Sequence[Box]
+) -> str:
     first = paragraph[0]
-    if has_bullet(first):
+    if has_bullet(first) or any(is_bullet_of(mark, first) for mark in marks):
         return LIST_ITEM
     if _is_heading(paragraph, all_lines, body_size):
         return SECTION_HEADER
@@ -151,6 +176,8 @@ def _is_heading(paragraph: Sequence[Line], all_lines: Sequence[Line], body_size:
     line = max(paragraph, key=lambda line: len(line.letters))
     if sum(map(str.isalpha, line.letters)) < _MIN_HEADING_LETTERS:
         return False
+    if 2 * len(_MATH_LETTER.findall(line.text)) > sum(map(str.isalpha, line.text)):
+        return False  # It is a part of a formula.
 
     has_one_font = len({word.font for word in line.words if letters_of(word.text)}) == 1
     is_large = has_one_font and line.size >= _MIN_HEADING_SIZE * body_size

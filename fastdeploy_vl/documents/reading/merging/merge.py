@@ -25,7 +25,12 @@ from fastdeploy_vl.documents.reading.lines import (
 )
 from fastdeploy_vl.documents.reading.merging.corrections import corrections_between
 from fastdeploy_vl.documents.reading.merging.joining import with_parts_joined
-from fastdeploy_vl.documents.reading.merging.leftovers import Placed, leftover_paragraphs, with_inserted
+from fastdeploy_vl.documents.reading.merging.leftovers import (
+    Placed,
+    drawn_marks,
+    leftover_paragraphs,
+    with_inserted,
+)
 from fastdeploy_vl.documents.reading.merging.ordering import in_reading_order
 from fastdeploy_vl.documents.reading.merging.placing import Placement
 from fastdeploy_vl.documents.reading.merging.writing import ElementWriter, with_asides_outside
@@ -90,7 +95,11 @@ class _Merger:
 
         self._doubt_order(placement.leftovers)
         missed = placed[self._read_count :]
-        missed += leftover_paragraphs(placement.leftovers, self._draft.lines, placement.flow, self._page.box)
+        if placement.leftovers:
+            marks = drawn_marks(self._draft.sheet)
+            missed += leftover_paragraphs(
+                placement.leftovers, self._draft.lines, placement.flow, self._page.box, marks
+            )
         for each in missed:
             ordered = with_inserted(ordered, each)
         return ordered

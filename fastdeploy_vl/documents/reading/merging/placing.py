@@ -15,6 +15,7 @@ from fastdeploy_vl.core.elements import (
     Box,
     Element,
     area,
+    around,
     expand,
     intersection,
 )
@@ -31,7 +32,12 @@ from fastdeploy_vl.documents.reading.lines import (
     text_rows,
 )
 from fastdeploy_vl.documents.reading.merging.matching import Matches, match
-from fastdeploy_vl.documents.reading.tables.extent import enclosed_lines, stray_lines, table_lines
+from fastdeploy_vl.documents.reading.tables.extent import (
+    adjoining_rows,
+    enclosed_lines,
+    stray_lines,
+    table_lines,
+)
 from fastdeploy_vl.documents.reading.tables.frames import ruled_tables
 from fastdeploy_vl.documents.reading.tables.rules import Rules
 from fastdeploy_vl.documents.sources.page import Page
@@ -175,14 +181,26 @@ class Placement:
             else:
                 # The model has missed this table, or has run it together with another.
                 table = self._add_table(self.elements[tables[0]].text if tables else "", frame)
-            free = [*self.leftovers, *self.lines_of(table)]
-            framed[table] = table_lines(inside, [line for line in free if not lies_in(line.box, frame)], None)
+            framed[table] = table_lines(inside, self._possible_cells_around(frame, table), None)
             self._give(framed[table], table)
 
         # What the model took into a table from outside its rules is a caption or a note.
         for table, lines in framed.items():
             for line in set(self.lines_of(table)).difference(lines):
                 del self._owners[line]
+
+    def _possible_cells_around(self, frame: Box, table: int) -> list[Line]:
+        """Gives the lines outside a grid of rules that may be its table's too.
+
+        The grid shows where the table ends. Only rows that adjoin it, or that the model read as the table's,
+        carry the table further.
+        """
+        own = self.lines_of(table)
+        outside = [line for line in [*self.leftovers, *own] if not lies_in(line.box, frame)]
+        read = [line for line in own if any(word in self.matches.readers for word in line.words)]
+        rows = [*read, *adjoining_rows(frame, outside)]
+        _, top, _, bottom = around([frame, *(line.box for line in rows)])
+        return [line for line in outside if top <= line.middle <= bottom]
 
     def _add_table(self, text: str, frame: Box) -> int:
         self.elements.append(Element(TABLE, text, frame))

@@ -7,15 +7,21 @@ from fastdeploy_vl.core.elements import Box, area, around, expand, intersection,
 from fastdeploy_vl.documents.reading.lines import (
     Line,
     are_level,
+    body_size_of,
     box_of,
     letter_count,
     lies_in,
+    looks_like_math,
     shared_width,
     text_rows,
 )
+from fastdeploy_vl.documents.reading.markers import is_marker
 from fastdeploy_vl.documents.reading.tables.rules import Rules
 from fastdeploy_vl.documents.reading.tables.unruled import MAX_CELL_WIDTH
 
+MAX_LABEL_SIZE = 1.12  # The label of a table's section has at most this many times the size of its type.
+
+_MAX_ADJOINING_PITCH = 1.8  # A row outside the rules has its middle within this many ems of the last.
 _MAX_ROW_GAP = 3  # A further row lies within this many ems of the table.
 _MAX_INNER_GAP = 6  # A line further than this many ems from the others may be no part of it,
 _MIN_PART_SHARE = 0.15  # if it also has less than this share of the letters.
@@ -61,6 +67,25 @@ def table_lines(found: Sequence[Line], free: Sequence[Line], box: Box | None) ->
     return lines
 
 
+def adjoining_rows(frame: Box, others: Sequence[Line]) -> list[Line]:
+    """Gives the rows of several cells right above and below a grid of rules, such as headers and sums."""
+    left, top, right, bottom = frame
+    rows = text_rows(line for line in others if left <= (line.box[0] + line.box[2]) / 2 <= right)
+    above = [row for row in reversed(rows) if row[0].middle < top]
+    below = [row for row in rows if row[0].middle > bottom]
+
+    taken: list[Line] = []
+    for outwards, edge in ((above, top), (below, bottom)):
+        for row in outwards:
+            is_near = abs(row[0].middle - edge) <= _MAX_ADJOINING_PITCH * row[0].size
+            is_note = len(row) == 2 and not row[1].is_number and outwards is below
+            if len(row) < 2 or is_note or not is_near or is_marker(row[0]):
+                break
+            taken += row
+            edge = round(row[0].middle)
+    return taken
+
+
 def enclosed_lines(lines: Sequence[Line], others: Sequence[Line], rules: Rules) -> list[Line]:
     """Gives the other lines that stand among a table's own, or between those and its top rule."""
     left, top, right, bottom = box_of(lines)
@@ -102,13 +127,13 @@ def _is_header_row(row: Sequence[Line], left: int, right: int) -> bool:
 def _rows_below(lines: Sequence[Line], free: Sequence[Line]) -> list[Line]:
     edge = max(line.middle for line in lines)
     rows = text_rows(line for line in _in_same_width(lines, free) if line.middle > edge)
-    return _further_rows(rows, edge)
+    return _further_rows(rows, edge, body_size_of(lines))
 
 
 def _rows_above(lines: Sequence[Line], free: Sequence[Line]) -> list[Line]:
     edge = min(line.middle for line in lines)
     rows = text_rows(line for line in _in_same_width(lines, free) if line.middle < edge)
-    return _further_rows(rows[::-1], edge)
+    return _further_rows(rows[::-1], edge, body_size_of(lines))
 
 
 def _in_same_width(lines: Sequence[Line], free: Sequence[Line]) -> list[Line]:
@@ -117,12 +142,17 @@ def _in_same_width(lines: Sequence[Line], free: Sequence[Line]) -> list[Line]:
     return [line for line in free if left <= (line.box[0] + line.box[2]) / 2 <= right]
 
 
-def _further_rows(rows: Sequence[Sequence[Line]], edge: float) -> list[Line]:
+def _further_rows(rows: Sequence[Sequence[Line]], edge: float, type_size: float) -> list[Line]:
     """Takes rows from the table's edge outwards, as far as the last one with several cells."""
     taken: list[Line] = []
     lone: list[Line] = []
     for row in rows:
         if abs(row[0].middle - edge) > _MAX_ROW_GAP * row[0].size or len(lone) > _MAX_LONE_ROWS:
+            break
+        is_heading = len(row) == 1 and row[0].size > MAX_LABEL_SIZE * type_size
+        follows_prose = any(line.width > MAX_CELL_WIDTH * line.size for line in lone)
+        is_formula = follows_prose and looks_like_math(row) and not any(line.is_number for line in row)
+        if is_heading or is_formula:
             break
         edge = row[0].middle
         lone += row

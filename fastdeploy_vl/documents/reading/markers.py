@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 
 from fastdeploy_vl.core.elements import Box, size_of
+from fastdeploy_vl.documents.reading.captions import is_caption
 from fastdeploy_vl.documents.reading.flow import Flow, ends_sentence, is_lone_marker, stands_before
-from fastdeploy_vl.documents.reading.layout.captions import is_caption
 from fastdeploy_vl.documents.reading.lines import Line, lies_in, text_rows
 
 # These number sections, clauses and footnotes, as "2.1.3", "A.4", "§ 7" and "12" do.
