@@ -15,7 +15,7 @@ from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import open_family
 from tests.support import IMAGES, REAL_SMOLVLM, TOLERANCE, ask, checkpoint_of, copy_checkpoint, dequantize
-from tools.quantization_shift import QUESTIONS, answer, mean_shift
+from tools.benchmark.commands.quantization_shift import QUESTIONS, answer, mean_shift
 
 MESSAGES = ask("What is this?", IMAGES / "tiny.png")
 

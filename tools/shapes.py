@@ -1,6 +1,7 @@
 """The sizes of the published models, for checkpoints with random weights."""
 
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -11,6 +12,15 @@ class Shape:
     files: dict[str, Any] = field(default_factory=dict)  # further JSON files
     # These tensors tell the sizes that config.json leaves out, where they are not the published ones.
     telling_tensors: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def with_layers(self, most: int) -> "Shape":
+        """Cuts the decoder and the tower. DeepSeek's towers stay whole, since vLLM cannot cut them."""
+        config = copy.deepcopy(self.config)
+        nested = [config.get(name, {}) for name in ("language_config", "text_config", "vision_config")]
+        for part in (config, *nested):
+            if "num_hidden_layers" in part:
+                part["num_hidden_layers"] = min(part["num_hidden_layers"], most)
+        return replace(self, config=config)
 
 
 _DEEPSEEK_TOKENS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
@@ -72,11 +82,15 @@ def _deepseek_vl(hidden: int, vision: dict[str, Any], aligner: str, **language: 
     }
 
 
-def _template(marker: str) -> dict[str, Any]:
+def chat_template(marker: str) -> str:
     """Enough of a chat template for a model that talks noise."""
     parts = "{% for p in m.content %}{{ p.text if p.type == 'text' else '" + marker + "' }}{% endfor %}"
     turn = "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
-    return {"chat_template.json": {"chat_template": "{% for m in messages %}" + turn + "{% endfor %}"}}
+    return "{% for m in messages %}" + turn + "{% endfor %}"
+
+
+def _template(marker: str) -> dict[str, Any]:
+    return {"chat_template.json": {"chat_template": chat_template(marker)}}
 
 
 _DEEPSEEK_VL2_TINY = _deepseek_vl2(

@@ -9,7 +9,7 @@ from fastdeploy_vl.models.registry import open_family
 from tests.quantizers.checkpoints import write_both
 from tests.quantizers.writers import WRITERS
 from tests.support import IMAGES, REAL_SMOLVLM, TOLERANCE
-from tools.quantization_shift import QUESTIONS, answer, mean_shift
+from tools.benchmark.commands.quantization_shift import QUESTIONS, answer, mean_shift
 
 pytestmark = pytest.mark.download
 

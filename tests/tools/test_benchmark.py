@@ -1,5 +1,6 @@
 import contextlib
 import json
+import shutil
 import sys
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -8,10 +9,13 @@ import pytest
 
 from tests.support import IMAGES, ask, checkpoint_of
 from tools.benchmark import chart, costs, launch, turns, worker
+from tools.benchmark.__main__ import COMMANDS, main
+from tools.benchmark.engines import vllm_shapes
 from tools.benchmark.engines.ours import Adapter
 from tools.benchmark.job import OURS, Job, Point, Served
 from tools.benchmark.report import report
 from tools.benchmark.workload import Workload
+from tools.shapes import SHAPES
 
 SMOLVLM = str(checkpoint_of("smolvlm"))
 WHOLE = {"do_image_splitting": False}
@@ -115,3 +119,39 @@ def test_the_chart_takes_the_best_peer_for_each_figure_and_shows_losses():
     ]
     _, win, loss = ElementTree.fromstring(chart.draw(list(groups.items()))).findall("{*}rect")
     assert float(loss.get("x")) + float(loss.get("width")) == pytest.approx(float(win.get("x")))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_is_listed_and_has_its_own_help(name, capsys):
+    for arguments, expected in ((["--help"], f"\n  {name} "), ([name, "--help"], f"tools.benchmark {name} ")):
+        with pytest.raises(SystemExit, match="0"):
+            main(arguments)
+        assert expected in capsys.readouterr().out
+
+
+def test_only_a_shape_can_be_cut(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([SMOLVLM, "--layers", "1"])
+    assert "--layers needs a shape" in capsys.readouterr().err
+
+
+def test_a_cut_keeps_the_towers_that_vllm_cannot_cut():
+    dots = SHAPES["dots-ocr"].with_layers(30).config
+    assert (dots["num_hidden_layers"], dots["vision_config"]["num_hidden_layers"]) == (28, 30)
+    assert SHAPES["dots-ocr"].config["vision_config"]["num_hidden_layers"] == 42
+    for name in ("deepseek-vl2-tiny", "deepseek-ocr"):
+        cut = SHAPES[name].with_layers(2).config
+        assert cut["language_config"]["num_hidden_layers"] == 2
+        assert cut["vision_config"] == SHAPES[name].config["vision_config"]
+
+
+def test_vllm_finds_the_same_shape_in_the_same_folder(tmp_path):
+    def folder_for(run, layers):
+        checkpoint = shutil.copytree(checkpoint_of("dots-ocr"), tmp_path / run, copy_function=shutil.copyfile)
+        (checkpoint / "config.json").write_text(json.dumps(SHAPES["dots-ocr"].with_layers(layers).config))
+        return vllm_shapes.write_folder(checkpoint, tmp_path / "cache")
+
+    first = folder_for("first", 2)
+    assert folder_for("again", 2) == first
+    assert folder_for("deeper", 3) != first
+    assert json.loads((first / "config.json").read_text())["num_hidden_layers"] == 2

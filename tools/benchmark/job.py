@@ -35,6 +35,7 @@ class Job:
     quantization: str | None = None
     gguf: str | None = None
     eager: bool = False
+    random_weights: bool = False  # The model is one of `tools.shapes`.
 
     @property
     def most_requests(self) -> int:

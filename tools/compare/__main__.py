@@ -5,16 +5,13 @@ Exits with 0 if they agree, 1 if they differ, and 2 if the comparison could not 
 
 import argparse
 import json
-import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from typing import Any
 
 from fastdeploy_vl import FastDeployVLError, Predictor, Reply, SamplingParams
 from fastdeploy_vl.core.quantization import SCHEMES
 from fastdeploy_vl.core.runtime import import_paddle
+from tools.compare.launch import reference_answers
 from tools.compare.verdict import judge
 
 _COMPARED_PER_STEP = 5
@@ -53,21 +50,6 @@ def _our_replies(args: argparse.Namespace, folder: Path) -> list[Reply]:
         ]
 
 
-def _reference_answers(python: str, job: dict[str, Any]) -> Any:
-    with tempfile.TemporaryDirectory() as scratch:
-        asked, answered = Path(scratch, "job.json"), Path(scratch, "answers.json")
-        asked.write_text(json.dumps(job))
-        done = subprocess.run(
-            [python, Path(__file__).with_name("reference.py"), asked, answered],
-            env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-        if done.returncode:
-            raise FastDeployVLError(f"the reference failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
-        return json.loads(answered.read_text())
-
-
 def compare(args: argparse.Namespace) -> bool:
     import_paddle()
     from fastdeploy_vl.models.registry import open_family
@@ -84,7 +66,7 @@ def compare(args: argparse.Namespace) -> bool:
         for image, reply in zip(args.images, replies, strict=True)
     ]
     job = {"folder": str(checkpoint.folder), "model_type": model_type, "prompt": args.prompt, "cases": cases}
-    answers = _reference_answers(args.reference_python, job | {"processor_kwargs": args.mm_processor_kwargs})
+    answers = reference_answers(args.reference_python, job | {"processor_kwargs": args.mm_processor_kwargs})
     passed = True
     for image, reply, answer in zip(args.images, replies, answers, strict=True):
         verdict = judge(

@@ -1,4 +1,4 @@
-"""The authors' side, in float32. Run as a script by their interpreter: reference.py JOB.json ANSWERS.json."""
+"""The authors' side. Run as a script by their interpreter: reference.py JOB.json ANSWERS.json."""
 
 import importlib
 import json
@@ -16,16 +16,18 @@ Prepare = Callable[[Image.Image], tuple[Any, Any, dict[str, Any]]]
 
 
 def native(job: dict[str, Any]) -> Prepare:
+    """transformers' own models. Only these take another dtype than float32."""
     folder = job["folder"]
+    dtype = getattr(torch, job.get("dtype", "float32"))
     # Pillow's resizing, as in ours: torchvision's rounds differently.
     processor = transformers.AutoProcessor.from_pretrained(folder, use_fast=False, trust_remote_code=False)
-    model = _load(transformers.AutoModelForImageTextToText, folder, trust_remote_code=False)
+    model = _load(transformers.AutoModelForImageTextToText, folder, dtype, trust_remote_code=False)
     parts = [{"type": "image"}, {"type": "text", "text": job["prompt"]}]
     text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
 
     def prepare(image: Image.Image) -> tuple[Any, Any, dict[str, Any]]:
         inputs = processor(text=[text], images=[image], return_tensors="pt", **job["processor_kwargs"])
-        return inputs["input_ids"], model, dict(inputs)
+        return inputs["input_ids"], model, dict(inputs.to(dtype))
 
     return prepare
 
@@ -86,8 +88,8 @@ def _deepseek(processor: Any, model: Any, decoder: Any, turns: list[dict[str, st
     return prepare
 
 
-def _load(model_class: Any, folder: str, **options: Any) -> Any:
-    return model_class.from_pretrained(folder, torch_dtype=torch.float32, **options).eval()
+def _load(model_class: Any, folder: str, dtype: Any = torch.float32, **options: Any) -> Any:
+    return model_class.from_pretrained(folder, torch_dtype=dtype, **options).eval()
 
 
 def follow(prepare: Prepare, case: dict[str, Any]) -> dict[str, Any]:

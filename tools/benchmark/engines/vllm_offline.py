@@ -10,26 +10,23 @@ from typing import Any
 
 import vllm  # type: ignore[import-not-found]
 
+from tools.benchmark.engines import vllm_shapes
 from tools.benchmark.job import Job, Request, Served
 from tools.benchmark.workload import conversation, pictures
 
 _LEAST_CACHE_BYTES = 512 << 20
-_CACHE_BYTES_PER_TOKEN = 64 << 10
-_DEEPSEEK_DEFAULTS = {  # what the authors' config class supplies, and vLLM's does not
-    "architectures": ["DeepseekV2ForCausalLM"],
-    "model_type": "deepseek_v2",
-    "use_mla": True,
-    "moe_layer_freq": 1,
-    "n_group": 1,
-    "topk_group": 1,
-    "scoring_func": "softmax",
-}
+_CACHE_BYTES_PER_TOKEN = 64 << 10  # DeepSeek-VL2-tiny takes 60 KiB in bfloat16, the most of the OCR shapes.
+_LEAST_STEP_TOKENS = 4096
+_FOLDERS = Path(vllm.envs.VLLM_CACHE_ROOT, "fastdeploy_vl_shapes")
 
 
 class Adapter:
     def __init__(self, job: Job) -> None:
         self.pid, self.version = os.getpid(), vllm.__version__
         has_images = not job.prompt_tokens or "tiles" in job.scaling
+        config = json.loads(Path(job.model, "config.json").read_text())
+        if not config.get("language_config", {}).get("use_mla", True):
+            os.environ["VLLM_MLA_DISABLE"] = "1"
         self._scratch = tempfile.TemporaryDirectory()
         model = None if has_images else _decoder_alone(Path(job.model), Path(self._scratch.name))
         self._llm = vllm.LLM(
@@ -38,10 +35,14 @@ class Adapter:
             enforce_eager=job.eager,
             max_model_len=job.context,
             max_num_seqs=max(job.most_requests, 2),
-            kv_cache_memory_bytes=max(_LEAST_CACHE_BYTES, job.context * _CACHE_BYTES_PER_TOKEN),
+            # A page is encoded and prefilled in one step.
+            max_num_batched_tokens=max(job.context, _LEAST_STEP_TOKENS),
+            kv_cache_memory_bytes=_cache_bytes(job),
             enable_prefix_caching=False,
         )
-        if has_images:
+        if has_images and job.random_weights:
+            self._processor = self._llm.get_tokenizer()
+        elif has_images:
             from transformers import AutoProcessor
 
             self._processor = AutoProcessor.from_pretrained(job.model, trust_remote_code=False)
@@ -62,7 +63,9 @@ class Adapter:
     def _prompt(self, request: Request) -> dict[str, Any]:
         if not request.images:
             return {"prompt_token_ids": request.token_ids}
-        text = self._processor.apply_chat_template(conversation(request), add_generation_prompt=True)
+        text = self._processor.apply_chat_template(
+            conversation(request), add_generation_prompt=True, tokenize=False
+        )
         return {"prompt": text, "multi_modal_data": {"image": pictures(request)}}
 
     def close(self) -> None:
@@ -70,9 +73,28 @@ class Adapter:
         self._scratch.cleanup()
 
 
+def _cache_bytes(job: Job) -> int:
+    """Enough for all requests at once, so that none waits or is preempted."""
+    per_token = _CACHE_BYTES_PER_TOKEN * (2 if job.dtype == "float32" else 1)
+    return max(_LEAST_CACHE_BYTES, job.most_requests * job.context * per_token)
+
+
+def _register_dots_ocr() -> None:
+    """vLLM has this class, but looks for it in a checkpoint's remote code."""
+    from transformers import AutoConfig
+    from vllm.transformers_utils.configs.dotsocr import DotsOCRConfig  # type: ignore[import-not-found]
+
+    AutoConfig.register("dots_ocr", DotsOCRConfig, exist_ok=True)
+
+
 def _whole_model(job: Job, has_images: bool) -> dict[str, Any]:
+    source = {"model": job.model}
+    if job.random_weights:
+        _register_dots_ocr()
+        folder = vllm_shapes.write_folder(Path(job.model), _FOLDERS)
+        source = {"model": str(folder), "load_format": "dummy"}
     return {
-        "model": job.model,
+        **source,
         "mm_processor_cache_gb": 0,
         "mm_processor_kwargs": job.processor_kwargs,
         "limit_mm_per_prompt": {"image": job.most_images if has_images else 0},
@@ -85,9 +107,6 @@ def _decoder_alone(model: Path, scratch: Path) -> dict[str, Any] | None:
     whole = json.loads((model / "config.json").read_text())
     if whole.get("model_type") != "deepseek_vl_v2":
         return None
-    config = _DEEPSEEK_DEFAULTS | whole["language_config"] | {"auto_map": {}}
-    if not config["use_mla"]:
-        config |= dict.fromkeys(("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 0)
-        os.environ["VLLM_MLA_DISABLE"] = "1"
+    config = vllm_shapes.deepseek_decoder(whole)
     (scratch / "config.json").write_text(json.dumps(config))
     return {"model": str(scratch), "load_format": "dummy", "skip_tokenizer_init": True}

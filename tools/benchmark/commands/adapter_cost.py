@@ -1,8 +1,8 @@
-"""What a rank-16 adapter of all the decoder's layers costs decoding: python -m tools.adapter_cost MODEL"""
+"""Measures what a rank-16 adapter of all the decoder's layers costs decoding."""
 
+import argparse
 import json
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
@@ -10,13 +10,20 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from fastdeploy_vl import Predictor, SamplingParams
-from fastdeploy_vl.models.registry import open_family
+from fastdeploy_vl.core.runtime import import_paddle
 
-RANK, TOKENS, TURNS = 16, 48, 9
+RANK = 16
+TOKENS = 48
+TURNS = 9
 
 
 def write_adapter(model: str, folder: Path) -> None:
-    family, random, factors = open_family(model), np.random.default_rng(0), {}
+    import_paddle()
+    from fastdeploy_vl.models.registry import open_family
+
+    family = open_family(model)
+    random = np.random.default_rng(0)
+    factors = {}
     for name, tensor in family.checkpoint.tensors.items():
         if name.startswith(f"{family.decoder.prefix}.layers.") and "proj" in name and len(tensor.shape) == 2:
             for factor, shape in (("A", (RANK, tensor.shape[1])), ("B", (tensor.shape[0], RANK))):
@@ -34,10 +41,14 @@ def token_seconds(predictor: Predictor, requests: int, lora: str | None) -> floa
     return (timings.total - timings.first_token) / (TOKENS - 1)
 
 
-def main(model: str) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model")
+
+
+def run(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        write_adapter(model, Path(folder))
-        predictor = Predictor(model, lora_modules={"adapter": folder})
+        write_adapter(args.model, Path(folder))
+        predictor = Predictor(args.model, lora_modules={"adapter": folder})
     with predictor:
         for requests in (1, 8):
             turns = [
@@ -48,7 +59,3 @@ def main(model: str) -> None:
             print(
                 f"{requests} at once: {rate:.1f} tokens/s without it, and {ratio - 1:.0%} more time with it"
             )
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

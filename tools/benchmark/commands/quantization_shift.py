@@ -1,19 +1,17 @@
 """Measures how far quantization moves a model's answers.
 
-    python -m tools.quantization_shift HuggingFaceTB/SmolVLM-256M-Instruct tests/golden/images/*.png
-
 The unquantized model answers questions about each image, and each quantized one is scored on those replies.
 """
 
 import argparse
 import json
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fastdeploy_vl import Predictor, Reply, SamplingParams
 from fastdeploy_vl.core.quantization import SCHEMES
+from tools.benchmark.inputs import Messages, ask_about, positive
 
 QUESTIONS = ("Describe this image in detail.", "Read the text, and explain what it is for.")
 
@@ -21,14 +19,13 @@ QUESTIONS = ("Describe this image in detail.", "Read the text, and explain what 
 @dataclass(frozen=True)
 class Answer:
     image: str
-    messages: list[dict[str, Any]]
+    messages: Messages
     reply: Reply
     logprobs: list[float]
 
 
 def answer(predictor: Predictor, image: str, question: str, tokens: int) -> Answer:
-    parts = [{"type": "image", "image": image}, {"type": "text", "text": question}]
-    messages = [{"role": "user", "content": parts}]
+    messages = ask_about(image, question)
     reply = predictor.chat(messages, SamplingParams(temperature=0, max_tokens=tokens))
     return Answer(image, messages, reply, predictor.score(messages, reply.token_ids))
 
@@ -55,13 +52,14 @@ def disagreements(predictor: Predictor, one: Answer) -> int:
     return count
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model")
     parser.add_argument("images", nargs="+")
-    parser.add_argument("--tokens", type=int, default=64, help="the most in a reply")
+    parser.add_argument("--tokens", type=positive, default=64, help="the most in a reply")
     parser.add_argument("--mm-processor-kwargs", type=json.loads)
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
     with Predictor(args.model, mm_processor_kwargs=args.mm_processor_kwargs) as predictor:
         answers = [answer(predictor, image, text, args.tokens) for image in args.images for text in QUESTIONS]
     tokens = sum(len(one.logprobs) for one in answers)
@@ -71,7 +69,3 @@ def main() -> None:
         ) as model:
             shift, wrong = mean_shift(model, answers), sum(disagreements(model, one) for one in answers)
         print(f"{scheme}: mean shift {shift:.3f}, top-1 agreement {1 - wrong / tokens:.1%}, {tokens} tokens")
-
-
-if __name__ == "__main__":
-    main()

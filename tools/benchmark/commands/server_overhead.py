@@ -1,7 +1,5 @@
 """Compares the server's throughput with the predictor's, on the same requests and in turns.
 
-    python -m tools.server_overhead HuggingFaceTB/SmolVLM-256M-Instruct
-
 It needs the `openai` package, whose work on the same cores counts against the server.
 """
 
@@ -15,21 +13,15 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-
-import numpy as np
-import openai
-from PIL import Image
 
 from fastdeploy_vl import Predictor, SamplingParams
-
-Messages = list[Any]
+from tools.benchmark.inputs import Messages, noise_image, positive
 
 
 def conversation(seed: int) -> Messages:
     """With pixels of its own, so that no cache helps."""
-    noise = np.random.default_rng(seed).integers(256, size=(16, 16, 3), dtype=np.uint8)
-    Image.fromarray(noise).resize((512, 512)).save(png := io.BytesIO(), "PNG")
+    png = io.BytesIO()
+    noise_image(16, 16, seed).resize((512, 512)).save(png, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Describe it."}]
     return [{"role": "user", "content": parts}]
@@ -42,7 +34,10 @@ def run_all(complete: Callable[[Messages], str], conversations: list[Messages]) 
     return time.perf_counter() - start, texts
 
 
-def compare(predictor: Predictor, client: openai.OpenAI, requests: int, tokens: int, repeats: int) -> None:
+def compare(predictor: Predictor, address: str, requests: int, tokens: int, repeats: int) -> None:
+    import openai  # The other commands run without it.
+
+    client = openai.OpenAI(base_url=f"{address}/v1", api_key="none")
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
 
     def direct(messages: Messages) -> str:
@@ -73,14 +68,15 @@ def compare(predictor: Predictor, client: openai.OpenAI, requests: int, tokens: 
     print(f"the server has {statistics.median(ratios):.1%} of the predictor's throughput")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model")
-    parser.add_argument("--requests", type=int, default=8)
-    parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--requests", type=positive, default=8)
+    parser.add_argument("--tokens", type=positive, default=64)
+    parser.add_argument("--repeats", type=positive, default=3)
     parser.add_argument("--mm-processor-kwargs", default='{"do_image_splitting": false}')
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
     command = [sys.executable, "-m", "fastdeploy_vl", "serve", args.model, "--engine=embedded", "--port=0"]
     command += ["--mm-processor-kwargs", args.mm_processor_kwargs]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -89,11 +85,7 @@ def main() -> None:
                 ready = next((line for line in server.stderr or () if line.startswith("Serving on")), None)
                 if ready is None:
                     raise SystemExit("the server did not start")
-                client = openai.OpenAI(base_url=f"{ready.split()[-1]}/v1", api_key="none")
-                compare(predictor, client, args.requests, args.tokens, args.repeats)
+                address = ready.split()[-1]
+                compare(predictor, address, args.requests, args.tokens, args.repeats)
         finally:
             server.terminate()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""Times the main families' work before the first token, on random weights, beside another checkout's."""
+"""Times the main families' first token, on random weights, beside another checkout's."""
 
 import argparse
 import copy
@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tools.benchmark.inputs import positive
 from tools.random_checkpoint import write_checkpoint
 from tools.shapes import SHAPES
 
@@ -59,23 +60,21 @@ def seconds(checkout: Path, folder: str, work: Work) -> float:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("other", type=Path, help="the checkout to compare with")
     parser.add_argument("--only", choices=WORK, nargs="+", default=list(WORK))
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    checkouts = Path(__file__).parents[1], arguments.other.resolve()
-    for name in arguments.only:
-        config = copy.deepcopy(SHAPES[(work := WORK[name]).shape].config)
+    parser.add_argument("--repeats", type=positive, default=3)
+
+
+def run(args: argparse.Namespace) -> None:
+    checkouts = Path(__file__).parents[3], args.other.resolve()
+    for name in args.only:
+        work = WORK[name]
+        config = copy.deepcopy(SHAPES[work.shape].config)
         for key, value in work.changes.items():
             config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
         with tempfile.TemporaryDirectory() as folder:
             write_checkpoint(replace(SHAPES[work.shape], config=config), Path(folder))
-            turns = [[seconds(each, folder, work) for each in checkouts] for _ in range(arguments.repeats)]
+            turns = [[seconds(each, folder, work) for each in checkouts] for _ in range(args.repeats)]
         ours, other = map(statistics.median, zip(*turns, strict=True))
         print(f"{name}: {ours:.1f} s, against {other:.1f} s: {other / ours:.2f} times as fast", flush=True)
-
-
-if __name__ == "__main__":
-    main()
