@@ -53,7 +53,7 @@ def write_folder(checkpoint: Path, cache: Path) -> Path:
 
 
 def _deepseek(config: dict[str, Any], tokenizer: Tokenizer) -> Files:
-    tokenizer.add_special_tokens(["<image>", "<|User|>", "<|Assistant|>"])
+    tokenizer.add_special_tokens(["<pad>", "<image>", "<|User|>", "<|Assistant|>"])
     template = chat_template("<image>\n")
     if "candidate_resolutions" in config:  # DeepSeek-VL2
         template = f"<|User|>: {template}\n\n<|Assistant|>:"
@@ -66,7 +66,7 @@ def _deepseek(config: dict[str, Any], tokenizer: Tokenizer) -> Files:
     return {
         "config.json": config | views | {"tile_tag": "2D", "language_config": deepseek_decoder(config)},
         "processor_config.json": processor | views | {"processor_class": "DeepseekVLV2Processor"},
-        "tokenizer_config.json": {"chat_template": template},
+        "tokenizer_config.json": {"chat_template": "{{ bos_token }}" + template, "pad_token": "<pad>"},
     }
 
 
