@@ -13,13 +13,14 @@ IN_FASTDEPLOY = STAND_IN_SM=$(SM) $(FASTDEPLOY_PYTHON) -m tests.in_fastdeploy.sa
 PADDLENLP_VENV ?= .venv-paddlenlp
 GPU_CHECK_VENV ?= .venv-gpu-check
 QUANTIZED_VENV ?= .venv-quantized
+CLUSTER_VENV ?= .venv-cluster
 PEERS_VENV ?= .venv-peers
 PARALLEL ?= --numprocesses 2 --dist worksteal
 PORT ?= 8180
 FASTDEPLOY_TESTS = $(IN_FASTDEPLOY) test -o testpaths=tests/in_fastdeploy $(subst worksteal,loadgroup,$(PARALLEL))
 NATIVE_SOURCES := $(shell find custom_ops tests/arm tests/cuda/emulator tools/gpu_check -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo accuracy compare test test-pages test-manual test-arm test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp test-quantized serve-fastdeploy-cpu lint format
+.PHONY: demo accuracy compare test test-pages test-manual test-arm test-cuda test-gpu-check test-fastdeploy test-fastdeploy-quick test-paddlenlp test-quantized test-cluster serve-fastdeploy-cpu lint format
 
 demo: $(VENV)/installed  ## Turn a PDF with a formula and a scan into Markdown, with the real granite-docling
 	@rm -rf build/demo
@@ -79,6 +80,9 @@ test-paddlenlp: $(PADDLENLP_VENV)/installed  ## PaddleNLP loads what --language-
 test-quantized: $(QUANTIZED_VENV)/installed  ## Checkpoints that compressed-tensors, bitsandbytes and auto-round write
 	$(QUANTIZED_VENV)/bin/python -m pytest tests/quantizers $(TESTS)
 
+test-cluster: $(CLUSTER_VENV)/installed  ## Shards and two Ray nodes over S3: needs SeaweedFS's weed, unshare and ip
+	$(CLUSTER_VENV)/bin/python -m tests.cluster.sandbox $(TESTS)
+
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -112,6 +116,11 @@ $(PADDLENLP_VENV)/installed: pyproject.toml setup.py
 $(QUANTIZED_VENV)/installed: pyproject.toml setup.py tests/quantizers/requirements.txt
 	$(PYTHON) -m venv $(QUANTIZED_VENV)
 	$(QUANTIZED_VENV)/bin/python -m pip install --quiet -r tests/quantizers/requirements.txt --editable '.[cpu]'
+	@touch $@
+
+$(CLUSTER_VENV)/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv $(CLUSTER_VENV)
+	$(CLUSTER_VENV)/bin/python -m pip install --quiet --editable '.[cpu,test,ray,s3]' 'moto[server]'
 	@touch $@
 
 # PyMuPDF's licence is not ours, so the other readers have an environment of their own.

@@ -12,6 +12,7 @@ from fastdeploy_vl.models.deepseek_vl2.grounding import Grounding, find_boxes
 if TYPE_CHECKING:
     from fastdeploy_vl.conversion.convert import convert
     from fastdeploy_vl.conversion.export import encoder_inputs, export_encoder
+    from fastdeploy_vl.corpus.api import parse_corpus
     from fastdeploy_vl.documents.api import ParsedPage, parse, read_pages
     from fastdeploy_vl.documents.parsing import ParsedDocument
     from fastdeploy_vl.inputs.embedding import ImageEmbedding
@@ -43,6 +44,7 @@ __all__ = [
     "load_layers",
     "load_pil_images",
     "parse",
+    "parse_corpus",
     "read_pages",
 ]
 
@@ -59,6 +61,7 @@ _LATE = {
     "load_layers": "models.standalone",
     "load_pil_images": "models.authors",
     "parse": "documents.api",
+    "parse_corpus": "corpus.api",
     "read_pages": "documents.api",
 }
 
@@ -69,7 +72,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from fastdeploy_vl.core.runtime import collection_paused, import_paddle
 
-    if not _LATE[name].startswith("documents."):  # these also work with only a server
+    if not _LATE[name].startswith(("documents.", "corpus.")):  # These also work with only a server.
         import_paddle()
     with collection_paused():
         return getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)

@@ -16,7 +16,13 @@ from fastdeploy_vl.cli.doctor import doctor
 from fastdeploy_vl.cli.export import export
 from fastdeploy_vl.cli.parse import parse
 from fastdeploy_vl.cli.serve import serve
-from fastdeploy_vl.cli.terminal import flush_or_discard, print_error, print_note, replace_closed_streams
+from fastdeploy_vl.cli.terminal import (
+    PrintableFormatter,
+    flush_or_discard,
+    print_error,
+    print_note,
+    replace_closed_streams,
+)
 from fastdeploy_vl.cli.vllm_flags import VllmCommand
 
 _WITH_FASTDEPLOYS_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -52,7 +58,9 @@ def _options(
 def main() -> None:
     replace_closed_streams()
     logger = logging.getLogger("fastdeploy_vl")
-    logger.addHandler(logging.StreamHandler())
+    handler = logging.StreamHandler()
+    handler.setFormatter(PrintableFormatter())
+    logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     warnings.filterwarnings("ignore", module="PIL")  # we enforce our own limits, and survive bad metadata
     try:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import fastdeploy_vl
-from fastdeploy_vl.cli import options
+from fastdeploy_vl.cli import corpus, options
 from fastdeploy_vl.cli.terminal import ending_quietly, flush_or_discard, print_note, print_result
 
 if TYPE_CHECKING:
@@ -55,13 +55,16 @@ _OUTPUTS: options.Flags = {
 }
 
 
+@options.flag_group("spreading", corpus.FLAGS)
 @options.flag_group("engine", options.ENGINE)
 @options.flag_group("reading", _READING)
 @options.flag_group("outputs", _OUTPUTS)
 def parse(
     model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or the server's name for it.")],
-    files: Annotated[list[str], typer.Argument(help="PDFs, images and folders.", show_default=False)],
-    output: Annotated[str, options.flag("The folder to write.", "--output", "-o")],
+    files: Annotated[
+        list[str], typer.Argument(help="PDFs, images and folders, as paths or URLs.", show_default=False)
+    ],
+    output: Annotated[str, options.flag("The folder to write, as a path or a URL.", "--output", "-o")],
     api_key: Annotated[str | None, options.flag("The server's key.", envvar=options.API_KEY_VARIABLE)] = None,
     fields_api_key: Annotated[
         str | None, options.flag("The key of --fields-server.", envvar="FASTDEPLOY_VL_FIELDS_API_KEY")
@@ -73,21 +76,24 @@ def parse(
     outputs: dict[str, Any],
     reading: dict[str, Any],
     engine: dict[str, Any],
+    spreading: dict[str, Any],
 ) -> None:
     """Turn PDFs and images into Markdown and JSON. Running it again resumes."""
     reading["mm_processor_kwargs"] = options.processor_kwargs(engine.pop("mm_processor_kwargs", None))
     reading["predictor_options"] = {name: value for name, value in engine.items() if value != "auto"}
+    keywords = {
+        "api_key": api_key,
+        "fields_api_key": fields_api_key,
+        "password": password,
+        **outputs,
+        **reading,
+    }
+    if corpus.is_corpus(files, output, spreading):
+        keywords.pop("keep_folders", None)  # A corpus always keeps them.
+        raise typer.Exit(corpus.run_corpus(model, files, output, keywords | spreading))
+
     with ending_quietly():
-        documents = fastdeploy_vl.parse(
-            model,
-            files,
-            output,
-            api_key=api_key,
-            fields_api_key=fields_api_key,
-            password=password,
-            **outputs,
-            **reading,
-        )
+        documents = fastdeploy_vl.parse(model, files, output, **keywords)
     _print_messages(documents)
     has_paths = _print_paths(documents)
     print_note(_summary(documents))

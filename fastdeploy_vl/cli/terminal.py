@@ -1,6 +1,7 @@
 """Writes text that a model or a file supplied, copes with unwritable streams, and ends on a signal."""
 
 import contextlib
+import logging
 import os
 import re
 import signal
@@ -17,6 +18,13 @@ def printable(text: str, stream: TextIO) -> str:
         text = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
     encoding = stream.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+class PrintableFormatter(logging.Formatter):
+    """Formats log records for stderr. They may hold files' names."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record), sys.stderr)
 
 
 def print_result(line: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
@@ -54,6 +55,11 @@ def user_path(name: str, value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fspath(value):
         raise InputError(f"{name} must be a path, not {brief(value)}")
     return Path(os.path.expanduser(value))  # Path.expanduser raises for unknown users
+
+
+def is_url(value: object) -> bool:
+    """Tells whether a place is given with a protocol, as `s3://bucket/key` is."""
+    return isinstance(value, str) and re.match(r"[A-Za-z][\w+.:-]*://", value) is not None
 
 
 def listed(name: str, value: object) -> Sequence[Any]:

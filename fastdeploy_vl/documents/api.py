@@ -10,23 +10,22 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from PIL import Image
 
 from fastdeploy_vl.core.elements import Element
-from fastdeploy_vl.core.errors import FastDeployVLError
-from fastdeploy_vl.core.validation import boolean, user_path
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.validation import boolean, is_url, user_path
 from fastdeploy_vl.documents.export.blocks import page_markdown
 from fastdeploy_vl.documents.failures import explain
-from fastdeploy_vl.documents.fields.schema import read_schema
-from fastdeploy_vl.documents.fields_model import FieldsModelChoice, open_fields_model
 from fastdeploy_vl.documents.model import open_model
 from fastdeploy_vl.documents.options import Location, ReadingOptions, ReadingPlan, plan_reading
 from fastdeploy_vl.documents.page_jobs import PageJobs
-from fastdeploy_vl.documents.parsing import ParsedDocuments, parse_files
+from fastdeploy_vl.documents.parsing import ParsedDocuments, open_parser
 from fastdeploy_vl.documents.records import FinishedPage
 from fastdeploy_vl.documents.run import Job, QuickJob, Scheduler
 from fastdeploy_vl.documents.sources.finding import find_files
 from fastdeploy_vl.documents.sources.opening import open_pages
 from fastdeploy_vl.documents.sources.selection import chosen_pages
-from fastdeploy_vl.documents.store.layout import Extra, OutputOptions, is_our_output, locked
+from fastdeploy_vl.documents.store.layout import OutputOptions, is_our_output, locked
 from fastdeploy_vl.documents.structure.document import PageStream
+from fastdeploy_vl.documents.writing_options import WritingOptions, plan_writing
 
 if TYPE_CHECKING:
     from fastdeploy_vl.predictor import Predictor
@@ -81,27 +80,25 @@ def parse(
 
     A file or a page that fails is reported in the result's `errors`, and raises nothing.
     """
-    paths = [user_path("each file", file) for file in _one_or_many(files)]
-    wanted = {
-        Extra.CHUNKS: boolean("chunks", chunks),
-        Extra.TABLES: boolean("tables", tables),
-        Extra.DRAWINGS: draw,
-    }
-    outputs = OutputOptions(
-        folder=user_path("output", output),
-        mirrored=_common_folder(paths) if boolean("keep_folders", keep_folders) else None,
-        extras=frozenset(extra for extra in Extra if wanted[extra]),
-        page_markers=boolean("page_markers", page_markers),
+    paths = [_local_path("each file", file) for file in one_or_many(files)]
+    folder = _local_path("output", output)
+    mirrored = _common_folder(paths) if boolean("keep_folders", keep_folders) else None
+    options = WritingOptions(
+        schema=schema,
+        fields_model=fields_model,
+        fields_server=fields_server,
+        fields_api_key=fields_api_key,
+        chunks=chunks,
+        tables=tables,
+        page_markers=page_markers,
+        draw=draw,
     )
-    fields_schema = None if schema is None else read_schema(schema)
-    name = os.fspath(fields_model) if isinstance(fields_model, os.PathLike) else fields_model
-    fields_choice = FieldsModelChoice(name, fields_server, fields_api_key)
-    fields_choice.check(has_schema=fields_schema is not None)
+    writing = plan_writing(options)
+    outputs = OutputOptions(folder, mirrored, writing.extras, writing.page_markers)
     plan = plan_reading(model, ReadingOptions(**reading))
 
-    with locked(outputs.folder), open_model(plan) as page_model, open_fields_model(fields_choice) as filler:
-        found = find_files(paths, is_our_output)
-        return parse_files(found, plan, page_model, outputs, fields_schema, filler)
+    with locked(folder), open_parser(plan, writing) as parser:
+        return parser.parse(find_files(paths, is_our_output), outputs)
 
 
 def read_pages(
@@ -112,7 +109,7 @@ def read_pages(
     A file or a page that fails gives a page with an `error`. Closing the iterator ends the reading.
     """
     plan = plan_reading(model, ReadingOptions(**reading))  # A mistake is raised by this call already.
-    return _stream_pages(_one_or_many(sources), plan)
+    return _stream_pages(one_or_many(sources), plan)
 
 
 def _stream_pages(sources: Iterable[Any], plan: ReadingPlan) -> Generator[ParsedPage, None, None]:
@@ -145,7 +142,7 @@ def _named_files(sources: Iterable[Any]) -> Iterator[tuple[_SourceName, Path | b
         if isinstance(source, FileBytes):
             yield place, bytes(source)
             continue
-        for file in find_files([user_path("each source", source)], is_our_output).files:
+        for file in find_files([_local_path("each source", source)], is_our_output).files:
             yield file, file
 
 
@@ -164,10 +161,16 @@ def _public_view(document: _Document, page: FinishedPage, margins: bool) -> Pars
     )
 
 
-def _one_or_many(given: object) -> Iterable[Any]:
+def one_or_many(given: object) -> Iterable[Any]:
     if isinstance(given, Iterable) and not isinstance(given, str | os.PathLike | FileBytes):
         return given
     return [given]
+
+
+def _local_path(name: str, value: object) -> Path:
+    if is_url(value):
+        raise InputError(f"{name} must be a local path; parse_corpus takes URLs")
+    return user_path(name, value)
 
 
 def _common_folder(paths: Iterable[Path]) -> Path | None:

@@ -154,8 +154,10 @@ def _choose_model(model: "Location | Predictor", options: ReadingOptions) -> Mod
     engine_options = dict(options.predictor_options or {})
     if options.revision is not None:
         engine_options["revision"] = options.revision
-    if engine_options and (servers or engine):
-        raise InputError(f"{', '.join(engine_options)}: only for a model that parse itself loads")
+    # With a server, `num_threads` still limits the processes that read plain pages.
+    unused = [name for name in engine_options if engine or (servers and name != "num_threads")]
+    if unused:
+        raise InputError(f"{', '.join(unused)}: only for a model that parse itself loads")
     EngineOptions(**engine_options)  # It raises for a wrong one, though the model may never be loaded.
 
     if not isinstance(options.mm_processor_kwargs, Mapping | None):

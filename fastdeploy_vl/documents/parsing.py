@@ -15,8 +15,8 @@ from fastdeploy_vl.documents.failures import explain
 from fastdeploy_vl.documents.fields.extraction import Models, extract
 from fastdeploy_vl.documents.fields.record import Record
 from fastdeploy_vl.documents.fields.schema import Schema
-from fastdeploy_vl.documents.fields_model import FieldsModel
-from fastdeploy_vl.documents.model import Model
+from fastdeploy_vl.documents.fields_model import FieldsModel, open_fields_model
+from fastdeploy_vl.documents.model import Model, open_model
 from fastdeploy_vl.documents.options import ReadingPlan
 from fastdeploy_vl.documents.page_jobs import PageJobs
 from fastdeploy_vl.documents.records import FinishedPage, PageResult
@@ -28,6 +28,7 @@ from fastdeploy_vl.documents.sources.selection import chosen_pages
 from fastdeploy_vl.documents.store.document import StoredDocument
 from fastdeploy_vl.documents.store.folder import OutputFolder
 from fastdeploy_vl.documents.store.layout import OutputOptions
+from fastdeploy_vl.documents.writing_options import WritingPlan
 
 logger = logging.getLogger(__name__)
 
@@ -93,25 +94,37 @@ _Outcome: TypeAlias = FinishedPage | _SkippedPage | _FieldsEnded
 _AnyJob: TypeAlias = Job[_Outcome] | QuickJob[_Outcome]
 
 
-def parse_files(
-    found: Found,
-    plan: ReadingPlan,
-    model: Model,
-    outputs: OutputOptions,
-    schema: Schema | None,
-    fields_model: FieldsModel | None,
-) -> ParsedDocuments:
-    """Brings an output folder, which the caller has locked, up to date with the files."""
-    reports = ParsedDocuments([ParsedDocument(file) for file in found.files], found.skipped)
-    if schema and not fields_model:
-        model.asker()  # Every document needs it, so its errors come before anything is written.
-    folder = OutputFolder(outputs, plan, model.asker, schema, found.files)
-    try:
-        with contextlib.closing(PageJobs(plan, model)) as page_jobs:
-            _Run(folder, plan, model, page_jobs, schema, fields_model).read(reports)
-    finally:
-        _finish(folder, reports)  # An interrupted run has its rows too.
-    return reports
+@dataclass(frozen=True)
+class Parser:
+    """The open models and workers, which serve any number of runs, one after another."""
+
+    plan: ReadingPlan
+    model: Model
+    page_jobs: PageJobs
+    schema: Schema | None
+    fields_model: FieldsModel | None
+
+    def parse(self, found: Found, outputs: OutputOptions) -> ParsedDocuments:
+        """Brings an output folder, which no other run is writing, up to date with the files."""
+        reports = ParsedDocuments([ParsedDocument(file) for file in found.files], found.skipped)
+        if self.schema and not self.fields_model:
+            self.model.asker()  # Every document needs it, so its errors come before anything is written.
+        folder = OutputFolder(outputs, self.plan, self.model.asker, self.schema, found.files)
+        try:
+            _Run(folder, self).read(reports)
+        finally:
+            _finish(folder, reports)  # An interrupted run has its rows too.
+        return reports
+
+
+@contextlib.contextmanager
+def open_parser(reading: ReadingPlan, writing: WritingPlan) -> Iterator[Parser]:
+    with (
+        open_model(reading) as model,
+        open_fields_model(writing.fields_model) as fields_model,
+        contextlib.closing(PageJobs(reading, model)) as page_jobs,
+    ):
+        yield Parser(reading, model, page_jobs, writing.schema, fields_model)
 
 
 def _finish(folder: OutputFolder, reports: ParsedDocuments) -> None:
@@ -130,23 +143,15 @@ def _finish(folder: OutputFolder, reports: ParsedDocuments) -> None:
 class _Run:
     """Takes each document from its first page to its published files."""
 
-    def __init__(
-        self,
-        folder: OutputFolder,
-        plan: ReadingPlan,
-        model: Model,
-        page_jobs: PageJobs,
-        schema: Schema | None,
-        fields_model: FieldsModel | None,
-    ) -> None:
+    def __init__(self, folder: OutputFolder, parser: Parser) -> None:
         self._folder = folder
-        self._plan = plan
-        self._model = model
-        self._page_jobs = page_jobs
-        self._schema = schema
-        self._fields_model = fields_model
+        self._plan = parser.plan
+        self._model = parser.model
+        self._page_jobs = parser.page_jobs
+        self._schema = parser.schema
+        self._fields_model = parser.fields_model
         self._scheduler: Scheduler[_Progress, _Outcome] = Scheduler(
-            plan.batch_size, in_order=False, max_quick_jobs=page_jobs.max_quick_jobs
+            parser.plan.batch_size, in_order=False, max_quick_jobs=parser.page_jobs.max_quick_jobs
         )
 
     def read(self, reports: Sequence[ParsedDocument]) -> None:

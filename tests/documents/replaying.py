@@ -19,6 +19,7 @@ class Request:
     image: Image.Image | None
     prompt: str
     authorization: str | None = None
+    client_port: int = 0
 
 
 @dataclass
@@ -66,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
         replay = self.server.replay
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         image, prompt = _image_and_prompt(body.pop("messages")[0]["content"])
-        request = Request(body, image, prompt, self.headers["Authorization"])
+        request = Request(body, image, prompt, self.headers["Authorization"], self.client_address[1])
         replay.requests.append(request)
         answer = replay.answer(request)
         if isinstance(answer, int):

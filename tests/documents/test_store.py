@@ -443,7 +443,10 @@ def test_each_name_is_looked_at_once_however_many_files_share_it(tmp_path, monke
     names = ["scan", *(f"scan-{number}" for number in range(2, 51))]
     for order in (1, -1):  # A later run finds each file's own name.
         catalog = Catalog(tmp_path / "out", sources, stored_rows.Rows(tmp_path / "out"))
-        claims = [catalog.claim(source, source.parent.name, tmp_path / "out") for source in sources[::order]]
+        claims = [
+            catalog.claim(source, source.parent.name, tmp_path / "out", source.stem)
+            for source in sources[::order]
+        ]
         assert [claim.slot.name for claim in claims] == names[::order]
     assert len(looks) < 3 * len(sources)
 

@@ -7,6 +7,7 @@ from fastdeploy_vl import FastDeployVLError
 from tools.benchmark import speed
 from tools.benchmark.commands import (
     adapter_cost,
+    corpus_scale,
     dtype_shift,
     encoder_pauses,
     family_speed,
@@ -18,6 +19,7 @@ from tools.benchmark.commands import (
 _PROGRAM = "python -m tools.benchmark"
 COMMANDS = {
     "adapter-cost": adapter_cost,
+    "corpus-scale": corpus_scale,
     "dtype-shift": dtype_shift,
     "encoder-pauses": encoder_pauses,
     "family-speed": family_speed,

@@ -2,8 +2,12 @@
 
 import csv
 import io
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
+from pathlib import Path
+from typing import IO
 
 from fastdeploy_vl.core.tables import Rows
 from fastdeploy_vl.documents import exact_json
@@ -17,13 +21,28 @@ _MAX_FILLED_COLUMNS = 100
 def as_csv(rows: Iterable[Sequence[object]]) -> bytes:
     """Returns a CSV file in which numbers are bare and texts are in quotes."""
     file = io.StringIO()
-    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    for row in rows:
-        writer.writerow([_csv_value(value) for value in row])
+    _write_rows(rows, file)
     text = file.getvalue()
     # Excel reads a file as UTF-8 only if it starts with a byte order mark.
     encoding = "ascii" if text.isascii() else "utf-8-sig"
     return text.encode(encoding, "backslashreplace")
+
+
+def write_csv(rows: Iterable[Sequence[object]], path: Path) -> None:
+    """Writes the same file as `as_csv`, with only a row in memory at a time."""
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="") as draft:
+        _write_rows(rows, draft)
+        draft.seek(0)
+        encoding = "ascii" if all(line.isascii() for line in draft) else "utf-8-sig"
+        draft.seek(0)
+        with path.open("w", encoding=encoding, newline="") as file:
+            shutil.copyfileobj(draft, file)
+
+
+def _write_rows(rows: Iterable[Sequence[object]], file: IO[str]) -> None:
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    for row in rows:
+        writer.writerow([_csv_value(value) for value in row])
 
 
 def grid_of(rows: Rows) -> Iterator[list[str]]:

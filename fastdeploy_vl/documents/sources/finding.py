@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from fastdeploy_vl.documents.sources.images import is_image
 from fastdeploy_vl.documents.sources.pdf import PDF_SIGNATURE
@@ -41,13 +41,13 @@ def find_files(paths: Sequence[Path], is_output: Callable[[Path], bool]) -> Foun
 def _walk(folder: Path, is_output: Callable[[Path], bool], skipped: list[Path]) -> Iterator[Path]:
     """Yields the documents below a folder, and adds the other files to `skipped`."""
     try:
-        children = sorted(folder.iterdir(), key=_natural_order)
+        children = sorted(folder.iterdir(), key=lambda child: natural_order(child.name))
     except OSError:
         yield folder  # Opening it will say what is wrong.
         return
 
     for child in children:
-        if child.name.startswith(".") or child.name.lower() in _CLUTTER or is_output(child):
+        if is_clutter(child.name) or is_output(child):
             continue
         is_folder = os.path.isdir(child)
         if is_folder and not child.is_symlink():
@@ -60,19 +60,32 @@ def _walk(folder: Path, is_output: Callable[[Path], bool], skipped: list[Path]) 
             logger.warning("skipped %r: it is %s", str(child), reason)
 
 
-def _natural_order(path: Path) -> tuple[str, str]:
+def is_clutter(name: str) -> bool:
+    """Tells whether a file or folder of this name is passed over without a word."""
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def natural_order(name: str) -> tuple[str, str]:
     """Gives a key by which `scan9` comes before `scan10`."""
-    padded = re.sub(r"\d+", lambda digits: digits[0].zfill(_NUMBER_WIDTH), path.name.casefold())
-    return padded, path.name
+    padded = re.sub(r"\d+", lambda digits: digits[0].zfill(_NUMBER_WIDTH), name.casefold())
+    return padded, name
+
+
+def has_document_suffix(name: str) -> bool:
+    return bool(_DOCUMENT_SUFFIX.fullmatch(os.path.splitext(name)[1]))
+
+
+def has_document_content(file: BinaryIO) -> bool:
+    return file.read(len(PDF_SIGNATURE)) == PDF_SIGNATURE or is_image(file)
 
 
 def _is_document(path: Path) -> bool:
-    if _DOCUMENT_SUFFIX.fullmatch(path.suffix):
+    if has_document_suffix(path.name):
         return True
     if not os.path.isfile(path):
         return False
     try:
         with path.open("rb") as file:
-            return file.read(len(PDF_SIGNATURE)) == PDF_SIGNATURE or is_image(file)
+            return has_document_content(file)
     except OSError:
         return False

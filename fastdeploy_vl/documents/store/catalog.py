@@ -19,7 +19,7 @@ from pathlib import Path
 from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.documents.store import migration
 from fastdeploy_vl.documents.store.index import Index
-from fastdeploy_vl.documents.store.layout import numbered_names, stem_of
+from fastdeploy_vl.documents.store.layout import numbered_names
 from fastdeploy_vl.documents.store.rows import Rows
 from fastdeploy_vl.documents.store.slot import Slot
 from fastdeploy_vl.documents.store.twins import Twins
@@ -53,10 +53,9 @@ class Catalog:
         self._twins: dict[str, Twins] = {}
         self._unused_names: dict[Path, Iterator[str]] = {}
 
-    def claim(self, file: Path, sha256: str, folder: Path) -> Claim:
+    def claim(self, file: Path, sha256: str, folder: Path, stem: str) -> Claim:
         """Reserves a name for the file in `folder`, and hands it its earlier results and its row."""
         source = os.path.realpath(file)
-        stem = stem_of(file)
         self._survey(folder, stem)
         self._return_to_originals(source, sha256)
 

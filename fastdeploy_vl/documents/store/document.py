@@ -17,6 +17,7 @@ from fastdeploy_vl.documents.store.saved import SavedPage, SavedPages
 
 class SourceFile(NamedTuple):
     path: Path  # It is as the user gave it.
+    shown_as: str  # The output calls it this.
     sha256: str
     page_count: int
 

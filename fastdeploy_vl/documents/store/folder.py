@@ -66,8 +66,9 @@ class OutputFolder:
 
     def open_document(self, file: Path, page_count: int) -> StoredDocument:
         """Gives a file its name, and all that earlier runs made of it."""
-        source = SourceFile(file, digest_of(file), page_count)
-        claim = self._catalog.claim(file, source.sha256, self._outputs.folder_for(file))
+        alias = self._outputs.alias_of(file)
+        source = SourceFile(file, alias.source, digest_of(file), page_count)
+        claim = self._catalog.claim(file, source.sha256, self._outputs.folder_for(file), alias.stem)
         claim.slot.add_extras(self._outputs.extras)
         for slot in claim.all_slots:
             claim.slot.add_extras(slot.extras)
@@ -107,7 +108,7 @@ class OutputFolder:
 
     def _header(self, source: SourceFile, record: Record | None) -> dict[str, Any]:
         header = {
-            "source": str(source.path),
+            "source": source.shown_as,
             "sha256": source.sha256,
             "page_count": source.page_count,
             "model": self._plan.model.name,

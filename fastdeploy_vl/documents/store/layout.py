@@ -25,11 +25,11 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
@@ -39,6 +39,8 @@ from fastdeploy_vl.documents import exact_json
 
 STATE = ".fastdeploy-vl"
 PICTURES_SUFFIX = "_files"
+# The output of shards and of Ray has this file, and none of the state above.
+CORPUS_MARKER = f"{STATE}/.corpus/version"
 
 _SIDE_FILE = re.compile(r"(fields|.*\.chunks)(-\d+)?\.(csv|jsonl)", re.DOTALL)
 _MAX_STEM_BYTES = 200  # File systems allow 255, and suffixes need some room.
@@ -52,6 +54,13 @@ class Extra(Enum):
     DRAWINGS = "drawings"
 
 
+class Alias(NamedTuple):
+    """What the output calls a file that is only a downloaded copy."""
+
+    source: str
+    stem: str
+
+
 @dataclass(frozen=True)
 class OutputOptions:
     """What a run writes, and where."""
@@ -60,6 +69,10 @@ class OutputOptions:
     mirrored: Path | None  # The subfolders below this one are kept in the output.
     extras: frozenset[Extra]
     page_markers: bool
+    aliases: Mapping[Path, Alias] = field(default_factory=dict)
+
+    def alias_of(self, source: Path) -> Alias:
+        return self.aliases.get(source) or Alias(str(source), stem_of(source))
 
     def folder_for(self, source: Path) -> Path:
         if not self.mirrored:
@@ -70,6 +83,8 @@ class OutputOptions:
 @contextlib.contextmanager
 def locked(output: Path) -> Iterator[None]:
     """Creates the output folder, and keeps other runs out of it."""
+    if os.path.exists(output / CORPUS_MARKER):
+        raise InputError(f"{output} was written by shards or by Ray: go on with parse_corpus")
     lock = filelock.FileLock(output / STATE / ".lock", timeout=0)
     try:
         (output / STATE).mkdir(parents=True, exist_ok=True)
@@ -84,16 +99,16 @@ def locked(output: Path) -> Iterator[None]:
         lock.release()
 
 
-def is_our_output(path: Path) -> bool:
+def is_our_output(path: Path, is_folder: Callable[[Path], bool] = os.path.isdir) -> bool:
     """Tells whether a file or folder among the inputs is the output of some run."""
     state = path.parent / STATE
     if _SIDE_FILE.fullmatch(path.name):
-        return os.path.isdir(state)
+        return is_folder(state)
     if path.suffix in (".md", ".json"):
-        return os.path.isdir(state / path.stem)
+        return is_folder(state / path.stem)
     if path.name.endswith(PICTURES_SUFFIX):
-        return os.path.isdir(state / path.name.removesuffix(PICTURES_SUFFIX))
-    return False
+        return is_folder(state / path.name.removesuffix(PICTURES_SUFFIX))
+    return is_folder((path / CORPUS_MARKER).parent)
 
 
 def stem_of(file: Path) -> str:

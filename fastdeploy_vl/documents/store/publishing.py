@@ -100,7 +100,7 @@ class Publication:
 
     def _draft_chunks(self) -> Path:
         name = self._files.free_name(f"{self._slot.name}.chunks.jsonl")
-        chunks = chunks_of(self._blocks(), str(self._document.source.path))
+        chunks = chunks_of(self._blocks(), self._document.source.shown_as)
         self._draft_text(name, (json.dumps(chunk, ensure_ascii=False) + "\n" for chunk in chunks))
         return self._slot.folder / name
 

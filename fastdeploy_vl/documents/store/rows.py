@@ -193,15 +193,23 @@ def _read_row(path: Path) -> Row | None:
 
 def _table(rows: Sequence[Row]) -> list[list[object]]:
     columns = list(dict.fromkeys(name for row in rows for name in row.columns))
-    table: list[list[object]] = [[_unused_name("source", columns), *columns, _unused_name("flags", columns)]]
+    table = [csv_header(columns)]
     for row in rows:
         record = row.record if row.shows_values else Record()
-        flags = [f"{name}: {reason}" for name, reason in record.flags.items()]
-        if row.failure:
-            flags.append(f"failed: {row.failure}")
-        values = [record.fields.get(column) for column in columns]
-        table.append([row.source, *values, "; ".join(flags)])
+        table.append(csv_row(row.source, columns, record, row.failure))
     return table
+
+
+def csv_header(columns: Sequence[str]) -> list[object]:
+    return [_unused_name("source", columns), *columns, _unused_name("flags", columns)]
+
+
+def csv_row(source: str, columns: Sequence[str], record: Record, failure: str | None) -> list[object]:
+    flags = [f"{name}: {reason}" for name, reason in record.flags.items()]
+    if failure:
+        flags.append(f"failed: {failure}")
+    values = [record.fields.get(column) for column in columns]
+    return [source, *values, "; ".join(flags)]
 
 
 def _unused_name(name: str, columns: Sequence[str]) -> str:

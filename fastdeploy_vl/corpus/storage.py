@@ -1,0 +1,207 @@
+"""Files by their URL, on any file system that fsspec has. Credentials are never part of a URL."""
+
+import contextlib
+import errno
+import logging
+import os
+import posixpath
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import urlsplit
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.validation import is_url, user_path
+from fastdeploy_vl.documents.failures import explain
+
+logger = logging.getLogger(__name__)
+
+# A listing tells a change of content by the first of these that it has. Each store has its own word.
+_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+# These errors are about one path. Any other means that the storage as a whole is in trouble.
+_PATH_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
+
+
+class StorageError(FastDeployVLError):
+    """The storage cannot be used, which ends the run."""
+
+
+class PathError(StorageError):
+    """One path cannot be used, though others may."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A file or a folder, as any machine can find it."""
+
+    protocol: str
+    path: str  # It is absolute, and has no protocol.
+
+    @classmethod
+    def of(cls, name: str, given: object) -> "Place":
+        """Takes a URL or a local path from the user. `name` is the option's, for an error."""
+        if not is_url(given):
+            return cls("file", os.path.abspath(user_path(name, given)))
+
+        url = str(given)
+        _refuse_secrets(name, url)
+        protocol = url.partition("://")[0]
+        if protocol == "memory" or "::" in url:
+            raise InputError(f"{name} must be a single URL that other processes can open too")
+        try:
+            filesystem, path = fsspec.url_to_fs(url)
+        except ImportError as error:
+            advice = "pip install 'fastdeploy-vl[s3]'" if protocol.startswith("s3") else error
+            raise InputError(f"{protocol}:// needs another package: {advice}") from None
+        except ValueError as error:
+            raise InputError(f"{name}: {error}") from None
+        if isinstance(filesystem, LocalFileSystem):
+            return cls("file", os.path.abspath(path))
+        if not url.partition("://")[2].startswith(path.rstrip("/")):
+            # The rest of the URL names a host, which must stay with the path.
+            raise InputError(
+                f"{name}: give the host of {protocol}:// in fsspec's configuration, not in the URL"
+            )
+        return cls(protocol, path.rstrip("/"))
+
+    @property
+    def url(self) -> str:
+        return f"{self.protocol}://{self.path}"
+
+    @property
+    def is_local(self) -> bool:
+        return self.protocol == "file"
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(self.protocol, posixpath.join(self.path, name))
+
+    def exists(self) -> bool:
+        with self._using("read") as filesystem:
+            return bool(filesystem.exists(self.path))
+
+    def is_folder(self) -> bool:
+        with self._using("read") as filesystem:
+            return bool(filesystem.info(self.path)["type"] == "directory")
+
+    def names(self) -> list[str]:
+        """Lists what lies directly in this folder, which need not exist."""
+        with self._using("list") as filesystem:
+            try:
+                paths = filesystem.ls(self.path, detail=False)
+            except FileNotFoundError:
+                return []
+        own_paths = [path for path in paths if path.rstrip("/") != self.path]
+        return [posixpath.basename(path.rstrip("/")) for path in own_paths]
+
+    def files(self) -> dict[str, tuple[int, str]]:
+        """Gives the size and the version of each file here or below, by its path."""
+        with self._using("list") as filesystem:
+            options = {"on_error": "raise"} if self.is_local and os.path.isdir(self.path) else {}
+            listing = filesystem.find(self.path, detail=True, **options)
+        files = {}
+        while listing:
+            path, details = listing.popitem()  # This frees a long listing as it is read.
+            if path.endswith("/"):
+                continue  # Such an empty object stands for a folder.
+            if self.is_local and details["type"] != "file" and os.path.exists(path):
+                details = filesystem.info(path)  # The listing describes a link, and not its target.
+                if details["type"] != "file":
+                    logger.warning("skipped %r: it is a link to a folder, or no regular file", path)
+                    continue
+            files[path] = (details.get("size") or 0, _version_of(details))
+        return files
+
+    def read(self) -> bytes:
+        with self._using("read") as filesystem:
+            return bytes(filesystem.cat_file(self.path))
+
+    def read_many(self, names: Sequence[str]) -> list[bytes | None]:
+        """Reads files of this folder side by side. One that has just been deleted gives None."""
+        paths = [(self / name).path for name in names]
+        with self._using("read") as filesystem:
+            contents = filesystem.cat(paths, on_error="return") if paths else {}
+            for content in contents.values():
+                if isinstance(content, Exception) and not isinstance(content, FileNotFoundError):
+                    raise content
+        found = (contents.get(path) for path in paths)
+        return [content if isinstance(content, bytes) else None for content in found]
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        """Opens the file without downloading more of it than is read."""
+        with self._using("read") as filesystem, filesystem.open(self.path, "rb", block_size=1 << 16) as file:
+            yield file
+
+    def download(self, target: Path) -> None:
+        with self._using("read") as filesystem:
+            filesystem.get_file(self.path, str(target))
+
+    def write(self, data: bytes) -> None:
+        with self._writing() as (filesystem, path):
+            filesystem.pipe_file(path, data)
+
+    def upload(self, source: Path) -> None:
+        with self._writing() as (filesystem, path):
+            filesystem.put_file(str(source), path)
+
+    def remove(self) -> None:
+        with self._using("delete") as filesystem, contextlib.suppress(FileNotFoundError):
+            filesystem.rm_file(self.path)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[tuple[Any, str]]:
+        """Gives the path to write. An object appears whole by itself, and a local file by being renamed."""
+        with self._using("write") as filesystem:
+            if not self.is_local:
+                yield filesystem, self.path
+                return
+            target = Path(self.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+            try:
+                yield filesystem, str(partial)
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _using(self, action: str) -> Iterator[Any]:
+        """Gives the file system, and turns its errors into ours. Every store has classes of its own."""
+        try:
+            # Other processes write to the same folders, so no listing may be remembered.
+            yield fsspec.filesystem(self.protocol, use_listings_cache=False)
+        except Exception as error:
+            is_too_long = isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG
+            kind = PathError if is_too_long or isinstance(error, _PATH_ERRORS) else StorageError
+            raise kind(f"cannot {action} {self.url}: {_reason(error)}") from None
+
+
+def _refuse_secrets(name: str, url: str) -> None:
+    """A URL goes into logs and results, so it must hold no secret. The error does not repeat it."""
+    protocol, _, rest = url.partition("://")
+    # A secret key may hold slashes, so the usual rule for where a host ends does not apply.
+    before_slash = rest.partition("/")[0]
+    has_password = ":" in before_slash and "@" in rest
+    is_signed = protocol.startswith("http") and bool(urlsplit(url).query)
+    if has_password or is_signed:
+        raise InputError(
+            f"{name} has credentials in its URL: give them in the environment, or in fsspec's configuration"
+        )
+
+
+def _version_of(details: Mapping[str, Any]) -> str:
+    stamp = next((details[field] for field in _VERSION_FIELDS if details.get(field)), "")
+    return f"{details.get('size')} {stamp}"
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "it does not exist"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return explain(error)
