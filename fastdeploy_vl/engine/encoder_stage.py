@@ -17,6 +17,7 @@ import paddle
 
 from fastdeploy_vl.core import devices
 from fastdeploy_vl.core.errors import FastDeployVLError
+from fastdeploy_vl.core.runtime import release_free_memory
 from fastdeploy_vl.engine.request import Request, failing
 from fastdeploy_vl.inputs.prompt import PromptImage
 from fastdeploy_vl.layers.dense import Norm
@@ -125,9 +126,18 @@ class EncoderStage:
         if self._pauses_in_kernels and (kernels := native.library()):
             kernels.functions.fdvl_cpu_obey(ctypes.byref(self._signal))
         while work := self._work.get():
-            self._results.put(self._encode(work))
-            del work  # it holds pixels
+            self._trim_heap()  # Earlier prompts have left room that the tower's thread cannot use.
+            encoded = self._encode(work)
+            del work  # It holds pixels.
+            self._trim_heap()
+            self._results.put(encoded)
+            del encoded
             wake()
+
+    def _trim_heap(self) -> None:
+        """Lowers the peak of memory. Its milliseconds count for nothing beside a tower on the CPU."""
+        if self._device == "cpu":
+            release_free_memory()
 
     def _encode(self, work: Work) -> dict[bytes, paddle.Tensor]:
         start, decoded, encoded = (

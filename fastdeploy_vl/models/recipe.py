@@ -12,6 +12,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
 from PIL import Image
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
@@ -164,8 +165,11 @@ class Recipe:
         """Whether the model answers questions about a page, and does not only read it."""
         return not self.has_layout
 
-    def questions(self, page: PageView, box: Box) -> list[Question]:
-        """For the first reading of a page or of a tall one's piece, in reading order."""
+    def questions(self, page: PageView, box: Box, small_print: float = 0) -> list[Question]:
+        """Gives the first questions about a page, or a tall one's piece, in reading order.
+
+        `small_print` is the height of a scan's small lines, in the page's pixels. It is 0 if unknown.
+        """
         return [self.second_question(page, Crop(box, category=self.category))]
 
     def second_question(self, page: PageView, crop: Crop) -> Question:
@@ -191,3 +195,10 @@ def within_limit(size: Size) -> Size:
 
 def scaled(size: Size, factor: float) -> Size:
     return max(round(size[0] * factor), 1), max(round(size[1] * factor), 1)
+
+
+def paper_colour(image: Image.Image) -> tuple[int, ...]:
+    """Gives the median colour of an image's border, with which a crop is padded."""
+    pixels = np.asarray(image)
+    border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
+    return tuple(np.median(border, axis=0).astype(int).tolist())

@@ -106,6 +106,7 @@ def follow(prepare: Prepare, case: dict[str, Any]) -> dict[str, Any]:
     output = model.generate(
         **inputs,
         do_sample=False,
+        use_cache=True,  # granite-docling's settings turn it off.
         max_new_tokens=len(case["token_ids"]),
         logits_processor=[force],
         output_logits=True,

@@ -24,6 +24,7 @@ _MAX_PHRASE_REPEATS = 5  # of a phrase so long that fewer would exceed the limit
 _MAX_WORDLESS_CHARACTERS = 4000  # of zeros, symbols or markup
 _MAX_LEADER_CHARACTERS = 1500  # of dots, dashes or underscores, which fill one line at most
 _MAX_EQUAL_ELEMENTS = 100  # of a layout, which differ only in their boxes
+_MAX_REPEATS_OF_A_BOX = 3  # of an element with the very same box, which a page cannot have twice
 _MAX_COUNTED_UNITS = 500  # whose numbers go in even steps, with the same text between them
 
 # A counting loop often grows out of a real list, so this many of its units stay.
@@ -117,6 +118,8 @@ def _extend_backwards(text: str, start: int, period: int) -> int:
 
 def _repeats_too_long(unit: str, length: int, limit_scale: float) -> bool:
     """Tells whether `length` characters of this unit are more than a real page would have."""
+    if _BOX.search(unit * 2):  # The unit may begin in the middle of a box.
+        return length >= _MAX_REPEATS_OF_A_BOX * len(unit)
     if _has_words(unit):
         return length >= _MAX_PHRASE_CHARACTERS * limit_scale and length >= _MAX_PHRASE_REPEATS * len(unit)
     if unit.strip(_LEADER_CHARACTERS):

@@ -9,6 +9,7 @@ from fastdeploy_vl.documents.reading.audit.report import audit
 from fastdeploy_vl.documents.reading.detected import printed_readings, with_polygon
 from fastdeploy_vl.documents.reading.draft import Draft, Sheet
 from fastdeploy_vl.documents.reading.from_print import read_plain_page, read_with_regions
+from fastdeploy_vl.documents.reading.ink.crops import small_print_of
 from fastdeploy_vl.documents.reading.layout.analysis import layout_of
 from fastdeploy_vl.documents.reading.layout.block import NotPlain
 from fastdeploy_vl.documents.reading.passes import run_passes
@@ -134,7 +135,8 @@ def _likely_turns(sheet: Sheet) -> list[int]:
 
 def _first_reading(sheet: Sheet, asker: Asker, *, auto: bool) -> tuple[list[RegionReading], Reader]:
     """Asks about each region. With `auto`, the PDF answers for a detector's regions of sound text."""
-    questions = _first_questions(sheet.page, asker)
+    is_scan = not sheet.page.words
+    questions = _first_questions(sheet.page, asker, small_print_of(sheet.ink.lines) if is_scan else 0)
     printed = printed_readings(questions, sheet) if auto else [None] * len(questions)
     open_questions = [question for question, known in zip(questions, printed, strict=True) if not known]
     answers = iter(_ask(open_questions, sheet.page, asker))
@@ -149,5 +151,8 @@ def _ask(questions: list[Question], page: Page, asker: Asker) -> list[RegionRead
     ]
 
 
-def _first_questions(page: Page, asker: Asker) -> list[Question]:
-    return [question for box in pieces_of(page.image) for question in asker.recipe.questions(page, box)]
+def _first_questions(page: Page, asker: Asker, small_print: float = 0) -> list[Question]:
+    questions = []
+    for box in pieces_of(page.image):
+        questions += asker.recipe.questions(page, box, small_print)
+    return questions

@@ -7,11 +7,10 @@ make the letters of a single line several times too tall.
 import math
 from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from fastdeploy_vl.core.elements import Box, Size, size_of
-from fastdeploy_vl.models.recipe import Crop, PageView, scaled
+from fastdeploy_vl.models.recipe import Crop, PageView, paper_colour, scaled
 
 # This is version 1's tile, in pixels. Version 2's is larger, and it finds the same grid for the same shape.
 _TILE = 640
@@ -40,7 +39,7 @@ def canvas_for(page: PageView, crop: Crop) -> Canvas:
     scale = min(_BEST_LINE / crop.line_height, _fitting_scale(size, grid))
 
     part = page.cut(crop.box, scaled(size, scale))
-    image = Image.new("RGB", (grid[0] * _TILE, grid[1] * _TILE), _paper_colour(part))
+    image = Image.new("RGB", (grid[0] * _TILE, grid[1] * _TILE), paper_colour(part))
     left = (image.width - part.width) // 2
     top = (image.height - part.height) // 2
     image.paste(part, (left, top))
@@ -55,9 +54,3 @@ def canvas_for(page: PageView, crop: Crop) -> Canvas:
 def _fitting_scale(size: Size, grid: tuple[int, int]) -> float:
     """Gives the largest scale at which a crop fits on so many columns and rows of tiles."""
     return min((tiles * _TILE - 2 * _MARGIN) / side for side, tiles in zip(size, grid, strict=True))
-
-
-def _paper_colour(image: Image.Image) -> tuple[int, ...]:
-    pixels = np.asarray(image)
-    border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-    return tuple(np.median(border, axis=0).astype(int).tolist())

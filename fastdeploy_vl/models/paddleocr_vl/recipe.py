@@ -109,7 +109,7 @@ class PaddleOcrVlRecipe(Recipe):
     def transcribes(self) -> bool:
         return self.prompt in (_PROMPTS[TEXT], _PROMPTS[TABLE])
 
-    def questions(self, page: PageView, box: Box) -> list[Question]:
+    def questions(self, page: PageView, box: Box, small_print: float = 0) -> list[Question]:
         if not self.detector:
             return super().questions(page, box)
         image = page.cut(box, size_of(box))

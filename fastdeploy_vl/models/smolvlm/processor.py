@@ -13,7 +13,7 @@ from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.inputs.embedding import Expansion
 from fastdeploy_vl.inputs.messages import Turn
-from fastdeploy_vl.inputs.pixels import ScalingOptions, tiles_of
+from fastdeploy_vl.inputs.pixels import ScalingOptions
 from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, rectangles, stored_options
 from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
@@ -71,14 +71,15 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
         split = columns * rows > 1
 
         def inputs(image: Image.Image) -> dict[str, Array]:
-            grid = columns * tile, rows * tile
-            views = [image.resize(resized, options.resample).resize(grid, options.resample)]
+            image = image.resize(resized, options.resample)
+            image = image.resize((columns * tile, rows * tile), options.resample)
+            # The tiles are copied one by one, since a page's arrays would take several times its memory.
+            pixels = np.empty((columns * rows + split, tile, tile, 3), np.uint8)
+            for index, (row, column) in enumerate(np.ndindex(rows, columns)):
+                pixels[index] = image.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
             if split:
-                views.append(views[0].resize((tile, tile), options.resample))
-            return {
-                "pixels": np.concatenate([tiles_of(view, tile) for view in views]),
-                "scaling": options.scaling(),
-            }
+                pixels[-1] = image.resize((tile, tile), options.resample)
+            return {"pixels": pixels, "scaling": options.scaling()}
 
         return ImagePlan(self.expansion((columns, rows)), inputs, columns * rows * tile**2)
 

@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
 from PIL import Image
 
 from fastdeploy_vl.checkpoint.files import read_text
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.core.elements import TABLE, Box, Element, size_of
+from fastdeploy_vl.core.elements import TABLE, Box, Element, Size, size_of
 from fastdeploy_vl.models.recipe import (
     Answer,
     Choices,
@@ -17,6 +16,7 @@ from fastdeploy_vl.models.recipe import (
     Question,
     Recipe,
     Region,
+    paper_colour,
     scaled,
     within_limit,
 )
@@ -28,6 +28,8 @@ _TILE, _MOST_TILES = 512, 4  # along a side
 _SMALL_PAGE = 1200  # below this side a PDF is rendered at the size that the processor would stretch it to
 # Heights of a line, in the pixels that the model sees. It reads best at the scale of a whole page.
 _LEAST_LINE, _BEST_LINE, _LETTERING_LINE = 21, 24, 32
+_LEAST_SMALL_PRINT = 19  # A page with lower lines needs all the width that it can get.
+_MAX_SQUEEZE = 0.08  # A scan's short side may lose this share of its length.
 _TRANSCRIBED_LINE = 40  # SmolVLM's
 _CROP_MARGIN = 24
 
@@ -52,14 +54,18 @@ class DoclingRecipe(Recipe):
     def has_layout(self) -> bool:
         return True
 
-    def questions(self, page: PageView, box: Box) -> list[Question]:
+    def questions(self, page: PageView, box: Box, small_print: float = 0) -> list[Question]:
         size = size_of(box)
-        size = (
-            within_limit(size) if max(size) >= _SMALL_PAGE else scaled(size, _MOST_TILES * _TILE / max(size))
-        )
-        return [
-            Question(Region(box, size), page.cut(box, size), self.prompt, self.options, special_tokens=True)
-        ]
+        to_tiles = _MOST_TILES * _TILE / max(size)
+        if _spares_a_strip(size, small_print * to_tiles) and not self.options:
+            width, height = scaled(size, to_tiles)
+            size = width - width % _TILE, height - height % _TILE
+        elif max(size) < _SMALL_PAGE:
+            size = scaled(size, to_tiles)
+        else:
+            size = within_limit(size)
+        image = page.cut(box, size)
+        return [Question(Region(box, size), image, self.prompt, self.options, special_tokens=True)]
 
     def second_question(self, page: PageView, crop: Crop) -> Question:
         """On the fewest tiles that keep its lines legible. Padded, or the processor would stretch it."""
@@ -72,7 +78,7 @@ class DoclingRecipe(Recipe):
         scale = min((_LETTERING_LINE if crop.lettering else _BEST_LINE) / crop.line_height, *room)
         part = page.cut(box, scaled(size, scale))
         left, top = (width - part.width) // 2, (height - part.height) // 2
-        canvas = Image.new("RGB", (width, height), _border_colour(part))
+        canvas = Image.new("RGB", (width, height), paper_colour(part))
         canvas.paste(part, (left, top))
         x, y = box[0] - left / scale, box[1] - top / scale
         frame = round(x), round(y), round(x + width / scale), round(y + height / scale)
@@ -105,7 +111,12 @@ class SmolVlmRecipe(Recipe):
         return replace(question, options={**size, **self.options})
 
 
-def _border_colour(image: Image.Image) -> tuple[int, ...]:
-    pixels = np.asarray(image)
-    border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-    return tuple(np.median(border, axis=0).astype(int).tolist())
+def _spares_a_strip(size: Size, small_print: float) -> bool:
+    """Tells whether a scan may be squeezed a little, so that its short side needs a tile fewer.
+
+    The processor rounds that side up, which stretches a Letter page from 3.09 tiles to 4. The long side
+    must keep all its tiles however large the print is: with fewer, the model drops whole paragraphs.
+    """
+    tiles = _MOST_TILES * min(size) / max(size)
+    squeeze = 1 - math.floor(tiles) / tiles
+    return 0 < squeeze <= _MAX_SQUEEZE and small_print >= _LEAST_SMALL_PRINT

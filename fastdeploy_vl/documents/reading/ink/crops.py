@@ -1,4 +1,4 @@
-"""Describes the part of a page that is to be read again."""
+"""Describes a page, or the part of it that is to be read again, by the size of its print."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from fastdeploy_vl.models.recipe import Crop
 
 _MARGIN = 0.2  # A crop has this many line heights of paper around its ink.
 _MAX_ENLARGEMENT = 1.5  # The usual line of a crop counts as at most this much higher than its smallest.
+_SMALL_PRINT_PERCENTILE = 15  # Still lower lines are mostly those without ascenders or descenders.
 
 # These many tokens suffice for any script and any family's markup, and end a runaway soon.
 _BASE_TOKENS = 100
@@ -28,3 +29,11 @@ def crop_of(box: Box, lines: Array) -> Crop:
     line_height = min(geometry.line_height(lines), _MAX_ENLARGEMENT * smallest)
     max_tokens = _BASE_TOKENS + _TOKENS_PER_LINE * len(lines) + _TOKENS_PER_EXTENT * extent(lines)
     return Crop(box, line_height, max_tokens=round(max_tokens))
+
+
+def small_print_of(lines: Array) -> float:
+    """Gives the height of a page's small lines, or 0 if it has no long line to judge by."""
+    heights = np.diff(long_lines(lines)[:, 1::2])
+    if not len(heights):
+        return 0
+    return float(np.percentile(heights, _SMALL_PRINT_PERCENTILE))
