@@ -127,24 +127,6 @@ typedef struct {
   int32_t rows;
 } FdvlColumns;
 
-// Rounds a head to 4 bits, for FdvlBestLogits.
-typedef struct {
-  FdvlMatrix head;
-  int32_t* words;    // as FDVL_UINT4 in FDVL_PANELS
-  float* variances;  // [input groups, panels]: the largest of a weight's rounding
-} FdvlSketch;
-
-// Like x @ head, for greedy decoding: each row's largest logit is the same, bit for bit, and the others may
-// be rough. The sketch gives them all. A panel is then computed in full unless it lies below the best one
-// by six standard deviations of both their errors.
-typedef struct {
-  const float* x;  // [rows, in]
-  FdvlMatrix head, sketch;
-  const float* variances;
-  float* out;  // [rows, out]
-  int32_t rows;
-} FdvlBestLogits;
-
 // sum = x + residual; out = norm(sum) * weight + bias
 typedef struct {
   const void* x;         // [rows, width]
@@ -315,8 +297,6 @@ typedef struct {
 FDVL_DECLARE_KERNEL(cpu, embed, FdvlEmbed)
 FDVL_DECLARE_KERNEL(cpu, linear, FdvlLinear)
 FDVL_DECLARE_KERNEL(cpu, columns, FdvlColumns)
-FDVL_DECLARE_KERNEL(cpu, sketch, FdvlSketch)
-FDVL_DECLARE_KERNEL(cpu, best_logits, FdvlBestLogits)
 FDVL_DECLARE_KERNEL(cpu, norm, FdvlNorm)
 FDVL_DECLARE_KERNEL(cpu, varlen_attention, FdvlVarlenAttention)
 FDVL_DECLARE_KERNEL(cpu, rotate_qk, FdvlRotateQk)

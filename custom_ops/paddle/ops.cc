@@ -101,33 +101,6 @@ Tensors columns(const Tensor& head, const Tensor& ids, int in, int out, int layo
   return call.launch(args, {FDVL_KERNEL_ON(cpu, columns), {}});
 }
 
-Shape variances_shape(int in, int out) {
-  return {divide_up(in, FDVL_GROUP_SIZE), divide_up(out, fdvl_cpu_panel_width())};
-}
-
-Tensors sketch(const Tensor& head, int in, int out, int layout) {
-  Call call(head);
-  const Shape sizes = variances_shape(in, out),
-              words = {1, sizes[1], 5 * sizes[0], fdvl_cpu_panel_width(), 1};
-  const FdvlSketch args{call.matrix(head, in, out, false, layout, 0, "head"),
-                        static_cast<int32_t*>(call.output(words, DataType::INT32)),
-                        static_cast<float*>(call.output(sizes, DataType::FLOAT32))};
-  return call.launch(args, {FDVL_KERNEL_ON(cpu, sketch), {}});
-}
-
-Tensors best_logits(const Tensor& x, const Tensor& head, const Tensor& words, const Tensor& variances, int in,
-                    int out, int layout) {
-  Call call(x);
-  const int32_t rows = extent(x, 2, 0, "x");
-  const FdvlBestLogits args{call.floats(x, {rows, in}, "x"),
-                            call.matrix(head, in, out, false, layout, 0, "head"),
-                            call.matrix(words, in, out, false, FDVL_PANELS, 4, "words"),
-                            call.floats(variances, variances_shape(in, out), "variances"),
-                            static_cast<float*>(call.output({rows, out})),
-                            rows};
-  return call.launch(args, {FDVL_KERNEL_ON(cpu, best_logits), {}});
-}
-
 Tensors add_norm(const Tensor& x, const OptionalTensor& residual, const Tensor& weight,
                  const OptionalTensor& bias, float epsilon) {
   Call call(x);
@@ -410,18 +383,6 @@ PD_BUILD_OP(fdvl_columns)
     .Attrs({"in_features: int", "out_features: int", "layout: int"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fdvl::columns));
-
-PD_BUILD_OP(fdvl_sketch)
-    .Inputs({"head"})
-    .Attrs({"in_features: int", "out_features: int", "layout: int"})
-    .Outputs({"words", "variances"})
-    .SetKernelFn(PD_KERNEL(fdvl::sketch));
-
-PD_BUILD_OP(fdvl_best_logits)
-    .Inputs({"x", "head", "words", "variances"})
-    .Attrs({"in_features: int", "out_features: int", "layout: int"})
-    .Outputs({"out"})
-    .SetKernelFn(PD_KERNEL(fdvl::best_logits));
 
 PD_BUILD_OP(fdvl_add_norm)
     .Inputs({"x", Optional("residual"), "weight", Optional("bias")})

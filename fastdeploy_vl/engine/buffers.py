@@ -27,7 +27,6 @@ class StepShape(NamedTuple):
     draws: int
     top: int  # the most best tokens that a draw reports
     adjustments: int  # room for those of all draws
-    plain: bool = False  # every draw takes the largest logit, and wants nothing else
     adapted: bool = False  # some token has an adapter
 
 
@@ -89,11 +88,8 @@ class StepBuffers:
             self._settings[index] = settings
         room = min(max(1 << used.bit_length(), _LEAST_ADJUSTMENTS), len(self._adjustments)) if used else 1
         top = max([0, *(draw.settings.top for draw in draws)])
-        plain, adapted = (
-            all(draw.is_plain for draw in draws),
-            any(c.request.prompt.adapter >= 0 for c in chunks),
-        )
-        return StepShape(len(chunks), row, len(draws), top, room, plain, adapted)
+        adapted = any(chunk.request.prompt.adapter >= 0 for chunk in chunks)
+        return StepShape(len(chunks), row, len(draws), top, room, adapted)
 
     def pad(self, shape: StepShape) -> StepShape:
         """Adds idle slots to a decode step, up to one of a few sizes: 1, 2, 4, 8, 16, 32, 48, 64, 96, ..."""

@@ -41,7 +41,7 @@ class MemoryNeeds:
     def __init__(
         self, model: EmbeddedModel, limits: EngineOptions, image_options: Options, context: int
     ) -> None:
-        self._config = config = model.config
+        self._config = model.config
         self._placement = model.placement
         self.step_tokens = min(limits.max_num_batched_tokens, context * limits.max_num_seqs)
         self.step_slots = min(limits.max_num_seqs, self.step_tokens)
@@ -49,8 +49,6 @@ class MemoryNeeds:
         self._layer_weights = [weight_bytes(layer) for layer in model.decoder.layers]
         self._weights_before = sum(map(weight_bytes, model.parts_before_layers()))
         self._weights_after = sum(map(weight_bytes, model.parts_after_layers()))
-        if model.has_sketch:
-            self._weights_after += config.vocab_size * config.hidden * 5 // 8
 
     def weights(self, layers: range) -> int:
         total = sum(self._layer_weights[layers.start : layers.stop])

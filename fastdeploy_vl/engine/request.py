@@ -55,11 +55,6 @@ class Draw(NamedTuple):
     adjustments: Array | None = None  # of `ops.sampling.ADJUSTMENT`
     allowed: Array | None = None  # for each token
 
-    @property
-    def is_plain(self) -> bool:
-        settings, changed = self.settings, self.adjustments is not None or self.allowed is not None
-        return not (changed or settings.temperature or settings.top >= 0 or settings.forced >= 0)
-
 
 class Sample(NamedTuple):
     """The draw's token and then the best ones, as many as it asked for."""

@@ -40,15 +40,12 @@ class StageRunner:
             self._caches = {
                 layer: [self._new_cache(blocks, shape) for shape in shapes] for layer in stage.layers
             }
-        self._sketch = model.sketch() if stage.is_last else None
 
     def lasting_tensors(self) -> list[Tensor]:
         """The weights and caches that this stage may read."""
         tensors = [*self._model.parameters(), *factor_tensors(self._model)]
         for caches in self._caches.values():
             tensors += caches
-        if self._sketch:
-            tensors += [self._sketch.words, self._sketch.variances]
         return tensors
 
     def forward(self, shape: StepShape, tensors: StepTensors, chunks: Sequence[Chunk] = ()) -> list[Tensor]:
@@ -97,11 +94,9 @@ class StageRunner:
     def _sample(
         self, x: Tensor, shape: StepShape, tensors: StepTensors, selection: Selection | None
     ) -> list[Tensor]:
-        head = self._model.head
         settings, adjustments, masks = tensors.draws
-        sketch = self._sketch if shape.plain and not (selection and head.weight.factors) else None
         with selecting(selection):
-            logits = sketch.best_logits(x) if sketch else head(x)
+            logits = self._model.head(x)
         return sampling.sample(logits, settings, adjustments, masks, shape.top)
 
     def _new_cache(self, blocks: int, shape: tuple[int, ...]) -> Tensor:

@@ -29,7 +29,7 @@ class Linear(nn.Layer):
         parts = side_by_side({f"{prefix}.weight": (width, in_features) for prefix, width in widths.items()})
         bits = placement.weight_bits(part.name for part in parts)
         if float_out and placement.bits is None:
-            # Routers need exact logits, and the head's sketch and a tied embedding table need floats.
+            # Routers need exact logits, and a tied embedding table needs floats.
             bits = None
         out_features = sum(widths.values()) // (1 + gated)
         self.weight = MatrixWeight(placement, parts, in_features, out_features, gated=gated, bits=bits)

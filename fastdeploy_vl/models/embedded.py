@@ -12,7 +12,7 @@ from fastdeploy_vl.layers.embedded import EmbeddedKit
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.decoder import Decoder
 from fastdeploy_vl.models.family import Family
-from fastdeploy_vl.ops.head import Sketch, columns
+from fastdeploy_vl.ops.head import columns
 
 
 class Stage(NamedTuple):
@@ -62,7 +62,6 @@ class EmbeddedModel(nn.Layer):
         last = self.stages[-1].placement
         head = replace(last, bits=scheme.head_bits) if scheme else last
         self.head = Linear(head, config.hidden, {config.head: config.vocab_size}, bias=False, float_out=True)
-        self.has_sketch = placement.narrow and not quantization
 
     def parts_before_layers(self) -> list[nn.Layer]:
         return [self.image_encoder] if self.table is None else [self.image_encoder, self.table]
@@ -81,7 +80,3 @@ class EmbeddedModel(nn.Layer):
 
     def embed(self, ids: Tensor) -> Tensor:
         return columns(ids, self.head.weight.matrix) if self.table is None else self.table(ids)
-
-    def sketch(self) -> Sketch | None:
-        """Of the loaded head."""
-        return Sketch.of(self.head.weight.matrix) if self.has_sketch else None

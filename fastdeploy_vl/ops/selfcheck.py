@@ -18,7 +18,7 @@ from fastdeploy_vl.core.arrays import to_array, to_tensor
 from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from fastdeploy_vl.ops import attention, dense, low_rank, moe, native, rope, sampling
 from fastdeploy_vl.ops.dense import Activation
-from fastdeploy_vl.ops.head import Sketch, columns
+from fastdeploy_vl.ops.head import columns
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 from fastdeploy_vl.ops.moe import Routing
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
@@ -139,18 +139,10 @@ class SelfCheck:
             return max(op() for op in ops)
 
     def head(self) -> float:
-        """The worse of its columns and its best logits."""
+        """Looks up columns of a head, as a tied embedding table does."""
         packed, plain = self._matrices(MatrixLayout(104, 3001, BFLOAT16, compact=True))
-        ids, x, whole = (
-            self._put(np.array([3000, 0, 33], np.int32)),
-            self._tensor(2, 104),
-            plain.group(0, paddle.float32),
-        )
-        best = Sketch.of(packed).best_logits(x).max(1)
-        return max(
-            deviation(columns(ids, packed), whole.T[ids]),
-            deviation(best, dense.linear_reference(x, plain).max(1)),
-        )
+        ids = self._put(np.array([3000, 0, 33], np.int32))
+        return deviation(columns(ids, packed), plain.group(0, paddle.float32).T[ids])
 
     def compact_linear(self) -> float:
         """The worst of a stream, two tiles and a cached block."""

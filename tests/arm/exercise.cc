@@ -66,12 +66,9 @@ void products(FdvlDType dtype, bool compact) {
   }
   if (dtype == FDVL_UINT4 || dtype == FDVL_UINT8) return;
   matrix.gated = 0;
-  Ints ids = {44, 0, 17}, words(5 * 14 * panels * fdvl_cpu_panel_width());
-  Floats rows(3 * in), variances(14 * panels), logits(3 * out);
+  Ints ids = {44, 0, 17};
+  Floats rows(3 * in);
   RUN(columns, rows, FdvlColumns{ids.data(), matrix, rows.data(), 3});
-  RUN(sketch, variances, FdvlSketch{matrix, words.data(), variances.data()});
-  const FdvlMatrix sketch{words.data(), FDVL_UINT4, FDVL_PANELS, 1, in, out, 0};
-  RUN(best_logits, logits, FdvlBestLogits{rows.data(), matrix, sketch, variances.data(), logits.data(), 3});
 }
 
 void attention(FdvlDType cache) {

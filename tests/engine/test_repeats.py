@@ -107,7 +107,9 @@ def test_guesses_and_the_4_bit_head_serve_the_steps_without_a_ban(predictor, loo
     bans = [
         banned_by_definition(expected[:length], NGRAM_SIZE, WINDOW_SIZE) for length in range(len(expected))
     ]
-    assert sum(not draw.is_plain for draws in steps for draw in draws) == sum(map(bool, bans))
+    assert sum(
+        draw.adjustments is not None or draw.allowed is not None for draws in steps for draw in draws
+    ) == sum(map(bool, bans))
 
 
 def test_planning_ahead_and_preemption_keep_to_the_rule(looping, monkeypatch):

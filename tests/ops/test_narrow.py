@@ -114,33 +114,6 @@ def test_a_heads_columns_are_its_embeddings(stored, size):
     np.testing.assert_array_equal(found, values.astype(stored["dtype"]).astype(FLOAT32).T[ids])
 
 
-@pytest.mark.parametrize("stored", STORED, ids=str)
-@pytest.mark.parametrize(
-    ("size", "rows"), [((1, 1), 1), ((75, 9001), 1), ((132, 30_001), 3), ((132, 700), 30)]
-)
-def test_the_best_logit_is_the_heads_own(stored, size, rows):
-    values = noise(*size)
-    values[:, ::97] *= 1.5
-    values[:, -1], values[0] = values[:, 0], 0.01 * values[0]  # a tie, and an input that is always large
-    matrix = packed(values, **stored)
-    sketch, rough = head.Sketch.of(matrix), 0
-    for x in noise(60 // rows, rows, size[0]):
-        x[:, 0] = 4
-        x[0] += values[:, 0] * (x[0, -1] > 0)
-        found, expected = sketch.best_logits(to_tensor(x)).numpy(), dense.linear(to_tensor(x), matrix).numpy()
-        np.testing.assert_array_equal(found.argmax(1), expected.argmax(1))
-        np.testing.assert_array_equal(found.max(1), expected.max(1))
-        rough += (found != expected).mean() > 0.5
-    assert bool(rough) == (size[1] > 9000)
-
-
-@pytest.mark.parametrize("in_weights", [False, True])
-def test_the_best_logits_hide_no_nan(in_weights):
-    x, values = noise(1, 64), noise(64, 5000)
-    (values if in_weights else x)[0, 50] = np.nan
-    assert np.isnan(head.Sketch.of(packed(values)).best_logits(to_tensor(x)).numpy()).any()
-
-
 def test_heads_that_are_rounded_in_turns(check):
     with native.narrowed():
         assert check.varlen_attention([3, 330], 37, 128) < NARROW_TOLERANCE

@@ -50,9 +50,8 @@ class DecoderCost:
         shape, head = config.attention, network.head.weight.layout
         widths = 2 * shape.head_dim if isinstance(shape, Heads) else 2 * shape.rank + shape.rope_dim
         cached = sum(map(math.prod, cache_block_shapes(shape))) // BLOCK_SIZE
-        head_bytes = _row_flop(head) * 5 / 16 if network.has_sketch else _bytes(head)
         return cls(
-            weight_bytes=sum(share * _bytes(layout) for layout, share in shares.values()) + head_bytes,
+            weight_bytes=sum(share * _bytes(layout) for layout, share in shares.values()) + _bytes(head),
             cache_bytes=config.layers * cached * placement.cache.itemsize,
             token_flop=sum(share * _row_flop(layout) for layout, share in shares.values()),
             head_flop=_row_flop(head),

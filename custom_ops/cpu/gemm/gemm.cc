@@ -124,23 +124,6 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   });
 }
 
-void gemm_panels(const Gemm& problem, const int* panels, int count, const GemmBuffers& buffers, int threads) {
-  const GemmGroup& group = problem.groups[0];
-  parallel_for(threads, count, [&](int task, int thread) {
-    const Block block{problem,
-                      group,
-                      static_cast<const char*>(problem.weight.data),
-                      panel_pitch(problem.weight),
-                      0,
-                      group.rows,
-                      panels[task],
-                      1,
-                      buffers.scratch + size_t{kScratch} * thread};
-    multiply(block);
-    write_out(block);
-  });
-}
-
 GemmBuffers::GemmBuffers(Workspace& workspace, int group_count, int threads)
     : groups(workspace.take<GemmGroup>(group_count)),
       task_ends(workspace.take<int>(group_count)),

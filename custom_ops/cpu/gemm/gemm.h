@@ -38,7 +38,4 @@ struct GemmBuffers {
 
 void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads);
 
-// Just the listed panels, for one group of a few rows.
-void gemm_panels(const Gemm& problem, const int* panels, int count, const GemmBuffers& buffers, int threads);
-
 }  // namespace fdvl
