@@ -262,3 +262,17 @@ def test_a_random_table_stays_whole_until_it_loops(seed):
     assert guard.repeated
     assert endless.startswith(guard.text)
     assert len(guard.text) < len(endless) / 2
+
+
+@pytest.mark.parametrize(
+    "element",
+    [
+        "<text><loc_56><loc_461><loc_242><loc_462>Accepted 15 July 2004</text>\n",
+        "A sign </loc_143><loc_239><loc_357><loc_261><loc_9>",
+    ],
+)
+def test_an_element_with_the_very_same_box_is_stopped_soon(element):
+    guard, taken = guarded(INTRO + element * 100)
+    assert guard.repeated
+    assert taken < 500
+    assert not guarded(INTRO + element * 2 + "<text>The page goes on.</text>" + INTRO * 5)[0].repeated

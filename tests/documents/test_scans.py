@@ -312,3 +312,24 @@ def test_a_description_of_a_scan_does_not_pass_for_its_text(tmp_path):
     with replaying(lambda _: "The text on this page is an invoice.") as server:
         [document] = parse("model", source, tmp_path, server=server.url)
     assert document.warnings == ["page 1: element 1: the model described the page instead of copying it"]
+
+
+@pytest.mark.parametrize(
+    ("size", "font_size", "sent"),
+    [
+        ((1700, 2200), 28, (1536, 2048)),  # Letter
+        ((2200, 1700), 28, (2048, 1536)),
+        ((1700, 2200), 17, (1700, 2200)),  # Small print keeps the fourth column of tiles.
+        ((1654, 2339), 60, (1654, 2339)),  # A4 has three already, and large print gets no fewer.
+        ((1900, 2200), 28, (1900, 2200)),
+    ],
+)
+def test_a_scan_is_squeezed_only_to_spare_a_strip_of_tiles(size, font_size, sent, tmp_path):
+    scan = Image.new("RGB", size, "white")
+    for row in range(12):
+        line = "Judging by the light, the tide is high"
+        ImageDraw.Draw(scan).text((200, 200 + 100 * row), line, "black", font_size=font_size)
+    scan.save(tmp_path / "scan.png")
+    with replaying(lambda _request: "<doctag></doctag>") as server:
+        parse("granite-docling", tmp_path / "scan.png", tmp_path / "out", server=server.url)
+    assert server.requests[0].image.size == sent

@@ -76,9 +76,10 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
             # The tiles are copied one by one, since a page's arrays would take several times its memory.
             pixels = np.empty((columns * rows + split, tile, tile, 3), np.uint8)
             for index, (row, column) in enumerate(np.ndindex(rows, columns)):
-                pixels[index] = image.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
+                box = column * tile, row * tile, (column + 1) * tile, (row + 1) * tile
+                pixels[index] = np.asarray(image.crop(box))
             if split:
-                pixels[-1] = image.resize((tile, tile), options.resample)
+                pixels[-1] = np.asarray(image.resize((tile, tile), options.resample))
             return {"pixels": pixels, "scaling": options.scaling()}
 
         return ImagePlan(self.expansion((columns, rows)), inputs, columns * rows * tile**2)
