@@ -120,7 +120,10 @@ $(QUANTIZED_VENV)/installed: pyproject.toml setup.py tests/quantizers/requiremen
 
 $(CLUSTER_VENV)/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(CLUSTER_VENV)
-	$(CLUSTER_VENV)/bin/python -m pip install --quiet --editable '.[cpu,test,ray,s3]' 'moto[server]'
+	$(CLUSTER_VENV)/bin/python -m pip install --quiet --editable '.[cpu,test,ray,s3]'
+	@# s3fs allows only some versions of botocore, and pip would take minutes to find the boto3 for them.
+	$(CLUSTER_VENV)/bin/python -m pip install --quiet 'moto[s3]' flask flask-cors \
+		"boto3==$$($(CLUSTER_VENV)/bin/python -c 'import botocore; print(botocore.__version__)')"
 	@touch $@
 
 # PyMuPDF's licence is not ours, so the other readers have an environment of their own.

@@ -19,6 +19,8 @@ def _isolated():
         AWS_ENDPOINT_URL=Store.url,
         AWS_EC2_METADATA_DISABLED="true",
         RAY_USAGE_STATS_ENABLED="0",
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=uuid.uuid4().hex,
         HF_HUB_OFFLINE="1",
         NO_PROXY="127.0.0.1,localhost",
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -89,6 +90,7 @@ class RayCluster:
         log = self.logs / f"start-{time.monotonic_ns()}.txt"
         command = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats", *flags]
         sizes = ["--num-cpus=1", "--object-store-memory=100000000"]
+        unbuffered = os.environ | {"PYTHONUNBUFFERED": "1"}
         with log.open("w") as file:
-            self.nodes.append(subprocess.Popen([*command, *sizes], stdout=file, stderr=file))
+            self.nodes.append(subprocess.Popen([*command, *sizes], stdout=file, stderr=file, env=unbuffered))
         wait_until(lambda: "--block" in log.read_text())

@@ -62,4 +62,6 @@ def run(args: argparse.Namespace) -> None:
                 (inputs / f"batch-{number // _FILES_PER_FOLDER}/scan-{number}.pdf").write(b"")
             for _ in range(2):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    print(process.submit(_measure, inputs.url, (root / f"out-{count}").url).result(), flush=True)
+                    print(
+                        process.submit(_measure, inputs.url, (root / f"out-{count}").url).result(), flush=True
+                    )
