@@ -89,7 +89,6 @@ def parse(
         **reading,
     }
     if corpus.is_corpus(files, output, spreading):
-        keywords.pop("keep_folders", None)  # A corpus always keeps them.
         raise typer.Exit(corpus.run_corpus(model, files, output, keywords | spreading))
 
     with ending_quietly():

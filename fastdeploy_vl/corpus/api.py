@@ -100,6 +100,7 @@ def _split_options(options: Mapping[str, Any]) -> tuple[ReadingOptions, WritingO
     writing_names = {each.name for each in dataclasses.fields(WritingOptions)}
     writing = {name: value for name, value in options.items() if name in writing_names}
     reading = {name: value for name, value in options.items() if name not in writing_names}
+    reading.pop("keep_folders", None)  # A corpus always keeps them.
     # The default comes from the driver's environment, which a worker on another node does not have.
     reading["read"] = "auto" if reads_auto(reading.get("read")) else "model"
     return ReadingOptions(**reading), WritingOptions(**writing)

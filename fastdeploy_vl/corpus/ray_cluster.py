@@ -38,7 +38,7 @@ def connect(address: str) -> Iterator[Any]:
         _check_reachable(address)
 
     with _environment(variables):
-        ray = _import_ray()
+        ray = import_ray()
         if ray.is_initialized():
             raise InputError("this process is connected to Ray already: call ray.shutdown() first")
         try:
@@ -51,7 +51,7 @@ def connect(address: str) -> Iterator[Any]:
             ray.shutdown()
 
 
-def _import_ray() -> Any:
+def import_ray() -> Any:
     """Imports it late, since it is optional and reads the environment as it is imported."""
     try:
         return importlib.import_module("ray")

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.core.validation import whole_number
+from fastdeploy_vl.corpus.ray_actors import Tally, WorkerActor
 from fastdeploy_vl.corpus.ray_cluster import connect
-from fastdeploy_vl.corpus.records import Entry, Job, Task
+from fastdeploy_vl.corpus.records import Entry, Job
 from fastdeploy_vl.corpus.schedule import Group, Schedule
-from fastdeploy_vl.corpus.worker import Worker, clear_scratch, new_scratch_name
+from fastdeploy_vl.corpus.worker import new_scratch_name
 from fastdeploy_vl.documents.options import ReadingOptions
 
 logger = logging.getLogger(__name__)
 
 _CPUS_PER_WORKER = 4  # Each worker has a copy of the model, and more threads would wait for each other.
-_START_TRIES = 3
 _PATIENCE_SECONDS = 60  # The user is told this often that no worker has started yet.
 
 
@@ -26,21 +26,6 @@ class _Needs(NamedTuple):
 
     cpus: int
     gpus: int
-
-
-class _Actor:
-    """A worker in a process of Ray's. It starts with its first call, so that its errors come as they are."""
-
-    def __init__(self, job: Job, scratch_name: str) -> None:
-        clear_scratch(scratch_name)
-        self._job = job
-        self._scratch_name = scratch_name
-        self._worker: Worker | None = None
-
-    def read(self, tasks: Sequence[Task]) -> list[Entry]:
-        if self._worker is None:
-            self._worker = Worker(self._job, self._scratch_name)
-        return self._worker(tasks) if tasks else []
 
 
 class _Call(NamedTuple):
@@ -65,23 +50,28 @@ class RayWorkers:
     def run(self, job: Job, schedule: Schedule) -> None:
         job = _with_threads(job, self._needs.cpus)
         count = max(min(self.count, schedule.waiting_count), 1)
-        logger.info("starting %d workers, each with %d CPUs and %d GPUs", count, *self._needs)
-        actor_class = self._ray.remote(num_cpus=self._needs.cpus, num_gpus=self._needs.gpus, max_restarts=-1)(
-            _Actor
-        )
+        logger.info("workers: %d; CPUs for each: %d; GPUs for each: %d", count, *self._needs)
+        tally = self._start_tally()
+        actor_class = self._ray.remote(
+            num_cpus=self._needs.cpus, num_gpus=self._needs.gpus, max_restarts=-1, max_task_retries=-1
+        )(WorkerActor)
         try:
             for _ in range(count):
-                self._call(actor_class.remote(job, new_scratch_name()), None)
+                self._call(actor_class.remote(job, new_scratch_name(), tally), None)
             while self._calls:
                 self._take_one_result(schedule)
         finally:
             for call in self._calls.values():
                 self._ray.kill(call.actor)
 
+    def _start_tally(self) -> Any:
+        own_node = self._ray.get_runtime_context().get_node_id()
+        here = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(own_node, soft=False)
+        options = {"num_cpus": 0, "scheduling_strategy": here, "max_restarts": -1, "max_task_retries": -1}
+        return self._ray.remote(**options)(Tally).remote()
+
     def _call(self, actor: Any, group: Group | None) -> None:
-        tries = group.tries if group else _START_TRIES
-        method = actor.read.options(max_task_retries=tries - 1)
-        self._calls[method.remote(group.tasks if group else [])] = _Call(actor, group)
+        self._calls[actor.read.remote(group)] = _Call(actor, group)
 
     def _take_one_result(self, schedule: Schedule) -> None:
         ready, _ = self._ray.wait(list(self._calls), timeout=_PATIENCE_SECONDS)
@@ -92,36 +82,29 @@ class RayWorkers:
 
         [reference] = ready
         actor, group = self._calls[reference]
-        has_survived = self._settle(reference, group, schedule)
+        entries = self._result_of(reference)
         del self._calls[reference]
-        if not schedule.waiting_count:
-            self._release(actor)
-        elif has_survived:
+        self._has_started = True
+        if group and entries is None:
+            schedule.give_up(group, "its process died")
+        elif group and entries:
+            schedule.finish(group, entries)
+
+        if schedule.waiting_count:
             self._call(actor, schedule.take())
         else:
-            self._call(actor, None)  # No file is blamed if the next process dies while it starts.
+            self._release(actor)
 
-    def _settle(self, reference: Any, group: Group | None, schedule: Schedule) -> bool:
-        """Gives a call's result to the schedule, and tells whether the worker has survived it."""
-        errors = self._ray.exceptions
+    def _result_of(self, reference: Any) -> Sequence[Entry] | None:
         try:
-            entries = self._ray.get(reference)
-        except errors.RayTaskError as error:
+            entries: Sequence[Entry] | None = self._ray.get(reference)
+        except self._ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, FastDeployVLError):
                 raise error.cause from None
             raise
-        except (errors.RayActorError, errors.OutOfMemoryError) as error:
-            lacks_memory = isinstance(error, errors.OutOfMemoryError)
-            reason = "its node ran out of memory" if lacks_memory else "its process died"
-            if group is None:
-                raise FastDeployVLError(f"a worker cannot start: {reason}. Ray says: {error}") from None
-            schedule.give_up(group, reason)
-            return False
-
-        self._has_started = True
-        if group:
-            schedule.finish(group, entries)
-        return True
+        except self._ray.exceptions.RayError as error:
+            raise FastDeployVLError(f"Ray cannot run a worker: {error}") from None
+        return entries
 
     def _release(self, actor: Any) -> None:
         """Ends the workers that have no group. One whose node is gone can then restart in their place."""

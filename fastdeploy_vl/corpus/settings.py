@@ -19,7 +19,7 @@ def settings_of(parser: Parser, writing: WritingPlan) -> dict[str, object]:
         "family, task, prompt or image option": key_of(repr(asker.recipe)),
         "--read": plan.auto,
         "--check": plan.check,
-        "--pages": repr(plan.ranges),
+        "--pages": [f"{each.first}-{each.last}" for each in plan.ranges],
         "--dpi": plan.dpi,
         "--max-tokens": plan.max_tokens,
         "--headers-footers": plan.margins,

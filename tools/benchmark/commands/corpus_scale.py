@@ -1,7 +1,7 @@
 """Measures the driver of a corpus run over many small files: its time and its peak memory.
 
-The files are empty, and no worker reads them. The first run plans them all and records every group as read. The
-second finds that nothing has changed. Each writes the index, and has a process of its own.
+The files are empty, and no worker reads them. The first run plans them all and records every group as read.
+The second finds that nothing has changed. Each writes the index, and has a process of its own.
 """
 
 import argparse
