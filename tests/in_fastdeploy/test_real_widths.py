@@ -25,6 +25,8 @@ def two_layers(settings, experts):
             two_layers(value, experts)
         elif key in ("num_hidden_layers", "layers", "select_layer"):
             settings[key] = 2
+        elif key == "global_attn_indexes":
+            settings[key] = [1]
         elif key == "vocab_size":
             settings[key] = 1024
         elif key == "n_routed_experts":
