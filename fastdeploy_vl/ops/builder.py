@@ -128,6 +128,8 @@ def cuda_for(architectures: Sequence[int]) -> Cuda:
 def build(instruction_set: str, cuda: Cuda | None = None) -> Path:
     """The path of the library, compiled first unless the cache has it."""
     options = [*_OPTIONS, *INSTRUCTION_SETS[instruction_set][1], *_arguments_in("FASTDEPLOY_VL_CXXFLAGS")]
+    if instruction_set == "avx512-vnni" and "AuthenticAMD" in host.cpu_flags():
+        options.append("-DFDVL_WINOGRAD")  # These cores add on four pipes and multiply on two; see narrow.h.
     folder = host.cache_folder() / "ops"
     library = folder / f"{instruction_set}{'-cuda' if cuda else ''}-{_fingerprint(options, cuda)}.so"
     if _is_whole(library):
@@ -162,7 +164,7 @@ def _fingerprint(options: Sequence[str], cuda: Cuda | None) -> str:
     digest = hashlib.sha256(repr((options, cuda, platform.machine(), platform.libc_ver())).encode())
     folders = [source_folder() / name for name in ("include", "cpu", "paddle")]
     folders += [source_folder() / "cuda", cuda.platform] if cuda else []
-    sources = [path for folder in folders for path in sorted(folder.glob("*")) if path.suffix in _SUFFIXES]
+    sources = [path for folder in folders for path in sorted(folder.rglob("*")) if path.suffix in _SUFFIXES]
     for path in [paddle_folder() / "version" / "__init__.py", *sources]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
@@ -201,7 +203,7 @@ def _compile(compiler: Sequence[str], cuda: Cuda | None, scratch: Path) -> Path:
         binding += ["-DFDVL_WITH_CUDA", f"-I{cuda.platform}", *cuda.binding_options]
         linking += cuda.link_options
     commands |= dict.fromkeys(sorted(root.glob("paddle/*.cc")), binding)
-    commands |= dict.fromkeys(sorted(root.glob("cpu/*.cc")), compiler)
+    commands |= dict.fromkeys(sorted(root.glob("cpu/**/*.cc")), compiler)
 
     library = scratch / "ops.so"
     with progress_bar("Compiling the kernels (first use only)", len(commands) + 1) as advance:

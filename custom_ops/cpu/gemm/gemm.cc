@@ -1,9 +1,9 @@
 // Cuts a product into blocks for the threads, and finishes each block's sums.
 #include "gemm.h"
 
-#include "gemm_block.h"
-#include "parallel.h"
-#include "vector_math.h"
+#include "../parallel.h"
+#include "../vector_math.h"
+#include "block.h"
 
 namespace fdvl {
 namespace {
@@ -120,23 +120,6 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
                       buffers.scratch + size_t{kScratch} * thread};
     multiply(block);
     if (adapted) add_updates(block);
-    write_out(block);
-  });
-}
-
-void gemm_panels(const Gemm& problem, const int* panels, int count, const GemmBuffers& buffers, int threads) {
-  const GemmGroup& group = problem.groups[0];
-  parallel_for(threads, count, [&](int task, int thread) {
-    const Block block{problem,
-                      group,
-                      static_cast<const char*>(problem.weight.data),
-                      panel_pitch(problem.weight),
-                      0,
-                      group.rows,
-                      panels[task],
-                      1,
-                      buffers.scratch + size_t{kScratch} * thread};
-    multiply(block);
     write_out(block);
   });
 }
