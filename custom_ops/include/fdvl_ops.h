@@ -56,7 +56,7 @@ typedef struct {
   void* workspace;  // aligned to 64 bytes; holds nothing between calls
   int32_t threads;  // CPU only
   // CPU only: matrix products, and attention but for decoding slots, round their inputs to 16-bit integers.
-  // That moves a result by about 3e-4 of its size.
+  // That moves a result by about 3e-4 of its size. A product with `float_out`, such as a router's, is exempt.
   int32_t narrow;
 } FdvlContext;
 

@@ -70,6 +70,7 @@ class Request(Generic[Output]):
         self.prompt, self.job = prompt, job
         self.token_ids = list(prompt.token_ids)  # all that the model is to read
         self.next_logits = len(prompt.token_ids) - 1  # the position whose sample `accept` wants next
+        self.prefill_length = len(prompt.token_ids)  # the tokens that are known from the start
         self.answered = False
         self.exact = False  # its prompt is read without narrow products
         self.queued_at = 0.0

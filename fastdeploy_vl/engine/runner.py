@@ -20,6 +20,7 @@ class Runner:
     """Lives on the engine's thread. Each `start` is followed by `finish`, until that is given no more."""
 
     def __init__(self, model: EmbeddedModel, plan: MemoryPlan) -> None:
+        self._model = model
         self._placement = model.placement
         hidden_dtype = model.placement.activations if len(model.stages) > 1 else None
         self._buffers = StepBuffers(model.config, plan, hidden_dtype)
@@ -37,7 +38,7 @@ class Runner:
 
     def is_narrow(self, chunk: Chunk) -> bool:
         """A step's chunks must agree in this, or a request's numbers would depend on the others."""
-        return is_narrow(self._placement, chunk)
+        return is_narrow(self._model, chunk)
 
     def start(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> None:
         """`draws` are `logit_count` for each chunk, in order. The requests hold their images' features.

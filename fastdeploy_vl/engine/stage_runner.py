@@ -14,17 +14,23 @@ from fastdeploy_vl.engine.request import Chunk
 from fastdeploy_vl.layers.adapters import factor_tensors
 from fastdeploy_vl.layers.attention import StepContext, cache_block_shapes
 from fastdeploy_vl.layers.expansion import plan_expansion
-from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.embedded import EmbeddedModel, Stage
 from fastdeploy_vl.ops import native, sampling
 from fastdeploy_vl.ops.low_rank import Selection, selecting
 
 _HUGE_PAGE_BLOCK_BYTES = 64 << 10  # huge pages speed attention up, but smaller blocks would leave them empty
 
+# Rounding a matrix to int16 pays from about 16 rows on. The published models send a tenth of the tokens to
+# each expert, so a shorter prompt than this is faster in float32.
+_MIN_INT16_TOKENS_WITH_EXPERTS = 128
 
-def is_narrow(placement: Placement, chunk: Chunk) -> bool:
-    """Whether the chunk is multiplied in 16-bit integers."""
-    return placement.narrow and not (chunk.decoding or chunk.request.exact)
+
+def is_narrow(model: EmbeddedModel, chunk: Chunk) -> bool:
+    """Whether the chunk is multiplied in 16-bit integers. That depends on no other request."""
+    request = chunk.request
+    if not model.placement.narrow or chunk.decoding or request.exact:
+        return False
+    return model.config.mixture is None or request.prefill_length >= _MIN_INT16_TOKENS_WITH_EXPERTS
 
 
 class StageRunner:
@@ -66,7 +72,7 @@ class StageRunner:
         elif chunks:
             expansion = plan_expansion(self._model.config.attention, tensors.step, tensors.cos_sin)
         context = StepContext(tensors.step, tensors.cos_sin, self._caches, expansion)
-        narrow = bool(chunks) and is_narrow(self.stage.placement, chunks[0])
+        narrow = bool(chunks) and is_narrow(self._model, chunks[0])
 
         decoder = self._model.decoder
         with native.narrowed(narrow), selecting(selection):

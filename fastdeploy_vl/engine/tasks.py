@@ -166,6 +166,7 @@ class Scoring(Request[list[float]]):
         super().__init__(replace(prompt, cache_scope=prompt.cache_scope + b"exact" * exact), Job())
         self.exact = exact
         self.token_ids += targets[:-1]
+        self.prefill_length = len(self.token_ids)
         self._targets = targets
         self._scores: list[float] = []
 

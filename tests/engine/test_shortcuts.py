@@ -108,17 +108,19 @@ def test_a_reply_is_the_same_while_other_prompts_are_read(predictor):
 
 @pytest.mark.parametrize("fixture", FIXTURES)
 def test_narrow_products_are_the_default_and_stay_close(fixture):
-    case = next(iter(cases_of(fixture).values()))
-    recorded = [
-        dict(map(tuple, step))[token] for step, token in zip(case["logprobs"], case["token_ids"], strict=True)
-    ]
+    has_int16 = builder.has_quick_integers(native.library().instruction_set)
+    text, with_image = list(cases_of(fixture).values())[:2]
     with Predictor(checkpoint_of(fixture), device="cpu") as predictor:
-        prompt = predictor.engine.prepare(case["messages"], case.get("processor_kwargs"))
-        narrow, exact = (
-            predictor.engine.score(prompt, case["token_ids"], exact=flag) for flag in (False, True)
-        )
-    assert narrow == pytest.approx(recorded, abs=0.02)
-    assert (narrow != exact) == builder.has_quick_integers(native.library().instruction_set)
+        # The text is too short for int16 to pay in a model with experts.
+        has_experts = fixture == "deepseek-vl2-mla"
+        for case, uses_int16 in [(text, has_int16 and not has_experts), (with_image, has_int16)]:
+            steps = zip(case["logprobs"], case["token_ids"], strict=True)
+            recorded = [dict(map(tuple, step))[token] for step, token in steps]
+            prompt = predictor.engine.prepare(case["messages"], case.get("processor_kwargs"))
+            default = predictor.engine.score(prompt, case["token_ids"])
+            exact = predictor.engine.score(prompt, case["token_ids"], exact=True)
+            assert default == pytest.approx(recorded, abs=0.02)
+            assert (default != exact) == uses_int16
 
 
 def test_equal_tiles_are_encoded_once(monkeypatch):

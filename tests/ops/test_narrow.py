@@ -44,6 +44,7 @@ def test_it_is_used_only_where_asked_for(check):
     with native.narrowed():
         assert check.linear() > TOLERANCE < check.varlen_attention()
         assert check.paged_attention([(200, 1)]) < TOLERANCE  # decoding
+        assert check.linear(float_out=True) < TOLERANCE  # a router
     assert check.linear() < TOLERANCE
 
 
