@@ -4,8 +4,11 @@ import json
 import re
 
 import pytest
+import yaml
 
 from tests.manual_pages import PAGES, ROOT, examples_of
+
+DATA_FORMATS = {"json": json.loads, "yaml": yaml.safe_load}
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
@@ -24,4 +27,4 @@ def test_links_lead_somewhere(page):
 def test_every_example_is_run_unless_it_needs_a_gpu_or_sets_up(page):
     for language, code, reason in examples_of(page):
         assert reason in ("", "GPU", "set-up")
-        assert language in ("sh", "python") or json.loads(code)
+        assert language in ("sh", "python") or DATA_FORMATS[language](code)

@@ -34,29 +34,30 @@ class Tally:
 class WorkerActor:
     """A worker in a process of Ray's. It starts within a call, so that its errors reach the driver whole."""
 
-    def __init__(self, job: Job, scratch_name: str, tally: Any) -> None:
+    def __init__(self, job: Job, scratch_name: str) -> None:
         clear_scratch(scratch_name)
         self._job = job
         self._scratch_name = scratch_name
-        self._tally = tally
         self._worker: Worker | None = None
 
-    def read(self, group: Group | None) -> Sequence[Entry] | None:
+    def read(self, group: Group | None, tally: Any) -> Sequence[Entry] | None:
         """Gives None for a group that has used up its tries. Without a group, it only starts the worker."""
-        worker = self._started_worker()
+        worker = self._started_worker(tally)
         if group is None:
             return []
-        if self._begin(group.attempt) > group.tries:
+        if _begin(tally, group.attempt) > group.tries:
             return None
         return worker(group.tasks)
 
-    def _started_worker(self) -> Worker:
+    def _started_worker(self, tally: Any) -> Worker:
         if self._worker is None:
-            if self._begin(self._scratch_name) > _START_TRIES:
+            if _begin(tally, self._scratch_name) > _START_TRIES:
                 raise FastDeployVLError(f"a worker died {_START_TRIES} times as it started; is memory short?")
             self._worker = Worker(self._job, self._scratch_name)
-            import_ray().get(self._tally.forget.remote(self._scratch_name))
+            import_ray().get(tally.forget.remote(self._scratch_name))
         return self._worker
 
-    def _begin(self, work: str) -> int:
-        return int(import_ray().get(self._tally.begin.remote(work)))
+
+def _begin(tally: Any, work: str) -> int:
+    """Counts one more beginning of the work, and gives the count."""
+    return int(import_ray().get(tally.begin.remote(work)))

@@ -46,18 +46,18 @@ class RayWorkers:
             )
         self._calls: dict[Any, _Call] = {}  # These are under way, by Ray's references to their results.
         self._has_started = False
+        self._tally = self._start_tally()
 
     def run(self, job: Job, schedule: Schedule) -> None:
         job = _with_threads(job, self._needs.cpus)
         count = max(min(self.count, schedule.waiting_count), 1)
         logger.info("workers: %d; CPUs for each: %d; GPUs for each: %d", count, *self._needs)
-        tally = self._start_tally()
         actor_class = self._ray.remote(
             num_cpus=self._needs.cpus, num_gpus=self._needs.gpus, max_restarts=-1, max_task_retries=-1
         )(WorkerActor)
         try:
             for _ in range(count):
-                self._call(actor_class.remote(job, new_scratch_name(), tally), None)
+                self._call(actor_class.remote(job, new_scratch_name()), None)
             while self._calls:
                 self._take_one_result(schedule)
         finally:
@@ -71,7 +71,7 @@ class RayWorkers:
         return self._ray.remote(**options)(Tally).remote()
 
     def _call(self, actor: Any, group: Group | None) -> None:
-        self._calls[actor.read.remote(group)] = _Call(actor, group)
+        self._calls[actor.read.remote(group, self._tally)] = _Call(actor, group)
 
     def _take_one_result(self, schedule: Schedule) -> None:
         ready, _ = self._ray.wait(list(self._calls), timeout=_PATIENCE_SECONDS)

@@ -88,6 +88,11 @@ class Place:
         with self._using("read") as filesystem:
             return bool(filesystem.info(self.path)["type"] == "directory")
 
+    def check_storage(self) -> None:
+        """Raises unless the storage answers a question about this path."""
+        with contextlib.suppress(PathError):
+            self.is_folder()
+
     def names(self) -> list[str]:
         """Lists what lies directly in this folder, which need not exist."""
         with self._using("list") as filesystem:

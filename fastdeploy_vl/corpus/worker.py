@@ -12,7 +12,7 @@ from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.corpus.records import Entry, Job, Status, Task
 from fastdeploy_vl.corpus.settings import settings_of
 from fastdeploy_vl.corpus.state import State
-from fastdeploy_vl.corpus.storage import PathError
+from fastdeploy_vl.corpus.storage import PathError, StorageError
 from fastdeploy_vl.corpus.uploading import upload
 from fastdeploy_vl.documents.backends.embedded import Embedded
 from fastdeploy_vl.documents.options import plan_reading
@@ -75,7 +75,9 @@ class Worker:
         for number, task in enumerate(tasks):
             try:
                 copy = _download(task, scratch / "in" / str(number))
-            except PathError as error:
+            except StorageError as error:
+                if not isinstance(error, PathError):
+                    task.source.place.check_storage()  # If that passes, only this object is damaged.
                 entries.append(task.unread(Status.FAILED, [str(error)]))
                 continue
             if copy:

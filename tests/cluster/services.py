@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -32,7 +33,9 @@ def kill_tree(process):
 
 
 class Store:
-    url = "http://127.0.0.1:8333"
+    # SeaweedFS names sockets in /tmp after its ports, so two servers on a machine must differ in them.
+    first_port = 10000 + 4 * secrets.randbelow(2000)
+    url = f"http://127.0.0.1:{first_port}"
 
     def __init__(self, folder):
         self._folder = folder
@@ -44,6 +47,8 @@ class Store:
     def start(self):
         flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", f"-dir={self._folder}"]
         flags += ["-master.volumeSizeLimitMB=64", "-volume.max=200", "-s3", "-s3.config=users.json"]
+        for offset, part in enumerate(["s3", "master", "volume", "filer"]):
+            flags.append(f"-{part}.port={self.first_port + offset}")
         with (self._folder / "log").open("a") as log:
             self._process = subprocess.Popen(
                 ["weed", "server", *flags], cwd=self._folder, stderr=log, stdout=log

@@ -1,6 +1,7 @@
 """Whole runs over local folders, with real worker processes. tests/cluster has S3 and Ray."""
 
 import csv
+import errno
 import io
 import logging
 import os
@@ -11,8 +12,11 @@ import sys
 import tempfile
 
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
-from fastdeploy_vl import InputError, parse, parse_corpus
+from fastdeploy_vl import FastDeployVLError, InputError, parse, parse_corpus
+from fastdeploy_vl.corpus import local_workers
+from fastdeploy_vl.corpus.storage import Place
 from tests.corpus.corpora import POISON, documents_in, index_of, poisoned, sender_of, write_mixed, write_scan
 from tests.documents.replaying import by_width, replaying, write_pdf
 
@@ -205,3 +209,33 @@ def test_a_wrong_shard_is_named(run, shard):
 def test_parse_takes_no_url_for_a_folder_s_name(tmp_path):
     with pytest.raises(InputError, match="parse_corpus takes URLs"):
         parse("model", tmp_path, "s3://bucket/out")
+
+
+@pytest.mark.parametrize("is_storage_up", [True, False])
+def test_a_damaged_object_fails_alone_unless_the_storage_is_down(run, tmp_path, monkeypatch, is_storage_up):
+    write_scan(tmp_path / "in/a.png", 101)
+    write_scan(tmp_path / "in/b.png", 102)
+
+    check_storage = Place.check_storage
+
+    def break_on_a(method):
+        whole = getattr(LocalFileSystem, method)
+
+        def broken(self, path, *arguments, **options):
+            if path.endswith("in/a.png"):
+                raise OSError(errno.EIO, "Input/output error")
+            return whole(self, path, *arguments, **options)
+
+        monkeypatch.setattr(LocalFileSystem, method, broken)
+
+    # The worker runs in this process, where the file system is broken.
+    monkeypatch.setattr(local_workers, "ChildProcess", lambda _name, make_worker, _environment: make_worker())
+    break_on_a("get_file")
+    if is_storage_up:
+        files = run().files
+        assert (files["failed"], files["read"]) == (1, 1)
+        assert "Input/output error" in index(tmp_path)["a.png"]["errors"][0]
+    else:
+        monkeypatch.setattr(Place, "check_storage", lambda self: break_on_a("info") or check_storage(self))
+        with pytest.raises(FastDeployVLError, match="Input/output error"):
+            run()

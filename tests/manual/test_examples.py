@@ -17,7 +17,9 @@ from tests.support import REAL_SMOLVLM, checkpoint_of
 
 def runnable(page):
     return [
-        (language, code) for language, code, reason in examples_of(page) if language != "json" and not reason
+        (language, code)
+        for language, code, reason in examples_of(page)
+        if language in ("sh", "python") and not reason
     ]
 
 
