@@ -8,6 +8,10 @@ class FastDeployVLError(Exception):
 class InputError(FastDeployVLError, ValueError):
     """A request or an option is at fault. The predictor and its other requests are unharmed."""
 
+    def __init__(self, message: str, *, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code  # This names a cause that a program may want to act on. The servers pass it on.
+
 
 class CheckpointError(FastDeployVLError):
     """The model cannot be found, is damaged, or is of an unsupported kind."""

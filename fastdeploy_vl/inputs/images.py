@@ -57,9 +57,11 @@ def open_header(file: BinaryIO) -> DecodableImage:
 class ImageFile:
     """An image whose bytes and header have been read, and no pixel. `size` is the upright one."""
 
-    def __init__(self, source: ImageSource, label: str, access: ImageAccess | None = None) -> None:
-        named = isinstance(source, str | os.PathLike) and str(source)[:5].lower() != "data:"
-        self._label = f"{label} ({brief(os.fspath(source))})" if named else label  # type: ignore[arg-type]
+    def __init__(self, source: ImageSource, label: str | None, access: ImageAccess | None = None) -> None:
+        """Errors begin with `label`. A caller that names the file itself gives none."""
+        if label and isinstance(source, str | os.PathLike) and str(source)[:5].lower() != "data:":
+            label = f"{label} ({brief(os.fspath(source))})"
+        self._error_start = f"{label}: " if label else ""
         with self._explained():
             self.content = source if isinstance(source, Image.Image) else _read(source, access)
             image = _open(self.content)
@@ -83,11 +85,12 @@ class ImageFile:
         try:
             yield
         except InputError as error:
-            raise InputError(f"{self._label}: {error}") from None
+            raise InputError(f"{self._error_start}{error}") from None
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-            raise InputError(f"{self._label}: too large: the limit is {MAX_IMAGE_PIXELS:,} pixels") from None
-        except Exception as error:  # decoders raise almost anything on damaged files
-            raise InputError(f"{self._label}: the file is truncated or damaged ({error})") from error
+            raise InputError(f"{self._error_start}too large: the limit is {MAX_IMAGE_PIXELS:,} pixels") from None
+        except Exception as error:  # Decoders raise almost anything, in words that help no user.
+            message = f"{self._error_start}the file is truncated or damaged: get a whole copy of it"
+            raise InputError(message) from error
 
 
 def _read(source: object, access: ImageAccess | None) -> bytes:
@@ -109,7 +112,7 @@ def _open(data: bytes | Image.Image) -> Image.Image:
     except UnidentifiedImageError:
         raise InputError(f"not an image, or a truncated one; the formats are {', '.join(FORMATS)}") from None
     if image.format == "JPEG2000" and _JPEG_END not in data:  # missing tiles would decode as black
-        raise InputError("the file is truncated")
+        raise InputError("the file is truncated: get a whole copy of it")
     if image.format == "PNG" and image.tile and "transparency" in image.info:
         image.info["transparency"] = _eight_bit_key(image.info["transparency"], str(image.tile[0][3]))
     return image
@@ -129,7 +132,7 @@ def _loaded(content: bytes | Image.Image) -> Image.Image:
         _open(content.removesuffix(b"\xff") + filler * 64 + _JPEG_END) for filler in (b"\x55", b"\xaa")
     )
     if not _has_every_scan(content, len(image.getbands())) or not _have_same_pixels(first, second):
-        raise InputError("the file is truncated")
+        raise InputError("the file is truncated: get a whole copy of it")
     return first
 
 

@@ -22,8 +22,10 @@ class ApiError(Exception):
     def of(cls, error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, InputError):
+            return cls(400, str(error), error.code)
         if isinstance(error, FastDeployVLError):
-            return cls(400 if isinstance(error, InputError) else 500, str(error))
+            return cls(500, str(error))
         logger.error("A request failed", exc_info=error)
         return cls(500, "the server failed; its log has the cause")
 

@@ -32,7 +32,7 @@ def create_app(service: Service, names: ServedNames, *, api_keys: Sequence[str],
     registry = endpoint.metrics.registry
     for path in api.routes:
         app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
-    app.router.routes.extend(page_routes())
+    app.router.routes.extend(page_routes(service.limits))
 
     def card(name: str) -> dict[str, Any]:
         lora = name if name in names.adapters else None

@@ -25,7 +25,7 @@ from fastdeploy_vl.protocol.names import ServedNames
 from fastdeploy_vl.server.api import Api
 from fastdeploy_vl.server.batch_file import OutputFile, StorageError
 from fastdeploy_vl.server.batch_input import load_entry, local_images, open_input, read_lines, route_of
-from fastdeploy_vl.server.batch_pages import describe_failures, failed_pages, fill_failed_pages, loses_pages
+from fastdeploy_vl.server.batch_pages import describe_failures, failed_pages, failure_of, fill_failed_pages, loses_pages
 from fastdeploy_vl.server.batch_results import Earlier, Result, ResultId, Results, digest
 from fastdeploy_vl.server.budget import HELD_UNIT, Budget
 from fastdeploy_vl.server.call import Call, Route
@@ -214,12 +214,13 @@ class _Batch:
     def _record_reply(self, line: _Line, result_id: ResultId, reply: Json) -> None:
         """Writes a reply. A document with failed pages is a failed line that keeps its other pages."""
         failure = None
-        if failed_pages(reply):
-            failure = {"code": "pages_failed", "message": describe_failures(reply), "line": line.number}
+        if partial_failure := failure_of(reply):
+            code, message = partial_failure
+            failure = {"code": code, "message": message, "line": line.number}
         result = Result.of(result_id, line.custom_id, 200, reply, failure)
         self._results.add(line.number, result, line.earlier)
         if failure:
-            self._count_failure(line, describe_failures(reply))
+            self._count_failure(line, message)
         else:
             self.counts["answered"] += 1
 

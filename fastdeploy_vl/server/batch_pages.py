@@ -1,8 +1,8 @@
 """Handles replies of /v1/documents in which some pages failed. Other routes' replies have no pages."""
 
 from fastdeploy_vl.core.elements import Element
-from fastdeploy_vl.documents.export.blocks import document_markdown
 from fastdeploy_vl.documents.records import PageResult
+from fastdeploy_vl.server.document_json import text_reply
 from fastdeploy_vl.server.replies import Json
 
 
@@ -13,6 +13,15 @@ def failed_pages(reply: Json) -> list[Json]:
 def good_pages(reply: Json) -> dict[int, Json]:
     """Returns the pages that were read, by their numbers."""
     return {page["page"]: page for page in reply.get("pages", ()) if "error" not in page}
+
+
+def failure_of(reply: Json) -> tuple[str, str] | None:
+    """Gives the code and the message of what failed within a document's reply, if anything did."""
+    if failed_pages(reply):
+        return "pages_failed", describe_failures(reply)
+    if "fields_error" in reply:
+        return "fields_failed", f"fields: {reply['fields_error']}"
+    return None
 
 
 def describe_failures(reply: Json) -> str:
@@ -32,8 +41,8 @@ def fill_failed_pages(reply: Json, earlier: Json, *, headers_footers: bool) -> J
     """Returns `reply` with each failed page taken from `earlier`, if it was read there."""
     best = good_pages(earlier) | good_pages(reply)
     pages = [best.get(page["page"], page) for page in reply["pages"]]
-    markdown = document_markdown([_result_of(page) for page in pages], margins=headers_footers)
-    return reply | {"pages": pages, "markdown": markdown}
+    results = [_result_of(page) for page in pages]
+    return reply | {"pages": pages} | text_reply(results, margins=headers_footers, tables="tables" in reply)
 
 
 def _result_of(page: Json) -> PageResult:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.server.batch_file import OutputFile, Span, StorageError
-from fastdeploy_vl.server.batch_pages import failed_pages, good_pages
+from fastdeploy_vl.server.batch_pages import failure_of, good_pages
 from fastdeploy_vl.server.replies import Json
 
 _ID_START = "batch_req_"
@@ -81,7 +81,7 @@ class Result(BaseModel):
     @property
     def complete(self) -> bool:
         """Tells whether nothing failed. Earlier releases left `error` empty when only pages had."""
-        return self.error is None and not failed_pages(self.response.body)
+        return self.error is None and not failure_of(self.response.body)
 
     @property
     def has_answer(self) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import contextlib
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.documents.backends.asking import Asker
 from fastdeploy_vl.documents.backends.embedded import Embedded
 from fastdeploy_vl.documents.backends.interface import Backend
+from fastdeploy_vl.documents.fields.schema import Schema, read_schema
 from fastdeploy_vl.documents.options import check_task, reads_auto
 from fastdeploy_vl.documents.sources.selection import page_ranges
 from fastdeploy_vl.models.recipe import Choices, Recipe
@@ -24,8 +24,9 @@ from fastdeploy_vl.protocol.names import ServedNames
 from fastdeploy_vl.protocol.requests import ModelRequest
 from fastdeploy_vl.server.call import Call, Route
 from fastdeploy_vl.server.replies import Json
+from fastdeploy_vl.server.saved_pages import load_pages
 from fastdeploy_vl.server.service import Service
-from fastdeploy_vl.server.upload import Upload
+from fastdeploy_vl.server.upload import MAX_PAGES, Upload, UploadOptions
 
 DOCUMENTS = "/v1/documents"
 _FILES_AT_ONCE = 4  # Other uploads wait as their bytes.
@@ -33,7 +34,8 @@ _RECIPES_REMEMBERED = 4  # There is one for each pair of a task and a prompt.
 
 
 class DocumentRequest(ModelRequest):
-    file: str = Field(description="A PDF, a TIFF or an image, in base64 or as a data: URL.")
+    file: str | None = Field(default=None, description="A PDF or an image, in base64 or as a data: URL.")
+    file_name: str = Field(default="", max_length=10_000, description="The `source` in `fields_csv`.")
     pages: str | None = Field(default=None, max_length=10_000, examples=["1-3,7"])
     password: str | None = None
     task: str | None = None
@@ -43,6 +45,14 @@ class DocumentRequest(ModelRequest):
     )
     headers_footers: bool = False
     images: bool = Field(default=False, description="Whether each page comes with its picture.")
+    tables: bool = Field(default=False, description="Whether the reply has each table as CSV.")
+    fields_schema: dict[str, Any] | None = Field(
+        default=None, alias="schema", description="A JSON Schema of the fields to extract."
+    )
+    save_pages: bool = Field(default=False, description="Whether each page comes with its `saved`.")
+    saved_pages: list[str] = Field(
+        default=[], max_length=MAX_PAGES, description="The `saved` of pages that need not be read again."
+    )
     stream: bool = False
 
 
@@ -90,7 +100,9 @@ class Documents:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._turns = asyncio.Semaphore(_FILES_AT_ONCE)
-        self._threads = ThreadPoolExecutor(2 * _FILES_AT_ONCE, "documents")
+        # Joining saved pages needs no model, so it does not wait for long readings.
+        self._joining_turns = asyncio.Semaphore(_FILES_AT_ONCE)
+        self._threads = ThreadPoolExecutor(3 * _FILES_AT_ONCE, "documents")
         # Choosing a recipe may load a detector, so that has threads of its own and is remembered.
         self._recipe_threads = ThreadPoolExecutor(2 * _FILES_AT_ONCE, "recipes")
         self._recipe = functools.lru_cache(_RECIPES_REMEMBERED)(self._chosen_recipe)
@@ -107,23 +119,15 @@ class Documents:
         name, backend = self._model.open_backend(request, call.visit.key)
         if request.stream and not call.send_events:
             raise ApiError(400, "a batch's replies cannot be streamed", param="stream")
-        auto = reads_auto(request.read) and not (request.prompt or request.task)
-        ranges = page_ranges(request.pages)
-        data = await asyncio.to_thread(_decoded, request.file)
+        options = await asyncio.to_thread(_checked_options, request)
+        saved = await asyncio.to_thread(load_pages, request.saved_pages)
+        data = None if request.file is None else await asyncio.to_thread(_decoded, request.file)
         request.file = ""  # Otherwise the upload would be held twice.
         loop = asyncio.get_running_loop()
         recipe = await loop.run_in_executor(self._recipe_threads, self._recipe, request.task, request.prompt)
         asker = Asker(backend, recipe, threading.Event())
-        upload = Upload(
-            data,
-            request.password,
-            ranges,
-            asker,
-            auto=auto,
-            margins=request.headers_footers,
-            images=request.images,
-        )
-        async with self._turns:
+        upload = Upload(data, saved, asker, options)
+        async with self._turns if data is not None else self._joining_turns:
             try:
                 return await self._answer(upload, name, call, stream=request.stream)
             finally:
@@ -151,11 +155,33 @@ class Documents:
         return None if stream else reply | {"object": "document"}
 
 
+def _checked_options(request: DocumentRequest) -> UploadOptions:
+    if request.file is None and (request.fields_schema is not None or not request.saved_pages):
+        raise ApiError(400, "file is required, unless saved_pages are only to be joined", param="file")
+    return UploadOptions(
+        ranges=page_ranges(request.pages),
+        password=request.password,
+        auto=reads_auto(request.read) and not (request.prompt or request.task),
+        margins=request.headers_footers,
+        images=request.images,
+        tables=request.tables,
+        save_pages=request.save_pages,
+        schema=None if request.fields_schema is None else _checked_schema(request.fields_schema),
+        file_name=request.file_name,
+    )
+
+
+def _checked_schema(given: dict[str, Any]) -> Schema:
+    try:
+        return read_schema(given)
+    except InputError as error:
+        raise ApiError(400, str(error), param="schema") from None
+
+
 def _decoded(text: str) -> bytes:
     """Reads base64, which may stand in a data: URL and be broken over lines."""
     encoded = "".join(text.rpartition(",")[2].split())
-    with contextlib.suppress(ValueError):
-        data = base64.b64decode(encoded, validate=True)
-        if data:
-            return data
-    raise InputError("file must be a file's bytes in base64, or a data: URL")
+    try:
+        return base64.b64decode(encoded, validate=True)
+    except ValueError:
+        raise InputError("file must be a file's bytes in base64, or a data: URL") from None

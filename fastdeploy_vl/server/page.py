@@ -1,10 +1,12 @@
-"""The web page's files."""
+"""Serves the web page's files. `static/page.js` says what each of them does."""
 
 from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+
+from fastdeploy_vl.protocol.limits import ServerLimits
 
 _FOLDER = Path(__file__).with_name("static")
 # Not from the system's table, which on some machines calls JavaScript plain text.
@@ -27,15 +29,16 @@ _HEADERS = {
 }
 
 
-def page_routes() -> list[Route]:
-    """One for each file, so no request's path reaches the file system."""
-    return [_route(file) for file in _FOLDER.iterdir() if file.suffix in _TYPES]
+def page_routes(limits: ServerLimits) -> list[Route]:
+    """Gives a route for each file, so that no request's path reaches the file system."""
+    routes = [_route(file.name, file.read_bytes()) for file in _FOLDER.iterdir() if file.suffix in _TYPES]
+    # With this the page refuses a file that is too large before it loads the file.
+    limits_script = f"export const MAX_BODY_BYTES = {limits.max_body_bytes};\n"
+    return [*routes, _route("limits.js", limits_script.encode())]
 
 
-def _route(file: Path) -> Route:
-    content = file.read_bytes()
-
+def _route(name: str, content: bytes) -> Route:
     async def send(_request: Request) -> Response:
-        return Response(content, media_type=_TYPES[file.suffix], headers=_HEADERS)
+        return Response(content, media_type=_TYPES[Path(name).suffix], headers=_HEADERS)
 
-    return Route("/" if file.name == "index.html" else f"/static/{file.name}", send)
+    return Route("/" if name == "index.html" else f"/static/{name}", send)

@@ -1,83 +1,62 @@
 """Reads one uploaded file, and gives the events of `/v1/documents`."""
 
-import base64
 import functools
-import io
+import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from PIL import Image
-
-from fastdeploy_vl.core.errors import InputError
+from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.documents import threads
 from fastdeploy_vl.documents.backends.asking import Asker
-from fastdeploy_vl.documents.export.blocks import document_markdown, page_markdown
-from fastdeploy_vl.documents.export.page_json import page_json
+from fastdeploy_vl.documents.fields.extraction import Models, extract
+from fastdeploy_vl.documents.fields.record import WHOLE_RECORD
+from fastdeploy_vl.documents.fields.schema import Schema
 from fastdeploy_vl.documents.reading.pipeline import read_page
-from fastdeploy_vl.documents.records import FinishedPage
-from fastdeploy_vl.documents.run import Scheduler, page_job
+from fastdeploy_vl.documents.records import FinishedPage, PageResult
+from fastdeploy_vl.documents.run import Job, Scheduler, page_job
 from fastdeploy_vl.documents.sources.isolated import IsolatedFile
+from fastdeploy_vl.documents.sources.page import Pages
 from fastdeploy_vl.documents.sources.selection import PageRange, chosen_pages
-from fastdeploy_vl.documents.structure.document import PageStream
-from fastdeploy_vl.server.rendering import html_of
+from fastdeploy_vl.documents.structure.document import PageStream, Survey
+from fastdeploy_vl.documents.structure.spelling import Spelling
+from fastdeploy_vl.server.document_json import fields_reply, page_reply, preview_url, text_reply
 from fastdeploy_vl.server.replies import Json
+from fastdeploy_vl.server.saved_pages import FileIdentity, SavedPages, save_page
 
 MAX_PAGES = 2000  # One request may ask for this many.
 _PAGES_AT_ONCE = 4
 _PIXELS_AT_ONCE = 12_000_000  # Four A4 pages at 200 dpi are read together, but fewer large ones.
-_PREVIEW_SIZE = (1800, 7200)  # A page's picture is sent at no more than this width and height.
-_PREVIEW_QUALITY = 88
+
+
+@dataclass(frozen=True)
+class UploadOptions:
+    """What a request asks for, once it is checked."""
+
+    ranges: Sequence[PageRange]
+    password: str | None
+    auto: bool  # The model gets only what a page's PDF cannot tell.
+    margins: bool  # The Markdown keeps running headers and footers.
+    images: bool
+    tables: bool
+    save_pages: bool
+    schema: Schema | None
+    file_name: str
 
 
 class Upload:
     """A file that is only ever in memory, and is opened in a child process."""
 
-    def __init__(
-        self,
-        data: bytes,
-        password: str | None,
-        ranges: Sequence[PageRange],
-        asker: Asker,
-        *,
-        auto: bool,
-        margins: bool,
-        images: bool,
-    ) -> None:
+    def __init__(self, data: bytes | None, saved: SavedPages, asker: Asker, options: UploadOptions) -> None:
+        """Without `data`, the document is made from the saved pages alone."""
         self._data = data
-        self._password = password
-        self._ranges = ranges
+        self._saved = saved
         self._asker = asker
-        self._auto = auto
-        self._margins = margins
-        self._images = images
+        self._options = options
         self._file: IsolatedFile | None = None
 
     def events(self) -> Iterator[Json]:
         """Yields the start, each page and the end. Every step blocks, so take them off the event loop."""
-        self._file = IsolatedFile(self._data, self._asker.recipe.dpi, self._password)
-        if self._asker.stop.is_set():  # The client left while the child was starting.
-            self._file.close()
-
-        pages = self._file.pages()
-        numbers = chosen_pages(self._ranges, pages.count)
-        if len(numbers) > MAX_PAGES:
-            raise InputError(
-                f"there are {len(numbers)} pages, and the limit is {MAX_PAGES}: choose some with `pages`"
-            )
-        yield {"object": "document.start", "page_count": pages.count, "numbers": numbers}
-
-        read = functools.partial(read_page, asker=self._asker, check=True, auto=self._auto)
-        jobs = ((number, page_job(pages, number, read)) for number in numbers)
-        scheduler: Scheduler[int, FinishedPage] = Scheduler(
-            _PAGES_AT_ONCE, in_order=True, max_pixels=_PIXELS_AT_ONCE
-        )
-        stream = PageStream()
-        results = []
-        for _, page in scheduler.run(jobs):
-            results.append(page.result)
-            yield self._page_event(page, stream)
-
-        markdown = document_markdown(results, margins=self._margins)
-        yield {"object": "document.end", "markdown": markdown}
+        return self._saved_events() if self._data is None else self._reading_events(self._data)
 
     def cancel(self) -> None:
         """Ends the reading and the child process, without waiting for either."""
@@ -85,25 +64,91 @@ class Upload:
         if self._file:
             threads.start(self._file.close)
 
-    def _page_event(self, page: FinishedPage, stream: PageStream) -> Json:
-        """Gives the page's JSON with its Markdown and HTML. Unlike a file's, it leaves out no empty field."""
-        result = stream.structured(page.result)
-        event = {"object": "document.page", **page_json(result)}
-        if result.failed:
-            return event
+    def _reading_events(self, data: bytes) -> Iterator[Json]:
+        options = self._options
+        pages = self._open(data)
+        file = FileIdentity(hashlib.sha256(data).hexdigest(), pages.count)
+        self._saved.check_belong_to(file)
+        numbers = chosen_pages(options.ranges, pages.count)
+        if len(numbers) > MAX_PAGES:
+            raise InputError(
+                f"there are {len(numbers)} pages, and the limit is {MAX_PAGES}: choose some with `pages`",
+                code="too_many_pages",
+            )
+        yield _start_event(file, numbers)
 
-        event["rotation"] = result.rotation
-        event["markdown"] = page_markdown(result, margins=self._margins, spelling=stream.survey.spelling)
-        for fields, element in zip(event["elements"], result.elements, strict=True):
-            fields.update(confidence=element.confidence, doubt=element.doubt, html=html_of(element))
-        image = page.upright_image() if self._images else None
-        if image:
-            event["image"] = _preview(image)
+        jobs = ((number, self._job(pages, number)) for number in numbers)
+        scheduler: Scheduler[int, FinishedPage] = Scheduler(
+            _PAGES_AT_ONCE, in_order=True, max_pixels=_PIXELS_AT_ONCE
+        )
+        stream = PageStream()
+        results = []
+        for _, page in scheduler.run(jobs):
+            results.append(page.result)
+            event = self._page_event(page.result, stream.structured(page.result), stream.survey.spelling, file)
+            image = page.upright_image() if options.images else None
+            if image:
+                event["image"] = preview_url(image)
+            yield event
+
+        end = self._end_event(results)
+        if options.schema:
+            end |= self._fields(options.schema, results, pages)
+        yield end
+
+    def _saved_events(self) -> Iterator[Json]:
+        """All pages are known here, so each gets the structure that the whole document shows."""
+        file = self._saved.file
+        assert file
+        results = []
+        for number, result in sorted(self._saved.results.items()):
+            if any(first <= number <= last for first, last in self._options.ranges):
+                results.append(result)
+        yield _start_event(file, [result.number for result in results])
+
+        survey = Survey(results)
+        for result, structured in zip(results, survey.structured(results), strict=True):
+            yield self._page_event(result, structured, survey.spelling, file)
+        yield self._end_event(results)
+
+    def _open(self, data: bytes) -> Pages:
+        self._file = IsolatedFile(data, self._asker.recipe.dpi, self._options.password)
+        if self._asker.stop.is_set():  # The client left while the child was starting.
+            self._file.close()
+        return self._file.pages()
+
+    def _job(self, pages: Pages, number: int) -> Job[FinishedPage]:
+        saved = self._saved.results.get(number)
+        if saved and not saved.failed:
+            return Job.done(FinishedPage(saved))
+        read = functools.partial(read_page, asker=self._asker, check=True, auto=self._options.auto)
+        return page_job(pages, number, read)
+
+    def _page_event(
+        self, result: PageResult, structured: PageResult, spelling: Spelling, file: FileIdentity
+    ) -> Json:
+        event = {"object": "document.page", **page_reply(structured, spelling, margins=self._options.margins)}
+        if self._options.save_pages:
+            event["saved"] = save_page(result, file)
         return event
 
+    def _end_event(self, results: Sequence[PageResult]) -> Json:
+        text = text_reply(results, margins=self._options.margins, tables=self._options.tables)
+        return {"object": "document.end", **text}
 
-def _preview(image: Image.Image) -> str:
-    image.thumbnail(_PREVIEW_SIZE)
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=_PREVIEW_QUALITY)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getbuffer()).decode()}"
+    def _fields(self, schema: Schema, results: Sequence[PageResult], pages: Pages) -> Json:
+        """A failure here is part of the reply, so that the pages are not lost with it."""
+        read_count = sum(not result.failed for result in results)
+        if not read_count:
+            return {"fields_error": "no page could be read"}
+        try:
+            record = extract(schema, Models(lambda: self._asker), results, pages.render)
+        except FastDeployVLError as error:
+            return {"fields_error": str(error)}
+        if read_count < pages.count:
+            record.flags[WHOLE_RECORD] = f"only {read_count} of {pages.count} pages were read"
+        return fields_reply(schema, record, self._options.file_name)
+
+
+def _start_event(file: FileIdentity, numbers: Sequence[int]) -> Json:
+    return {"object": "document.start", "page_count": file.page_count, "numbers": numbers}

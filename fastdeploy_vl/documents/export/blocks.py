@@ -55,11 +55,14 @@ def markdown_of(blocks: Iterable[Block]) -> Iterator[str]:
         yield "\n"
 
 
-def document_markdown(pages: Sequence[PageResult], *, margins: bool) -> str:
-    """Returns the Markdown of pages as they were read, with the structure that they show together."""
+def document_blocks(pages: Sequence[PageResult], *, margins: bool) -> Iterator[Block]:
+    """Yields the blocks of pages as they were read, with the structure that they show together."""
     survey = Survey(pages)
-    blocks = blocks_of(survey.structured(pages), margins=margins, spelling=survey.spelling)
-    return "".join(markdown_of(blocks))
+    return blocks_of(survey.structured(pages), margins=margins, spelling=survey.spelling)
+
+
+def document_markdown(pages: Sequence[PageResult], *, margins: bool) -> str:
+    return "".join(markdown_of(document_blocks(pages, margins=margins)))
 
 
 def page_markdown(page: PageResult, *, margins: bool, spelling: Spelling | None = None) -> str:

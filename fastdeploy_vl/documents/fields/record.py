@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+WHOLE_RECORD = "*"  # A flag under this path is about all of a document's fields.
+
 
 @dataclass
 class Record:

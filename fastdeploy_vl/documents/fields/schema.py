@@ -214,4 +214,4 @@ def read_schema(given: str | os.PathLike[str] | Mapping[str, Any]) -> Schema:
         root = given if isinstance(given, Mapping) else read_json(user_path("schema", given))
         return Schema(json_schema({"type": "json_schema", "json_schema": {"schema": root}}) or {})
     except (CheckpointError, ValueError) as error:
-        raise InputError(str(error).replace("response_format has", "--schema has")) from None
+        raise InputError(str(error).replace("response_format has", "this is")) from None

@@ -48,8 +48,10 @@ def tiff_pages(file: BinaryIO) -> Pages:
     try:
         image = Image.open(file, formats=["TIFF"])
         frames = _full_frames(image) or [0]
+    except Image.DecompressionBombError:
+        raise InputError(f"the TIFF is too large: the limit is {MAX_IMAGE_PIXELS:,} pixels a page") from None
     except Exception as error:
-        raise InputError(f"the TIFF is truncated, damaged or too large ({error})") from error
+        raise InputError("the TIFF is truncated or damaged: get a whole copy of the file") from error
 
     def render(number: int) -> Page:
         image.seek(frames[number - 1])
@@ -69,7 +71,7 @@ def _full_frames(image: Image.Image) -> list[int]:
 
 
 def _decode(source: ImageSource) -> Image.Image:
-    file = ImageFile(source, "the image")
+    file = ImageFile(source, label=None)
     image = file.decode(_backdrop)
     if not file.density:
         return image

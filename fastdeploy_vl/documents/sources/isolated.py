@@ -66,6 +66,8 @@ class _Renderer:
     def __call__(self, call: methodcaller) -> Any:
         try:
             return call(self)
+        except InputError:
+            raise
         except Exception as error:
             raise InputError(explain(error)) from None  # A decoder's own error might not pickle.
 

@@ -8,10 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from PIL import UnidentifiedImageError
+
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.documents.sources.images import TIFF_SIGNATURES, image_pages, is_image, tiff_pages
 from fastdeploy_vl.documents.sources.page import Origin, Page, Pages
 from fastdeploy_vl.documents.sources.pdf import PDF_SIGNATURE, Pdf
+from fastdeploy_vl.documents.sources.unreadable import unreadable
+from fastdeploy_vl.inputs.images import open_header
 
 _HEADER_BYTES = 1024  # A PDF's signature may stand anywhere within this many bytes.
 
@@ -72,13 +76,27 @@ def _check_is_file(path: Path) -> None:
 @contextlib.contextmanager
 def _by_format(source: Path | bytes, file: BinaryIO, dpi: int, password: str | None) -> Iterator[Pages]:
     header = file.read(_HEADER_BYTES)
+    if not header:
+        raise unreadable(header)
     if header.startswith(TIFF_SIGNATURES):
         yield tiff_pages(file)
     elif _is_pdf(source, file, header):
         with contextlib.closing(Pdf(source, file, dpi, password)) as pdf:
             yield Pages(pdf.count, pdf.page, is_pdf=True)
+    elif _is_unknown(file):
+        raise unreadable(header)
     else:
         yield image_pages(source, file)
+
+
+def _is_unknown(file: BinaryIO) -> bool:
+    """Tells whether no decoder knows the file. One that knows it and fails has a better error."""
+    file.seek(0)
+    try:
+        open_header(file)
+    except Exception as error:  # Decoders raise almost anything on damaged files.
+        return isinstance(error, UnidentifiedImageError)
+    return False
 
 
 def _is_pdf(source: Path | bytes, file: BinaryIO, header: bytes) -> bool:

@@ -91,12 +91,14 @@ class PdfFile:
         try:
             return pdfium.PdfDocument(self._source, self.password)
         except pdfium.PdfiumError as error:
-            raise InputError(self._explain(error.err_code)) from None
+            raise self._refusal(error.err_code) from None
 
-    def _explain(self, code: int | None) -> str:
+    def _refusal(self, code: int | None) -> InputError:
+        if code == pdfium.raw.FPDF_ERR_PASSWORD and self.password:
+            return InputError("the PDF is encrypted: the password is wrong", code="wrong_password")
         if code == pdfium.raw.FPDF_ERR_PASSWORD:
-            advice = "the password is wrong" if self.password else "give its password with --password"
-            return f"the PDF is encrypted: {advice}"
+            message = "the PDF is encrypted: give its password with --password"
+            return InputError(message, code="password_required")
         if code == pdfium.raw.FPDF_ERR_SECURITY:
-            return "the PDF is encrypted in an unknown way"
-        return "the PDF is damaged or has no pages"
+            return InputError("the PDF is encrypted in an unknown way: save a copy without encryption")
+        return InputError("the PDF is damaged, truncated or has no pages: get a whole copy of the file")

@@ -9,15 +9,13 @@ from pathlib import Path
 
 from fastdeploy_vl.checkpoint.checksums import digest_of
 from fastdeploy_vl.core.errors import FastDeployVLError
-from fastdeploy_vl.documents.fields.record import Record
+from fastdeploy_vl.documents.fields.record import WHOLE_RECORD, Record
 from fastdeploy_vl.documents.fields.schema import Schema
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.store.document import StoredDocument
 from fastdeploy_vl.documents.store.keys import ReadingKeys
 from fastdeploy_vl.documents.store.layout import key_of
 from fastdeploy_vl.documents.store.rows import Rows
-
-_WHOLE_RECORD = "*"  # A flag under this name is about all of a document's fields.
 
 
 class Extractions:
@@ -111,7 +109,7 @@ def _extract_with_caveat(
     record = extract()
     page_count = document.source.page_count
     if unread:
-        record.flags[_WHOLE_RECORD] = unread_message
+        record.flags[WHOLE_RECORD] = unread_message
     elif read_count < page_count:
-        record.flags[_WHOLE_RECORD] = f"only {read_count} of {page_count} pages were read"
+        record.flags[WHOLE_RECORD] = f"only {read_count} of {page_count} pages were read"
     return record

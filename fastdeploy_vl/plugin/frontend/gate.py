@@ -81,7 +81,7 @@ class _Routes:
             DETOKENIZE: ("POST", self._convert),
             DOCUMENTS: ("POST", Endpoint({DOCUMENTS: documents.route}, self._limits)),
             "/v1/models": ("GET", self._list_models),
-            **{page.path: ("GET", page.app) for page in page_routes()},
+            **{page.path: ("GET", page.app) for page in page_routes(self._limits)},
         }
 
     async def _list_models(self, scope: Scope, receive: Receive, send: Send) -> None:

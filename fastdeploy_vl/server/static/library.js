@@ -1,82 +1,162 @@
-// The tab's files, each with its pages and its conversation, and how they are kept across reloads.
-//
-// An item is {id, name, state, fault, count, numbers, turns, chosen}, which is small and goes to sessionStorage, and
-// {file, isPicture, pages, markdown}, which go to the vault. The states are waiting, reading, read, stopped
-// and failed. `unattached` has the conversation while there is no file.
+// The tab's state: its files, each with its pages, fields and conversation, and how it is kept across reloads.
 
 import { report } from "./dom.js";
 import { forget, keep, recall } from "./vault.js";
 
-const NOT_KEPT = new Error("This browser has no more room, so a reload would lose some of the work. Download it first.");
+const NOT_KEPT = "This browser has no more room, so a reload would lose some of the work. Download it first.";
+const LEAVING_MS = 2000;
 
-export const library = { items: [], selected: null, unattached: { turns: [] }, restored: false };
+export const library = {
+  items: [],
+  selected: null,
+  unattached: { turns: [] }, // This has the conversation while there is no file.
+  removals: [], // Each is {items, position, turns}, which Undo brings back.
+  exportsMargins: false, // Whether the Markdown keeps running headers and footers.
+  schema: "", // This is the text of the JSON Schema in use.
+};
 
+/** Gives the small part of a new item, which goes to sessionStorage. */
+function blankItem() {
+  return {
+    id: crypto.getRandomValues(new Uint32Array(2)).join("-"),
+    name: "",
+    state: "waiting", // The others are reading, extracting, read, stopped and failed.
+    fault: "",
+    needsPassword: false,
+    count: 0, // The number of pages is 0 until the server has said it.
+    range: "", // These are the pages that the user has chosen, such as "1-3,7".
+    chosen: 1, // Questions are about this page.
+    numbers: [], // These pages are in the vault.
+    turns: [],
+  };
+}
+
+const SMALL_MEMBERS = Object.keys(blankItem());
+const views = [];
+let isRestored = false;
+let isLeaving = false;
+
+/** Gives what has the conversation that is shown. */
 export const current = () => library.selected ?? library.unattached;
 
-// Leaving breaks the open requests, which must not count as their failure.
-let leaving = false;
-addEventListener("beforeunload", () => {
-  save();
-  leaving = true;
-  setTimeout(() => (leaving = false), 2000);
-});
+export function onChange(view) {
+  views.push(view);
+}
 
-export function save() {
-  if (leaving || !library.restored) return;
-  const small = ({ id, name, state, fault, count, numbers, turns, chosen }) => ({ id, name, state, fault, count, numbers, turns, chosen });
-  const kept = { items: library.items.map(small), selected: library.selected?.id, unattached: library.unattached };
+/** Saves the state, and has every view show it. */
+export function changed() {
+  save();
+  for (const view of views) view();
+}
+
+function smallPart(item) {
+  return Object.fromEntries(SMALL_MEMBERS.map((name) => [name, item[name]]));
+}
+
+function save() {
+  if (isLeaving || !isRestored) return;
+  const kept = {
+    ...library,
+    items: library.items.map(smallPart),
+    selected: library.selected?.id,
+    removals: library.removals.map((removal) => ({ ...removal, items: removal.items.map(smallPart) })),
+  };
   try {
     sessionStorage.setItem("library", JSON.stringify(kept));
   } catch {
-    report(NOT_KEPT);
+    report(new Error(NOT_KEPT));
   }
 }
 
-function keepPart(item, part, value) {
-  if (library.items.includes(item)) return keep(`${item.id}/${part}`, value).catch(() => report(NOT_KEPT));
+// Leaving breaks the open requests, which must not be saved as their failure.
+addEventListener("beforeunload", () => {
+  save();
+  isLeaving = true;
+  setTimeout(() => (isLeaving = false), LEAVING_MS);
+});
+
+/** Puts a large part of an item into the vault: its file, its fields, or a page by its number. */
+async function keepPart(item, part, value) {
+  if (item.isDeleted) return;
+  await keep(`${item.id}/${part}`, value).catch(() => report(new Error(NOT_KEPT)));
 }
 
-export async function add(name, file, isPicture) {
-  const id = crypto.getRandomValues(new Uint32Array(2)).join("-");
-  const item = { id, name, state: "waiting", fault: "", count: 0, numbers: [], turns: [], file, isPicture, pages: new Map() };
-  if (!library.items.length && library.unattached.turns.every((turn) => turn.state !== "running")) {
-    item.turns = library.unattached.turns.splice(0); // the conversation goes on with the first file
+/** Adds a file, given as a data: URL. With a `fault` instead, it adds only the name. */
+export async function addItem(name, { file = null, isPicture = false, fault = "" }) {
+  const item = { ...blankItem(), name, fault, file, isPicture, pages: new Map(), fields: null };
+  if (fault) item.state = "failed";
+  const earlierTurns = library.unattached.turns;
+  if (!library.items.length && earlierTurns.every((turn) => turn.state !== "running")) {
+    item.turns = earlierTurns.splice(0); // They stay on screen, as turns without an image.
   }
-  library.items.push(item);
   await keepPart(item, "file", { file, isPicture });
+  library.items.push(item);
   return item;
 }
 
-export async function addPage(item, page) {
-  await keepPart(item, page.page, page);
+export async function putPage(item, page) {
   item.pages.set(page.page, page);
   item.numbers = [...item.pages.keys()];
-  save();
+  await keepPart(item, page.page, page);
 }
 
-export async function setMarkdown(item, markdown) {
-  item.markdown = markdown;
-  await keepPart(item, "markdown", markdown);
+export async function putFields(item, fields) {
+  item.fields = fields;
+  await keepPart(item, "fields", fields);
 }
 
-export function remove(item) {
-  library.items = library.items.filter((other) => other !== item);
-  for (const part of ["file", "markdown", ...item.numbers]) forget(`${item.id}/${part}`).catch(() => {});
+/** Takes neighbouring items off the list, in a way that can be undone. So are the `turns` without a file. */
+export function removeItems(items, turns = []) {
+  const position = Math.max(library.items.indexOf(items[0]), 0);
+  library.items = library.items.filter((item) => !items.includes(item));
+  library.removals.push({ items, position, turns });
+  library.selected = library.items[position] ?? library.items.at(-1) ?? null;
+}
+
+export function undoRemoval() {
+  const { items, position, turns } = library.removals.pop();
+  library.items.splice(position, 0, ...items);
+  library.unattached.turns.unshift(...turns);
+  library.selected = items[0] ?? library.selected;
+}
+
+export function deleteRemoved() {
+  for (const item of library.removals.flatMap((removal) => removal.items)) {
+    item.isDeleted = true;
+    for (const part of ["file", "fields", ...item.numbers]) forget(`${item.id}/${part}`);
+  }
+  library.removals = [];
+}
+
+async function restoredItem(small) {
+  const recallPart = (part) => recall(`${small.id}/${part}`);
+  const item = { ...blankItem(), ...small, ...(await recallPart("file")), fields: await recallPart("fields") };
+  const pages = await Promise.all(item.numbers.map(recallPart));
+  item.pages = new Map(pages.filter((page) => page?.saved).map((page) => [page.page, page]));
+  if (item.state === "reading" || item.state === "extracting") item.state = "waiting";
+  if (!item.file && item.state !== "failed") {
+    item.state = "failed";
+    item.fault = "The browser could not keep the file. Add it again.";
+  }
+  markUnfinished(item.turns);
+  return item;
+}
+
+function markUnfinished(turns) {
+  for (const turn of turns.filter((one) => one.state === "running")) {
+    turn.state = "broken";
+    turn.notes = ["Not finished: the page was reloaded."];
+  }
 }
 
 export async function restore() {
   const kept = JSON.parse(sessionStorage.getItem("library"));
-  library.restored = !kept;
-  if (!kept) return;
-  for (const item of kept.items) {
-    Object.assign(item, await recall(`${item.id}/file`), { markdown: await recall(`${item.id}/markdown`) });
-    const pages = await Promise.all(item.numbers.map((number) => recall(`${item.id}/${number}`)));
-    item.pages = new Map(pages.filter(Boolean).map((page) => [page.page, page]));
-    if (item.state === "reading") item.state = "waiting";
-    if (!item.file) Object.assign(item, { state: "failed", fault: "The file could not be kept. Add it again." });
+  if (kept) {
+    kept.items = await Promise.all(kept.items.map(restoredItem));
+    for (const removal of kept.removals ?? []) removal.items = await Promise.all(removal.items.map(restoredItem));
+    kept.selected = kept.items.find((item) => item.id === kept.selected) ?? null;
+    markUnfinished(kept.unattached.turns);
+    Object.assign(library, kept);
   }
-  for (const turn of [kept.unattached, ...kept.items].flatMap((item) => item.turns)) {
-    if (turn.state === "running") Object.assign(turn, { state: "broken", notes: ["Not finished: the page was reloaded."] });
-  }
-  Object.assign(library, kept, { restored: true, selected: kept.items.find((item) => item.id === kept.selected) ?? null });
+  isRestored = true;
 }

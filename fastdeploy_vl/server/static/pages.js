@@ -1,86 +1,161 @@
 // The selected file's pages, each beside its text.
 
-import { element, placed, ui } from "./dom.js";
-import { current, save } from "./library.js";
+import { element, placedOnPage, ui } from "./dom.js";
+import { changed, library, onChange } from "./library.js";
+import { link, selectText } from "./marks.js";
+import { chosenNumbers, shownPages } from "./ranges.js";
+import { explainCause, READERS, sentence } from "./wording.js";
 
-const ASIDES = ["Page-header", "Page-footer", "Picture"];
-// The server has sanitized it. The page's policy lets no other string become markup.
-const serverHtml = globalThis.trustedTypes?.createPolicy("server", { createHTML: (html) => html }) ?? { createHTML: (html) => html };
+const MARGINS = { "Page-header": "Header", "Page-footer": "Footer" };
 
-/** The page that a question is about. */
-export const chosenPage = () => current().chosen ?? 1;
+// The server has sanitized the elements' HTML. The page's policy lets no other string become markup.
+const asMarkup = { createHTML: (html) => html };
+const serverHtml = globalThis.trustedTypes?.createPolicy("server", asMarkup) ?? asMarkup;
 
-const pageNode = (number) => ui.pages.querySelector(`[data-page="${number}"]`);
+const shown = new Map(); // This has {page, node} for each page on screen, by its number.
+let shownItem = null;
 
-/** The layer over a page's picture that takes an answer's boxes. */
-export const foundLayer = (number) => pageNode(number)?.querySelector(".found");
-
-export function showPages(item) {
-  ui.pages.replaceChildren();
-  if (item?.isPicture && !item.pages.has(1)) showPage({ page: 1, image: item.file });
-  for (const page of item?.pages.values() ?? []) showPage(item.isPicture ? { image: item.file, ...page } : page);
+/** Gives the number of the page that a question is about. */
+export function chosenPage(item) {
+  const numbers = chosenNumbers(item);
+  return numbers.includes(item.chosen) ? item.chosen : (numbers[0] ?? 1);
 }
 
-export function showPage(page) {
+export const pageNode = (number) => shown.get(number)?.node;
+
+/** Gives a layer over a page's picture: `answer-boxes` or `field-boxes`. */
+export const layerOf = (number, name) => pageNode(number)?.querySelector(`.${name}`);
+
+function pagesOf(item) {
+  if (!item) return [];
+  if (!item.isPicture) return shownPages(item);
+  // A picture is shown before it has been read, and also if that fails.
+  return [{ page: 1, image: item.file, ...item.pages.get(1) }];
+}
+
+function showPages() {
+  const item = library.selected;
+  if (item !== shownItem) {
+    shownItem = item;
+    shown.clear();
+    ui.pages.replaceChildren();
+  }
+  const pages = pagesOf(item);
+  const numbers = new Set(pages.map((page) => page.page));
+  for (const [number, { node }] of shown) {
+    if (numbers.has(number)) continue;
+    node.remove();
+    shown.delete(number);
+  }
+
+  const chosen = item && chosenPage(item);
+  let previous = null;
+  for (const page of pages) {
+    const node = upToDateNode(page);
+    if (!node.isConnected) ui.pages.insertBefore(node, previous ? previous.nextSibling : ui.pages.firstChild);
+    node.setAttribute("aria-current", page.page === chosen);
+    previous = node;
+  }
+  ui.pages.classList.toggle("exports-margins", library.exportsMargins);
+}
+
+/** Makes a page's node anew only if it has changed, so that the user's selection and focus stay. */
+function upToDateNode(page) {
+  const old = shown.get(page.page);
+  if (old && old.page.elements === page.elements && old.page.error === page.error) return old.node;
+  const node = makePage(page);
+  if (old) replacePage(old.node, node);
+  shown.set(page.page, { page, node });
+  return node;
+}
+
+function replacePage(oldNode, node) {
+  const oldTexts = [...oldNode.querySelectorAll(".element")];
+  const texts = node.querySelectorAll(".element");
+  const focused = texts[oldTexts.indexOf(document.activeElement)];
+  const selected = texts[oldTexts.findIndex((text) => text.matches(".selected"))];
+  for (const name of [".answer-boxes", ".field-boxes"]) node.querySelector(name).replaceWith(oldNode.querySelector(name));
+  oldNode.replaceWith(node);
+  focused?.focus({ preventScroll: true });
+  if (selected) selectText(selected);
+}
+
+function makePage(page) {
+  const heading = element("h2", "", `Page ${page.page}`);
+  if (page.read_by) heading.append(element("span", "read-by", ` · ${READERS[page.read_by]}`));
+  const frame = makeFrame(page);
+  const column = element("div", "page-text");
+  column.append(...makeRemarks(page));
+
+  const boxes = [];
+  for (const one of page.elements ?? []) {
+    const text = makeText(one);
+    const box = one.box ? element("div", "region", "", placedOnPage(one.box, page)) : null;
+    box?.classList.toggle("doubtful", Boolean(one.doubt));
+    link(text, box);
+    column.append(text);
+    if (box) boxes.push({ box, area: (one.box[2] - one.box[0]) * (one.box[3] - one.box[1]) });
+  }
+  // Small boxes come last, so that they can be pointed at within large ones.
+  boxes.sort((one, other) => other.area - one.area);
+  frame.append(...boxes.map(({ box }) => box), element("div", "field-boxes"), element("div", "answer-boxes"));
+
   const node = element("article", "page");
-  const frame = element("div", "frame");
-  const text = element("div", "page-text");
   node.dataset.page = page.page;
-  node.append(element("h2", "", `Page ${page.page}`), frame, text);
-  if (page.image) {
-    const size = page.width ? { width: page.width, height: page.height } : {};
-    frame.append(Object.assign(new Image(), { src: page.image, alt: `Page ${page.page}`, loading: "lazy", ...size }));
+  node.append(heading, frame, column);
+  (column.querySelector(".element") ?? node).tabIndex = 0;
+  return node;
+}
+
+function makeFrame(page) {
+  const frame = element("div", "frame");
+  if (!page.image) return frame;
+  const image = new Image();
+  image.loading = "lazy";
+  image.alt = `Page ${page.page}`;
+  image.src = page.image;
+  if (page.width) {
+    image.width = page.width;
+    image.height = page.height;
+    frame.style.setProperty("--aspect", page.width / page.height);
   }
-  if (page.error) text.append(element("p", "failed", `This page could not be read: ${page.error}`));
-  for (const problem of page.problems ?? []) text.append(element("p", "problem", `Check this page: ${problem}`));
-  if (page.elements?.length === 0) text.append(element("p", "note", "This page has no text."));
-  const pairs = (page.elements ?? []).map((one) => linked(one, page));
-  text.append(...pairs.map(([block]) => block));
-  // Small boxes last, so that they can be pointed at within large ones.
-  frame.append(...pairs.filter(([, region]) => region).sort((a, b) => b[2] - a[2]).map(([, region]) => region));
-  frame.append(foundLayer(page.page) ?? element("div", "found"));
-  (pairs[0]?.[0] ?? node).tabIndex = 0;
-  node.addEventListener("click", () => choose(page.page));
-  node.addEventListener("keydown", (event) => event.key === "Enter" && choose(page.page));
-  pageNode(page.page)?.remove();
-  ui.pages.insertBefore(node, [...ui.pages.children].find((other) => other.dataset.page > page.page) ?? null);
-  showChoice(chosenPage());
+  frame.append(image);
+  return frame;
 }
 
-function choose(number) {
-  current().chosen = number;
-  save();
-  showChoice(number);
+function makeRemarks(page) {
+  if (page.error) return [element("p", "failed", `This page could not be read. ${sentence(page.error)}`)];
+  const remarks = (page.problems ?? []).map((problem, index) => {
+    const node = element("p", "problem");
+    node.append(element("strong", "", `Check this page: ${problem}. `), explainCause(page.problem_causes[index]));
+    return node;
+  });
+  if (page.elements?.length === 0) remarks.push(element("p", "note", "This page has no text."));
+  return remarks;
 }
 
-function showChoice(number) {
-  for (const node of ui.pages.children) node.setAttribute("aria-current", node.dataset.page === `${number}`);
-  ui.subject.textContent = ui.pages.children.length > 1 ? `About page ${number}; click another, or press Enter on it.` : "";
+function makeText({ category, html, doubt }) {
+  const node = element("div", "element", `[${category}]`);
+  if (html) node.innerHTML = serverHtml.createHTML(html);
+  node.tabIndex = -1;
+  node.classList.toggle("aside", category === "Picture" || category in MARGINS);
+  node.classList.toggle("doubtful", Boolean(doubt));
+  if (category in MARGINS) node.append(element("p", "note left-out", `${MARGINS[category]}: left out of the Markdown`));
+  if (doubt) node.append(element("p", "note", `Doubtful: ${doubt}. Compare it with the picture.`));
+  return node;
 }
 
-/** An element's text, its box and that box's area. Pointing at either marks both. */
-function linked({ category, html, box, doubt }, { width, height }) {
-  const block = element("div", "element", html ? "" : `[${category}]`);
-  if (html) block.innerHTML = serverHtml.createHTML(html);
-  if (doubt) block.append(element("p", "note", `Doubtful: ${doubt}.`));
-  block.tabIndex = -1;
-  block.classList.toggle("aside", ASIDES.includes(category));
-  const region = box && element("div", "region", "", placed(box.map((edge, i) => edge / (i % 2 ? height : width))));
-  const both = [block, region].filter(Boolean);
-  const mark = (on) => () => both.forEach((node) => node.classList.toggle("pointed", on));
-  for (const node of both) {
-    node.classList.toggle("doubtful", Boolean(doubt));
-    for (const type of ["mouseenter", "focus"]) node.addEventListener(type, mark(true));
-    for (const type of ["mouseleave", "blur"]) node.addEventListener(type, mark(false));
-  }
-  region?.addEventListener("click", () => block.focus());
-  return [block, region, box ? (box[2] - box[0]) * (box[3] - box[1]) : 0];
+function choosePageAt(target) {
+  const node = target.closest(".page");
+  if (!node) return;
+  library.selected.chosen = Number(node.dataset.page);
+  changed();
 }
 
-// Tab goes from page to page, and the arrows through a page's elements.
-ui.pages.addEventListener("keydown", (event) => {
-  const next = { ArrowDown: event.target.nextElementSibling, ArrowUp: event.target.previousElementSibling }[event.key];
-  if (!next?.matches(".element")) return;
-  event.preventDefault();
-  next.focus();
-});
+export function connectPages() {
+  onChange(showPages);
+  ui.pages.addEventListener("click", (event) => choosePageAt(event.target));
+  ui.pages.addEventListener("keydown", (event) => {
+    if (event.key === "Enter") choosePageAt(event.target);
+  });
+}

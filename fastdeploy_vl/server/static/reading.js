@@ -1,129 +1,131 @@
-// Has the server read the waiting files one after another, and gives out the results.
+// Has the server read the waiting files one after another, and then find their fields.
 
 import { stream } from "./api.js";
-import { element, onSubmit, report, ui } from "./dom.js";
-import { addPage, library, save, setMarkdown } from "./library.js";
-import { showPage } from "./pages.js";
+import { counted, report } from "./dom.js";
+import { joinPages } from "./exporting.js";
+import { changed, library, putFields, putPage } from "./library.js";
+import { formatRanges, missingNumbers, readPages } from "./ranges.js";
+import { describeFault, isAboutPassword } from "./wording.js";
 
-let running = null; // {item, controller}
+let running = null; // This is {item, controller} while a file is under way.
+let isAllowed = false;
 
-const inOrder = (item) => [...item.pages.values()].sort((a, b) => a.page - b.page);
-const finished = (item) => inOrder(item).filter((page) => !page.error);
-const missing = (item) => Array.from({ length: item.count }, (_, i) => i + 1).filter((n) => item.pages.get(n)?.error ?? !item.pages.has(n));
-const counted = (count) => `${count} page${count === 1 ? "" : "s"}`;
+export const isBusy = (item) => ["waiting", "reading", "extracting"].includes(item.state);
 
-export function showState() {
-  for (const node of ui.files.children) node.dataset.state = library.items.find((item) => item.id === node.dataset.id)?.state;
-  const item = library.selected;
-  ui.tools.hidden = !item;
-  ui.invitation.hidden = Boolean(item);
-  ui["password-form"].hidden = !item?.fault.includes("encrypted");
-  if (!item) return;
-  const pages = finished(item);
-  const flagged = pages.filter((page) => page.problems.length).length;
-  const busy = item.state === "waiting" || item.state === "reading";
-  const share = item.count ? `${pages.length} of ${counted(item.count)} read` : "";
-  const words = { waiting: "Waiting", reading: "Reading", stopped: "Stopped", failed: item.fault }[item.state];
-  ui.status.textContent = [words, share, flagged && `${flagged} to check`].filter(Boolean).join(" · ");
-  ui.status.classList.toggle("failed", item.state === "failed");
-  if (item.count > 1) Object.assign(ui.progress, { max: item.count, value: pages.length });
-  else ui.progress.removeAttribute("value");
-  ui.progress.hidden = ui.cancel.hidden = !busy;
-  ui.resume.hidden = busy || !item.file || (item.count > 0 && !missing(item).length);
-  ui.resume.textContent = pages.length ? "Read the rest" : "Read again";
-  for (const name of ["copy", "save-markdown", "save-json"]) ui[name].hidden = !pages.length;
+/** Nothing is read while the page asks for a key. */
+export function allowReading(allowed) {
+  isAllowed = allowed;
+  readNext();
+}
+
+/** Names what a file's fields come from: the schema and the pages. */
+function fieldsKey(item) {
+  return JSON.stringify([library.schema, readPages(item).map((page) => page.page)]);
+}
+
+/** Gives the file's fields, unless the schema or the pages have changed since they were found. */
+export function currentFields(item) {
+  return item.fields?.key === fieldsKey(item) ? item.fields : null;
+}
+
+export function lacksFields(item) {
+  return Boolean(library.schema) && readPages(item).length > 0 && !currentFields(item);
 }
 
 function setState(item, state, fault = "") {
-  Object.assign(item, { state, fault });
-  save();
-  showState();
+  item.state = state;
+  item.fault = fault;
+  changed();
 }
 
-export async function readWaiting() {
-  const item = library.items.find((one) => one.state === "waiting");
-  if (running || !item) return;
-  const controller = new AbortController();
-  const whole = !finished(item).length;
-  running = { item, controller };
-  setState(item, "reading");
-  try {
-    const fields = { file: item.file, images: true, password: item.password, pages: whole ? null : missing(item).join() };
-    if (whole || fields.pages) {
-      for await (const event of stream("v1/documents", fields, controller.signal)) {
-        if (event.object === "document.start") item.count = event.page_count;
-        if (event.object === "document.end") await setMarkdown(item, whole ? event.markdown : null);
-        if (event.object === "document.page") {
-          await addPage(item, event);
-          if (item === library.selected) showPage(item.isPicture ? { image: item.file, ...event } : event);
-        }
-        showState();
-      }
-    }
-    if (missing(item).length) setState(item, "failed", `${counted(missing(item).length)} could not be read`);
-    else setState(item, "read");
-  } catch (error) {
-    if (error.status === 401) {
-      running = null;
-      setState(item, "waiting"); // for the new key
-      return report(error);
-    }
-    if (controller.signal.aborted) setState(item, "stopped");
-    else setState(item, "failed", error.message.replace("give its password with --password", "it needs its password"));
-  }
-  running = null;
-  readWaiting();
+/** Queues a file, to read the chosen pages that it lacks. One that is under way starts anew. */
+export function queue(item) {
+  if (running?.item === item) running.controller.abort();
+  item.needsPassword = false;
+  setState(item, "waiting");
+  readNext();
 }
 
 export function stopReading(item) {
   if (running?.item === item) running.controller.abort();
-  else if (item.state === "waiting") setState(item, "stopped");
+  if (isBusy(item)) setState(item, "stopped");
 }
 
-function resume() {
-  setState(library.selected, "waiting");
-  ui.cancel.focus();
-  readWaiting();
+function request(item, fields, signal) {
+  return stream("v1/documents", { file: item.file, password: item.password, ...fields }, signal);
 }
 
-/** The server's, which joins what page breaks part, if it read all pages in one go. */
-function markdownOf(item) {
-  const text = (number) => item.pages.get(number)?.markdown ?? `<!-- page ${number} could not be read -->`;
-  return item.markdown ?? `${Array.from({ length: item.count }, (_, i) => text(i + 1)).filter(Boolean).join("\n\n")}\n`;
+async function readMissingPages(item, signal) {
+  const pages = item.count ? formatRanges(missingNumbers(item)) : item.range;
+  if (item.count && !pages) return;
+  setState(item, "reading");
+  for await (const event of request(item, { pages: pages || null, images: true, save_pages: true }, signal)) {
+    if (event.object === "document.start") item.count = event.page_count;
+    if (event.object === "document.page") await putPage(item, event);
+    changed();
+  }
 }
 
-function download(suffix, type, text) {
-  const link = element("a", "");
-  link.href = URL.createObjectURL(new Blob([text], { type }));
-  link.download = library.selected.name.replace(/(\.\w+)?$/, suffix);
-  link.click();
-  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
-}
-
-ui.cancel.addEventListener("click", () => {
-  stopReading(library.selected);
-  ui.remove.focus();
-});
-ui.resume.addEventListener("click", resume);
-onSubmit(ui["password-form"], () => {
-  library.selected.password = ui.password.value;
-  ui.password.value = "";
-  resume();
-});
-// Not with navigator.clipboard, which plain HTTP to another host lacks.
-ui.copy.addEventListener("click", () => {
-  const fill = (event) => {
-    event.preventDefault();
-    event.clipboardData.setData("text/plain", markdownOf(library.selected));
-    ui.status.textContent = "The Markdown is copied.";
+/** The server gets the pages back, so it reads none of them again. */
+async function findFields(item, signal) {
+  setState(item, "extracting");
+  const key = fieldsKey(item);
+  const pages = readPages(item);
+  const schema = library.schema;
+  const fields = {
+    schema: JSON.parse(schema),
+    file_name: item.name,
+    pages: formatRanges(pages.map((page) => page.page)),
+    saved_pages: pages.map((page) => page.saved),
   };
-  document.addEventListener("copy", fill);
-  document.execCommand("copy");
-  document.removeEventListener("copy", fill);
-});
-ui["save-markdown"].addEventListener("click", () => download(".md", "text/markdown", markdownOf(library.selected)));
-ui["save-json"].addEventListener("click", () => {
-  const result = { source: library.selected.name, page_count: library.selected.count, pages: inOrder(library.selected) };
-  const plain = (key, value) => (["image", "html", "object"].includes(key) ? undefined : value);
-  download(".json", "application/json", JSON.stringify(result, plain, 1));
-});
+  try {
+    for await (const event of request(item, fields, signal)) {
+      if (event.object !== "document.end") continue;
+      const { fields: values, field_flags: flags, field_evidence: evidence, fields_csv: csv } = event;
+      await putFields(item, { key, values, flags, evidence, csv, error: event.fields_error });
+    }
+  } catch (error) {
+    if (error.param !== "schema") throw error;
+    document.dispatchEvent(new CustomEvent("schema-refused", { detail: { schema, reason: error.message } }));
+  }
+}
+
+async function read(item, signal) {
+  await readMissingPages(item, signal);
+  signal.throwIfAborted();
+  // The user may change the schema while the fields are being found.
+  while (lacksFields(item)) {
+    await findFields(item, signal);
+    signal.throwIfAborted();
+  }
+  const failedCount = missingNumbers(item).length;
+  if (failedCount) setState(item, "failed", `${counted(failedCount, "page")} could not be read`);
+  else setState(item, "read");
+}
+
+function noteFailure(item, error) {
+  if (error.status === 401) {
+    report(error);
+    setState(item, "waiting"); // It goes on with the new key.
+    return;
+  }
+  item.needsPassword = isAboutPassword(error);
+  setState(item, "failed", describeFault(error));
+}
+
+export async function readNext() {
+  const item = library.items.find((one) => one.state === "waiting");
+  if (!isAllowed || running || !item) return;
+  const controller = new AbortController();
+  running = { item, controller };
+  try {
+    await read(item, controller.signal);
+  } catch (error) {
+    // Whoever aborts a reading also sets the file's state.
+    if (!controller.signal.aborted) noteFailure(item, error);
+  }
+  running = null;
+  // This settles the headings, headers and footers, and has the Markdown ready for Copy.
+  if (readPages(item).length) joinPages(item).catch(() => {});
+  readNext();
+}

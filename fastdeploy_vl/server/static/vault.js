@@ -1,11 +1,17 @@
 // Keeps values across reloads, for as long as the tab is open.
 //
 // sessionStorage holds only a few megabytes, and IndexedDB outlives the tab. So values go there encrypted,
-// with a key that is in sessionStorage. Over plain HTTP to another host, browsers have no encryption.
+// with a key that is in sessionStorage. Over plain HTTP to another host, browsers have no encryption, and
+// sessionStorage is all there is.
+//
+// Each tab has a database of its own, and holds a lock of the same name while it is open.
 
 const PREFIX = "fastdeploy-vl-";
+const STORE = "values";
 const STALE_MS = 7 * 24 * 3600 * 1000;
+const LOCK_PATIENCE_MS = 500; // After a reload, the lock may take a moment to come free.
 
+/** Turns a request or a transaction of IndexedDB into a promise. */
 function settled(request) {
   return new Promise((resolve, reject) => {
     request.onsuccess = request.oncomplete = () => resolve(request.result);
@@ -13,47 +19,102 @@ function settled(request) {
   });
 }
 
-async function encrypted() {
-  const fresh = { name: `${PREFIX}${Date.now()}-${crypto.randomUUID()}`, bytes: [...crypto.getRandomValues(new Uint8Array(32))] };
-  const { name, bytes } = JSON.parse(sessionStorage.getItem("vault")) ?? fresh;
-  sessionStorage.setItem("vault", JSON.stringify({ name, bytes }));
-  const key = await crypto.subtle.importKey("raw", new Uint8Array(bytes), "AES-GCM", false, ["encrypt", "decrypt"]);
-  const opening = indexedDB.open(name);
-  opening.onupgradeneeded = () => opening.result.createObjectStore("values");
-  const database = await settled(opening);
-  // What closed tabs have left can no longer be read, and only takes room. An open tab holds its lock.
-  for (const other of await indexedDB.databases()) {
-    const age = Date.now() - parseInt(other.name.slice(PREFIX.length));
-    if (other.name.startsWith(PREFIX) && other.name !== name && age > STALE_MS) {
-      const { held } = await navigator.locks.query();
-      if (!held.some((lock) => lock.name === other.name)) indexedDB.deleteDatabase(other.name);
-    }
+const newName = () => `${PREFIX}${Date.now()}-${crypto.randomUUID()}`;
+const valuesOf = (database, mode) => database.transaction(STORE, mode).objectStore(STORE);
+
+function openDatabase(name) {
+  const request = indexedDB.open(name);
+  request.onupgradeneeded = () => request.result.createObjectStore(STORE);
+  return settled(request);
+}
+
+/** Takes a lock until the page closes, and tells whether it got it. */
+function holdLock(name) {
+  return new Promise((resolve) => {
+    const hold = () => {
+      resolve(true);
+      return new Promise(() => {});
+    };
+    const options = { signal: AbortSignal.timeout(LOCK_PATIENCE_MS) };
+    navigator.locks.request(name, options, hold).catch(() => resolve(false));
+  });
+}
+
+async function copyDatabase(name, target) {
+  const source = await openDatabase(name);
+  for (const key of await settled(valuesOf(source, "readonly").getAllKeys())) {
+    const value = await settled(valuesOf(source, "readonly").get(key));
+    await settled(valuesOf(target, "readwrite").put(value, key).transaction);
   }
-  navigator.locks.request(name, { mode: "shared" }, () => new Promise(() => {}));
-  const values = (mode) => database.transaction("values", mode).objectStore("values");
+  source.close();
+}
+
+/** A copy of a tab starts with the first one's sessionStorage. It must not share that one's database. */
+async function openOwnDatabase() {
+  const inherited = JSON.parse(sessionStorage.getItem("vault"));
+  const isOwn = inherited && !inherited.isOpen && (await holdLock(inherited.name));
+  const name = isOwn ? inherited.name : newName();
+  if (!isOwn) await holdLock(name);
+  const database = await openDatabase(name);
+  // If there is no room for a copy, this tab says that its files could not be kept.
+  if (inherited && !isOwn) await copyDatabase(inherited.name, database).catch(() => {});
+
+  const bytes = inherited?.bytes ?? [...crypto.getRandomValues(new Uint8Array(32))];
+  const note = (isOpen) => sessionStorage.setItem("vault", JSON.stringify({ name, bytes, isOpen }));
+  note(true);
+  addEventListener("pageshow", () => note(true));
+  addEventListener("pagehide", () => note(false));
+  return { database, bytes };
+}
+
+/** What closed tabs have left can no longer be read, and only takes room. */
+async function deleteStaleDatabases() {
+  const { held } = await navigator.locks.query();
+  for (const { name } of await indexedDB.databases()) {
+    const isOld = name.startsWith(PREFIX) && Date.now() - parseInt(name.slice(PREFIX.length)) > STALE_MS;
+    if (isOld && !held.some((lock) => lock.name === name)) indexedDB.deleteDatabase(name);
+  }
+}
+
+/** Gives an object with the methods of sessionStorage. */
+async function openEncryptedStorage() {
+  const { database, bytes } = await openOwnDatabase();
+  const key = await crypto.subtle.importKey("raw", new Uint8Array(bytes), "AES-GCM", false, ["encrypt", "decrypt"]);
+  await deleteStaleDatabases();
   return {
-    async getItem(item) {
-      const kept = await settled(values("readonly").get(item));
-      return kept && new TextDecoder().decode(await crypto.subtle.decrypt({ name: "AES-GCM", iv: kept.iv }, key, kept.data));
+    async getItem(name) {
+      const kept = await settled(valuesOf(database, "readonly").get(name));
+      if (!kept) return null;
+      const plain = await crypto.subtle.decrypt({ name: "AES-GCM", iv: kept.iv }, key, kept.data);
+      return new TextDecoder().decode(plain);
     },
-    async setItem(item, text) {
+    async setItem(name, text) {
       const iv = crypto.getRandomValues(new Uint8Array(12));
       const data = await crypto.subtle.encrypt({ name: "AES-GCM", iv }, key, new TextEncoder().encode(text));
-      await settled(values("readwrite").put({ iv, data }, item).transaction);
+      await settled(valuesOf(database, "readwrite").put({ iv, data }, name).transaction);
     },
-    removeItem: (item) => settled(values("readwrite").delete(item).transaction),
+    removeItem: (name) => settled(valuesOf(database, "readwrite").delete(name).transaction),
   };
 }
 
-let last = isSecureContext ? encrypted() : Promise.resolve(sessionStorage);
-const storage = last;
+const storage = isSecureContext ? openEncryptedStorage() : Promise.resolve(sessionStorage);
+let lastAction = storage;
 
-/** In the order of the calls. */
+/** Runs the actions in the order of the calls. */
 function inTurn(action) {
-  last = last.catch(() => {}).then(async () => action(await storage));
-  return last;
+  lastAction = lastAction.catch(() => {}).then(async () => action(await storage));
+  return lastAction;
 }
 
-export const keep = (name, value) => inTurn((store) => store.setItem(name, JSON.stringify(value)));
-export const recall = (name) => inTurn(async (store) => JSON.parse((await store.getItem(name)) ?? "null")).catch(() => null);
-export const forget = (name) => inTurn((store) => store.removeItem(name));
+export function keep(name, value) {
+  return inTurn((store) => store.setItem(name, JSON.stringify(value)));
+}
+
+/** Gives null for a value that is not there, or cannot be read. */
+export function recall(name) {
+  return inTurn(async (store) => JSON.parse(await store.getItem(name))).catch(() => null);
+}
+
+export function forget(name) {
+  return inTurn((store) => store.removeItem(name)).catch(() => {});
+}
