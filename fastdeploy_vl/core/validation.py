@@ -19,6 +19,9 @@ Model = TypeVar("Model", bound=BaseModel)
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
 
+# A typo gives this, and so does pathlib. As a path it would be a local folder such as `s3:`.
+_URL_WITH_ONE_SLASH = re.compile(r"(s3a?|gs|gcs|az|abfss?|file):/(?!/)")
+
 
 def brief(value: object) -> str:
     """A value as an error message quotes it: escaped, and short whatever its size."""
@@ -54,6 +57,8 @@ def user_path(name: str, value: object) -> Path:
     """With `~` expanded. It need not exist."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fspath(value):
         raise InputError(f"{name} must be a path, not {brief(value)}")
+    if _URL_WITH_ONE_SLASH.match(os.fspath(value)):
+        raise InputError(f"{name} looks like a URL that lacks a slash: give it as text, with :// in it")
     return Path(os.path.expanduser(value))  # Path.expanduser raises for unknown users
 
 

@@ -62,7 +62,7 @@ def parse_corpus(
     group_size = whole_number("group_size", group_size, 1)
     retry_set_aside = boolean("retry_set_aside", retry_set_aside)
     if ray_workers is not None and ray is None:
-        raise InputError("ray_workers needs ray")
+        raise InputError("--ray-workers needs --ray")
     reading, writing = _split_options(options)
     schema = plan_writing(writing).schema
     if schema:
@@ -100,7 +100,8 @@ def _split_options(options: Mapping[str, Any]) -> tuple[ReadingOptions, WritingO
     writing_names = {each.name for each in dataclasses.fields(WritingOptions)}
     writing = {name: value for name, value in options.items() if name in writing_names}
     reading = {name: value for name, value in options.items() if name not in writing_names}
-    reading.pop("keep_folders", None)  # A corpus always keeps them.
+    if reading.pop("keep_folders", None) is False:
+        raise InputError("a corpus always keeps its folders, so leave out --no-keep-folders")
     # The default comes from the driver's environment, which a worker on another node does not have.
     reading["read"] = "auto" if reads_auto(reading.get("read")) else "model"
     return ReadingOptions(**reading), WritingOptions(**writing)

@@ -15,7 +15,7 @@ from fastdeploy_vl.documents.store.layout import STATE, is_our_output
 
 def list_sources(inputs: Sequence[object]) -> list[Source]:
     """Lists each file once. Whether one without a document's suffix is a document, a worker finds out."""
-    places = [Place.of("each input", given) for given in inputs]
+    places = [Place.of("an input", given) for given in inputs]
     are_folders = [place.is_folder() for place in places]
     folders = [
         place.path if is_folder else posixpath.dirname(place.path)

@@ -10,18 +10,20 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.corpus.ledger import Standing
 from fastdeploy_vl.corpus.records import Source, Status, Task
+from fastdeploy_vl.corpus.summaries import FIELDS, INDEX
 from fastdeploy_vl.documents.sources.finding import has_document_suffix
 from fastdeploy_vl.documents.store.layout import numbered_names, stays_inside, stem_of
 
 # An object's key may have these as folders. On a disk they would lead elsewhere.
 _HARMLESS_FOLDERS = {".": "_", "..": "__"}
+_RESULT_SUFFIXES = (".md", ".json", ".chunks.jsonl")
 
 
 class Shard(NamedTuple):
@@ -89,12 +91,15 @@ class _Names:
             if self._owners.setdefault(standing.name, url) != url:
                 self._disputed.add(standing.name)
         self._untried: dict[str, Iterator[str]] = {}
+        self._folders: set[str] = set()
 
     def is_disputed(self, standing: Standing) -> bool:
         return standing.status is not Status.SKIPPED and standing.name in self._disputed
 
     def assign(self, sources: Sequence[Source]) -> list[str]:
         names = {url: name for name, url in self._owners.items()}
+        for folder in {posixpath.dirname(_wanted_name(source)) for source in sources}:
+            self._folders.update([folder, *map(str, PurePosixPath(folder).parents)])
         # A file with another suffix is seldom a document, so it must not take the name of one.
         for source in sorted(sources, key=lambda source: not has_document_suffix(source.relative_path)):
             url = source.place.url
@@ -104,7 +109,7 @@ class _Names:
 
     def _take(self, wanted: str, url: str) -> str:
         name = wanted
-        while name in self._owners:
+        while name in self._owners or any(name + suffix in self._folders for suffix in _RESULT_SUFFIXES):
             # The search goes on where it last ended, so many files of one name cost no more.
             name = next(self._untried.setdefault(wanted, numbered_names(wanted)))
         self._owners[name] = url
@@ -114,4 +119,6 @@ class _Names:
 def _wanted_name(source: Source) -> str:
     *folders, file_name = source.relative_path.split("/")
     harmless = [_HARMLESS_FOLDERS.get(folder, folder) for folder in folders]
+    if harmless and harmless[0] in (INDEX, FIELDS):
+        harmless[0] += "_"
     return posixpath.join(*harmless, stem_of(Path(file_name)))

@@ -53,6 +53,7 @@ class State:
                 f"{self._output.url} has other files: shards, Ray and URLs need an output of their own"
             )
         else:
+            self._output.check_bucket()
             self._marker.write(_VERSION)
 
     def claim(self, settings: Mapping[str, object]) -> None:
@@ -71,7 +72,10 @@ class State:
         others = [other for other in _visible(names) if other != name]
         if others:
             differing = ", ".join(self._differences(settings, others)) or "settings"
-            raise InputError(f"{self._output.url} was begun with another {differing}: use a new output")
+            raise InputError(
+                f"{self._output.url} was begun with another {differing}: "
+                "give what the first run had, or use a new output"
+            )
 
     def commit(self, entries: Iterable[Entry]) -> None:
         lines = "".join(f"{dump_entry(entry)}\n" for entry in entries)

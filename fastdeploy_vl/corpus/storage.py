@@ -5,12 +5,13 @@ import errno
 import logging
 import os
 import posixpath
+import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
-from urllib.parse import urlsplit
+from urllib.parse import unquote
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -25,6 +26,8 @@ logger = logging.getLogger(__name__)
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
 # These errors are about one path. Any other means that the storage as a whole is in trouble.
 _PATH_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
+_PARAMETER = re.compile(r"\?[\w-]+=")
+_BUCKET_PROTOCOLS = ("s3", "s3a", "gs", "gcs")
 
 
 class StorageError(FastDeployVLError):
@@ -53,6 +56,8 @@ class Place:
         protocol = url.partition("://")[0]
         if protocol == "memory" or "::" in url:
             raise InputError(f"{name} must be a single URL that other processes can open too")
+        if protocol == "file":
+            url = unquote(re.sub("^file://localhost/", "file:///", url), errors="surrogateescape")
         try:
             filesystem, path = fsspec.url_to_fs(url)
         except ImportError as error:
@@ -92,6 +97,15 @@ class Place:
         """Raises unless the storage answers a question about this path."""
         with contextlib.suppress(PathError):
             self.is_folder()
+
+    def check_bucket(self) -> None:
+        """Refuses a bucket that does not exist, which some stores would create at the first write."""
+        if self.protocol not in _BUCKET_PROTOCOLS:
+            return
+        bucket = self.path.partition("/")[0]
+        # Keys that are limited to some folders may not ask about their bucket.
+        with self._using("find the bucket of") as filesystem, contextlib.suppress(PermissionError):
+            filesystem.info(bucket)
 
     def names(self) -> list[str]:
         """Lists what lies directly in this folder, which need not exist."""
@@ -192,7 +206,8 @@ def _refuse_secrets(name: str, url: str) -> None:
     # A secret key may hold slashes, so the usual rule for where a host ends does not apply.
     before_slash = rest.partition("/")[0]
     has_password = ":" in before_slash and "@" in rest
-    is_signed = protocol.startswith("http") and bool(urlsplit(url).query)
+    # An object's key may have a question mark, but hardly one with parameters after it.
+    is_signed = "?" in rest if protocol.startswith("http") else bool(_PARAMETER.search(rest))
     if has_password or is_signed:
         raise InputError(
             f"{name} has credentials in its URL: give them in the environment, or in fsspec's configuration"
@@ -207,6 +222,8 @@ def _version_of(details: Mapping[str, Any]) -> str:
 def _reason(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "it does not exist"
+    if isinstance(error, PermissionError) and not error.strerror:
+        return f"{error}; check the credentials and what they allow"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return explain(error)

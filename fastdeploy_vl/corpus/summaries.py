@@ -42,10 +42,8 @@ def _write_index(entries: Iterable[Entry], path: Path) -> None:
 
 
 def _index_line(entry: Entry) -> dict[str, object]:
-    has_results = (
-        entry.files_version == entry.version
-    )  # Those of an earlier version are not shown as its own.
-    return {
+    has_results = entry.files_version == entry.version
+    line: dict[str, object] = {
         "source": entry.source,
         "status": entry.status.value,
         "markdown": f"{entry.name}.md" if has_results else None,
@@ -55,6 +53,9 @@ def _index_line(entry: Entry) -> dict[str, object]:
         "flags": entry.flags if has_results else [],
         "errors": entry.errors,
     }
+    if entry.files and not has_results:
+        line["outdated"] = list(entry.files)  # These were made from an earlier version.
+    return line
 
 
 def _field_rows(entries: Iterable[Entry], columns: Sequence[str]) -> Iterator[list[object]]:

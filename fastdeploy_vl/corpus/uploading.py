@@ -23,12 +23,16 @@ def upload(task: Task, document: ParsedDocument, output: Place) -> Entry:
     digests = {name: digest_of(path) for name, path in new_files.items()}
     old_digests = _earlier_files(task)
     try:
-        edited = _first_edited(output, old_digests, digests)
+        # A file whose content would not change stays as it is, even if the user has edited it.
+        same = {name for name, digest in old_digests.items() if digests.get(name) == digest}
+        replaced = {name: digest for name, digest in old_digests.items() if name not in same}
+        edited = _first_edited(output, replaced, digests)
         if edited:
             reason = f"{edited.url} was edited, so it is kept; move it away to get the new results"
             return task.unread(Status.FAILED, [*errors, reason])
         for name, path in new_files.items():
-            (output / name).upload(path)
+            if name not in same or not (output / name).exists():
+                (output / name).upload(path)
         for name in old_digests.keys() - new_files.keys():
             (output / name).remove()
     except PathError as error:

@@ -11,7 +11,7 @@ import pytest
 import s3fs
 from moto.server import ThreadedMotoServer
 
-from fastdeploy_vl import parse
+from fastdeploy_vl import FastDeployVLError, parse, parse_corpus
 from tests.cluster.services import ACCESS_KEY, SECRET_KEY, wait_until
 from tests.corpus.corpora import POISON, documents_in, index_of, poisoned, sender_of, write_mixed, write_scan
 from tests.documents.replaying import by_width
@@ -264,3 +264,10 @@ def test_a_wrong_address_is_an_error_at_once(server, tmp_path):
         start(tmp_path / "in", "-o", tmp_path / "out", "--server", server.url, "--ray=127.0.0.1:9"), 2
     )
     assert "cannot connect to Ray at 127.0.0.1:9: Connection refused" in log
+
+
+def test_a_mistyped_bucket_is_not_created(store, bucket, server, tmp_path):
+    put_scans(store, bucket, [101], tmp_path)
+    with pytest.raises(FastDeployVLError, match="bucket of s3://mistyped/out: it does not exist"):
+        parse_corpus("model", f"s3://{bucket}/in", "s3://mistyped/out", server=server.url)
+    assert not store.files.exists("mistyped")

@@ -3,6 +3,7 @@
 import csv
 import errno
 import io
+import json
 import logging
 import os
 import re
@@ -168,7 +169,7 @@ def test_other_settings_and_other_weights_are_refused(server, run, tmp_path):
     write_scan(tmp_path / "in/a.png", 101)
     server.listing = {"root": "first"}
     run()
-    with pytest.raises(InputError, match="begun with another --dpi, --tables: use a new output"):
+    with pytest.raises(InputError, match="begun with another --dpi, --tables: give what the first run had"):
         run(dpi=100, tables=True)
     with replaying() as elsewhere:
         elsewhere.listing = {"root": "first"}
@@ -190,7 +191,13 @@ def test_an_output_with_other_files_is_refused(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://key:SECRET@bucket/in", "s3://key:SEC/RET@bucket/in", "https://host/a.pdf?Signature=SECRET"]
+    "url",
+    [
+        "s3://key:SECRET@bucket/in",
+        "s3://key:SEC/RET@bucket/in",
+        "https://host/a.pdf?Signature=SECRET",
+        "s3://bucket/a.pdf?X-Amz-Signature=SECRET",
+    ],
 )
 def test_credentials_in_a_url_are_refused_and_not_repeated(url, tmp_path):
     write_scan(tmp_path / "a.png", 101)
@@ -239,3 +246,37 @@ def test_a_damaged_object_fails_alone_unless_the_storage_is_down(run, tmp_path, 
         monkeypatch.setattr(Place, "check_storage", lambda self: break_on_a("info") or check_storage(self))
         with pytest.raises(FastDeployVLError, match="Input/output error"):
             run()
+
+
+def test_a_url_that_lacks_a_slash_makes_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_scan(tmp_path / "a.png", 101)
+    for function in parse, parse_corpus:
+        with pytest.raises(InputError, match="lacks a slash"):
+            function("model", "a.png", "s3:/bucket/out")
+    assert os.listdir() == ["a.png"]
+
+
+def test_folders_named_like_results_take_no_file_s_place(server, tmp_path):
+    for width, name in enumerate(["r.png", "r.md/x.png", "index.jsonl/ü 1.png"], 101):
+        write_scan(tmp_path / "in ü" / name, width)
+    parse_corpus("model", (tmp_path / "in ü").as_uri(), tmp_path / "out", server=server.url)
+    lines = (tmp_path / "out/index.jsonl").read_text(encoding="utf-8").splitlines()
+    paths = {json.loads(line)["markdown"] for line in lines}
+    assert paths == {"r-2.md", "r.md/x.md", "index.jsonl_/ü 1.md"}
+
+
+def test_an_edit_outlasts_a_touch_and_outdated_results_are_listed(run, tmp_path):
+    write_scan(tmp_path / "in/touched.png", 101)
+    write_scan(tmp_path / "in/spoiled.png", 102)
+    run()
+    (tmp_path / "out/touched.md").write_text("Mine.")
+    os.utime(tmp_path / "in/touched.png", (1, 1))
+    (tmp_path / "in/spoiled.png").write_text("junk")
+    run()
+    lines = index(tmp_path)
+    assert (lines["touched.png"]["errors"], (tmp_path / "out/touched.md").read_text()) == ([], "Mine.")
+    assert (lines["spoiled.png"]["markdown"], lines["spoiled.png"]["outdated"]) == (
+        None,
+        ["spoiled.json", "spoiled.md"],
+    )
