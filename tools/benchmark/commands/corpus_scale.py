@@ -7,7 +7,7 @@ The second finds that nothing has changed. Each writes the index, and has a proc
 import argparse
 import contextlib
 import multiprocessing
-import resource
+import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -44,13 +44,18 @@ class _NoWorker:
             schedule.finish(group, entries)
 
 
+def _peak_mib() -> int:
+    """Gives this process's own peak. That of `getrusage` starts from its parent's."""
+    [kib] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kib) >> 10
+
+
 def _measure(inputs: str, output: str) -> str:
     start = time.perf_counter()
     with mock.patch.object(api, "LocalWorker", _NoWorker):
         summary = api.parse_corpus("none", inputs, output)
     seconds = time.perf_counter() - start
-    peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    return f"{summary.pages} new and {summary.unchanged} unchanged files: {seconds:.1f} s, {peak_mib} MiB"
+    return f"{summary.pages} new and {summary.unchanged} unchanged files: {seconds:.1f} s, {_peak_mib()} MiB"
 
 
 def run(args: argparse.Namespace) -> None:
