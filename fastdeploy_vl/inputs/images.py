@@ -87,7 +87,9 @@ class ImageFile:
         except InputError as error:
             raise InputError(f"{self._error_start}{error}") from None
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-            raise InputError(f"{self._error_start}too large: the limit is {MAX_IMAGE_PIXELS:,} pixels") from None
+            raise InputError(
+                f"{self._error_start}too large: the limit is {MAX_IMAGE_PIXELS:,} pixels"
+            ) from None
         except Exception as error:  # Decoders raise almost anything, in words that help no user.
             message = f"{self._error_start}the file is truncated or damaged: get a whole copy of it"
             raise InputError(message) from error

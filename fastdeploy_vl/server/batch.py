@@ -25,7 +25,13 @@ from fastdeploy_vl.protocol.names import ServedNames
 from fastdeploy_vl.server.api import Api
 from fastdeploy_vl.server.batch_file import OutputFile, StorageError
 from fastdeploy_vl.server.batch_input import load_entry, local_images, open_input, read_lines, route_of
-from fastdeploy_vl.server.batch_pages import describe_failures, failed_pages, failure_of, fill_failed_pages, loses_pages
+from fastdeploy_vl.server.batch_pages import (
+    describe_failures,
+    failed_pages,
+    failure_of,
+    fill_failed_pages,
+    loses_pages,
+)
 from fastdeploy_vl.server.batch_results import Earlier, Result, ResultId, Results, digest
 from fastdeploy_vl.server.budget import HELD_UNIT, Budget
 from fastdeploy_vl.server.call import Call, Route

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import pydantic_core
+
 from fastdeploy_vl.core.elements import Element
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.store.saved import decode_result, encode_result
@@ -54,9 +56,9 @@ def load_pages(strings: Sequence[str]) -> SavedPages:
 def _load_page(string: str) -> tuple[FileIdentity, PageResult]:
     damaged = _refusal("one is not the `saved` of a page that this server has read")
     try:
-        stored = json.loads(base64.b64decode(string, validate=True))
+        stored = pydantic_core.from_json(base64.b64decode(string, validate=True), allow_inf_nan=False)
         file = FileIdentity(str(stored["sha256"]), int(stored["page_count"]))
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+    except (ValueError, KeyError, TypeError, OverflowError):
         raise damaged from None
     result = decode_result(stored)
     if result is None or not 1 <= result.number <= file.page_count or not _is_possible(result):

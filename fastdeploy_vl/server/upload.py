@@ -85,7 +85,9 @@ class Upload:
         results = []
         for _, page in scheduler.run(jobs):
             results.append(page.result)
-            event = self._page_event(page.result, stream.structured(page.result), stream.survey.spelling, file)
+            event = self._page_event(
+                page.result, stream.structured(page.result), stream.survey.spelling, file
+            )
             image = page.upright_image() if options.images else None
             if image:
                 event["image"] = preview_url(image)

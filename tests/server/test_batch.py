@@ -338,3 +338,14 @@ def test_no_room_for_the_index_ends_the_run_and_loses_nothing(batch, monkeypatch
     with pytest.raises(FastDeployVLError, match=r"index .* disk is full"):
         batch([line("a")])
     assert batch.output.read_bytes().rstrip() == before
+
+
+def test_a_document_whose_fields_fail_is_a_failed_line_with_its_pages(batch, read_document, monkeypatch):
+    def fail(*_):
+        raise FastDeployVLError("no luck")
+
+    monkeypatch.setattr(upload, "extract", fail)
+    for _ in range(2):
+        result = read_document((), schema={"properties": {"total": {"type": "number"}}})
+        assert (result["error"]["code"], batch.asked) == ("fields_failed", 3)
+        assert len(result["response"]["body"]["pages"]) == 3

@@ -158,10 +158,12 @@ def test_a_busy_renderer_ends_with_a_killed_server(tmp_path):
 def test_large_pages_are_read_one_at_a_time(server, tmp_path, monkeypatch):
     events = []
     page_job = uploads.page_job
-    page_json = uploads.page_json
+    page_reply = uploads.page_reply
     monkeypatch.setattr(uploads, "read_page", lambda page, **_: PageResult(page.number, page.image.size))
     monkeypatch.setattr(uploads, "page_job", lambda *given: events.append("render") or page_job(*given))
-    monkeypatch.setattr(uploads, "page_json", lambda *given: events.append("send") or page_json(*given))
+    monkeypatch.setattr(
+        uploads, "page_reply", lambda *given, **named: events.append("send") or page_reply(*given, **named)
+    )
     monkeypatch.setattr(uploads, "_PIXELS_AT_ONCE", 100_000)
     server.http.post(ROUTE, json=upload(write_pdf(tmp_path / "a.pdf", [100] * 3).read_bytes()))
     assert events == ["render", "send"] * 3

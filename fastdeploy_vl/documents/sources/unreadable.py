@@ -24,4 +24,6 @@ def unreadable(header: bytes) -> InputError:
         if header.startswith(signature):
             return InputError(f"the file is {kind}: {advice}")
     formats = ", ".join(["PDF", *FORMATS])
-    return InputError(f"the file is not a PDF and not an image, or it is truncated: the formats are {formats}")
+    return InputError(
+        f"the file is not a PDF and not an image, or it is truncated: the formats are {formats}"
+    )
