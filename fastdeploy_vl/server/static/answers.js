@@ -25,7 +25,10 @@ export function pictureOf(item, number) {
 
 function messagesFor(picture, history, question) {
   const asked = (text) => ({ role: "user", content: [{ type: "text", text }] });
-  const messages = history.flatMap((turn) => [asked(turn.question), { role: "assistant", content: turn.answer }]);
+  const messages = history.flatMap((turn) => [
+    asked(turn.question),
+    { role: "assistant", content: turn.answer },
+  ]);
   messages.push(asked(question));
   if (picture) messages[0].content.unshift({ type: "image_url", image_url: { url: picture } });
   return messages;

@@ -8,7 +8,8 @@ import { changed, current, library, onChange } from "./library.js";
 import { chosenPage, pageNode } from "./pages.js";
 import { isBusy } from "./reading.js";
 
-const ABOUT_A_FILE = /\b(image|picture|photo|page|document|file|scan|screenshot|pdf|chart|table|invoice)s?\b/i;
+const ABOUT_A_FILE =
+  /\b(image|picture|photo|page|document|file|scan|screenshot|pdf|chart|table|invoice)s?\b/i;
 const NEAR_THE_END_PX = 40;
 
 const shown = new Map(); // This has {node, state} for each turn on screen.
@@ -38,7 +39,10 @@ function showChat() {
   wasRefused = Boolean(reason);
   setText(ui.notAsked, reason);
   const hasChoice = ui.pages.children.length > 1;
-  setText(ui.subject, hasChoice ? `About page ${chosenPage(item)}; click another, or press Enter on it.` : "");
+  setText(
+    ui.subject,
+    hasChoice ? `About page ${chosenPage(item)}; click another, or press Enter on it.` : "",
+  );
 
   if (document.activeElement === ui.stop && !isAnswering(item)) ui.question.focus();
   ui.stop.hidden = !isAnswering(item);

@@ -5,7 +5,9 @@ const NOTICE_MS = 6000;
 const camelCase = (id) => id.replace(/-(\w)/g, (_, letter) => letter.toUpperCase());
 
 /** This has each node that has an id. The one with the id `key-form` is `ui.keyForm`. */
-export const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [camelCase(node.id), node]));
+export const ui = Object.fromEntries(
+  [...document.querySelectorAll("[id]")].map((node) => [camelCase(node.id), node]),
+);
 
 export function element(tag, className, text = "", style = {}) {
   const node = document.createElement(tag);
@@ -31,7 +33,12 @@ export const percent = (fraction) => `${100 * fraction}%`;
 
 /** Gives the style that puts a node over a box, which is four fractions of its picture. */
 export function placed([left, top, right, bottom]) {
-  return { left: percent(left), top: percent(top), width: percent(right - left), height: percent(bottom - top) };
+  return {
+    left: percent(left),
+    top: percent(top),
+    width: percent(right - left),
+    height: percent(bottom - top),
+  };
 }
 
 /** Does the same for a box in a page's pixels. */

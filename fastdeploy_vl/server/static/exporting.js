@@ -13,7 +13,8 @@ export function joinPages(item) {
   const saved = shownPages(item).map((page) => page.saved);
   const margins = library.exportsMargins;
   const last = joins.get(item);
-  const hasSamePages = last?.saved.length === saved.length && last.saved.every((one, index) => one === saved[index]);
+  const hasSamePages =
+    last?.saved.length === saved.length && last.saved.every((one, index) => one === saved[index]);
   if (hasSamePages && last.margins === margins) return last.result;
 
   const result = requestJoin(item, saved, margins);
@@ -38,7 +39,8 @@ async function requestJoin(item, saved, margins) {
 async function restructure(item, sentPage, { elements, markdown }) {
   const page = item.pages.get(sentPage.page);
   if (page.error || page.saved !== sentPage.saved) return;
-  if (JSON.stringify(elements) !== JSON.stringify(page.elements)) await putPage(item, { ...page, elements, markdown });
+  if (JSON.stringify(elements) !== JSON.stringify(page.elements))
+    await putPage(item, { ...page, elements, markdown });
   else if (markdown !== page.markdown) await putPage(item, { ...page, markdown });
 }
 
@@ -50,9 +52,14 @@ async function markdownOf(item) {
     return { text: (await joinPages(item)).markdown, caveat };
   } catch {
     // The work must be saved even when the server is gone.
-    const texts = pages.map((page) => (page.error ? `<!-- page ${page.page} could not be read -->` : page.markdown));
+    const texts = pages.map((page) =>
+      page.error ? `<!-- page ${page.page} could not be read -->` : page.markdown,
+    );
     const text = `${texts.filter(Boolean).join("\n\n")}\n`;
-    return { text, caveat: `${caveat} Without the server, each page stands as it was last exported, and none are joined.` };
+    return {
+      text,
+      caveat: `${caveat} Without the server, each page stands as it was last exported, and none are joined.`,
+    };
   }
 }
 

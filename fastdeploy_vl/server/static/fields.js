@@ -18,7 +18,8 @@ function* entriesOf(value, path, flags) {
   const members = value !== null && typeof value === "object" ? Object.entries(value) : null;
   // A list or an object has a line of its own only if it is empty or flagged.
   if (path && (!members?.length || Object.hasOwn(flags, path))) yield [path, value];
-  for (const [name, member] of members ?? []) yield* entriesOf(member, path ? `${path}.${name}` : name, flags);
+  for (const [name, member] of members ?? [])
+    yield* entriesOf(member, path ? `${path}.${name}` : name, flags);
 }
 
 /** Also gives the fields that were left out of the record, but are flagged. */
@@ -63,7 +64,6 @@ function drawBox(item, path, place, line) {
   box.title = path;
   box.classList.toggle("doubtful", line.matches(".doubtful"));
   box.addEventListener("click", () => {
-    ui.fieldsTab.click();
     select(line, box);
     line.scrollIntoView({ block: "nearest" });
   });
@@ -90,7 +90,9 @@ function describeState(item, fields) {
   const sentences = [];
   if (own(fields.flags, WHOLE_RECORD)) sentences.push(sentence(fields.flags[WHOLE_RECORD]));
   if (flaggedCount) {
-    sentences.push(`${counted(flaggedCount, "value")} to check, in amber. A value is flagged unless the document confirms it.`);
+    sentences.push(
+      `${counted(flaggedCount, "value")} to check, in amber. A value is flagged unless the document confirms it.`,
+    );
   }
   sentences.push("Click a field to see it on its page.");
   return sentences.join(" ");
@@ -114,7 +116,8 @@ function saveFields() {
   const csvs = library.items.map((item) => currentFields(item)?.csv).filter(Boolean);
   downloadFields(csvs);
   const fileCount = library.items.length;
-  if (csvs.length < fileCount) notify(`It has ${csvs.length} of ${fileCount} files. The others have no fields yet.`);
+  if (csvs.length < fileCount)
+    notify(`It has ${csvs.length} of ${fileCount} files. The others have no fields yet.`);
 }
 
 export function connectFields() {

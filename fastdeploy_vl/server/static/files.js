@@ -2,7 +2,16 @@
 
 import { stopAnswer } from "./answers.js";
 import { button, counted, onClick, setText, ui } from "./dom.js";
-import { addItem, changed, deleteRemoved, library, onChange, removeItems, restore, undoRemoval } from "./library.js";
+import {
+  addItem,
+  changed,
+  deleteRemoved,
+  library,
+  onChange,
+  removeItems,
+  restore,
+  undoRemoval,
+} from "./library.js";
 import { labelsFor } from "./names.js";
 import { readFile } from "./picture.js";
 import { readNext, stopReading } from "./reading.js";

@@ -22,7 +22,9 @@ export function readReply(text) {
     const boxes = [];
     if (!items.length) problems.push(`${name}: no box was given`);
     for (const item of items) {
-      const box = BOX.exec(item)?.slice(1).map((value) => value / FAR_EDGE);
+      const box = BOX.exec(item)
+        ?.slice(1)
+        .map((value) => value / FAR_EDGE);
       if (box && box[0] <= box[2] && box[1] <= box[3]) boxes.push(box);
       else problems.push(`${name}: ${item} is not a valid box`);
     }

@@ -130,7 +130,12 @@ export function deleteRemoved() {
 
 async function restoredItem(small) {
   const recallPart = (part) => recall(`${small.id}/${part}`);
-  const item = { ...blankItem(), ...small, ...(await recallPart("file")), fields: await recallPart("fields") };
+  const item = {
+    ...blankItem(),
+    ...small,
+    ...(await recallPart("file")),
+    fields: await recallPart("fields"),
+  };
   const pages = await Promise.all(item.numbers.map(recallPart));
   item.pages = new Map(pages.filter((page) => page?.saved).map((page) => [page.page, page]));
   if (item.state === "reading" || item.state === "extracting") item.state = "waiting";
@@ -153,7 +158,8 @@ export async function restore() {
   const kept = JSON.parse(sessionStorage.getItem("library"));
   if (kept) {
     kept.items = await Promise.all(kept.items.map(restoredItem));
-    for (const removal of kept.removals ?? []) removal.items = await Promise.all(removal.items.map(restoredItem));
+    for (const removal of kept.removals ?? [])
+      removal.items = await Promise.all(removal.items.map(restoredItem));
     kept.selected = kept.items.find((item) => item.id === kept.selected) ?? null;
     markUnfinished(kept.unattached.turns);
     Object.assign(library, kept);

@@ -54,7 +54,8 @@ function connectPanel() {
   onClick(ui.chatTab, () => showTab(false));
   onClick(ui.fieldsTab, () => showTab(true));
 
-  const noteHeight = () => document.documentElement.style.setProperty("--panel-height", `${ui.panel.offsetHeight}px`);
+  const noteHeight = () =>
+    document.documentElement.style.setProperty("--panel-height", `${ui.panel.offsetHeight}px`);
   new ResizeObserver(noteHeight).observe(ui.panel);
 }
 

@@ -74,7 +74,8 @@ function replacePage(oldNode, node) {
   const texts = node.querySelectorAll(".element");
   const focused = texts[oldTexts.indexOf(document.activeElement)];
   const selected = texts[oldTexts.findIndex((text) => text.matches(".selected"))];
-  for (const name of [".answer-boxes", ".field-boxes"]) node.querySelector(name).replaceWith(oldNode.querySelector(name));
+  for (const name of [".answer-boxes", ".field-boxes"])
+    node.querySelector(name).replaceWith(oldNode.querySelector(name));
   oldNode.replaceWith(node);
   focused?.focus({ preventScroll: true });
   if (selected) selectText(selected);
@@ -127,7 +128,10 @@ function makeRemarks(page) {
   if (page.error) return [element("p", "failed", `This page could not be read. ${sentence(page.error)}`)];
   const remarks = (page.problems ?? []).map((problem, index) => {
     const node = element("p", "problem");
-    node.append(element("strong", "", `Check this page: ${problem}. `), explainCause(page.problem_causes[index]));
+    node.append(
+      element("strong", "", `Check this page: ${problem}. `),
+      explainCause(page.problem_causes[index]),
+    );
     return node;
   });
   if (page.elements?.length === 0) remarks.push(element("p", "note", "This page has no text."));
@@ -140,7 +144,8 @@ function makeText({ category, html, doubt }) {
   node.tabIndex = -1;
   node.classList.toggle("aside", category === "Picture" || category in MARGINS);
   node.classList.toggle("doubtful", Boolean(doubt));
-  if (category in MARGINS) node.append(element("p", "note left-out", `${MARGINS[category]}: left out of the Markdown`));
+  if (category in MARGINS)
+    node.append(element("p", "note left-out", `${MARGINS[category]}: left out of the Markdown`));
   if (doubt) node.append(element("p", "note", `Doubtful: ${doubt}. Compare it with the picture.`));
   return node;
 }

@@ -21,7 +21,10 @@ export function parseRanges(text) {
 /** Takes out what people type around the numbers: spaces, long dashes and a last comma. */
 export function tidyRanges(text) {
   const joined = text.trim().replace(/\s*[-–—]\s*/g, "-");
-  return joined.split(/[\s,;]+/).filter(Boolean).join(",");
+  return joined
+    .split(/[\s,;]+/)
+    .filter(Boolean)
+    .join(",");
 }
 
 /** Writes ascending numbers in that form. */
@@ -43,7 +46,9 @@ export function chosenNumbers({ range, count }) {
 
 /** Gives the chosen pages that the server has sent, those that failed included. */
 export function shownPages(item) {
-  return chosenNumbers(item).map((number) => item.pages.get(number)).filter(Boolean);
+  return chosenNumbers(item)
+    .map((number) => item.pages.get(number))
+    .filter(Boolean);
 }
 
 export function readPages(item) {

@@ -29,7 +29,9 @@ function useSchema(text) {
 function faultIn(text) {
   try {
     const schema = JSON.parse(text);
-    return schema?.constructor === Object ? "" : 'A schema is a JSON object, with its fields under "properties".';
+    return schema?.constructor === Object
+      ? ""
+      : 'A schema is a JSON object, with its fields under "properties".';
   } catch (error) {
     return `This is not JSON. ${sentence(error.message)}`;
   }

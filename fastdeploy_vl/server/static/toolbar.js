@@ -6,7 +6,12 @@ import { changed, library, onChange } from "./library.js";
 import { chosenNumbers, formatRanges, missingNumbers, parseRanges, readPages, tidyRanges } from "./ranges.js";
 import { currentFields, isBusy, lacksFields, queue, stopReading } from "./reading.js";
 
-const STATE_WORDS = { waiting: "Waiting", reading: "Reading", extracting: "Finding the fields", stopped: "Stopped" };
+const STATE_WORDS = {
+  waiting: "Waiting",
+  reading: "Reading",
+  extracting: "Finding the fields",
+  stopped: "Stopped",
+};
 
 let shownItem = null;
 let tablesKey = ""; // This says which pages the open list of tables was made from.
@@ -66,7 +71,8 @@ function showProgress(item) {
   if (lacksPages) setText(ui.resume, readCount ? "Read the rest" : "Read again");
   else setText(ui.resume, "Go on");
   // Cancel and its opposite hand the focus to each other, and never to Remove.
-  if (hadFocus) [ui.cancel, ui.resume, ui.copy].find((node) => node.offsetParent)?.focus({ preventScroll: true });
+  if (hadFocus)
+    [ui.cancel, ui.resume, ui.copy].find((node) => node.offsetParent)?.focus({ preventScroll: true });
 }
 
 function showPasswordForm(item, isNewItem) {
@@ -82,7 +88,8 @@ function chooseRange() {
   const range = tidyRanges(ui.range.value);
   let fault = "";
   if (!parseRanges(range)) fault = "Give pages as 1-3,7 or 9-, counted from 1. Leave it empty for all.";
-  else if (item.count && !chosenNumbers({ ...item, range }).length) fault = `The file ends at page ${item.count}.`;
+  else if (item.count && !chosenNumbers({ ...item, range }).length)
+    fault = `The file ends at page ${item.count}.`;
   ui.range.setCustomValidity(fault);
   if (!ui.range.reportValidity()) return;
 

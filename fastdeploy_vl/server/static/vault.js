@@ -79,7 +79,10 @@ async function deleteStaleDatabases() {
 /** Gives an object with the methods of sessionStorage. */
 async function openEncryptedStorage() {
   const { database, bytes } = await openOwnDatabase();
-  const key = await crypto.subtle.importKey("raw", new Uint8Array(bytes), "AES-GCM", false, ["encrypt", "decrypt"]);
+  const key = await crypto.subtle.importKey("raw", new Uint8Array(bytes), "AES-GCM", false, [
+    "encrypt",
+    "decrypt",
+  ]);
   await deleteStaleDatabases();
   return {
     async getItem(name) {

@@ -32,7 +32,8 @@ export function describeFault(error) {
   return BY_CODE[error.code] ?? BY_STATUS[error.status] ?? sentence(error.message);
 }
 
-export const isAboutPassword = (error) => error.code === "password_required" || error.code === "wrong_password";
+export const isAboutPassword = (error) =>
+  error.code === "password_required" || error.code === "wrong_password";
 
 /** The keys are the values of a page's `read_by`. */
 export const READERS = {
@@ -46,11 +47,13 @@ const COMPARE = "Compare the text with the picture.";
 
 /** The keys are the values in a page's `problem_causes`. */
 const CAUSES = {
-  source: "The file could not be shown in full, so text may be missing. Compare with the file in its own program.",
+  source:
+    "The file could not be shown in full, so text may be missing. Compare with the file in its own program.",
   "cut off": "The model ran out of room, so the end of a part may be missing. Look for it in the picture.",
   runaway: "The model began to repeat itself and was stopped, so text may be missing or doubled there.",
   malformed: `A part of the model's reply could not be used, so text or boxes may be missing. ${COMPARE}`,
-  element: "Nothing confirmed the parts that are marked in amber. They may be right; compare them with the picture.",
+  element:
+    "Nothing confirmed the parts that are marked in amber. They may be right; compare them with the picture.",
   unread: "Some print on the page is in none of the boxes, so it is missing from the text.",
   words: `The text and the words stored in the PDF do not agree. ${COMPARE}`,
   interrupted: `A second look at a doubtful part failed, so the first reading stands. ${COMPARE}`,
@@ -69,6 +72,8 @@ const EVIDENCE = {
 };
 
 export function describeEvidence({ evidence, label }) {
-  const reasons = evidence.map((kind) => (kind === "label" && label ? `the label “${label}”` : (EVIDENCE[kind] ?? kind)));
+  const reasons = evidence.map((kind) =>
+    kind === "label" && label ? `the label “${label}”` : (EVIDENCE[kind] ?? kind),
+  );
   return reasons.length ? `confirmed by ${new Intl.ListFormat("en").format(reasons)}` : "";
 }
