@@ -54,7 +54,7 @@ FdvlStatus fdvl_cpu_linear(const FdvlLinear* args, const FdvlContext* context) {
                               buffers.shrunk + g * buffers.group_floats};
   }
   gemm({weight, buffers.gemm.groups, weight.groups * weight.in, weight.groups * weight.out, args->bias,
-        args->activation, context->narrow && !args->float_out, &args->low_rank},
+        args->activation, context->use_int16 && !args->float_out, &args->low_rank},
        buffers.gemm, context->threads);
   return FDVL_OK;
 }

@@ -116,7 +116,7 @@ FdvlStatus fdvl_cpu_moe_experts(const FdvlMoeExperts* args, const FdvlContext* c
     return FDVL_UNSUPPORTED;
   }
   const int threads = context->threads, experts = args->down.groups, top_k = args->top_k;
-  const bool narrow = context->narrow;
+  const bool use_int16 = context->use_int16;
   const int64_t inner = args->down.in, hidden = args->down.out;
   Workspace workspace(context->workspace);
   const ExpertBuffers buffers(workspace, *args, threads);
@@ -132,13 +132,13 @@ FdvlStatus fdvl_cpu_moe_experts(const FdvlMoeExperts* args, const FdvlContext* c
                  buffers.sorted_tokens + start,
                  buffers.sorted_shrunk + start * buffers.shrunk_width};
   }
-  gemm({args->gate_up, groups, hidden, inner, nullptr, FDVL_SILU, narrow, &args->gate_up_low_rank},
+  gemm({args->gate_up, groups, hidden, inner, nullptr, FDVL_SILU, use_int16, &args->gate_up_low_rank},
        buffers.gemm, threads);
   for (int e = 0, start = 0; e < experts; start = buffers.ends[e++]) {
     groups[e].x = std::exchange(groups[e].out, buffers.sorted_out + start * hidden);
     groups[e].x_rows = nullptr;
   }
-  gemm({args->down, groups, inner, hidden, nullptr, FDVL_IDENTITY, narrow, &args->down_low_rank},
+  gemm({args->down, groups, inner, hidden, nullptr, FDVL_IDENTITY, use_int16, &args->down_low_rank},
        buffers.gemm, threads);
 
   const auto* shared = static_cast<const float*>(args->shared);

@@ -19,7 +19,7 @@ using PackedFew = GemmShape<1, 2, 1, 32, 128, 4, 2>;
 using PackedSome = GemmShape<1, 4, 4, 32, 32, 5>;
 using PackedMany = GemmShape<1, 4, 8, 32, 32, 5>;
 
-constexpr int kLeastSplitDepth = 256, kFinishThreads = 128;
+constexpr int kMinSplitDepth = 256, kFinishThreads = 128;
 
 // Calls `body` with the shape of the GEMM's tiles, and whether its weights are packed.
 template <class Body>
@@ -51,7 +51,7 @@ struct Plan {
     const int wave = kMultiprocessors * (tile_rows > kFewRows ? 2 : quantized(weight) ? 4 : 3);
     const int column_tiles = with_shape(gemm, [&](auto shape, auto) { return shape.column_tiles(weight); });
     gemm.splits =
-        std::max(1, std::min(wave / column_tiles / std::max(1, row_tiles), weight.in / kLeastSplitDepth));
+        std::max(1, std::min(wave / column_tiles / std::max(1, row_tiles), weight.in / kMinSplitDepth));
     if (gemm.splits > 1) {
       const size_t rows = size_t{1} * gemm.splits * picks << weight.gated;
       gemm.partial = workspace.take<float>(rows * round_up(weight.out, kChunk));

@@ -57,7 +57,7 @@ typedef struct {
   int32_t threads;  // CPU only
   // CPU only: matrix products, and attention but for decoding slots, round their inputs to 16-bit integers.
   // That moves a result by about 3e-4 of its size. A product with `float_out`, such as a router's, is exempt.
-  int32_t narrow;
+  int32_t use_int16;
 } FdvlContext;
 
 // `groups` matrices of one shape: experts, heads, or just one.

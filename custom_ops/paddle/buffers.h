@@ -6,7 +6,7 @@
 
 namespace fdvl {
 
-constexpr size_t kLeastPooledBytes = 128 << 10;
+constexpr size_t kMinPooledBytes = 128 << 10;
 
 // Both may be called from any thread. `take_buffer` throws std::bad_alloc.
 void* take_buffer(size_t bytes);

@@ -150,7 +150,7 @@ class Call {
     const int32_t threads = thread_count();
     const size_t bytes = kernel.workspace(&args, threads);
     const std::shared_ptr<void> workspace = cpu_workspace(bytes);
-    const FdvlContext context{nullptr, workspace.get(), threads, is_narrow()};
+    const FdvlContext context{nullptr, workspace.get(), threads, uses_int16()};
     PD_CHECK(kernel.run(&args, &context) == FDVL_OK, kUnsupported);
     record(args, kernel, context, workspace, bytes);
     return outputs_;
@@ -174,7 +174,7 @@ class Call {
 #endif
     size_t bytes = phi::SizeOf(dtype);
     for (const int64_t length : shape) bytes *= length;
-    if (bytes < kLeastPooledBytes || !first_.is_cpu()) return paddle::empty(shape, dtype, first_.place());
+    if (bytes < kMinPooledBytes || !first_.is_cpu()) return paddle::empty(shape, dtype, first_.place());
     return paddle::from_blob(take_buffer(bytes), shape, dtype, phi::DataLayout::NCHW, first_.place(),
                              [bytes](void* buffer) { return_buffer(buffer, bytes); });
   }

@@ -7,7 +7,7 @@ using fdvl::Recording;
 namespace {
 
 int32_t default_threads = 1;
-thread_local int32_t own_threads = 0, own_narrow = 0;
+thread_local int32_t own_threads = 0, own_use_int16 = 0;
 thread_local Recording* active = nullptr;
 
 FdvlStatus run_calls(void* stream, void* data) {
@@ -34,9 +34,9 @@ const char* on_device(const Recording* recording, Body body) {
 Recording* fdvl::active_recording() { return active; }
 int32_t fdvl::thread_count() { return own_threads > 0 ? own_threads : default_threads; }
 
-bool fdvl::is_narrow() { return own_narrow; }
+bool fdvl::uses_int16() { return own_use_int16; }
 
-int32_t fdvl_set_narrow(int32_t narrow) { return std::exchange(own_narrow, narrow); }
+int32_t fdvl_set_use_int16(int32_t use_int16) { return std::exchange(own_use_int16, use_int16); }
 void fdvl_set_default_threads(int32_t threads) { default_threads = threads; }
 void fdvl_set_threads(int32_t threads) { own_threads = threads; }
 Recording* fdvl_begin_recording() { return active = new Recording; }

@@ -21,7 +21,7 @@ struct Recording {
 
 Recording* active_recording();  // the calling thread's, or null
 int32_t thread_count();         // for the calling thread's kernels
-bool is_narrow();               // likewise
+bool uses_int16();              // likewise
 
 }  // namespace fdvl
 
@@ -29,7 +29,7 @@ bool is_narrow();               // likewise
 extern "C" {
 void fdvl_set_default_threads(int32_t threads);
 void fdvl_set_threads(int32_t threads);
-int32_t fdvl_set_narrow(int32_t narrow);  // returns what it was
+int32_t fdvl_set_use_int16(int32_t use_int16);  // returns what it was
 fdvl::Recording* fdvl_begin_recording();
 const char* fdvl_end_recording();
 const char* fdvl_replay(fdvl::Recording* recording);  // does not wait for a GPU

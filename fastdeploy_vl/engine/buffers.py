@@ -18,7 +18,7 @@ from fastdeploy_vl.ops import sampling
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 
 _USUAL_TOP = 20  # OpenAI's limit
-_LEAST_ADJUSTMENTS = 4096
+_MIN_ADJUSTMENTS = 4096
 
 
 class StepShape(NamedTuple):
@@ -86,7 +86,7 @@ class StepBuffers:
                 settings, bits = settings._replace(masked=True), np.packbits(allowed, bitorder="little")
                 self._masks[index, : len(bits)] = bits
             self._settings[index] = settings
-        room = min(max(1 << used.bit_length(), _LEAST_ADJUSTMENTS), len(self._adjustments)) if used else 1
+        room = min(max(1 << used.bit_length(), _MIN_ADJUSTMENTS), len(self._adjustments)) if used else 1
         top = max([0, *(draw.settings.top for draw in draws)])
         adapted = any(chunk.request.prompt.adapter >= 0 for chunk in chunks)
         return StepShape(len(chunks), row, len(draws), top, room, adapted)

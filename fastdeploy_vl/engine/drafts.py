@@ -67,7 +67,7 @@ class Guesser:
         return next((n for n in range(2, most) if self._source.ids[place - n - 1] != tokens[-n - 1]), most)
 
 
-def worthwhile(chances: Sequence[Sequence[float]], most_rows: int, row_cost: float) -> list[int]:
+def worthwhile(chances: Sequence[Sequence[float]], max_rows: int, row_cost: float) -> list[int]:
     """How many of each request's guesses make tokens cheapest. A further row costs `row_cost` of a step."""
     ranked = sorted(((chance, index) for index, own in enumerate(chances) for chance in own), reverse=True)
     count = len(chances)
@@ -76,7 +76,7 @@ def worthwhile(chances: Sequence[Sequence[float]], most_rows: int, row_cost: flo
         return (count + sum(chance for chance, _ in ranked[:extra])) / (1 + row_cost * (count + extra - 1))
 
     extra = max(
-        [0, *(rows - count for rows in STEP_ROWS if count < rows <= min(most_rows, count + len(ranked)))],
+        [0, *(rows - count for rows in STEP_ROWS if count < rows <= min(max_rows, count + len(ranked)))],
         key=rate,
     )
     return [sum(owner == index for _, owner in ranked[:extra]) for index in range(count)]

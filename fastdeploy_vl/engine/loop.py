@@ -124,8 +124,8 @@ class Loop:
         encoder.start()
         if chunks:
             with encoder.paused():
-                for narrow in (False, True):
-                    if own := [chunk for chunk in chunks if runner.is_narrow(chunk) == narrow]:
+                for use_int16 in (False, True):
+                    if own := [chunk for chunk in chunks if runner.uses_int16(chunk) == use_int16]:
                         own = self.scheduler.with_guesses(own, self._row_cost) if self._row_cost else own
                         self._step(runner, own, encoding=bool(encoder.requests))
             self.scheduler.retire()

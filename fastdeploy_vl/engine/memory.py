@@ -22,7 +22,7 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
 
-_LEAST_CONTEXT = 8192  # a longer default shrinks to fit the memory, but not below this
+_MIN_CONTEXT = 8192  # a longer default shrinks to fit the memory, but not below this
 GRAPH_ROWS_PER_SLOT = 4  # the kept graphs have at most these rows together
 _CPU_CACHE_BYTES = 2 << 30  # the default's ceiling, as a CPU's memory is shared with other programs
 
@@ -102,7 +102,7 @@ def plan_memory(model: EmbeddedModel, limits: EngineOptions, image_options: Opti
     tightest = min(budgets, key=lambda budget: budget.spare / len(budget.layers))
     spare = tightest.spare * config.layers // len(tightest.layers)  # for the caches of all layers
 
-    affordable = max(spare * 4 // 5 // block_bytes * BLOCK_SIZE, _LEAST_CONTEXT)
+    affordable = max(spare * 4 // 5 // block_bytes * BLOCK_SIZE, _MIN_CONTEXT)
     if affordable < context and not (limits.max_model_len or limits.kv_cache_bytes):
         logger.warning("Memory is short, so the context is %d tokens instead of %d", affordable, context)
         context = affordable

@@ -72,7 +72,7 @@ class Request(Generic[Output]):
         self.next_logits = len(prompt.token_ids) - 1  # the position whose sample `accept` wants next
         self.prefill_length = len(prompt.token_ids)  # the tokens that are known from the start
         self.answered = False
-        self.exact = False  # its prompt is read without narrow products
+        self.exact = False  # its prompt is read without int16 products
         self.queued_at = 0.0
 
         self.num_computed = 0  # tokens whose keys and values are in `blocks`

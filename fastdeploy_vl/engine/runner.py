@@ -12,7 +12,7 @@ from fastdeploy_vl.engine.buffers import StepBuffers, StepShape
 from fastdeploy_vl.engine.memory import MemoryPlan
 from fastdeploy_vl.engine.replays import Replay, Replays
 from fastdeploy_vl.engine.request import Chunk, Draw, Sample
-from fastdeploy_vl.engine.stage_runner import StageRunner, is_narrow
+from fastdeploy_vl.engine.stage_runner import StageRunner, uses_int16
 from fastdeploy_vl.models.embedded import EmbeddedModel
 
 
@@ -36,9 +36,9 @@ class Runner:
         """Whether the step is a graph on a GPU, so that the next one is worth planning meanwhile."""
         return self._replay is not None and self._placement.on_gpu
 
-    def is_narrow(self, chunk: Chunk) -> bool:
+    def uses_int16(self, chunk: Chunk) -> bool:
         """A step's chunks must agree in this, or a request's numbers would depend on the others."""
-        return is_narrow(self._model, chunk)
+        return uses_int16(self._model, chunk)
 
     def start(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> None:
         """`draws` are `logit_count` for each chunk, in order. The requests hold their images' features.

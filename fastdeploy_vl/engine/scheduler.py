@@ -15,7 +15,7 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE
 MAX_LOGIT_ROWS = 64  # per request and step: scoring wants a vocabulary-wide row for every token
 # While others stream, a chunk of an image's prompt may take this share of the time that its encoding took.
 _PAUSE_SHARE = 1 / 25
-_LEAST_CHUNK = 96  # tokens; fewer would wait for memory
+_MIN_CHUNK = 96  # tokens; fewer would wait for memory
 
 HasFeatures: TypeAlias = Callable[[Request[Any], list[PromptImage]], bool]
 
@@ -54,7 +54,7 @@ class Scheduler:
             start, most = request.num_computed, budget
             if streaming and request.encoding_seconds and not self._on_gpu:
                 affordable = request.encoding_seconds * _PAUSE_SHARE / self.seconds_per_token
-                most = min(most, max(int(affordable), _LEAST_CHUNK))
+                most = min(most, max(int(affordable), _MIN_CHUNK))
             end = min(len(request.token_ids), start + most, request.next_logits + MAX_LOGIT_ROWS)
             chunks.append(Chunk(request, start, end))
             if not (budget := budget - (end - start)):

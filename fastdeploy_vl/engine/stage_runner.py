@@ -25,10 +25,10 @@ _HUGE_PAGE_BLOCK_BYTES = 64 << 10  # huge pages speed attention up, but smaller 
 _MIN_INT16_TOKENS_WITH_EXPERTS = 128
 
 
-def is_narrow(model: EmbeddedModel, chunk: Chunk) -> bool:
+def uses_int16(model: EmbeddedModel, chunk: Chunk) -> bool:
     """Whether the chunk is multiplied in 16-bit integers. That depends on no other request."""
     request = chunk.request
-    if not model.placement.narrow or chunk.decoding or request.exact:
+    if not model.placement.use_int16 or chunk.decoding or request.exact:
         return False
     return model.config.mixture is None or request.prefill_length >= _MIN_INT16_TOKENS_WITH_EXPERTS
 
@@ -72,10 +72,10 @@ class StageRunner:
         elif chunks:
             expansion = plan_expansion(self._model.config.attention, tensors.step, tensors.cos_sin)
         context = StepContext(tensors.step, tensors.cos_sin, self._caches, expansion)
-        narrow = bool(chunks) and is_narrow(self._model, chunks[0])
+        use_int16 = bool(chunks) and uses_int16(self._model, chunks[0])
 
         decoder = self._model.decoder
-        with native.narrowed(narrow), selecting(selection):
+        with native.int16_gemm(use_int16), selecting(selection):
             if not self.stage.is_last:
                 return list(decoder.run_layers(self.stage.layers, x, residual, context))
             x = decoder.norm(*decoder.run_layers(self.stage.layers, x, residual, context))[0]

@@ -20,7 +20,7 @@ from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.ops.sampling import ADJUSTMENT, RowSettings
 
-_MOST_PREDICTED, _MOST_SEARCHED = 100_000, 16_384  # characters of a prediction, and tokens of a prompt
+_MAX_PREDICTED, _MAX_SEARCHED = 100_000, 16_384  # characters of a prediction, and tokens of a prompt
 
 
 class ReplyPlan:
@@ -52,8 +52,8 @@ class ReplyPlan:
         """What a greedy reply may repeat: its prediction, and the prompt's text."""
         if self.settings.temperature or self.steered:
             return None
-        predicted = self.processor.tokenizer.encode((self.params.prediction or "")[:_MOST_PREDICTED])
-        ids, image = [*predicted, *prompt.token_ids[-_MOST_SEARCHED:]], self.processor.placeholder_id
+        predicted = self.processor.tokenizer.encode((self.params.prediction or "")[:_MAX_PREDICTED])
+        ids, image = [*predicted, *prompt.token_ids[-_MAX_SEARCHED:]], self.processor.placeholder_id
         return Source([token for token in ids if token != image and token < self.vocab_size])
 
 

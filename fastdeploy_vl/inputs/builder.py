@@ -150,7 +150,7 @@ class PromptBuilder:
         many = count >= (self.processor.many_images or np.inf)
         try:
             features, expansions = self.features.checked(
-                source, self.processor, many=many, most_rows=self.context
+                source, self.processor, many=many, max_rows=self.context
             )
         except InputError as error:
             raise InputError(f"{label}: {error}") from None

@@ -15,7 +15,7 @@ from fastdeploy_vl.core.files import write_whole
 from fastdeploy_vl.core.validation import user_path
 
 FILE_VERSION = 1
-_MOST_TOKENS = 1 << 20
+_MAX_TOKENS = 1 << 20
 _AMONG_MANY = "among_many."  # begins the names of that form's tensors
 
 
@@ -120,7 +120,7 @@ class ImageEmbedding:
 
 def _stored_form(tensors: dict[str, Array], prefix: str) -> tuple[Array, Expansion]:
     ids, rows, positions = (tensors.get(prefix + name) for name in ("token_ids", "rows", "positions"))
-    if ids is None or rows is None or ids.ndim != 1 or len(ids) > _MOST_TOKENS:
+    if ids is None or rows is None or ids.ndim != 1 or len(ids) > _MAX_TOKENS:
         raise ValueError
     if any(array is not None and array.dtype != np.int32 for array in (ids, rows, positions)):
         raise ValueError

@@ -23,18 +23,18 @@ class FeatureRules:
     is_own_encoder: Callable[[bytes], bool] = frozenset[bytes]().__contains__  # given an embedding's identity
 
     def checked(
-        self, source: Any, processor: Processor[Any], *, many: bool, most_rows: int
+        self, source: Any, processor: Processor[Any], *, many: bool, max_rows: int
     ) -> tuple[Array, Iterator[Expansion]]:
         """A float32 copy, which the caller can no longer change, and the expansions that it may have."""
         source = source.decoded() if isinstance(source, Base64Embedding) else source
         if isinstance(source, ImageEmbedding):
             features, own = source.form(self.is_own_encoder, many=many)
-            features = self._values(features, most_rows)
+            features = self._values(features, max_rows)
             if own not in map(processor.expansion, processor.grids(len(features))):
                 raise InputError("the embedding's layout does not fit its features, or this model")
             return features, iter([own])
         given = source if isinstance(source, Mapping) else {"image_embeds": source}
-        features = self._values(_as_array(given["image_embeds"]), most_rows)
+        features = self._values(_as_array(given["image_embeds"]), max_rows)
         grids = processor.grids(len(features))
         if (grid := given.get("image_grid_thw")) is not None and processor.grid_unit:
             sizes, unit = np.ravel(grid).tolist(), processor.grid_unit
@@ -44,11 +44,11 @@ class FeatureRules:
             raise InputError(f"no image of this model has {len(features)} rows of features{within}")
         return features, map(processor.expansion, grids)
 
-    def _values(self, features: Array, most_rows: int) -> Array:
+    def _values(self, features: Array, max_rows: int) -> Array:
         if features.ndim not in (2, 3) or features.shape[-1] != self.width or not features.size:
             raise InputError(f"features must have the shape [rows, {self.width}], not {list(features.shape)}")
-        if (rows := features.size // self.width) > most_rows:
-            raise InputError(f"the features are too long: {rows} rows, in a context of {most_rows} tokens")
+        if (rows := features.size // self.width) > max_rows:
+            raise InputError(f"the features are too long: {rows} rows, in a context of {max_rows} tokens")
         with np.errstate(over="ignore"):
             features = features.astype(FLOAT32).reshape(rows, -1)
         if not (features.min() >= -_LARGEST and features.max() <= _LARGEST):

@@ -19,7 +19,7 @@ from fastdeploy_vl.ops import limits, native
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 
 EXPANDED_KEYS = 16_384  # the most in a step, which bounds their memory
-_LEAST_TOKENS = 64  # for fewer, the further launches cost more than they save
+_MIN_TOKENS = 64  # for fewer, the further launches cost more than they save
 
 
 class StepPart(NamedTuple):
@@ -43,11 +43,11 @@ class Expansion(NamedTuple):
 
 def plan_expansion(shape: Heads | LatentHeads, step: Step, cos_sin: Tensor) -> Expansion | None:
     """None if all slots absorb. It may read the step back, so it is not for a graph."""
-    if isinstance(shape, Heads) or cos_sin.shape[0] < _LEAST_TOKENS or not _has_kernel(shape, cos_sin):
+    if isinstance(shape, Heads) or cos_sin.shape[0] < _MIN_TOKENS or not _has_kernel(shape, cos_sin):
         return None
     starts, new, prefilling, cached, tables = (tensor.numpy() for tensor in step)
     keys = cached + new
-    chosen = (new >= _LEAST_TOKENS) & (keys <= EXPANDED_KEYS) & (_saving(shape, cached, new) > 0)
+    chosen = (new >= _MIN_TOKENS) & (keys <= EXPANDED_KEYS) & (_saving(shape, cached, new) > 0)
     chosen &= np.cumsum(keys * chosen) <= EXPANDED_KEYS
     if not chosen.any():
         return None

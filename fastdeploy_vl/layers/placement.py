@@ -23,7 +23,7 @@ class Placement:
     panel_width: int | None = None
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)
     bits: int | None = None  # matrices are quantized to these
-    narrow: bool = False  # towers and prompts run under `native.narrowed`
+    use_int16: bool = False  # towers and prompts run under `native.int16_gemm`
     compact: bool = False  # bfloat16 panels in 12 bits a weight: for matrices that often meet few rows
     keeps_quantized: bool = False  # what another tool quantized stays small; else it is decoded to floats
 
@@ -82,7 +82,7 @@ def choose_placement(device: str, dtype: str, stored: Mapping[str, StoredTensor]
             return plain
         quick = builder.has_quick_integers(kernels.instruction_set)
         return replace(
-            plain, panel_width=kernels.panel_width, compact=quick, narrow=quick and dtype != "float32"
+            plain, panel_width=kernels.panel_width, compact=quick, use_int16=quick and dtype != "float32"
         )
     if device not in (["auto", "gpu", *gpus] if gpus else []):
         found = ", ".join(gpus) if gpus else "no GPU (that needs paddlepaddle-gpu)"

@@ -43,7 +43,7 @@ class ImageFeatures:
         for image in (image.decoded() for image in images):
             passes.setdefault((image.adapter, image.inputs["scaling"].tobytes()), []).append(image)
         device, encoded = self._placement.device, dict[bytes, Tensor]()
-        with devices.using(device), native.narrowed(self._placement.narrow):
+        with devices.using(device), native.int16_gemm(self._placement.use_int16):
             for (adapter, _), alike in passes.items():
                 inputs = [
                     {name: to_tensor(array, device) for name, array in image.inputs.items()}

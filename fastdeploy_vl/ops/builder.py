@@ -66,7 +66,7 @@ def supported_instruction_sets() -> list[str]:
 
 
 def has_quick_integers(instruction_set: str) -> bool:
-    """Whether narrow products and compact panels pay. They need more integer units than older cores have.
+    """Whether int16 products and compact panels pay. They need more integer units than older cores have.
 
     Without VNNI, the flag `vaes` tells Zen 3 from its forerunners.
     """
@@ -129,7 +129,7 @@ def build(instruction_set: str, cuda: Cuda | None = None) -> Path:
     """The path of the library, compiled first unless the cache has it."""
     options = [*_OPTIONS, *INSTRUCTION_SETS[instruction_set][1], *_arguments_in("FASTDEPLOY_VL_CXXFLAGS")]
     if instruction_set == "avx512-vnni" and "AuthenticAMD" in host.cpu_flags():
-        options.append("-DFDVL_WINOGRAD")  # These cores add on four pipes and multiply on two; see narrow.h.
+        options.append("-DFDVL_WINOGRAD")  # These cores add on four pipes and multiply on two; see int16.h.
     folder = host.cache_folder() / "ops"
     library = folder / f"{instruction_set}{'-cuda' if cuda else ''}-{_fingerprint(options, cuda)}.so"
     if _is_whole(library):

@@ -181,9 +181,9 @@ def set_threads(count: int) -> None:
 
 
 @contextlib.contextmanager
-def narrowed(narrow: bool = True) -> Iterator[None]:
+def int16_gemm(use_int16: bool = True) -> Iterator[None]:
     """Meanwhile the calling thread's CPU kernels multiply in 16-bit integers; see `FdvlContext`."""
     with contextlib.ExitStack() as stack:
-        if narrow and (kernels := library()):
-            stack.callback(kernels.functions.fdvl_set_narrow, kernels.functions.fdvl_set_narrow(1))
+        if use_int16 and (kernels := library()):
+            stack.callback(kernels.functions.fdvl_set_use_int16, kernels.functions.fdvl_set_use_int16(1))
         yield

@@ -25,7 +25,7 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 from fastdeploy_vl.ops.window_attention import window_attention, window_attention_reference
 
 TOLERANCE = 2e-5
-NARROW_TOLERANCE = 2e-3
+INT16_TOLERANCE = 2e-3
 QUANTIZED_TOLERANCE = 1e-4  # the CPU kernels round those products' inputs to 16-bit integers
 # With 16-bit activations, attention weights and the experts' inner values are rounded too.
 _TOLERANCES = {FLOAT32: TOLERANCE, BFLOAT16: 6e-3, FLOAT16: 8e-4}
@@ -82,7 +82,7 @@ class SelfCheck:
         return {name: getattr(self, name) for name in names}
 
     def tolerance_of(self, name: str) -> float:
-        looser = {"quantized": QUANTIZED_TOLERANCE, "narrow": NARROW_TOLERANCE}
+        looser = {"quantized": QUANTIZED_TOLERANCE, "int16": INT16_TOLERANCE}
         return max(self.tolerance, looser.get(name.partition("_")[0], 0))
 
     def embed(self, rows: int = 17, width: int = 104, dtype: DType | None = None) -> float:
@@ -124,8 +124,8 @@ class SelfCheck:
     def adapted_experts(self, tokens: int = 29, bits: int | None = None) -> float:
         return self.moe_experts(tokens, 3, 2, bits=bits, adapted=True)
 
-    def narrow_products(self) -> float:
-        """The worst of the ops that have a narrow form."""
+    def int16_products(self) -> float:
+        """The worst of the ops that have an int16 form."""
         ops = (
             self.linear,
             self.quantized_linear,
@@ -135,7 +135,7 @@ class SelfCheck:
             self.paged_attention,
             self.mla_attention,
         )
-        with native.narrowed():
+        with native.int16_gemm():
             return max(op() for op in ops)
 
     def head(self) -> float:

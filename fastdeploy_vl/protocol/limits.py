@@ -32,7 +32,7 @@ class ServerLimits:
     held_bytes: int = 2 << 30  # for the bodies and image files of all open requests; under FastDeploy, pixels
 
     @property
-    def most_held_bytes(self) -> int:
+    def max_held_bytes(self) -> int:
         return max(self.held_bytes, 2 * self.max_body_bytes)
 
     def check_image_count(self, count: int) -> None:

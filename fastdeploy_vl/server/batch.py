@@ -201,7 +201,7 @@ class _Batch:
         """Calls the route. Each line has budgets of its own, so none is refused for a full queue."""
         limits = self._service.limits
         places = Budget(limits.max_concurrency, "choices")
-        held_bytes = Budget(limits.most_held_bytes, HELD_UNIT)
+        held_bytes = Budget(limits.max_held_bytes, HELD_UNIT)
         with places.share() as place, held_bytes.share() as held:
             reply = await request.route.answer(request.body, Call(Visit(str(result_id)), place, held))
         return reply or {}

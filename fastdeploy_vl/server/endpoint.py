@@ -29,7 +29,7 @@ class Endpoint:
             "choices",
             f"the queue is full at {limits.max_concurrency} (--max-concurrency)",
         )
-        self._bytes = Budget(limits.most_held_bytes, HELD_UNIT, "the waiting requests fill their memory")
+        self._bytes = Budget(limits.max_held_bytes, HELD_UNIT, "the waiting requests fill their memory")
         self.metrics: Metrics | None = None  # A server that has our metrics sets this.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -14,7 +14,7 @@ from fastdeploy_vl.server.requests import CompletionRequest, GenerationRequest
 
 Json = dict[str, Any]
 
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class Completion(ABC):
@@ -79,7 +79,7 @@ class Completion(ABC):
             if logprobs is None
             else {
                 str(token): {
-                    "logprob": max(logprob, _LEAST_LOGPROB),
+                    "logprob": max(logprob, _MIN_LOGPROB),
                     "rank": rank if rank <= top else None,
                     "decoded_token": self._name(token),
                 }
@@ -127,7 +127,7 @@ class ChatCompletion(Completion):
         data = self._processor.token_bytes(token)
         return {
             "token": data.decode(errors="replace"),
-            "logprob": max(logprob, _LEAST_LOGPROB),
+            "logprob": max(logprob, _MIN_LOGPROB),
             "bytes": list(data),
         }
 
@@ -192,7 +192,7 @@ class TextCompletion(Completion):
         *offsets, self._offsets[index] = itertools.accumulate(widths, initial=self._offsets[index])
         return {
             "tokens": names,
-            "token_logprobs": [best and max(best[token], _LEAST_LOGPROB) for token, best in steps],
+            "token_logprobs": [best and max(best[token], _MIN_LOGPROB) for token, best in steps],
             "top_logprobs": [best and self._by_name(best, token) for token, best in steps],
             "text_offset": offsets,
         }
@@ -202,7 +202,7 @@ class TextCompletion(Completion):
         named: dict[str, float] = {}
         for rank, (token, logprob) in enumerate(logprobs.items()):
             if rank < (self._request.logprobs or 0) or token == own:
-                named.setdefault(self._name(token), max(logprob, _LEAST_LOGPROB))
+                named.setdefault(self._name(token), max(logprob, _MIN_LOGPROB))
         return named
 
 

@@ -35,15 +35,15 @@ Ints stored_noise(size_t words, FdvlDType dtype) {
   return values;
 }
 
-int32_t narrow;
+int32_t use_int16;
 
 template <class Args>
 void run(const char* name, FdvlStatus (*kernel)(const Args*, const FdvlContext*),
          size_t (*bytes)(const Args*, int32_t), const Args& args, const Floats& out) {
-  const FdvlContext context{nullptr, std::aligned_alloc(64, (bytes(&args, 3) | 63) + 1), 3, narrow};
+  const FdvlContext context{nullptr, std::aligned_alloc(64, (bytes(&args, 3) | 63) + 1), 3, use_int16};
   if (kernel(&args, &context) != FDVL_OK) std::exit(1);
   std::free(context.workspace);
-  std::printf("%s%s", narrow ? "narrow-" : "", name);
+  std::printf("%s%s", use_int16 ? "int16-" : "", name);
   for (const float value : out) std::printf(" %.8g", value);
   std::printf("\n");
 }
@@ -135,7 +135,7 @@ void others() {
 }  // namespace
 
 int main() {
-  for (narrow = 0; narrow < 2; ++narrow) {
+  for (use_int16 = 0; use_int16 < 2; ++use_int16) {
     for (const FdvlDType dtype : {FDVL_FLOAT32, FDVL_BFLOAT16, FDVL_FLOAT16, FDVL_UINT8, FDVL_UINT4})
       products(dtype, false);
     products(FDVL_BFLOAT16, true);

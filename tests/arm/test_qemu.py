@@ -25,8 +25,8 @@ def test_every_kernel_gives_the_same_numbers(tmp_path):
     with ThreadPoolExecutor() as pool:
         arm, x86 = pool.map(results, *builds)
     declared = re.findall(r"FDVL_DECLARE_KERNEL\(cpu, (\w+)", (ROOT / "include/fdvl_ops.h").read_text())
-    assert {name for name, _ in arm} == {prefix + name for name in declared for prefix in ("", "narrow-")}
+    assert {name for name, _ in arm} == {prefix + name for name in declared for prefix in ("", "int16-")}
     for (name, found), (_, expected) in zip(arm, x86, strict=True):
         # Only Arm fuses its multiply-adds, which can tip the rounding to an integer or to 16 bits.
-        tolerance = 1e-3 if name.startswith("narrow-") or "attention" in name else 3e-5
+        tolerance = 1e-3 if name.startswith("int16-") or "attention" in name else 3e-5
         assert np.abs(found - expected).max() < tolerance * np.abs(expected).max(), name

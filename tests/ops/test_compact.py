@@ -63,9 +63,9 @@ def test_sizes(rows, size, groups, gated):
     assert_same_products(noise(rows, groups * inputs), both(awkward(groups, inputs, outputs << gated), gated))
 
 
-def test_narrow_products_are_the_same_too():
+def test_int16_products_are_the_same_too():
     x, (compact, plain) = to_tensor(noise(200, 400)), both(awkward(1, 400, 391))
-    with native.narrowed():
+    with native.int16_gemm():
         np.testing.assert_array_equal(dense.linear(x, compact).numpy(), dense.linear(x, plain).numpy())
 
 

@@ -19,9 +19,9 @@ from tests.support import dequantize
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
-@pytest.fixture(params=[False, True], ids=["float32", "narrow"])
+@pytest.fixture(params=[False, True], ids=["float32", "int16"])
 def either_arithmetic(request):
-    with native.narrowed(request.param):
+    with native.int16_gemm(request.param):
         yield
 
 

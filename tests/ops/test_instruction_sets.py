@@ -14,7 +14,7 @@ TESTS = Path(__file__).parents[1]
 WITHOUT_SAM = "not hybrid and not deepseek-ocr"
 GOLDEN_CASES = [f"{TESTS}/models/test_golden.py::test_batched", "-m", "not download", "-k", WITHOUT_SAM]
 OP_TESTS = [
-    f"{TESTS}/ops/test_{name}.py" for name in ("kernels", "contracts", "compact", "sampling", "narrow")
+    f"{TESTS}/ops/test_{name}.py" for name in ("kernels", "contracts", "compact", "sampling", "int16")
 ]
 SMALL_SIZES = "not (896 or long or 729)"  # emulated wide vectors are slow
 
@@ -31,7 +31,7 @@ def run_tests(selection, kernels, options=""):
 def test_lesser_instruction_sets(instruction_set):
     """Of two that differ only in their integer products, one takes just the tests of those."""
     twin = instruction_set in ("avx512", "avx2-vnni")
-    run_tests([*OP_TESTS, "-k", "narrow or quantized"] if twin else OP_TESTS + GOLDEN_CASES, instruction_set)
+    run_tests([*OP_TESTS, "-k", "int16 or quantized"] if twin else OP_TESTS + GOLDEN_CASES, instruction_set)
 
 
 @pytest.mark.skipif("avx512" in supported_instruction_sets(), reason="the real one is tested")

@@ -38,11 +38,11 @@ class Job:
     random_weights: bool = False  # The model is one of `tools.shapes`.
 
     @property
-    def most_requests(self) -> int:
+    def max_requests(self) -> int:
         return max([self.requests, *self.scaling.get("requests", [])])
 
     @property
-    def most_images(self) -> int:
+    def max_images(self) -> int:
         return max(self.scaling.get("tiles", [1]))
 
     def point(self, axis: str = "requests", value: int = 1) -> Point:

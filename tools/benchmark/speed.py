@@ -128,7 +128,7 @@ def _our_job(args: argparse.Namespace, scratch: Path) -> Job:
     )
     longest = max([job.prompt_tokens, *job.scaling.get("context", [])])
     if not job.prompt_tokens or "tiles" in job.scaling:
-        (request,) = Workload(job).requests(job.point("tiles", job.most_images))
+        (request,) = Workload(job).requests(job.point("tiles", job.max_images))
         builder = PromptBuilder(processor, processor.options.overridden(options), job.context)
         prompt = builder.from_messages(conversation(request))
         longest = max(longest, len(prompt.token_ids))

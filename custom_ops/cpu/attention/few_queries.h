@@ -7,7 +7,7 @@
 
 namespace fdvl {
 
-constexpr int kFewVecs = 4, kMostTogether = kRegisters == 32 ? 4 : 3;  // a tile's width, and its queries
+constexpr int kFewVecs = 4, kMaxTogether = kRegisters == 32 ? 4 : 3;  // a tile's width, and its queries
 
 struct Query {
   Query() = default;

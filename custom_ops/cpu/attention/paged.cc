@@ -4,14 +4,14 @@
 // spans of keys, whose results are then merged. Spans depend on the slot's own length alone.
 #include "../parallel.h"
 #include "few_queries.h"
-#include "narrow_flash.h"
+#include "int16_flash.h"
 
 using namespace fdvl;
 
 namespace {
 
 constexpr int kMaxSpans = 16, kMinSpan = 4 * kBlock;
-constexpr int kMostFewQueries = kPanel / 2;  // beyond this many heads per key, Flash is the faster
+constexpr int kMaxFewQueries = kPanel / 2;  // beyond this many heads per key, Flash is the faster
 
 struct Problem {
   const float* query;
@@ -22,7 +22,7 @@ struct Problem {
   FdvlDType cache_dtype;
   int heads, kv_heads, key_dim, value_dim;
   float scale;
-  bool narrow = false;  // for prefilling slots
+  bool use_int16 = false;  // for prefilling slots
 
   int heads_per_key() const { return heads / kv_heads; }
   // Queries in a task: enough to amortise copying the keys, few enough for the L2 cache.
@@ -81,10 +81,10 @@ class Task {
   }
 
   void run(int thread) const {
-    const bool few = problem_.heads_per_key() <= kMostFewQueries && problem_.key_dim % kLanes == 0;
+    const bool few = problem_.heads_per_key() <= kMaxFewQueries && problem_.key_dim % kLanes == 0;
     if (slot_.decoding && few && problem_.values) return run_few();
-    const bool narrow = problem_.narrow && !slot_.decoding && !has_outliers();
-    narrow ? run_flash<NarrowFlash>(thread) : run_flash<Flash>(thread);
+    const bool use_int16 = problem_.use_int16 && !slot_.decoding && !has_outliers();
+    use_int16 ? run_flash<Int16Flash>(thread) : run_flash<Flash>(thread);
   }
 
  private:
@@ -137,8 +137,8 @@ class Task {
   }
 
   void run_few() const {
-    const int dim = problem_.key_dim, size = divide_up(queries_, divide_up(queries_, kMostTogether));
-    Query queries[kMostFewQueries];
+    const int dim = problem_.key_dim, size = divide_up(queries_, divide_up(queries_, kMaxTogether));
+    Query queries[kMaxFewQueries];
     prefetch_keys(block(problem_.keys, first_key_), std::min(kBlock, end_key_ - first_key_) * dim);
     for (int q = 0; q < queries_; ++q) queries[q] = {problem_.query + row(q) * dim, destination(q), dim};
     for (int key = first_key_; key < end_key_; key += kBlock) {
@@ -147,8 +147,8 @@ class Task {
       const KeyBlock<T> own{
           keys, values, next, std::min(kBlock, end_key_ - key), dim, problem_.scale * kLog2E};
       for (int q = 0; q < queries_; q += size) {
-        with_constant<kMostTogether>(std::min(size, queries_ - q),
-                                     [&](auto count) { attend_few<count>(queries + q, own); });
+        with_constant<kMaxTogether>(std::min(size, queries_ - q),
+                                    [&](auto count) { attend_few<count>(queries + q, own); });
       }
     }
     for (int q = 0; q < queries_; ++q) buffers_.log_totals[partial(q)] = queries[q].finish(dim);
@@ -179,7 +179,7 @@ void merge_spans(const Problem& problem, const Buffers& buffers, const Slot& slo
 }
 
 void attend(Problem problem, const FdvlContext& context) {
-  problem.narrow = context.narrow;
+  problem.use_int16 = context.use_int16;
   const FdvlStep& step = problem.step;
   Workspace workspace(context.workspace);
   const Buffers buffers(workspace, problem, context.threads);

@@ -1,7 +1,7 @@
 // Attention for the towers. It holds no more than a block's scores, and a few heads' rounded keys.
 #include "../parallel.h"
 #include "../vector_math.h"
-#include "narrow_flash.h"
+#include "int16_flash.h"
 
 using namespace fdvl;
 
@@ -72,7 +72,7 @@ void take_block(Flash& flash, const Heads& heads, int head, int row) {
                heads.rows_from(row), row, heads.keys_from(head, row + kBlock));
 }
 
-void take_block(NarrowFlash& flash, const Heads& heads, int head, int row) {
+void take_block(Int16Flash& flash, const Heads& heads, int head, int row) {
   constexpr int kRun = 64;  // floats
   const Upcoming next{heads.rounded(head, row + kBlock).key_units, 2 * kRun, kRun, kRun,
                       int(heads.buffers.block_bytes / sizeof(float) / kRun / 2)};
@@ -130,8 +130,8 @@ void attend_queries(const Heads& heads, int head, int first, int count, int thre
   }
 }
 
-// If `narrow`, the heads' blocks have been rounded.
-void attend(const Heads& heads, bool narrow, int threads) {
+// If `use_int16`, the heads' blocks have been rounded.
+void attend(const Heads& heads, bool use_int16, int threads) {
   const int length = heads.length;
   const int least =
       std::max(divide_up(length, capacity(heads.args.head_dim)), divide_up(8 * threads, heads.count));
@@ -141,8 +141,8 @@ void attend(const Heads& heads, bool narrow, int threads) {
     const int head = task / groups;
     const int first = task % groups * size;
     const int count = std::min(size, length - first);
-    if (narrow && !heads.has_outliers(head)) {
-      attend_queries<NarrowFlash>(heads, head, first, count, thread);
+    if (use_int16 && !heads.has_outliers(head)) {
+      attend_queries<Int16Flash>(heads, head, first, count, thread);
     } else {
       attend_queries<Flash>(heads, head, first, count, thread);
     }
@@ -175,7 +175,7 @@ FdvlStatus fdvl_cpu_varlen_attention(const FdvlVarlenAttention* args, const Fdvl
     const int start = args->cu_seqlens[sequence];
     Heads heads{*args, buffers, start, args->cu_seqlens[sequence + 1] - start, 0, args->heads};
     if (heads.length == 0) continue;
-    if (!context->narrow) {
+    if (!context->use_int16) {
       attend(heads, false, context->threads);
       continue;
     }

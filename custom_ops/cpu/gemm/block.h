@@ -11,8 +11,8 @@ constexpr int kStreamRows = 2 * kTileRows;  // up to here, a block is as wide as
 constexpr int kBlockRows = 132;             // rows x depth and rows x columns share the L2 cache
 constexpr int kBlockColumns = 384;
 constexpr int kBlockSums = kBlockRows * kBlockColumns;
-constexpr int kNarrowBlockRows = 2 * kBlockRows;  // its rows take half the bytes
-constexpr int kMostSums = kNarrowBlockRows * kBlockColumns;
+constexpr int kInt16BlockRows = 2 * kBlockRows;  // its rows take half the bytes
+constexpr int kMaxSums = kInt16BlockRows * kBlockColumns;
 constexpr int kBlockSpare = 64 << 10;  // floats
 
 inline bool quantized(FdvlDType dtype) { return dtype == FDVL_UINT8 || dtype == FDVL_UINT4; }
@@ -50,7 +50,7 @@ struct Block {
 
   int panels() const { return out_panels << problem.weight.gated; }
   float* panel_sums(int index) const { return sums + index * rows * kPanel; }
-  float* spare() const { return sums + kMostSums; }
+  float* spare() const { return sums + kMaxSums; }
 
   template <class T>
   const T* panel(int index) const {
@@ -84,7 +84,7 @@ void multiply_streamed(const Block& block);
 void multiply_cached(const Block& block);
 void multiply_compact(const Block& block);
 void multiply_quantized(const Block& block);
-void multiply_narrow(const Block& block);
+void multiply_int16(const Block& block);
 
 // For a problem with adapters. The first fills each group's `shrunk`, and the second adds to `block.sums`.
 void shrink_rows(const Gemm& problem, const GemmBuffers& buffers, int threads);

@@ -8,8 +8,8 @@
 namespace fdvl {
 namespace {
 
-constexpr int kScratch = kMostSums + kBlockSpare;
-constexpr int kLeastStreamBytes = 256 << 10;
+constexpr int kScratch = kMaxSums + kBlockSpare;
+constexpr int kMinStreamBytes = 256 << 10;
 
 // Bias, activation, gate and residual, on the way from the sums to the output.
 void write_out(const Block& block) {
@@ -59,7 +59,7 @@ int share(int total, int parts, int index) { return int(int64_t{total} * index /
 
 void multiply(const Block& block) {
   const FdvlMatrix& weight = block.problem.weight;
-  if (block.problem.narrow) return multiply_narrow(block);
+  if (block.problem.use_int16) return multiply_int16(block);
   if (quantized(weight.dtype)) return multiply_quantized(block);
   if (block.rows > kStreamRows) return multiply_cached(block);
   compact(weight) ? multiply_compact(block) : multiply_streamed(block);
@@ -69,7 +69,7 @@ void multiply(const Block& block) {
 
 void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   const FdvlMatrix& weight = problem.weight;
-  const int block_rows = problem.narrow ? kNarrowBlockRows : kBlockRows;
+  const int block_rows = problem.use_int16 ? kInt16BlockRows : kBlockRows;
   const int panels = divide_up(weight.out, kPanel);
   const int64_t bytes = panel_bytes(weight), pitch = panel_pitch(weight);
   const auto row_parts = [&](int rows) { return divide_up(rows, block_rows); };
@@ -85,7 +85,7 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
     const int columns = rows <= kStreamRows ? kBlockSums / kStreamRows : kBlockColumns;
     int parts = divide_up(panels, columns / kPanel >> weight.gated);
     if (rows <= kStreamRows) {  // cores seldom read at one speed, and smaller tasks let them end together
-      const int64_t affordable = (panels << weight.gated) * bytes / kLeastStreamBytes;
+      const int64_t affordable = (panels << weight.gated) * bytes / kMinStreamBytes;
       parts = std::max(parts,
                        int(std::min<int64_t>({affordable, divide_up(12 * threads, all_row_parts), panels})));
     }

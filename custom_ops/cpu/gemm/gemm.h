@@ -24,7 +24,7 @@ struct Gemm {
   int64_t x_stride, out_stride;
   const float* bias;
   FdvlActivation activation;
-  bool narrow;  // as in FdvlContext
+  bool use_int16;  // as in FdvlContext
   const FdvlLowRank* low_rank = nullptr;
 };
 

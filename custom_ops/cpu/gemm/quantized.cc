@@ -1,6 +1,6 @@
 // Products with quantized panels. Each group of 32 inputs is rounded to 16-bit integers on a scale of its
 // own, and meets the codes in integer arithmetic: that takes half the instructions of widening them.
-#include "../narrow.h"
+#include "../int16.h"
 #include "block.h"
 
 namespace fdvl {

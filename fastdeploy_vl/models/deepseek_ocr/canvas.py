@@ -17,7 +17,7 @@ _TILE = 640
 _MAX_TILES = 6
 _MARGIN = 24  # This many pixels of paper lie around the crop.
 # These are heights of a line, in pixels. A page of 10-point type has about the best one on its six tiles.
-_LEAST_LINE = 16
+_MIN_LINE = 16
 _BEST_LINE = 22
 
 _GRIDS = sorted(
@@ -34,7 +34,7 @@ class Canvas(NamedTuple):
 def canvas_for(page: PageView, crop: Crop) -> Canvas:
     """Centres the crop on the fewest tiles that keep its lines legible."""
     size = size_of(crop.box)
-    legible = [grid for grid in _GRIDS if _fitting_scale(size, grid) * crop.line_height >= _LEAST_LINE]
+    legible = [grid for grid in _GRIDS if _fitting_scale(size, grid) * crop.line_height >= _MIN_LINE]
     grid = legible[0] if legible else max(_GRIDS, key=lambda grid: _fitting_scale(size, grid))
     scale = min(_BEST_LINE / crop.line_height, _fitting_scale(size, grid))
 

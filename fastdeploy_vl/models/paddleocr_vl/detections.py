@@ -28,7 +28,7 @@ _ABSORBING = {
     "paragraph_title",
 }  # what lies in them
 _MAY_OVERLAP = {"image", "table", "seal", "chart"}
-_LEAST_SIDE, _ALIGNED = 6, 5  # pixels
+_MIN_SIDE, _ALIGNED = 6, 5  # pixels
 # An image on a larger share of the page is its background.
 _MAX_IMAGE_SHARE_IN_LANDSCAPE = 0.82
 _MAX_IMAGE_SHARE_IN_PORTRAIT = 0.93
@@ -116,7 +116,7 @@ def _absorbs(outer: Detection, inner: Detection) -> bool:
 def _without_overlaps(found: Sequence[Detection]) -> list[Detection]:
     dropped = set()
     for i, one in enumerate(found):
-        if min(size_of(one.box)) < _LEAST_SIDE:
+        if min(size_of(one.box)) < _MIN_SIDE:
             dropped.add(i)
         for j, other in enumerate(found[i + 1 :], i + 1):
             if i in dropped or j in dropped:

@@ -24,11 +24,11 @@ from fastdeploy_vl.models.smolvlm.doctags import locations, read_doctags
 
 _PAGE_PROMPT, _TABLE_PROMPT = "Convert this page to docling.", "Convert this table to OTSL."
 _PLACE_PROMPT = "OCR the text in a specific location: "
-_TILE, _MOST_TILES = 512, 4  # along a side
+_TILE, _MAX_TILES = 512, 4  # along a side
 _SMALL_PAGE = 1200  # below this side a PDF is rendered at the size that the processor would stretch it to
 # Heights of a line, in the pixels that the model sees. It reads best at the scale of a whole page.
-_LEAST_LINE, _BEST_LINE, _LETTERING_LINE = 21, 24, 32
-_LEAST_SMALL_PRINT = 19  # A page with lower lines needs all the width that it can get.
+_MIN_LINE, _BEST_LINE, _LETTERING_LINE = 21, 24, 32
+_MIN_SMALL_PRINT = 19  # A page with lower lines needs all the width that it can get.
 _MAX_SQUEEZE = 0.08  # A scan's short side may lose this share of its length.
 _TRANSCRIBED_LINE = 40  # SmolVLM's
 _CROP_MARGIN = 24
@@ -56,7 +56,7 @@ class DoclingRecipe(Recipe):
 
     def questions(self, page: PageView, box: Box, small_print: float = 0) -> list[Question]:
         size = size_of(box)
-        to_tiles = _MOST_TILES * _TILE / max(size)
+        to_tiles = _MAX_TILES * _TILE / max(size)
         if _spares_a_strip(size, small_print * to_tiles) and not self.options:
             width, height = scaled(size, to_tiles)
             size = width - width % _TILE, height - height % _TILE
@@ -70,7 +70,7 @@ class DoclingRecipe(Recipe):
     def second_question(self, page: PageView, crop: Crop) -> Question:
         """On the fewest tiles that keep its lines legible. Padded, or the processor would stretch it."""
         box, size = crop.box, size_of(crop.box)
-        least = min(_LEAST_LINE / crop.line_height, (_MOST_TILES * _TILE - 2 * _CROP_MARGIN) / max(size))
+        least = min(_MIN_LINE / crop.line_height, (_MAX_TILES * _TILE - 2 * _CROP_MARGIN) / max(size))
         across, down = (math.ceil((side * least + 2 * _CROP_MARGIN) / _TILE - 1e-6) for side in size)
         # The model takes a lone tile for a thumbnail, and invents most of its text.
         width, height = _TILE * max(across, 2), _TILE * max(down, 1 + crop.last)
@@ -107,7 +107,7 @@ class SmolVlmRecipe(Recipe):
         if not crop.line_height:  # a first reading
             return question
         tiles = math.ceil(max(size_of(crop.box)) * _TRANSCRIBED_LINE / crop.line_height / _TILE)
-        size = {"size": {"longest_edge": tiles * _TILE}} if tiles < _MOST_TILES else {}
+        size = {"size": {"longest_edge": tiles * _TILE}} if tiles < _MAX_TILES else {}
         return replace(question, options={**size, **self.options})
 
 
@@ -117,6 +117,6 @@ def _spares_a_strip(size: Size, small_print: float) -> bool:
     The processor rounds that side up, which stretches a Letter page from 3.09 tiles to 4. The long side
     must keep all its tiles however large the print is: with fewer, the model drops whole paragraphs.
     """
-    tiles = _MOST_TILES * min(size) / max(size)
+    tiles = _MAX_TILES * min(size) / max(size)
     squeeze = 1 - math.floor(tiles) / tiles
-    return 0 < squeeze <= _MAX_SQUEEZE and small_print >= _LEAST_SMALL_PRINT
+    return 0 < squeeze <= _MAX_SQUEEZE and small_print >= _MIN_SMALL_PRINT

@@ -43,7 +43,7 @@ class Encoding:
             builder.without_prompt(url, f"image {number}") for number, url in enumerate(request.images, 1)
         ]
         self.size = conversions.embedding_bytes(self.images, builder)
-        if self.size > (most := processor.limits.most_held_bytes):
+        if self.size > (most := processor.limits.max_held_bytes):
             raise ApiError(413, f"the request is too large: the limit is {most:,} bytes with its reply")
 
     @functools.cached_property

@@ -81,9 +81,9 @@ def run(args: argparse.Namespace) -> None:
         replies = [predictor.chat(ask_about(image, args.prompt), greedy) for image in args.images]
         exact = _our_logprobs(args, predictor, replies)
     with _predictor(args, checkpoint.folder, "auto") as predictor:
-        narrow = _our_logprobs(args, predictor, replies)
-    print(f"our default against our float32: {describe_shift(narrow, exact)}", flush=True)
+        rounded = _our_logprobs(args, predictor, replies)
+    print(f"our default against our float32: {describe_shift(rounded, exact)}", flush=True)
 
     exact = _reference_logprobs(args, checkpoint, replies, "float32")
-    narrow = _reference_logprobs(args, checkpoint, replies, "bfloat16")
-    print(f"transformers' bfloat16 against its float32: {describe_shift(narrow, exact)}")
+    rounded = _reference_logprobs(args, checkpoint, replies, "bfloat16")
+    print(f"transformers' bfloat16 against its float32: {describe_shift(rounded, exact)}")

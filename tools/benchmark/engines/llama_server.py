@@ -22,7 +22,7 @@ class Adapter:
             port = free.getsockname()[1]
         self._address = f"http://{LOOPBACK}:{port}"
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        folder, slots = Path(job.gguf or ""), job.most_requests
+        folder, slots = Path(job.gguf or ""), job.max_requests
         command = [job.program, "--host", LOOPBACK, "--port", port, "--offline", "--no-webui"]
         command += ["-m", folder / f"model-{job.dtype}.gguf", "-t", job.threads, "--cache-ram", 0]
         command += ["--parallel", slots, "--ctx-size", slots * job.context]

@@ -19,7 +19,7 @@ class Adapter:
             device="cpu",
             dtype=job.dtype,
             quantization=job.quantization,
-            max_num_seqs=max(job.most_requests, 2),
+            max_num_seqs=max(job.max_requests, 2),
             enable_prefix_caching=False,
             mm_processor_kwargs=job.processor_kwargs,
             num_threads=job.threads,

@@ -14,9 +14,9 @@ from tools.benchmark.engines import vllm_shapes
 from tools.benchmark.job import Job, Request, Served
 from tools.benchmark.workload import conversation, pictures
 
-_LEAST_CACHE_BYTES = 512 << 20
+_MIN_CACHE_BYTES = 512 << 20
 _CACHE_BYTES_PER_TOKEN = 64 << 10  # DeepSeek-VL2-tiny takes 60 KiB in bfloat16, the most of the OCR shapes.
-_LEAST_STEP_TOKENS = 4096
+_MIN_STEP_TOKENS = 4096
 _FOLDERS = Path(vllm.envs.VLLM_CACHE_ROOT, "fastdeploy_vl_shapes")
 
 
@@ -34,9 +34,9 @@ class Adapter:
             dtype=job.dtype,
             enforce_eager=job.eager,
             max_model_len=job.context,
-            max_num_seqs=max(job.most_requests, 2),
+            max_num_seqs=max(job.max_requests, 2),
             # A page is encoded and prefilled in one step.
-            max_num_batched_tokens=max(job.context, _LEAST_STEP_TOKENS),
+            max_num_batched_tokens=max(job.context, _MIN_STEP_TOKENS),
             kv_cache_memory_bytes=_cache_bytes(job),
             enable_prefix_caching=False,
         )
@@ -76,7 +76,7 @@ class Adapter:
 def _cache_bytes(job: Job) -> int:
     """Enough for all requests at once, so that none waits or is preempted."""
     per_token = _CACHE_BYTES_PER_TOKEN * (2 if job.dtype == "float32" else 1)
-    return max(_LEAST_CACHE_BYTES, job.most_requests * job.context * per_token)
+    return max(_MIN_CACHE_BYTES, job.max_requests * job.context * per_token)
 
 
 def _register_dots_ocr() -> None:
@@ -97,7 +97,7 @@ def _whole_model(job: Job, has_images: bool) -> dict[str, Any]:
         **source,
         "mm_processor_cache_gb": 0,
         "mm_processor_kwargs": job.processor_kwargs,
-        "limit_mm_per_prompt": {"image": job.most_images if has_images else 0},
+        "limit_mm_per_prompt": {"image": job.max_images if has_images else 0},
         "skip_mm_profiling": True,
     }
 

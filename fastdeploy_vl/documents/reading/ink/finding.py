@@ -20,12 +20,12 @@ MAX_LETTERS_PER_EXTENT = 3.2  # No script fits more letters into a length of lin
 
 _KNOWN_INK_MARGIN = 3  # The edges of known ink reach this many pixels beyond its box.
 _SHORT_SIDES = 1000, 1600  # the page is scaled into this range, and the sizes below are in those pixels
-_MOST_PIXELS = 30_000_000
+_MAX_PIXELS = 30_000_000
 _MAX_ENLARGED_PIXELS = 6_000_000  # A narrow page is enlarged no further, as each pixel takes several bytes.
 _BOLD, _SHARP, _FAINT = 130, 48, 20  # changes over two pixels, of 255
 _FLAT = 14  # a range of greys
 _RULE = 120  # the length from which a straight edge is no letter's
-_LEAST_HEIGHT, _MOST_HEIGHT = 6, 200  # of a letter
+_MIN_HEIGHT, _MAX_HEIGHT = 6, 200  # of a letter
 _COARSE = 4  # rows that are taken as one in looking for gutters
 _MIN_PATCH_PIXELS = 20  # Fewer pixels of edges are a speck.
 _CONNECTED = np.ones((3, 3))
@@ -39,7 +39,7 @@ class Ink:
         self._min_stray_height = min_stray_height
         short = min(image.size)
         factor = min(
-            float(np.clip(short, *_SHORT_SIDES)) / short, 3, math.sqrt(_MOST_PIXELS / math.prod(image.size))
+            float(np.clip(short, *_SHORT_SIDES)) / short, 3, math.sqrt(_MAX_PIXELS / math.prod(image.size))
         )
         max_enlargement = max(math.sqrt(_MAX_ENLARGED_PIXELS / math.prod(image.size)), 1)
         factor = min(factor, max_enlargement)
@@ -138,7 +138,7 @@ class Ink:
         if (
             len(self.lines)
             or len(self.shapes)
-            or (self._marks[:, 3] - self._marks[:, 1] >= 2 * _LEAST_HEIGHT).any()
+            or (self._marks[:, 3] - self._marks[:, 1] >= 2 * _MIN_HEIGHT).any()
         ):
             return False
         height, width = self._grey.shape
@@ -146,12 +146,12 @@ class Ink:
             self._grey[height // 10 : height - height // 10 : 4, width // 10 : width - width // 10 : 4],
             [2, 98],
         )
-        return bool(lightest - darkest < 60 and min(height, width) > 4 * _LEAST_HEIGHT)
+        return bool(lightest - darkest < 60 and min(height, width) > 4 * _MIN_HEIGHT)
 
     def is_bare(self, box: Box) -> bool:
         """Tells whether nothing is to be seen in a box, apart from the known ink."""
         part = self._slices(box)
-        if not self._grey[part].size or (self._change[part] > _FAINT).sum() >= _LEAST_HEIGHT:
+        if not self._grey[part].size or (self._change[part] > _FAINT).sum() >= _MIN_HEIGHT:
             return False
         grey = self._grey[part][~self._is_known[part]]
         return bool(not grey.size or np.ptp(np.percentile(grey, [1, 99])) < _FLAT)
@@ -202,10 +202,10 @@ def _marks(edges: Array) -> tuple[Array, Array, Array]:
     labels, _ = ndimage.label(edges, _CONNECTED)
     sizes, boxes = np.bincount(labels[edges])[1:], _boxes(labels)
     widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
-    large = (np.minimum(widths, heights) > _MOST_HEIGHT) & (sizes > 0.02 * widths * heights)
+    large = (np.minimum(widths, heights) > _MAX_HEIGHT) & (sizes > 0.02 * widths * heights)
     return (
         edges,
-        boxes[(heights >= _LEAST_HEIGHT) & (heights <= _MOST_HEIGHT) & (sizes >= 20) & (widths > 3)],
+        boxes[(heights >= _MIN_HEIGHT) & (heights <= _MAX_HEIGHT) & (sizes >= 20) & (widths > 3)],
         boxes[large],
     )
 
@@ -225,7 +225,7 @@ def _gutters(marks: Array, shape: tuple[int, ...]) -> Array:
     inked = np.zeros((-(-shape[0] // _COARSE), shape[1]), np.float32)
     for left, top, right, bottom in marks.tolist():
         inked[top // _COARSE : -(-bottom // _COARSE), left:right] = 1
-    letter = int(np.median(marks[:, 3] - marks[:, 1])) if len(marks) else _LEAST_HEIGHT
+    letter = int(np.median(marks[:, 3] - marks[:, 1])) if len(marks) else _MIN_HEIGHT
     tall = 12 * letter // _COARSE | 1
     share = ndimage.uniform_filter1d(inked, tall, 0)
     empty = ndimage.maximum_filter1d(share, letter // 2 | 1, 1) < 0.5 / tall

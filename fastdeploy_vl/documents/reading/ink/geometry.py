@@ -68,7 +68,7 @@ def bounds(lines: Array) -> Box:
     return left, top, right, bottom
 
 
-def blocks(lines: Array, obstacles: Sequence[Box], most_area: float) -> list[Array]:
+def blocks(lines: Array, obstacles: Sequence[Box], max_area: float) -> list[Array]:
     """Cuts lines apart at their widest gaps, until each group is compact, small and clear of obstacles."""
     if len(lines) < 2:
         return [lines] * len(lines)
@@ -77,23 +77,21 @@ def blocks(lines: Array, obstacles: Sequence[Box], most_area: float) -> list[Arr
         sides = lines[:, 2] <= gutter, lines[:, 0] >= gutter
         across = lines[~(sides[0] | sides[1])]
         beside = [
-            block
-            for side in sides
-            for block in blocks(lines[side], [*obstacles, *across.tolist()], most_area)
+            block for side in sides for block in blocks(lines[side], [*obstacles, *across.tolist()], max_area)
         ]
-        return beside + blocks(across, [*obstacles, *map(bounds, beside)], most_area)
+        return beside + blocks(across, [*obstacles, *map(bounds, beside)], max_area)
     gaps = [_widest_gap(lines, axis) for axis in range(2)]
     crossed = any(
         area(intersection(box, expand(obstacle, -height / 4))) > height**2 for obstacle in obstacles
     )
     apart = max(gaps)[0] > (5 if len(lines) < 15 else 3) * height
-    if not (crossed or apart or area(box) > most_area):
+    if not (crossed or apart or area(box) > max_area):
         return [lines]
     axis = 0 if gaps[0][0] > max(gaps[1][0], height) else 1
     first = lines[:, axis] + lines[:, axis + 2] < 2 * gaps[axis][1]
     if first.all() or not first.any():
         return [lines]
-    return blocks(lines[first], obstacles, most_area) + blocks(lines[~first], obstacles, most_area)
+    return blocks(lines[first], obstacles, max_area) + blocks(lines[~first], obstacles, max_area)
 
 
 def _widest_gap(lines: Array, axis: int) -> tuple[float, float]:

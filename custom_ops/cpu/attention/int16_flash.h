@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-#include "../narrow.h"
+#include "../int16.h"
 #include "flash.h"
 
 namespace fdvl {
@@ -18,7 +18,7 @@ static_assert(kBlock == 64);
 constexpr Bounds kHeadBounds{32000, 16350};  // for queries and keys
 static_assert(are_compatible(kHeadBounds, kHeadBounds));
 
-// The pairs that hold a key, with zeros up to the even number that NarrowTile takes.
+// The pairs that hold a key, with zeros up to the even number that Int16Tile takes.
 inline int pairs_in_key(int key_dim) { return round_up(divide_up(key_dim, 2), 2); }
 
 // Whether one entry of a query, a key or a value is so large that the integers would lose the others.
@@ -97,9 +97,9 @@ struct RoundedBlock {
   int32_t* value_cross_terms;  // [value_pitch], for a full block alone
 };
 
-class NarrowFlash : public QueryStrips {
+class Int16Flash : public QueryStrips {
  public:
-  NarrowFlash(Workspace& workspace, int key_dim, int value_dim, int capacity);
+  Int16Flash(Workspace& workspace, int key_dim, int value_dim, int capacity);
 
   void set_query(int index, const float* query, float scale, int horizon);
 
@@ -130,7 +130,7 @@ class NarrowFlash : public QueryStrips {
 // Enough for either kind.
 inline size_t flash_bytes(int key_dim, int value_dim, int capacity) {
   return std::max(workspace_bytes<Flash>(key_dim, value_dim, capacity),
-                  workspace_bytes<NarrowFlash>(key_dim, value_dim, capacity));
+                  workspace_bytes<Int16Flash>(key_dim, value_dim, capacity));
 }
 
 }  // namespace fdvl

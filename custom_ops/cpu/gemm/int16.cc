@@ -3,7 +3,7 @@
 // The inputs are cut into slabs. A slab of the block's rows is rounded into the L2 cache, and then one panel
 // of weights after another into the L1 cache. Each row and each column has its own unit in each slab, so a
 // row's result depends on no other row.
-#include "../narrow.h"
+#include "../int16.h"
 
 #include <cmath>
 #include <cstdlib>
@@ -29,16 +29,16 @@ constexpr int kRowRun = std::min(kLanes, 8);
 
 // A run of inputs, for all the block's rows and one of its panels. It lies in the block's spare room.
 struct alignas(kCacheLine) Slab {
-  int32_t rows[kNarrowBlockRows * kSlab / 2];  // for each tile [lines, its rows, kLinePairs]: one stream
-  int32_t weights[kSlab / 2 * kPanel];         // [pairs, kPanel], with zeros beyond the depth
+  int32_t rows[kInt16BlockRows * kSlab / 2];  // for each tile [lines, its rows, kLinePairs]: one stream
+  int32_t weights[kSlab / 2 * kPanel];        // [pairs, kPanel], with zeros beyond the depth
   float weight_units[kPanel];
   int32_t weight_cross_terms[kPanel];
   // If the slab is balanced, each input is multiplied by its gain, and its weights by the inverse.
   float gains[kSlab];
   float inverse_gains[kSlab];
   float balanced_rows[kRowRun][kSlab];
-  float row_units[kNarrowBlockRows];
-  int32_t row_cross_terms[kNarrowBlockRows];
+  float row_units[kInt16BlockRows];
+  int32_t row_cross_terms[kInt16BlockRows];
   int start, depth, lines;
   bool is_balanced;
 };
@@ -186,7 +186,7 @@ template <int Rows>
 __attribute__((noinline)) void add_tile(const Slab& slab, int first, float* sums, const char* upcoming,
                                         int fetches) {
   const int32_t *rows = slab.rows + first * slab.lines * kLinePairs, *weights = slab.weights;
-  NarrowTile<Rows> tile(slab.row_cross_terms + first, slab.weight_cross_terms);
+  Int16Tile<Rows> tile(slab.row_cross_terms + first, slab.weight_cross_terms);
   FDVL_UNROLL for (int i = 0; i < Rows * kPanel; i += kLinePairs) __builtin_prefetch(sums + i, 1);
   for (int line = slab.lines; line > 0; --line, rows += Rows * kLinePairs, weights += kLinePairs * kPanel) {
     for (int i = 0; i < fetches; ++i, upcoming += kCacheLine) __builtin_prefetch(upcoming, 0, 2);
@@ -236,7 +236,7 @@ void multiply(const Block& block) {
 
 }  // namespace
 
-void multiply_narrow(const Block& block) {
+void multiply_int16(const Block& block) {
   const FdvlMatrix& weight = block.problem.weight;
   if (compact(weight)) return multiply<CompactSource>(block);
   if (weight.dtype == FDVL_UINT4) return multiply<QuantizedSource<4>>(block);

@@ -116,10 +116,10 @@ FDVL_INLINE void column_cross_terms(const int32_t* columns, int pairs, int32_t* 
 
 // As Tile, with a pair of integers in each lane. Its sums may wrap around before their last step.
 template <int Rows, bool Winograd = kWinograd>
-class NarrowTile {
+class Int16Tile {
  public:
   // The cross terms are read only with `Winograd`.
-  FDVL_INLINE NarrowTile(const int32_t* row_terms, const int32_t* column_terms) {
+  FDVL_INLINE Int16Tile(const int32_t* row_terms, const int32_t* column_terms) {
     FDVL_EACH(r, Rows) {
       FDVL_EACH(v, kPanelVecs) {
         sums_[r][v] = Ints{};

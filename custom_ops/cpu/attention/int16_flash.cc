@@ -1,4 +1,4 @@
-#include "narrow_flash.h"
+#include "int16_flash.h"
 
 #include "../vector_math.h"
 
@@ -15,9 +15,9 @@ struct CrossTerms {
 
 // left(row, pair) times a [pairs, kPanel] strip. `pairs` is even.
 template <int Rows, bool Winograd, class Left>
-FDVL_INLINE NarrowTile<Rows, Winograd> times_strip(Left left, const int32_t* strip, int64_t pairs,
-                                                   CrossTerms terms) {
-  NarrowTile<Rows, Winograd> tile(terms.rows, terms.columns);
+FDVL_INLINE Int16Tile<Rows, Winograd> times_strip(Left left, const int32_t* strip, int64_t pairs,
+                                                  CrossTerms terms) {
+  Int16Tile<Rows, Winograd> tile(terms.rows, terms.columns);
   _Pragma("GCC unroll 2") for (int64_t k = 0; k < pairs; k += 2) {
     tile.add_two_steps([&](int r, int step) FDVL_INLINE_LAMBDA { return left(r, k + step); },
                        strip + k * kPanel);
@@ -107,7 +107,7 @@ void RoundedBlock::find_cross_terms(int count) const {
   }
 }
 
-NarrowFlash::NarrowFlash(Workspace& workspace, int key_dim, int value_dim, int capacity)
+Int16Flash::Int16Flash(Workspace& workspace, int key_dim, int value_dim, int capacity)
     : QueryStrips(workspace, key_dim, value_dim, capacity),
       key_pairs_(pairs_in_key(key_dim)),
       queries_(workspace.take<int32_t>(capacity * key_pairs_)),
@@ -116,7 +116,7 @@ NarrowFlash::NarrowFlash(Workspace& workspace, int key_dim, int value_dim, int c
       weights_(workspace.take<int32_t>(kBlock / 2 * kPanel)),
       own_(workspace, key_dim, value_dim) {}
 
-void NarrowFlash::set_query(int index, const float* query, float scale, int horizon) {
+void Int16Flash::set_query(int index, const float* query, float scale, int horizon) {
   if (index % kPanel == 0) std::fill_n(query_units_ + index, kPanel, 0.f);  // for any spare lanes
   float unit, factor;
   find_units([=](int) { return query; }, 1, key_dim_, kHeadBounds, &unit, &factor);
@@ -132,8 +132,8 @@ void NarrowFlash::set_query(int index, const float* query, float scale, int hori
 }
 
 // Weights are relative to the block's own peak. `block_scale` takes them to the running one.
-void NarrowFlash::weigh(const float* factors, int strip, int count, const float* block_peaks, float* rescale,
-                        float* block_scale) {
+void Int16Flash::weigh(const float* factors, int strip, int count, const float* block_peaks, float* rescale,
+                       float* block_scale) {
   float *const peaks = peaks_ + strip * kPanel, *const totals = totals_ + strip * kPanel;
   const float* const scores = scores_;
   int32_t* const weights = weights_;
@@ -165,8 +165,8 @@ void NarrowFlash::weigh(const float* factors, int strip, int count, const float*
 
 // Adds the first `count` values of the block to the strip's outputs, by the weights that `weigh` has left.
 template <bool Winograd>
-void NarrowFlash::add_values(const RoundedBlock& block, int strip, int count, const float* rescale,
-                             const float* block_scale, Upcoming& upcoming) {
+void Int16Flash::add_values(const RoundedBlock& block, int strip, int count, const float* rescale,
+                            const float* block_scale, Upcoming& upcoming) {
   const int pairs = round_up(divide_up(count, 2), 2);
   std::fill(weights_ + divide_up(count, 2) * kPanel, weights_ + pairs * kPanel, 0);
   int32_t weight_cross_terms[kPanel];
@@ -179,7 +179,7 @@ void NarrowFlash::add_values(const RoundedBlock& block, int strip, int count, co
   });
 }
 
-void NarrowFlash::attend(const RoundedBlock& block, int count, int position, Upcoming upcoming) {
+void Int16Flash::attend(const RoundedBlock& block, int count, int position, Upcoming upcoming) {
   for (int strip = 0; strip < strips_; ++strip) {
     const auto [nearest, farthest] = reaches_[strip];
     const int seen = std::min(count, farthest - position);
