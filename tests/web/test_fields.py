@@ -42,7 +42,7 @@ def test_fields_are_marked_and_downloaded_and_no_page_is_read_twice(page, tmp_pa
     monkeypatch.setattr(
         uploads, "read_page", lambda one, **options: numbers.append(one.number) or read_page(one, **options)
     )
-    script_replies(monkeypatch, "{}", "{}")
+    script_replies(monkeypatch, "{}", "{}", "{}", "none")  # There are none to spare for a second finding.
     page.set_viewport_size(viewport)
     hand_over(page, **{"a.pdf": invoice(tmp_path, "A-17")})
     expect_read(page, "2 of 2 pages read")
@@ -63,6 +63,11 @@ def test_fields_are_marked_and_downloaded_and_no_page_is_read_twice(page, tmp_pa
     hand_over(page, **{"=é.pdf": invoice(tmp_path, "B-18")})
     expect(page.locator(".field .value")).to_have_text(["B-18", "41.5"])
     expect_read(page, "2 of 2 pages read")
+    if viewport is DESKTOP:
+        for pages, values in [("2", ["41.5"]), ("", ["B-18", "41.5"])]:
+            page.get_by_label("Pages", exact=True).fill(pages)
+            page.keyboard.press("Enter")
+            expect(page.locator(".field button .value")).to_have_text(values)
     page.reload()
     press(page, "Fields")
     expect(page.locator(".field-box")).to_have_count(2)

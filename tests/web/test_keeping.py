@@ -3,7 +3,7 @@
 from fastdeploy_vl.inputs.images import load_image
 from fastdeploy_vl.server import upload as uploads
 from tests.documents.scripted import script_replies
-from tests.server.serving import png
+from tests.server.serving import Gate, png
 from tests.web.browsing import ask, expect, expect_answers, expect_read, hand_over, press
 
 
@@ -92,3 +92,16 @@ def test_a_copy_of_the_tab_deletes_only_its_own_files(page):
     page.reload()
     expect(page.locator(".element")).to_have_count(3)
     assert page.evaluate("async () => (await indexedDB.databases()).length") == 2
+
+
+def test_all_files_go_on_after_an_outage_and_after_an_undo(page, monkeypatch):
+    page.route("**/documents", lambda route: route.abort())
+    hand_over(page, a=png(1), b=png(2))
+    expect(page.locator("#files [data-state=failed]")).to_have_count(2)
+    page.unroute_all()
+    with Gate() as gate:
+        monkeypatch.setattr(uploads, "read_page", gate.before(uploads.read_page))
+        press(page, "Read")
+        press(page, "Start over")
+        press(page, "Undo")
+    expect(page.locator("#files [data-state=read]")).to_have_count(2)

@@ -10,7 +10,17 @@ from fastdeploy_vl.inputs.images import load_image
 from fastdeploy_vl.server import upload as uploads
 from tests.documents.scripted import script_replies
 from tests.server.serving import Gate, png, wait_until
-from tests.web.browsing import ask, expect, expect_answers, expect_read, hand_over, images_in, press
+from tests.web.browsing import (
+    DESKTOP,
+    PHONE,
+    ask,
+    expect,
+    expect_answers,
+    expect_read,
+    hand_over,
+    images_in,
+    press,
+)
 
 FIND = "<|ref|>cat<|/ref|><|det|>[[100, 200, 600, 900], [1, 2]]<|/det|>"
 
@@ -187,3 +197,12 @@ def test_another_file_is_asked_while_an_answer_runs(page, monkeypatch):
     expect_answers(page, "Two")
     page.locator("#files button").first.click()
     expect_answers(page, "One")
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_a_question_is_about_a_page_in_view(page, pdf, viewport):
+    page.set_viewport_size(viewport)
+    hand_over(page, report=pdf)
+    expect_read(page, "3 of 3 pages read")
+    page.locator('[data-page="3"]').evaluate("node => node.scrollIntoView()")
+    expect(page.locator("#subject")).to_contain_text("About page 3")

@@ -62,6 +62,7 @@ def test_each_bad_file_is_told_what_to_do(page, pdf):
     for name, (_, message) in files.items():
         press(page, name)
         expect_read(page, re.compile(message))
+        expect(page.locator("#tools button:visible")).to_have_text(["Remove"])
 
 
 def test_a_file_that_is_too_large_is_not_sent(page):

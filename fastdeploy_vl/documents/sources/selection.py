@@ -39,7 +39,8 @@ def chosen_pages(ranges: Sequence[PageRange], page_count: int) -> list[int]:
     for first, last in ranges:
         numbers.update(range(first, int(min(last, page_count)) + 1))
     if not numbers:
-        raise InputError(f"it ends at page {page_count}, before those that were asked for")
+        message = f"it ends at page {page_count}, before those that were asked for"
+        raise InputError(message, code="no_such_page")
     return sorted(numbers)
 
 

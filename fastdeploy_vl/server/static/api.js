@@ -2,6 +2,8 @@
 
 import { MAX_BODY_BYTES } from "./limits.js"; // The server writes that file.
 
+export const UNREACHABLE = "The server cannot be reached. Check that it runs, and try again.";
+
 /** An error of the server's, with the members of OpenAI's error shape. */
 export class Refusal extends Error {
   constructor(status, { message, code, param }) {
@@ -24,8 +26,9 @@ async function call(path, options = {}) {
   // A header holds bytes, and the server compares the key's UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new Error("The server cannot be reached. Check that it runs, and try again.");
+    throw new Error(UNREACHABLE);
   });
+  document.dispatchEvent(new Event("server-reached"));
   if (response.ok) return response;
 
   const body = await response.json().catch(() => null);

@@ -2,10 +2,11 @@
 
 import { button, counted, element, notify, onClick, placedOnPage, setText, ui } from "./dom.js";
 import { downloadFields } from "./exporting.js";
-import { library, onChange, putFields } from "./library.js";
+import { library, onChange } from "./library.js";
 import { select } from "./marks.js";
 import { layerOf, pageNode } from "./pages.js";
-import { currentFields, isBusy, queue } from "./reading.js";
+import { readPages } from "./ranges.js";
+import { currentFields, findFieldsAgain, isBusy } from "./reading.js";
 import { connectSchema } from "./schema.js";
 import { describeEvidence, sentence } from "./wording.js";
 
@@ -84,11 +85,14 @@ function describeState(item, fields) {
   if (fields?.error) return `The fields could not be found. ${sentence(fields.error)}`;
   if (item.state === "extracting") return "Finding the fields…";
   if (!fields && isBusy(item)) return "The fields are found once the pages have been read.";
+  if (!fields && item.remedy === "password") return "Enter the PDF's password, and its fields are found.";
+  if (!fields && item.state === "failed") return `This file has no fields. ${sentence(item.fault)}`;
   if (!fields) return "This file has no fields yet. Let its reading end, or choose the pages that matter.";
 
   const flaggedCount = Object.keys(fields.flags).filter((path) => path !== WHOLE_RECORD).length;
   const sentences = [];
-  if (own(fields.flags, WHOLE_RECORD)) sentences.push(sentence(fields.flags[WHOLE_RECORD]));
+  if (own(fields.flags, WHOLE_RECORD))
+    sentences.push(`These come from only ${readPages(item).length} of the file's ${item.count} pages.`);
   if (flaggedCount) {
     sentences.push(
       `${counted(flaggedCount, "value")} to check, in amber. A value is flagged unless the document confirms it.`,
@@ -124,8 +128,5 @@ export function connectFields() {
   connectSchema();
   onChange(showFields);
   onClick(ui.saveFields, saveFields);
-  onClick(ui.retryFields, () => {
-    putFields(library.selected, null);
-    queue(library.selected);
-  });
+  onClick(ui.retryFields, () => findFieldsAgain(library.selected));
 }

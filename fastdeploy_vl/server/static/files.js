@@ -14,7 +14,7 @@ import {
 } from "./library.js";
 import { labelsFor } from "./names.js";
 import { readFile } from "./picture.js";
-import { readNext, stopReading } from "./reading.js";
+import { readNext, suspendReading } from "./reading.js";
 import { MAX_FILE_BYTES, TOO_LARGE } from "./wording.js";
 
 let opening = restore(); // Files are opened in turn, after those that were kept.
@@ -97,7 +97,7 @@ function showRemovals() {
 /** The focus goes to Undo, so that pressing Enter again removes nothing more. */
 function remove(items, turns) {
   for (const item of items) {
-    stopReading(item);
+    suspendReading(item);
     stopAnswer(item);
   }
   removeItems(items, turns);
@@ -118,6 +118,7 @@ function connectRemoving() {
   onClick(ui.undo, () => {
     undoRemoval();
     changed();
+    readNext();
     if (ui.removed.hidden) (ui.files.querySelector('[aria-current="true"]') ?? ui.choose).focus();
   });
   onClick(ui.delete, () => {

@@ -22,7 +22,7 @@ function blankItem() {
     name: "",
     state: "waiting", // The others are reading, extracting, read, stopped and failed.
     fault: "",
-    needsPassword: false,
+    remedy: "", // After a failure this may be password, server or none, which is for a file that is at fault.
     count: 0, // The number of pages is 0 until the server has said it.
     range: "", // These are the pages that the user has chosen, such as "1-3,7".
     chosen: 1, // Questions are about this page.
@@ -83,7 +83,7 @@ async function keepPart(item, part, value) {
 
 /** Adds a file, given as a data: URL. With a `fault` instead, it adds only the name. */
 export async function addItem(name, { file = null, isPicture = false, fault = "" }) {
-  const item = { ...blankItem(), name, fault, file, isPicture, pages: new Map(), fields: null };
+  const item = { ...blankItem(), name, fault, file, isPicture, pages: new Map(), fields: {} };
   if (fault) item.state = "failed";
   const earlierTurns = library.unattached.turns;
   if (!library.items.length && earlierTurns.every((turn) => turn.state !== "running")) {
@@ -100,9 +100,10 @@ export async function putPage(item, page) {
   await keepPart(item, page.page, page);
 }
 
-export async function putFields(item, fields) {
-  item.fields = fields;
-  await keepPart(item, "fields", fields);
+/** Keeps the fields for each schema and choice of pages, so that going back to one costs nothing. */
+export async function putFields(item, key, fields) {
+  item.fields[key] = fields;
+  await keepPart(item, "fields", item.fields);
 }
 
 /** Takes neighbouring items off the list, in a way that can be undone. So are the `turns` without a file. */
@@ -130,12 +131,8 @@ export function deleteRemoved() {
 
 async function restoredItem(small) {
   const recallPart = (part) => recall(`${small.id}/${part}`);
-  const item = {
-    ...blankItem(),
-    ...small,
-    ...(await recallPart("file")),
-    fields: await recallPart("fields"),
-  };
+  const item = { ...blankItem(), ...small, ...(await recallPart("file")) };
+  item.fields = (await recallPart("fields")) ?? {};
   const pages = await Promise.all(item.numbers.map(recallPart));
   item.pages = new Map(pages.filter((page) => page?.saved).map((page) => [page.page, page]));
   if (item.state === "reading" || item.state === "extracting") item.state = "waiting";

@@ -4,7 +4,7 @@
 // to date. The views are files.js, toolbar.js, pages.js, chat.js and fields.js. The requests are made in
 // reading.js, exporting.js and answers.js.
 
-import { apiKey, modelName } from "./api.js";
+import { apiKey, modelName, UNREACHABLE } from "./api.js";
 import { connectChat } from "./chat.js";
 import { onClick, onSubmit, report, ui } from "./dom.js";
 import { connectFields } from "./fields.js";
@@ -62,6 +62,9 @@ function connectPanel() {
 onSubmit(ui.keyForm, () => {
   apiKey.set(ui.key.value);
   connect();
+});
+document.addEventListener("server-reached", () => {
+  if (ui.error.textContent === UNREACHABLE) ui.error.textContent = "";
 });
 document.addEventListener("key-refused", askForKey);
 

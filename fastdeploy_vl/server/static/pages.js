@@ -35,7 +35,8 @@ function pagesOf(item) {
 
 function showPages() {
   const item = library.selected;
-  if (item !== shownItem) {
+  const isNewItem = item !== shownItem;
+  if (isNewItem) {
     shownItem = item;
     shown.clear();
     ui.pages.replaceChildren();
@@ -57,6 +58,9 @@ function showPages() {
     previous = node;
   }
   ui.pages.classList.toggle("exports-margins", library.exportsMargins);
+  if (isNewItem && pageNode(chosen)) {
+    ui.pages.scrollTop += pageNode(chosen).getBoundingClientRect().top - ui.pages.getBoundingClientRect().top;
+  }
 }
 
 /** Makes a page's node anew only if it has changed, so that the user's selection and focus stay. */
@@ -157,7 +161,42 @@ function choosePageAt(target) {
   changed();
 }
 
+/** Gives how many pixels of a page's height are in view. */
+function heightInView(node) {
+  const view = ui.pages.getBoundingClientRect();
+  const panel = ui.panel.getBoundingClientRect();
+  const liesOverPages = panel.left < view.right;
+  const viewBottom = Math.min(view.bottom, liesOverPages ? panel.top : innerHeight);
+  const { top, bottom } = node.getBoundingClientRect();
+  return Math.min(bottom, viewBottom) - Math.max(top, view.top, 0);
+}
+
+/** Once the chosen page is scrolled out of view, questions are about the one that is seen most. */
+function followScrolling() {
+  const chosen = library.selected && pageNode(chosenPage(library.selected));
+  if (!chosen || heightInView(chosen) > 0) return;
+  const seen = [...ui.pages.children].filter((node) => heightInView(node) > 0);
+  seen.sort((one, other) => heightInView(other) - heightInView(one));
+  if (seen.length) choosePageAt(seen[0]);
+}
+
+function connectScrolling() {
+  // The way to the question with Tab leads through all later pages, and must not change the choice.
+  let isTabbing = false;
+  document.addEventListener("keydown", (event) => {
+    if (event.key === "Tab") isTabbing = true;
+    else if (ui.pages.contains(event.target)) isTabbing = false;
+  });
+  for (const type of ["wheel", "pointerdown"]) document.addEventListener(type, () => (isTabbing = false));
+  for (const scroller of [ui.pages, document]) {
+    scroller.addEventListener("scroll", () => {
+      if (!isTabbing) followScrolling();
+    });
+  }
+}
+
 export function connectPages() {
+  connectScrolling();
   onChange(showPages);
   ui.pages.addEventListener("click", (event) => choosePageAt(event.target));
   ui.pages.addEventListener("keydown", (event) => {

@@ -23,9 +23,14 @@ function fieldsKey(item) {
   return JSON.stringify([library.schema, readPages(item).map((page) => page.page)]);
 }
 
-/** Gives the file's fields, unless the schema or the pages have changed since they were found. */
+/** Gives the file's fields for the schema and the pages of the moment, if they have been found. */
 export function currentFields(item) {
-  return item.fields?.key === fieldsKey(item) ? item.fields : null;
+  return item.fields[fieldsKey(item)] ?? null;
+}
+
+export function findFieldsAgain(item) {
+  putFields(item, fieldsKey(item), null);
+  queue(item);
 }
 
 export function lacksFields(item) {
@@ -41,9 +46,21 @@ function setState(item, state, fault = "") {
 /** Queues a file, to read the chosen pages that it lacks. One that is under way starts anew. */
 export function queue(item) {
   if (running?.item === item) running.controller.abort();
-  item.needsPassword = false;
+  item.remedy = "";
   setState(item, "waiting");
   readNext();
+}
+
+/** Queues a file, and with it all that failed only because the server was gone. */
+export function resume(item) {
+  const others = library.items.filter((other) => other !== item && other.remedy === "server");
+  for (const each of [item, ...others]) queue(each);
+}
+
+/** Stops a file that is being removed, so that it goes on if it comes back. */
+export function suspendReading(item) {
+  if (running?.item === item) running.controller.abort();
+  if (isBusy(item)) item.state = "waiting";
 }
 
 export function stopReading(item) {
@@ -82,7 +99,7 @@ async function findFields(item, signal) {
     for await (const event of request(item, fields, signal)) {
       if (event.object !== "document.end") continue;
       const { fields: values, field_flags: flags, field_evidence: evidence, fields_csv: csv } = event;
-      await putFields(item, { key, values, flags, evidence, csv, error: event.fields_error });
+      await putFields(item, key, { values, flags, evidence, csv, error: event.fields_error });
     }
   } catch (error) {
     if (error.param !== "schema") throw error;
@@ -103,13 +120,20 @@ async function read(item, signal) {
   else setState(item, "read");
 }
 
+function remedyFor(item, error) {
+  if (isAboutPassword(error)) return "password";
+  if (error.status !== 400 && error.status !== 413) return "server";
+  const couldNotBeOpened = !item.count && !error.code;
+  return couldNotBeOpened ? "none" : "";
+}
+
 function noteFailure(item, error) {
   if (error.status === 401) {
     report(error);
     setState(item, "waiting"); // It goes on with the new key.
     return;
   }
-  item.needsPassword = isAboutPassword(error);
+  item.remedy = remedyFor(item, error);
   setState(item, "failed", describeFault(error));
 }
 

@@ -4,7 +4,7 @@ import { button, counted, element, onClick, onSubmit, report, setText, ui } from
 import { copyMarkdown, downloadJson, downloadMarkdown, downloadTable, joinPages } from "./exporting.js";
 import { changed, library, onChange } from "./library.js";
 import { chosenNumbers, formatRanges, missingNumbers, parseRanges, readPages, tidyRanges } from "./ranges.js";
-import { currentFields, isBusy, lacksFields, queue, stopReading } from "./reading.js";
+import { currentFields, isBusy, lacksFields, queue, resume, stopReading } from "./reading.js";
 
 const STATE_WORDS = {
   waiting: "Waiting",
@@ -15,6 +15,9 @@ const STATE_WORDS = {
 
 let shownItem = null;
 let tablesKey = ""; // This says which pages the open list of tables was made from.
+
+const isReadable = (item) => Boolean(item.file) && item.remedy !== "none";
+const needsPassword = (item) => item.remedy === "password";
 
 function describeState(item) {
   const pages = readPages(item);
@@ -45,7 +48,7 @@ function showToolbar() {
     ui.range.setCustomValidity("");
     ui.password.value = "";
   }
-  ui.rangeForm.hidden = !item.file || item.isPicture || item.count === 1;
+  ui.rangeForm.hidden = !isReadable(item) || item.isPicture || item.count === 1;
   ui.exports.hidden = !readPages(item).length;
   ui.margins.checked = library.exportsMargins;
   if (tablesKey !== keyOfPages(item)) showTables(false);
@@ -67,8 +70,9 @@ function showProgress(item) {
   const lacksPages = !item.count || missingNumbers(item).length > 0;
   ui.progress.hidden = !isBusy(item);
   ui.cancel.hidden = !isBusy(item);
-  ui.resume.hidden = isBusy(item) || !item.file || item.needsPassword || !(lacksPages || lacksFields(item));
-  if (lacksPages) setText(ui.resume, readCount ? "Read the rest" : "Read again");
+  ui.resume.hidden =
+    isBusy(item) || !isReadable(item) || needsPassword(item) || !(lacksPages || lacksFields(item));
+  if (lacksPages) setText(ui.resume, readCount ? "Read the rest" : "Read");
   else setText(ui.resume, "Go on");
   // Cancel and its opposite hand the focus to each other, and never to Remove.
   if (hadFocus)
@@ -76,8 +80,8 @@ function showProgress(item) {
 }
 
 function showPasswordForm(item, isNewItem) {
-  const appears = item.needsPassword && (ui.passwordForm.hidden || isNewItem);
-  ui.passwordForm.hidden = !item.needsPassword;
+  const appears = needsPassword(item) && (ui.passwordForm.hidden || isNewItem);
+  ui.passwordForm.hidden = !needsPassword(item);
   const focused = document.activeElement;
   const isTyping = focused.matches("textarea, #range") && focused.value !== "";
   if (appears && !isTyping) ui.password.focus();
@@ -109,6 +113,7 @@ function showTables(isShown) {
 
 async function toggleTables() {
   if (!ui.tables.hidden) return showTables(false);
+  ui.error.textContent = "";
   const item = library.selected;
   const key = keyOfPages(item);
   const { tables } = await joinPages(item);
@@ -127,13 +132,14 @@ async function toggleTables() {
 export function connectToolbar() {
   onChange(showToolbar);
   onClick(ui.cancel, () => stopReading(library.selected));
-  onClick(ui.resume, () => queue(library.selected));
+  onClick(ui.resume, () => resume(library.selected));
   onSubmit(ui.rangeForm, chooseRange);
   ui.range.addEventListener("input", () => ui.range.setCustomValidity(""));
   onSubmit(ui.passwordForm, () => {
     library.selected.password = ui.password.value;
     ui.password.value = "";
     queue(library.selected);
+    ui.cancel.focus();
   });
   ui.margins.addEventListener("change", () => {
     library.exportsMargins = ui.margins.checked;

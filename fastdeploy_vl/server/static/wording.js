@@ -12,6 +12,7 @@ export const TOO_LARGE =
   "Split it, or have the server started with a larger --max-body-bytes.";
 
 const BY_CODE = {
+  no_such_page: "The file ends before the pages that you chose. Choose others under Pages.",
   password_required: "The PDF is locked. Enter its password.",
   wrong_password: "That password is wrong. Enter it again.",
   too_many_pages: "The file has too many pages to read at once. Choose some under Pages, such as 1-2000.",
