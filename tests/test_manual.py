@@ -27,4 +27,4 @@ def test_links_lead_somewhere(page):
 def test_every_example_is_run_unless_it_needs_a_gpu_or_sets_up(page):
     for language, code, reason in examples_of(page):
         assert reason in ("", "GPU", "set-up")
-        assert language in ("sh", "python") or DATA_FORMATS[language](code)
+        assert language in ("sh", "python", "text") or DATA_FORMATS[language](code)
