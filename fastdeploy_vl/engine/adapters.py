@@ -3,9 +3,10 @@
 import os
 from collections.abc import Mapping
 
-from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT32
+from fastdeploy_vl.core.dtypes import BFLOAT16, FLOAT32, DType
 from fastdeploy_vl.inputs.prompt import Adapter
 from fastdeploy_vl.layers.adapters import attach, matrix_names
+from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.models.adapters import digest_of, low_rank_changes
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.family import Family
@@ -14,17 +15,27 @@ from fastdeploy_vl.models.family import Family
 def load_adapters(
     network: EmbeddedModel, family: Family, paths: Mapping[str, str | os.PathLike[str]], model: str
 ) -> dict[str, Adapter]:
-    """Errors name `model`."""
+    """Attaches the LoRA adapters to the network, and returns them by name. Errors name `model`."""
     if not paths:
         return {}
-    placement, matrices, tower = network.placement, matrix_names(network), matrix_names(network.image_encoder)
-    changes = [low_rank_changes(family, path, matrices, model) for path in paths.values()]
-    exact = FLOAT32 if placement.cache == FLOAT32 else BFLOAT16
-    dtype = placement.activations if placement.on_gpu else exact
+    matrices = matrix_names(network)
+    tower_matrices = matrix_names(network.image_encoder)
+    all_changes = [low_rank_changes(family, path, matrices, model) for path in paths.values()]
+
+    dtype = _factor_dtype(network.placement)
     for stage in network.stages:
         for part in network.parts_of(stage):
-            attach(part, changes, dtype, stage.placement.device)
-    return {
-        name: Adapter(index, digest_of(own), digest_of({key: own[key] for key in tower & own.keys()}))
-        for index, (name, own) in enumerate(zip(paths, changes, strict=True))
-    }
+            attach(part, all_changes, dtype, stage.placement.device)
+
+    adapters = {}
+    for index, (name, changes) in enumerate(zip(paths, all_changes, strict=True)):
+        tower_changes = {matrix: changes[matrix] for matrix in tower_matrices & changes.keys()}
+        adapters[name] = Adapter(index, digest_of(changes), digest_of(tower_changes))
+    return adapters
+
+
+def _factor_dtype(placement: Placement) -> DType:
+    """Returns the type in which the adapters' low-rank factors are held."""
+    if placement.on_gpu:
+        return placement.activations
+    return FLOAT32 if placement.cache == FLOAT32 else BFLOAT16

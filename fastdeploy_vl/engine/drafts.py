@@ -1,7 +1,7 @@
-"""Guesses a greedy reply's next tokens from text that it may repeat, so that one step can confirm several.
+"""Speculative decoding by prompt lookup: drafts a greedy reply's next tokens from text that it may repeat.
 
-Each guess is decoded in a slot of its own. It meets the same arithmetic as in a later step, so the reply and
-its logprobs stay the same bit for bit.
+One step can then verify several tokens. Each draft token is decoded in a slot of its own. It meets the same
+arithmetic as in a later step, so the reply and its logprobs stay the same bit for bit.
 """
 
 import bisect
@@ -10,73 +10,107 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
-_LONGEST_MATCH = 6  # tokens; a longer one says no more
-_PLACES_TRIED = 12
-_MEMORY = 0.05  # the weight of the latest outcome in a rate
-STEP_ROWS = 3, 5, 8  # few, since each is a recording of its own
+# A step with draft tokens has one of these numbers of rows. They are few, since each needs a recording.
+STEP_ROWS = 3, 5, 8
+
+_MAX_MATCH = 6  # A match of more tokens than this says no more about the next one.
+_MAX_CANDIDATES = 12  # A search compares the reply with this many places in the source.
+_INITIAL_ACCEPTANCE_RATES = 0.0, 0.0, 0.4, 0.5, 0.6, 0.7, 0.8  # The index is the length of the match.
+_LATEST_WEIGHT = 0.05  # This is the weight of the latest outcome in an acceptance rate.
 
 
 class Source:
-    """Token ids, with the places that follow each pair."""
+    """The token ids that drafts are taken from."""
 
     def __init__(self, ids: Sequence[int]) -> None:
         self.ids = ids
 
     @cached_property
-    def places(self) -> dict[tuple[int, int], list[int]]:
-        places = defaultdict[tuple[int, int], list[int]](list)
-        for place, pair in enumerate(itertools.pairwise(self.ids[:-1]), 2):
-            places[pair].append(place)
-        return places
+    def positions_after(self) -> dict[tuple[int, int], list[int]]:
+        """Maps each pair of adjacent tokens to the positions that follow it, in ascending order."""
+        positions = defaultdict[tuple[int, int], list[int]](list)
+        for position, pair in enumerate(itertools.pairwise(self.ids[:-1]), start=2):
+            positions[pair].append(position)
+        return positions
 
 
-class Guesser:
+class NgramProposer:
     """Follows one reply through a source, and learns how often a match of each length goes on."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._place, self._matched = source, 0, 0
-        self._rates = [0.0, 0.0, 0.4, 0.5, 0.6, 0.7, 0.8]  # by the length of the match
+        self._source = source
+        self._position = 0  # The source has the next draft token here.
+        self._match_length = 0  # So many tokens before that position equal the reply's last ones.
+        self._acceptance_rates = list(_INITIAL_ACCEPTANCE_RATES)
 
     def advance(self, tokens: Sequence[int]) -> None:
-        """`tokens` end with the reply's latest."""
+        """Follows the reply by one token, which is the last of `tokens`."""
         ids = self._source.ids
-        if self._matched and self._place < len(ids):
-            right = ids[self._place] == tokens[-1]
-            self._rates[self._matched] += _MEMORY * (right - self._rates[self._matched])
-            if right:
-                self._place, self._matched = self._place + 1, min(self._matched + 1, _LONGEST_MATCH)
+        if self._match_length and self._position < len(ids):
+            is_accepted = ids[self._position] == tokens[-1]
+            rate = self._acceptance_rates[self._match_length]
+            self._acceptance_rates[self._match_length] = rate + _LATEST_WEIGHT * (int(is_accepted) - rate)
+            if is_accepted:
+                self._position += 1
+                self._match_length = min(self._match_length + 1, _MAX_MATCH)
                 return
-        places = self._source.places.get((tokens[-2], tokens[-1]), [])
-        first = bisect.bisect_left(places, self._place)  # a reply mostly goes on in the source's order
-        tried = [places[(first + step) % len(places)] for step in range(min(len(places), _PLACES_TRIED))]
-        lengths = [self._match(tokens, place) for place in tried]
-        self._matched = max(lengths, default=0)
-        self._place = tried[lengths.index(self._matched)] if tried else self._place
+        self._search(tokens)
 
-    def guesses(self, most: int) -> list[tuple[int, float]]:
-        """The next tokens, each with the chance that it and those before it are right."""
-        found, chance = [], 1.0
-        for step, token in enumerate(
-            self._source.ids[self._place : self._place + most * bool(self._matched)]
-        ):
-            found.append((token, chance := chance * self._rates[min(self._matched + step, _LONGEST_MATCH)]))
-        return found
+    def propose(self, max_tokens: int) -> list[tuple[int, float]]:
+        """Returns draft tokens, each with the probability that it and those before it are accepted."""
+        if not self._match_length:
+            return []
+        drafts = []
+        probability = 1.0
+        for offset, token in enumerate(self._source.ids[self._position : self._position + max_tokens]):
+            match_length = min(self._match_length + offset, _MAX_MATCH)
+            probability *= self._acceptance_rates[match_length]
+            drafts.append((token, probability))
+        return drafts
 
-    def _match(self, tokens: Sequence[int], place: int) -> int:
-        most = min(_LONGEST_MATCH, place, len(tokens))
-        return next((n for n in range(2, most) if self._source.ids[place - n - 1] != tokens[-n - 1]), most)
+    def _search(self, tokens: Sequence[int]) -> None:
+        """Moves to the candidate position at which the source matches the end of `tokens` best."""
+        self._match_length = 0
+        positions = self._source.positions_after.get((tokens[-2], tokens[-1]), [])
+        # A reply mostly goes on in the source's order, so the search starts here and wraps around.
+        first = bisect.bisect_left(positions, self._position)
+        for offset in range(min(len(positions), _MAX_CANDIDATES)):
+            position = positions[(first + offset) % len(positions)]
+            length = self._match_length_at(tokens, position)
+            if length > self._match_length:
+                self._position = position
+                self._match_length = length
+
+    def _match_length_at(self, tokens: Sequence[int], position: int) -> int:
+        """Counts the last `tokens` that the source has before `position`. Two are known to match."""
+        max_length = min(_MAX_MATCH, position, len(tokens))
+        for length in range(2, max_length):
+            if self._source.ids[position - length - 1] != tokens[-length - 1]:
+                return length
+        return max_length
 
 
-def worthwhile(chances: Sequence[Sequence[float]], max_rows: int, row_cost: float) -> list[int]:
-    """How many of each request's guesses make tokens cheapest. A further row costs `row_cost` of a step."""
-    ranked = sorted(((chance, index) for index, own in enumerate(chances) for chance in own), reverse=True)
-    count = len(chances)
+def choose_draft_counts(
+    probabilities: Sequence[Sequence[float]], max_rows: int, row_cost: float
+) -> list[int]:
+    """Returns how many of each request's draft tokens to verify, so that tokens come out cheapest.
 
-    def rate(extra: int) -> float:
-        return (count + sum(chance for chance, _ in ranked[:extra])) / (1 + row_cost * (count + extra - 1))
+    `probabilities` has a list for each request. Each row after the first costs `row_cost` of a step.
+    """
+    requests = len(probabilities)
+    ranked = [(probability, index) for index, own in enumerate(probabilities) for probability in own]
+    ranked.sort(reverse=True)
 
-    extra = max(
-        [0, *(rows - count for rows in STEP_ROWS if count < rows <= min(max_rows, count + len(ranked)))],
-        key=rate,
-    )
-    return [sum(owner == index for _, owner in ranked[:extra]) for index in range(count)]
+    def throughput(drafts: int) -> float:
+        expected_tokens = requests + sum(probability for probability, _ in ranked[:drafts])
+        cost = 1 + row_cost * (requests + drafts - 1)
+        return expected_tokens / cost
+
+    possible_rows = min(max_rows, requests + len(ranked))
+    totals = [rows - requests for rows in STEP_ROWS if requests < rows <= possible_rows]
+    best_total = max([0, *totals], key=throughput)
+
+    counts = [0] * requests
+    for _, index in ranked[:best_total]:
+        counts[index] += 1
+    return counts

@@ -25,57 +25,69 @@ from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.features import ImageFeatures
 from fastdeploy_vl.ops import native
 
-_PROCEED, _PAUSE, _ABANDON = range(3)  # FdvlSignal
-_ROWS_AT_ONCE = 5000  # images share a pass up to about a page's, which bounds the pixels held
+_PROCEED, _PAUSE, _ABANDON = range(3)  # These are the values of the kernels' `FdvlSignal`.
+# Images share a pass up to this many rows of features. That is about a page's, and bounds the pixels held.
+_MAX_ROWS_PER_PASS = 5000
 
 Work: TypeAlias = dict[Request[Any], list[PromptImage]]
 
 
 class EncoderStage:
-    """A pass serves one request on the CPU, and several on a GPU. The methods are the engine thread's."""
+    """Runs the image encoder in passes. A pass serves one request on the CPU, and several on a GPU.
+
+    The public methods belong to the engine's thread.
+    """
 
     def __init__(self, model: EmbeddedModel, threads: int, wake: Callable[[], None]) -> None:
+        """The encoder's thread calls `wake` whenever a pass has ended."""
         self.features = ImageFeatures(model.image_encoder, model.placement)
-        self.requests: Work = {}  # that the pass is for
+        self.requests: Work = {}  # These have joined the current pass.
+        self._started = False
+
         on_gpu = model.placement.on_gpu
-        self._started, self._shares_passes = False, on_gpu
+        self._shares_passes = on_gpu
         # Beside a GPU, a CPU kernel must not pause in its middle, where the thread keeps that GPU current.
         self._pauses_in_kernels = not on_gpu
         self._device = model.placement.device
         self._has_other_gpus = on_gpu and len(model.stages) > 1
-        self._signal = signal = ctypes.c_int32(_PROCEED)
-        self._between_steps = between_steps = threading.Event()
-        between_steps.set()
+
+        self._signal = ctypes.c_int32(_PROCEED)
+        self._between_steps = threading.Event()
+        self._between_steps.set()
+        _pause_before_norms(model, self._signal, self._between_steps)
+
         self._work: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[dict[bytes, paddle.Tensor]] = queue.SimpleQueue()
-
-        def give_way(_norm: Norm, inputs: Sequence[paddle.Tensor]) -> None:
-            if on_gpu:
-                # The decoder shares the GPU's stream, so its next step waits for all that is queued.
-                devices.wait_for(inputs[0])
-            if not between_steps.is_set():
-                with devices.released():
-                    between_steps.wait()
-            if signal.value == _ABANDON:
-                raise FastDeployVLError("the request was cancelled")
-
-        for layer in model.image_encoder.sublayers():
-            if isinstance(layer, Norm):
-                layer.register_forward_pre_hook(give_way)
-        self._thread = threading.Thread(None, self._serve, "engine-encoder", (threads, wake), daemon=True)
+        self._thread = threading.Thread(
+            target=self._serve, name="engine-encoder", args=(threads, wake), daemon=True
+        )
         self._thread.start()
 
     def has_features(self, request: Request[Any], images: Sequence[PromptImage]) -> bool:
-        """Whether the request now holds those of all these images. If not, it may join the next pass."""
+        """Tells whether the request now holds these images' features. If not, it may join the next pass."""
         if request in self.requests:
             return False
         missing = self.features.provide_known(request.features, images)
-        if missing and not self._started and (self._shares_passes or not self.requests):
-            rows = sum(len(image.rows) for group in self.requests.values() for image in group)
-            group = [image for image in missing if (rows := rows + len(image.rows)) <= _ROWS_AT_ONCE]
-            if group or not self.requests:
-                self.requests[request] = group or missing[:1]
-        return not missing
+        if not missing:
+            return True
+        pass_is_open = not self._started and (self._shares_passes or not self.requests)
+        if pass_is_open:
+            self._join_pass(request, missing)
+        return False
+
+    def _join_pass(self, request: Request[Any], images: Sequence[PromptImage]) -> None:
+        """Adds as many of the images as fit to the next pass. An empty pass takes one of any size."""
+        rows = sum(len(image.rows) for joined in self.requests.values() for image in joined)
+        fitting = []
+        for image in images:
+            rows += len(image.rows)
+            if rows > _MAX_ROWS_PER_PASS:
+                break
+            fitting.append(image)
+        if fitting:
+            self.requests[request] = fitting
+        elif not self.requests:
+            self.requests[request] = [images[0]]
 
     def wait_for_features(self, request: Request[Any]) -> None:
         """Makes the request's features safe to read back on the engine's thread.
@@ -94,19 +106,32 @@ class EncoderStage:
             self._work.put(self.requests)
 
     def collect(self) -> None:
-        """Hands finished features to their requests, or gives up on a pass that nobody waits for."""
-        if self._started and not self._results.empty():
-            encoded = self._results.get()
-            if self._signal.value != _ABANDON:
-                self.features.keep({}, encoded)
-                for request, images in self.requests.items():
-                    request.features.update({i.key: encoded[i.key] for i in images if i.key in encoded})
-            self.requests, self._started, self._signal.value = {}, False, _PROCEED
-        elif self._started and all(request.finished for request in self.requests):
-            self._signal.value = _ABANDON
+        """Hands finished features to their requests, or abandons a pass that nobody waits for."""
+        if not self._started:
+            return
+        if self._results.empty():
+            if all(request.finished for request in self.requests):
+                self._signal.value = _ABANDON
+            return
+
+        encoded = self._results.get()
+        if self._signal.value != _ABANDON:
+            self._hand_out(encoded)
+        self.requests = {}
+        self._started = False
+        self._signal.value = _PROCEED
+
+    def _hand_out(self, encoded: dict[bytes, paddle.Tensor]) -> None:
+        """Puts a pass's features into the cache, and gives each request its own."""
+        self.features.keep({}, encoded)
+        for request, images in self.requests.items():
+            for image in images:
+                if image.key in encoded:
+                    request.features[image.key] = encoded[image.key]
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Makes the encoder's thread stand still. A pass that is abandoned stays so."""
         before = self._signal.value
         self._signal.value = max(before, _PAUSE)
         self._between_steps.clear()
@@ -117,14 +142,18 @@ class EncoderStage:
             self._between_steps.set()
 
     def close(self) -> None:
+        """Abandons the current pass, and waits for the thread to end."""
         self._signal.value = _ABANDON
         self._work.put(None)
         self._thread.join()
 
     def _serve(self, threads: int, wake: Callable[[], None]) -> None:
+        """Runs passes on the encoder's thread, until `close` is called."""
         native.set_threads(threads)
-        if self._pauses_in_kernels and (kernels := native.library()):
-            kernels.functions.fdvl_cpu_obey(ctypes.byref(self._signal))
+        if self._pauses_in_kernels:
+            kernels = native.library()
+            if kernels:
+                kernels.functions.fdvl_cpu_obey(ctypes.byref(self._signal))
         while work := self._work.get():
             self._trim_heap()  # Earlier prompts have left room that the tower's thread cannot use.
             encoded = self._encode(work)
@@ -140,29 +169,53 @@ class EncoderStage:
             release_free_memory()
 
     def _encode(self, work: Work) -> dict[bytes, paddle.Tensor]:
-        start, decoded, encoded = (
-            time.perf_counter(),
-            dict[bytes, PromptImage](),
-            dict[bytes, paddle.Tensor](),
-        )
-        for request, images in work.items():
-            with failing([request], BaseException):
-                for image in images:
-                    if not request.finished and image.key not in decoded:
-                        decoded[image.key] = image.decoded()
+        """Runs one pass, and returns the features by image key. A bad image fails only its own request."""
+        start = time.perf_counter()
+        decoded = _decode_images(work)
+        encoded: dict[bytes, paddle.Tensor] = {}
 
         def encode_for(requests: Iterable[Request[Any]]) -> None:
-            wanted = {
-                image.key: None for request in requests if not request.finished for image in work[request]
-            }
+            keys = [image.key for request in requests if not request.finished for image in work[request]]
+            missing = [decoded[key] for key in dict.fromkeys(keys) if key not in encoded]
             with paddle.no_grad():
-                encoded.update(self.features.encode([decoded[key] for key in wanted if key not in encoded]))
+                encoded.update(self.features.encode(missing))
 
         if len(work) > 1:
-            with contextlib.suppress(Exception):  # then each is tried alone, so that one cannot fail another
+            # If this fails, each request is tried alone below, so that one cannot fail another.
+            with contextlib.suppress(Exception):
                 encode_for(work)
         for request in work:
             with failing([request], BaseException):
                 encode_for([request])
             request.encoding_seconds += time.perf_counter() - start
         return encoded
+
+
+def _decode_images(work: Work) -> dict[bytes, PromptImage]:
+    """Decodes each image that is still wanted, once, and returns them by key."""
+    decoded = {}
+    for request, images in work.items():
+        with failing([request], BaseException):
+            for image in images:
+                if not request.finished and image.key not in decoded:
+                    decoded[image.key] = image.decoded()
+    return decoded
+
+
+def _pause_before_norms(model: EmbeddedModel, signal: ctypes.c_int32, between_steps: threading.Event) -> None:
+    """Hooks each norm of the tower, so that a pass waits there during a step, or ends if it is abandoned."""
+    on_gpu = model.placement.on_gpu
+
+    def give_way(_norm: Norm, inputs: Sequence[paddle.Tensor]) -> None:
+        if on_gpu:
+            # The decoder shares the GPU's stream, so its next step waits for all that is queued.
+            devices.wait_for(inputs[0])
+        if not between_steps.is_set():
+            with devices.released():
+                between_steps.wait()
+        if signal.value == _ABANDON:
+            raise FastDeployVLError("the request was cancelled")
+
+    for layer in model.image_encoder.sublayers():
+        if isinstance(layer, Norm):
+            layer.register_forward_pre_hook(give_way)

@@ -42,11 +42,13 @@ from fastdeploy_vl.models.registry import open_family
 
 __all__ = ["Engine", "EngineOptions", "Job", "Usage"]
 
-_IMAGES_AT_ONCE = 8  # in `encode`: bounds the files that are held
+_IMAGES_AT_ONCE = 8  # `encode` queues this many images at a time, which bounds the files that are held.
 
 
 class Usage(NamedTuple):
-    running: int  # requests that hold blocks
+    """The engine's load at one moment."""
+
+    running: int  # These requests hold blocks of the KV cache.
     waiting: int
     blocks: int
     free_blocks: int
@@ -64,31 +66,35 @@ class _Unloaded(NamedTuple):
 
 
 class Engine:
+    """A model, with the thread that runs its requests."""
+
     @collection_paused()
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions, *, load: bool = True) -> None:
         """Checks the model and plans its memory. Without `load`, call `load` before building a prompt."""
         family = open_family(model, options.revision)
-        self.processor, tensors = family.processor(), family.tensors()
+        self.processor = family.processor()
+        tensors = family.tensors()
         self.image_options = self.processor.options.overridden(options.mm_processor_kwargs)
-        checkpoint, stored = family.checkpoint, family.checkpoint.quantization
-        if stored and options.quantization not in (None, stored):
-            raise InputError(
-                f"{model} is already quantized to {stored}: for {options.quantization}, use the original"
-            )
-        scheme = stored or options.quantization
+        scheme = _quantization_scheme(model, family.checkpoint.quantization, options.quantization)
+
         placements = choose_placements(options, family.decoder.layers, tensors)
         network = EmbeddedModel(family, placements[0], scheme)
-        check_tensors(network, tensors)  # first, or a wrong size in config.json would read as short memory
+        # This comes before any planning, or a wrong size in config.json would read as a lack of memory.
+        check_tensors(network, tensors)
         if len(placements) > 1:
             stages = plan_stages(network, placements, options, self.image_options)
             network = EmbeddedModel(family, placements[0], scheme, stages)
         self._adapters = load_adapters(network, family, options.lora_modules or {}, os.fspath(model))
         plan = plan_memory(network, options, self.image_options)
-        self._identity, self.dtype = model_identity(checkpoint, scheme), options.dtype
-        self.checkpoint = replace(checkpoint, tensors={})
-        self.max_model_len, self.max_num_seqs = plan.context, options.max_num_seqs
+
+        self._identity = model_identity(family.checkpoint, scheme)
+        self.dtype = options.dtype
+        self.checkpoint = replace(family.checkpoint, tensors={})
+        self.max_model_len = plan.context
+        self.max_num_seqs = options.max_num_seqs
         self.adapter_names = list(self._adapters)
-        self.vocab_size, self._hidden = family.decoder.vocab_size, family.decoder.hidden
+        self.vocab_size = family.decoder.vocab_size
+        self._hidden_size = family.decoder.hidden
 
         self._unloaded: _Unloaded | None = _Unloaded(family, network, tensors, plan, options)
         self._loading = threading.Lock()
@@ -117,42 +123,53 @@ class Engine:
     @collection_paused()
     def _start(self, unloaded: _Unloaded) -> None:
         family, network, tensors, plan, options = unloaded
-        self._encoder = family.encoder_identity()
+        self._encoder_identity = family.encoder_identity()
         load_weights(network, tensors)
         self.fingerprint_v1 = network.image_encoder.fingerprint_v1()
-        gc.collect(1)  # errors that the hub's client caught leave young cycles, which hold the model
-        release_free_memory()  # parsing the tokenizer leaves tens of megabytes
+        gc.collect(1)  # Errors that the hub's client caught leave young cycles, which hold the model.
+        release_free_memory()  # Parsing the tokenizer leaves tens of megabytes.
 
         blocks = BlockManager(plan.blocks, prefix_caching=options.enable_prefix_caching)
         scheduler = Scheduler(blocks, options.max_num_seqs, plan.step_tokens, on_gpu=network.placement.on_gpu)
-        self._loop = Loop(network, plan, scheduler, options.num_threads or host.usable_cores())
+        threads = options.num_threads or host.usable_cores()
+        self._loop = Loop(network, plan, scheduler, threads)
         self._stop_loop = weakref.finalize(self, self._loop.close)
 
     @property
     def stopped(self) -> str:
-        """Why, once it has."""
+        """Says why the engine has stopped. It is empty while the engine runs."""
         return self._loop.stopped
 
     def usage(self) -> Usage:
         scheduler = self._loop.scheduler
-        counts = len(scheduler.running), len(scheduler.waiting), scheduler.blocks.count, scheduler.blocks.free
-        return Usage(*counts, scheduler.preemptions)
+        return Usage(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            blocks=scheduler.blocks.count,
+            free_blocks=scheduler.blocks.free,
+            preemptions=scheduler.preemptions,
+        )
 
     def identity(self, lora: str | None = None) -> str:
+        """Returns what identifies the model together with this adapter."""
         return with_adapter(self._identity, self._adapter(lora).digest)
 
     def prompts(
         self, overrides: Overrides = None, caller: Caller | None = None, lora: str | None = None
     ) -> PromptBuilder:
-        """It checks a prompt's cost, from its text and its images' headers."""
-        adapter, options = self._adapter(lora), self.image_options.overridden(overrides)
-        encoders = [self._encoder_with(adapter), *([] if adapter.tower_digest else [self.fingerprint_v1])]
-        features = FeatureRules(self._hidden, encoders.__contains__)
+        """Returns a builder of prompts, which checks their cost from their text and their images' headers."""
+        adapter = self._adapter(lora)
+        options = self.image_options.overridden(overrides)
+        accepted_encoders = [self._encoder_with(adapter)]
+        if not adapter.tower_digest:
+            accepted_encoders.append(self.fingerprint_v1)
+        features = FeatureRules(self._hidden_size, accepted_encoders.__contains__)
         return PromptBuilder(
             self.processor, options, self.max_model_len, caller or Caller(), features, adapter
         )
 
     def prepare(self, messages: Messages, overrides: Overrides = None, lora: str | None = None) -> Prompt:
+        """Builds a prompt from chat messages."""
         return self.prompts(overrides, lora=lora).from_messages(messages)
 
     def prepare_formatted(
@@ -162,18 +179,18 @@ class Engine:
         overrides: Overrides,
         lora: str | None = None,
     ) -> Prompt:
-        """From text in the model's format, or token ids."""
+        """Builds a prompt from text in the model's format, or from token ids."""
         builder = self.prompts(overrides, lora=lora)
         if isinstance(prompt, str):
             return builder.from_text([prompt], images)
         return builder.from_ids(self.token_ids("prompt", prompt), images)
 
-    def check_images(self, prompt: Prompt, sound: set[bytes]) -> None:
-        """Raises for a damaged one, as submitting would. `sound` gathers the keys of those that passed."""
+    def check_images(self, prompt: Prompt, passed_keys: set[bytes]) -> None:
+        """Rejects a damaged image, as `submit` would. The keys of good ones are added to `passed_keys`."""
         for image in prompt.images:
             if image.pending and image.key not in self._loop.encoded:
-                image.pending.check(keep=False, passed=image.key in sound)
-                sound.add(image.key)
+                image.pending.check(keep=False, passed=image.key in passed_keys)
+                passed_keys.add(image.key)
 
     def submit(
         self,
@@ -182,79 +199,75 @@ class Engine:
         choices: int = 1,
         job: Job[Piece] | None = None,
     ) -> Job[Piece]:
-        """Waits for the schema and the images. A caller that may leave meanwhile brings its own `job`.
+        """Queues `choices` replies to each prompt. The job numbers the choices of all prompts in a row.
 
-        The job numbers the choices of all prompts in a row.
+        It waits until the schema is compiled and the images are checked. A caller that may leave meanwhile
+        brings its own `job`.
         """
-        job, plan = (
-            job or Job(),
-            ReplyPlan(params, choices, self.processor, self.max_model_len, self.vocab_size),
-        )
-        pairs = enumerate(itertools.product(prompts, range(choices)))
-        requests = [Generation(prompt, job, plan, choice, number) for number, (prompt, choice) in pairs]
+        if job is None:
+            job = Job()
+        plan = ReplyPlan(params, choices, self.processor, self.max_model_len, self.vocab_size)
+        requests: list[Generation] = []
+        for prompt, choice in itertools.product(prompts, range(choices)):
+            requests.append(Generation(prompt, job, plan, choice, len(requests)))
         for first in range(0, len(requests), choices):
             self._queue(requests[first : first + choices])
         return job
 
     def score(self, prompt: Prompt, token_ids: Sequence[int], *, exact: bool = False) -> list[float]:
-        """Waits for the log-probability of each token, taken as the reply. `exact` is in float32."""
+        """Waits for the log-probability of each token, taken as the reply. `exact` computes in float32."""
         targets = self.token_ids("token_ids", token_ids)
-        if (length := len(prompt.token_ids) + len(targets)) > self.max_model_len:
+        length = len(prompt.token_ids) + len(targets)
+        if length > self.max_model_len:
             raise self._too_long("the prompt with token_ids", length)
         if not targets:
             return []
         request = Scoring(prompt, targets, exact)
         try:
             self._queue([request])
-            return request.job.receive()[1]
+            _, scores = request.job.receive()
+            return scores
         finally:
             request.job.cancel()
 
     def encode(
         self, images: Sequence[Any], builder: PromptBuilder, job: Job[list[Array]] | None = None
     ) -> list[ImageEmbedding]:
-        """Waits for an embedding of each, unless `job` is cancelled. `builder` comes from `prompts`."""
-        embeddings, job = [], job or Job()
+        """Waits for each image's embedding, unless `job` is cancelled. `builder` comes from `prompts`."""
+        if job is None:
+            job = Job()
+        embeddings = []
         try:
             for first in range(0, len(images), _IMAGES_AT_ONCE):
-                numbered = enumerate(images[first : first + _IMAGES_AT_ONCE], first + 1)
-                forms = [builder.without_prompt(image, f"image {number}") for number, image in numbered]
-                self._queue([Encoding(Prompt([], tuple(itertools.chain(*forms))), job)])
-                features = iter(job.receive()[1])
-                pairs = ([(next(features), form.expansion) for form in own] for own in forms)
-                embeddings += [ImageEmbedding.of(own, self._encoder_with(builder.adapter)) for own in pairs]
+                embeddings += self._encode_group(images[first : first + _IMAGES_AT_ONCE], first, builder, job)
         finally:
             job.cancel()
         return embeddings
 
-    def _adapter(self, name: str | None) -> Adapter:
-        if name is None:
-            return Adapter()
-        if not isinstance(name, str) or name not in self._adapters:
-            raise InputError(
-                f"there is no adapter {brief(name)}; lora_modules has {', '.join(self._adapters) or 'none'}"
-            )
-        return self._adapters[name]
+    def _encode_group(
+        self, images: Sequence[Any], first_index: int, builder: PromptBuilder, job: Job[list[Array]]
+    ) -> list[ImageEmbedding]:
+        """Encodes images in one request. An image may have several forms, each with features of its own."""
+        forms_by_image = [
+            builder.without_prompt(image, f"image {number}")
+            for number, image in enumerate(images, first_index + 1)
+        ]
+        prompt = Prompt([], tuple(itertools.chain(*forms_by_image)))
+        self._queue([Encoding(prompt, job)])
+        _, all_features = job.receive()
 
-    def _encoder_with(self, adapter: Adapter) -> bytes:
-        return bytes.fromhex(with_adapter(self._encoder.hex(), adapter.tower_digest))
-
-    def _queue(self, requests: Sequence[Request[Any]]) -> None:
-        prompt = requests[0].prompt
-        if (largest := max(prompt.token_ids, default=0)) >= self.vocab_size:  # the kernels trust ids
-            raise CheckpointError(
-                f"the tokenizer gave id {largest}, but the model has {self.vocab_size} embeddings"
-            )
-        for image in self._new_images(prompt):
-            image.check(lambda: requests[0].job.failed)
-        self._loop.submit(requests)
-
-    def _new_images(self, prompt: Prompt) -> list[PendingImage]:
-        pending = {image.key: image.pending for image in prompt.images if image.pending}
-        return [image for key, image in pending.items() if key not in self._loop.encoded]
+        features = iter(all_features)
+        encoder = self._encoder_with(builder.adapter)
+        embeddings = []
+        for forms in forms_by_image:
+            encoded_forms = [(next(features), form.expansion) for form in forms]
+            embeddings.append(ImageEmbedding.of(encoded_forms, encoder))
+        return embeddings
 
     def token_ids(self, name: str, ids: object) -> list[int]:
-        ids = ids.tolist() if isinstance(ids, np.ndarray) else ids
+        """Checks a caller's token ids, and returns them as a list. Errors call them `name`."""
+        if isinstance(ids, np.ndarray):
+            ids = ids.tolist()
         if not isinstance(ids, list | tuple | range):
             raise InputError(f"{name} must be a list of token ids, not {brief(ids)}")
         if len(ids) > self.max_model_len:
@@ -263,3 +276,42 @@ class Engine:
 
     def _too_long(self, subject: str, tokens: int) -> InputError:
         return InputError(f"{subject} is too long: {tokens} tokens, in a context of {self.max_model_len}")
+
+    def _adapter(self, name: str | None) -> Adapter:
+        if name is None:
+            return Adapter()
+        if not isinstance(name, str) or name not in self._adapters:
+            known = ", ".join(self._adapters) or "none"
+            raise InputError(f"there is no adapter {brief(name)}; lora_modules has {known}")
+        return self._adapters[name]
+
+    def _encoder_with(self, adapter: Adapter) -> bytes:
+        """Returns what identifies the image encoder together with the adapter's changes to it."""
+        return bytes.fromhex(with_adapter(self._encoder_identity.hex(), adapter.tower_digest))
+
+    def _queue(self, requests: Sequence[Request[Any]]) -> None:
+        """Checks the prompt that these requests share, and hands them to the engine's thread."""
+        prompt = requests[0].prompt
+        job = requests[0].job
+        largest_id = max(prompt.token_ids, default=0)
+        if largest_id >= self.vocab_size:  # The kernels trust the ids.
+            raise CheckpointError(
+                f"the tokenizer gave id {largest_id}, but the model has {self.vocab_size} embeddings"
+            )
+        for image in self._new_images(prompt):
+            image.check(lambda: job.failed)
+        self._loop.submit(requests)
+
+    def _new_images(self, prompt: Prompt) -> list[PendingImage]:
+        """Returns each image of the prompt whose features are not cached, once."""
+        pending = {image.key: image.pending for image in prompt.images if image.pending}
+        return [image for key, image in pending.items() if key not in self._loop.encoded]
+
+
+def _quantization_scheme(model: str | os.PathLike[str], stored: str | None, wanted: str | None) -> str | None:
+    """Returns the checkpoint's own scheme if it has one, and rejects a request for another."""
+    if not stored:
+        return wanted
+    if wanted not in (None, stored):
+        raise InputError(f"{model} is already quantized to {stored}: for {wanted}, use the original")
+    return stored

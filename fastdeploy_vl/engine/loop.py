@@ -1,5 +1,6 @@
 """The engine's thread: it shares the device between the decoder's steps and the image encoder."""
 
+import math
 import queue
 import threading
 import time
@@ -23,9 +24,16 @@ from fastdeploy_vl.ops import native
 # After each step a busy encoder gets the time of this many decode steps for each waiting request. Streams
 # then go on slowly, and most of their tokens wait for the larger batch that those requests will make.
 _STEPS_PER_TURN = 19
-_LONGEST_TURN = 1.0  # seconds
-_CANCELLATION_SECONDS = 0.05  # how often an encoder that runs by itself is asked whether it is still wanted
-_ROW_COST, _EXPERTS_ROW_COST = 0.2, 0.45  # of a further row, as a share of a decode step with one
+_MAX_TURN_SECONDS = 1.0
+_TIMED_STEPS = 8  # The fastest of this many recent decode steps is the unit of a turn.
+_INITIAL_DECODE_SECONDS = 1e-3
+# While the encoder runs by itself, the loop checks this often whether its pass is still wanted.
+_CANCELLATION_SECONDS = 0.05
+
+# These are the costs of a further row, as a share of a decode step with one row.
+_ROW_COST = 0.2
+_ROW_COST_WITH_EXPERTS = 0.45
+
 _NOT_FINITE = (
     "the model computed NaN or infinity: its weights are damaged, or its values overflow float16, "
     "in which case dtype bfloat16 or float32 helps"
@@ -33,21 +41,23 @@ _NOT_FINITE = (
 
 
 class Loop:
-    """`submit` and `close` may be called, and the public attributes read, from any thread."""
+    """Owns the engine's thread. Any thread may call `submit` and `close`, and read the public attributes."""
 
     def __init__(self, model: EmbeddedModel, plan: MemoryPlan, scheduler: Scheduler, threads: int) -> None:
         self.scheduler = scheduler
-        self.stopped = ""  # why, once it has
-        self.encoded: Container[bytes] = ()  # the keys of the images whose features are cached
+        self.stopped = ""  # This says why the loop has stopped, once it has.
+        self.encoded: Container[bytes] = ()  # These are the keys of the images whose features are cached.
         self._inbox: queue.SimpleQueue[Sequence[Request[Any]]] = queue.SimpleQueue()
-        self._encodings: list[Encoding] = []  # they need no cache, so they bypass the scheduler
-        self._decode_seconds = deque([1e-3], maxlen=8)  # of the latest steps
-        self._prompt_seconds = 0.0  # of the last step, if it read a prompt
-        # Only the CPU kernels give a token the same numbers in any batch.
-        self._row_cost = model.placement.panel_width and (
-            _EXPERTS_ROW_COST if model.config.mixture else _ROW_COST
+        self._encodings: list[Encoding] = []  # These need no KV cache, so they bypass the scheduler.
+        self._decode_seconds = deque([_INITIAL_DECODE_SECONDS], maxlen=_TIMED_STEPS)
+        self._prefill_seconds = 0.0  # The last step took this long, if it was a prefill.
+        # Speculative decoding needs the CPU kernels, since only they give a token the same numbers in any
+        # batch.
+        self._speculates = bool(model.placement.panel_width)
+        self._row_cost = _ROW_COST_WITH_EXPERTS if model.config.mixture else _ROW_COST
+        self._thread = threading.Thread(
+            target=self._serve, name="engine", args=(model, plan, threads), daemon=True
         )
-        self._thread = threading.Thread(None, self._serve, "engine", (model, plan, threads), daemon=True)
         self._thread.start()
 
     def submit(self, requests: Sequence[Request[Any]]) -> None:
@@ -55,83 +65,110 @@ class Loop:
         for request in requests:
             request.queued_at = time.perf_counter()
         self._inbox.put(requests)
-        self._check_running()  # the thread may just have emptied the inbox for the last time
+        self._check_running()  # The thread may just have emptied the inbox for the last time.
 
     def _check_running(self) -> None:
         if not self._thread.is_alive() or self.stopped:
-            raise FastDeployVLError(
-                self.stopped or "a predictor does not survive a fork: make one in each process"
-            )
+            reason = self.stopped or "a predictor does not survive a fork: make one in each process"
+            raise FastDeployVLError(reason)
 
     def close(self) -> None:
         """Fails the requests that are still open, and frees the model."""
-        self.stopped = self.stopped or "the predictor is closed"
-        self._inbox.put(())
-        # The garbage collector may call this on a thread that the engine's waits for.
+        if not self.stopped:
+            self.stopped = "the predictor is closed"
+        self._wake()
+        # The garbage collector may call this on a thread that the engine's thread waits for.
         if not threading.current_thread().name.startswith(("engine", "images")):
             with devices.released():
                 self._thread.join()
 
+    def _wake(self) -> None:
+        """Ends the thread's wait for new requests."""
+        self._inbox.put(())
+
     def _serve(self, model: EmbeddedModel, plan: MemoryPlan, threads: int) -> None:
-        encoder = EncoderStage(model, threads, lambda: self._inbox.put(()))
+        """Runs steps on the engine's thread, until the loop is stopped."""
+        encoder = EncoderStage(model, threads, self._wake)
         try:
             native.set_threads(threads)
-            runner, self.encoded, stepped = Runner(model, plan), encoder.features.cached_keys, False
+            runner = Runner(model, plan)
+            self.encoded = encoder.features.cached_keys
+            stepped = False
             with paddle.no_grad():
                 while not self.stopped:
-                    self._collect(self._patience(stepped=stepped, encoding=bool(encoder.requests)))
+                    timeout = self._wait_seconds(stepped=stepped, encoding=bool(encoder.requests))
+                    self._collect_requests(timeout)
                     stepped = self._advance(runner, encoder)
         except BaseException as error:
             self.stopped = f"the engine stopped: {error!r}"
             raise
         finally:
-            self._collect(0)
-            for request in (*self.scheduler.running, *self.scheduler.waiting, *self._encodings):
-                request.job.fail(self.stopped)
-            self.scheduler.retire()
-            self.encoded, self._encodings = (), []
+            self._fail_open_requests()
             encoder.close()
 
-    def _patience(self, *, stepped: bool, encoding: bool) -> float | None:
-        """How long to leave the device to the encoder, unless it ends or a request arrives."""
+    def _fail_open_requests(self) -> None:
+        self._collect_requests(timeout=0)
+        for request in (*self.scheduler.running, *self.scheduler.waiting, *self._encodings):
+            request.job.fail(self.stopped)
+        self.scheduler.retire()
+        self.encoded = ()
+        self._encodings = []
+
+    def _wait_seconds(self, *, stepped: bool, encoding: bool) -> float | None:
+        """Returns how long to leave the device to the encoder, or None to wait without a limit.
+
+        The wait is cut short when the encoder's pass ends or a request arrives.
+        """
         if not encoding:
             return 0 if stepped else None
-        turn = _STEPS_PER_TURN * max(len(self.scheduler.waiting), 1) * min(self._decode_seconds)
-        # Never less than a prompt's step has taken, or a stream of prompts would starve it.
-        return max(min(turn, _LONGEST_TURN), self._prompt_seconds) if stepped else _CANCELLATION_SECONDS
+        if not stepped:
+            return _CANCELLATION_SECONDS
+        waiting = max(len(self.scheduler.waiting), 1)
+        turn = min(_STEPS_PER_TURN * waiting * min(self._decode_seconds), _MAX_TURN_SECONDS)
+        # A turn is never shorter than the prefill before it, or a stream of prompts would starve the encoder.
+        return max(turn, self._prefill_seconds)
 
-    def _collect(self, timeout: float | None) -> None:
-        try:
-            while True:
-                for request in self._inbox.get(timeout=timeout):
-                    if isinstance(request, Encoding):
-                        self._encodings.append(request)
-                    else:
-                        self.scheduler.waiting.append(request)
-                timeout = 0
-        except queue.Empty:
-            return
+    def _collect_requests(self, timeout: float | None) -> None:
+        """Waits until the inbox holds something, and empties it."""
+        while True:
+            try:
+                requests = self._inbox.get(timeout=timeout)
+            except queue.Empty:
+                return
+            for request in requests:
+                if isinstance(request, Encoding):
+                    self._encodings.append(request)
+                else:
+                    self.scheduler.waiting.append(request)
+            timeout = 0
 
     def _advance(self, runner: Runner, encoder: EncoderStage) -> bool:
-        """Whether there was a step to take."""
+        """Gives the encoder its next work and runs a step. Returns whether there was a step to run."""
         encoder.collect()
         self.scheduler.retire()
-        # Whichever came first gets a free encoder.
-        oldest = self.scheduler.waiting[0].queued_at if self.scheduler.waiting else float("inf")
+        # A free encoder goes to whichever came first, an encoding or a waiting request.
+        oldest = self.scheduler.waiting[0].queued_at if self.scheduler.waiting else math.inf
         self._deliver_encodings(encoder, queued_before=oldest)
         chunks = self.scheduler.schedule(encoder.has_features)
-        self._deliver_encodings(encoder, queued_before=float("inf"))
+        self._deliver_encodings(encoder, queued_before=math.inf)
         encoder.start()
-        if chunks:
-            with encoder.paused():
-                for use_int16 in (False, True):
-                    if own := [chunk for chunk in chunks if runner.uses_int16(chunk) == use_int16]:
-                        own = self.scheduler.with_guesses(own, self._row_cost) if self._row_cost else own
-                        self._step(runner, own, encoding=bool(encoder.requests))
-            self.scheduler.retire()
-        return bool(chunks)
+        if not chunks:
+            return False
+
+        with encoder.paused():
+            # A forward pass uses the int16 GEMM for all of its chunks or for none.
+            for use_int16 in (False, True):
+                group = [chunk for chunk in chunks if runner.uses_int16(chunk) == use_int16]
+                if not group:
+                    continue
+                if self._speculates:
+                    group = self.scheduler.with_drafts(group, self._row_cost)
+                self._step(runner, group, encoding=bool(encoder.requests))
+        self.scheduler.retire()
+        return True
 
     def _deliver_encodings(self, encoder: EncoderStage, queued_before: float) -> None:
+        """Answers the encodings whose features are ready. The others may join the encoder's next pass."""
         self._encodings = [request for request in self._encodings if not request.finished]
         for request in self._encodings:
             with failing([request]):
@@ -140,37 +177,38 @@ class Loop:
                     request.deliver()
 
     def _step(self, runner: Runner, planned: Sequence[Chunk], *, encoding: bool) -> None:
-        """On a GPU, decoding goes on from here for as long as nothing else happens."""
-        start, chunks, draws = time.perf_counter(), list[Chunk](), list[Draw]()
-        for chunk in planned:
-            with failing([chunk.request]):
-                draws += chunk.request.draws(chunk.logit_count) if chunk.logit_count else ()
-                chunks.append(chunk)
+        """Runs the planned step. On a GPU, decoding goes on from here for as long as nothing else happens."""
+        start = time.perf_counter()
+        chunks, draws = _gather_draws(planned)
+        if not chunks:
+            return
         with failing([chunk.request for chunk in chunks]):
-            if chunks:
-                runner.start(chunks, draws)
+            runner.start(chunks, draws)
             while chunks:
-                undisturbed = runner.leaves_host_free and not encoding and self._inbox.empty()
-                following = self.scheduler.following(chunks) if undisturbed else []
-                draws = [draw for chunk in following for draw in chunk.request.draws(1)]
-                self._commit(chunks, iter(runner.finish(following, draws)))
-                chunks, before, start = following, start, time.perf_counter()
-                self._note_time(planned, start - before)
+                next_chunks = []
+                if runner.leaves_host_free and not encoding and self._inbox.empty():
+                    next_chunks = self.scheduler.plan_ahead(chunks)
+                draws = [draw for chunk in next_chunks for draw in chunk.request.draws(1)]
+                samples = runner.finish(next_chunks, draws)
+                self._commit(chunks, iter(samples))
+
+                now = time.perf_counter()
+                self._note_time(planned, now - start)
+                chunks = next_chunks
+                start = now
 
     def _commit(self, chunks: Sequence[Chunk], samples: Iterator[Sample]) -> None:
+        """Gives each chunk's samples to its request."""
         for chunk in chunks:
-            request, guess = chunk.request, chunk.request.guessed.pop(chunk.start, None)
-            if (
-                request.answered
-                or chunk.end > len(request.token_ids)
-                or guess not in (None, request.token_ids[chunk.start])
-            ):
-                next(samples)  # planned ahead, for a request that has ended or gone another way
+            request = chunk.request
+            draft_token = request.draft_tokens.pop(chunk.start, None)
+            if _is_obsolete(chunk, draft_token):
+                next(samples)
                 continue
-            own = [next(samples) for _ in range(chunk.logit_count)]
+            own_samples = [next(samples) for _ in range(chunk.logit_count)]
             self.scheduler.blocks.mark_computed(request, chunk.end)
             with failing([request]):
-                for sample in own:
+                for sample in own_samples:
                     if sample.ids[0] < 0:
                         raise FastDeployVLError(_NOT_FINITE)
                     request.accept(sample)
@@ -179,7 +217,28 @@ class Loop:
     def _note_time(self, chunks: Sequence[Chunk], seconds: float) -> None:
         if all(chunk.decoding for chunk in chunks):
             self._decode_seconds.append(seconds)
-            self._prompt_seconds = 0
+            self._prefill_seconds = 0
         else:
-            self._prompt_seconds = seconds
-            self.scheduler.seconds_per_token = seconds / sum(end - start for _, start, end in chunks)
+            self._prefill_seconds = seconds
+            tokens = sum(chunk.end - chunk.start for chunk in chunks)
+            self.scheduler.seconds_per_token = seconds / tokens
+
+
+def _gather_draws(planned: Sequence[Chunk]) -> tuple[list[Chunk], list[Draw]]:
+    """Returns the chunks and their draws. A request that cannot make its draws fails, and is left out."""
+    chunks = []
+    draws = []
+    for chunk in planned:
+        with failing([chunk.request]):
+            if chunk.logit_count:
+                draws += chunk.request.draws(chunk.logit_count)
+            chunks.append(chunk)
+    return chunks, draws
+
+
+def _is_obsolete(chunk: Chunk, draft_token: int | None) -> bool:
+    """Tells whether a chunk was planned ahead for a request that has since ended or gone another way."""
+    request = chunk.request
+    if request.answered or chunk.end > len(request.token_ids):
+        return True
+    return draft_token is not None and draft_token != request.token_ids[chunk.start]

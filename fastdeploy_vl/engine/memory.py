@@ -22,16 +22,18 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
 
-_MIN_CONTEXT = 8192  # a longer default shrinks to fit the memory, but not below this
-GRAPH_ROWS_PER_SLOT = 4  # the kept graphs have at most these rows together
-_CPU_CACHE_BYTES = 2 << 30  # the default's ceiling, as a CPU's memory is shared with other programs
+GRAPH_ROWS_PER_SLOT = 4  # All CUDA graphs that are kept have at most this many rows for each slot.
+_MIN_CONTEXT = 8192  # A longer default context shrinks to fit the memory, but not below so many tokens.
+_MAX_CPU_CACHE_BYTES = 2 << 30  # This caps the default, as a CPU's memory is shared with other programs.
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The sizes that the engine allocates for."""
+
     context: int
-    blocks: int  # at least one context's worth
-    step_slots: int  # the most requests in a step
+    blocks: int  # The KV cache has so many blocks, which hold at least one context.
+    step_slots: int  # A step has at most so many requests.
     step_tokens: int
 
 
@@ -59,12 +61,13 @@ class MemoryNeeds:
         return total
 
     def images(self, layers: range) -> int:
-        """The part of the working space that the image encoder takes."""
+        """Returns the part of the working space that the image encoder takes."""
         return self._images if layers.start == 0 else 0
 
     def working(self, layers: range) -> int:
         config = self._config
-        handed_over = 2 * config.hidden if layers.start else 0  # hidden states and residual
+        # A later stage is handed the hidden states and the residual.
+        handed_over = 2 * config.hidden if layers.start else 0
         token_bytes = (_values_per_token(config) + handed_over) * self._placement.activations.itemsize
         total = self.images(layers) + self.step_tokens * token_bytes
         if self._placement.on_gpu:
@@ -73,7 +76,7 @@ class MemoryNeeds:
 
 
 class _Budget(NamedTuple):
-    """One device's memory."""
+    """The bytes that one device has, and those that it needs besides the KV cache."""
 
     device: str
     layers: range
@@ -87,12 +90,14 @@ class _Budget(NamedTuple):
 
 
 def plan_memory(model: EmbeddedModel, limits: EngineOptions, image_options: Options) -> MemoryPlan:
-    config, placement = model.config, model.placement
+    """Chooses the context and the KV cache's size, and rejects a model that does not fit."""
+    config = model.config
     if (limits.max_model_len or 0) > config.context:
         logger.warning(
             "max_model_len is beyond the %d tokens that this model was trained for", config.context
         )
-    block_bytes, context = _block_bytes(model), longest_context(model, limits)
+    block_bytes = _block_bytes(model)
+    context = longest_context(model, limits)
     needs = MemoryNeeds(model, limits, image_options, context)
     budgets = []
     for device, layers in _layers_by_device(model).items():
@@ -100,27 +105,35 @@ def plan_memory(model: EmbeddedModel, limits: EngineOptions, image_options: Opti
         budgets.append(_Budget(device, layers, available, needs.weights(layers), needs.working(layers)))
     # All layers have the same number of blocks, so the device with the least room for each sets it.
     tightest = min(budgets, key=lambda budget: budget.spare / len(budget.layers))
-    spare = tightest.spare * config.layers // len(tightest.layers)  # for the caches of all layers
+    spare = tightest.spare * config.layers // len(tightest.layers)  # This is for all layers together.
+    usable = spare * 4 // 5  # The defaults leave a fifth of it free.
 
-    affordable = max(spare * 4 // 5 // block_bytes * BLOCK_SIZE, _MIN_CONTEXT)
-    if affordable < context and not (limits.max_model_len or limits.kv_cache_bytes):
+    affordable = max(usable // block_bytes * BLOCK_SIZE, _MIN_CONTEXT)
+    is_default_context = not (limits.max_model_len or limits.kv_cache_bytes)
+    if is_default_context and affordable < context:
         logger.warning("Memory is short, so the context is %d tokens instead of %d", affordable, context)
         context = affordable
-    one_context = math.ceil(context / BLOCK_SIZE) * block_bytes
-    share = min(spare // 2, _CPU_CACHE_BYTES) if placement.device == "cpu" else spare * 4 // 5
-    cache = limits.kv_cache_bytes or max(one_context, min(share, one_context * limits.max_num_seqs))
+
+    cache = limits.kv_cache_bytes
+    if not cache:
+        one_context = math.ceil(context / BLOCK_SIZE) * block_bytes
+        all_contexts = one_context * limits.max_num_seqs
+        allowance = min(spare // 2, _MAX_CPU_CACHE_BYTES) if model.placement.device == "cpu" else usable
+        cache = max(one_context, min(allowance, all_contexts))
     if cache > spare:
         raise _shortage(model, tightest, needs, cache)
     return MemoryPlan(context, cache // block_bytes, needs.step_slots, needs.step_tokens)
 
 
 def longest_context(model: EmbeddedModel, limits: EngineOptions) -> int:
-    """The model's own unless told otherwise, or unless the given cache is smaller than that."""
-    context, block_bytes = limits.max_model_len or model.config.context, _block_bytes(model)
+    """Returns `max_model_len`, or else as much of the model's own context as `kv_cache_bytes` holds."""
+    context = limits.max_model_len or model.config.context
+    block_bytes = _block_bytes(model)
     if limits.kv_cache_bytes is None:
         return context
     capacity = limits.kv_cache_bytes // block_bytes * BLOCK_SIZE
-    if capacity < (wanted := limits.max_model_len or 1):
+    wanted = limits.max_model_len or 1
+    if capacity < wanted:
         raise InputError(
             f"kv_cache_bytes={limits.kv_cache_bytes} is too small: the KV cache needs "
             f"{math.ceil(wanted / BLOCK_SIZE) * block_bytes} bytes of memory for a context of {wanted} tokens"
@@ -129,7 +142,7 @@ def longest_context(model: EmbeddedModel, limits: EngineOptions) -> int:
 
 
 def _block_bytes(model: EmbeddedModel) -> int:
-    """The size of one block of the KV cache, in all layers together."""
+    """Returns the size of one block of the KV cache, in all layers together."""
     values = sum(map(math.prod, cache_block_shapes(model.config.attention)))
     return model.config.layers * values * model.placement.cache.itemsize
 
@@ -142,7 +155,8 @@ def _layers_by_device(model: EmbeddedModel) -> dict[str, range]:
 
 def _shortage(model: EmbeddedModel, budget: _Budget, needs: MemoryNeeds, cache: int) -> FastDeployVLError:
     """Describes what a device lacks. `cache` is the bytes for all layers."""
-    layers, all_layers = len(budget.layers), model.config.layers
+    layers = len(budget.layers)
+    all_layers = model.config.layers
     own_cache = math.ceil(cache * layers / all_layers)
     device = budget.device.upper()
     if layers < all_layers:
@@ -162,39 +176,47 @@ def _shortage(model: EmbeddedModel, budget: _Budget, needs: MemoryNeeds, cache: 
 
 
 def _encoder_bytes(model: EmbeddedModel, image_options: Options, context: int) -> int:
-    """A GPU's cache takes most of what is left, so there the largest image must have its room reserved."""
+    """Returns the image encoder's working space."""
     if model.placement.on_gpu:
+        # A GPU's cache takes most of what is left, so there the largest image must have its room reserved.
         return model.image_encoder.gpu_working_bytes(image_options, context)
     return model.image_encoder.working_bytes
 
 
 def _values_per_token(config: DecoderConfig) -> int:
-    """An upper estimate of the activations alive at once."""
-    shape, mixture = config.attention, config.mixture
-    width = shape.rank + shape.rope_dim if isinstance(shape, LatentHeads) else shape.head_dim
-    experts = mixture.experts.routing.top_k * (mixture.experts.inner + config.hidden) if mixture else 0
-    return 6 * config.hidden + 4 * shape.heads * width + 2 * config.inner + experts
+    """Returns an upper estimate of a token's activations that are alive at once."""
+    shape = config.attention
+    head_width = shape.rank + shape.rope_dim if isinstance(shape, LatentHeads) else shape.head_dim
+    values = 6 * config.hidden + 4 * shape.heads * head_width + 2 * config.inner
+    if config.mixture:
+        experts = config.mixture.experts
+        values += experts.routing.top_k * (experts.inner + config.hidden)
+    return values
 
 
 def _gpu_extras(config: DecoderConfig, layers: range, slots: int) -> int:
-    """Bytes for the graphs, which keep every layer's activations, and for MLA's expanded keys."""
-    row = 2 * len(layers) * _values_per_token(config)
+    """Returns the bytes for CUDA graphs, which keep all layers' activations, and MLA's expanded keys."""
+    row_bytes = 2 * len(layers) * _values_per_token(config)
     if layers.stop == config.layers:
-        row += 8 * config.vocab_size
-    shape, key = config.attention, 0
+        row_bytes += 8 * config.vocab_size
+    total = GRAPH_ROWS_PER_SLOT * slots * row_bytes
+
+    shape = config.attention
     if isinstance(shape, LatentHeads):
-        key = 2 * (shape.heads * (shape.nope_dim + shape.value_dim) + shape.rank + shape.rope_dim)
-    return GRAPH_ROWS_PER_SLOT * slots * row + EXPANDED_KEYS * key
+        key_bytes = 2 * (shape.heads * (shape.nope_dim + shape.value_dim) + shape.rank + shape.rope_dim)
+        total += EXPANDED_KEYS * key_bytes
+    return total
 
 
 def available_memory(device: str, gpu_share: float) -> int:
-    """The bytes that the model may still take, if it is to use at most this share of a GPU."""
+    """Returns the bytes that the model may still take, if it is to use at most this share of a GPU."""
     if device == "cpu":
         return host.available_memory()
     cuda = paddle.device.cuda
     index = devices.gpu_index(device)
     free, total = paddle.cuda.mem_get_info(index)
-    return int(min(free + cuda.memory_reserved(index), gpu_share * total) - cuda.memory_allocated(index))
+    limit = min(free + cuda.memory_reserved(index), gpu_share * total)
+    return int(limit - cuda.memory_allocated(index))
 
 
 def _size(count: int) -> str:

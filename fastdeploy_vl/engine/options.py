@@ -11,6 +11,7 @@ from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.quantization import check_scheme
 from fastdeploy_vl.core.validation import boolean, brief, number, whole_number
 
+# These options are whole numbers. Each has a minimum, and may have a maximum.
 _BOUNDS = {
     "max_model_len": (2,),
     "max_num_seqs": (1,),
@@ -23,6 +24,8 @@ _BOUNDS = {
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
+    """The engine's options. Constructing them rejects bad values."""
+
     revision: str | None = None
     lora_modules: Mapping[str, str | os.PathLike[str]] | None = None
     device: str = "auto"
@@ -45,9 +48,17 @@ class EngineOptions:
             raise InputError(f"device must be auto, cpu, gpu or gpu:N, not {brief(self.device)}")
         boolean("enable_prefix_caching", self.enable_prefix_caching)
         number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
-        modules = {} if self.lora_modules is None else self.lora_modules
-        if not isinstance(modules, Mapping) or not all(isinstance(name, str) and name for name in modules):
-            raise InputError(f"lora_modules must map names to adapters' folders, not be {brief(modules)}")
+        _check_lora_modules(self.lora_modules)
         for name, bounds in _BOUNDS.items():
-            if (value := getattr(self, name)) is not None or getattr(EngineOptions, name) is not None:
-                object.__setattr__(self, name, whole_number(name, value, *bounds))
+            value = getattr(self, name)
+            default = getattr(EngineOptions, name)
+            if value is None and default is None:
+                continue
+            object.__setattr__(self, name, whole_number(name, value, *bounds))
+
+
+def _check_lora_modules(modules: object) -> None:
+    if modules is None:
+        return
+    if not isinstance(modules, Mapping) or not all(isinstance(name, str) and name for name in modules):
+        raise InputError(f"lora_modules must map names to adapters' folders, not be {brief(modules)}")

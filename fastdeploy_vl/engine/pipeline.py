@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core import devices
@@ -43,7 +44,8 @@ def choose_placements(
 
 
 def _consecutive_gpus(options: EngineOptions) -> list[str]:
-    count, gpus = options.pipeline_parallel_size, native.gpus()
+    count = options.pipeline_parallel_size
+    gpus = native.gpus()
     first = devices.gpu_index(options.device) if options.device.startswith("gpu:") else 0
     if first + count > len(gpus):
         raise InputError(
@@ -63,7 +65,7 @@ def plan_stages(
         free = [available_memory(each.device, options.gpu_memory_utilization) for each in placements]
 
         def room(stage: int, layers: range) -> float:
-            """The bytes for each layer's cache or, as a negative number, the bytes that are lacking."""
+            """Returns the bytes for each layer's cache or, as a negative number, the bytes that lack."""
             spare = free[stage] - needs.weights(layers) - needs.working(layers)
             return spare / len(layers) if spare > 0 else spare
 
@@ -76,18 +78,25 @@ def plan_stages(
     ]
 
 
+class _Split(NamedTuple):
+    """A division of the first layers among the first stages."""
+
+    min_room: float
+    runs: list[range]
+
+
 def split_layers(layers: int, stages: int, room: Callable[[int, range], float]) -> list[range]:
-    """Gives each stage a run of at least one layer, so that the least `room(stage, run)` is largest."""
-    # For each number of layers: the best split of these among the stages so far, with its least room.
-    best = {end: (room(0, range(end)), [range(end)]) for end in range(1, layers + 1)}
+    """Gives each stage a run of at least one layer, so that the smallest `room(stage, run)` is largest."""
+    # This maps a number of layers to their best split among the stages so far.
+    best = {end: _Split(room(0, range(end)), [range(end)]) for end in range(1, layers + 1)}
     for stage in range(1, stages):
         extended = {}
         for end in range(stage + 1, layers + 1):
             candidates = []
             for start in range(stage, end):
-                least_room, runs = best[start]
                 run = range(start, end)
-                candidates.append((min(least_room, room(stage, run)), [*runs, run]))
-            extended[end] = max(candidates, key=lambda candidate: candidate[0])
+                min_room = min(best[start].min_room, room(stage, run))
+                candidates.append(_Split(min_room, [*best[start].runs, run]))
+            extended[end] = max(candidates, key=lambda split: split.min_room)
         best = extended
-    return best[layers][1]
+    return best[layers].runs

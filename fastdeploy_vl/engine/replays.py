@@ -1,4 +1,4 @@
-"""Decode steps in one native call for each pipeline stage.
+"""Replays decode steps, in one native call for each pipeline stage.
 
 A step is recorded when its shape first occurs. On a GPU, each stage's recording is a CUDA graph.
 """
@@ -23,7 +23,11 @@ from fastdeploy_vl.ops.recording import NotReplayable, Recording
 
 logger = logging.getLogger(__name__)
 
-_KEPT_ON_THE_CPU = 3  # each holds a step's activations, and making one costs little more than a plain step
+# The CPU keeps few recordings, since each holds a step's activations, and making one costs little more than
+# an eager step. It keeps more only while they have no more rows than one request's steps, with and without
+# draft tokens.
+_MAX_CPU_RECORDINGS = 3
+_MAX_CPU_ROWS = 1 + sum(STEP_ROWS)
 
 
 class StageReplay(NamedTuple):
@@ -36,11 +40,15 @@ class StageReplay(NamedTuple):
 
 
 class Replay(NamedTuple):
+    """The recordings of all stages for one shape of step."""
+
     shape: StepShape
     stages: list[StageReplay]
 
 
 class Replays:
+    """A cache of recordings by the shape of their step."""
+
     def __init__(self, buffers: StepBuffers, runners: Sequence[StageRunner], plan: MemoryPlan) -> None:
         placement = runners[0].stage.placement
         self._buffers = buffers
@@ -49,20 +57,23 @@ class Replays:
         self._on_gpu = placement.on_gpu
         self._kernels = native.library() if placement.panel_width or placement.on_gpu else None
         self._graph_rows = GRAPH_ROWS_PER_SLOT * plan.step_slots
-        self._kept: OrderedDict[StepShape, Replay] = OrderedDict()  # the least recently used first
-        self._checked: set[StepShape] = set()
+        self._kept: OrderedDict[StepShape, Replay] = OrderedDict()  # The least recently used is first.
+        self._checked: set[StepShape] = set()  # A recording's inputs are checked once for each shape.
 
     def start(self, shape: StepShape, *, masked: bool) -> Replay | None:
-        """Sets the step in the buffers going. None if it cannot be replayed, and must be run plainly."""
+        """Starts the step in the buffers. Returns None if it cannot be replayed, and must run eagerly."""
         if not self._kernels:
             return None
-        shape = self._buffers.pad(shape) if self._on_gpu else shape
-        if replay := self._kept.get(shape):
+        if self._on_gpu:
+            shape = self._buffers.pad(shape)
+        replay = self._kept.get(shape)
+        if replay:
             self._kept.move_to_end(shape)
             self.upload_description(replay, masked=masked)
             self.launch(replay)
             return replay
-        while self._kept and self._too_many(shape):
+
+        while self._kept and self._lacks_room_for(shape):
             self._kept.popitem(last=False)
         try:
             stages = [
@@ -74,7 +85,9 @@ class Replays:
             self._kernels = None
             return None
         self._checked.add(shape)
-        return self._kept.setdefault(shape, Replay(shape, stages))
+        replay = Replay(shape, stages)
+        self._kept[shape] = replay
+        return replay
 
     def upload_description(self, replay: Replay, *, masked: bool) -> None:
         """Brings all of the graphs' inputs but the tokens up to date with the buffers."""
@@ -82,7 +95,9 @@ class Replays:
             return
         for stage, _, description, recording in replay.stages:
             arrays = self._buffers.description(replay.shape, stage)
-            count = len(arrays) - 1 if stage.is_last and not masked else len(arrays)  # The masks come last.
+            count = len(arrays)
+            if stage.is_last and not masked:
+                count -= 1  # The masks come last, and no draw reads them.
             _upload(recording, description[:count], arrays[:count])
 
     def launch(self, replay: Replay) -> None:
@@ -101,7 +116,9 @@ class Replays:
         stage = runner.stage
         with devices.using(runner.device):
             tensors = self._buffers.tensors(shape, stage)
-            inputs = None if shape in self._checked else [*lasting, *tensors.tokens, *tensors.description()]
+            inputs = None
+            if shape not in self._checked:
+                inputs = [*lasting, *tensors.tokens, *tensors.description()]
             recording = Recording(kernels, lambda: runner.forward(shape, tensors), inputs)
         if not stage.is_last:
             self._hand_over(stage, recording)
@@ -114,11 +131,11 @@ class Replays:
         else:
             self._buffers.hand_over([to_array(output) for output in recording.outputs])
 
-    def _too_many(self, new: StepShape) -> bool:
+    def _lacks_room_for(self, new: StepShape) -> bool:
         rows = sum(shape.slots for shape in (*self._kept, new))
         if self._on_gpu:
             return rows > self._graph_rows
-        return len(self._kept) >= _KEPT_ON_THE_CPU and rows > 1 + sum(STEP_ROWS)
+        return len(self._kept) >= _MAX_CPU_RECORDINGS and rows > _MAX_CPU_ROWS
 
 
 def _upload(recording: Recording, tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:

@@ -1,4 +1,4 @@
-"""A job as its caller sees it, and each of its requests as the scheduler does."""
+"""Defines a job as its caller sees it, and each of its requests as the scheduler does."""
 
 import contextlib
 import logging
@@ -15,12 +15,16 @@ logger = logging.getLogger(__name__)
 Output = TypeVar("Output")
 
 
+def _ignore_output(_is_last: bool) -> None:
+    pass
+
+
 class Job(Generic[Output]):
     """The handle on submitted work, for any thread. Outputs come with the number of their choice."""
 
-    def __init__(self, listener: Callable[[bool], object] = bool) -> None:
+    def __init__(self, listener: Callable[[bool], object] = _ignore_output) -> None:
         """`listener` is told of each output, and whether it is a choice's last."""
-        self.failed = False  # or cancelled
+        self.failed = False  # Cancelling sets this too.
         self._listener = listener
         self._outputs: queue.SimpleQueue[tuple[int, Output] | FastDeployVLError] = queue.SimpleQueue()
 
@@ -28,11 +32,12 @@ class Job(Generic[Output]):
         """Waits for the next output."""
         output = self._outputs.get()
         if isinstance(output, FastDeployVLError):
-            raise type(output)(*output.args)  # a new one: this frame would keep the old one in a cycle
+            # This raises a copy, since this frame would keep the original in a reference cycle.
+            raise type(output)(*output.args)
         return output
 
     def received(self) -> Iterator[tuple[int, Output]]:
-        """The outputs that are there already."""
+        """Yields the outputs that are there already."""
         while not self._outputs.empty():
             yield self.receive()
 
@@ -49,60 +54,62 @@ class Job(Generic[Output]):
 
 
 class Draw(NamedTuple):
-    """What a request wants of one row of logits."""
+    """A request's instructions for sampling from one row of logits."""
 
     settings: RowSettings
-    adjustments: Array | None = None  # of `ops.sampling.ADJUSTMENT`
-    allowed: Array | None = None  # for each token
+    adjustments: Array | None = None  # These are penalties and biases, as `ops.sampling.ADJUSTMENT`.
+    allowed: Array | None = None  # This is a mask over the vocabulary.
 
 
 class Sample(NamedTuple):
-    """The draw's token and then the best ones, as many as it asked for."""
+    """The outcome of a draw: the sampled token, and then as many top tokens as the draw asked for."""
 
     ids: list[int]
     logprobs: list[float]
 
 
 class Request(Generic[Output]):
-    """One sequence. It belongs to the engine's thread."""
+    """A sequence of tokens with its state in the scheduler. It belongs to the engine's thread."""
 
     def __init__(self, prompt: Prompt, job: Job[Output]) -> None:
-        self.prompt, self.job = prompt, job
-        self.token_ids = list(prompt.token_ids)  # all that the model is to read
-        self.next_logits = len(prompt.token_ids) - 1  # the position whose sample `accept` wants next
-        self.prefill_length = len(prompt.token_ids)  # the tokens that are known from the start
+        self.prompt = prompt
+        self.job = job
+        self.token_ids = list(prompt.token_ids)  # These are all tokens that the model is to read.
+        self.next_logits = len(prompt.token_ids) - 1  # `accept` wants the sample of this position next.
+        self.prefill_length = len(prompt.token_ids)  # So many tokens are known from the start.
         self.answered = False
-        self.exact = False  # its prompt is read without int16 products
+        self.exact = False  # An exact request's prefill does without the int16 GEMM.
         self.queued_at = 0.0
 
-        self.num_computed = 0  # tokens whose keys and values are in `blocks`
-        self.num_cached: int | None = None  # of those, how many the prefix cache supplied at the start
+        self.num_computed = 0  # So many tokens have their keys and values in `blocks`.
+        self.num_cached: int | None = None  # The prefix cache supplied so many of them at the start.
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
-        self.features: dict[bytes, Any] = {}  # by image key, until the image's last row has been read
+        # This holds each image's features by its key, until the image's last row has been read.
+        self.features: dict[bytes, Any] = {}
         self.encoding_seconds = 0.0
-        self.guessed: dict[int, int] = {}  # by position, the tokens that this step tries out
+        self.draft_tokens: dict[int, int] = {}  # The current step verifies these. The keys are positions.
 
     @property
     def finished(self) -> bool:
-        """Once it is, it stays so."""
+        """Tells whether the request is answered or has failed. That never changes back."""
         return self.answered or self.job.failed
 
     @property
     def plans_ahead(self) -> bool:
-        """Whether a draw follows the one that is awaited, and does not depend on its outcome."""
+        """Tells whether another draw follows the pending one, and does not depend on its outcome."""
         return False
 
-    def guesses(self, most: int) -> list[tuple[int, float]]:
-        """Tokens that may come next, each with the chance that it and those before it are right."""
+    def propose_drafts(self, max_tokens: int) -> list[tuple[int, float]]:
+        """Returns draft tokens, each with the probability that it and those before it are accepted."""
         return []
 
     def draws(self, count: int) -> list[Draw]:
-        """For the logits from `next_logits` on."""
+        """Returns the draws for `count` rows of logits, from `next_logits` on."""
         raise NotImplementedError
 
     def accept(self, sample: Sample) -> None:
-        """May extend `token_ids`, put output, and finish."""
+        """Takes the sample at `next_logits`. It may extend `token_ids`, put output, and finish."""
         raise NotImplementedError
 
 
@@ -115,22 +122,25 @@ class Chunk(NamedTuple):
 
     @property
     def decoding(self) -> bool:
+        """Tells whether the chunk is a single token after the prompt. Any other chunk is a prefill."""
         return self.end - self.start == 1 and self.start >= len(self.request.prompt.token_ids)
 
     @property
     def logit_count(self) -> int:
-        """For how many of its last tokens the request wants logits."""
-        return max(self.end - max(self.request.next_logits, self.start), 0)
+        """Counts the tokens at the chunk's end whose logits the request wants."""
+        first_wanted = max(self.request.next_logits, self.start)
+        return max(self.end - first_wanted, 0)
 
 
 @contextlib.contextmanager
 def failing(requests: Iterable[Request[Any]], caught: type[BaseException] = Exception) -> Iterator[None]:
-    """An error ends these requests' jobs, and no others."""
+    """Catches an error, and fails these requests' jobs with it. Other jobs go on."""
     try:
         yield
     except caught as error:
         # Callers get only the message, since the traceback would keep the weights alive.
         logger.debug("A request failed", exc_info=True)
         reason = str(error) if isinstance(error, FastDeployVLError) else f"the model failed: {error!r}"
+        kind = InputError if isinstance(error, InputError) else FastDeployVLError
         for request in requests:
-            request.job.fail(reason, InputError if isinstance(error, InputError) else FastDeployVLError)
+            request.job.fail(reason, kind)

@@ -17,7 +17,7 @@ from fastdeploy_vl.models.embedded import EmbeddedModel
 
 
 class Runner:
-    """Lives on the engine's thread. Each `start` is followed by `finish`, until that is given no more."""
+    """Runs steps on the engine's thread. Each step ends with `finish`, which may also start the next one."""
 
     def __init__(self, model: EmbeddedModel, plan: MemoryPlan) -> None:
         self._model = model
@@ -26,49 +26,62 @@ class Runner:
         self._buffers = StepBuffers(model.config, plan, hidden_dtype)
         self._stages = [StageRunner(model, stage, self._buffers, plan.blocks) for stage in model.stages]
         self._replays = Replays(self._buffers, self._stages, plan)
-        # Of the step that has been started:
+        # These belong to the step that has been started.
         self._draws: Sequence[Draw] = ()
         self._replay: Replay | None = None
         self._outputs: Sequence[Tensor] = ()
 
     @property
     def leaves_host_free(self) -> bool:
-        """Whether the step is a graph on a GPU, so that the next one is worth planning meanwhile."""
+        """Tells whether the step is a CUDA graph, so that the next one is worth planning meanwhile."""
         return self._replay is not None and self._placement.on_gpu
 
     def uses_int16(self, chunk: Chunk) -> bool:
-        """A step's chunks must agree in this, or a request's numbers would depend on the others."""
+        """Tells whether a chunk uses the int16 GEMM.
+
+        A step's chunks must agree in this, or a request's numbers would depend on the others.
+        """
         return uses_int16(self._model, chunk)
 
     def start(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> None:
-        """`draws` are `logit_count` for each chunk, in order. The requests hold their images' features.
+        """Starts a step, and waits for every stage but the last.
 
-        It waits for every stage but the last.
+        `draws` has `logit_count` entries for each chunk, in order. The requests hold their images' features.
         """
-        shape, self._draws, self._replay, self._outputs = self._buffers.fill(chunks, draws), draws, None, ()
+        shape = self._buffers.fill(chunks, draws)
+        self._draws = draws
+        self._replay = None
+        self._outputs = ()
         if all(chunk.decoding and chunk.logit_count for chunk in chunks):
             masked = any(draw.allowed is not None for draw in draws)
             self._replay = self._replays.start(shape, masked=masked)
         if not self._replay:
-            self._outputs = self._run_plainly(shape, chunks)
+            self._outputs = self._run_eagerly(shape, chunks)
 
     def finish(self, following: Sequence[Chunk] = (), draws: Sequence[Draw] = ()) -> list[Sample]:
-        """Waits for the step. `following` is the same replay's next, which starts once its ids are known."""
-        replay, finished = self._replay, self._draws
-        if following and replay:
-            self._buffers.fill(following, draws)
-            self._replays.upload_description(replay, masked=False)
-        outputs = self._results()
-        if following and replay:
-            self._buffers.ids[: len(following)] = outputs[0][: len(following), 0].clip(min=0)
-            self._replays.launch(replay)
-        self._draws = draws
-        return [
-            Sample(ids[: 1 + max(draw.settings.top, 0)].tolist(), logprobs[: 1 + draw.settings.top].tolist())
-            for draw, ids, logprobs in zip(finished, *outputs, strict=False)  # padding has no draws
-        ]
+        """Waits for the step, and returns a sample for each of its draws.
 
-    def _run_plainly(self, shape: StepShape, chunks: Sequence[Chunk]) -> list[Tensor]:
+        `following` and `draws` are the same replay's next step, which starts as soon as its ids are known.
+        """
+        if following and self._replay:
+            self._buffers.fill(following, draws)
+            self._replays.upload_description(self._replay, masked=False)
+            outputs = self._results()
+            sampled_ids = outputs[0][: len(following), 0]
+            self._buffers.ids[: len(following)] = sampled_ids.clip(min=0)  # A failed draw gives -1.
+            self._replays.launch(self._replay)
+        else:
+            outputs = self._results()
+
+        finished_draws = self._draws
+        self._draws = draws
+        samples = []
+        for draw, ids, logprobs in zip(finished_draws, *outputs, strict=False):  # Padding has no draws.
+            top = draw.settings.top  # This is -1 for a draw without logprobs.
+            samples.append(Sample(ids[: 1 + max(top, 0)].tolist(), logprobs[: 1 + top].tolist()))
+        return samples
+
+    def _run_eagerly(self, shape: StepShape, chunks: Sequence[Chunk]) -> list[Tensor]:
         """Runs the step op by op, and returns the last stage's outputs."""
         for runner in self._stages:
             with devices.using(runner.device):
@@ -78,11 +91,14 @@ class Runner:
         return outputs
 
     def _results(self) -> list[Array]:
+        """Waits for the step's ids and logprobs, and returns them on the host."""
         if self._replay is None:
             return [output.numpy() for output in self._outputs]
         recording = self._replay.stages[-1].recording
         if not self._placement.on_gpu:
             return [output.numpy() for output in recording.outputs]
         ids = recording.download(recording.outputs[0], np.int32)
-        asked = any(draw.settings.top >= 0 for draw in self._draws)
-        return [ids, recording.download(recording.outputs[1], np.float32) if asked else ids[:, :0]]
+        wants_logprobs = any(draw.settings.top >= 0 for draw in self._draws)
+        if not wants_logprobs:
+            return [ids, ids[:, :0]]  # Empty rows stand in for the logprobs, which saves a download.
+        return [ids, recording.download(recording.outputs[1], np.float32)]

@@ -1,4 +1,4 @@
-"""Decides which tokens each step computes. First come, first served; it touches no tensor."""
+"""Decides which tokens each step computes: first come, first served. It touches no tensor."""
 
 import itertools
 import math
@@ -7,20 +7,24 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from fastdeploy_vl.engine.blocks import BlockManager
-from fastdeploy_vl.engine.drafts import STEP_ROWS, worthwhile
+from fastdeploy_vl.engine.drafts import STEP_ROWS, choose_draft_counts
 from fastdeploy_vl.engine.request import Chunk, Request
 from fastdeploy_vl.inputs.prompt import PromptImage
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 
-MAX_LOGIT_ROWS = 64  # per request and step: scoring wants a vocabulary-wide row for every token
+# A request gets at most this many rows of logits in a step. Scoring wants one for every token, and each is
+# as wide as the vocabulary.
+MAX_LOGIT_ROWS = 64
 # While others stream, a chunk of an image's prompt may take this share of the time that its encoding took.
 _PAUSE_SHARE = 1 / 25
-_MIN_CHUNK = 96  # tokens; fewer would wait for memory
+_MIN_CHUNK_TOKENS = 96  # A smaller chunk would spend its time waiting for memory.
 
 HasFeatures: TypeAlias = Callable[[Request[Any], list[PromptImage]], bool]
 
 
 class Scheduler:
+    """Schedules with chunked prefill, and preempts the youngest requests when the KV cache is full."""
+
     def __init__(
         self,
         blocks: BlockManager,
@@ -30,81 +34,114 @@ class Scheduler:
         on_gpu: bool = False,
     ) -> None:
         """A GPU's step costs much the same whatever it holds, so there images are read whole and together."""
-        self.blocks, self._on_gpu = blocks, on_gpu
-        self._max_num_seqs, self._token_budget = max_num_seqs, max_num_batched_tokens
+        self.blocks = blocks
+        self._on_gpu = on_gpu
+        self._max_num_seqs = max_num_seqs
+        self._token_budget = max_num_batched_tokens
         self.waiting: deque[Request[Any]] = deque()
-        self.running: list[Request[Any]] = []  # oldest first
+        self.running: list[Request[Any]] = []  # The oldest comes first.
         self.preemptions = 0
-        self.seconds_per_token = math.inf  # in the latest step that read a prompt
+        self.seconds_per_token = math.inf  # This was measured in the latest prefill.
 
     def retire(self) -> None:
         """Drops the requests that are over, and frees their blocks."""
-        for request in [request for request in self.running if request.finished]:
+        finished = [request for request in self.running if request.finished]
+        for request in finished:
             self.running.remove(request)
             self.blocks.release(request)
         self.waiting = deque(request for request in self.waiting if not request.finished)
 
     def schedule(self, has_features: HasFeatures) -> list[Chunk]:
-        """Empty only if all requests wait for features, given that each fits the cache alone."""
+        """Returns the next step's chunks, first those of running requests and then those of new ones.
+
+        There are none only if all requests wait for features, given that each fits the KV cache alone.
+        """
         self._make_room()
         streaming = any(len(request.token_ids) > len(request.prompt.token_ids) for request in self.running)
         chunks: list[Chunk] = []
         budget = self._token_budget
-        for request in itertools.chain(self.running[:], self._admissions(chunks, has_features)):
-            start, most = request.num_computed, budget
+        # Admission is lazy, so it sees the chunks so far, and stops when the budget is spent.
+        for request in itertools.chain(self.running[:], self._admit_waiting(chunks, has_features)):
+            max_tokens = budget
             if streaming and request.encoding_seconds and not self._on_gpu:
-                affordable = request.encoding_seconds * _PAUSE_SHARE / self.seconds_per_token
-                most = min(most, max(int(affordable), _MIN_CHUNK))
-            end = min(len(request.token_ids), start + most, request.next_logits + MAX_LOGIT_ROWS)
+                max_tokens = min(budget, self._max_chunk_beside_streams(request))
+            start = request.num_computed
+            end = min(len(request.token_ids), start + max_tokens, request.next_logits + MAX_LOGIT_ROWS)
             chunks.append(Chunk(request, start, end))
-            if not (budget := budget - (end - start)):
+            budget -= end - start
+            if not budget:
                 break
         return chunks
 
-    def with_guesses(self, chunks: list[Chunk], row_cost: float) -> list[Chunk]:
-        """Follows decoding chunks with one for each guess that is likely to pay."""
-        most = min(STEP_ROWS[-1], self._max_num_seqs, self._token_budget)
-        if len(chunks) >= most or not all(chunk.decoding for chunk in chunks):
-            return chunks
-        offers = [chunk.request.guesses(most - 1) if chunk.logit_count else [] for chunk in chunks]
-        counts, longer = worthwhile([[chance for _, chance in own] for own in offers], most, row_cost), []
-        for (request, start, end), own, count in zip(chunks, offers, counts, strict=True):
-            own = own[:count] if count and self.blocks.grow(request, awaited=count) else []
-            request.guessed = {place: token for place, (token, _) in enumerate(own, end)}
-            longer += [Chunk(request, place, place + 1) for place in (start, *request.guessed)]
-        return longer
+    def _max_chunk_beside_streams(self, request: Request[Any]) -> int:
+        """Returns how many tokens of a prompt with images a step may take, while other replies wait."""
+        affordable = request.encoding_seconds * _PAUSE_SHARE / self.seconds_per_token
+        return max(int(affordable), _MIN_CHUNK_TOKENS)
 
-    def following(self, chunks: list[Chunk]) -> list[Chunk]:
-        """The decode step after this one, if it can be planned before this one's tokens are known."""
+    def with_drafts(self, chunks: list[Chunk], row_cost: float) -> list[Chunk]:
+        """Adds speculative decoding to a decode step: a chunk for each draft token that is likely to pay."""
+        max_rows = min(STEP_ROWS[-1], self._max_num_seqs, self._token_budget)
+        if len(chunks) >= max_rows or not all(chunk.decoding for chunk in chunks):
+            return chunks
+        proposals = []
+        probabilities = []
+        for chunk in chunks:
+            drafts = chunk.request.propose_drafts(max_rows - 1) if chunk.logit_count else []
+            proposals.append([token for token, _ in drafts])
+            probabilities.append([probability for _, probability in drafts])
+        counts = choose_draft_counts(probabilities, max_rows, row_cost)
+
+        extended = []
+        for chunk, tokens, count in zip(chunks, proposals, counts, strict=True):
+            request = chunk.request
+            request.draft_tokens = {}
+            if count and self.blocks.grow(request, awaited=count):
+                request.draft_tokens = dict(enumerate(tokens[:count], start=chunk.end))
+            extended.append(chunk)
+            for position in request.draft_tokens:
+                extended.append(Chunk(request, position, position + 1))
+        return extended
+
+    def plan_ahead(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Returns the decode step after this one, if it can be planned before this one's tokens are known."""
         requests = [chunk.request for chunk in chunks]
-        steady = requests == self.running and all(
-            not request.finished and request.plans_ahead and self.blocks.grow(request, awaited=1)
-            for request in requests
-        )
-        return [Chunk(request, end, end + 1) for request, _, end in chunks] if steady else []
+        if requests != self.running:
+            return []
+        for request in requests:
+            if request.finished or not request.plans_ahead:
+                return []
+            if not self.blocks.grow(request, awaited=1):
+                return []
+        return [Chunk(request, end, end + 1) for request, _, end in chunks]
 
     def _make_room(self) -> None:
-        """Gives running requests blocks for their new tokens. The youngest yield theirs, to be recomputed."""
+        """Gives running requests blocks for their new tokens, and preempts others if there are too few."""
         index = 0
         while index < len(self.running):
             if self.blocks.grow(self.running[index]):
                 index += 1
-                continue
-            youngest = self.running.pop()
-            self.blocks.release(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
+            else:
+                self._preempt_youngest()
 
-    def _admissions(self, chunks: list[Chunk], has_features: HasFeatures) -> Iterator[Request[Any]]:
-        """A request that waits for its images keeps its place, while later ones take the other places."""
-        for request in list(itertools.islice(self.waiting, self._max_num_seqs - len(self.running))):
-            # One that has an image which is being read waits, and then finds it in the prefix cache.
-            read = {image.key for r, start, end in chunks for image in r.prompt.images_in(start, end)}
-            if read and any(not self._on_gpu or image.key in read for image in request.prompt.images):
+    def _preempt_youngest(self) -> None:
+        """Takes the youngest running request's blocks. It will be recomputed."""
+        youngest = self.running.pop()
+        self.blocks.release(youngest)
+        self.waiting.appendleft(youngest)
+        self.preemptions += 1
+
+    def _admit_waiting(self, chunks: list[Chunk], has_features: HasFeatures) -> Iterator[Request[Any]]:
+        """Moves waiting requests to `running`, and yields each.
+
+        A request that waits for its images keeps its place, while later ones take the other places.
+        """
+        free_slots = self._max_num_seqs - len(self.running)
+        for request in list(itertools.islice(self.waiting, free_slots)):
+            if self._waits_for_other_images(request, chunks):
                 continue
             hits = self.blocks.cached_blocks(request)
-            unread = request.prompt.images_in(len(hits) * BLOCK_SIZE, len(request.token_ids))
-            if not has_features(request, unread):
+            uncached_images = request.prompt.images_in(len(hits) * BLOCK_SIZE, len(request.token_ids))
+            if not has_features(request, uncached_images):
                 continue
             if not self.blocks.admit(request, hits):
                 return
@@ -113,3 +150,13 @@ class Scheduler:
             self.waiting.remove(request)
             self.running.append(request)
             yield request
+
+    def _waits_for_other_images(self, request: Request[Any], chunks: list[Chunk]) -> bool:
+        """Tells whether a request must let the prefill of the images in these chunks go first."""
+        keys = {image.key for other, start, end in chunks for image in other.prompt.images_in(start, end)}
+        if not keys:
+            return False
+        if self._on_gpu:
+            # A request with one of the same images waits, and then finds it in the prefix cache.
+            return any(image.key in keys for image in request.prompt.images)
+        return bool(request.prompt.images)  # The CPU reads one request's images at a time.

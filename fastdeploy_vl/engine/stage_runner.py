@@ -18,7 +18,8 @@ from fastdeploy_vl.models.embedded import EmbeddedModel, Stage
 from fastdeploy_vl.ops import native, sampling
 from fastdeploy_vl.ops.low_rank import Selection, selecting
 
-_HUGE_PAGE_BLOCK_BYTES = 64 << 10  # huge pages speed attention up, but smaller blocks would leave them empty
+# Huge pages speed attention up, but blocks that are smaller than this would leave them empty.
+_MIN_HUGE_PAGE_BLOCK_BYTES = 64 << 10
 
 # Rounding a matrix to int16 pays from about 16 rows on. The published models send a tenth of the tokens to
 # each expert, so a shorter prompt than this is faster in float32.
@@ -26,7 +27,7 @@ _MIN_INT16_TOKENS_WITH_EXPERTS = 128
 
 
 def uses_int16(model: EmbeddedModel, chunk: Chunk) -> bool:
-    """Whether the chunk is multiplied in 16-bit integers. That depends on no other request."""
+    """Tells whether a chunk uses the int16 GEMM. That depends on no other request."""
     request = chunk.request
     if not model.placement.use_int16 or chunk.decoding or request.exact:
         return False
@@ -48,7 +49,7 @@ class StageRunner:
             }
 
     def lasting_tensors(self) -> list[Tensor]:
-        """The weights and caches that this stage may read."""
+        """Returns the weights and KV caches that this stage may read."""
         tensors = [*self._model.parameters(), *factor_tensors(self._model)]
         for caches in self._caches.values():
             tensors += caches
@@ -58,15 +59,17 @@ class StageRunner:
         """Returns the samples from the last stage, and the hidden states and residual from any other.
 
         The stage's device must be current. Without `chunks`, no token is an image's and each has a draw.
-        That takes our kernels alone.
+        Such a step uses only our own kernels, so it can be recorded.
         """
         if self.stage.is_first:
             [ids] = tensors.tokens
-            x, residual = self._embed(ids, chunks), None
+            x = self._embed(ids, chunks)
+            residual = None
         else:
             x, residual = tensors.tokens
 
-        selection = expansion = None
+        selection = None
+        expansion = None
         if shape.adapted:
             selection = Selection(tensors.adapters, self._buffers.present_adapters(shape))
         elif chunks:
@@ -84,7 +87,8 @@ class StageRunner:
         if shape.draws < shape.tokens:
             rows = to_tensor(np.array(_drawn_rows(chunks)), self.device)
             x = paddle.gather(x, rows)
-            selection = selection and selection.of_rows(rows)
+            if selection:
+                selection = selection.of_rows(rows)
         return self._sample(x, shape, tensors, selection)
 
     def _embed(self, ids: Tensor, chunks: Sequence[Chunk]) -> Tensor:
@@ -107,14 +111,15 @@ class StageRunner:
 
     def _new_cache(self, blocks: int, shape: tuple[int, ...]) -> Tensor:
         dtype = self.stage.placement.cache
-        if self.device == "cpu" and math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BLOCK_BYTES:
-            memory = aligned_zeros(blocks * math.prod(shape) * dtype.itemsize, HUGE_PAGE)
+        block_bytes = math.prod(shape) * dtype.itemsize
+        if self.device == "cpu" and block_bytes >= _MIN_HUGE_PAGE_BLOCK_BYTES:
+            memory = aligned_zeros(blocks * block_bytes, HUGE_PAGE)
             return to_tensor(memory.view(dtype).reshape(blocks, *shape))
         return paddle.empty([blocks, *shape], dtype.name, device=self.device)
 
 
 def _drawn_rows(chunks: Sequence[Chunk]) -> list[int]:
-    """The rows whose logits are wanted, which are the last ones of each chunk."""
+    """Returns the rows whose logits are wanted, which are the last ones of each chunk."""
     rows: list[int] = []
     end_row = 0
     for chunk in chunks:

@@ -18,7 +18,7 @@ def script_replies(monkeypatch, *replies, before_token=lambda index: None):
             return [Draw(plan.settings._replace(forced=token))]
 
         self.draws = draws
-        # A wrong guess of speculative decoding would use up a token of the script.
-        self.guesses = lambda _most: []
+        # A rejected draft token would use up a token of the script.
+        self.propose_drafts = lambda _max_tokens: []
 
     monkeypatch.setattr(Generation, "__init__", scripted)

@@ -145,10 +145,12 @@ def test_a_kernel_can_be_paused_and_abandoned_in_its_middle(threads, then):
 
 
 def test_a_prompt_s_step_is_followed_by_as_long_a_turn(predictor, tower, monkeypatch):
-    gate, turns, patience, start = tower(), [], Loop._patience, Runner.start
+    gate, turns, wait_seconds, start = tower(), [], Loop._wait_seconds, Runner.start
     page = predictor.stream(PAGE, SHORT)
     gate.wait_until_reached()
-    monkeypatch.setattr(Loop, "_patience", lambda *a, **k: turns.append(patience(*a, **k)) or turns[-1])
+    monkeypatch.setattr(
+        Loop, "_wait_seconds", lambda *a, **k: turns.append(wait_seconds(*a, **k)) or turns[-1]
+    )
     monkeypatch.setattr(Runner, "start", lambda *given: (time.sleep(0.2), start(*given)))
     for _ in range(2):
         predictor.chat(ask("Hi"), SamplingParams(max_tokens=1))

@@ -46,13 +46,13 @@ def test_a_shortage_is_named_before_any_weight_is_read(monkeypatch, available, o
 def test_cache_size(monkeypatch, options, context, blocks):
     monkeypatch.setattr(host, "available_memory", lambda: 10**10)
     with load(**options) as predictor:
-        assert (predictor.max_model_len, predictor.engine._loop.scheduler.blocks.count) == (context, blocks)
+        assert (predictor.max_model_len, predictor.engine.usage().blocks) == (context, blocks)
 
 
 def test_the_default_cache_leaves_half_of_the_spare_memory(monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 400 * 10**6 + FEATURE_CACHE_BYTES)
     with load() as predictor:
-        assert 50e6 < predictor.engine._loop.scheduler.blocks.count * BLOCK_BYTES < 66e6
+        assert 50e6 < predictor.engine.usage().blocks * BLOCK_BYTES < 66e6
 
 
 def test_a_cache_must_hold_one_context():

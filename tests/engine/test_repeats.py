@@ -87,7 +87,7 @@ def test_sizes_that_ban_nothing_in_vllm_ban_nothing(predictor, looping, sizes):
     assert predictor.chat(question, long(**sizes)).token_ids == predictor.chat(question, long()).token_ids
 
 
-def test_guesses_and_the_4_bit_head_serve_the_steps_without_a_ban(predictor, looping, monkeypatch):
+def test_draft_tokens_and_the_4_bit_head_serve_the_steps_without_a_ban(predictor, looping, monkeypatch):
     question, expected = looping
     free = predictor.chat(question, long()).token_ids
     steps, start = [], Runner.start
@@ -98,9 +98,9 @@ def test_guesses_and_the_4_bit_head_serve_the_steps_without_a_ban(predictor, loo
         predictor.engine.prepare(question)
     )
 
-    # The free reply is a guess that runs straight into the ban.
-    for guessed in (free, expected):
-        monkeypatch.setattr(ReplyPlan, "source", lambda *_, guessed=guessed: Source(guessed))
+    # The free reply is a draft that runs straight into the ban.
+    for drafted in (free, expected):
+        monkeypatch.setattr(ReplyPlan, "source", lambda *_, drafted=drafted: Source(drafted))
         steps.clear()
         assert predictor.chat(question, ruled()).token_ids == expected
     assert len(steps) < 0.7 * len(expected)

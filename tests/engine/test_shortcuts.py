@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from fastdeploy_vl import InputError, Predictor, SamplingParams
-from fastdeploy_vl.engine.drafts import Guesser, Source, worthwhile
+from fastdeploy_vl.engine.drafts import NgramProposer, Source, choose_draft_counts
 from fastdeploy_vl.engine.runner import Runner
 from fastdeploy_vl.engine.tasks import ReplyPlan
 from fastdeploy_vl.models.smolvlm.model import SmolVlmEncoder
@@ -37,20 +37,20 @@ def long(**options):
     return SamplingParams(**{"max_tokens": 150, "ignore_eos": True} | options)
 
 
-@pytest.mark.parametrize(("wrong", "most_steps"), [(0, 45), (0.1, 120), (1, 150)])
+@pytest.mark.parametrize(("wrong", "max_steps"), [(0, 45), (0.1, 120), (1, 150)])
 @pytest.mark.parametrize("logprobs", [None, 3])
-def test_guesses_save_steps_and_change_no_bit(predictor, steps, monkeypatch, wrong, most_steps, logprobs):
+def test_draft_tokens_save_steps_and_change_no_bit(predictor, steps, monkeypatch, wrong, max_steps, logprobs):
     monkeypatch.setattr(ReplyPlan, "source", lambda *_: None)
     expected, chance = predictor.chat(QUESTION, long(logprobs=logprobs)), random.Random(0)
-    guessed = [token + 1 if chance.random() < wrong else token for token in expected.token_ids]
-    monkeypatch.setattr(ReplyPlan, "source", lambda *_: Source([*guessed, 5, 6, 7]))
+    drafted = [token + 1 if chance.random() < wrong else token for token in expected.token_ids]
+    monkeypatch.setattr(ReplyPlan, "source", lambda *_: Source([*drafted, 5, 6, 7]))
     steps.clear()
     found = predictor.chat(QUESTION, long(logprobs=logprobs))
     assert (found.token_ids, found.logprobs) == (expected.token_ids, expected.logprobs)
-    assert len(steps) <= most_steps
+    assert len(steps) <= max_steps
 
 
-def test_guesses_end_with_the_reply_and_leave_a_sound_prefix_cache(monkeypatch):
+def test_draft_tokens_end_with_the_reply_and_leave_a_sound_prefix_cache(monkeypatch):
     with Predictor(checkpoint_of("smolvlm"), device="cpu", dtype="float32", max_model_len=200) as predictor:
         prompt = list(range(20, 60))
         whole = predictor.generate(prompt[1:], params=long(max_tokens=None)).token_ids
@@ -79,17 +79,17 @@ def test_the_source_is_the_prediction_and_the_prompts_text(predictor):
         SamplingParams(prediction=["a"])
 
 
-def test_a_guesser_follows_the_sources_order_and_learns_to_doubt_it():
-    guesser, reply = Guesser(Source([1, 2, 3, 4, 9, 1, 2, 5, 6])), [0]
+def test_a_proposer_follows_the_sources_order_and_learns_to_doubt_it():
+    proposer, reply = NgramProposer(Source([1, 2, 3, 4, 9, 1, 2, 5, 6])), [0]
     for token, expected in [(1, []), (2, [3, 4]), (3, [4, 9]), (8, []), (1, []), (2, [5, 6])]:
-        guesser.advance(reply := [*reply, token])
-        assert [guess for guess, _ in guesser.guesses(2)] == expected
+        proposer.advance(reply := [*reply, token])
+        assert [draft for draft, _ in proposer.propose(2)] == expected
     for token in [7, 1, 2] * 60:
-        guesser.advance(reply := [*reply, token])
-    assert worthwhile([[chance for _, chance in guesser.guesses(7)]], 8, 0.15) == [0]
-    assert worthwhile([[0.9] * 7], 8, 0.15) == [7]
-    assert worthwhile([[0.9, 0.8, 0.7], [0.1]], 8, 0.15) == [3, 0]
-    assert worthwhile([[0.4, 0.3, 0.2]], 8, 0.45) == [0]
+        proposer.advance(reply := [*reply, token])
+    assert choose_draft_counts([[chance for _, chance in proposer.propose(7)]], 8, 0.15) == [0]
+    assert choose_draft_counts([[0.9] * 7], 8, 0.15) == [7]
+    assert choose_draft_counts([[0.9, 0.8, 0.7], [0.1]], 8, 0.15) == [3, 0]
+    assert choose_draft_counts([[0.4, 0.3, 0.2]], 8, 0.45) == [0]
 
 
 def test_greedy_replies_are_the_same_with_the_whole_head(predictor):
