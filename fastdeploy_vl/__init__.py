@@ -1,4 +1,8 @@
-"""Vision-language models on PaddlePaddle. The names exported here are the whole Python interface."""
+"""Vision-language models on PaddlePaddle. The names exported here are the whole Python interface.
+
+Start at `predictor.py`, which answers prompts, or at `documents/api.py`, which turns files into text and
+data. docs/architecture.md shows how the folders fit together.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -48,7 +52,8 @@ __all__ = [
     "read_pages",
 ]
 
-_LATE = {
+# These names are imported on first use, each from its module.
+_LAZY_IMPORTS = {
     "DeepseekVLV2Processor": "models.deepseek_vl2.chat_processor",
     "ImageEmbedding": "inputs.embedding",
     "ParsedDocument": "documents.parsing",
@@ -68,11 +73,13 @@ _LATE = {
 
 def __getattr__(name: str) -> object:
     """Puts off importing Paddle until something that needs it is asked for."""
-    if name not in _LATE:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from fastdeploy_vl.core.runtime import collection_paused, import_paddle
 
-    if not _LATE[name].startswith(("documents.", "corpus.")):  # These also work with only a server.
+    module_name = _LAZY_IMPORTS[name]
+    if not module_name.startswith(("documents.", "corpus.")):  # These also work with only a server.
         import_paddle()
     with collection_paused():
-        return getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)
+        module = importlib.import_module(f"{__name__}.{module_name}")
+        return getattr(module, name)

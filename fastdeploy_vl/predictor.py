@@ -46,10 +46,9 @@ class Predictor:
         mm_processor_kwargs: Overrides = None,
         num_threads: int | None = None,
     ) -> None:
-        given = locals()
-        self.engine = Engine(
-            model, EngineOptions(**{name: given[name] for name in EngineOptions.__annotations__})
-        )
+        arguments = locals()  # Each field of `EngineOptions` is a keyword argument of the same name.
+        options = EngineOptions(**{name: arguments[name] for name in EngineOptions.__annotations__})
+        self.engine = Engine(model, options)
         self.tokenizer = PublicTokenizer(self.engine.processor)
 
     @property
@@ -66,7 +65,7 @@ class Predictor:
         mm_processor_kwargs: Overrides = None,
         lora: str | None = None,
     ) -> Reply:
-        """`images` fill the messages' empty parts `{"type": "image"}`, in order."""
+        """Returns the reply to `messages`. `images` fill their empty parts `{"type": "image"}`, in order."""
         return self._start(self._prepare(messages, images, mm_processor_kwargs, lora), params).wait()
 
     def stream(
@@ -78,7 +77,7 @@ class Predictor:
         mm_processor_kwargs: Overrides = None,
         lora: str | None = None,
     ) -> "Stream":
-        """One piece per token. Closing or dropping the iterator cancels the request."""
+        """Streams the reply, one piece per token. Closing or dropping the iterator cancels the request."""
         return self._start(self._prepare(messages, images, mm_processor_kwargs, lora), params)
 
     def chat_batch(
@@ -89,34 +88,40 @@ class Predictor:
         mm_processor_kwargs: Overrides = None,
         lora: str | Sequence[str | None] | None = None,
     ) -> list[Reply]:
-        """Replies in order. All are checked before any runs. `params` and `lora` may be one each."""
+        """Returns a reply for each conversation, in order. All are checked before any runs.
+
+        `params` and `lora` may each be one value for all conversations, or a list with one for each.
+        """
         if not isinstance(conversations, list | tuple):
             raise InputError(f"conversations must be a list of lists of messages, not {brief(conversations)}")
-        each = list(map(_checked, _one_each("params", params, len(conversations))))
-        adapters = _one_each("adapters in lora", lora, len(conversations))
-        sound: set[bytes] = set()
+        count = len(conversations)
+        all_params = [_checked_params(each) for each in _one_each("params", params, count)]
+        adapters = _one_each("adapters in lora", lora, count)
+        passed_keys: set[bytes] = set()
 
         def prepare(index: int) -> Prompt:
             try:
                 prompt = self.engine.prepare(conversations[index], mm_processor_kwargs, adapters[index])
-                self.engine.check_images(prompt, sound)
+                self.engine.check_images(prompt, passed_keys)
             except InputError as error:
                 raise InputError(f"conversations[{index}]: {error}") from None
             return prompt
 
-        # Only a window of prompts holds its images; later ones are prepared again in their turn.
+        # Only a window of prompts holds its images. Later ones are prepared again in their turn.
         window = 2 * self.engine.max_num_seqs
-        prompts = map(prepare, range(len(each)))
+        prompts = map(prepare, range(count))
         ready = {index: prompt for index, prompt in enumerate(prompts) if index < window or not prompt.images}
+
+        def take_prompt(index: int) -> Prompt:
+            return ready.pop(index) if index in ready else prepare(index)
+
         replies: list[Reply] = []
         streams: deque[Stream] = deque()
         try:
-            for index, own_params in enumerate(each):
+            for index, own_params in enumerate(all_params):
                 if len(streams) == window:
                     replies.append(streams.popleft().wait())
-                streams.append(
-                    self._start(ready.pop(index) if index in ready else prepare(index), own_params)
-                )
+                streams.append(self._start(take_prompt(index), own_params))
             return replies + [stream.wait() for stream in streams]
         finally:
             for stream in streams:
@@ -135,12 +140,12 @@ class Predictor:
 
         An image may also be an embedding, or bare features. One array may hold those of all images.
         """
-        images = (
-            () if images is None else listed("images", each_image(images, self.engine.processor.grid_unit))
-        )
-        return self._start(
-            self.engine.prepare_formatted(prompt, images, mm_processor_kwargs, lora), params
-        ).wait()
+        if images is None:
+            images = ()
+        else:
+            images = listed("images", each_image(images, self.engine.processor.grid_unit))
+        stream = self._start(self.engine.prepare_formatted(prompt, images, mm_processor_kwargs, lora), params)
+        return stream.wait()
 
     def score(
         self,
@@ -151,16 +156,16 @@ class Predictor:
         mm_processor_kwargs: Overrides = None,
         lora: str | None = None,
     ) -> list[float]:
-        """The log-probability of each of `token_ids`, taken as the reply to `messages`."""
+        """Returns the log-probability of each of `token_ids`, taken as the reply to `messages`."""
         return self.engine.score(self._prepare(messages, images, mm_processor_kwargs, lora), token_ids)
 
     def encode_images(
         self, images: Sequence[ImageSource], *, mm_processor_kwargs: Overrides = None, lora: str | None = None
     ) -> list[ImageEmbedding]:
-        """One embedding per image. A later request that passes it instead gets the same answer."""
-        return self.engine.encode(
-            listed("images", images), self.engine.prompts(mm_processor_kwargs, lora=lora)
-        )
+        """Returns an embedding for each image. A request gets the same answer with it as with the image."""
+        sources = listed("images", images)
+        builder = self.engine.prompts(mm_processor_kwargs, lora=lora)
+        return self.engine.encode(sources, builder)
 
     def close(self) -> None:
         """Frees the model. Requests that are still open fail."""
@@ -173,11 +178,13 @@ class Predictor:
         self.close()
 
     def _prepare(self, messages: Messages, images: object, overrides: Overrides, lora: str | None) -> Prompt:
-        filled = messages if images is None else with_images(messages, listed("images", images))
-        return self.engine.prepare(filled, overrides, lora)
+        if images is not None:
+            messages = with_images(messages, listed("images", images))
+        return self.engine.prepare(messages, overrides, lora)
 
     def _start(self, prompt: Prompt, params: SamplingParams | None) -> "Stream":
-        return Stream(self.engine.submit([prompt], _checked(params)), self.engine)
+        job = self.engine.submit([prompt], _checked_params(params))
+        return Stream(job, self.engine)
 
 
 class Stream(Iterator[Piece]):
@@ -185,16 +192,17 @@ class Stream(Iterator[Piece]):
 
     def __init__(self, job: Job[Piece], engine: Engine) -> None:
         self._job: Job[Piece] | None = job
-        self._engine: Engine | None = engine  # kept alive while the stream is open
+        self._engine: Engine | None = engine  # This keeps the engine alive while the stream is open.
 
     def __next__(self) -> Piece:
-        if (job := self._job) is None:
+        job = self._job
+        if job is None:
             raise StopIteration
         try:
             _, piece = job.receive()
         except BaseException as error:
             if self._job is None and isinstance(error, FastDeployVLError):
-                raise StopIteration from None  # closed during the wait
+                raise StopIteration from None  # The stream was closed during the wait.
             self.close()
             raise
         if piece.reply:
@@ -202,13 +210,15 @@ class Stream(Iterator[Piece]):
         return piece
 
     def wait(self) -> Reply:
+        """Reads the remaining pieces, and returns the whole reply."""
         for piece in self:
             if piece.reply:
                 return piece.reply
         raise FastDeployVLError("the stream is closed")
 
     def close(self) -> None:
-        job, self._job = self._job, None
+        job = self._job
+        self._job = None
         if job:
             job.cancel()
         self._engine = None
@@ -217,13 +227,14 @@ class Stream(Iterator[Piece]):
 
 
 def _one_each(name: str, value: object, conversations: int) -> Sequence[Any]:
+    """Returns a value for each conversation. A single value serves them all."""
     values = value if isinstance(value, list | tuple) else [value] * conversations
     if len(values) != conversations:
         raise InputError(f"there are {conversations} conversations but {len(values)} {name}")
     return values
 
 
-def _checked(params: object) -> SamplingParams:
+def _checked_params(params: object) -> SamplingParams:
     if not isinstance(params, SamplingParams | None):
         raise InputError(f"params must be a SamplingParams, not {brief(params)}")
     return params or SamplingParams()

@@ -1,1 +1,5 @@
-"""From a reply's tokens to its text, and the grammars that limit them. Both engines use these."""
+"""Takes a request's sampling parameters and its reply's tokens. Gives the allowed tokens and the text.
+
+The embedded engine and the FastDeploy plugin both use it. Start at `rules.py`, which applies the grammar,
+the bad words, the rule against repeats and the stop strings.
+"""

@@ -1,4 +1,4 @@
-"""Words that a reply must not have."""
+"""Keeps a request's `bad_words` out of its reply."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,11 +6,20 @@ from fastdeploy_vl.inputs.tokenizer import Tokenizer
 
 
 def spellings(words: Iterable[str], tokenizer: Tokenizer) -> list[list[int]]:
-    """Each word's tokens, with a space before it and without."""
-    runs = (tokenizer.encode(space + word.lstrip()) for word in words for space in ("", " "))
-    return [run for run in runs if run]
+    """Returns each word's tokens, with a space before it and without."""
+    runs = []
+    for word in words:
+        for space in ("", " "):
+            run = tokenizer.encode(space + word.lstrip())
+            if run:
+                runs.append(run)
+    return runs
 
 
-def completing(runs: Iterable[Sequence[int]], reply: Sequence[int]) -> list[int]:
-    """The tokens that would complete one of the runs."""
-    return [last for *before, last in runs if not before or reply[-len(before) :] == before]
+def completing_tokens(runs: Iterable[Sequence[int]], reply: Sequence[int]) -> list[int]:
+    """Returns the tokens that would complete one of the runs if they came next."""
+    tokens = []
+    for *prefix, last in runs:
+        if not prefix or reply[-len(prefix) :] == prefix:
+            tokens.append(last)
+    return tokens

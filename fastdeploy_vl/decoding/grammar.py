@@ -23,53 +23,59 @@ SPACE: / |\n[ \t]{0,20}/
 """
 # With forcing, fixed text must be spelt as the tokenizer would, which fails if it holds an added token.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-# What an error says about the grammar's text, which the user may never have written.
+# This matches what an error says about the grammar's text, which the user may never have written.
 _INTERNALS = re.compile(
     r"<non-verbose/>|^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*", re.DOTALL
 )
+_MAX_REASON_CHARACTERS = 300
 
 
 def schema_grammar(schema: Mapping[str, Any], field: str) -> str:
-    """In llguidance's dialect of Lark."""
+    """Returns a JSON schema's grammar, in llguidance's dialect of Lark. Errors name `field`."""
     try:
-        LLMatcher.grammar_from_json_schema(dict(schema))  # refuses integers that parsing would round
+        LLMatcher.grammar_from_json_schema(dict(schema))  # It rejects integers that parsing would round
     except ValueError as error:
         raise InputError(f"{field} has a bad schema: {error}") from None
     return _JSON + json.dumps({**schema, "x-guidance": {"lenient": False}})
 
 
 class Grammar:
-    """Constructing it compiles `lark`, so do that on the caller's thread."""
+    """Follows one reply through a grammar. Making it compiles `lark`, so do that on the caller's thread."""
 
     def __init__(self, lark: str, processor: Processor[Any], hidden: frozenset[int], subject: str) -> None:
         """`hidden` tokens would be missing from the text, so they are never chosen. Errors name `subject`."""
-        self._hidden, self._subject = np.fromiter(hidden, int), subject
-        self._ends = sorted(processor.stop_ids)  # llguidance 1.3 knows only one
+        self._hidden = np.fromiter(hidden, int)
+        self._subject = subject
+        # llguidance 1.3 knows only one end token. It gets the first, and `allowed` treats the others alike.
+        self._end_ids = sorted(processor.stop_ids)
+        grammars = [lark]
+        if lark.startswith(_JSON):
+            grammars.append(_BOUNDED_SPACE)
         self._matchers = [
             LLMatcher(
-                processor.tokenizer.byte_vocabulary(self._ends[0]),
+                processor.tokenizer.byte_vocabulary(self._end_ids[0]),
                 LLMatcher.grammar_from_lark(_OPTIONS + text),
                 log_level=0,
                 limits=LLParserLimits(verbose_errors=False),
             )
-            for text in ([lark, _BOUNDED_SPACE] if lark.startswith(_JSON) else [lark])
+            for text in grammars
         ]
         self._bits: Array | None = self._next_bits("enforced")
 
     def copy(self) -> "Grammar":
-        """For another reply, without compiling again."""
+        """Returns a copy for another reply, without compiling again."""
         other = copy.copy(self)
         other._matchers = [matcher.deep_copy() for matcher in self._matchers]  # noqa: SLF001
         return other
 
     def allowed(self, count: int) -> Array:
-        """For each of `count` tokens, whether it may come next."""
+        """Returns a mask that tells which of the first `count` tokens may come next."""
         if self._bits is None:
             self._bits = self._next_bits("followed")
         mask: Array = np.unpackbits(self._bits, count=count, bitorder="little").view(bool)
-        may_end = mask[self._ends[0]]
+        may_end = mask[self._end_ids[0]]
         mask[self._hidden[self._hidden < count]] = False
-        mask[[token for token in self._ends if token < count]] = may_end
+        mask[[token for token in self._end_ids if token < count]] = may_end
         if not mask.any():
             raise InputError(f"{self._subject} that this model's tokens cannot spell")
         return mask
@@ -80,9 +86,11 @@ class Grammar:
         self._bits = None
 
     def _next_bits(self, verb: str) -> Array:
+        """Returns the bitmask of the tokens that all matchers allow. An error's message uses `verb`."""
         masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers]
         for matcher in self._matchers:
             if matcher.is_error():
-                reason = " ".join(_INTERNALS.sub("", matcher.get_error()).split())[:300]
+                message = _INTERNALS.sub("", matcher.get_error())
+                reason = " ".join(message.split())[:_MAX_REASON_CHARACTERS]
                 raise InputError(f"{self._subject} that cannot be {verb}: {reason}")
-        return masks[0] & masks[-1]
+        return masks[0] & masks[-1]  # There are one or two.

@@ -1,4 +1,4 @@
-"""A request's constraint as a grammar in llguidance's dialect of Lark."""
+"""Turns a request's constraint into a grammar in llguidance's dialect of Lark."""
 
 import json
 import subprocess
@@ -11,7 +11,7 @@ from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.decoding.grammar import schema_grammar
 
-GRAMMAR_SECONDS = 10
+GRAMMAR_SECONDS = 10  # A client's grammar may take this long to compile.
 
 # A client's grammar can overflow the compiler's stack, which ends the process. So another process tries it
 # first, on a smaller stack than any thread of the server has.
@@ -37,12 +37,13 @@ def lark_of(constraint: Constraint) -> str:
     if kind == "pattern":
         return f"start: /{regex_to_lark(value, 'd')}/"  # \d is 0 to 9, as in a schema
     if kind == "texts":
-        return f"start: CHOICE\nCHOICE: {' | '.join(json.dumps(text, ensure_ascii=False) for text in value)}"
+        choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in value)
+        return f"start: CHOICE\nCHOICE: {choices}"
     return _from_grammar(value, field)
 
 
 def _from_grammar(grammar: str, field: str) -> str:
-    """From GBNF or Lark."""
+    """Converts and checks a grammar in GBNF or Lark, in a child process."""
     try:
         trial = subprocess.run(
             [sys.executable, "-X", "utf8", "-c", _TRIAL],
@@ -55,6 +56,7 @@ def _from_grammar(grammar: str, field: str) -> str:
     if trial.returncode < 0:
         raise InputError(f"{field} is nested too deeply to compile")
     if trial.returncode or not trial.stdout.strip():
-        reason = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise InputError(f"{field} is neither GBNF nor Lark: {brief(reason)}")
+        traceback = trial.stderr.decode(errors="replace").strip()
+        last_line = traceback.rpartition("\n")[2]
+        raise InputError(f"{field} is neither GBNF nor Lark: {brief(last_line)}")
     return trial.stdout.decode()

@@ -12,7 +12,7 @@ from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import FinishReason
-from fastdeploy_vl.decoding.bans import completing, spellings
+from fastdeploy_vl.decoding.bans import completing_tokens, spellings
 from fastdeploy_vl.decoding.repeats import RepeatWatcher, can_ban
 from fastdeploy_vl.decoding.text import TextStream
 from fastdeploy_vl.inputs.processor import Processor
@@ -25,13 +25,13 @@ _MAX_WINDOW_SIZE = 2**31 - 1  # This is beyond any reply, and still a number tha
 
 @dataclass(frozen=True)
 class ReplyRules:
-    """What a request asks of its replies. The values are plain, so that they can travel as JSON."""
+    """A request's rules for its replies. The values are plain, so that they can travel as JSON."""
 
-    grammar: str | None  # In llguidance's dialect of Lark.
-    grammar_subject: str  # How an error names the field that gave the grammar.
+    grammar: str | None  # This is in llguidance's dialect of Lark.
+    grammar_subject: str  # This is how an error names the field that gave the grammar.
     stop_strings: list[str]
     stop_ids: list[int]  # These include the model's own end tokens, unless the request ignores those.
-    keep_stop: bool  # Whether the text keeps the string or token that stopped it.
+    keep_stop: bool  # This tells whether the text keeps the string or token that stopped it.
     min_tokens: int
     banned_ids: list[int]
     banned_runs: list[list[int]]  # The last token of a run may not follow the others.
@@ -49,7 +49,8 @@ class ReplyRules:
 
         grammar = None
         grammar_subject = ""
-        if constraint := params.constraint():
+        constraint = params.constraint()
+        if constraint:
             # This import is late because `tools.gpu_check` runs the engine without llguidance.
             from fastdeploy_vl.decoding.guided import lark_of
 
@@ -149,13 +150,13 @@ class RuledReply:
         if not repeating:
             return mask
 
-        narrowed = np.ones(vocab_size, bool) if mask is None else mask.copy()
-        narrowed[repeating] = False
+        without_repeats = np.ones(vocab_size, bool) if mask is None else mask.copy()
+        without_repeats[repeating] = False
         # A repeat that the other rules demand is no runaway, so they prevail.
-        return narrowed if narrowed.any() else mask
+        return without_repeats if without_repeats.any() else mask
 
     def _allowed_with_repeats(self, vocab_size: int) -> Array | None:
-        banned = completing(self.rules.banned_runs, self.token_ids)
+        banned = completing_tokens(self.rules.banned_runs, self.token_ids)
         if len(self.token_ids) < self.rules.min_tokens:
             banned += self.rules.stop_ids
 
