@@ -24,7 +24,7 @@ def with_margin(box: Box, line_height: float, page_box: Box) -> Box:
 
 def crop_of(box: Box, lines: Array) -> Crop:
     """Gives the crop for a box that holds these lines."""
-    heights = np.diff(long_lines(lines)[:, 1::2])
+    heights = geometry.heights_of(long_lines(lines))
     smallest = max(heights.min(initial=box[3] - box[1]), 1)
     line_height = min(geometry.line_height(lines), _MAX_ENLARGEMENT * smallest)
     max_tokens = _BASE_TOKENS + _TOKENS_PER_LINE * len(lines) + _TOKENS_PER_EXTENT * extent(lines)
@@ -33,7 +33,7 @@ def crop_of(box: Box, lines: Array) -> Crop:
 
 def small_print_of(lines: Array) -> float:
     """Gives the height of a page's small lines, or 0 if it has no long line to judge by."""
-    heights = np.diff(long_lines(lines)[:, 1::2])
+    heights = geometry.heights_of(long_lines(lines))
     if not len(heights):
         return 0
     return float(np.percentile(heights, _SMALL_PRINT_PERCENTILE))
