@@ -37,7 +37,7 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 @dataclass
 class ParsedDocument:
-    """What `parse` made of one file."""
+    """The result of `parse` for one file."""
 
     source: Path
     markdown: Path | None = None  # It is None, like `json`, if nothing could be written.

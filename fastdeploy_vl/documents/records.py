@@ -1,4 +1,4 @@
-"""What comes of reading a page. Every later stage works from these types."""
+"""Defines the result of reading a page. Every later stage works from these types."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

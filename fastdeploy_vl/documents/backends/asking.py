@@ -28,7 +28,7 @@ _DOUBTS = {
 
 
 class RegionReading(NamedTuple):
-    """What the model made of one region of a page."""
+    """The model's reading of one region of a page."""
 
     elements: list[Element]
     # This says why the reply has no proper end. Its last element says so too.

@@ -1,4 +1,4 @@
-"""What every backend offers, and the parts of a request that they all build alike."""
+"""Defines the interface of every backend, and the parts of a request that they all build alike."""
 
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar

@@ -1,4 +1,4 @@
-"""What a server says about its model at `/v1/models`."""
+"""Reads a server's description of its model at `/v1/models`."""
 
 import json
 from enum import IntEnum

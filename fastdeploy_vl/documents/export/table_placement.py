@@ -16,7 +16,7 @@ _MAX_EDGE_DIFFERENCE = 0.03
 
 
 class TablePlacement(enum.Enum):
-    """What the places of a page's last table and the next page's first table show."""
+    """Tells from their places whether a page's last table may go on in the next page's first."""
 
     APART = enum.auto()  # There was room left, so no page break came between them.
     OTHER_COLUMNS = enum.auto()  # They meet at the page break, but differ in width or in their columns.

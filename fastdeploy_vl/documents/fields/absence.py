@@ -83,7 +83,7 @@ def _is_unanswered(label: Label, meaning: Meaning, survey: Survey) -> bool:
 
 
 def _doubt_about_unknown_field(meaning: Meaning, survey: Survey, answers: Sequence[Answer]) -> str:
-    """Of a field that the vocabulary lacks, only some labels are known."""
+    """Only some labels are known for a field that the vocabulary lacks."""
     for answer in answers:
         if answer.mentions:
             return f"the model gave {brief(answer.mentions[0].span.text)}, which has another label"

@@ -9,7 +9,7 @@ from fastdeploy_vl.documents.fields.vocabulary import Rank
 
 
 class Evidence(Enum):
-    """What confirms a value. The JSON holds these words, so they must not change."""
+    """A kind of evidence for a value. The JSON holds these words, so they must not change."""
 
     LABEL = "label"  # Its label stands beside or above it.
     COLUMN = "column"  # It stands under its column's label.

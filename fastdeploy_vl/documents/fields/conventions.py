@@ -21,7 +21,7 @@ _EUROPEAN_MONEY = re.compile(r"[£€]|\b(?:GBP|EUR)\b")
 
 @dataclass(frozen=True)
 class Conventions:
-    """What the document shows of its ways. None means that it does not tell, or is of two minds."""
+    """The document's language and formats. None means that it does not tell, or is inconsistent."""
 
     language: str
     decimal_separator: str | None

@@ -63,9 +63,11 @@ def known_spans(phrase: Phrase, meanings: Meanings) -> Iterator[tuple[Span, str]
     index = 0
     while index < len(whole):
         start = offsets[index]
-        lengths = range(min(_MAX_KEY_LENGTH, len(whole) - index), 0, -1)
         is_start = is_word_edge(text, start) and (index == 0 or offsets[index - 1] < start)
-        for length in lengths if is_start else ():
+        if not is_start:
+            index += 1
+            continue
+        for length in range(min(_MAX_KEY_LENGTH, len(whole) - index), 0, -1):
             key = whole[index : index + length]
             if key not in meanings:
                 continue

@@ -29,10 +29,10 @@ class Items:
 def items_from_tables(meanings: Sequence[Meaning], survey: Survey) -> Items | None:
     """Gives the items of the tables that have most of the fields, or None if no table has half of them."""
     mappings = [(table, ColumnMap(table, meanings, survey)) for table in survey.tables]
-    most = max((len(mapping.columns) for _, mapping in mappings), default=0)
-    if 2 * most < len(meanings) or not most:
+    max_columns = max((len(mapping.columns) for _, mapping in mappings), default=0)
+    if 2 * max_columns < len(meanings) or not max_columns:
         return None
-    chosen = [(table, mapping) for table, mapping in mappings if len(mapping.columns) == most]
+    chosen = [(table, mapping) for table, mapping in mappings if len(mapping.columns) == max_columns]
     items = Items()
     amounts: list[Decimal] = []
     sum_so_far = Decimal()

@@ -25,7 +25,7 @@ _SHAPED_KINDS = (Kind.NUMBER, Kind.PERCENTAGE, Kind.DATE, Kind.CURRENCY, Kind.IB
 
 
 class Answer(NamedTuple):
-    """What a model gave for a field."""
+    """A model's value for a field, with its places in the document."""
 
     value: object
     mentions: list[Mention]  # The document has it at these places, or at none.

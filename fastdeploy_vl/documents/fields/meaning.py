@@ -31,7 +31,7 @@ _PERCENTAGE_WORDS = {"percent", "percentage", "pct"}
 
 @dataclass(frozen=True, eq=False)
 class Meaning:
-    """What a field stands for."""
+    """A field, with the kind of value and the concept that it stands for."""
 
     field: Field
     kind: Kind
@@ -62,7 +62,8 @@ def meaning_of(field: Field) -> Meaning:
     if concept is None or concept == "customer_tax_id":
         party, concept = _party_and_attribute(field, lexicon)
     if concept == "name":
-        concept, party = party, None
+        concept = party
+        party = None
     return Meaning(field, _kind_of(field, concept), concept, party, _own_labels(field, concept, lexicon))
 
 

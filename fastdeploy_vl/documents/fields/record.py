@@ -1,4 +1,4 @@
-"""What comes of extracting a document's fields."""
+"""Defines the result of extracting a document's fields."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -76,7 +76,9 @@ class Field:
         given = self.rules.get("type")
         if given is None:
             given = [each.get("type") for each in self.rules.get("anyOf", ()) if isinstance(each, dict)]
-        return [each for each in ([given] if isinstance(given, str) else given) if each != "null"]
+        if isinstance(given, str):
+            given = [given]
+        return [each for each in given if each != "null"]
 
     @property
     def type(self) -> str:

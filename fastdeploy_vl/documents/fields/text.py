@@ -20,7 +20,7 @@ _MIN_SENTENCE_WORDS = 2  # A sentence has this many words in lower case, as "The
 
 
 class Source(Enum):
-    """Where a phrase's characters come from, the surest first."""
+    """The origin of a phrase's characters. The surest comes first."""
 
     PRINT = auto()  # They are a PDF's own.
     READING = auto()  # A page model read them, and gave their element a box.

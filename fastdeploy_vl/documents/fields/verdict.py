@@ -1,4 +1,4 @@
-"""What is decided about one value, and its form in the JSON."""
+"""Defines the decision about one value, and its form in the JSON."""
 
 from dataclasses import dataclass
 from datetime import date

@@ -20,7 +20,7 @@ _PART = re.compile(r"\{(\w+)\}")
 
 
 class Kind(Enum):
-    """What a value looks like."""
+    """The type of a field's value."""
 
     TEXT = "text"
     NAME = "name"

@@ -152,4 +152,7 @@ def text_rows(lines: Iterable[Line]) -> list[list[Line]]:
 def in_row_order(lines: Sequence[Line]) -> list[Line]:
     """Sorts lines as one column is read."""
     backwards = 2 * letter_count(line for line in lines if line.is_right_to_left) > letter_count(lines)
-    return [line for row in text_rows(lines) for line in (row[::-1] if backwards else row)]
+    rows = text_rows(lines)
+    if backwards:
+        return [line for row in rows for line in reversed(row)]
+    return [line for row in rows for line in row]

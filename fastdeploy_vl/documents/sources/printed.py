@@ -8,7 +8,7 @@ from fastdeploy_vl.core.elements import Box, Size, turned_box
 
 
 class Shift(Enum):
-    """Where a word stands against its line's baseline."""
+    """A word's position against its line's baseline."""
 
     NONE = auto()
     RAISED = auto()  # An exponent or a footnote mark.

@@ -1,4 +1,4 @@
-"""What lies where in an output folder.
+"""Defines the layout of an output folder.
 
     report.md, report.json, report_files/, report.chunks.jsonl, fields.csv     what users read
     .fastdeploy-vl/
@@ -55,7 +55,7 @@ class Extra(Enum):
 
 
 class Alias(NamedTuple):
-    """What the output calls a file that is only a downloaded copy."""
+    """The output's name for a file that is only a downloaded copy."""
 
     source: str
     stem: str
@@ -63,7 +63,7 @@ class Alias(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """What a run writes, and where."""
+    """The options that say what a run writes, and where."""
 
     folder: Path
     mirrored: Path | None  # The subfolders below this one are kept in the output.

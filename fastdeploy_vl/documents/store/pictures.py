@@ -35,7 +35,7 @@ class Picture(NamedTuple):
 
 @dataclass
 class PicturePlan:
-    """Where a document's pictures will lie once it is published. Paths are relative to the Markdown."""
+    """The paths that a document's pictures will have once it is published, relative to the Markdown."""
 
     crops: dict[tuple[int, int], str] = field(default_factory=dict)  # The keys are a page and an element.
     drawings: dict[int, str] = field(default_factory=dict)

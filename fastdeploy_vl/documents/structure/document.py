@@ -10,7 +10,7 @@ from fastdeploy_vl.documents.structure.spelling import Spelling
 
 
 class Survey:
-    """What a document's pages show together. It keeps counts and digests, and no page."""
+    """A summary of all of a document's pages. It keeps counts and digests, and no page."""
 
     def __init__(self, pages: Iterable[PageResult] = ()) -> None:
         self.spelling = Spelling()

@@ -25,7 +25,7 @@ _Position = tuple[int, int]  # A page number, and an element's index there.
 
 @dataclass
 class _Heading:
-    """What is known about one heading."""
+    """A heading, with the clues to its level."""
 
     text: str  # This is without markup.
     model_level: int
@@ -38,7 +38,7 @@ class _Heading:
 
 
 class HeadingSurvey:
-    """What later headings tell about earlier ones."""
+    """Gathers what later headings tell about earlier ones."""
 
     def __init__(self) -> None:
         self.next_depths: dict[_Position, int] = {}

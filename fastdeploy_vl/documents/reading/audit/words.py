@@ -92,7 +92,7 @@ def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: In
 
 
 class _Text:
-    """What an element shows, from which the printed words are taken out one by one."""
+    """The text of an element, from which the printed words are taken out one by one."""
 
     def __init__(self, element: Element) -> None:
         stretches = element_stretches(element)

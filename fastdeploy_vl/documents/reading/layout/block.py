@@ -1,4 +1,4 @@
-"""What the analysis of a page's layout gives."""
+"""Defines the result of a page's layout analysis."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

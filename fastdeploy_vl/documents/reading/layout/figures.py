@@ -43,7 +43,7 @@ _MAX_LOGO_LINES = 3
 
 
 class Graphics:
-    """What a page shows besides its words and rules."""
+    """The graphics that a page shows besides its words and rules."""
 
     def __init__(self, sheet: Sheet) -> None:
         self._sheet = sheet

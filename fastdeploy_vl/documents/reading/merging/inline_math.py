@@ -33,7 +33,7 @@ _OPERATORS = {Shift.RAISED: "^", Shift.LOWERED: "_"}
 
 
 class _Kind(Enum):
-    """What the characters between two spaces are."""
+    """The role of the characters between two spaces."""
 
     TEXT = auto()
     VARIABLE = auto()
@@ -78,7 +78,9 @@ def latex_of(spans: Sequence[Span]) -> str:
             [span if span.is_math else replace(span, text=_escaped(span.text)) for span in run]
         )
         if shift is Shift.NONE:
-            latex += " " * bool(run[0].space) + text
+            if run[0].space:
+                latex += " "
+            latex += text
         else:
             latex += _OPERATORS[shift] + (text if len(text) == 1 and text.isascii() else f"{{{text}}}")
     return " ".join(latex.split())

@@ -45,7 +45,7 @@ class _Run(NamedTuple):
 
 @dataclass
 class Matches:
-    """Which words of the PDF each element has read."""
+    """Records which words of the PDF each element has read."""
 
     readers: dict[Word, int]  # This gives the index of a word's element.
     positions: dict[Word, int]  # This gives the word's place among that element's tokens.
@@ -120,7 +120,9 @@ class _Tiling:
                 candidates = places[read[start],]
                 if len(candidates) > _MAX_OCCURRENCES:
                     candidates = places[tuple(read[start : start + 2])]
-                for place in candidates if len(candidates) <= _MAX_OCCURRENCES else ():
+                if len(candidates) > _MAX_OCCURRENCES:
+                    continue
+                for place in candidates:
                     diagonal = place - start
                     if followed_to.get(diagonal, 0) > start:
                         continue

@@ -106,9 +106,9 @@ class _Merger:
 
     def _doubt_order(self, leftovers: Sequence[Line]) -> None:
         """Flags a page that the model mostly left out, unless it is one column, whose order is plain."""
-        is_most = letter_count(leftovers) > _MAX_LEFTOVER_SHARE * letter_count(self._lines)
+        is_mostly_left_out = letter_count(leftovers) > _MAX_LEFTOVER_SHARE * letter_count(self._lines)
         rows = text_rows(line for line in leftovers if not is_lone_marker(line))
-        if is_most and sum(len(row) > 1 for row in rows) > _MAX_SPLIT_ROWS:
+        if is_mostly_left_out and sum(len(row) > 1 for row in rows) > _MAX_SPLIT_ROWS:
             message = "the model left out most of the page, so the order of its parts is a guess"
             self._draft.doubts.append(Doubt(Cause.UNREAD, message))
 

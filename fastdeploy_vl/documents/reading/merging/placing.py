@@ -128,7 +128,9 @@ class Placement:
                 continue
             paragraphs = self.flow.paragraphs(self.lines_of(index))
             inside = [line for line in self.lines_of(index) if lies_in(line.box, box)]
-            for paragraph in paragraphs if inside else ():
+            if not inside:
+                continue
+            for paragraph in paragraphs:
                 reach = expand(box_of(inside), _MAX_PARAGRAPH_GAP * paragraph[0].size)
                 if not any(area(intersection(line.box, reach)) for line in paragraph):
                     for line in paragraph:
@@ -349,8 +351,8 @@ def _is_mostly_table(lines: Sequence[Line]) -> bool:
     rows = text_rows(lines)
     for length in {len(row) for row in rows if len(row) >= _MIN_TABLE_COLUMNS}:
         full = [row for row in rows if len(row) == length]
-        is_most = len(full) >= _MIN_TABLE_ROWS and 2 * len(full) * length > len(lines)
-        if is_most and all(map(_is_straight, zip(*full[1:], strict=True))):
+        is_majority = len(full) >= _MIN_TABLE_ROWS and 2 * len(full) * length > len(lines)
+        if is_majority and all(map(_is_straight, zip(*full[1:], strict=True))):
             return True
     return False
 

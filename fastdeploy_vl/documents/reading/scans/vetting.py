@@ -58,9 +58,9 @@ def _suits_ink(element: Element, block: Block, draft: Draft, has_lost_its_way: b
     density = (
         min_density(element, draft.elements, draft.ink) if len(long) >= _MIN_PARAGRAPH_LINES else MIN_DENSITY
     )
-    fewest = density * extent(long) - _LETTERS_SHORT
-    most = MAX_LETTERS_PER_EXTENT * extent(lines) + _LETTERS_OVER
-    return fewest <= latin_width(element_letters(element)) <= most
+    min_letters = density * extent(long) - _LETTERS_SHORT
+    max_letters = MAX_LETTERS_PER_EXTENT * extent(lines) + _LETTERS_OVER
+    return min_letters <= latin_width(element_letters(element)) <= max_letters
 
 
 def _has_repeats(elements: Sequence[Element], earlier: Sequence[Element]) -> bool:

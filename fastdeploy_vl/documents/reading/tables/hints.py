@@ -1,4 +1,4 @@
-"""What the model's reading of a table says about words that stand next to each other."""
+"""Takes hints from the model's reading of a table about words that stand next to each other."""
 
 import itertools
 from collections.abc import Sequence

@@ -46,8 +46,10 @@ def _rows_of_cells(
     level = [line for line in all_lines if not line.is_turned]
     for row in text_rows(line for line in level if line.is_number or not is_lone_marker(line)):
         for is_free, group in itertools.groupby(row, key=free.__contains__):
+            if not is_free:
+                continue
             run: list[Line] = []
-            for line in group if is_free else ():
+            for line in group:
                 if run and are_apart(run[-1], line):
                     if len(run) > 1:
                         yield run

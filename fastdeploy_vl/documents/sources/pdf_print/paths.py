@@ -39,7 +39,7 @@ class Fill:
 
 @dataclass
 class Shapes:
-    """What a page draws apart from text, in drawing order."""
+    """The shapes that a page draws apart from text, in drawing order."""
 
     strokes: list[Box] = field(default_factory=list)  # These are level and upright pieces of lines.
     fills: list[Fill] = field(default_factory=list)

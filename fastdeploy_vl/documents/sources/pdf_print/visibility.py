@@ -59,7 +59,7 @@ class Renderings:
 
 @dataclass(frozen=True)
 class Sight:
-    """What a reader sees of a page's glyphs."""
+    """Records what a reader sees of a page's glyphs."""
 
     glyphs: list[Glyph]
     overlapping: list[Pair]

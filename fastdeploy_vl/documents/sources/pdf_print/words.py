@@ -28,7 +28,7 @@ _SPLIT_SARA_AM = re.compile("[\u0e4d\u0e33]([\u0e48-\u0e4b]?)[\u0e32\u0e33]")
 
 @dataclass(frozen=True)
 class _Manner:
-    """What all glyphs of a word have in common."""
+    """The style that all glyphs of a word have in common."""
 
     shift: Shift
     link: str
