@@ -1,1 +1,6 @@
-"""The ops: a typed function each, which runs our kernel where it can and else a plain-Paddle reference."""
+"""The ops: typed functions that run our kernel where they can, and a plain-Paddle reference elsewhere.
+
+Tensors come in and go out, with tokens packed along the first axis. Start at `dense.py` for a typical op,
+and at `native.py` for the choice between kernel and reference. `builder.py` compiles the kernels,
+`selfcheck.py` compares them with the references, and `trust.py` decides from that which ones a GPU may run.
+"""

@@ -12,12 +12,16 @@ from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Sequence, Step
 
 _HIDDEN_SCORE = -1e30  # It is finite, so that a mask can multiply it by zero.
-_REFERENCE_QUERIES = 256  # at a time, so that the references' memory is linear in the keys too
+# The references take this many queries at a time, so that their memory too is linear in the keys.
+_REFERENCE_QUERIES = 256
 
 
 @native.Op
 def varlen_attention(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) -> Tensor:
-    """[tokens, 3 * heads * head_dim] -> [tokens, heads * head_dim]; a token sees its whole sequence."""
+    """Lets each token attend to its whole sequence.
+
+    [tokens, 3 * heads * head_dim] -> [tokens, heads * head_dim]
+    """
     if native.in_graph(qkv):
         return _varlen_attention_graph(qkv, cu_seqlens, heads, scale)
     query, key, value = qkv.reshape([qkv.shape[0], 3, heads, -1]).unbind(1)
@@ -29,7 +33,7 @@ def varlen_attention(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float) 
 
 @native.Op
 def prefix_attention(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float, prefix: int) -> Tensor:
-    """Like `varlen_attention`, but a token sees its sequence's first `prefix` tokens, and is causal after."""
+    """Works like `varlen_attention`, but is causal after each sequence's first `prefix` tokens."""
     if native.in_graph(qkv):
         return _varlen_attention_graph(qkv, cu_seqlens, heads, scale, _prefix_mask(cu_seqlens, prefix))
     query, key, value = qkv.reshape([qkv.shape[0], 3, heads, -1]).unbind(1)
@@ -54,12 +58,16 @@ def _prefix_mask(cu_seqlens: Tensor, prefix: int) -> Tensor:
 def _varlen_attention_graph(
     qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float, mask: Tensor | None = None
 ) -> Tensor:
-    """For sequences of one length: tiles, windows or a single image. One head's scores are held at a time."""
+    """Attends in a static graph, holding one head's scores at a time.
+
+    All sequences must have one length, as tiles, windows or a single image do.
+    """
     width = qkv.shape[1] // 3
     sequences = paddle.shape(cu_seqlens)[0] - 1
     parts = qkv.reshape([sequences, -1, 3 * width]).split(3 * heads, axis=2)
+    queries, keys, values = parts[:heads], parts[heads:-heads], parts[-heads:]
     outputs = []
-    for query, key, value in zip(parts[:heads], parts[heads:-heads], parts[-heads:], strict=True):
+    for query, key, value in zip(queries, keys, values, strict=True):
         scores = paddle.matmul(query * scale, key, transpose_y=True)
         if mask is not None:
             scores = scores + mask
@@ -79,13 +87,18 @@ def shared_key_attention(
     scale: float,
     causal: bool,
 ) -> Tensor:
-    """For GPUs only. A key is a head's own part, and then the end of its row of `shared_keys`.
+    """Attends to keys that end in a part which all heads share. Only GPUs have a kernel for it.
+
+    A key is a head's own part, followed by the end of its row of `shared_keys`.
 
     [tokens, heads * (own + shared)] against [keys, heads * (own + value_dim)] -> [tokens, heads * value_dim]
     """
-    query, both = (part.reshape([part.shape[0], heads, -1]) for part in (query, keys_values))
-    own, value = both[:, :, :-value_dim], both[:, :, -value_dim:]
-    shared = shared_keys[:, own.shape[2] - query.shape[2] :].astype("float32").unsqueeze(1)
+    query = query.reshape([query.shape[0], heads, -1])
+    keys_values = keys_values.reshape([keys_values.shape[0], heads, -1])
+    own = keys_values[:, :, :-value_dim]
+    value = keys_values[:, :, -value_dim:]
+    shared_dim = query.shape[2] - own.shape[2]
+    shared = shared_keys[:, -shared_dim:].astype("float32").unsqueeze(1)
     key = paddle.concat([own.astype("float32"), shared.tile([1, heads, 1])], axis=2)
     spans = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
     return paddle.concat(
@@ -99,24 +112,31 @@ def shared_key_attention(
 
 @native.Op
 def paged_attention(query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float) -> Tensor:
-    """[tokens, heads * head_dim] -> the same, over caches that already hold this step's tokens."""
+    """Attends causally over KV caches that already hold this step's tokens.
+
+    [tokens, heads * head_dim] -> [tokens, heads * head_dim]
+    """
     out = paddle.zeros_like(query)
     query = query.reshape([query.shape[0], -1, keys.shape[-1]])
     for sequence in step.sequences():
-        key, value = _cached_rows(keys, sequence), _cached_rows(values, sequence)
+        key = _cached_rows(keys, sequence)
+        value = _cached_rows(values, sequence)
         out[sequence.tokens] = _attend(query[sequence.tokens], key, value, scale, causal=True)
     return out
 
 
 @native.Op
 def mla_attention(query: Tensor, cache: Tensor, step: Step, rank: int, scale: float) -> Tensor:
-    """[tokens, heads * (rank + rope)] -> [tokens, heads * rank]; a cached row is both key and value."""
+    """Attends causally over a cache of latents, in which a row is both key and value.
+
+    [tokens, heads * (rank + rope)] -> [tokens, heads * rank]
+    """
     out = paged_attention.reference(query, cache, cache, step, scale)
     return out.reshape([query.shape[0], -1, cache.shape[-1]])[:, :, :rank].flatten(1)
 
 
 def _cached_rows(cache: Tensor, sequence: Sequence) -> Tensor:
-    """[positions, kv_heads, width], by way of `embedding`: `gather` has no float16 on the CPU."""
+    """Returns [positions, kv_heads, width]. It uses `embedding`, as `gather` has no float16 on the CPU."""
     _, kv_heads, _, width = cache.shape
     heads = paddle.arange(kv_heads, device=cache.place) * BLOCK_SIZE
     starts = to_tensor(sequence.blocks * kv_heads * BLOCK_SIZE + sequence.offsets, device_of(cache))
@@ -124,8 +144,12 @@ def _cached_rows(cache: Tensor, sequence: Sequence) -> Tensor:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: bool) -> Tensor:
-    """[n, heads, d] against [m, kv_heads, d] -> [n, heads * v]. Causal queries are the last n of m."""
-    (count, heads, width), (length, kv_heads, _) = query.shape, key.shape
+    """Computes one sequence's attention in float32. Causal queries are the last n of the m positions.
+
+    [n, heads, d] against [m, kv_heads, d] -> [n, heads * value_dim]
+    """
+    count, heads, width = query.shape
+    length, kv_heads, _ = key.shape
     key = key.astype("float32").transpose([1, 2, 0]).contiguous()
     value = value.astype("float32").transpose([1, 0, 2]).contiguous()
     outputs = []
@@ -137,7 +161,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: 
             hidden = paddle.full(scores.shape[1:], -float("inf"), "float32", device=scores.place)
             scores += hidden.triu(length - count + start + 1)
         weights = F.softmax(scores).reshape([kv_heads, -1, length])
-        outputs.append(
-            paddle.matmul(weights, value).reshape([heads, -1, value.shape[2]]).transpose([1, 0, 2]).flatten(1)
-        )
+        mixed = paddle.matmul(weights, value).reshape([heads, -1, value.shape[2]])
+        mixed = mixed.transpose([1, 0, 2]).flatten(1)
+        outputs.append(mixed)
     return paddle.concat(outputs).astype(query.dtype)

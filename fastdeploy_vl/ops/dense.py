@@ -12,11 +12,12 @@ from fastdeploy_vl.ops.matrix import Matrix
 from fastdeploy_vl.ops.strides import contiguous
 
 _QUICK_GELU_SLOPE = 1.702
-_FEW_ROWS = 64  # up to these a GPU waits for the weights, and our kernel runs; beyond them, cuBLAS
+# Up to this many rows a GPU is bound by reading the weights, and our kernel runs. Beyond them cuBLAS runs.
+_FEW_ROWS = 64
 
 
 class Activation(IntEnum):
-    """`FdvlActivation` of fdvl_ops.h."""
+    """Mirrors `FdvlActivation` of fdvl_ops.h."""
 
     IDENTITY = 0
     SILU = 1
@@ -29,7 +30,9 @@ class Activation(IntEnum):
             return x
         if self is Activation.QUICK_GELU:
             return x * F.sigmoid(x * _QUICK_GELU_SLOPE)
-        return F.silu(x) if self is Activation.SILU else F.gelu(x, approximate=self is Activation.GELU_TANH)
+        if self is Activation.SILU:
+            return F.silu(x)
+        return F.gelu(x, approximate=self is Activation.GELU_TANH)
 
     def gated_reference(self, x: Tensor) -> Tensor:
         """Returns activation(first half) * second half, for the halves of the last axis."""
@@ -38,7 +41,7 @@ class Activation(IntEnum):
 
 
 def embed(ids: Tensor, table: Tensor) -> Tensor:
-    """[rows] int32 ids -> [rows, width]: float32 on the CPU, elsewhere of the table's type."""
+    """Looks up int32 ids [rows] as [rows, width]: in float32 on the CPU, elsewhere in the table's type."""
     if not native.gpu_of(table) and native.library():
         return native.call("embed", table, ids)[0]
     outputs = native.attempt("embed", table, ids)
@@ -59,30 +62,36 @@ def linear(
     *,
     float_out: bool = False,
 ) -> Tensor:
-    """activation(x @ weight + bias) + residual; with a gate, activation(gate half) * other half.
+    """Returns activation(x @ weight + bias) + residual. A gated weight gives activation(gate) * up.
 
     [rows, groups * in] -> [rows, groups * out]. `float_out` gives float32, without rounding to the type of
     `x` first.
     """
     layout = weight.layout
-    attributes = layout.in_features, layout.out_features, layout.gated, layout.tag, layout.bits or 0
-    tensors, options = (x, weight.tensor, bias, residual), (*attributes, int(activation), float_out)
-    op, arguments = "linear", [*tensors, *options]
-    if (factors := weight.factors) and (selection := SELECTED.get()):
-        op, arguments = (
-            "adapted_linear",
-            [*tensors, factors.tensors(selection), *options, *factors.later_parts],
-        )
+    op = "linear"
+    tensors = (x, weight.tensor, bias, residual)
+    attributes = (layout.in_features, layout.out_features, layout.gated, layout.tag, layout.bits or 0)
+    options = (*attributes, int(activation), float_out)
+    arguments = [*tensors, *options]
+    if weight.factors and (selection := SELECTED.get()):
+        op = "adapted_linear"
+        arguments = [*tensors, weight.factors.tensors(selection), *options, *weight.factors.later_parts]
+
     if weight.packed:
         return native.call(op, *arguments)[0]
     if not native.in_graph(x) and native.gpu_of(x):
         # After cuBLAS, Paddle's operators would need six times a gated layer's output in memory.
-        preferred = float_out or layout.gated or x.shape[0] <= _FEW_ROWS or native.RECORDING.get()
-        fits = x.dtype != paddle.float32 and limits.widths(layout.in_features)
-        if (layout.bits or (preferred and fits)) and (outputs := native.attempt(op, *arguments)):
-            return outputs[0]
+        prefers_kernel = float_out or layout.gated or x.shape[0] <= _FEW_ROWS or native.RECORDING.get()
+        fits_kernel = x.dtype != paddle.float32 and limits.widths(layout.in_features)
+        if layout.bits or (prefers_kernel and fits_kernel):
+            outputs = native.attempt(op, *arguments)
+            if outputs:
+                return outputs[0]
+
     if float_out:
-        x, residual = x.astype("float32"), None if residual is None else residual.astype("float32")
+        x = x.astype("float32")
+        if residual is not None:
+            residual = residual.astype("float32")
     return linear_reference(x, weight, bias, activation, residual)
 
 
@@ -97,13 +106,13 @@ def linear_reference(
     if layout.groups == 1:
         out = paddle.matmul(x, weight.group(0, x.dtype))
     else:
-        matrices = weight.tensor.astype(x.dtype)  # never quantized
+        matrices = weight.tensor.astype(x.dtype)  # A grouped matrix is never quantized here.
         inputs = x.reshape([x.shape[0], layout.groups, -1])
         by_group = paddle.matmul(inputs.transpose([1, 0, 2]), matrices)
         out = contiguous(by_group.transpose([1, 0, 2]))
-    if (factors := weight.factors) and (selection := SELECTED.get()):
-        own = enumerate(x.chunk(layout.groups, axis=1))
-        updates = [factors.reference(rows, group, selection) for group, rows in own]
+    if weight.factors and (selection := SELECTED.get()):
+        group_inputs = enumerate(x.chunk(layout.groups, axis=1))
+        updates = [weight.factors.reference(rows, group, selection) for group, rows in group_inputs]
         out = out + (updates[0] if layout.groups == 1 else paddle.stack(updates, axis=1))
     if bias is not None:
         out = out + bias.astype(x.dtype)
@@ -115,7 +124,10 @@ def linear_reference(
 def add_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """(norm(x + residual), x + residual) for [rows, width]: LayerNorm with a bias, else RMSNorm."""
+    """Returns norm(x + residual) and x + residual, both [rows, width].
+
+    The norm is LayerNorm if there is a bias, and RMSNorm if not.
+    """
     if outputs := native.attempt("add_norm", x, residual, weight, bias, epsilon):
         return outputs[0], x if residual is None else outputs[1]
     return add_norm_reference(x, residual, weight, bias, epsilon)
@@ -129,11 +141,11 @@ def add_norm_reference(
     wide = total.astype("float32")
     if bias is not None:
         wide = wide - _row_means(wide)
-    # Not `square`: with oneDNN on, Paddle's predictor runs that in place, on values that are still needed.
+    # With oneDNN on, Paddle's predictor would run `square` in place, on values that are still needed.
     out = wide * paddle.rsqrt(_row_means(wide * wide) + epsilon) * weight
     return (out if bias is None else out + bias).astype(x.dtype), total
 
 
 def _row_means(x: Tensor) -> Tensor:
-    """With oneDNN on, Paddle's predictor prints a line for each `mean` of a graph."""
+    """Avoids `mean` in a graph, since with oneDNN on, Paddle's predictor prints a line for each."""
     return x.sum(-1, keepdim=True) / x.shape[-1] if native.in_graph(x) else x.mean(-1, keepdim=True)

@@ -1,4 +1,4 @@
-"""The sizes that the CUDA kernels take, read from fdvl_ops.h. For callers that must know before they call."""
+"""Tells callers ahead of a call whether a CUDA kernel takes their sizes. The limits come from fdvl_ops.h."""
 
 import re
 

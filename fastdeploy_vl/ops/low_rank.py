@@ -1,7 +1,8 @@
-"""Adapters' low-rank updates of a matrix. `FdvlLowRank` in fdvl_ops.h has the layouts."""
+"""Applies LoRA adapters' low-rank updates to a matrix. `FdvlLowRank` in fdvl_ops.h has the layouts."""
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,15 +19,15 @@ RANK_STEP = 16  # FDVL_RANK_STEP
 
 
 class Selection(NamedTuple):
-    adapters: Tensor  # int32: each row's or -1, or one for all rows
-    present: Sequence[int]  # those among them, so that a reference need not read the tensor back
+    """Says which adapter each row of a batch uses."""
+
+    adapters: Tensor  # int32 [rows], or [1] for all rows; -1 is no adapter
+    present: Sequence[int]  # These adapters occur, so a reference need not read the tensor back.
 
     def of_rows(self, rows: Tensor) -> "Selection":
-        return (
-            self
-            if self.adapters.shape[0] == 1
-            else self._replace(adapters=paddle.gather(self.adapters, rows))
-        )
+        if self.adapters.shape[0] == 1:
+            return self
+        return self._replace(adapters=paddle.gather(self.adapters, rows))
 
 
 SELECTED = ContextVar[Selection | None]("selected", default=None)
@@ -34,7 +35,7 @@ SELECTED = ContextVar[Selection | None]("selected", default=None)
 
 @contextlib.contextmanager
 def selecting(selection: Selection | None) -> Iterator[None]:
-    """Meanwhile the calling thread's layers apply these adapters."""
+    """Makes the calling thread's layers apply these adapters within the block."""
     token = SELECTED.set(selection)
     try:
         yield
@@ -43,7 +44,7 @@ def selecting(selection: Selection | None) -> Iterator[None]:
 
 
 class Update(NamedTuple):
-    """One adapter's, for the columns of one part of one group: x @ down.T @ up."""
+    """One adapter's update, x @ down.T @ up, to the columns of one part of one group."""
 
     adapter: int
     group: int
@@ -54,7 +55,7 @@ class Update(NamedTuple):
 
 @dataclass(frozen=True)
 class Factors:
-    """Those of all adapters for one matrix."""
+    """The low-rank factors of all adapters for one matrix, in the kernels' layout."""
 
     ranks: Tensor
     down: Tensor
@@ -70,15 +71,20 @@ class Factors:
         dtype: DType,
         device: str,
     ) -> "Factors":
-        """`shape` is that of (adapters, groups, inputs). What has no update stays zero."""
-        (adapters, groups, inputs), ranks = shape, np.zeros(shape[0], np.int32)
+        """Packs the updates, for a `shape` of (adapters, groups, inputs). What has no update stays zero."""
+        adapters, groups, inputs = shape
+        ranks = np.zeros(adapters, np.int32)
         for update in updates:
             ranks[update.adapter] = max(ranks[update.adapter], len(update.down))
-        strips, pitch = -(-max(int(ranks.max()), 1) // RANK_STEP), edges[-1] + -edges[-1] % RANK_STEP
+        max_rank = max(int(ranks.max()), 1)
+        strips = math.ceil(max_rank / RANK_STEP)
+        padded_columns = math.ceil(edges[-1] / RANK_STEP) * RANK_STEP
+
         down = np.zeros((adapters, groups, len(edges) - 1, strips, inputs, RANK_STEP), dtype)
-        up = np.zeros((adapters, groups, strips * RANK_STEP, pitch), dtype)
+        up = np.zeros((adapters, groups, strips * RANK_STEP, padded_columns), dtype)
         for adapter, group, column, own_down, own_up in updates:
-            up[adapter, group, : len(own_up), column : column + own_up.shape[1]] = own_up
+            rank, columns = own_up.shape
+            up[adapter, group, :rank, column : column + columns] = own_up
             for strip, first in enumerate(range(0, len(own_down), RANK_STEP)):
                 rows = own_down[first : first + RANK_STEP]
                 down[adapter, group, edges.index(column), strip, :, : len(rows)] = rows.T
@@ -86,14 +92,14 @@ class Factors:
 
     @property
     def later_parts(self) -> tuple[int, ...]:
-        """`second_part` and `third_part`."""
+        """Returns the kernel's `second_part` and `third_part`. A part that is missing starts at the end."""
         return (*self.edges, self.edges[-1])[1:3]
 
     def tensors(self, selection: Selection) -> list[Tensor]:
         return [selection.adapters, self.ranks, self.down, self.up]
 
     def reference(self, x: Tensor, group: int, selection: Selection) -> Tensor:
-        """[rows, in] -> [rows, columns]: what the rows' adapters add to their products."""
+        """Returns what the rows' adapters add to their products: [rows, in] -> [rows, columns]."""
         total = paddle.zeros([1, self.edges[-1]], x.dtype, device=x.place)
         for adapter in selection.present:
             down = self.down[adapter, group].astype(x.dtype).transpose([0, 2, 1, 3]).flatten(2)
@@ -102,7 +108,6 @@ class Factors:
                 paddle.matmul(paddle.matmul(x, down[part]), up[:, start:end])
                 for part, (start, end) in enumerate(itertools.pairwise(self.edges))
             ]
-            total = paddle.where(
-                (selection.adapters == adapter).unsqueeze(1), paddle.concat(parts, axis=1), total
-            )
+            uses_adapter = (selection.adapters == adapter).unsqueeze(1)
+            total = paddle.where(uses_adapter, paddle.concat(parts, axis=1), total)
         return total

@@ -14,11 +14,13 @@ from fastdeploy_vl.ops.low_rank import Factors
 from fastdeploy_vl.ops.strides import contiguous
 
 STEP_DEPTH = 4  # FDVL_STEP_DEPTH
+_IN_OUT, _PANELS, _COMPACT_PANELS = range(3)  # FdvlLayout
+_WORDS_PER_INT4_RUN = 5  # Four words of codes are followed by one with their scale and offset.
 
 
 @dataclass(frozen=True)
 class MatrixLayout:
-    """`FdvlMatrix` of fdvl_ops.h, which describes the layouts."""
+    """Mirrors `FdvlMatrix` of fdvl_ops.h, which describes the layouts."""
 
     in_features: int
     out_features: int
@@ -31,8 +33,10 @@ class MatrixLayout:
 
     @property
     def tag(self) -> int:
-        """Its `FdvlLayout`."""
-        return 0 if self.panel_width is None else 2 if self.compact else 1
+        """Returns the matrix's `FdvlLayout`."""
+        if self.panel_width is None:
+            return _IN_OUT
+        return _COMPACT_PANELS if self.compact else _PANELS
 
     @property
     def rows(self) -> int:
@@ -40,6 +44,7 @@ class MatrixLayout:
 
     @property
     def _run(self) -> int:
+        """Returns how many consecutive rows of a column lie side by side in a panel."""
         return 2 if self.dtype == BFLOAT16 else 1
 
     @property
@@ -48,7 +53,7 @@ class MatrixLayout:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the storage. Compact panels have room for the case that no weight can be shortened."""
+        """Returns the storage's shape. Compact panels have room for the case that no weight is shortened."""
         plain = self._plain_shape
         if not self.compact:
             return plain
@@ -57,7 +62,7 @@ class MatrixLayout:
 
     @property
     def _plain_shape(self) -> tuple[int, ...]:
-        halves = 1 + self.gated
+        halves = 2 if self.gated else 1
         if self.panel_width is None:
             return self.groups, self.rows, halves * self.out_features
         panels = halves * math.ceil(self.out_features / self.panel_width)
@@ -69,27 +74,35 @@ class MatrixLayout:
             storage[group, :, column : column + values.shape[1]] = values
             return
         if self.compact:
-            storage = storage.reshape(-1)[-math.prod(self._plain_shape) :].reshape(self._plain_shape)
+            # The plain panels go to the end of the storage, until `finish` compacts them.
+            plain_size = math.prod(self._plain_shape)
+            storage = storage.reshape(-1)[-plain_size:].reshape(self._plain_shape)
         width = self.panel_width
         if column >= self.out_features:
-            column += -self.out_features % width
+            column += -self.out_features % width  # A gated matrix's second half starts a new panel.
         columns = values.T.astype(self.dtype, copy=False)
         if self.rows % self._run:
             columns = np.pad(columns, ((0, 0), (0, 1)))
+
         # A run moves as one integer, which NumPy copies fastest.
         unit = f"u{self._run * self.dtype.itemsize}"
-        columns = (np.ascontiguousarray(columns) if self._run > 1 else columns).view(unit)
+        if self._run > 1:
+            columns = np.ascontiguousarray(columns)
+        columns = columns.view(unit)
         panels = storage[group].view(unit)[..., 0]  # [panels, depth, width]
+
+        # Each round fills a part of one panel, or as many whole panels as there are columns for.
         while len(columns):
             panel, lane = divmod(column, width)
             lanes = min(width - lane, len(columns))
             count = len(columns) // width if lanes == width else 1
             strips = columns[: count * lanes].reshape(count, lanes, -1)
             panels[panel : panel + count, :, lane : lane + lanes] = strips.transpose(0, 2, 1)
-            columns, column = columns[count * lanes :], column + count * lanes
+            columns = columns[count * lanes :]
+            column += count * lanes
 
     def finish(self, storage: Array) -> int:
-        """Follows the last `write`. Returns how many bytes, from the start of `storage`, are in use."""
+        """Completes `storage` after the last `write`, and returns how many of its first bytes are in use."""
         if not self.compact:
             return storage.nbytes
         address = ctypes.c_void_p(storage.ctypes.data)
@@ -104,22 +117,24 @@ def _kernels() -> ctypes.CDLL:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Panels are for the kernels, and [in, out] is for the references."""
+    """A weight tensor with its layout. Panels are for the kernels, and [in, out] is for the references."""
 
     tensor: paddle.Tensor
     layout: MatrixLayout
-    factors: Factors | None = None  # they count only under `low_rank.selecting`
+    factors: Factors | None = None  # They apply only under `low_rank.selecting`.
 
     @property
     def packed(self) -> bool:
         return self.layout.panel_width is not None
 
     def group(self, index: int, dtype: paddle.dtype) -> paddle.Tensor:
-        """One [in, out] matrix, for the references. A quantized one is expanded where it lies."""
-        stored, bits = self.tensor[index], self.layout.bits
+        """Returns one [in, out] matrix, for the references. A quantized one is dequantized on its device."""
+        stored = self.tensor[index]
+        bits = self.layout.bits
         if not bits:
             return stored.astype(dtype)
-        runs = stored.reshape([-1, 5 if bits == 4 else stored.shape[0], self.tensor.shape[2]])
+        words_per_run = _WORDS_PER_INT4_RUN if bits == 4 else stored.shape[0]
+        runs = stored.reshape([-1, words_per_run, self.tensor.shape[2]])
         words = contiguous(runs[:, :-1])
         pairs = contiguous(runs[:, -1:])
 
@@ -130,9 +145,8 @@ class Matrix:
             return paddle.bitwise_and(paddle.bitwise_right_shift(source, constant(shift)), constant(mask))
 
         codes = paddle.stack([field(words, shift, 2**bits - 1) for shift in range(0, 32, bits)], axis=2)
-        scale, offset = (
-            half.unsqueeze(2).view("float32")
-            for half in (paddle.bitwise_left_shift(pairs, constant(16)), field(pairs, 0, -(1 << 16)))
-        )
+        # A pair holds two bfloat16 values: the scale in its low half, and the offset in its high half.
+        scale = paddle.bitwise_left_shift(pairs, constant(16)).unsqueeze(2).view("float32")
+        offset = field(pairs, 0, -(1 << 16)).unsqueeze(2).view("float32")
         values = codes.astype("float32") * scale + offset
         return values.flatten(0, 2)[: self.layout.in_features].astype(dtype)

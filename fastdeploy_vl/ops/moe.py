@@ -28,9 +28,10 @@ class Routing:
 
 
 def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Float32 [tokens, experts] -> int32 ids and float32 weights, [tokens, top_k], best first.
+    """Picks each token's experts, best first, from float32 logits [tokens, experts].
 
-    `bias` is noaux_tc's correction: it sways the choice, but not the weights.
+    Returns int32 ids and float32 weights, both [tokens, top_k]. `bias` is noaux_tc's correction: it sways
+    the choice, but not the weights.
     """
     outputs = native.attempt("moe_route", logits, bias, *astuple(routing))
     return (outputs[0], outputs[1]) if outputs else route_reference(logits, bias, routing)
@@ -41,7 +42,8 @@ def route_reference(logits: Tensor, bias: Tensor | None, routing: Routing) -> tu
     choice = scores if bias is None else scores + bias
     if routing.top_groups < routing.groups:
         grouped = choice.reshape([logits.shape[0], routing.groups, -1])
-        group_scores = grouped.topk(min(1 if bias is None else 2, grouped.shape[-1]))[0].sum(-1)
+        experts_counted = min(1 if bias is None else 2, grouped.shape[-1])
+        group_scores = grouped.topk(experts_counted)[0].sum(-1)
         kept = F.one_hot(_best(group_scores, routing.top_groups), routing.groups).sum(1)
         choice = (grouped * kept.unsqueeze(-1)).flatten(1)
     ids = _best(choice, routing.top_k)
@@ -58,14 +60,19 @@ def _best(scores: Tensor, count: int) -> Tensor:
 def experts(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, shared: Tensor | None
 ) -> Tensor:
-    """[tokens, hidden] -> `shared` plus the weighted sum of each token's SwiGLU experts."""
-    attributes = down.layout.in_features, gate_up.layout.tag, down.layout.tag, down.layout.bits or 0
-    op, updates = "moe_experts", []
+    """Returns `shared` plus the weighted sum of each token's SwiGLU experts, as [tokens, hidden]."""
+    op = "moe_experts"
+    factors = []
     if gate_up.factors and down.factors and (selection := SELECTED.get()):
-        op, updates = "adapted_experts", [gate_up.factors.tensors(selection), down.factors.tensors(selection)]
-    arguments = x, ids, weights, gate_up.tensor, down.tensor, shared, *updates, *attributes
-    outputs = native.attempt(op, *arguments) if gate_up.packed or native.gpu_of(x) else None
-    return outputs[0] if outputs else experts_reference(x, ids, weights, gate_up, down, shared)
+        op = "adapted_experts"
+        factors = [gate_up.factors.tensors(selection), down.factors.tensors(selection)]
+    if gate_up.packed or native.gpu_of(x):
+        tensors = (x, ids, weights, gate_up.tensor, down.tensor, shared)
+        attributes = (down.layout.in_features, gate_up.layout.tag, down.layout.tag, down.layout.bits or 0)
+        outputs = native.attempt(op, *tensors, *factors, *attributes)
+        if outputs:
+            return outputs[0]
+    return experts_reference(x, ids, weights, gate_up, down, shared)
 
 
 def experts_reference(

@@ -31,10 +31,12 @@ class Library:
     """The compiled ops. Paddle registers an op's name once, so a process has one library."""
 
     def __init__(self, instruction_set: str, cuda: builder.Cuda | None = None) -> None:
-        self.instruction_set, self.has_cuda = instruction_set, cuda is not None
-        self.trusted: dict[str, set[str]] = {}  # by GPU, the ops that `trust.vet` has cleared
-        self.verdicts: dict[str, dict[str, bool]] = {}  # by GPU and op, from `trust.vet`
-        self.device_errors: dict[str, str] = {}  # by GPU, why CUDA runs no kernel there, from `trust.vet`
+        self.instruction_set = instruction_set
+        self.has_cuda = cuda is not None
+        # `trust.vet` fills these three, by GPU.
+        self.trusted: dict[str, set[str]] = {}  # the ops that may run there
+        self.verdicts: dict[str, dict[str, bool]] = {}  # whether each op agreed with its reference
+        self.device_errors: dict[str, str] = {}  # why CUDA runs no kernel there
         self.declined: set[tuple[Any, ...]] = set()  # calls that a CUDA kernel does not take
         self.path = builder.build(instruction_set, cuda)
         try:
@@ -43,8 +45,12 @@ class Library:
             raise builder.BuildError(f"{error}; delete that file to have it built again") from error
         load_op_meta_info_and_register_op(str(self.path))
         self.functions.fdvl_begin_recording.restype = ctypes.c_void_p
-        for name in ("end_recording", "replay", *(("upload", "download", "cuda_last_error") if cuda else ())):
-            getattr(self.functions, f"fdvl_{name}").restype = ctypes.c_char_p
+        self.functions.fdvl_end_recording.restype = ctypes.c_char_p
+        self.functions.fdvl_replay.restype = ctypes.c_char_p
+        if cuda:
+            self.functions.fdvl_upload.restype = ctypes.c_char_p
+            self.functions.fdvl_download.restype = ctypes.c_char_p
+            self.functions.fdvl_cuda_last_error.restype = ctypes.c_char_p
         self.functions.fdvl_cpu_directory_bytes.restype = ctypes.c_size_t
         self.functions.fdvl_cpu_compact.restype = ctypes.c_size_t
         self.functions.fdvl_set_default_threads(host.usable_cores())
@@ -58,7 +64,8 @@ def gpus() -> list[str]:
 
 def _gpu_architectures() -> list[int]:
     capabilities = map(paddle.device.cuda.get_device_capability, range(len(gpus())))
-    return [number for major, minor in capabilities if (number := 10 * major + minor) >= OLDEST_GPU]
+    numbers = [10 * major + minor for major, minor in capabilities]
+    return [number for number in numbers if number >= OLDEST_GPU]
 
 
 def chosen_kernels() -> str:
@@ -91,7 +98,7 @@ def _load() -> Library | None:
 
 
 def library() -> Library | None:
-    """Compiled on first use. None if that fails, after one warning."""
+    """Returns the ops, which are compiled on first use. If that fails, it warns once and returns None."""
     with _loading:
         return _load()
 
@@ -102,22 +109,30 @@ def gpu_of(tensor: paddle.Tensor) -> str | None:
 
 
 def in_graph(tensor: paddle.Tensor) -> bool:
-    """Whether a static graph is being traced. It takes built-in operators only, and sizes may be -1."""
+    """Tells whether a static graph is being traced. That takes built-in operators only; sizes may be -1."""
     return type(tensor) is paddle.pir.Value
 
 
 def has_gpu_kernel(name: str, tensor: paddle.Tensor) -> bool:
-    """Whether the tensor is on a GPU, and the op's kernel works there."""
+    """Tells whether the tensor is on a GPU, and the op's kernel works there."""
     gpu = None if in_graph(tensor) else gpu_of(tensor)
-    return bool(gpu and (kernels := library()) and name in kernels.trusted.get(gpu, ()))
+    if not gpu:
+        return False
+    kernels = library()
+    return kernels is not None and name in kernels.trusted.get(gpu, ())
 
 
 def attempt(name: str, *arguments: Any) -> list[paddle.Tensor] | None:
-    """The op's outputs, or None if its reference must run. The first argument decides the device."""
-    if in_graph(first := arguments[0]):
+    """Returns the kernel's outputs, or None if the reference must run.
+
+    The first argument decides the device.
+    """
+    first = arguments[0]
+    if in_graph(first):
         return None
     kernels = library()
-    if (gpu := gpu_of(first)) is None:
+    gpu = gpu_of(first)
+    if gpu is None:
         return call(name, *arguments) if kernels and first.dtype == paddle.float32 else None
     if kernels is None or not has_gpu_kernel(name, first):
         device_error = kernels.device_errors.get(gpu) if kernels else None
@@ -140,7 +155,8 @@ class Op(Generic[Arguments]):
     """Makes a reference into the op of its name, for a kernel that takes the same arguments."""
 
     def __init__(self, reference: Callable[Arguments, paddle.Tensor]) -> None:
-        self.reference, self.__name__ = reference, reference.__name__
+        self.reference = reference
+        self.__name__ = reference.__name__
 
     def __call__(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> paddle.Tensor:
         plain = (list(value) if isinstance(value, Step) else value for value in arguments)
@@ -149,9 +165,10 @@ class Op(Generic[Arguments]):
 
 
 def _signature(name: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """All of a call that does not vary with the batch."""
+    """Returns the parts of a call that do not vary with the batch."""
     tensors = [(value.dtype, *value.shape[1:]) for value in arguments if isinstance(value, paddle.Tensor)]
-    return name, *tensors, *(value for value in arguments if isinstance(value, int))
+    integers = [value for value in arguments if isinstance(value, int)]
+    return name, *tensors, *integers
 
 
 @functools.cache
@@ -164,7 +181,7 @@ def run_custom_op(name: str, *arguments: Any) -> list[paddle.Tensor]:
     return outputs
 
 
-RUN_OP = ContextVar("run_op", default=run_custom_op)  # a recording puts its checks around it
+RUN_OP = ContextVar("run_op", default=run_custom_op)  # A recording puts its checks around it.
 RECORDING = ContextVar("recording", default=False)
 
 
@@ -182,8 +199,9 @@ def set_threads(count: int) -> None:
 
 @contextlib.contextmanager
 def int16_gemm(use_int16: bool = True) -> Iterator[None]:
-    """Meanwhile the calling thread's CPU kernels multiply in 16-bit integers; see `FdvlContext`."""
+    """Makes the calling thread's CPU kernels use the int16 GEMM within the block; see `FdvlContext`."""
     with contextlib.ExitStack() as stack:
         if use_int16 and (kernels := library()):
-            stack.callback(kernels.functions.fdvl_set_use_int16, kernels.functions.fdvl_set_use_int16(1))
+            previous = kernels.functions.fdvl_set_use_int16(1)
+            stack.callback(kernels.functions.fdvl_set_use_int16, previous)
         yield

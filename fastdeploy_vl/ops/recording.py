@@ -13,12 +13,16 @@ from fastdeploy_vl.core.dtypes import Array
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.ops import native
 
+_COMPARED_BYTES = 64  # A tensor's state includes at most this many of its first bytes.
+
 
 class NotReplayable(Exception):
     """The function used an operator besides our kernels, whose result a replay would freeze."""
 
 
 class Recording:
+    """The kernel calls that a function made, with the tensors that they read and write."""
+
     def __init__(
         self,
         kernels: native.Library,
@@ -31,7 +35,7 @@ class Recording:
         """
         self._functions = kernels.functions
         self._handle = ctypes.c_void_p(self._functions.fdvl_begin_recording())
-        # Freed with the GIL held, since the tensors that it keeps may wrap NumPy arrays.
+        # The recording is freed with the GIL held, since the tensors that it keeps may wrap NumPy arrays.
         free = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("fdvl_free_recording", self._functions))
         weakref.finalize(self, free, self._handle).atexit = False
         self._known = {tensor.data_ptr(): (tensor, _state(tensor)) for tensor in inputs or ()}
@@ -40,7 +44,8 @@ class Recording:
         try:
             self.outputs = function()
             if inputs is not None:
-                self._check("the recording", [*self.outputs, *(tensor for tensor, _ in self._known.values())])
+                known = [tensor for tensor, _ in self._known.values()]
+                self._check("the recording", [*self.outputs, *known])
         finally:
             native.RUN_OP.reset(token)
             native.RECORDING.reset(active)
@@ -57,28 +62,38 @@ class Recording:
         self._copy(self._functions.fdvl_upload, tensor.data_ptr(), values.ctypes.data, values.nbytes)
 
     def download(self, tensor: Tensor, dtype: type[np.generic]) -> Array:
-        """An output, once the replays on the GPU have ended."""
+        """Returns an output's values, once the replays on the GPU have ended."""
         values = np.empty(tensor.shape, dtype)
         self._copy(self._functions.fdvl_download, values.ctypes.data, tensor.data_ptr(), values.nbytes)
         return values
 
     def _copy(self, function: Callable[..., bytes | None], target: int, source: int, size: int) -> None:
-        _checked(
-            function(self._handle, ctypes.c_void_p(target), ctypes.c_void_p(source), ctypes.c_size_t(size))
+        error = function(
+            self._handle, ctypes.c_void_p(target), ctypes.c_void_p(source), ctypes.c_size_t(size)
         )
+        _checked(error)
 
     def _checked_call(self, name: str, *arguments: Any) -> list[Tensor]:
-        listed = (value for each in arguments for value in (each if isinstance(each, list) else [each]))
-        self._check(name, [value for value in listed if isinstance(value, Tensor)])
-        outputs = native.run_custom_op(name, *arguments)  # they include the inputs that it changes
+        self._check(name, _tensors_among(arguments))
+        outputs = native.run_custom_op(name, *arguments)  # They include the inputs that the op changes.
         self._known.update((tensor.data_ptr(), (tensor, _state(tensor))) for tensor in outputs)
         return outputs
 
     def _check(self, user: str, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             original, state = self._known.get(tensor.data_ptr(), (tensor, None))
-            if state != _state(original) or not tensor.is_contiguous():  # Paddle would pass a copy
+            # Paddle would pass the kernel a copy of a strided tensor.
+            if state != _state(original) or not tensor.is_contiguous():
                 raise NotReplayable(f"another operator has made or changed a tensor of {user}")
+
+
+def _tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
+    """Returns the tensors among an op's arguments, some of which are lists."""
+    tensors = []
+    for argument in arguments:
+        values = argument if isinstance(argument, list) else [argument]
+        tensors += [value for value in values if isinstance(value, Tensor)]
+    return tensors
 
 
 def _checked(error: bytes | None) -> None:
@@ -87,6 +102,9 @@ def _checked(error: bytes | None) -> None:
 
 
 def _state(tensor: Tensor) -> tuple[int, bytes]:
-    """Paddle counts a tensor's changes, except for whole copies into it. Those show in its first bytes."""
-    readable = 0 if native.gpu_of(tensor) else min(math.prod(tensor.shape), 64)
+    """Returns a value that changes when the tensor is written to.
+
+    Paddle counts a tensor's changes, except for whole copies into it. Those show in its first bytes.
+    """
+    readable = 0 if native.gpu_of(tensor) else min(math.prod(tensor.shape), _COMPARED_BYTES)
     return tensor.inplace_version, ctypes.string_at(tensor.data_ptr(), readable)

@@ -18,7 +18,7 @@ _FLOAT16_LIMIT = 65519.996  # This is the last float32 that rounds to a finite f
 
 @native.Op
 def rotate_qk(qkv: Tensor, cos_sin: Tensor) -> Tensor:
-    """[tokens, 3 * heads * head_dim] with queries and keys rotated. It may overwrite `qkv`."""
+    """Rotates the queries and keys of [tokens, 3 * heads * head_dim]. It may overwrite `qkv`."""
     head_dim = cos_sin.shape[1]
     query, key, value = paddle.chunk(qkv.reshape([-1, qkv.shape[1] // head_dim, head_dim]), 3, axis=1)
     return paddle.concat(
@@ -58,7 +58,8 @@ def mla_rope_cache(
     projected: [tokens, heads * (nope + rope)]. absorbed: [tokens, heads * rank]; without it, the
     queries match expanded keys. latent: [tokens, rank + rope]. cache: [blocks, 1, 64, rank + rope].
     """
-    (tokens, rope), (rank,) = cos_sin.shape, norm_weight.shape
+    tokens, rope = cos_sin.shape
+    (rank,) = norm_weight.shape
     compressed, _ = add_norm_reference(latent[:, :rank], None, norm_weight, None, epsilon)
     key = _rotate_pairs(latent[:, None, rank:], cos_sin)
     _append(cache, paddle.concat([compressed[:, None], key], axis=-1), step)
@@ -76,11 +77,13 @@ def _rotate(first: Tensor, second: Tensor, cos_sin: Tensor) -> list[Tensor]:
 
 
 def _rotate_halves(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """Rotates each value of a head's first half with its counterpart in the second, as GPT-NeoX does."""
     low, high = paddle.chunk(x, 2, axis=-1)
     return paddle.concat(_rotate(low, high, cos_sin), axis=-1).astype(x.dtype)
 
 
 def _rotate_pairs(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """Rotates neighbouring values with each other, which is interleaved RoPE."""
     return paddle.stack(_rotate(x[..., 0::2], x[..., 1::2], cos_sin), axis=-1).flatten(2).astype(x.dtype)
 
 
@@ -99,6 +102,7 @@ def _append(cache: Tensor, rows: Tensor, step: Step) -> None:
 
 
 def _without_padding(rows: Tensor, step: Step) -> Tensor:
+    """Returns a copy in which the rows that belong to no sequence are zero."""
     out = paddle.zeros_like(rows)
     for sequence in step.sequences():
         out[sequence.tokens] = rows[sequence.tokens]

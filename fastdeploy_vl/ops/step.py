@@ -14,10 +14,10 @@ BLOCK_SIZE = 64
 class Sequence(NamedTuple):
     """One busy slot, read back to the host for the references."""
 
-    tokens: slice  # of the packed rows
-    cached: int
-    blocks: Array  # for each position, cached or new
-    offsets: Array
+    tokens: slice  # its packed rows
+    cached: int  # tokens in the KV cache before this step
+    blocks: Array  # the cache block of each position, cached or new
+    offsets: Array  # each position's place in its block
 
 
 class Step(NamedTuple):
@@ -32,6 +32,8 @@ class Step(NamedTuple):
     def sequences(self) -> Iterator[Sequence]:
         starts, counts, _, cached, tables = (tensor.numpy() for tensor in self)
         for slot in np.flatnonzero(counts):
-            indices, offsets = np.divmod(np.arange(cached[slot] + counts[slot]), BLOCK_SIZE)
+            positions = np.arange(cached[slot] + counts[slot])
+            indices, offsets = np.divmod(positions, BLOCK_SIZE)
+            blocks = tables[slot, indices].astype(np.int64)
             tokens = slice(int(starts[slot]), int(starts[slot] + counts[slot]))
-            yield Sequence(tokens, int(cached[slot]), tables[slot, indices].astype(np.int64), offsets)
+            yield Sequence(tokens, int(cached[slot]), blocks, offsets)

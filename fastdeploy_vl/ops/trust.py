@@ -32,22 +32,26 @@ Verdicts = dict[str, bool]  # by op: whether it agreed
 
 
 def cases(check: SelfCheck) -> dict[str, list[Callable[[], float]]]:
-    """For each op with a CUDA kernel, inputs that reach every compiled variant."""
-    head_dims, latent_heads = (64, 72, 128), (16, 32)
-    head = MatrixLayout(520, 67, quantization.WORD, bits=8)  # a split depth, and rows that are not aligned
-    plain = MatrixLayout(520, 72, check.dtype, gated=True), MatrixLayout(40, 67, check.dtype, groups=3)
+    """Returns, for each op with a CUDA kernel, comparisons that reach every compiled variant."""
+    head_dims = (64, 72, 128)
+    latent_heads = (16, 32)
+    latent_lengths = ((200, 1), (9, 0), (60, 7))
+    # This head has a split depth, and rows that are not aligned.
+    head = MatrixLayout(520, 67, quantization.WORD, bits=8)
+    gated = MatrixLayout(520, 72, check.dtype, gated=True)
+    grouped = MatrixLayout(40, 67, check.dtype, groups=3)
     key_parts = (128, 64, 128), (64, 160, 64), (64, 128, 64), (64, 32, 64)
     return {
         "embed": [check.embed],
         "linear": [
-            *(partial(check.linear, rows, layout) for rows in (1, 17) for layout in plain),
-            partial(check.linear, 97, plain[0], float_out=True),
+            *(partial(check.linear, rows, layout) for rows in (1, 17) for layout in (gated, grouped)),
+            partial(check.linear, 97, gated, float_out=True),
             partial(check.quantized_linear, 3, head, Activation.GELU),
             *(partial(check.quantized_linear, rows) for rows in (1, 17, 97)),
         ],
         "adapted_linear": [
             check.adapted_linear,
-            partial(check.adapted_linear, 1, plain[0]),
+            partial(check.adapted_linear, 1, gated),
             partial(check.adapted_linear, 17, MatrixLayout(64, 72, quantization.WORD, bits=4)),
         ],
         "adapted_experts": [partial(check.adapted_experts, 2), check.adapted_experts],
@@ -61,7 +65,7 @@ def cases(check: SelfCheck) -> dict[str, list[Callable[[], float]]]:
         "rope_cache": [check.rope_cache],
         "paged_attention": [partial(check.paged_attention, head_dim=size) for size in head_dims],
         "mla_rope_cache": [check.mla_rope_cache, partial(check.mla_rope_cache, absorbing=False)],
-        "mla_attention": [partial(check.mla_attention, ((200, 1), (9, 0), (60, 7)), n) for n in latent_heads],
+        "mla_attention": [partial(check.mla_attention, latent_lengths, heads) for heads in latent_heads],
         "moe_route": [check.moe_route, partial(check.moe_route, 17, 64, Routing(6), biased=False)],
         "moe_experts": [
             *(partial(check.moe_experts, tokens, hidden=200, inner=104) for tokens in (1, 17, 97, 401)),
@@ -81,7 +85,7 @@ def vet(gpu: str, *, again: bool = False) -> Verdicts:
         if gpu in kernels.verdicts and not again:
             return kernels.verdicts[gpu]
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # one process at a time, where the cache is writable
+            with contextlib.suppress(OSError):  # Processes take turns, where the cache is writable.
                 stack.enter_context(FileLock(kernels.path.with_suffix(".lock")))
             kernels.verdicts[gpu] = vet_with(kernels, gpu, gpu, properties.name, again=again)
         return kernels.verdicts[gpu]
@@ -162,6 +166,7 @@ def _memory_shortage(gpu: str, cause: str) -> FastDeployVLError:
 
 
 def _agrees(kernels: native.Library, gpu: str, device: str, op: str, dtype: DType) -> bool:
+    """Tells whether the op's kernel passes all its comparisons in this type."""
     check = SelfCheck(device=device, dtype=dtype)
     kernels.declined.clear()
     kernels.trusted[gpu] = {op}
@@ -169,11 +174,11 @@ def _agrees(kernels: native.Library, gpu: str, device: str, op: str, dtype: DTyp
         agreed = all(case() <= check.tolerance for case in cases(check)[op])
     finally:
         kernels.trusted[gpu] = set()
-    return agreed and not kernels.declined  # else the reference was compared with itself
+    return agreed and not kernels.declined  # A declined call compared the reference with itself.
 
 
 def _record_path(kernels: native.Library, model: str) -> Path:
-    """A verdict holds for one build, one model of GPU, and the code that reached it."""
+    """Returns the file of verdicts. They hold for one build, one model of GPU, and the code that checks."""
     digest = hashlib.sha256(model.encode())
     for source in (__file__, selfcheck.__file__):
         digest.update(Path(source).read_bytes())
@@ -188,5 +193,5 @@ def _load(record: Path) -> Verdicts:
 
 
 def _save(record: Path, verdicts: Verdicts) -> None:
-    with contextlib.suppress(OSError):  # a read-only cache only means checking at every start
+    with contextlib.suppress(OSError):  # A read-only cache only means checking at every start.
         record.write_text(json.dumps(verdicts))

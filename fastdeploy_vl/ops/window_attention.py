@@ -19,7 +19,7 @@ _HEAD_MULTIPLE = 8  # The CUDA kernel takes heads whose size is a multiple of th
 
 
 def window_attention(qkv: Tensor, row_table: Tensor, column_table: Tensor, heads: int) -> Tensor:
-    """[tokens, 3 * heads * head_dim] -> [tokens, heads * head_dim].
+    """Attends within each window: [tokens, 3 * heads * head_dim] -> [tokens, heads * head_dim].
 
     The tokens come window by window, and row by row in each. A table is [2 * window - 1, head_dim].
     """
@@ -50,7 +50,7 @@ def window_attention_reference(qkv: Tensor, row_table: Tensor, column_table: Ten
 def window_attention_with_shared_keys(
     qkv: Tensor, row_table: Tensor, column_table: Tensor, heads: int
 ) -> Tensor:
-    """The form for GPUs, in which all heads share the one-hot part of their keys."""
+    """Attends as GPUs do, where all heads share the one-hot part of their keys."""
     head_dim = row_table.shape[1]
     window = _window_of(row_table)
     query, key, value = qkv.reshape([-1, 3, heads, head_dim]).unbind(1)
@@ -76,13 +76,18 @@ def _widened_query(query: Tensor, row_table: Tensor, column_table: Tensor) -> Te
         _biases(query, row_table, by_row=True),
         _biases(query, column_table, by_row=False),
     ]
-    if padding := -(head_dim + 2 * _window_of(row_table)) % _HEAD_MULTIPLE:
+    width = head_dim + 2 * _window_of(row_table)
+    padding = -width % _HEAD_MULTIPLE
+    if padding:
         parts.append(paddle.zeros_like(query[:, :, :1]).tile([1, 1, padding]))
     return paddle.concat(parts, axis=2)
 
 
 def _biases(query: Tensor, table: Tensor, *, by_row: bool) -> Tensor:
-    """[tokens, heads, head_dim] -> [tokens, heads, window]: what a key in each row, or column, gains."""
+    """Returns what a key in each row, or column, adds to a query's score.
+
+    [tokens, heads, head_dim] -> [tokens, heads, window]
+    """
     _, heads, head_dim = query.shape
     window = _window_of(table)
     steps = np.arange(window)
@@ -90,7 +95,8 @@ def _biases(query: Tensor, table: Tensor, *, by_row: bool) -> Tensor:
     entries = paddle.gather(table, offsets).reshape([window, window, head_dim])
 
     # Queries that share their row, or their column, use the same entries. So that axis goes first.
-    to_front, to_back = ([1, 0, 2, 3], [1, 0, 2, 3]) if by_row else ([2, 0, 1, 3], [1, 2, 0, 3])
+    to_front = [1, 0, 2, 3] if by_row else [2, 0, 1, 3]
+    to_back = [1, 0, 2, 3] if by_row else [1, 2, 0, 3]
     grouped = query.reshape([-1, window, window, heads * head_dim]).transpose(to_front)
     biases = paddle.matmul(grouped.reshape([window, -1, head_dim]), entries, transpose_y=True)
     biases = biases.reshape([window, -1, window, heads * window]).transpose(to_back)
@@ -103,7 +109,6 @@ def _one_hot_places(qkv: Tensor, window: int, width: int) -> Tensor:
     """Returns [tokens, width], with a one at each token's row, and one at `window` plus its column."""
     rows, columns = np.divmod(np.arange(window**2), window)
     identity = constant(np.eye(width, dtype=FLOAT32), qkv)
-    places = paddle.gather(identity, indices(rows, qkv)) + paddle.gather(
-        identity, indices(window + columns, qkv)
-    )
+    places = paddle.gather(identity, indices(rows, qkv))
+    places = places + paddle.gather(identity, indices(window + columns, qkv))
     return places.astype(qkv.dtype).tile([first_axis(qkv) // window**2, 1])
