@@ -14,37 +14,46 @@ from fastdeploy_vl.ops.low_rank import Factors, Update
 
 
 def matrix_names(model: nn.Layer) -> set[str]:
-    """The checkpoint tensors that can take factors."""
+    """Returns the names of the checkpoint tensors that can take factors."""
     return {part.name for matrix in _matrices(model) for part in matrix.parts}
 
 
 def attach(model: nn.Layer, adapters: Sequence[Mapping[str, Change]], dtype: DType, device: str) -> None:
-    """Each adapter has its changes by the names of `matrix_names`."""
+    """Gives the matrices their factors. Each adapter has its changes by the names of `matrix_names`."""
 
     def is_adapted(matrix: MatrixWeight) -> bool:
         return any(part.name in changes for part in matrix.parts for changes in adapters)
 
-    adapted = list(filter(is_adapted, _matrices(model)))
+    adapted = [matrix for matrix in _matrices(model) if is_adapted(matrix)]
     for layer in model.sublayers():
+        # One op takes both of the experts' matrices, so if one has factors the other needs them too.
         if isinstance(layer, RoutedExperts) and is_adapted(layer.gate_up) != is_adapted(layer.down):
-            adapted.append(layer.down if is_adapted(layer.gate_up) else layer.gate_up)  # one op takes both
+            adapted.append(layer.down if is_adapted(layer.gate_up) else layer.gate_up)
     for matrix in adapted:
-        updates = [
-            update
-            for index, changes in enumerate(adapters)
-            for part in matrix.parts
-            if part.name in changes
-            for update in _updates(index, part, changes[part.name], dtype)
-        ]
-        layout = matrix.layout
-        edges = [*sorted({part.column for part in matrix.parts}), layout.out_features * (1 + layout.gated)]
-        shape = len(adapters), layout.groups, layout.in_features
-        matrix.factors = Factors.of(updates, shape, edges, dtype, device)
+        matrix.factors = _factors(matrix, adapters, dtype, device)
 
 
 def factor_tensors(model: nn.Layer) -> list[Tensor]:
-    attached = (matrix.factors for matrix in _matrices(model))
-    return [tensor for own in attached if own for tensor in (own.ranks, own.down, own.up)]
+    tensors = []
+    for matrix in _matrices(model):
+        if matrix.factors:
+            tensors += [matrix.factors.ranks, matrix.factors.down, matrix.factors.up]
+    return tensors
+
+
+def _factors(
+    matrix: MatrixWeight, adapters: Sequence[Mapping[str, Change]], dtype: DType, device: str
+) -> Factors:
+    updates: list[Update] = []
+    for index, changes in enumerate(adapters):
+        for part in matrix.parts:
+            if part.name in changes:
+                updates += _updates(index, part, changes[part.name], dtype)
+    layout = matrix.layout
+    starts = sorted({part.column for part in matrix.parts})
+    end = 2 * layout.out_features if layout.gated else layout.out_features
+    shape = len(adapters), layout.groups, layout.in_features
+    return Factors.of(updates, shape, [*starts, end], dtype, device)
 
 
 def _matrices(model: nn.Layer) -> list[MatrixWeight]:

@@ -15,13 +15,13 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 class StepContext:
     step: Step
     cos_sin: Tensor
-    # By the layer's index, as `cache_block_shapes` lists them. A pipeline stage has only its own.
+    # A layer's index gives its caches, as `cache_block_shapes` lists them. A pipeline stage has only its own.
     caches: Sequence[Sequence[Tensor]] | Mapping[int, Sequence[Tensor]]
     expansion: Expansion | None = None
 
 
 def cache_block_shapes(shape: Heads | LatentHeads) -> list[tuple[int, int, int]]:
-    """One block of each of a layer's caches: keys and values, or the latent alone."""
+    """Returns the shape of one block in each of a layer's caches: keys and values, or the latent alone."""
     if isinstance(shape, LatentHeads):
         return [(1, BLOCK_SIZE, shape.rank + shape.rope_dim)]
     return [(shape.kv_heads, BLOCK_SIZE, shape.head_dim)] * 2
@@ -30,7 +30,8 @@ def cache_block_shapes(shape: Heads | LatentHeads) -> list[tuple[int, int, int]]
 class PagedAttention(nn.Layer):
     def __init__(self, index: int, shape: Heads) -> None:
         super().__init__()
-        self.index, self.scale = index, shape.head_dim**-0.5
+        self.index = index
+        self.scale = shape.head_dim**-0.5
 
     def forward(self, qkv: Tensor, context: StepContext) -> Tensor:
         keys, values = context.caches[self.index]

@@ -9,9 +9,9 @@ from fastdeploy_vl.ops.dense import Activation
 
 
 class Linear(nn.Layer):
-    """One or more linear layers on the same input, fused: `widths` maps each prefix to its outputs.
+    """Fuses linear layers that have the same input. `widths` maps each layer's prefix to its outputs.
 
-    Gated, they are two of one width, and the result is activation(first) * second.
+    If `gated`, there are two layers of one width, and the result is activation(first) * second.
     """
 
     def __init__(
@@ -31,10 +31,13 @@ class Linear(nn.Layer):
         if float_out and placement.bits is None:
             # Routers need exact logits, and a tied embedding table needs floats.
             bits = None
-        out_features = sum(widths.values()) // (1 + gated)
+        out_features = sum(widths.values())
+        if gated:
+            out_features //= 2
         self.weight = MatrixWeight(placement, parts, in_features, out_features, gated=gated, bits=bits)
         self.bias = bias_parameter(placement, widths) if bias else None
-        self.activation, self.float_out = activation, float_out
+        self.activation = activation
+        self.float_out = float_out
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return dense.linear(

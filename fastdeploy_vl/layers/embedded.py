@@ -15,12 +15,17 @@ from fastdeploy_vl.ops.dense import Activation
 
 @dataclass(frozen=True)
 class EmbeddedKit:
+    """Implements `kit.Kit`."""
+
     placement: Placement
 
     @property
     def _attention_input(self) -> Placement:
-        """Never below 8 bits: errors in queries and keys move a reply most, and they are few weights."""
-        return replace(self.placement, bits=self.placement.bits and 8)
+        """Returns the placement of attention's input projections, which never get fewer than 8 bits.
+
+        Errors in queries and keys move a reply most, and these matrices have few of the weights.
+        """
+        return replace(self.placement, bits=8 if self.placement.bits else None)
 
     def qkv(self, prefix: str, hidden: int, shape: Heads, bias: bool) -> nn.Layer:
         heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}

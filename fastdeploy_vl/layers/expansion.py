@@ -1,7 +1,7 @@
-"""Which of a step's slots MLA reads with expanded keys and values, on a GPU.
+"""Chooses the slots of a step that MLA reads with expanded keys and values, on a GPU.
 
 Absorbing takes 3.4 times the multiplications for each pair of a query and a key. Expanding has a price for
-each key instead, cached ones included, so it pays for chunks of a prompt and not for decoding.
+each key instead, cached ones included, so it pays for chunks of a prefill and not for decoding.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from fastdeploy_vl.layers.kit import Heads, LatentHeads
 from fastdeploy_vl.ops import limits, native
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 
-EXPANDED_KEYS = 16_384  # the most in a step, which bounds their memory
-_MIN_TOKENS = 64  # for fewer, the further launches cost more than they save
+EXPANDED_KEYS = 16_384  # A step expands at most this many keys, which bounds their memory.
+_MIN_TOKENS = 64  # With fewer new tokens, the extra launches cost more than they save.
 
 
 class StepPart(NamedTuple):
@@ -27,28 +27,31 @@ class StepPart(NamedTuple):
 
     step: Step
     cos_sin: Tensor
-    rows: Tensor | None = None  # theirs among the whole step's; None for all
+    rows: Tensor | None = None  # their rows within the whole step, or None for all rows
 
     def of(self, x: Tensor) -> Tensor:
+        """Returns this part's rows of a tensor that has the whole step's."""
         return x if self.rows is None else paddle.gather(x, self.rows)
 
 
 class Expansion(NamedTuple):
-    part: StepPart
-    key_rows: Tensor  # of the cache: all of the part's positions, slot by slot
+    """A step, divided into the slots that expand and the rest, which absorb."""
+
+    part: StepPart  # the slots that expand
+    key_rows: Tensor  # the cache's rows for all of the part's positions, slot by slot
     cu_seqlens_k: Tensor
     rest: StepPart | None
     order: Tensor  # where each of the step's rows lies among the part's and then the rest's
 
 
 def plan_expansion(shape: Heads | LatentHeads, step: Step, cos_sin: Tensor) -> Expansion | None:
-    """None if all slots absorb. It may read the step back, so it is not for a graph."""
+    """Returns None if all slots absorb. It may read the step back, so a graph cannot hold it."""
     if isinstance(shape, Heads) or cos_sin.shape[0] < _MIN_TOKENS or not _has_kernel(shape, cos_sin):
         return None
     starts, new, prefilling, cached, tables = (tensor.numpy() for tensor in step)
-    keys = cached + new
-    chosen = (new >= _MIN_TOKENS) & (keys <= EXPANDED_KEYS) & (_saving(shape, cached, new) > 0)
-    chosen &= np.cumsum(keys * chosen) <= EXPANDED_KEYS
+    key_counts = cached + new
+    chosen = (new >= _MIN_TOKENS) & (key_counts <= EXPANDED_KEYS) & (_saving(shape, cached, new) > 0)
+    chosen &= np.cumsum(np.where(chosen, key_counts, 0)) <= EXPANDED_KEYS
     if not chosen.any():
         return None
 
@@ -58,22 +61,30 @@ def plan_expansion(shape: Heads | LatentHeads, step: Step, cos_sin: Tensor) -> E
     def rows_of(slots: Array) -> Array:
         return _joined([starts[slot] + np.arange(new[slot]) for slot in np.flatnonzero(slots)])
 
-    def part(slots: Array, rows: Array) -> StepPart:
+    def make_part(slots: Array, rows: Array) -> StepPart:
         arrays = np.cumsum([0, *new[slots]]), new[slots], prefilling[slots], cached[slots], tables[slots]
         indices = None if len(rows) == cos_sin.shape[0] else put(rows)
-        own = StepPart(Step(*map(put, arrays)), cos_sin, indices)
-        return own._replace(cos_sin=own.of(cos_sin))
+        part = StepPart(Step(*map(put, arrays)), cos_sin, indices)
+        return part._replace(cos_sin=part.of(cos_sin))
 
-    own, others = rows_of(chosen), rows_of(~chosen)
-    others = _joined([others, np.setdiff1d(np.arange(cos_sin.shape[0]), _joined([own, others]))])  # padding
-    places = (tables[chosen, :, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).reshape(chosen.sum(), -1)
+    expanded_rows = rows_of(chosen)
+    absorbed_rows = rows_of(~chosen)
+    padding_rows = np.setdiff1d(np.arange(cos_sin.shape[0]), _joined([expanded_rows, absorbed_rows]))
+    other_rows = _joined([absorbed_rows, padding_rows])
     return Expansion(
-        part(chosen, own),
-        put(_joined([row[:count] for row, count in zip(places, keys[chosen], strict=True)])),
-        put(np.cumsum([0, *keys[chosen]])),
-        part(~chosen, others) if len(others) else None,
-        put(np.argsort(_joined([own, others]))),
+        part=make_part(chosen, expanded_rows),
+        key_rows=put(_cache_rows(tables[chosen], key_counts[chosen])),
+        cu_seqlens_k=put(np.cumsum([0, *key_counts[chosen]])),
+        rest=make_part(~chosen, other_rows) if len(other_rows) else None,
+        order=put(np.argsort(_joined([expanded_rows, other_rows]))),
     )
+
+
+def _cache_rows(block_tables: Array, key_counts: Array) -> Array:
+    """Returns the rows of the flattened cache that hold these slots' keys, slot by slot."""
+    rows = block_tables[:, :, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)
+    rows_by_slot = rows.reshape(len(block_tables), -1)
+    return _joined([slot_rows[:count] for slot_rows, count in zip(rows_by_slot, key_counts, strict=True)])
 
 
 def _has_kernel(shape: LatentHeads, tensor: Tensor) -> bool:
@@ -82,11 +93,15 @@ def _has_kernel(shape: LatentHeads, tensor: Tensor) -> bool:
 
 
 def _saving(shape: LatentHeads, cached: Array, new: Array) -> Array:
-    """By expanding, in multiplications for one head."""
-    cached, new, expanded = cached.astype(float), new.astype(float), shape.nope_dim + shape.value_dim
-    attending = new * (cached + new / 2) * (2 * shape.rank - expanded)
-    absorbing = new * shape.rank * (expanded + shape.rope_dim)
-    saving: Array = attending + absorbing - (cached + new) * (shape.rank + shape.rope_dim) * expanded
+    """Returns the multiplications that expanding saves each slot, for one head."""
+    cached = cached.astype(float)
+    new = new.astype(float)
+    expanded_dim = shape.nope_dim + shape.value_dim
+    pairs = new * (cached + new / 2)
+    saved_in_attention = pairs * (2 * shape.rank - expanded_dim)
+    absorbing_cost = new * shape.rank * (expanded_dim + shape.rope_dim)
+    expanding_cost = (cached + new) * (shape.rank + shape.rope_dim) * expanded_dim
+    saving: Array = saved_in_attention + absorbing_cost - expanding_cost
     return saving
 
 

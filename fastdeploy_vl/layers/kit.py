@@ -38,44 +38,52 @@ class Experts:
     count: int
     inner: int
     routing: Routing
-    corrected: bool  # the router has noaux_tc's bias
+    corrected: bool  # whether the router has noaux_tc's bias
 
 
 class Projections(Protocol):
     """Plain linear layers, which a runtime may split among its ranks."""
 
     def replicated_linear(self, prefix: str, inputs: int, outputs: int, bias: bool) -> nn.Layer:
-        """Every rank computes all of it."""
+        """Makes a layer that every rank computes in full."""
 
     def column_linear(self, prefix: str, inputs: int, outputs: int) -> nn.Layer:
-        """A rank computes the outputs of its own heads."""
+        """Makes a layer of which a rank computes the outputs of its own heads."""
 
     def row_linear(self, prefix: str, inner: int, hidden: int, bias: bool) -> nn.Layer:
-        """The projection back to the hidden size, from a rank's own inputs and summed over ranks."""
+        """Makes the projection back to the hidden size, from a rank's own inputs and summed over ranks."""
 
     def own_heads(self, heads: int) -> range: ...
 
 
 class Kit(Projections, Protocol):
+    """Makes all the layers of a decoder."""
+
     def qkv(self, prefix: str, hidden: int, shape: Heads, bias: bool) -> nn.Layer:
-        """x -> q_proj, k_proj and v_proj side by side."""
+        """Makes a layer that maps x to q_proj, k_proj and v_proj side by side."""
 
     def gate_up(self, prefix: str, hidden: int, inner: int, bias: bool) -> nn.Layer:
-        """x -> silu(gate_proj) * up_proj"""
+        """Makes a layer that maps x to silu(gate_proj) * up_proj."""
 
     def norm(self, prefix: str, hidden: int, epsilon: float) -> nn.Layer:
-        """(x, residual or None) -> (RMSNorm of their sum, their sum)"""
+        """Makes a layer that maps (x, residual or None) to (RMSNorm of their sum, their sum)."""
 
     def attention(self, index: int, shape: Heads) -> nn.Layer:
-        """(qkv, step) -> [tokens, heads * head_dim], with RoPE and the write to layer `index`'s cache."""
+        """Makes a layer that maps (qkv, step) to [tokens, heads * head_dim].
+
+        It also applies RoPE, and writes to the KV cache of layer `index`.
+        """
 
     def latent_attention(
         self, prefix: str, index: int, hidden: int, shape: LatentHeads, bias: bool
     ) -> nn.Layer:
-        """(x, step) -> [tokens, hidden]: all of MLA, whose kernels decide its inner structure."""
+        """Makes a layer that maps (x, step) to [tokens, hidden].
+
+        It is all of MLA, since the kernels decide its inner structure.
+        """
 
     def router(self, prefix: str, hidden: int, experts: Experts) -> nn.Layer:
-        """Whatever this kit's experts need to route."""
+        """Makes whatever this kit's experts need for routing."""
 
     def experts(self, prefix: str, hidden: int, experts: Experts) -> nn.Layer:
-        """(x, router, the shared experts' output or None) -> [tokens, hidden], all summed."""
+        """Makes a layer that maps (x, router, shared experts' output or None) to a sum [tokens, hidden]."""

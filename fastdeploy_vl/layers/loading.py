@@ -1,6 +1,5 @@
 """Streams a checkpoint into a model's parameters."""
 
-import functools
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,17 +17,24 @@ from fastdeploy_vl.core.progress import progress_bar
 from fastdeploy_vl.layers.weights import MatrixLoader, WeightLoader
 
 _CHUNK_BYTES = 64 << 20
-_CACHE_LINE = 64
-_CPU_THREADS, _GPU_THREADS = 4, 8  # each maps one tensor at a time, which on the CPU adds to the peak
+_CACHE_LINE = 64  # bytes
+# Each thread maps one tensor at a time, which on the CPU adds to the peak of memory.
+_CPU_THREADS = 4
+_GPU_THREADS = 8
+_MAX_LISTED_NAMES = 3  # in an error message
 
 
 def _own_parameters(model: nn.Layer) -> list[Tensor]:
-    """Those of our layers; a model may also hold FastDeploy's."""
-    return [p for p in model.parameters() if isinstance(getattr(p, "weight_loader", None), WeightLoader)]
+    """Returns the parameters of our layers. A model may also hold FastDeploy's."""
+    return [
+        parameter
+        for parameter in model.parameters()
+        if isinstance(getattr(parameter, "weight_loader", None), WeightLoader)
+    ]
 
 
 def expected_shapes(model: nn.Layer) -> dict[str, tuple[int, ...]]:
-    """The checkpoint tensors that a model needs."""
+    """Returns the names and shapes of the checkpoint tensors that a model needs."""
     return {
         part.name: part.shape
         for parameter in _own_parameters(model)
@@ -37,7 +43,7 @@ def expected_shapes(model: nn.Layer) -> dict[str, tuple[int, ...]]:
 
 
 def matrix_bits(model: nn.Layer) -> dict[str, int | None]:
-    """The [out, in] tensors that the model reads as matrices alone, and the bits that it quantizes them to.
+    """Returns the bits that the model quantizes each [out, in] tensor to, if it reads it only as a matrix.
 
     That leaves out an embedding table that is also the head.
     """
@@ -70,9 +76,11 @@ def check_tensors(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
 
 
 def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor]) -> None:
-    if missing := [name for name in expected if name not in tensors]:
+    missing = [name for name in expected if name not in tensors]
+    if missing:
         raise CheckpointError(f"the checkpoint lacks {_some(missing)}")
-    if surplus := [name for name in tensors if name not in expected and not is_added_bias(name, tensors)]:
+    surplus = [name for name in tensors if name not in expected and not is_added_bias(name, tensors)]
+    if surplus:
         raise CheckpointError(f"config.json has no place for the checkpoint's {_some(surplus)}")
     for name, shape in expected.items():
         if tensors[name].shape != shape:
@@ -83,20 +91,22 @@ def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, 
 
 def load_weights(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
     check_tensors(model, tensors)
-    # The largest first: mapping them then adds nothing to the peak of memory.
+    # The largest come first, when mapping them adds nothing to the peak of memory.
     parameters = sorted(_own_parameters(model), key=lambda parameter: -parameter.weight_loader.nbytes)
-    threads = _CPU_THREADS if all(p.weight_loader.device == "cpu" for p in parameters) else _GPU_THREADS
-    arena, pool = _Arena(), ThreadPoolExecutor(min(host.usable_cores(), threads))
+    on_cpu = all(parameter.weight_loader.device == "cpu" for parameter in parameters)
+    max_threads = _CPU_THREADS if on_cpu else _GPU_THREADS
+    arena = _Arena()
+    pool = ThreadPoolExecutor(min(host.usable_cores(), max_threads))
     try:
         with progress_bar("Loading the weights", weight_bytes(model)) as advance:
 
             def load(parameter: Tensor) -> None:
                 loader = parameter.weight_loader
-                fill = functools.partial(loader, parameter, tensors)
                 if loader.device == "cpu":
-                    arena.keep(fill(arena.offer(loader.nbytes)))
-                else:  # only passing through
-                    fill(np.zeros(loader.nbytes, np.uint8))
+                    used_bytes = loader(parameter, tensors, arena.offer(loader.nbytes))
+                    arena.keep(used_bytes)
+                else:  # The values only pass through the host.
+                    loader(parameter, tensors, np.zeros(loader.nbytes, np.uint8))
                 advance(loader.nbytes)
 
             list(pool.map(load, parameters))
@@ -112,10 +122,11 @@ class _Arena(threading.local):
     """
 
     def __init__(self) -> None:
-        self._free, self._offered = np.zeros(0, np.uint8), 0
+        self._free = np.zeros(0, np.uint8)
+        self._offered = 0
 
     def offer(self, size: int) -> Array:
-        """Aligned, zeroed bytes."""
+        """Returns `size` aligned and zeroed bytes."""
         if len(self._free) < size:
             self._free = aligned_zeros(max(size, _CHUNK_BYTES), _CACHE_LINE)
         self._offered = size
@@ -126,8 +137,12 @@ class _Arena(threading.local):
         unused = self._free[size : self._offered]
         unused[:] = 0
         release_pages(unused)
-        self._free = self._free[size + -size % _CACHE_LINE :]
+        padding = -size % _CACHE_LINE
+        self._free = self._free[size + padding :]
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    listed = ", ".join(names[:_MAX_LISTED_NAMES])
+    if len(names) > _MAX_LISTED_NAMES:
+        return f"{listed} and {len(names) - _MAX_LISTED_NAMES} more"
+    return listed

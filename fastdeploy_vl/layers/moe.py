@@ -20,7 +20,7 @@ class Router(nn.Layer):
         self.routing = experts.routing
 
     def logits(self, x: Tensor) -> Tensor:
-        """Always in float32: two experts' scores can be closer than 16 bits tell apart."""
+        """Returns float32 logits, since two experts' scores can be closer than 16 bits tell apart."""
         return self.gate(x)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,16 +30,16 @@ class Router(nn.Layer):
 class RoutedExperts(nn.Layer):
     def __init__(self, placement: Placement, prefix: str, hidden: int, experts: Experts) -> None:
         super().__init__()
-        count, inner = experts.count, experts.inner
-        gate_up = [
-            part
-            for index in range(count)
-            for part in side_by_side(
-                {f"{prefix}.{index}.{half}_proj.weight": (inner, hidden) for half in ("gate", "up")}, index
-            )
-        ]
-        down = [Part(f"{prefix}.{index}.down_proj.weight", (hidden, inner), index) for index in range(count)]
-        bits = placement.weight_bits(part.name for part in gate_up + down)  # one op takes both
+        count = experts.count
+        inner = experts.inner
+        gate_up = []
+        down = []
+        for index in range(count):
+            halves = {f"{prefix}.{index}.{half}_proj.weight": (inner, hidden) for half in ("gate", "up")}
+            gate_up += side_by_side(halves, group=index)
+            down.append(Part(f"{prefix}.{index}.down_proj.weight", (hidden, inner), group=index))
+        # One op takes both matrices, so they get the same bits.
+        bits = placement.weight_bits(part.name for part in gate_up + down)
         self.gate_up = MatrixWeight(placement, gate_up, hidden, inner, groups=count, gated=True, bits=bits)
         self.down = MatrixWeight(placement, down, inner, hidden, groups=count, bits=bits)
 

@@ -1,4 +1,4 @@
-"""Where a model runs and in which types."""
+"""Decides where a model runs, and in which types."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,24 +15,24 @@ from fastdeploy_vl.ops import builder, native, trust
 
 @dataclass(frozen=True)
 class Placement:
-    """The default is float32 on the CPU with [in, out] weights."""
+    """The device, types and layouts of a model. The default is float32 on the CPU, with [in, out] weights."""
 
     device: str = "cpu"
     activations: DType = FLOAT32
     cache: DType = FLOAT32
     panel_width: int | None = None
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)
-    bits: int | None = None  # matrices are quantized to these
-    use_int16: bool = False  # towers and prompts run under `native.int16_gemm`
-    compact: bool = False  # bfloat16 panels in 12 bits a weight: for matrices that often meet few rows
-    keeps_quantized: bool = False  # what another tool quantized stays small; else it is decoded to floats
+    bits: int | None = None  # Matrices are quantized to this many bits.
+    use_int16: bool = False  # Towers and prefill run under `native.int16_gemm`.
+    compact: bool = False  # bfloat16 panels take 12 bits a weight, for matrices that often meet few rows.
+    keeps_quantized: bool = False  # What another tool quantized stays small, and is not decoded to floats.
 
     @property
     def on_gpu(self) -> bool:
         return self.device != "cpu"
 
     def weight_dtype(self, names: Iterable[str]) -> DType:
-        """For a matrix made of these tensors. On the CPU it keeps their stored type."""
+        """Returns the type of a matrix made of these tensors. On the CPU it keeps their stored type."""
         if self.on_gpu:
             return self.activations
         types = {self._float_type(self.stored[name]) for name in names if name in self.stored}
@@ -62,7 +62,10 @@ class Placement:
 
 
 def _is_mostly_quantized(tensors: Sequence[StoredTensor]) -> bool:
-    """A few parts in floats, such as experts that calibration missed, must not inflate a whole matrix."""
+    """Tells whether over half of the weights are quantized.
+
+    A few parts in floats, such as experts that calibration missed, must not inflate a whole matrix.
+    """
     quantized = sum(math.prod(tensor.shape) for tensor in tensors if tensor.source_bits)
     total = sum(math.prod(tensor.shape) for tensor in tensors)
     return quantized > total / 2
@@ -72,25 +75,35 @@ def choose_placement(device: str, dtype: str, stored: Mapping[str, StoredTensor]
     """Resolves the predictor's `device` and `dtype` options."""
     check_dtype(dtype)
     gpus = native.gpus()
-    keeps_quantized = dtype != "float32"  # which asks for exact weights
+    # float32 asks for exact weights.
+    placement = Placement(stored=stored, keeps_quantized=dtype != "float32")
     if device == "cpu" or (device == "auto" and not gpus):
-        # float16 rounds 8 times finer than bfloat16, and keys and values do not need the range.
-        plain = Placement(
-            "cpu", FLOAT32, BY_NAME.get(dtype, FLOAT16), None, stored, keeps_quantized=keeps_quantized
-        )
-        if not (kernels := native.library()):
-            return plain
-        quick = builder.has_quick_integers(kernels.instruction_set)
-        return replace(
-            plain, panel_width=kernels.panel_width, compact=quick, use_int16=quick and dtype != "float32"
-        )
-    if device not in (["auto", "gpu", *gpus] if gpus else []):
+        return _on_cpu(placement, dtype)
+    if not gpus or device not in ("auto", "gpu", *gpus):
         found = ", ".join(gpus) if gpus else "no GPU (that needs paddlepaddle-gpu)"
         raise InputError(
             f"device must be auto, cpu, gpu or gpu:N, and Paddle finds {found}; got {brief(device)}"
         )
-    device = device if device in gpus else gpus[0]
-    trust.vet(device)
-    has_bfloat16 = paddle.device.cuda.get_device_properties(device).major >= 8
+    return _on_gpu(placement, device if device in gpus else gpus[0], dtype)
+
+
+def _on_cpu(placement: Placement, dtype: str) -> Placement:
+    # float16 rounds 8 times finer than bfloat16, and keys and values do not need the range.
+    placement = replace(placement, cache=BY_NAME.get(dtype, FLOAT16))
+    kernels = native.library()
+    if not kernels:
+        return placement
+    has_quick_integers = builder.has_quick_integers(kernels.instruction_set)
+    return replace(
+        placement,
+        panel_width=kernels.panel_width,
+        compact=has_quick_integers,
+        use_int16=has_quick_integers and dtype != "float32",
+    )
+
+
+def _on_gpu(placement: Placement, gpu: str, dtype: str) -> Placement:
+    trust.vet(gpu)
+    has_bfloat16 = paddle.device.cuda.get_device_properties(gpu).major >= 8
     activations = BY_NAME.get(dtype, BFLOAT16 if has_bfloat16 else FLOAT16)
-    return Placement(device, activations, activations, None, stored, keeps_quantized=keeps_quantized)
+    return replace(placement, device=gpu, activations=activations, cache=activations)

@@ -18,7 +18,7 @@ from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.ops.low_rank import Factors
 from fastdeploy_vl.ops.matrix import Matrix, MatrixLayout
 
-_MAKER = nn.Layer()  # it keeps none of the parameters that it creates
+_MAKER = nn.Layer()  # It keeps none of the parameters that it creates.
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class Part:
     shape: tuple[int, ...]  # as Hugging Face stores it: [out, in] for a linear layer
     group: int = 0
     column: int = 0
-    # For matrices: gives [in, columns], or a stack of them that fills several groups.
+    # This turns a matrix into [in, columns], or into a stack of them that fills several groups.
     view: Callable[[Array], Array] = np.transpose
-    # If `view` cuts the outputs: from an adapter's A and B, each group's `down` and `up` as in `Update`.
+    # Where `view` cuts the outputs, this turns an adapter's A and B into each group's `Update.down` and `up`.
     factors: Callable[[Array, Array], Sequence[tuple[Array, Array]]] | None = None
 
 
@@ -39,7 +39,10 @@ class WeightLoader:
     """Fills a parameter's storage from its parts. Each parameter has one, as `weight_loader`."""
 
     def __init__(self, parts: Sequence[Part], shape: Sequence[int], dtype: DType, device: str) -> None:
-        self.parts, self.shape, self.dtype, self.device = parts, tuple(shape), dtype, device
+        self.parts = parts
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.device = device
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +69,7 @@ class WeightLoader:
 
 
 class MatrixLoader(WeightLoader):
-    """Also transposes to [in, out] and, for the CPU kernels, repacks in the same pass."""
+    """Fills a matrix, which it transposes to [in, out] and, for the CPU kernels, repacks in the same pass."""
 
     def __init__(self, parts: Sequence[Part], layout: MatrixLayout, device: str) -> None:
         super().__init__(parts, layout.shape, layout.dtype, device)
@@ -75,7 +78,9 @@ class MatrixLoader(WeightLoader):
     def _write(self, storage: Array, part: Part, tensor: StoredTensor) -> None:
         bits = self.layout.bits
         matrices = tensor.words(bits) if bits else part.view(tensor.floats(self.dtype))
-        for group, matrix in enumerate(matrices if matrices.ndim == 3 else [matrices], part.group):
+        if matrices.ndim == 2:
+            matrices = matrices[np.newaxis]
+        for group, matrix in enumerate(matrices, part.group):
             self.layout.write(storage, matrix, group, part.column)
 
     def _finish(self, storage: Array) -> int:
@@ -84,7 +89,8 @@ class MatrixLoader(WeightLoader):
 
 def _parameter(loader: WeightLoader) -> Tensor:
     # Guards do not nest: leaving ours would end the one that FastDeploy builds a model under.
-    with contextlib.nullcontext() if lazy_init_helper().state else paddle.LazyGuard():
+    guard = contextlib.nullcontext() if lazy_init_helper().state else paddle.LazyGuard()
+    with guard:
         parameter = _MAKER.create_parameter(
             list(loader.shape), dtype=loader.dtype.name, default_initializer=nn.initializer.Constant()
         )
@@ -94,22 +100,24 @@ def _parameter(loader: WeightLoader) -> Tensor:
 
 
 def table_parameter(placement: Placement, name: str, shape: Sequence[int], dtype: DType = FLOAT32) -> Tensor:
-    """A tensor that is kept as stored, such as a norm's weight or an embedding table."""
+    """Makes a parameter that is kept as stored, such as a norm's weight or an embedding table."""
     return _parameter(WeightLoader([Part(name, tuple(shape))], shape, dtype, placement.device))
 
 
 def bias_parameter(placement: Placement, widths: dict[str, int]) -> Tensor:
-    """The biases of fused linear layers, end to end."""
+    """Makes one parameter of the biases of fused linear layers, end to end."""
     parts = side_by_side({f"{prefix}.bias": (width,) for prefix, width in widths.items()})
     return _parameter(WeightLoader(parts, [sum(widths.values())], FLOAT32, placement.device))
 
 
-def side_by_side(shapes: dict[str, tuple[int, ...]], group: int = 0) -> list[Part]:
-    """Tensors whose first axes follow one another along a parameter's columns."""
-    starts = np.cumsum([0, *(shape[0] for shape in shapes.values())]).tolist()
-    return [
-        Part(name, shape, group, start) for (name, shape), start in zip(shapes.items(), starts, strict=False)
-    ]
+def side_by_side(shapes: Mapping[str, tuple[int, ...]], group: int = 0) -> list[Part]:
+    """Returns parts whose first axes follow one another along a parameter's columns."""
+    parts = []
+    column = 0
+    for name, shape in shapes.items():
+        parts.append(Part(name, shape, group, column))
+        column += shape[0]
+    return parts
 
 
 class MatrixWeight(nn.Layer):
