@@ -8,7 +8,8 @@ from fastdeploy_vl.ops import builder
 
 def main() -> None:
     os.environ["FASTDEPLOY_VL_CXXFLAGS"] = "-Werror"
-    for name in builder.INSTRUCTION_SETS if platform.machine() == "x86_64" else ["portable"]:
+    names = list(builder.INSTRUCTION_SETS) if platform.machine() == "x86_64" else ["portable"]
+    for name in names:
         print(builder.build(name))
 
 

@@ -21,26 +21,29 @@ from fastdeploy_vl.core.runtime import import_paddle
 from tools.shapes import SHAPES, Shape
 
 _SHARD_BYTES = 1 << 30
-_MAX_THREADS = 16  # each holds a shard, twice
-_NOISE_VALUES = 4_000_037  # a prime, so that the rows of a tensor that repeats them still differ
+_MAX_THREADS = 16  # Each holds a shard, twice.
+_NOISE_VALUES = 4_000_037  # This is a prime, so that the rows of a tensor that repeats them still differ.
+_BYTES_PER_WEIGHT = BFLOAT16.itemsize
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 def write_checkpoint(shape: Shape, folder: Path, seed: int = 0) -> int:
-    """Returns the number of parameters."""
+    """Writes the checkpoint into an empty folder, and returns its number of parameters."""
     tensors = tensor_shapes(shape)
     parameters = sum(map(math.prod, tensors.values()))
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise SystemExit(f"{folder} is not empty")
-    if shutil.disk_usage(folder).free < 2 * parameters:
-        raise SystemExit(f"{folder} needs {2 * parameters / 1e9:.1f} GB of free disk")
+    needed_bytes = _BYTES_PER_WEIGHT * parameters
+    if shutil.disk_usage(folder).free < needed_bytes:
+        raise SystemExit(f"{folder} needs {needed_bytes / 1e9:.1f} GB of free disk")
 
     noise = np.random.default_rng(seed).standard_normal(_NOISE_VALUES, np.float32)
 
     def write_shard(number: int, shard: Shapes) -> dict[str, str]:
-        file, random = f"model-{number:05}.safetensors", np.random.default_rng([seed, number])
+        file = f"model-{number:05}.safetensors"
+        random = np.random.default_rng([seed, number])
         save_file({name: _values(name, size, noise, random) for name, size in shard.items()}, folder / file)
         return dict.fromkeys(shard, file)
 
@@ -78,7 +81,7 @@ def _shards(tensors: Shapes) -> Iterator[Shapes]:
     shard: Shapes = {}
     for name, size in tensors.items():
         shard[name] = size
-        if 2 * sum(map(math.prod, shard.values())) >= _SHARD_BYTES:
+        if _BYTES_PER_WEIGHT * sum(map(math.prod, shard.values())) >= _SHARD_BYTES:
             yield shard
             shard = {}
     if shard:
@@ -86,23 +89,23 @@ def _shards(tensors: Shapes) -> Iterator[Shapes]:
 
 
 def _values(name: str, size: tuple[int, ...], noise: Array, random: np.random.Generator) -> Array:
-    """Scaled so that activations keep their size from layer to layer."""
+    """Returns a tensor of noise, scaled so that activations keep their size from layer to layer."""
     count = math.prod(size)
     start = random.integers(len(noise))
-    drawn = np.concatenate(
-        [noise[start : start + count], noise[: min(start, max(start + count - len(noise), 0))]]
-    )
+    # The values wrap around the end of the noise, at most as far as `start`.
+    overhang = max(start + count - len(noise), 0)
+    drawn = np.concatenate([noise[start : start + count], noise[: min(start, overhang)]])
     if len(size) == 1:
-        drawn = 0.02 * drawn + name.endswith(".weight")  # a norm's gain is near 1
+        mean = 1 if name.endswith(".weight") else 0  # A norm's gain is near 1.
+        drawn = 0.02 * drawn + mean
     elif "embed_tokens" not in name:
         drawn /= math.sqrt(count / size[0])
     return np.resize(drawn.astype(BFLOAT16), size)
 
 
 def _byte_tokenizer(special_tokens: list[str]) -> Tokenizer:
-    vocabulary = {
-        character: index for index, character in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))
-    }
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {character: index for index, character in enumerate(alphabet)}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

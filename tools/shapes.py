@@ -1,6 +1,7 @@
 """The sizes of the published models, for checkpoints with random weights."""
 
 import copy
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,13 +14,13 @@ class Shape:
     # These tensors tell the sizes that config.json leaves out, where they are not the published ones.
     telling_tensors: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
-    def with_layers(self, most: int) -> "Shape":
+    def with_layers(self, max_layers: int) -> "Shape":
         """Cuts the decoder and the tower. DeepSeek's towers stay whole, since vLLM cannot cut them."""
         config = copy.deepcopy(self.config)
         nested = [config.get(name, {}) for name in ("language_config", "text_config", "vision_config")]
         for part in (config, *nested):
             if "num_hidden_layers" in part:
-                part["num_hidden_layers"] = min(part["num_hidden_layers"], most)
+                part["num_hidden_layers"] = min(part["num_hidden_layers"], max_layers)
         return replace(self, config=config)
 
 
@@ -27,7 +28,8 @@ _DEEPSEEK_TOKENS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜
 
 
 def _deepseek_vl2(hidden: int, heads: int, **language: Any) -> Shape:
-    grids = sorted(((w, h) for w in range(1, 10) for h in range(1, 9 // w + 1)), key=lambda g: g[0] * g[1])
+    grids = [(columns, rows) for columns in range(1, 10) for rows in range(1, 9 // columns + 1)]
+    grids.sort(key=math.prod)
     common = {
         "hidden_size": hidden,
         "num_attention_heads": heads,
@@ -42,7 +44,7 @@ def _deepseek_vl2(hidden: int, heads: int, **language: Any) -> Shape:
     }
     config = {
         "model_type": "deepseek_vl_v2",
-        "candidate_resolutions": [[384 * w, 384 * h] for w, h in grids],
+        "candidate_resolutions": [[384 * columns, 384 * rows] for columns, rows in grids],
         "vision_config": {"width": 1152, "layers": 27, "patch_size": 14, "mlp_ratio": 3.7362},
         "projector_config": {"n_embed": hidden},
         "language_config": common | language,
@@ -83,7 +85,7 @@ def _deepseek_vl(hidden: int, vision: dict[str, Any], aligner: str, **language: 
 
 
 def chat_template(marker: str) -> str:
-    """Enough of a chat template for a model that talks noise."""
+    """Returns a minimal chat template, which writes `marker` for each image."""
     parts = "{% for p in m.content %}{{ p.text if p.type == 'text' else '" + marker + "' }}{% endfor %}"
     turn = "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
     return "{% for m in messages %}" + turn + "{% endfor %}"
@@ -179,7 +181,7 @@ SHAPES = {
         _template("".join(_DOTS_MARKER)),
     ),
     "paddleocr-vl": Shape(
-        {  # in full, since FastDeploy reads it itself
+        {  # This config is complete, since FastDeploy reads it itself.
             "model_type": "paddleocr_vl",
             "architectures": ["PaddleOCRVLForConditionalGeneration"],
             "torch_dtype": "bfloat16",

@@ -37,7 +37,9 @@ class Grid:
         """Yields the other cells that lie in one direction from a place, the nearest first."""
         own = self.cells[place]
         row, column = place
-        for _ in range(max(map(max, self.cells)) - min(map(min, self.cells))):
+        max_index = max(map(max, self.cells))  # of any row or column
+        min_index = min(map(min, self.cells))
+        for _ in range(max_index - min_index):
             row += direction[0]
             column += direction[1]
             cell = self.cells.get((row, column))

@@ -1,4 +1,4 @@
-"""What this machine can read and compute at best."""
+"""Measures this machine's peak memory bandwidth and FLOPS."""
 
 import os
 import shlex
@@ -11,14 +11,15 @@ _FLAGS = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"
 
 
 def ceilings(threads: int) -> dict[str, float]:
-    """Empty, with a warning, if the probe cannot be built or run."""
+    """Returns both ceilings. If the probe cannot be built or run, it warns and returns none."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     with tempfile.TemporaryDirectory() as folder:
         probe = Path(folder, "ceilings")
         try:
             subprocess.run([*compiler, *_FLAGS, Path(__file__).with_suffix(".cc"), "-o", probe], check=True)
-            read, compute = map(float, subprocess.check_output([probe, str(threads)]).split())
+            output = subprocess.check_output([probe, str(threads)])
         except (OSError, subprocess.CalledProcessError) as error:
             print(f"the ceilings were not measured: {error}", file=sys.stderr)
             return {}
-    return {"ceiling_gb_s": read, "ceiling_gflops": compute}
+    gb_per_s, gflops = map(float, output.split())
+    return {"ceiling_gb_s": gb_per_s, "ceiling_gflops": gflops}

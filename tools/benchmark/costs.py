@@ -1,4 +1,4 @@
-"""The bytes and arithmetic that a model needs. A multiply-add is two FLOP; elementwise work is left out."""
+"""Counts the bytes and FLOP that a model needs. A multiply-add is two FLOP; elementwise work is left out."""
 
 import contextlib
 import math
@@ -25,10 +25,13 @@ from fastdeploy_vl.ops import attention, dense
 from fastdeploy_vl.ops.matrix import MatrixLayout
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 
+# Compact panels take 12 of 16 bits. That holds within a hundredth on trained weights, as a few keep all 16.
+_COMPACT_SHARE = 3 / 4
+
 
 @dataclass(frozen=True)
 class DecoderCost:
-    weight_bytes: float  # that one token reads, with the head
+    weight_bytes: float  # what one token reads, including the head
     cache_bytes: float  # per token of context
     token_flop: float  # without the head
     head_flop: int
@@ -36,51 +39,61 @@ class DecoderCost:
 
     @classmethod
     def of(cls, model: str, dtype: str = "auto", quantization: str | None = None) -> "DecoderCost":
-        """Reads no weights."""
+        """Works the costs out from the model's config, without reading its weights."""
         family = open_family(model)
-        config, placement = family.decoder, choose_placement("cpu", dtype, family.tensors())
+        config = family.decoder
+        placement = choose_placement("cpu", dtype, family.tensors())
         network = EmbeddedModel(family, placement, family.checkpoint.quantization or quantization)
+
+        # Each matrix has the share of it that one token uses, which is below 1 for routed experts.
         layers = network.decoder.sublayers()
         shares = {id(layer): (layer.layout, 1.0) for layer in layers if isinstance(layer, MatrixWeight)}
         if config.mixture:
-            chosen = config.mixture.experts.routing.top_k / config.mixture.experts.count
+            routed_share = config.mixture.experts.routing.top_k / config.mixture.experts.count
             for layer in layers:
                 if isinstance(layer, RoutedExperts):
-                    shares |= {id(one): (one.layout, chosen) for one in (layer.gate_up, layer.down)}
-        shape, head = config.attention, network.head.weight.layout
-        widths = 2 * shape.head_dim if isinstance(shape, Heads) else 2 * shape.rank + shape.rope_dim
-        cached = sum(map(math.prod, cache_block_shapes(shape))) // BLOCK_SIZE
+                    for matrix in (layer.gate_up, layer.down):
+                        shares[id(matrix)] = (matrix.layout, routed_share)
+
+        head = network.head.weight.layout
+        shape = config.attention
+        key_and_value_dim = (
+            2 * shape.head_dim if isinstance(shape, Heads) else 2 * shape.rank + shape.rope_dim
+        )
+        cached_values = sum(map(math.prod, cache_block_shapes(shape))) // BLOCK_SIZE
         return cls(
             weight_bytes=sum(share * _bytes(layout) for layout, share in shares.values()) + _bytes(head),
-            cache_bytes=config.layers * cached * placement.cache.itemsize,
+            cache_bytes=config.layers * cached_values * placement.cache.itemsize,
             token_flop=sum(share * _row_flop(layout) for layout, share in shares.values()),
             head_flop=_row_flop(head),
-            pair_flop=2 * config.layers * shape.heads * widths,
+            pair_flop=2 * config.layers * shape.heads * key_and_value_dim,
         )
 
     def bytes_per_token(self, context: float) -> float:
         return self.weight_bytes + context * self.cache_bytes
 
     def prefill_flop(self, tokens: int) -> float:
-        return tokens * self.token_flop + tokens * (tokens + 1) / 2 * self.pair_flop + self.head_flop
+        pairs = tokens * (tokens + 1) / 2
+        return tokens * self.token_flop + pairs * self.pair_flop + self.head_flop
 
 
 def tower_flop(model: str, messages: Messages, options: dict[str, Any]) -> int:
-    """Counted while the encoder runs, since the work depends on the image's size."""
+    """Counts the encoder's FLOP while it runs, since the work depends on the image's size."""
     counts: list[int] = []
 
     def linear(x: Any, matrix: Any, *_others: object, **_named: object) -> None:
         counts.append(math.prod(x.shape[:-1]) * _row_flop(matrix.layout))
 
     def attend(qkv: Any, cu_seqlens: Any, *_others: object, **_named: object) -> None:
-        pairs = int(np.square(np.diff(cu_seqlens.numpy()).astype(np.int64)).sum())
+        lengths = np.diff(cu_seqlens.numpy()).astype(np.int64)
+        pairs = int(np.square(lengths).sum())
         counts.append(4 * pairs * math.prod(qkv.shape[1:]) // 3)
 
     with _watching(dense.linear, linear), _watching(attention.varlen_attention, attend):
         family = open_family(model)
         tensors = family.tensors()
         placement = choose_placement("cpu", "auto", tensors)
-        encoder = family.image_encoder(placement)  # a new one, since its layers keep the ops they find
+        encoder = family.image_encoder(placement)  # It is made here, as its layers keep the ops they find.
         load_weights(encoder, {name: tensors[name] for name in expected_shapes(encoder)})
         processor = family.processor()
         builder = PromptBuilder(processor, processor.options.overridden(options), family.decoder.context)
@@ -90,6 +103,8 @@ def tower_flop(model: str, messages: Messages, options: dict[str, Any]) -> int:
 
 @contextlib.contextmanager
 def _watching(op: Callable[..., Any], note: Callable[..., None]) -> Iterator[None]:
+    """Calls `note` before each call of the op, in every module of the package that has it."""
+
     def watched(*arguments: object, **named: object) -> Any:
         note(*arguments, **named)
         return op(*arguments, **named)
@@ -102,9 +117,10 @@ def _watching(op: Callable[..., Any], note: Callable[..., None]) -> Iterator[Non
 
 
 def _bytes(layout: MatrixLayout) -> float:
-    """For compact panels, within a hundredth on trained weights: a few keep their 16 bits."""
-    return math.prod(layout.shape) * layout.dtype.itemsize * (3 / 4 if layout.compact else 1)
+    stored = math.prod(layout.shape) * layout.dtype.itemsize
+    return stored * _COMPACT_SHARE if layout.compact else stored
 
 
 def _row_flop(layout: MatrixLayout) -> int:
-    return 2 * layout.groups * layout.in_features * layout.out_features * (1 + layout.gated)
+    columns = 2 * layout.out_features if layout.gated else layout.out_features
+    return 2 * layout.groups * layout.in_features * columns

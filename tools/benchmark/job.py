@@ -1,4 +1,4 @@
-"""What an engine's process is asked to do. Peers import this, so it needs only the standard library."""
+"""Describes what an engine's process must do. Peers import this, so it needs only the standard library."""
 
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -45,12 +45,18 @@ class Job:
     def max_images(self) -> int:
         return max(self.scaling.get("tiles", [1]))
 
+    @property
+    def has_images(self) -> bool:
+        return not self.prompt_tokens or "tiles" in self.scaling
+
     def point(self, axis: str = "requests", value: int = 1) -> Point:
+        """Returns the measurement at `value` along an axis of scaling."""
         if axis == "context":
-            return Point(1, 0, value)
+            return Point(images=0, prompt_tokens=value)
         if axis == "tiles":
-            return Point(1, value)
-        return Point(value, 0 if self.prompt_tokens else 1, self.prompt_tokens)
+            return Point(images=value)
+        images = 0 if self.prompt_tokens else 1
+        return Point(requests=value, images=images, prompt_tokens=self.prompt_tokens)
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Served:
     prompt_tokens: int
     tokens: int
     first: float  # `time.perf_counter` at the first token
-    last: float
+    last: float  # and at the last token
 
 
 class Engine(Protocol):

@@ -15,11 +15,17 @@ from tools.benchmark.job import LOOPBACK, Job
 from tools.benchmark.turns import EngineFailedError
 
 _ROOT = Path(__file__).parents[2]
+_LOG_TAIL_LINES = 12  # of an engine that failed
+
+
+def _join_paths(paths: list[Any]) -> str:
+    """Joins the paths that are set, as a search path's variable takes them."""
+    return os.pathsep.join(str(path) for path in paths if path)
 
 
 def environment(job: Job) -> dict[str, str]:
     variables = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": _join_paths([_ROOT, os.environ.get("PYTHONPATH")]),
         "OMP_NUM_THREADS": str(job.threads),
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -29,7 +35,7 @@ def environment(job: Job) -> dict[str, str]:
         # Its CPU build expects Intel's OpenMP, which it installs, and tcmalloc to be preloaded.
         libraries = [os.environ.get("TCMALLOC"), *Path(job.program).parents[1].glob("lib/libiomp5.so")]
         variables |= {
-            "LD_PRELOAD": ":".join(map(str, filter(None, [*libraries, os.environ.get("LD_PRELOAD")]))),
+            "LD_PRELOAD": _join_paths([*libraries, os.environ.get("LD_PRELOAD")]),
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": LOOPBACK,
             "GLOO_SOCKET_IFNAME": "lo",
@@ -47,19 +53,25 @@ class Process:
         self._log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                command, 0, env=environment(job), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+                command,
+                bufsize=0,
+                env=environment(job),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
             )
         stack.enter_context(self._process)
         stack.callback(self._process.terminate)
-        with contextlib.suppress(EngineFailedError):  # the next call raises it again
+        with contextlib.suppress(EngineFailedError):  # The next call raises it again.
             self.call("ready")
 
     def call(self, method: str, *arguments: Any) -> Any:
-        requests, replies = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
+        requests = cast(IO[bytes], self._process.stdin)
+        replies = cast(IO[bytes], self._process.stdout)
         with contextlib.suppress(BrokenPipeError):
             requests.write(json.dumps([method, *arguments]).encode() + b"\n")
             if line := replies.readline():
                 return json.loads(line)
         status = self._process.wait()
-        tail = self._log.read_text(errors="replace").splitlines()[-12:]
+        tail = self._log.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:]
         raise EngineFailedError("\n".join([*tail, f"exit status {status}"]))

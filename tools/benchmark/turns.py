@@ -8,7 +8,10 @@ from typing import Any, Protocol
 
 from tools.benchmark.job import Job, Point
 
-_SETTLE_S = 0.25  # OpenMP's threads spin for up to 0.2 s after their last work
+_SETTLE_S = 0.25  # OpenMP's threads spin for up to 0.2 s after their last work.
+_WARM_UP_TOKENS = 2
+
+Result = dict[str, Any]
 
 
 class EngineFailedError(Exception):
@@ -17,19 +20,20 @@ class EngineFailedError(Exception):
 
 class Contestant(Protocol):
     def call(self, method: str, *arguments: Any) -> Any:
-        """A method of `worker.Session`."""
+        """Calls a method of `worker.Session`."""
 
 
-def measure(contestants: Sequence[Contestant], job: Job) -> list[dict[str, Any]]:
-    """Each one's figures. One that fails has only an `error`, and the others go on."""
-    results: list[dict[str, Any]] = [{"samples": {}, "scaling": []} for _ in contestants]
+def measure(contestants: Sequence[Contestant], job: Job) -> list[Result]:
+    """Returns each engine's figures. One that fails has only an `error`, and the others go on."""
+    results: list[Result] = [{"samples": {}, "scaling": []} for _ in contestants]
 
-    def turn(act: Callable[[Contestant, dict[str, Any]], None]) -> None:
+    def take_turns(act: Callable[..., None], *arguments: Any) -> None:
+        """Calls `act` with each engine that has not failed, its result, and the arguments."""
         for index, contestant in enumerate(contestants):
             if "error" in results[index]:
                 continue
             try:
-                act(contestant, results[index])
+                act(contestant, results[index], *arguments)
             except EngineFailedError as error:
                 results[index] = {"error": str(error)}
 
@@ -37,29 +41,40 @@ def measure(contestants: Sequence[Contestant], job: Job) -> list[dict[str, Any]]
         time.sleep(_SETTLE_S if len(contestants) > 1 else 0)
         return contestant.call("sample", asdict(point), tokens)
 
-    def medians(point: Point, *names: str) -> None:
-        def add(contestant: Contestant, result: dict[str, Any]) -> None:
-            figures = sample(contestant, point)
-            for name in names:
-                result["samples"].setdefault(name, []).append(figures[name])
-                result[name] = statistics.median(result["samples"][name])
+    def add_reply(contestant: Contestant, result: Result, method: str) -> None:
+        result.update(contestant.call(method))
 
-        for _ in range(job.repeats):
-            turn(add)
+    def add_cold_start(contestant: Contestant, result: Result) -> None:
+        result["cold_ttft_s"] = sample(contestant, job.point(), _WARM_UP_TOKENS)["ttft_s"]
 
-    def scale(axis: str, value: int) -> None:
-        row = {"axis": axis, "value": value}
-        turn(lambda one, result: result["scaling"].append(row | sample(one, job.point(axis, value))))
+    def warm_up_batching(contestant: Contestant, _result: Result) -> None:
+        sample(contestant, job.point("requests", 2), _WARM_UP_TOKENS)
 
-    turn(lambda one, result: result.update(one.call("ready")))
-    turn(lambda one, result: result.update(cold_ttft_s=sample(one, job.point(), 2)["ttft_s"]))
-    medians(job.point(), "prompt_tokens", "total_s", "ttft_s", "decode_tok_s")
+    def add_sample(contestant: Contestant, result: Result, point: Point, names: Sequence[str]) -> None:
+        """Adds a sample of the named figures, and updates their medians."""
+        figures = sample(contestant, point)
+        for name in names:
+            result["samples"].setdefault(name, []).append(figures[name])
+            result[name] = statistics.median(result["samples"][name])
+
+    def add_scaling_row(contestant: Contestant, result: Result, axis: str, value: int) -> None:
+        figures = sample(contestant, job.point(axis, value))
+        result["scaling"].append({"axis": axis, "value": value} | figures)
+
+    def add_achieved_rates(contestant: Contestant, result: Result) -> None:
+        result.update(contestant.call("achieved", result))
+
+    take_turns(add_reply, "ready")
+    take_turns(add_cold_start)
+    for _ in range(job.repeats):
+        take_turns(add_sample, job.point(), ["prompt_tokens", "total_s", "ttft_s", "decode_tok_s"])
     if job.requests > 1:
-        turn(lambda one, _: sample(one, job.point("requests", 2), 2))
-        medians(job.point("requests", job.requests), "batch_tok_s")
-    turn(lambda one, result: result.update(one.call("peak")))  # before the larger work below
+        take_turns(warm_up_batching)
+        for _ in range(job.repeats):
+            take_turns(add_sample, job.point("requests", job.requests), ["batch_tok_s"])
+    take_turns(add_reply, "peak")  # The peak of memory is read before the larger work below.
     for axis, values in job.scaling.items():
         for value in values:
-            scale(axis, value)
-    turn(lambda one, result: result.update(one.call("achieved", result)))
+            take_turns(add_scaling_row, axis, value)
+    take_turns(add_achieved_rates)
     return results

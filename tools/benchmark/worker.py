@@ -27,8 +27,12 @@ _ADAPTERS = {
 
 
 class Session:
+    """Answers the driver's calls about one engine."""
+
     def __init__(self, engine: Engine, job: Job, load_s: float) -> None:
-        self._engine, self._workload, self._load_s = engine, Workload(job), load_s
+        self._engine = engine
+        self._workload = Workload(job)
+        self._load_s = load_s
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self, method)(*arguments)
@@ -41,15 +45,17 @@ class Session:
         requests = self._workload.requests(point)
         start = time.perf_counter()
         replies = self._engine.serve(requests, tokens)
-        if (counts := [reply.tokens for reply in replies]) != [tokens] * len(requests):
+        counts = [reply.tokens for reply in replies]
+        if counts != [tokens] * len(requests):
             raise SystemExit(f"asked for {tokens} tokens each, but got {counts}")
         if point.prompt_tokens and any(reply.prompt_tokens != point.prompt_tokens for reply in replies):
             raise SystemExit(f"the engine did not compute prompts of {point.prompt_tokens} tokens: {replies}")
+        decode_seconds = [max(reply.last - reply.first, 1e-9) for reply in replies]
         return {
             "prompt_tokens": replies[0].prompt_tokens,
             "ttft_s": statistics.median(reply.first - start for reply in replies),
             "total_s": statistics.median(reply.last - start for reply in replies),
-            "decode_tok_s": statistics.median((tokens - 1) / max(r.last - r.first, 1e-9) for r in replies),
+            "decode_tok_s": statistics.median((tokens - 1) / seconds for seconds in decode_seconds),
             "batch_tok_s": sum(counts) / (max(reply.last for reply in replies) - start),
         }
 
@@ -58,20 +64,23 @@ class Session:
         return {"peak_rss_mb": int(kibibytes) / 1024}
 
     def achieved(self, result: dict[str, Any]) -> dict[str, Any]:
-        rates = getattr(self._engine, "achieved", None)  # only our engine knows its bytes and FLOP
+        rates = getattr(self._engine, "achieved", None)  # Only our engine knows its bytes and FLOP.
         return rates(result) if rates else {}
 
 
 def main() -> None:
-    job, launched = Job(**json.loads(sys.argv[1])), float(sys.argv[2])
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, so that a server ends too
+    job = Job(**json.loads(sys.argv[1]))
+    launched = float(sys.argv[2])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # This unwinds the stack, so a server ends too.
+    # Engines print, so the replies get the real standard output, and all else goes to standard error.
     replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # engines print
+    os.dup2(2, 1)
     adapter = importlib.import_module(f"tools.benchmark.engines.{_ADAPTERS[job.engine]}")
     with contextlib.closing(adapter.Adapter(job)) as engine:
         session = Session(engine, job, time.time() - launched)
         for line in sys.stdin:
-            print(json.dumps(session.call(*json.loads(line))), file=replies, flush=True)
+            reply = session.call(*json.loads(line))
+            print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

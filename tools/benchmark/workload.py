@@ -1,4 +1,4 @@
-"""Requests that share no image and no random prefix, so that no cache can help."""
+"""Makes requests that share no image and no random prefix, so that no cache can help."""
 
 import io
 import random
@@ -10,10 +10,11 @@ from tools.benchmark.job import Job, Point, Request
 
 
 class Workload:
-    """Seeded: every engine gets the same series."""
+    """A seeded source of requests, so that every engine gets the same series."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._random = job, random.Random(0)
+        self._job = job
+        self._random = random.Random(0)
 
     def requests(self, point: Point) -> list[Request]:
         # The ends of a vocabulary hold the special tokens, among them image placeholders.
@@ -28,20 +29,28 @@ class Workload:
         ]
 
     def _marked_image(self) -> bytes:
-        """The mark is large enough to outlast any resizing."""
+        """Returns the image as a PNG with a corner in a random colour, large enough to outlast resizing."""
         with Image.open(self._job.image) as file:
             image = file.convert("RGB")
-        image.paste(tuple(self._random.randbytes(3)), (0, 0, image.width // 8 + 1, image.height // 8 + 1))
-        image.save(png := io.BytesIO(), "PNG")
+        colour = tuple(self._random.randbytes(3))
+        image.paste(colour, (0, 0, image.width // 8 + 1, image.height // 8 + 1))
+        png = io.BytesIO()
+        image.save(png, "PNG")
         return png.getvalue()
 
 
 def dense_page() -> Image.Image:
-    """US Letter at 144 dpi, full of made-up words, so that no two tiles are equal."""
-    page, chance = Image.new("RGB", (1224, 1584), "white"), random.Random(0)
+    """Draws a US Letter page at 144 dpi, full of made-up words, so that no two tiles are equal."""
+    page = Image.new("RGB", (1224, 1584), "white")
+    generator = random.Random(0)
+
+    def make_word() -> str:
+        length = generator.randint(2, 9)
+        return "".join(generator.choices("aeioubdhlmnprst", k=length))
+
     for top in range(90, 1500, 26):
-        words = ("".join(chance.choices("aeioubdhlmnprst", k=chance.randint(2, 9))) for _ in range(30))
-        ImageDraw.Draw(page).text((90, top), " ".join(words)[:105], "black", font_size=20)
+        line = " ".join(make_word() for _ in range(30))
+        ImageDraw.Draw(page).text((90, top), line[:105], "black", font_size=20)
     return page
 
 

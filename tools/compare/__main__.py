@@ -38,16 +38,15 @@ def _arguments() -> argparse.Namespace:
 
 def _our_replies(args: argparse.Namespace, folder: Path) -> list[Reply]:
     params = SamplingParams(temperature=0, max_tokens=args.tokens, logprobs=_COMPARED_PER_STEP)
-    question, options = {"type": "text", "text": args.prompt}, args.mm_processor_kwargs
+    question = {"type": "text", "text": args.prompt}
+    replies = []
     with Predictor(
-        folder, dtype="float32", quantization=args.quantization, mm_processor_kwargs=options
-    ) as ours:
-        return [
-            ours.chat(
-                [{"role": "user", "content": [{"type": "image", "image": str(image)}, question]}], params
-            )
-            for image in args.images
-        ]
+        folder, dtype="float32", quantization=args.quantization, mm_processor_kwargs=args.mm_processor_kwargs
+    ) as predictor:
+        for image in args.images:
+            parts = [{"type": "image", "image": str(image)}, question]
+            replies.append(predictor.chat([{"role": "user", "content": parts}], params))
+    return replies
 
 
 def compare(args: argparse.Namespace) -> bool:
@@ -60,18 +59,24 @@ def compare(args: argparse.Namespace) -> bool:
         raise FastDeployVLError(
             "dots.ocr's reference is code in its folder: read it, then pass --trust-remote-code"
         )
-    replies = _our_replies(args, checkpoint.folder)  # its memory is free again before the reference loads
-    cases = [
-        {"image": str(image), "token_ids": reply.token_ids, "best_ids": list(map(list, reply.logprobs or []))}
-        for image, reply in zip(args.images, replies, strict=True)
-    ]
-    job = {"folder": str(checkpoint.folder), "model_type": model_type, "prompt": args.prompt, "cases": cases}
-    answers = reference_answers(args.reference_python, job | {"processor_kwargs": args.mm_processor_kwargs})
+    replies = _our_replies(args, checkpoint.folder)  # Our memory is free again before the reference loads.
+    cases = []
+    for image, reply in zip(args.images, replies, strict=True):
+        best_ids = [list(step) for step in reply.logprobs or []]
+        cases.append({"image": str(image), "token_ids": reply.token_ids, "best_ids": best_ids})
+    job = {
+        "folder": str(checkpoint.folder),
+        "model_type": model_type,
+        "prompt": args.prompt,
+        "cases": cases,
+        "processor_kwargs": args.mm_processor_kwargs,
+    }
+    answers = reference_answers(args.reference_python, job)
+
     passed = True
     for image, reply, answer in zip(args.images, replies, answers, strict=True):
-        verdict = judge(
-            reply, answer["prompt_token_ids"], list(map(dict, answer["logprobs"])), args.tolerance
-        )
+        logprobs = [dict(step) for step in answer["logprobs"]]
+        verdict = judge(reply, answer["prompt_token_ids"], logprobs, args.tolerance)
         print(f"{image}: {reply.text!r}", *verdict.lines, "PASS" if verdict.passed else "FAIL", "", sep="\n")
         passed &= verdict.passed
     return passed

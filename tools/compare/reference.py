@@ -1,4 +1,4 @@
-"""The authors' side. Run as a script by their interpreter: reference.py JOB.json ANSWERS.json."""
+"""Computes the authors' logprobs. Their interpreter runs it: reference.py JOB.json ANSWERS.json."""
 
 import importlib
 import json
@@ -11,15 +11,15 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 
-# Gives the prompt's ids, the model that generates, and the arguments for its `generate`.
+# Such a function gives the prompt's ids, the model that generates, and the arguments for its `generate`.
 Prepare = Callable[[Image.Image], tuple[Any, Any, dict[str, Any]]]
 
 
 def native(job: dict[str, Any]) -> Prepare:
-    """transformers' own models. Only these take another dtype than float32."""
+    """Loads one of transformers' own models. Only these take another dtype than float32."""
     folder = job["folder"]
     dtype = getattr(torch, job.get("dtype", "float32"))
-    # Pillow's resizing, as in ours: torchvision's rounds differently.
+    # The slow processor resizes with Pillow, as we do. torchvision rounds differently.
     processor = transformers.AutoProcessor.from_pretrained(folder, use_fast=False, trust_remote_code=False)
     model = _load(transformers.AutoModelForImageTextToText, folder, dtype, trust_remote_code=False)
     parts = [{"type": "image"}, {"type": "text", "text": job["prompt"]}]
@@ -36,7 +36,7 @@ def dots_ocr(job: dict[str, Any]) -> Prepare:
     folder = job["folder"]
     processor = transformers.AutoProcessor.from_pretrained(folder, use_fast=False, trust_remote_code=True)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    config.vision_config.attn_implementation = "sdpa"  # flash attention has no float32
+    config.vision_config.attn_implementation = "sdpa"  # Flash attention has no float32.
     model = _load(transformers.AutoModelForCausalLM, folder, config=config, trust_remote_code=True)
     # Unless told otherwise, the tower casts its pixels to bfloat16.
     model.vision_tower.register_forward_pre_hook(
@@ -77,7 +77,8 @@ def deepseek_vl(job: dict[str, Any]) -> Prepare:
 def _deepseek(processor: Any, model: Any, decoder: Any, turns: list[dict[str, str]]) -> Prepare:
     def prepare(image: Image.Image) -> tuple[Any, Any, dict[str, Any]]:
         batch = processor(conversations=turns, images=[image]).to("cpu", torch.float32)
-        ids, end = batch.input_ids.clone(), processor.tokenizer.eos_token_id
+        ids = batch.input_ids.clone()
+        end = processor.tokenizer.eos_token_id
         inputs = {
             "inputs_embeds": model.prepare_inputs_embeds(**batch),
             "attention_mask": batch.attention_mask,
@@ -95,7 +96,8 @@ def _load(model_class: Any, folder: str, dtype: Any = torch.float32, **options: 
 def follow(prepare: Prepare, case: dict[str, Any]) -> dict[str, Any]:
     """Decodes along our tokens. Each step gives the logprobs of our best ids and of the reference's best."""
     with Image.open(case["image"]) as file:
-        ids, model, inputs = prepare((ImageOps.exif_transpose(file) or file).convert("RGB"))
+        upright = ImageOps.exif_transpose(file) or file
+        ids, model, inputs = prepare(upright.convert("RGB"))
     forced = iter(case["token_ids"])
 
     def force(_ids: Any, scores: Any) -> Any:
@@ -115,7 +117,8 @@ def follow(prepare: Prepare, case: dict[str, Any]) -> dict[str, Any]:
     steps = []
     for logits, wanted in zip(output.logits, case["best_ids"], strict=False):
         logprobs = logits[0].double().log_softmax(-1)
-        steps.append([[token, float(logprobs[token])] for token in {*wanted, int(logprobs.argmax())}])
+        tokens = {*wanted, int(logprobs.argmax())}
+        steps.append([[token, float(logprobs[token])] for token in tokens])
     return {"prompt_token_ids": ids[0].tolist(), "logprobs": steps}
 
 
@@ -123,7 +126,8 @@ def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_text())
     authors = {"deepseek_vl_v2": deepseek_vl2, "multi_modality": deepseek_vl, "dots_ocr": dots_ocr}
     with torch.no_grad():
-        prepare = authors.get(job["model_type"], native)(job)
+        load_model = authors.get(job["model_type"], native)
+        prepare = load_model(job)
         answers = [follow(prepare, case) for case in job["cases"]]
     Path(sys.argv[2]).write_text(json.dumps(answers))
 

@@ -14,33 +14,57 @@ class Verdict:
     lines: list[str]
 
 
+@dataclass(frozen=True)
+class _Divergence:
+    """A step at which the reference prefers another token."""
+
+    step: int
+    token: int
+    preferred: int
+    margin: float  # between the reference's logprobs of the two
+
+
 def judge(reply: Reply, prompt_ids: list[int], logprobs: list[dict[int, float]], tolerance: float) -> Verdict:
-    """Another choice of token passes only as a near tie: one that errors within the tolerance can turn."""
+    """Compares the prompts, tokens and logprobs.
+
+    Another choice of token passes only as a near tie, which errors within the tolerance can turn.
+    """
     lines = ["step    ours    logprob  reference    logprob  difference"]
-    differences, divergences = [], []
+    differences = []
+    divergences = []
     steps = zip(reply.token_ids, reply.logprobs or [], logprobs, strict=False)
     for step, (token, ours, theirs) in enumerate(steps):
         best = max(theirs, key=theirs.__getitem__)
-        differences.append(difference := np.abs([ours[one] - theirs[one] for one in ours]).max())
+        difference = np.abs([ours[candidate] - theirs[candidate] for candidate in ours]).max()
+        differences.append(difference)
         if best != token:
-            divergences.append((step, token, best, theirs[best] - theirs[token]))
+            divergences.append(_Divergence(step, token, best, theirs[best] - theirs[token]))
+        mark = "" if difference <= tolerance else "  over"
         lines.append(
-            f"{step:4} {token:7} {ours[token]:10.5f} {best:10} {theirs[best]:10.5f} {difference:11.1e}"
-            + ("" if difference <= tolerance else "  over")
+            f"{step:4} {token:7} {ours[token]:10.5f} {best:10} {theirs[best]:10.5f} {difference:11.1e}{mark}"
         )
 
-    pairs = enumerate(itertools.zip_longest(reply.prompt_token_ids, prompt_ids))
-    mismatch = next((f"differ at {at}: ours {a}, reference {b}" for at, (a, b) in pairs if a != b), None)
-    lines.append(f"prompt ids: {mismatch or f'all {len(prompt_ids)} equal'}")
+    mismatch = _first_mismatch(reply.prompt_token_ids, prompt_ids)
+    lines.append(f"prompt ids: {mismatch}" if mismatch else f"prompt ids: all {len(prompt_ids)} equal")
     lines.append(f"tokens: {len(differences) - len(divergences)} of {len(reply.token_ids)} equal")
     if divergences:
-        step, token, best, margin = divergences[0]
+        first = divergences[0]
         lines.append(
-            f"first divergence: step {step}, where the reference prefers {best} to {token} by {margin:.1e}"
+            f"first divergence: step {first.step}, "
+            f"where the reference prefers {first.preferred} to {first.token} by {first.margin:.1e}"
         )
-    if not (complete := len(logprobs) == len(reply.token_ids)):
+    is_complete = len(logprobs) == len(reply.token_ids)
+    if not is_complete:
         lines.append(f"the reference stopped after {len(logprobs)} tokens")
-    worst = float(np.max(differences, initial=0))  # NaN if any is
-    lines.append(f"largest logprob difference: {worst:.1e} (tolerance {tolerance:g})")
-    ties = all(margin <= 2 * tolerance for *_, margin in divergences)
-    return Verdict(mismatch is None and complete and worst <= tolerance and ties, lines)
+    max_difference = float(np.max(differences, initial=0))  # It is NaN if any difference is.
+    lines.append(f"largest logprob difference: {max_difference:.1e} (tolerance {tolerance:g})")
+
+    only_near_ties = all(divergence.margin <= 2 * tolerance for divergence in divergences)
+    return Verdict(mismatch is None and is_complete and max_difference <= tolerance and only_near_ties, lines)
+
+
+def _first_mismatch(our_ids: list[int], reference_ids: list[int]) -> str | None:
+    for position, (ours, reference) in enumerate(itertools.zip_longest(our_ids, reference_ids)):
+        if ours != reference:
+            return f"differ at {position}: ours {ours}, reference {reference}"
+    return None

@@ -1,4 +1,4 @@
-"""What an invoice says, apart from how it is printed."""
+"""Holds what an invoice says, apart from how it is printed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -56,7 +56,7 @@ def write_pages(corpus: Path, pages: Path) -> Iterator[Path]:
 
 
 def _distinct_samples(corpus: Path) -> list[_Sample]:
-    """Of the PDFs that print exactly the same text, keeps the first with the most true fields."""
+    """Returns one sample for each printed text: the first PDF with the most true fields."""
     by_text: dict[str, _Sample] = {}
     for source in sorted(corpus.rglob("*.[pP][dD][fF]")):
         invoice = read_invoice(source)

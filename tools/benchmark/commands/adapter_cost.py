@@ -26,7 +26,8 @@ def write_adapter(model: str, folder: Path) -> None:
     factors = {}
     for name, tensor in family.checkpoint.tensors.items():
         if name.startswith(f"{family.decoder.prefix}.layers.") and "proj" in name and len(tensor.shape) == 2:
-            for factor, shape in (("A", (RANK, tensor.shape[1])), ("B", (tensor.shape[0], RANK))):
+            outputs, inputs = tensor.shape
+            for factor, shape in {"A": (RANK, inputs), "B": (outputs, RANK)}.items():
                 values = random.standard_normal(shape, np.float32) / 100
                 factors[name.replace(".weight", f".lora_{factor}.weight")] = values
     save_file(factors, folder / "adapter_model.safetensors")
@@ -34,7 +35,7 @@ def write_adapter(model: str, folder: Path) -> None:
 
 
 def token_seconds(predictor: Predictor, requests: int, lora: str | None) -> float:
-    """A penalty keeps replies from being guessed."""
+    """Returns the seconds of one decode step. The penalty keeps speculative decoding off."""
     params = SamplingParams(max_tokens=TOKENS, ignore_eos=True, presence_penalty=0.01)
     questions = [[{"role": "user", "content": f"Count from {number}."}] for number in range(requests)]
     timings = predictor.chat_batch(questions, params, lora=lora)[-1].timings

@@ -60,13 +60,14 @@ def _measure(inputs: str, output: str) -> str:
 
 def run(args: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
-        root = Place.of("--under", args.under or Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        folder = args.under or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        root = Place.of("--under", folder)
         for count in args.counts:
             inputs = root / f"in-{count}"
+            output = root / f"out-{count}"
             for number in range(count):
                 (inputs / f"batch-{number // _FILES_PER_FOLDER}/scan-{number}.pdf").write(b"")
             for _ in range(2):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    print(
-                        process.submit(_measure, inputs.url, (root / f"out-{count}").url).result(), flush=True
-                    )
+                    summary = process.submit(_measure, inputs.url, output.url).result()
+                    print(summary, flush=True)

@@ -19,45 +19,46 @@ from tools.shapes import SHAPES
 
 class Work(NamedTuple):
     shape: str
-    changes: dict[str, Any]  # to its config
-    images: list[tuple[int, int]]  # a request each; without any, one of 1,500 tokens
+    changes: dict[str, Any]  # These replace values in the shape's config.
+    images: list[tuple[int, int]]  # Each size is a request. With none, there is one of 1,500 tokens.
     tower_only: bool = False
 
 
+_CROP_SIZES = [(560 + 28 * column, 140 + 28 * row) for row in range(4) for column in range(5)]
 WORK = {
     "dots.ocr": Work(
         "dots-ocr", {"num_hidden_layers": 1, "vision_config": {"num_hidden_layers": 2}}, [(1652, 2352)], True
     ),
-    "paddleocr-vl": Work("paddleocr-vl", {}, [(560 + 28 * (n % 5), 140 + 28 * (n // 5)) for n in range(20)]),
+    "paddleocr-vl": Work("paddleocr-vl", {}, _CROP_SIZES),
     "vl2-tiny": Work("deepseek-vl2-tiny", {}, [(1152, 1152)]),
     "vl2-small": Work("deepseek-vl2-small", {"language_config": {"num_hidden_layers": 4}}, []),
 }
-# It runs in either checkout, so it uses public names alone.
+# This script runs in either checkout, so it uses public names alone.
 _TIMED = """
 import json, sys, time
 from PIL import Image
 from fastdeploy_vl import Predictor, SamplingParams
 sizes, tower_only = json.loads(sys.argv[2])
-images, one = [Image.effect_noise(size, 60) for size in sizes], SamplingParams(max_tokens=1)
+images = [Image.effect_noise(size, 60) for size in sizes]
+one_token = SamplingParams(max_tokens=1)
 with Predictor(sys.argv[1], device="cpu") as predictor:
-    predictor.generate(list(range(300, 400)), params=one)
+    predictor.generate(list(range(300, 400)), params=one_token)
     start = time.perf_counter()
     if tower_only:
         predictor.encode_images(images)
     elif images:
         parts = [[{"type": "image", "image": image}, {"type": "text", "text": "OCR:"}] for image in images]
-        predictor.chat_batch([[{"role": "user", "content": own}] for own in parts], one)
+        predictor.chat_batch([[{"role": "user", "content": content}] for content in parts], one_token)
     else:
-        predictor.generate(list(range(1000, 2500)), params=one)
+        predictor.generate(list(range(1000, 2500)), params=one_token)
     print(time.perf_counter() - start)
 """
 
 
 def seconds(checkout: Path, folder: str, work: Work) -> float:
     command = [sys.executable, "-c", _TIMED, folder, json.dumps([work.images, work.tower_only])]
-    return float(
-        subprocess.check_output(command, cwd=checkout, env=os.environ | {"PYTHONPATH": str(checkout)})
-    )
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    return float(subprocess.check_output(command, cwd=checkout, env=environment))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +73,10 @@ def run(args: argparse.Namespace) -> None:
         work = WORK[name]
         config = copy.deepcopy(SHAPES[work.shape].config)
         for key, value in work.changes.items():
-            config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                config[key] = config.get(key, {}) | value
+            else:
+                config[key] = value
         with tempfile.TemporaryDirectory() as folder:
             write_checkpoint(replace(SHAPES[work.shape], config=config), Path(folder))
             turns = [[seconds(each, folder, work) for each in checkouts] for _ in range(args.repeats)]

@@ -14,6 +14,7 @@ from fastdeploy_vl.core.quantization import SCHEMES
 from tools.benchmark.inputs import Messages, ask_about, positive
 
 QUESTIONS = ("Describe this image in detail.", "Read the text, and explain what it is for.")
+_MAX_TOKENS_PER_TRY = 16  # All that a model generates after a disagreement is wasted.
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,26 @@ def answer(predictor: Predictor, image: str, question: str, tokens: int) -> Answ
 
 
 def mean_shift(predictor: Predictor, answers: list[Answer]) -> float:
-    """The mean absolute change of a reply token's log-probability."""
+    """Returns the mean absolute change of a reply token's logprob."""
     shifts = [
         np.subtract(predictor.score(one.messages, one.reply.token_ids), one.logprobs) for one in answers
     ]
     return float(np.abs(np.concatenate(shifts)).mean())
 
 
-def disagreements(predictor: Predictor, one: Answer) -> int:
-    """How many of the reply's tokens are not this model's first choice, given those before them."""
-    wanted, done, count = one.reply.token_ids, 0, 0
-    while done < len(wanted):
-        params = SamplingParams(temperature=0, max_tokens=min(16, len(wanted) - done), ignore_eos=True)
-        prompt = one.reply.prompt_token_ids + wanted[:done]
-        for token in predictor.generate(prompt, [one.image], params).token_ids:
-            done += 1
-            if token != wanted[done - 1]:
+def disagreements(predictor: Predictor, expected: Answer) -> int:
+    """Counts the reply's tokens that are not this model's first choice, given those before them."""
+    wanted = expected.reply.token_ids
+    checked = 0
+    count = 0
+    while checked < len(wanted):
+        max_tokens = min(_MAX_TOKENS_PER_TRY, len(wanted) - checked)
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+        prompt = expected.reply.prompt_token_ids + wanted[:checked]
+        for token in predictor.generate(prompt, [expected.image], params).token_ids:
+            agrees = token == wanted[checked]
+            checked += 1
+            if not agrees:
                 count += 1
                 break
     return count
@@ -67,5 +72,6 @@ def run(args: argparse.Namespace) -> None:
         with Predictor(
             args.model, quantization=scheme, mm_processor_kwargs=args.mm_processor_kwargs
         ) as model:
-            shift, wrong = mean_shift(model, answers), sum(disagreements(model, one) for one in answers)
+            shift = mean_shift(model, answers)
+            wrong = sum(disagreements(model, one) for one in answers)
         print(f"{scheme}: mean shift {shift:.3f}, top-1 agreement {1 - wrong / tokens:.1%}, {tokens} tokens")

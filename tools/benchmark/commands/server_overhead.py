@@ -19,7 +19,7 @@ from tools.benchmark.inputs import Messages, noise_image, positive
 
 
 def conversation(seed: int) -> Messages:
-    """With pixels of its own, so that no cache helps."""
+    """Returns a message whose image has pixels of its own, so that no cache helps."""
     png = io.BytesIO()
     noise_image(16, 16, seed).resize((512, 512)).save(png, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
@@ -54,18 +54,31 @@ def compare(predictor: Predictor, address: str, requests: int, tokens: int, repe
         )
         return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
-    ratios = []
-    for turn in range(repeats + 1):  # the first is a warm-up
-        conversations = [conversation(turn * requests + index) for index in range(requests if turn else 1)]
-        (own, expected), (through, found) = (run_all(way, conversations) for way in (direct, served))
+    def time_both(seeds: range) -> tuple[float, float]:
+        """Returns the predictor's seconds and the server's, for the same conversations."""
+        conversations = [conversation(seed) for seed in seeds]
+        direct_s, expected = run_all(direct, conversations)
+        served_s, found = run_all(served, conversations)
         if found != expected:
             raise SystemExit("the server and the predictor gave different texts")
-        if turn:
-            ratios.append(own / through)
-            print(
-                f"predictor {requests * tokens / own:.1f}, server {requests * tokens / through:.1f} tokens/s"
-            )
+        return direct_s, served_s
+
+    time_both(range(1))  # This warms both up.
+    total_tokens = requests * tokens
+    ratios = []
+    for turn in range(1, repeats + 1):
+        direct_s, served_s = time_both(range(turn * requests, (turn + 1) * requests))
+        ratios.append(direct_s / served_s)
+        print(f"predictor {total_tokens / direct_s:.1f}, server {total_tokens / served_s:.1f} tokens/s")
     print(f"the server has {statistics.median(ratios):.1%} of the predictor's throughput")
+
+
+def _wait_for_address(server: subprocess.Popen[str]) -> str:
+    assert server.stderr
+    for line in server.stderr:
+        if line.startswith("Serving on"):
+            return line.split()[-1]
+    raise SystemExit("the server did not start")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,10 +95,7 @@ def run(args: argparse.Namespace) -> None:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             with Predictor(args.model, mm_processor_kwargs=json.loads(args.mm_processor_kwargs)) as predictor:
-                ready = next((line for line in server.stderr or () if line.startswith("Serving on")), None)
-                if ready is None:
-                    raise SystemExit("the server did not start")
-                address = ready.split()[-1]
+                address = _wait_for_address(server)
                 compare(predictor, address, args.requests, args.tokens, args.repeats)
         finally:
             server.terminate()

@@ -1,1 +1,4 @@
-"""One adapter per engine. Each is imported only by an interpreter that has its engine."""
+"""Has an `Adapter` for each engine, which implements `job.Engine`.
+
+Each is imported only by an interpreter that has its engine. `ours.py` is the one to start at.
+"""

@@ -1,4 +1,4 @@
-"""llama.cpp's server, on a loopback port."""
+"""Runs llama.cpp's server, on a loopback port."""
 
 import base64
 import contextlib
@@ -22,11 +22,12 @@ class Adapter:
             port = free.getsockname()[1]
         self._address = f"http://{LOOPBACK}:{port}"
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        folder, slots = Path(job.gguf or ""), job.max_requests
+        folder = Path(job.gguf or "")
+        slots = job.max_requests
         command = [job.program, "--host", LOOPBACK, "--port", port, "--offline", "--no-webui"]
         command += ["-m", folder / f"model-{job.dtype}.gguf", "-t", job.threads, "--cache-ram", 0]
         command += ["--parallel", slots, "--ctx-size", slots * job.context]
-        if not job.prompt_tokens or "tiles" in job.scaling:
+        if job.has_images:
             command += ["--mmproj", folder / f"mmproj-{job.dtype}.gguf"]
         self._server = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL)
         try:
@@ -34,13 +35,15 @@ class Adapter:
         except BaseException:
             self.close()
             raise
-        self.pid, self.version = self._server.pid, properties.get("build_info", "")
+        self.pid = self._server.pid
+        self.version = properties.get("build_info", "")
         self._marker = properties.get("media_marker", "<__media__>")
 
     def _properties(self) -> Any:
-        give_up = time.monotonic() + _PATIENCE_S
-        while self._server.poll() is None and time.monotonic() < give_up:
-            with contextlib.suppress(OSError), self._open("/props") as response:  # 503 while it loads
+        """Waits until the server is ready. It answers with 503 while it loads."""
+        deadline = time.monotonic() + _PATIENCE_S
+        while self._server.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), self._open("/props") as response:
                 return json.load(response)
             time.sleep(0.02)
         raise SystemExit("llama-server did not become ready")
@@ -58,22 +61,23 @@ class Adapter:
             text = json.load(response)["prompt"]
         return {
             "prompt_string": text,
-            "multimodal_data": [base64.b64encode(i).decode() for i in request.images],
+            "multimodal_data": [base64.b64encode(png).decode() for png in request.images],
         }
 
     def serve(self, requests: list[Request], tokens: int) -> list[Served]:
         greedy = {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "ignore_eos": True}
 
-        def one(request: Request) -> Served:
+        def serve_one(request: Request) -> Served:
             body = {"prompt": self._prompt(request), "n_predict": tokens, "cache_prompt": False, **greedy}
             with self._open("/completion", body) as response:
-                now, timings = time.perf_counter(), json.load(response)["timings"]
+                now = time.perf_counter()
+                timings = json.load(response)["timings"]
             # Its clock for prediction starts once the first token is sampled.
             first = now - timings["predicted_ms"] / 1000
             return Served(timings["prompt_n"], timings["predicted_n"], first, now)
 
         with ThreadPoolExecutor(len(requests)) as pool:
-            return list(pool.map(one, requests))
+            return list(pool.map(serve_one, requests))
 
     def close(self) -> None:
         self._server.kill()

@@ -1,4 +1,4 @@
-"""This project, through `Predictor`."""
+"""Runs this project, through `Predictor`."""
 
 import os
 import time
@@ -13,7 +13,9 @@ from tools.benchmark.workload import Workload, conversation
 
 class Adapter:
     def __init__(self, job: Job) -> None:
-        self.pid, self.version, self._job = os.getpid(), fastdeploy_vl.__version__, job
+        self.pid = os.getpid()
+        self.version = fastdeploy_vl.__version__
+        self._job = job
         self._predictor = Predictor(
             job.model,
             device="cpu",
@@ -28,40 +30,48 @@ class Adapter:
     def serve(self, requests: list[Request], tokens: int) -> list[Served]:
         params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
 
-        def one(request: Request) -> Served:
+        def serve_one(request: Request) -> Served:
             if request.images:
                 reply = self._predictor.chat(conversation(request), params)
             else:
                 reply = self._predictor.generate(request.token_ids, params=params)
-            now, decoding = time.perf_counter(), reply.timings.total - reply.timings.first_token
-            return Served(len(reply.prompt_token_ids), len(reply.token_ids), now - decoding, now)
+            now = time.perf_counter()
+            decode_s = reply.timings.total - reply.timings.first_token
+            return Served(len(reply.prompt_token_ids), len(reply.token_ids), now - decode_s, now)
 
         with ThreadPoolExecutor(len(requests)) as pool:
-            return list(pool.map(one, requests))
+            return list(pool.map(serve_one, requests))
 
     def achieved(self, result: dict[str, Any]) -> dict[str, Any]:
-        """The bandwidth and FLOPS behind the measured rates, also for each point of `scaling`."""
+        """Returns the bandwidth and FLOPS behind the measured rates, also for the points of `scaling`."""
         from tools.benchmark import costs
 
-        job, tower = self._job, 0
+        job = self._job
         decoder = costs.DecoderCost.of(job.model, job.dtype, job.quantization)
-        if not job.prompt_tokens or "tiles" in job.scaling:
+        image_flop = 0
+        if job.has_images:
             (request,) = Workload(job).requests(job.point("tiles", 1))
-            tower = costs.tower_flop(job.model, conversation(request), job.processor_kwargs)
+            image_flop = costs.tower_flop(job.model, conversation(request), job.processor_kwargs)
 
         def rates(row: dict[str, Any], images: int) -> dict[str, float]:
-            prompt = row["prompt_tokens"]
-            read, prefill = decoder.bytes_per_token(prompt + job.tokens / 2), decoder.prefill_flop(prompt)
+            mean_context = row["prompt_tokens"] + job.tokens / 2
+            token_bytes = decoder.bytes_per_token(mean_context)
+            prefill_flop = decoder.prefill_flop(row["prompt_tokens"])
+            tower_flop = images * image_flop
             return {
-                "mb_per_token": read / 1e6,
-                "decode_gb_s": read * row["decode_tok_s"] / 1e9,
-                "tower_gflop": images * tower / 1e9,
-                "decoder_gflop": prefill / 1e9,
-                "ttft_gflops": (images * tower + prefill) / row["ttft_s"] / 1e9,
+                "mb_per_token": token_bytes / 1e6,
+                "decode_gb_s": token_bytes * row["decode_tok_s"] / 1e9,
+                "tower_gflop": tower_flop / 1e9,
+                "decoder_gflop": prefill_flop / 1e9,
+                "ttft_gflops": (tower_flop + prefill_flop) / row["ttft_s"] / 1e9,
             }
 
-        points = [(row, job.point(row["axis"], row["value"])) for row in result["scaling"]]
-        scaling = [row | rates(row, point.images) if point.requests == 1 else row for row, point in points]
+        scaling = []
+        for row in result["scaling"]:
+            point = job.point(row["axis"], row["value"])
+            if point.requests == 1:
+                row = row | rates(row, point.images)
+            scaling.append(row)
         return rates(result, job.point().images) | {"scaling": scaling}
 
     def close(self) -> None:

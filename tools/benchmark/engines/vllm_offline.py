@@ -1,4 +1,4 @@
-"""vLLM's engine, stepped in this process so that its memory is this process's."""
+"""Runs vLLM's engine, and steps it in this process so that its memory is this process's."""
 
 import json
 import os
@@ -22,15 +22,14 @@ _FOLDERS = Path(vllm.envs.VLLM_CACHE_ROOT, "fastdeploy_vl_shapes")
 
 class Adapter:
     def __init__(self, job: Job) -> None:
-        self.pid, self.version = os.getpid(), vllm.__version__
-        has_images = not job.prompt_tokens or "tiles" in job.scaling
+        self.pid = os.getpid()
+        self.version = vllm.__version__
         config = json.loads(Path(job.model, "config.json").read_text())
         if not config.get("language_config", {}).get("use_mla", True):
             os.environ["VLLM_MLA_DISABLE"] = "1"
         self._scratch = tempfile.TemporaryDirectory()
-        model = None if has_images else _decoder_alone(Path(job.model), Path(self._scratch.name))
         self._llm = vllm.LLM(
-            **(model or _whole_model(job, has_images)),
+            **_model_options(job, Path(self._scratch.name)),
             dtype=job.dtype,
             enforce_eager=job.eager,
             max_model_len=job.context,
@@ -40,24 +39,30 @@ class Adapter:
             kv_cache_memory_bytes=_cache_bytes(job),
             enable_prefix_caching=False,
         )
-        if has_images and job.random_weights:
+        if job.has_images and job.random_weights:
             self._processor = self._llm.get_tokenizer()
-        elif has_images:
+        elif job.has_images:
             from transformers import AutoProcessor
 
             self._processor = AutoProcessor.from_pretrained(job.model, trust_remote_code=False)
 
     def serve(self, requests: list[Request], tokens: int) -> list[Served]:
-        engine, served = self._llm.llm_engine, dict[str, Served]()
+        engine = self._llm.llm_engine
+        served: dict[str, Served] = {}
         for request in requests:
             params = vllm.SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
             engine.add_request(uuid.uuid4().hex, self._prompt(request), params)
         while engine.has_unfinished_requests():
-            outputs, now = engine.step(), time.perf_counter()
+            outputs = engine.step()
+            now = time.perf_counter()
             for output in outputs:
                 earlier = served.get(output.request_id)
-                counts = len(output.prompt_token_ids), len(output.outputs[0].token_ids)
-                served[output.request_id] = Served(*counts, earlier.first if earlier else now, now)
+                served[output.request_id] = Served(
+                    prompt_tokens=len(output.prompt_token_ids),
+                    tokens=len(output.outputs[0].token_ids),
+                    first=earlier.first if earlier else now,
+                    last=now,
+                )
         return list(served.values())
 
     def _prompt(self, request: Request) -> dict[str, Any]:
@@ -74,20 +79,29 @@ class Adapter:
 
 
 def _cache_bytes(job: Job) -> int:
-    """Enough for all requests at once, so that none waits or is preempted."""
+    """Returns a size of KV cache that holds all requests at once, so that none waits or is preempted."""
     per_token = _CACHE_BYTES_PER_TOKEN * (2 if job.dtype == "float32" else 1)
     return max(_MIN_CACHE_BYTES, job.max_requests * job.context * per_token)
 
 
 def _register_dots_ocr() -> None:
-    """vLLM has this class, but looks for it in a checkpoint's remote code."""
+    """Registers a config class that vLLM has, but looks for in a checkpoint's remote code."""
     from transformers import AutoConfig
     from vllm.transformers_utils.configs.dotsocr import DotsOCRConfig  # type: ignore[import-not-found]
 
     AutoConfig.register("dots_ocr", DotsOCRConfig, exist_ok=True)
 
 
-def _whole_model(job: Job, has_images: bool) -> dict[str, Any]:
+def _model_options(job: Job, scratch: Path) -> dict[str, Any]:
+    """Returns the arguments of `vllm.LLM` that say which model it loads."""
+    if not job.has_images:
+        decoder = _decoder_alone(Path(job.model), scratch)
+        if decoder:
+            return decoder
+    return _whole_model(job)
+
+
+def _whole_model(job: Job) -> dict[str, Any]:
     source = {"model": job.model}
     if job.random_weights:
         _register_dots_ocr()
@@ -97,13 +111,16 @@ def _whole_model(job: Job, has_images: bool) -> dict[str, Any]:
         **source,
         "mm_processor_cache_gb": 0,
         "mm_processor_kwargs": job.processor_kwargs,
-        "limit_mm_per_prompt": {"image": job.max_images if has_images else 0},
+        "limit_mm_per_prompt": {"image": job.max_images if job.has_images else 0},
         "skip_mm_profiling": True,
     }
 
 
 def _decoder_alone(model: Path, scratch: Path) -> dict[str, Any] | None:
-    """DeepSeek-VL2's decoder on vLLM's own random weights, which also serves for a shape's folder."""
+    """Describes DeepSeek-VL2's decoder on vLLM's own random weights, and returns None for other models.
+
+    It also serves for a shape's folder.
+    """
     whole = json.loads((model / "config.json").read_text())
     if whole.get("model_type") != "deepseek_vl_v2":
         return None

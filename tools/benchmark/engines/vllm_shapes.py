@@ -35,7 +35,10 @@ def deepseek_decoder(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_folder(checkpoint: Path, cache: Path) -> Path:
-    """The folder is named after its contents, since vLLM finds its compiled code by the model's path."""
+    """Writes a shape's files for vLLM, and returns their folder.
+
+    The folder is named after its contents, since vLLM finds its compiled code by the model's path.
+    """
     config = json.loads((checkpoint / "config.json").read_text())
     if config["model_type"] not in _FAMILIES:
         raise SystemExit(f"vLLM needs a real checkpoint for {config['model_type']}")
