@@ -1,4 +1,4 @@
-"""Where an adapter's changes go in a family's checkpoint."""
+"""Matches the tensors that a LoRA adapter changes with those of a family's checkpoint."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ from fastdeploy_vl.checkpoint.tensors import StoredTensor
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.models.family import Family
 
-# Levels of nesting that transformers adds, drops or moves between releases and when it loads a model.
+# transformers adds, drops or moves these levels of a name between releases, and when it loads a model.
 _WRAPPERS = frozenset({"model", "language", "language_model", "text_model", "vision_model"})
 _RENAMED = {"mlp_AR": "projector"}
 
@@ -23,8 +23,10 @@ class TensorNames:
     """Finds the stored tensor that an adapter's name stands for."""
 
     def __init__(self, family: Family) -> None:
-        self.family, self.tensors = family, dict(family.checkpoint.tensors)
-        self.tied: tuple[str, str] | None = None  # the head, which is not stored, and the embedding table
+        self.family = family
+        self.tensors = dict(family.checkpoint.tensors)
+        # If the two are tied, this names the LM head, which is not stored, and the embedding table.
+        self.tied: tuple[str, str] | None = None
         table = f"{family.decoder.prefix}.embed_tokens"
         if family.decoder.head == table and f"{table}.weight" in self.tensors:
             self.tied = ("lm_head.weight", f"{table}.weight")
@@ -34,12 +36,13 @@ class TensorNames:
             self._by_bare_name[self._bare_name(name)].append(name)
 
     def placed(self, changes: Mapping[str, Change]) -> dict[str, Change]:
-        """By the names of `tensors`. Raises unless each has a place of its own, and fits it."""
+        """Returns the changes by their names in `tensors`. Each must fit a tensor that no other changes."""
         placed: dict[str, Change] = {}
         for name, change in changes.items():
             if self._is_left_out(name):
                 continue
-            if (target := self._find(name)) in placed:
+            target = self._find(name)
+            if target in placed:
                 raise CheckpointError(f"the adapter changes {target} under two names, one of them {name}")
             placed[target] = change
             for tensor, shape in _expected_shapes(self.tensors[target], change):
@@ -51,13 +54,18 @@ class TensorNames:
         return placed
 
     def _bare_name(self, name: str) -> tuple[str, ...]:
+        """Returns the levels of a name that are the same in every release of transformers."""
         levels = self.family.canonical_name(name).split(".")
         return tuple(_RENAMED.get(level, level) for level in levels if level not in _WRAPPERS)
 
     def _is_left_out(self, name: str) -> bool:
-        """A converted folder lacks the tensors that never run."""
-        bare, unused = self._bare_name(name), [self._bare_name(prefix)[:-1] for prefix in self.family.unused]
-        return not self._by_bare_name[bare] and any(bare[: len(prefix)] == prefix for prefix in unused)
+        """Tells whether a tensor is absent because it never runs. A converted folder lacks those."""
+        bare_name = self._bare_name(name)
+        if self._by_bare_name[bare_name]:
+            return False
+        # A prefix ends with a dot, so its last level is empty.
+        unused = [self._bare_name(prefix)[:-1] for prefix in self.family.unused]
+        return any(bare_name[: len(prefix)] == prefix for prefix in unused)
 
     def _find(self, name: str) -> str:
         found = [name] if name in self.tensors else self._by_bare_name[self._bare_name(name)]
@@ -71,6 +79,7 @@ class TensorNames:
 
 
 def _expected_shapes(base: StoredTensor, change: Change) -> Iterator[tuple[StoredTensor, tuple[int, ...]]]:
+    """Yields each of a change's tensors, with the shape that it must have to fit `base`."""
     if change.replacement:
         yield change.replacement, base.shape
     if change.up and not change.down:
@@ -83,49 +92,65 @@ def _expected_shapes(base: StoredTensor, change: Change) -> Iterator[tuple[Store
         yield change.down, (change.rank, inputs, *kernel)
         yield change.up, (outputs, change.rank, *ones)
         if change.magnitude:
-            yield change.magnitude, (1, outputs, *ones) if kernel else (outputs,)
+            magnitude_shape = (1, outputs, *ones) if kernel else (outputs,)
+            yield change.magnitude, magnitude_shape
 
 
 def low_rank_changes(
     family: Family, adapter: str | os.PathLike[str], matrices: Collection[str], model: str
 ) -> dict[str, Change]:
-    """For running an adapter unmerged: its factors, by the names of `matrices`. Errors name `model`."""
-    names, changes = TensorNames(family), dict[str, Change]()
-    loaded = {tensor.name: name for name, tensor in family.tensors().items()}
-    loaded |= dict([names.tied] if names.tied else [])
-    for stored, change in names.placed(open_adapter(adapter)).items():
-        if stored not in loaded:  # such as a tower's pooling head, which never runs
+    """Returns the low-rank factors of an adapter that is to run unmerged, by the names in `matrices`.
+
+    `model` is only for error messages.
+    """
+    names = TensorNames(family)
+    loaded_names = {tensor.name: name for name, tensor in family.tensors().items()}
+    if names.tied:
+        head, table = names.tied
+        loaded_names[head] = table
+
+    changes: dict[str, Change] = {}
+    for stored_name, change in names.placed(open_adapter(adapter)).items():
+        if stored_name not in loaded_names:  # A tower's pooling head, for example, never runs.
             continue
-        if obstacle := _obstacle(change, names.tensors[stored], is_matrix=loaded[stored] in matrices):
+        loaded_name = loaded_names[stored_name]
+        unsupported = _unsupported_part(change, names.tensors[stored_name], is_matrix=loaded_name in matrices)
+        if unsupported:
             command = shlex.join(["fastdeploy-vl", "convert", model, "merged", "--lora", os.fspath(adapter)])
-            has_words = any(tensor.bits for tensor in names.tensors.values())
-            original = " (name the model's unquantized original)" if has_words else ""
+            is_quantized = any(tensor.bits for tensor in names.tensors.values())
+            original = " (name the model's unquantized original)" if is_quantized else ""
             raise CheckpointError(
-                f"the adapter {adapter} has {obstacle} for {stored}, which cannot be applied at run time; "
-                f"merge it{original}: {command}"
+                f"the adapter {adapter} has {unsupported} for {stored_name}, "
+                f"which cannot be applied at run time; merge it{original}: {command}"
             )
         if change.down:
-            changes[loaded[stored]] = change
+            changes[loaded_name] = change
     return changes
 
 
-def _obstacle(change: Change, base: StoredTensor, *, is_matrix: bool) -> str | None:
-    """PEFT also saves a head or an embedding table that it has not changed."""
+def _unsupported_part(change: Change, base: StoredTensor, *, is_matrix: bool) -> str | None:
+    """Names the part of a change that cannot be applied at run time, if there is one."""
     if change.magnitude:
         return "DoRA's magnitudes"
+    # PEFT also saves an LM head or an embedding table that it has not changed, which does no harm.
     if change.replacement and (base.bits or not np.array_equal(change.replacement.read(), base.read())):
         return "a saved module (modules_to_save, or a trained bias)"
     if change.up and not change.down:
         return "a bias (lora_bias)"
-    return "an embedding's factors" if change.down and (change.embedding or not is_matrix) else None
+    if change.down and (change.embedding or not is_matrix):
+        return "an embedding's factors"
+    return None
 
 
 def digest_of(changes: Mapping[str, Change]) -> str:
-    """Of all their values; empty if there are none."""
+    """Returns a SHA-256 of all the changes' values, or an empty string if there are no changes."""
+    if not changes:
+        return ""
     digest = hashlib.sha256()
     for name, change in sorted(changes.items()):
         tensors = change.replacement, change.down, change.up, change.magnitude
-        digest.update(repr((name, change.scale, [t and (t.shape, t.type_name) for t in tensors])).encode())
+        layouts = [(tensor.shape, tensor.type_name) if tensor else None for tensor in tensors]
+        digest.update(repr((name, change.scale, layouts)).encode())
         for tensor in filter(None, tensors):
             digest.update(np.ascontiguousarray(tensor.read()).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest() if changes else ""
+    return digest.hexdigest()

@@ -1,6 +1,6 @@
-"""What the stand-ins for DeepSeek's two processors share: conversations, outputs and padding."""
+"""Checks conversations and pads outputs for `VLChatProcessor` and `DeepseekVLV2Processor`."""
 
-from collections.abc import Collection, KeysView, Mapping, Sequence
+from collections.abc import Collection, Iterable, KeysView, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ _OutputT = TypeVar("_OutputT", bound="Output")
 
 
 class Output:
-    """Fields can also be reached with `[]` and `**`."""
+    """A processor's output, whose fields can also be reached with `[]` and `**`."""
 
     def keys(self) -> KeysView[str]:
         return vars(self).keys()
@@ -32,51 +32,67 @@ class Output:
     def to(self: _OutputT, device: Any, dtype: Any = "bfloat16") -> _OutputT:
         """Moves the tensors, in place. Only the pixels take `dtype`, whose default is the authors'."""
         for name, value in vars(self).items():
-            if isinstance(value, Tensor):
-                self[name] = value.to(device).astype(dtype) if value.is_floating_point() else value.to(device)
+            if not isinstance(value, Tensor):
+                continue
+            moved = value.to(device)
+            self[name] = moved.astype(dtype) if value.is_floating_point() else moved
         return self
 
 
 def load_pil_images(conversations: Conversation) -> list[Image.Image]:
-    """The RGB images that the messages name under `images`, in order."""
+    """Loads the RGB images that the messages name under `images`, in order."""
     check_conversation(conversations)
-    return [
-        load_image(source, f"image {number}") for number, source in enumerate(named_images(conversations), 1)
-    ]
+    return load_numbered_images(named_images(conversations))
+
+
+def load_numbered_images(sources: Iterable[ImageSource]) -> list[Image.Image]:
+    """Loads images, which error messages call "image 1", "image 2" and so on."""
+    return [load_image(source, f"image {number}") for number, source in enumerate(sources, 1)]
 
 
 def named_images(conversations: Conversation) -> list[ImageSource]:
-    return [source for message in conversations for source in message.get("images") or []]
+    """Returns what the messages name under `images`, in order."""
+    sources: list[ImageSource] = []
+    for message in conversations:
+        sources.extend(message.get("images") or [])
+    return sources
 
 
 def check_conversation(conversations: object, roles: Collection[str] = ()) -> None:
-    """Without `roles`, any will do."""
+    """Rejects anything but a list of messages with these roles. If `roles` is empty, any role will do."""
     if not isinstance(conversations, list | tuple) or not conversations:
         raise InputError(f"conversations must be a non-empty list of messages, not {brief(conversations)}")
     for index, message in enumerate(conversations):
         where = f"conversations[{index}]"
         if not isinstance(message, Mapping):
             raise InputError(f"{where} must be a dict with a role and content, not {brief(message)}")
-        if roles and not (isinstance(role := message.get("role"), str) and role in roles):
+        role = message.get("role")
+        if roles and not (isinstance(role, str) and role in roles):
             raise InputError(f"{where}: the role must be {' or '.join(roles)}, not {brief(role)}")
-        if not isinstance(content := message.get("content"), str):
+        content = message.get("content")
+        if not isinstance(content, str):
             raise InputError(f"{where}: content must be a string, not {brief(content)}")
-        if (images := message.get("images")) is not None:
+        images = message.get("images")
+        if images is not None:
             listed(f"{where}: images", images)
 
 
 def check_batch(outputs: object, kind: type[Output]) -> None:
-    if not (
-        isinstance(outputs, list | tuple) and outputs and all(isinstance(each, kind) for each in outputs)
-    ):
+    """Rejects anything but a non-empty list of outputs of this kind."""
+    is_batch = isinstance(outputs, list | tuple) and all(isinstance(output, kind) for output in outputs)
+    if not is_batch or not outputs:
         raise InputError("batchify takes a non-empty list of what process_one returns")
 
 
-def padded(tensors: Sequence[Tensor], value: int = 0, *, left: bool = False, least: int = 0) -> Array:
-    """Stacks them, with their first axes filled up to the longest."""
+def pad_and_stack(
+    tensors: Sequence[Tensor], pad_value: int = 0, *, left: bool = False, min_length: int = 0
+) -> Array:
+    """Stacks tensors, after padding the first axis of each to the length of the longest."""
     arrays = [to_array(each.astype("float32") if each.is_floating_point() else each) for each in tensors]
-    length = max(least, *map(len, arrays))
-    stacked = np.full((len(arrays), length, *arrays[0].shape[1:]), value, arrays[0].dtype)
+    length = max(min_length, *map(len, arrays))
+    shape = (len(arrays), length, *arrays[0].shape[1:])
+    stacked = np.full(shape, pad_value, arrays[0].dtype)
     for row, array in zip(stacked, arrays, strict=True):
-        row[slice(length - len(array), None) if left else slice(len(array))] = array
+        start = length - len(array) if left else 0
+        row[start : start + len(array)] = array
     return stacked

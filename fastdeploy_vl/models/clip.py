@@ -1,4 +1,4 @@
-"""CLIP's vision transformer as DeepSeek-OCR uses it: over another tower's features instead of pixels."""
+"""Runs CLIP's vision transformer as DeepSeek-OCR does: over another tower's features instead of pixels."""
 
 from dataclasses import dataclass
 
@@ -35,7 +35,8 @@ class ClipBlock(VitBlock):
     def __init__(self, placement: Placement, config: ClipConfig, index: int) -> None:
         super().__init__(config.width, config.heads)
         prefix = f"{config.prefix}.transformer.layers.{index}"
-        width, inner = config.width, config.inner
+        width = config.width
+        inner = config.inner
         self.attention_norm = Norm(placement, f"{prefix}.layer_norm1", width, _EPSILON, centred=True)
         self.qkv = Linear(placement, width, {f"{prefix}.self_attn.qkv_proj": 3 * width}, bias=True)
         self.out = Linear(placement, width, {f"{prefix}.self_attn.out_proj": width}, bias=True)
@@ -47,20 +48,20 @@ class ClipBlock(VitBlock):
 
 
 class ClipTower(nn.Layer):
-    """[views * side * side, width] -> the same. The class token is left out, and there is no last norm."""
+    """Transforms features [views * side * side, width]. It drops the class token, and has no last norm."""
 
     def __init__(self, placement: Placement, config: ClipConfig) -> None:
         super().__init__()
         self.config = config
         embeddings = f"{config.prefix}.embeddings"
-        width, dtype = config.width, placement.activations
+        width = config.width
+        dtype = placement.activations
         self.class_token = table_parameter(placement, f"{embeddings}.class_embedding", [width], dtype)
         self.positions = table_parameter(
             placement, f"{embeddings}.position_embedding.weight", [1 + config.grid**2, width], dtype
         )
-        self.first_norm = Norm(
-            placement, f"{config.prefix}.pre_layrnorm", width, _EPSILON, centred=True
-        )  # sic
+        first_norm = f"{config.prefix}.pre_layrnorm"  # sic
+        self.first_norm = Norm(placement, first_norm, width, _EPSILON, centred=True)
         self.blocks = nn.LayerList([ClipBlock(placement, config, index) for index in range(config.layers)])
 
     def forward(self, features: Tensor, side: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The one decoder, written over a kit of layers."""
+"""Defines the one decoder that all families use. A `Kit` supplies its layers, so any runtime can run it."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from fastdeploy_vl.models.decoder_config import DecoderConfig, Mixture
 
 
 class Attention(nn.Layer):
+    """Self-attention with multi-head or grouped-query heads, over the KV cache."""
+
     def __init__(self, kit: Kit, prefix: str, index: int, config: DecoderConfig, shape: Heads) -> None:
         super().__init__()
         self.qkv = kit.qkv(prefix, config.hidden, shape, config.qkv_bias)
@@ -19,10 +21,14 @@ class Attention(nn.Layer):
         )
 
     def forward(self, x: Tensor, step: object) -> Tensor:
-        return self.out(self.attend(self.qkv(x), step))
+        x = self.qkv(x)
+        x = self.attend(x, step)
+        return self.out(x)
 
 
 class Mlp(nn.Layer):
+    """A gated feed-forward block (SwiGLU)."""
+
     def __init__(self, kit: Kit, prefix: str, config: DecoderConfig, inner: int) -> None:
         super().__init__()
         self.gate_up = kit.gate_up(prefix, config.hidden, inner, config.mlp_bias)
@@ -33,51 +39,62 @@ class Mlp(nn.Layer):
 
 
 class MixtureOfExperts(nn.Layer):
+    """Routed experts, whose output is added to that of the shared experts if there are any."""
+
     def __init__(self, kit: Kit, prefix: str, config: DecoderConfig, mixture: Mixture) -> None:
         super().__init__()
         self.router = kit.router(f"{prefix}.gate", config.hidden, mixture.experts)
         self.experts = kit.experts(f"{prefix}.experts", config.hidden, mixture.experts)
-        self.shared = (
-            Mlp(kit, f"{prefix}.shared_experts", config, mixture.shared_inner)
-            if mixture.shared_inner
-            else None
-        )
+        self.shared: Mlp | None
+        if mixture.shared_inner:
+            self.shared = Mlp(kit, f"{prefix}.shared_experts", config, mixture.shared_inner)
+        else:
+            self.shared = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.experts(x, self.router, None if self.shared is None else self.shared(x))
+        shared_output = None if self.shared is None else self.shared(x)
+        return self.experts(x, self.router, shared_output)
 
 
 class DecoderLayer(nn.Layer):
+    """Pre-norm attention and MLP. Each norm first adds the previous block's output to the residual."""
+
     def __init__(self, kit: Kit, config: DecoderConfig, index: int) -> None:
         super().__init__()
-        prefix, shape, mixture = f"{config.prefix}.layers.{index}", config.attention, config.mixture
+        prefix = f"{config.prefix}.layers.{index}"
         self.attention_norm = kit.norm(f"{prefix}.input_layernorm", config.hidden, config.epsilon)
-        self.attention = (
-            Attention(kit, f"{prefix}.self_attn", index, config, shape)
-            if isinstance(shape, Heads)
-            else kit.latent_attention(f"{prefix}.self_attn", index, config.hidden, shape, config.qkv_bias)
-        )
+        self.attention = _build_attention(kit, f"{prefix}.self_attn", config, index)
         self.mlp_norm = kit.norm(f"{prefix}.post_attention_layernorm", config.hidden, config.epsilon)
-        self.mlp = (
-            MixtureOfExperts(kit, f"{prefix}.mlp", config, mixture)
-            if mixture and index in mixture.layers
-            else Mlp(kit, f"{prefix}.mlp", config, config.inner)
-        )
+        self.mlp = _build_mlp(kit, f"{prefix}.mlp", config, index)
 
     def forward(self, x: Tensor, residual: Tensor | None, step: object) -> tuple[Tensor, Tensor]:
         x, residual = self.attention_norm(x, residual)
-        x, total = self.mlp_norm(self.attention(x, step), residual)
-        return self.mlp(x), total
+        x, new_residual = self.mlp_norm(self.attention(x, step), residual)
+        return self.mlp(x), new_residual
+
+
+def _build_attention(kit: Kit, prefix: str, config: DecoderConfig, index: int) -> nn.Layer:
+    shape = config.attention
+    if isinstance(shape, Heads):
+        return Attention(kit, prefix, index, config, shape)
+    return kit.latent_attention(prefix, index, config.hidden, shape, config.qkv_bias)
+
+
+def _build_mlp(kit: Kit, prefix: str, config: DecoderConfig, index: int) -> nn.Layer:
+    if config.mixture and index in config.mixture.layers:
+        return MixtureOfExperts(kit, prefix, config, config.mixture)
+    return Mlp(kit, prefix, config, config.inner)
 
 
 class Decoder(nn.Layer):
-    """Embeddings [tokens, hidden] -> normalised hidden states. The embedding and head sit outside."""
+    """Turns embeddings [tokens, hidden] into normalised hidden states. It has no embedding or LM head."""
 
     def __init__(self, kit: Kit, config: DecoderConfig, layer_kits: Sequence[Kit] = ()) -> None:
         """`kit` makes the last norm, and also the layers unless `layer_kits` has one for each."""
         super().__init__()
         kits = layer_kits or [kit] * config.layers
-        self.layers = nn.LayerList([DecoderLayer(own, config, index) for index, own in enumerate(kits)])
+        layers = [DecoderLayer(layer_kit, config, index) for index, layer_kit in enumerate(kits)]
+        self.layers = nn.LayerList(layers)
         self.norm = kit.norm(f"{config.prefix}.norm", config.hidden, config.epsilon)
 
     def forward(self, x: Tensor, step: object) -> Tensor:

@@ -1,4 +1,4 @@
-"""All that distinguishes one decoder from another, and the config.json keys that say it."""
+"""Holds all that distinguishes one decoder from another, and reads it from config.json."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -16,32 +16,39 @@ MAX_LAYERS = 1024
 
 @dataclass(frozen=True)
 class Rope:
+    """Describes a rotary position embedding (RoPE)."""
+
     width: int
     base: float
-    stretch: float = 1.0
-    sections: tuple[int, ...] = ()  # 3D RoPE: how many frequencies follow time, rows and columns
+    stretch: float = 1.0  # Linear RoPE scaling divides the frequencies by this.
+    sections: tuple[int, ...] = ()  # In 3D RoPE, so many frequencies follow time, rows and columns.
 
     @cached_property
     def _frequencies(self) -> Array:
         return frequencies(self.width, self.base) / self.stretch
 
     def cos_sin(self, positions: Array) -> Array:
-        """[3, tokens] -> [tokens, width]. Without sections the first axis alone counts."""
-        each = positions.T.repeat(self.sections, axis=1) if self.sections else positions[0, :, None]
-        return cos_sin(each.astype(FLOAT32) * self._frequencies)
+        """Turns positions [3, tokens] into cosines and sines [tokens, width]."""
+        # Without sections, the first axis gives the position for every frequency.
+        per_frequency = positions.T.repeat(self.sections, axis=1) if self.sections else positions[0, :, None]
+        return cos_sin(per_frequency.astype(FLOAT32) * self._frequencies)
 
 
 @dataclass(frozen=True)
 class Mixture:
+    """Describes the mixture of experts, and lists the layers that have it."""
+
     experts: Experts
-    shared_inner: int  # 0 without shared experts
+    shared_inner: int  # It is 0 without shared experts.
     layers: frozenset[int]
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    prefix: str  # of embed_tokens, layers and norm in the checkpoint
-    head: str  # the prefix of the output layer; that of embed_tokens if they are tied
+    """Describes a decoder, in the same terms for every family."""
+
+    prefix: str  # The checkpoint has embed_tokens, layers and norm under this name.
+    head: str  # This is the LM head's prefix, or that of embed_tokens if they are tied.
     vocab_size: int
     hidden: int
     inner: int
@@ -64,16 +71,14 @@ class RopeSettings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _older_spelling(cls, values: Any) -> Any:
-        return (
-            {"rope_type": values["type"], **values}
-            if isinstance(values, dict) and "type" in values
-            else values
-        )
+    def _accept_older_spelling(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "type" in values:
+            return {"rope_type": values["type"], **values}
+        return values
 
 
 class LlamaSettings(BaseModel):
-    """Llama's keys with transformers' defaults. Other decoders subclass it."""
+    """Holds Llama's keys, with transformers' defaults. Other decoders subclass it."""
 
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt = 4096
@@ -87,13 +92,13 @@ class LlamaSettings(BaseModel):
     rms_norm_eps: NonNegativeFloat = 1e-6
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: RopeSettings | None = None
-    rope_parameters: RopeSettings | None = None  # transformers 5's place for the two above
+    rope_parameters: RopeSettings | None = None  # transformers 5 keeps the two above here.
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> "LlamaSettings":
+    def _check_heads(self) -> "LlamaSettings":
         shape = self.attention()
         if not isinstance(shape, Heads):
             return self
@@ -101,7 +106,8 @@ class LlamaSettings(BaseModel):
             raise ValueError(
                 "num_attention_heads must be a multiple of num_key_value_heads, and the head size even"
             )
-        if (sections := self.rope_sections()) and 2 * sum(sections) != shape.head_dim:
+        sections = self.rope_sections()
+        if sections and 2 * sum(sections) != shape.head_dim:
             raise ValueError("mrope_section must add up to half of the head size")
         return self
 
@@ -109,38 +115,48 @@ class LlamaSettings(BaseModel):
         return self.rope_parameters or self.rope_scaling or RopeSettings()
 
     def rope_sections(self) -> tuple[int, ...]:
+        """Returns the sections of 3D RoPE. Llama has none."""
         return ()
 
     def attention(self) -> Heads | LatentHeads:
+        """Returns the number and the sizes of the attention heads."""
         heads = self.num_attention_heads
-        return Heads(heads, self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads)
+        kv_heads = self.num_key_value_heads or heads
+        head_dim = self.head_dim or self.hidden_size // heads
+        return Heads(heads, kv_heads, head_dim)
 
     def mixture(self) -> Mixture | None:
+        """Returns the mixture of experts, or None for a dense decoder."""
         return None
 
     def decoder(self, prefix: str, head: str, stored: Container[str], *, tied: bool = False) -> DecoderConfig:
-        """A stored head is used even where a config, often by default, calls it tied."""
+        """Returns the decoder's config. `stored` has the names of the checkpoint's tensors."""
         attention = self.attention()
-        tied = (tied or self.tie_word_embeddings) and f"{head}.weight" not in stored
-        rope = self.rope_settings()
+        # A stored LM head is used even where a config, often by default, calls it tied.
+        if (tied or self.tie_word_embeddings) and f"{head}.weight" not in stored:
+            head = f"{prefix}.embed_tokens"
         return DecoderConfig(
             prefix=prefix,
-            head=f"{prefix}.embed_tokens" if tied else head,
+            head=head,
             vocab_size=self.vocab_size,
             hidden=self.hidden_size,
             inner=self.intermediate_size,
             layers=self.num_hidden_layers,
             attention=attention,
-            rope=Rope(
-                attention.rope_dim if isinstance(attention, LatentHeads) else attention.head_dim,
-                rope.rope_theta or self.rope_theta,
-                rope.factor if rope.rope_type == "linear" else 1.0,
-                self.rope_sections(),
-            ),
+            rope=self._rope(attention),
             epsilon=self.rms_norm_eps,
             context=self.max_position_embeddings,
             qkv_bias=self.attention_bias,
             out_bias=self.attention_bias,
             mlp_bias=self.mlp_bias,
             mixture=self.mixture(),
+        )
+
+    def _rope(self, attention: Heads | LatentHeads) -> Rope:
+        settings = self.rope_settings()
+        return Rope(
+            width=attention.rope_dim if isinstance(attention, LatentHeads) else attention.head_dim,
+            base=settings.rope_theta or self.rope_theta,
+            stretch=settings.factor if settings.rope_type == "linear" else 1.0,
+            sections=self.rope_sections(),
         )

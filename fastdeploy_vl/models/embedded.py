@@ -1,4 +1,4 @@
-"""A family's whole model on the embedded kit."""
+"""Assembles a family's whole model from the layers of our own runtime, the embedded kit."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
 
 
 class EmbeddedModel(nn.Layer):
-    """Its parameters take no memory until they are loaded."""
+    """Holds the image encoder, embedding, decoder and LM head. Parameters take no memory until loaded."""
 
     def __init__(
         self,
@@ -43,25 +43,32 @@ class EmbeddedModel(nn.Layer):
         """`placement` is the first stage's. By default that stage has all layers."""
         super().__init__()
         config = family.decoder
-        self.config, self.placement = config, placement
+        self.config = config
+        self.placement = placement
         self.stages = tuple(stages) or (Stage(placement, range(config.layers), is_last=True),)
         self.image_encoder = family.image_encoder(replace(placement, compact=False))
 
-        # Only the CPU has panels, and there all stages share one memory. A GPU has a table of its own.
+        # A tied embedding is read from the LM head's panels. Only the CPU has panels, and there all stages
+        # share one memory. A GPU has a table of its own.
         table = f"{config.prefix}.embed_tokens"
-        in_head = config.head == table and placement.panel_width and not quantization
-        self.table = None if in_head else Embedding(placement, table, config.vocab_size, config.hidden)
+        head_has_table = config.head == table and bool(placement.panel_width) and not quantization
+        self.table = None if head_has_table else Embedding(placement, table, config.vocab_size, config.hidden)
 
         scheme = SCHEMES[quantization] if quantization else None
         kits: list[EmbeddedKit] = []
         for stage in self.stages:
-            own = replace(stage.placement, bits=scheme.decoder_bits) if scheme else stage.placement
-            kits += [EmbeddedKit(own)] * len(stage.layers)
+            stage_placement = stage.placement
+            if scheme:
+                stage_placement = replace(stage_placement, bits=scheme.decoder_bits)
+            kits += [EmbeddedKit(stage_placement)] * len(stage.layers)
         self.decoder = Decoder(kits[-1], config, kits)
 
-        last = self.stages[-1].placement
-        head = replace(last, bits=scheme.head_bits) if scheme else last
-        self.head = Linear(head, config.hidden, {config.head: config.vocab_size}, bias=False, float_out=True)
+        head_placement = self.stages[-1].placement
+        if scheme:
+            head_placement = replace(head_placement, bits=scheme.head_bits)
+        self.head = Linear(
+            head_placement, config.hidden, {config.head: config.vocab_size}, bias=False, float_out=True
+        )
 
     def parts_before_layers(self) -> list[nn.Layer]:
         return [self.image_encoder] if self.table is None else [self.image_encoder, self.table]
@@ -70,7 +77,7 @@ class EmbeddedModel(nn.Layer):
         return [self.decoder.norm, self.head]
 
     def parts_of(self, stage: Stage) -> list[nn.Layer]:
-        """All that lies on a stage's device for it."""
+        """Returns the parts of the model that a stage holds on its device."""
         parts = list(self.decoder.layers)[stage.layers.start : stage.layers.stop]
         if stage.is_first:
             parts += self.parts_before_layers()
@@ -79,4 +86,7 @@ class EmbeddedModel(nn.Layer):
         return parts
 
     def embed(self, ids: Tensor) -> Tensor:
-        return columns(ids, self.head.weight.matrix) if self.table is None else self.table(ids)
+        """Returns the embeddings [tokens, hidden] of token ids."""
+        if self.table is None:
+            return columns(ids, self.head.weight.matrix)
+        return self.table(ids)

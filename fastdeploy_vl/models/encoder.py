@@ -1,4 +1,4 @@
-"""Image encoders: from a processor's inputs to the rows that replace an image's placeholders."""
+"""Defines image encoders, which turn a processor's inputs into the rows that replace an image's tokens."""
 
 import hashlib
 import math
@@ -12,60 +12,66 @@ from fastdeploy_vl.core.dtypes import FLOAT32
 from fastdeploy_vl.inputs.processor import Options
 from fastdeploy_vl.ops import native
 
-TILES_PER_PASS = 16  # on a GPU; one tile keeps a CPU busy, and in its cache
+TILES_PER_PASS = 16  # This is for a GPU. One tile keeps a CPU busy, and stays in its cache.
 
 Inputs = Mapping[str, Tensor]
-# Given how many tiles or images there are and a function that encodes some, gives all their features.
+# A work split takes a count of tiles or images, and a function that encodes those with given indices.
+# It returns the features of them all.
 WorkSplit = Callable[[int, Callable[[Sequence[int]], list[Tensor]]], list[Tensor]]
 
 
 def unsplit(count: int, encode: Callable[[Sequence[int]], list[Tensor]]) -> list[Tensor]:
+    """Encodes everything in one call. This is the default `WorkSplit`."""
     return encode(range(count))
 
 
 class ImageEncoder(nn.Layer):
-    """`forward` takes one image's inputs by name, and returns [rows, hidden]."""
+    """The base of all image encoders. `forward` takes an image's inputs by name, and gives [rows, hidden]."""
 
-    working_bytes = 256 << 20  # roughly what encoding an ordinary image needs besides the weights
-    fixed_inputs: tuple[str, ...] = ("scaling",)  # the first axis of the others varies with the image
+    working_bytes = 256 << 20  # Encoding an ordinary image needs roughly this much, besides the weights.
+    fixed_inputs: tuple[str, ...] = ("scaling",)  # The first axis of the other inputs varies with the image.
 
     def gpu_working_bytes(self, options: Options, context: int) -> int:
         """Returns what the fullest pass needs on a GPU, given the image options and the context."""
         return self.working_bytes
 
     def run_tower(self, inputs: Inputs) -> Tensor:
-        """The first half of `forward`: [patches, width]. It uses every sublayer but `projector`."""
+        """Runs the first half of `forward`, with every sublayer but `projector`. Returns [patches, width]."""
         raise NotImplementedError
 
     def run_projector(self, features: Tensor, inputs: Inputs) -> Tensor:
-        """The second half."""
+        """Runs the second half of `forward`, on what `run_tower` returned."""
         return self.projector(features)
 
     def encode(self, images: Sequence[Inputs], split: WorkSplit = unsplit) -> list[Tensor]:
-        """`forward` for each image, divided as suits speed and memory. They share a `scaling`."""
-        return split(len(images), lambda indices: self._encode_whole([images[index] for index in indices]))
+        """Encodes images that have the same `scaling`, in passes that suit speed and memory."""
+
+        def encode_some(indices: Sequence[int]) -> list[Tensor]:
+            return self._encode_whole([images[index] for index in indices])
+
+        return split(len(images), encode_some)
 
     def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
         return [self(**inputs) for inputs in images]
 
     def images_per_pass(self, inputs: Inputs) -> int:
-        """How many images like this one fill a pass on a GPU."""
+        """Returns how many images like this one fill a pass on a GPU."""
         return 1
 
     def fingerprint_v1(self) -> bytes:
-        """A hash of the biases and norms alone. Embeddings and saved pages of version 1 carry it."""
-        vectors = (to_array(p).astype(FLOAT32) for p in self.parameters() if p.ndim == 1)
+        """Hashes the biases and norms alone. Embeddings and saved pages of version 1 carry this hash."""
+        vectors = (to_array(weight).astype(FLOAT32) for weight in self.parameters() if weight.ndim == 1)
         return hashlib.sha256(b"".join(vector.tobytes() for vector in vectors)).digest()
 
 
 class TiledEncoder(ImageEncoder):
-    """For square tiles that are encoded apart: `pixels` is uint8 [tiles, size, size, 3]."""
+    """Encodes square tiles independently of each other. `pixels` is uint8 [tiles, size, size, 3]."""
 
     def gpu_working_bytes(self, options: Options, context: int) -> int:
         return max(self.working_bytes, TILES_PER_PASS * int(self.tower.gpu_bytes_per_tile))
 
     def embed_tiles(self, pixels: Tensor) -> Tensor:
-        """Scaled pixels -> [tiles * rows per tile, hidden]."""
+        """Turns scaled pixels into features [tiles * rows per tile, hidden]."""
         return self.project(self.tower(pixels))
 
     def project(self, features: Tensor) -> Tensor:
@@ -78,26 +84,28 @@ class TiledEncoder(ImageEncoder):
         return self.arrange(self.project(features), **inputs)
 
     def arrange(self, features: Tensor, **others: Tensor) -> Tensor:
-        """Takes any inputs that it needs besides `pixels` and `scaling`."""
+        """Lays the tiles' features out as the image's rows. `others` has any further inputs that it needs."""
         return features
 
     def forward(self, pixels: Tensor, scaling: Tensor, **others: Tensor) -> Tensor:
-        return self.arrange(self.embed_tiles(scale_pixels(pixels, scaling)), **others)
+        features = self.embed_tiles(scale_pixels(pixels, scaling))
+        return self.arrange(features, **others)
 
     def encode(self, images: Sequence[Inputs], split: WorkSplit = unsplit) -> list[Tensor]:
-        """Equal tiles, as of margins, are encoded once."""
-        groups = [[inputs["pixels"]] for inputs in images]
-        features = encode_distinct(groups, lambda tiles: self._embed(tiles, images[0]["scaling"]), split)
-        return [self.arrange(own, **inputs) for own, inputs in zip(features, images, strict=True)]
+        """Encodes images that have the same `scaling`. Equal tiles, such as margins, are encoded once."""
+        stacks = [[inputs["pixels"]] for inputs in images]
+        encoded = encode_distinct(stacks, lambda tiles: self._embed(tiles, images[0]["scaling"]), split)
+        return [self.arrange(features, **inputs) for features, inputs in zip(encoded, images, strict=True)]
 
     def images_per_pass(self, inputs: Inputs) -> int:
         return math.ceil(TILES_PER_PASS / len(inputs["pixels"]))
 
     def _embed(self, tiles: list[Tensor], scaling: Tensor) -> list[Tensor]:
-        together = TILES_PER_PASS if native.gpu_of(scaling) else 1
+        """Returns each tile's features."""
+        batch_size = TILES_PER_PASS if native.gpu_of(scaling) else 1
         features: list[Tensor] = []
-        for start in range(0, len(tiles), together):
-            pixels = paddle.stack(tiles[start : start + together])
+        for start in range(0, len(tiles), batch_size):
+            pixels = paddle.stack(tiles[start : start + batch_size])
             features += self.embed_tiles(scale_pixels(pixels, scaling)).chunk(pixels.shape[0])
         return features
 
@@ -127,6 +135,8 @@ def encode_distinct(
 
 
 def scale_pixels(pixels: Tensor, scaling: Tensor) -> Tensor:
-    """uint8 [..., width, 3] -> float32, with `inputs.pixels.scaling`'s factors."""
-    factor, offset = scaling.tile([1, pixels.shape[-2]]).unbind()  # Paddle broadcasts long rows faster
-    return (pixels.flatten(-2).astype("float32") * factor + offset).reshape(pixels.shape)
+    """Normalizes uint8 pixels [..., width, 3] to float32, with the factors of `inputs.pixels.scaling`."""
+    # The factors are repeated for a whole row of pixels, since Paddle broadcasts long rows faster.
+    factor, offset = scaling.tile([1, pixels.shape[-2]]).unbind()
+    scaled = pixels.flatten(-2).astype("float32") * factor + offset
+    return scaled.reshape(pixels.shape)

@@ -1,4 +1,4 @@
-"""What a family of models supplies."""
+"""Defines what each family of models must supply."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -14,37 +14,43 @@ from fastdeploy_vl.models.encoder import ImageEncoder
 
 
 class Family(ABC):
-    """One checkpoint, understood. Constructing it reads the config, and no weights."""
+    """Interprets one checkpoint. Constructing it reads the config, and no weights."""
 
-    unused: ClassVar[tuple[str, ...]] = ()  # prefixes of tensors that are stored but never run
+    unused: ClassVar[tuple[str, ...]] = ()  # Tensors with these prefixes are stored but never run.
     decoder: DecoderConfig
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
 
     @abstractmethod
-    def processor(self) -> Processor[Any]: ...
+    def processor(self) -> Processor[Any]:
+        """Builds the processor, which turns messages and images into the model's inputs."""
 
     @abstractmethod
-    def image_encoder(self, placement: Placement) -> ImageEncoder: ...
+    def image_encoder(self, placement: Placement) -> ImageEncoder:
+        """Builds the image encoder, without loading its weights."""
 
     def canonical_name(self, name: str) -> str:
-        """What the layers call a stored tensor, for families whose checkpoints vary."""
+        """Returns the layers' name for a stored tensor. A family whose checkpoints vary overrides this."""
         return name
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """The tensors to load, under the names that the layers ask for."""
+        """Returns the tensors to load, under the names that the layers ask for."""
         tensors: dict[str, StoredTensor] = {}
         for stored_name, tensor in self.checkpoint.tensors.items():
             name = self.canonical_name(stored_name)
-            if name.startswith(self.unused) or name.endswith((".inv_freq", ".position_ids")):  # old buffers
+            is_old_buffer = name.endswith((".inv_freq", ".position_ids"))
+            if name.startswith(self.unused) or is_old_buffer:
                 continue
-            if tensors.setdefault(name, tensor) is not tensor:
-                raise CheckpointError(f"the checkpoint has both {tensors[name].name} and {stored_name}")
+            existing = tensors.setdefault(name, tensor)
+            if existing is not tensor:
+                raise CheckpointError(f"the checkpoint has both {existing.name} and {stored_name}")
         return tensors
 
     def encoder_identity(self) -> bytes:
-        """Of the config, the tower and the projector."""
-        decoder = f"{self.decoder.prefix}.", f"{self.decoder.head}."
-        own = {name: tensor for name, tensor in self.tensors().items() if not name.startswith(decoder)}
-        return encoder_identity(self.checkpoint, own)
+        """Returns a digest of the config, the tower and the projector."""
+        decoder_prefixes = f"{self.decoder.prefix}.", f"{self.decoder.head}."
+        encoder_tensors = {
+            name: tensor for name, tensor in self.tensors().items() if not name.startswith(decoder_prefixes)
+        }
+        return encoder_identity(self.checkpoint, encoder_tensors)

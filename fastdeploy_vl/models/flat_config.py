@@ -1,4 +1,4 @@
-"""The config.json that FastDeploy can read, for prepared and converted folders."""
+"""Makes the config.json that FastDeploy can read, for prepared and converted folders."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,11 +12,12 @@ PLUGIN_NAME = "fastdeploy_vl"
 # FastDeploy picks behaviour by substrings of this and of the model type, such as "Qwen" and "ernie".
 ARCHITECTURE = "FastDeployVlForConditionalGeneration"
 DEFAULT_DTYPE = "bfloat16"
-QUERY_RATIOS = (1, 2, 4, 5, 6, 7, 8, 12, 14, 16)  # that FastDeploy's attention is compiled for
+# FastDeploy's attention is compiled for these numbers of query heads per KV head.
+QUERY_RATIOS = (1, 2, 4, 5, 6, 7, 8, 12, 14, 16)
 
 
 def served_decoder(config: DecoderConfig) -> DecoderConfig:
-    """With key heads repeated, if FastDeploy's attention is not compiled for the model's ratio."""
+    """Repeats the KV heads, if FastDeploy's attention is not compiled for the model's ratio of heads."""
     shape = config.attention
     if isinstance(shape, Heads) and shape.heads // shape.kv_heads not in QUERY_RATIOS:
         return replace(config, attention=replace(shape, kv_heads=shape.heads))
@@ -24,13 +25,14 @@ def served_decoder(config: DecoderConfig) -> DecoderConfig:
 
 
 def flat_config(family: Family, dtype: str = DEFAULT_DTYPE) -> dict[str, Any]:
-    """Every key that FastDeploy reads, since its defaults are wrong for us. It computes in `dtype`."""
+    """Returns every key that FastDeploy reads, since its defaults are wrong for us. It runs in `dtype`."""
     config = served_decoder(family.decoder)
-    shape, mixture = config.attention, config.mixture
+    shape = config.attention
+    mixture = config.mixture
     flat: dict[str, Any] = {
         "architectures": [ARCHITECTURE],
         "model_type": PLUGIN_NAME,
-        "dtype": dtype,  # without `torch_dtype`, FastDeploy's loaders take [in, out]
+        "dtype": dtype,  # Without `torch_dtype`, FastDeploy's loaders take [in, out].
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden,
         "intermediate_size": config.inner,

@@ -1,4 +1,4 @@
-"""What the encoders of whole, untiled images share. `inputs.patches` makes their inputs."""
+"""Holds what the encoders of whole, untiled images share. `inputs.patches` makes their inputs."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,11 +15,11 @@ from fastdeploy_vl.models.encoder import ImageEncoder, Inputs
 from fastdeploy_vl.models.vit import gpu_values_per_patch
 from fastdeploy_vl.ops.dense import Activation
 
-_PAGE_PATCHES = 20_000  # an A4 page at 200 dpi; smaller images share a pass up to this size
+_PAGE_PATCHES = 20_000  # An A4 page at 200 dpi has about so many. Smaller images share a pass up to this.
 
 
 class PatchMerger(nn.Layer):
-    """A LayerNorm, then an MLP over each run of `merged` patches: [patches, width] -> [runs, hidden]."""
+    """Applies a LayerNorm to [patches, width], and an MLP that turns each `merged` patches into one row."""
 
     def __init__(
         self, placement: Placement, names: Sequence[str], width: int, merged: int, hidden: int, epsilon: float
@@ -32,18 +32,22 @@ class PatchMerger(nn.Layer):
         self.down = Linear(placement, self.inner, {down: hidden}, bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.up(self.norm(x)[0].reshape([-1, self.inner])))
+        x = self.norm(x)[0].reshape([-1, self.inner])
+        x = self.up(x)
+        return self.down(x)
 
 
 class PackingEncoder(ImageEncoder):
-    """Takes several images in one pass: `cu_seqlens` parts them, and other inputs have a row per patch."""
+    """Packs several images into a pass. `cu_seqlens` divides them, and other inputs have a row per patch."""
 
-    fixed_inputs = ("scaling", "cu_seqlens")  # an exported graph takes one image
-    patch_size: int  # in pixels; a subclass sets it
+    fixed_inputs = ("scaling", "cu_seqlens")  # An exported graph takes one image.
+    patch_size: int  # A subclass sets it, in pixels.
 
     def __init__(self, placement: Placement, width: int, inner: int, merged: int) -> None:
         super().__init__()
-        self.device, self.activations, self.merged = placement.device, placement.activations.name, merged
+        self.device = placement.device
+        self.activations = placement.activations.name
+        self.merged = merged  # So many patches become one token.
         self.working_bytes = _PAGE_PATCHES * (8 * width + inner) * placement.activations.itemsize
         self._gpu_bytes_per_patch = gpu_values_per_patch(width, inner) * placement.activations.itemsize
 
@@ -53,31 +57,41 @@ class PackingEncoder(ImageEncoder):
         return max(largest_image, _PAGE_PATCHES) * self._gpu_bytes_per_patch
 
     def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
-        return [rows for pack in _packs(images, _pack_limit(self.device)) for rows in self._encode_pack(pack)]
+        encoded = []
+        for pack in _split_into_packs(images, _pack_limit(self.device)):
+            encoded += self._encode_pack(pack)
+        return encoded
 
     def images_per_pass(self, inputs: Inputs) -> int:
         return max(_PAGE_PATCHES // int(inputs["patches"].shape[0]), 1)
 
     def _encode_pack(self, pack: list[Inputs]) -> list[Tensor]:
-        counts = [image["patches"].shape[0] for image in pack]
-        inputs = dict(pack[0], cu_seqlens=to_tensor(np.cumsum([0, *counts], dtype=np.int32), self.device))
+        """Encodes images in one pass, and returns the features of each."""
+        patch_counts = [image["patches"].shape[0] for image in pack]
+        cu_seqlens = np.cumsum([0, *patch_counts], dtype=np.int32)
+        inputs = dict(pack[0], cu_seqlens=to_tensor(cu_seqlens, self.device))
         for name in inputs.keys() - set(self.fixed_inputs):
             inputs[name] = paddle.concat([image[name] for image in pack])
-        return list(self(**inputs).split([count // self.merged for count in counts]))
+        token_counts = [count // self.merged for count in patch_counts]
+        return list(self(**inputs).split(token_counts))
 
 
 def _pack_limit(device: str) -> int:
-    """In patches. One image keeps a CPU busy, and in its cache."""
+    """Returns how many patches may share a pass. One image keeps a CPU busy, and stays in its cache."""
     return 0 if device == "cpu" else _PAGE_PATCHES
 
 
-def _packs(images: Sequence[Inputs], limit: int) -> Iterator[list[Inputs]]:
-    """The images have the same `scaling`."""
+def _split_into_packs(images: Sequence[Inputs], max_patches: int) -> Iterator[list[Inputs]]:
+    """Groups consecutive images, which have the same `scaling`. One that is over the limit goes alone."""
     pack: list[Inputs] = []
+    packed_patches = 0
     for image in images:
-        if pack and sum(inputs["patches"].shape[0] for inputs in (*pack, image)) > limit:
+        patches = image["patches"].shape[0]
+        if pack and packed_patches + patches > max_patches:
             yield pack
             pack = []
+            packed_patches = 0
         pack.append(image)
+        packed_patches += patches
     if pack:
         yield pack

@@ -1,4 +1,4 @@
-"""Qwen2 as an image encoder, as in DeepSeek-OCR-2.
+"""Runs Qwen2 as an image encoder, as DeepSeek-OCR-2 does.
 
 A view's features are followed by as many learned queries. The features all see one another. A query sees
 them, itself and the earlier queries. What the queries become is the result.
@@ -28,8 +28,8 @@ _ROPE_BASE = 1e6
 
 @dataclass(frozen=True)
 class Qwen2QueriesConfig:
-    prefix: str  # of the layers and the last norm
-    queries: Mapping[int, str]  # the name of the table of queries for each side that a view may have
+    prefix: str  # The checkpoint has the layers and the last norm under this name.
+    queries: Mapping[int, str]  # This names the table of queries for each side that a view may have.
     width: int
     inner: int
     layers: int
@@ -48,7 +48,8 @@ class Qwen2Block(nn.Layer):
     def __init__(self, placement: Placement, config: Qwen2QueriesConfig, index: int) -> None:
         super().__init__()
         prefix = f"{config.prefix}.layers.{index}"
-        width, inner = config.width, config.inner
+        width = config.width
+        inner = config.inner
         self.shape = config.attention
         key_width = self.shape.kv_heads * self.shape.head_dim
         projections = {
@@ -74,14 +75,17 @@ class Qwen2Block(nn.Layer):
     def _with_repeated_heads(self, qkv: Tensor) -> Tensor:
         """Gives each query head a copy of its key and its value, as the towers' attention wants."""
         shape = self.shape
-        widths = [shape.heads * shape.head_dim, *[shape.head_dim] * (2 * shape.kv_heads)]
-        queries, *keys_and_values = paddle.split(qkv, widths, axis=1)
-        repeated = [head for head in keys_and_values for _ in range(shape.heads // shape.kv_heads)]
+        kv_widths = [shape.head_dim] * (2 * shape.kv_heads)
+        queries, *keys_and_values = paddle.split(qkv, [shape.heads * shape.head_dim, *kv_widths], axis=1)
+        group_size = shape.heads // shape.kv_heads
+        repeated = []
+        for head in keys_and_values:
+            repeated += [head] * group_size
         return paddle.concat([queries, *repeated], axis=1)
 
 
 class Queries(nn.Layer):
-    """Appends the learned queries for one size of view: [views, count, width] -> twice the count."""
+    """Appends the learned queries to views [views, count, width] of one size, which doubles the count."""
 
     def __init__(self, placement: Placement, name: str, count: int, width: int) -> None:
         super().__init__()
@@ -93,7 +97,7 @@ class Queries(nn.Layer):
 
 
 class Qwen2QueriesTower(nn.Layer):
-    """[views * side * side, width] -> the same, for the sides that have queries."""
+    """Transforms features [views * side * side, width], for the sides that have queries."""
 
     def __init__(self, placement: Placement, config: Qwen2QueriesConfig) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""How a family reads a page: its regions, what is asked of each, and how a reply becomes elements.
+"""Defines how a family reads a page: its regions, what is asked of each, and how a reply becomes elements.
 
 Recipes import no Paddle, since `parse` can work with only a server.
 """
@@ -27,18 +27,20 @@ _TRANSCRIBE = "Transcribe the text on this page."
 
 
 class PageView(Protocol):
+    """A page from which images can be cut."""
+
     def cut(self, box: Box, size: Size) -> Image.Image:
-        """That part of the page at this size. A PDF is rendered again where that adds detail."""
+        """Returns a part of the page at this size. A PDF is rendered again where that adds detail."""
 
 
 @dataclass(frozen=True)
 class Region:
-    """What a reply is about."""
+    """The part of a page that a question and its reply are about."""
 
-    frame: Box  # the part of the page that the image shows; it may reach beyond the page
-    size: Size  # of the image
-    category: str = TEXT  # for a reply that does not say
-    prefix: str = ""  # Markdown's mark for a heading, if the region is one
+    frame: Box  # The image shows this part of the page, which may reach beyond the page's edges.
+    size: Size  # This is the image's size.
+    category: str = TEXT  # It applies if the reply names none.
+    prefix: str = ""  # This is Markdown's mark for a heading, if the region is one.
     parts: Sequence[Box] = ()  # A layout detector found these boxes, which are read in this order.
     is_crop: bool = False  # A recipe sets this if it reads a crop's reply unlike a page's.
     is_plain: bool = False  # The question asks for text alone, even if the recipe has a layout.
@@ -51,8 +53,8 @@ class Crop(NamedTuple):
     line_height: float = 0  # in the page's pixels
     category: str = TEXT
     max_tokens: int | None = None
-    last: bool = False  # an earlier try has failed, and there will be no other
-    lettering: bool = False  # a few words on a picture
+    last: bool = False  # An earlier try has failed, and there will be no other.
+    lettering: bool = False  # The crop shows a few words on a picture.
 
 
 class NoRepeat(NamedTuple):
@@ -65,15 +67,17 @@ class NoRepeat(NamedTuple):
 
 @dataclass(frozen=True)
 class Question:
+    """One request to the model."""
+
     region: Region
     image: Image.Image | None  # It is None for a picture, which is not read, and for a question about text.
     prompt: str = ""
-    options: Mapping[str, Any] = field(default_factory=dict)  # mm_processor_kwargs
-    special_tokens: bool = False  # whether the reply needs them
+    options: Mapping[str, Any] = field(default_factory=dict)  # These are the `mm_processor_kwargs`.
+    special_tokens: bool = False  # The reply must keep its special tokens.
     max_tokens: int | None = None
-    prediction: str = ""  # the visible words of the PDF there
-    schema: Mapping[str, Any] | None = None  # that the reply must follow
-    about_fields: bool = False  # so the limit on a page's tokens does not apply
+    prediction: str = ""  # These are the PDF's visible words in the region.
+    schema: Mapping[str, Any] | None = None  # The reply must follow this JSON schema.
+    about_fields: bool = False  # The limit on a page's tokens does not apply to such a question.
     no_repeat: NoRepeat | None = None
 
 
@@ -91,7 +95,7 @@ class Answer:
 
     text: str
     ending: Ending = Ending.COMPLETE
-    ends: Sequence[int] = ()  # where each token ends in the text, if there are logprobs
+    ends: Sequence[int] = ()  # If there are logprobs, this tells where each token ends in the text.
     logprobs: Sequence[float] = ()
 
     @property
@@ -99,9 +103,13 @@ class Answer:
         return self.ending is not Ending.COMPLETE
 
     def confidence(self, start: int, end: int) -> float | None:
-        """Of the tokens that end within this span."""
-        own = self.logprobs[bisect.bisect_right(self.ends, start) : bisect.bisect_right(self.ends, end)]
-        return round(math.exp(sum(own) / len(own)), 3) if own else None
+        """Returns the geometric mean of the probabilities of the tokens that end within this span."""
+        first_token = bisect.bisect_right(self.ends, start)
+        end_token = bisect.bisect_right(self.ends, end)
+        logprobs = self.logprobs[first_token:end_token]
+        if not logprobs:
+            return None
+        return round(math.exp(sum(logprobs) / len(logprobs)), 3)
 
 
 class Choices(NamedTuple):
@@ -113,18 +121,21 @@ class Choices(NamedTuple):
     options: Mapping[str, Any]
     layout_model: str | None
     served: bool
-    folder: Path  # the checkpoint's; with a server, it may not exist
+    folder: Path  # This is the checkpoint's folder. With a server, it may not exist.
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """By itself, a plain transcription. Saved pages are reused only by a recipe with the same repr."""
+    """Asks for a plain transcription. A family's subclass asks in the way that its model was trained for.
+
+    Saved pages are reused only by a recipe with the same repr.
+    """
 
     name: ClassVar[str] = "other"
-    served_as: ClassVar[str] = ""  # a pattern for the letters of a served model's name
-    dpi: ClassVar[int] = 200  # as the authors render
+    served_as: ClassVar[str] = ""  # This pattern is searched for in the letters of a served model's name.
+    dpi: ClassVar[int] = 200  # The model's authors render pages at this resolution.
     tasks: ClassVar[Sequence[str]] = ()
-    boxes_in_pixels: ClassVar[bool] = False  # so that a server's resizing moves them
+    boxes_in_pixels: ClassVar[bool] = False  # If they are, a server that resizes an image moves them.
 
     prompt: str
     options: Mapping[str, Any]
@@ -132,37 +143,38 @@ class Recipe:
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
+        """Tells whether this recipe is meant for the checkpoint."""
         return True
 
     @classmethod
     def chosen(cls, choices: Choices) -> "Recipe":
-        """It may download what it needs, and tell the user what to expect."""
+        """Makes the recipe for the user's choices. It may download what it needs, and log what to expect."""
         advice = " If the server runs a model that finds one, say so with --family." if choices.served else ""
         logger.info("This model transcribes each page, without a layout.%s", advice)
         return cls(choices.prompt or _TRANSCRIBE, choices.options)
 
     @classmethod
     def prompt_in(cls, text: str) -> str:
-        """Of a prompt file."""
+        """Returns the prompt in the text of a prompt file."""
         return text
 
     def fitted(self, resolved: Options | None) -> "Recipe":
-        """For a model whose image options, with ours applied, are `resolved`. A server's are unknown."""
+        """Adapts the recipe to the model's image options, with ours applied. A server's are unknown: None."""
         return self
 
     @property
     def has_layout(self) -> bool:
-        """Whether each element has a box of its own, and not just the page's."""
+        """Tells whether each element has a box of its own, and not just the page's."""
         return False
 
     @property
     def transcribes(self) -> bool:
-        """Whether a reply is sure to be meant as the page's words. Another prompt may ask for anything."""
+        """Tells whether a reply is surely meant as the page's words. Another prompt may ask for anything."""
         return self.has_layout or self.prompt == _TRANSCRIBE
 
     @property
     def follows_instructions(self) -> bool:
-        """Whether the model answers questions about a page, and does not only read it."""
+        """Tells whether the model answers questions about a page, and does not only read it."""
         return not self.has_layout
 
     def questions(self, page: PageView, box: Box, small_print: float = 0) -> list[Question]:
@@ -173,28 +185,46 @@ class Recipe:
         return [self.second_question(page, Crop(box, category=self.category))]
 
     def second_question(self, page: PageView, crop: Crop) -> Question:
-        region = Region(crop.box, size := within_limit(size_of(crop.box)), crop.category)
-        return Question(
-            region, page.cut(crop.box, size), self.prompt, self.options, max_tokens=crop.max_tokens
-        )
+        """Returns the question about one crop, such as a part of the page that has to be read again."""
+        size = within_limit(size_of(crop.box))
+        region = Region(crop.box, size, crop.category)
+        image = page.cut(crop.box, size)
+        return Question(region, image, self.prompt, self.options, max_tokens=crop.max_tokens)
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
-        """Also what was wrong with the reply's form."""
-        text, confidence = answer.text.strip(), answer.confidence(0, len(answer.text))
-        if region.prefix:
-            text = text and region.prefix + " ".join(text.split())
-        parts = [(region.category, otsl_to_html(text) if region.category == TABLE else text)]
-        if region.category == TEXT and (split := split_otsl(text)):
-            parts = [(TEXT, split[0]), (TABLE, otsl_to_html(split[1])), (TEXT, split[2])]
-        return [Element(category, text, region.frame, confidence) for category, text in parts if text], []
+        """Returns the elements in a reply, and what was wrong with the reply's form."""
+        text = answer.text.strip()
+        if region.prefix and text:
+            text = region.prefix + " ".join(text.split())
+        confidence = answer.confidence(0, len(answer.text))
+        elements = []
+        for category, content in _split_at_table(text, region.category):
+            if content:
+                elements.append(Element(category, content, region.frame, confidence))
+        return elements, []
+
+
+def _split_at_table(text: str, category: str) -> list[tuple[str, str]]:
+    """Returns the category and content of each part of a reply. An OTSL table becomes HTML."""
+    if category == TABLE:
+        return [(TABLE, otsl_to_html(text))]
+    parts = split_otsl(text) if category == TEXT else None
+    if parts is None:
+        return [(category, text)]
+    before, table, after = parts
+    return [(TEXT, before), (TABLE, otsl_to_html(table)), (TEXT, after)]
 
 
 def within_limit(size: Size) -> Size:
-    return scaled(size, min(1, math.sqrt(MAX_SENT_PIXELS / math.prod(size))))
+    """Shrinks a size to about `MAX_SENT_PIXELS`, if it is larger."""
+    factor = math.sqrt(MAX_SENT_PIXELS / math.prod(size))
+    return scaled(size, min(1, factor))
 
 
 def scaled(size: Size, factor: float) -> Size:
-    return max(round(size[0] * factor), 1), max(round(size[1] * factor), 1)
+    """Multiplies a size by a factor. Each side keeps at least one pixel."""
+    width, height = size
+    return max(round(width * factor), 1), max(round(height * factor), 1)
 
 
 def paper_colour(image: Image.Image) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The supported families, and their recipes for documents. Importing it does not import Paddle."""
+"""Lists the supported families, and their recipes for documents. Importing it does not import Paddle."""
 
 import contextlib
 import importlib
@@ -17,7 +17,8 @@ from fastdeploy_vl.models.smolvlm.recipe import DoclingRecipe, SmolVlmRecipe
 if TYPE_CHECKING:
     from fastdeploy_vl.models.family import Family
 
-FAMILIES = {  # by the `model_type` of config.json: the folder, and the class in its model.py
+# This maps the `model_type` of config.json to the family's folder, and to the class in its model.py.
+FAMILIES = {
     "multi_modality": ("deepseek_vl", "DeepseekVl"),
     "deepseek_vl": ("deepseek_vl", "TransformersDeepseekVl"),
     "deepseek_vl_hybrid": ("deepseek_vl", "TransformersDeepseekVl"),
@@ -28,36 +29,43 @@ FAMILIES = {  # by the `model_type` of config.json: the folder, and the class in
     "paddleocr_vl": ("paddleocr_vl", "PaddleOcrVl"),
     "idefics3": ("smolvlm", "SmolVlm"),
 }
-_BY_CHECKPOINT = (
+# A checkpoint gets the first of these that suits it.
+_RECIPES_IN_ORDER = (
     DeepseekOcrRecipe,
     DoclingRecipe,
     DotsOcrRecipe,
     PaddleOcrVlRecipe,
     SmolVlmRecipe,
     Recipe,
-)  # the first that suits
-RECIPES: dict[str, type[Recipe]] = {recipe.name: recipe for recipe in _BY_CHECKPOINT}  # "other" is the last
+)
+# The last two are both named "other", so that name gives the plain `Recipe`.
+RECIPES: dict[str, type[Recipe]] = {recipe.name: recipe for recipe in _RECIPES_IN_ORDER}
 
 
 def family_of(checkpoint: Checkpoint) -> "Family":
-    folder, name = FAMILIES[checkpoint.model_type]
-    family: Family = getattr(importlib.import_module(f"{__package__}.{folder}.model"), name)(checkpoint)
+    """Imports the checkpoint's family, and Paddle with it, and has it read the config."""
+    folder, class_name = FAMILIES[checkpoint.model_type]
+    module = importlib.import_module(f"{__package__}.{folder}.model")
+    family: Family = getattr(module, class_name)(checkpoint)
     return family
 
 
 def open_family(model: str | os.PathLike[str], revision: str | None = None) -> "Family":
+    """Opens a folder or a hub id, and returns its family."""
     return family_of(open_checkpoint(model, FAMILIES, revision=revision))
 
 
 def recipe_of(checkpoint: Checkpoint) -> type[Recipe]:
-    return next(recipe for recipe in _BY_CHECKPOINT if recipe.suits(checkpoint))
+    """Returns the recipe by which a checkpoint reads documents."""
+    return next(recipe for recipe in _RECIPES_IN_ORDER if recipe.suits(checkpoint))
 
 
 def served_recipe(model: str) -> type[Recipe]:
-    """By the folder's files if there is one, else by the name. Nothing is downloaded."""
+    """Chooses a served model's recipe by its folder, if any, or else by its name. Nothing is downloaded."""
     if os.path.isdir(os.path.expanduser(model)):
         with contextlib.suppress(CheckpointError):
-            if (recipe := recipe_of(open_checkpoint(model, FAMILIES, weights=False))).name != Recipe.name:
+            recipe = recipe_of(open_checkpoint(model, FAMILIES, weights=False))
+            if recipe.name != Recipe.name:
                 return recipe
         model = os.path.basename(os.path.abspath(model))
     letters = re.sub(r"[^a-z]", "", model.lower())

@@ -30,12 +30,12 @@ def bicubic_weights(source: int, target: int) -> Array:
 
 
 def resize_rows(table: Tensor, weights: Array) -> Tensor:
-    """[source, width] -> [target, width], computed in float32."""
+    """Resizes [source, width] to [target, width], computing in float32."""
     return paddle.matmul(constant(weights, table), table.astype("float32")).astype(table.dtype)
 
 
 def resize_square(cells: Tensor, weights: Array) -> Tensor:
-    """[source * source, width] -> [target * target, width], computed in float32."""
+    """Resizes [source * source, width] to [target * target, width], computing in float32."""
     target, source = weights.shape
     matrix = constant(weights, cells)
     x = paddle.matmul(matrix, cells.astype("float32").reshape([source, -1]))

@@ -1,4 +1,4 @@
-"""SAM's vision tower, with the two downsampling convolutions that DeepSeek adds to it.
+"""Defines SAM's vision tower, with the two downsampling convolutions that DeepSeek adds to it.
 
 It takes square views of any size. Feature maps are packed as [views * side * side, width], row by row.
 """
@@ -22,7 +22,7 @@ from fastdeploy_vl.ops.constants import first_axis, indices
 from fastdeploy_vl.ops.dense import Activation, linear
 from fastdeploy_vl.ops.window_attention import window_attention
 
-MAX_GRID = 128  # in patches along a side
+MAX_GRID = 128  # A grid or a window has at most so many patches along a side.
 DOWNSAMPLING = 4  # Two convolutions of stride 2 divide a map's side by this.
 _NECK_EPSILON = 1e-6
 
@@ -52,7 +52,7 @@ class SamConfig:
     heads: int
     window: int
     global_layers: frozenset[int]  # The other blocks attend within windows.
-    channels: tuple[int, int, int]  # after the neck, and after each downsampling
+    channels: tuple[int, int, int]  # These are the widths after the neck, and after each downsampling.
     epsilon: float = 1e-6
 
     def __post_init__(self) -> None:
@@ -128,7 +128,7 @@ class SamAttention(nn.Layer):
         width = config.width
         self.heads = config.heads
         self.is_global = is_global
-        self.window = config.grid if is_global else config.window  # as the tables are stored
+        self.window = config.grid if is_global else config.window  # The tables are stored for this side.
         self.qkv = Linear(placement, width, {f"{prefix}.qkv": 3 * width}, bias=True)
         self.out = Linear(placement, width, {f"{prefix}.proj": width}, bias=True)
         shape = [2 * self.window - 1, width // config.heads]
@@ -162,10 +162,11 @@ class SamBlock(nn.Layer):
         super().__init__()
         prefix = f"{config.prefix}.{config.names.blocks}.{index}"
         width = config.width
-        self.attention_norm, self.mlp_norm = (
-            Norm(placement, f"{prefix}.{name}", width, config.epsilon, centred=True)
-            for name in config.names.norms
+        attention_norm, mlp_norm = config.names.norms
+        self.attention_norm = Norm(
+            placement, f"{prefix}.{attention_norm}", width, config.epsilon, centred=True
         )
+        self.mlp_norm = Norm(placement, f"{prefix}.{mlp_norm}", width, config.epsilon, centred=True)
         is_global = index in config.global_layers
         self.attention = SamAttention(placement, f"{prefix}.attn", config, is_global=is_global)
         self.up = Linear(
@@ -196,11 +197,12 @@ class SamNeck(nn.Layer):
 
 
 class SamTower(nn.Layer):
-    """Scaled pixels [views, size, size, 3] -> a row of `channels[-1]` for each square of 4 by 4 patches."""
+    """Turns scaled pixels [views, size, size, 3] into a row of `channels[-1]` for each 4 by 4 patches."""
 
     def __init__(self, placement: Placement, config: SamConfig) -> None:
         super().__init__()
-        prefix, names = config.prefix, config.names
+        prefix = config.prefix
+        names = config.names
         self.config = config
         self.patches = PatchProjection(
             placement, f"{prefix}.{names.patches}", 3, config.patch_size, config.width
@@ -233,5 +235,5 @@ class SamTower(nn.Layer):
         return self.patches(patches, positions.tile([first_axis(pixels), 1]))
 
     def downsample(self, x: Tensor, side: int) -> Tensor:
-        """Divides the maps' side, which must be a multiple of `DOWNSAMPLING`, by that."""
+        """Divides the maps' side by `DOWNSAMPLING`, of which it must be a multiple."""
         return self.second_downsample(self.first_downsample(x, side), side // 2)

@@ -1,4 +1,4 @@
-"""The SigLIP vision tower, under timm's or transformers' tensor names."""
+"""Defines the SigLIP vision tower, under timm's or transformers' tensor names."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,14 +18,16 @@ from fastdeploy_vl.ops.dense import Activation
 
 @dataclass(frozen=True)
 class SiglipNames:
+    """The names of SigLIP's tensors, under the tower's prefix."""
+
     patches: str
     positions: str
     blocks: str
     norms: tuple[str, str]
-    qkv: tuple[str, ...]  # stored fused, or as three
+    qkv: tuple[str, ...]  # The projection is stored fused, or as three matrices.
     out: str
     final_norm: str
-    batched_positions: bool  # the table is stored with a leading axis of 1
+    batched_positions: bool  # The position table is stored with a leading axis of 1.
 
 
 TIMM_NAMES = SiglipNames(
@@ -71,12 +73,12 @@ class SiglipConfig:
 
     @property
     def grid(self) -> int:
-        """Patches along a side. Pixels left over are dropped."""
+        """Returns the number of patches along a side. Pixels left over are dropped."""
         return self.image_size // self.patch_size
 
 
 class SiglipSettings(BaseModel):
-    """A `vision_config` of transformers, with SigLIP's defaults."""
+    """Holds a `vision_config` of transformers, with SigLIP's defaults."""
 
     hidden_size: PositiveInt = 768
     intermediate_size: PositiveInt = 3072
@@ -106,14 +108,16 @@ class SiglipSettings(BaseModel):
 class SiglipBlock(VitBlock):
     def __init__(self, placement: Placement, config: SiglipConfig, index: int) -> None:
         super().__init__(config.width, config.heads)
-        names, width = config.names, config.width
+        names = config.names
+        width = config.width
         prefix = f"{config.prefix}.{names.blocks}.{index}"
-        self.attention_norm, self.mlp_norm = (
-            Norm(placement, f"{prefix}.{name}", width, config.epsilon, centred=True) for name in names.norms
+        attention_norm, mlp_norm = names.norms
+        self.attention_norm = Norm(
+            placement, f"{prefix}.{attention_norm}", width, config.epsilon, centred=True
         )
-        self.qkv = Linear(
-            placement, width, {f"{prefix}.{n}": 3 * width // len(names.qkv) for n in names.qkv}, bias=True
-        )
+        self.mlp_norm = Norm(placement, f"{prefix}.{mlp_norm}", width, config.epsilon, centred=True)
+        part_width = 3 * width // len(names.qkv)
+        self.qkv = Linear(placement, width, {f"{prefix}.{name}": part_width for name in names.qkv}, bias=True)
         self.out = Linear(placement, width, {f"{prefix}.{names.out}": width}, bias=True)
         self.up = Linear(
             placement, width, {f"{prefix}.mlp.fc1": config.inner}, bias=True, activation=config.activation
@@ -122,16 +126,20 @@ class SiglipBlock(VitBlock):
 
 
 class SiglipTower(nn.Layer):
-    """Scaled pixels [tiles, size, size, 3] -> [tiles * grid * grid, width]."""
+    """Turns scaled pixels [tiles, size, size, 3] into features [tiles * grid * grid, width]."""
 
     def __init__(self, placement: Placement, config: SiglipConfig) -> None:
         super().__init__()
-        prefix, names, width = config.prefix, config.names, config.width
+        prefix = config.prefix
+        names = config.names
+        width = config.width
         self.config = config
         values_per_tile = config.grid**2 * gpu_values_per_patch(width, config.inner)
         self.gpu_bytes_per_tile = values_per_tile * placement.activations.itemsize
         self.patches = PatchProjection(placement, f"{prefix}.{names.patches}", 3, config.patch_size, width)
-        shape = [*[1] * names.batched_positions, config.grid**2, width]
+        shape = [config.grid**2, width]
+        if names.batched_positions:
+            shape = [1, *shape]
         self.positions = table_parameter(
             placement, f"{prefix}.{names.positions}", shape, placement.activations
         )
@@ -139,15 +147,17 @@ class SiglipTower(nn.Layer):
         self.norm = Norm(placement, f"{prefix}.{names.final_norm}", width, config.epsilon, centred=True)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        grid, size = self.config.grid, self.config.patch_size
-        patches = squares(pixels[:, : grid * size, : grid * size], size)
+        grid = self.config.grid
+        patch_size = self.config.patch_size
+        used_side = grid * patch_size
+        patches = squares(pixels[:, :used_side, :used_side], patch_size)
         positions = self.positions.reshape([grid * grid, -1]).tile([first_axis(pixels), 1])
         return self.encode_patches(patches, positions, equal_sequences(patches, grid**2))
 
     def encode_patches(
         self, patches: Tensor, positions: Tensor, cu_seqlens: Tensor, cos_sin: Tensor | None = None
     ) -> Tensor:
-        """For any grids: [patches, pixels * 3] and their position embeddings -> [patches, width]."""
+        """Encodes [patches, pixels * 3] of any grids, with their position embeddings, to [patches, width]."""
         dtype = self.positions.dtype
         x = self.patches(patches.astype(dtype), positions.astype(dtype))
         for block in self.blocks:

@@ -1,4 +1,4 @@
-"""`load_layers`: a model's parts as layers that users call themselves, without an engine."""
+"""Provides `load_layers`, which gives users a model's parts as layers to call without an engine."""
 
 import math
 import os
@@ -20,15 +20,18 @@ from fastdeploy_vl.layers.loading import load_weights
 from fastdeploy_vl.layers.placement import choose_placement
 from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.family import Family
+from fastdeploy_vl.models.features import inputs_on_device
 from fastdeploy_vl.models.registry import open_family
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 
 
 class PreparedPrompt(NamedTuple):
+    """Holds a prompt as the tensors that the model's parts take."""
+
     token_ids: Tensor  # int32 [tokens]
     positions: Tensor  # [3, tokens], for the decoder's rotary embedding
-    images: list[dict[str, Tensor]]  # each one's inputs
-    image_rows: list[Tensor]  # the tokens that each one's features replace
+    images: list[dict[str, Tensor]]  # These are the encoder's inputs for each image.
+    image_rows: list[Tensor]  # Each image's features replace the tokens at these indices.
 
 
 class _Part(nn.Layer):
@@ -49,76 +52,102 @@ class _Part(nn.Layer):
 
 
 class ModelLayers(nn.Layer):
-    """docs/api.md has each part's arguments."""
+    """Holds the tower, projector, embedding, decoder and head. docs/api.md has each one's arguments."""
 
     def __init__(self, family: Family, model: EmbeddedModel) -> None:
         super().__init__()
-        self._config, self._placement, self._processor = model.config, model.placement, family.processor()
-        self.tokenizer, encoder = PublicTokenizer(self._processor), model.image_encoder
-        towers = dict(encoder.named_children())
-        projecting = {
-            "projector": towers.pop("projector"),
-            **dict(encoder.named_parameters(include_sublayers=False)),
-        }
+        self._config = model.config
+        self._placement = model.placement
+        self._processor = family.processor()
+        self.tokenizer = PublicTokenizer(self._processor)
+
+        # The encoder's own parameters, such as a newline's embedding, go with the projector.
+        encoder = model.image_encoder
+        tower_members = dict(encoder.named_children())
+        projector_members = {"projector": tower_members.pop("projector")}
+        projector_members.update(encoder.named_parameters(include_sublayers=False))
+
+        def run_embedding(ids: Tensor) -> Tensor:
+            return model.embed(self._checked_ids(ids))
+
+        def run_decoder(x: Tensor, positions: Tensor | None = None) -> Tensor:
+            return model.decoder(x, self._prefill_context(x, positions))
+
+        def run_head(x: Tensor) -> Tensor:
+            logits = model.head(x.reshape([-1, x.shape[-1]]))
+            return logits.reshape([*x.shape[:-1], -1])
+
         device = model.placement.device
-        self.tower = _Part(encoder.run_tower, towers, device)
-        self.projector = _Part(encoder.run_projector, projecting, device)
-        self.embed = _Part(
-            lambda ids: model.embed(self._checked(ids)), {"table": model.table or model.head}, device
-        )
-        self.decoder = _Part(
-            lambda *given, **named: model.decoder(*self._step(*given, **named)),
-            dict(model.decoder.named_children()),
-            device,
-        )
-        self.head = _Part(
-            lambda x: model.head(x.reshape([-1, x.shape[-1]])).reshape([*x.shape[:-1], -1]),
-            {"linear": model.head},
-            device,
-        )
+        self.tower = _Part(encoder.run_tower, tower_members, device)
+        self.projector = _Part(encoder.run_projector, projector_members, device)
+        self.embed = _Part(run_embedding, {"table": model.table or model.head}, device)
+        self.decoder = _Part(run_decoder, dict(model.decoder.named_children()), device)
+        self.head = _Part(run_head, {"linear": model.head}, device)
 
     def prepare(self, messages: Messages, *, mm_processor_kwargs: Overrides = None) -> PreparedPrompt:
-        options, device = self._processor.options.overridden(mm_processor_kwargs), self._placement.device
+        """Turns messages into tensors on the model's device."""
+        options = self._processor.options.overridden(mm_processor_kwargs)
         prompt = PromptBuilder(self._processor, options, self._config.context).from_messages(messages)
-        inputs = [image.decoded().inputs for image in prompt.images]
+        decoded_images = [image.decoded() for image in prompt.images]
+        device = self._placement.device
         return PreparedPrompt(
-            to_tensor(np.array(prompt.token_ids, np.int32), device),
-            to_tensor(prompt.positions(0, len(prompt.token_ids)), device),
-            [{name: to_tensor(array, device) for name, array in own.items()} for own in inputs],
-            [to_tensor(image.rows, device) for image in prompt.images],
+            token_ids=to_tensor(np.array(prompt.token_ids, np.int32), device),
+            positions=to_tensor(prompt.positions(0, len(prompt.token_ids)), device),
+            images=[inputs_on_device(image, device) for image in decoded_images],
+            image_rows=[to_tensor(image.rows, device) for image in prompt.images],
         )
 
-    def _checked(self, token_ids: Tensor) -> Tensor:
-        """The kernels trust ids."""
-        ids, count = np.asarray(token_ids), self._config.vocab_size
-        if ids.ndim != 1 or ids.dtype.kind != "i" or not ids.size or ids.min() < 0 or ids.max() >= count:
-            raise InputError(f"embed takes one sequence of token ids from 0 to {count - 1}")
+    def _checked_ids(self, token_ids: Tensor) -> Tensor:
+        """Returns the ids as int32. It rejects any outside the vocabulary, since the kernels trust them."""
+        ids = np.asarray(token_ids)
+        vocab_size = self._config.vocab_size
+        is_sequence = ids.ndim == 1 and ids.dtype.kind == "i" and ids.size > 0
+        if not is_sequence or ids.min() < 0 or ids.max() >= vocab_size:
+            raise InputError(f"embed takes one sequence of token ids from 0 to {vocab_size - 1}")
         return to_tensor(ids.astype(np.int32), self._placement.device)
 
-    def _step(self, x: Tensor, positions: Tensor | None = None) -> tuple[Tensor, StepContext]:
-        """One sequence from its start, with a cache that lasts for the call."""
-        config, device, count = self._config, self._placement.device, x.shape[0]
-        places = np.arange(count)[None].repeat(3, axis=0) if positions is None else np.asarray(positions)
-        if x.shape[1:] != [config.hidden] or places.shape != (3, count):
+    def _prefill_context(self, x: Tensor, positions: Tensor | None) -> StepContext:
+        """Sets up the prefill of one sequence from its start, with a KV cache that lasts for the call."""
+        config = self._config
+        device = self._placement.device
+        tokens = x.shape[0]
+        if positions is None:
+            rope_positions = np.arange(tokens)[None].repeat(3, axis=0)
+        else:
+            rope_positions = np.asarray(positions)
+        if x.shape[1:] != [config.hidden] or rope_positions.shape != (3, tokens):
             raise InputError(
                 f"the decoder takes embeddings [tokens, {config.hidden}] and positions [3, tokens]"
             )
-        blocks, shapes = math.ceil(count / BLOCK_SIZE), cache_block_shapes(config.attention)
-        arrays = [0, count], [count], [count], [0], [range(blocks)]
-        caches = [
-            [paddle.empty([blocks, *shape], self._placement.cache.name, device=device) for shape in shapes]
-            for _ in range(config.layers)
-        ]
-        step = Step(*(to_tensor(np.array(array, np.int32), device) for array in arrays))
-        return x, StepContext(step, to_tensor(config.rope.cos_sin(places), device), caches)
+
+        blocks = math.ceil(tokens / BLOCK_SIZE)
+        cache_shapes = [[blocks, *shape] for shape in cache_block_shapes(config.attention)]
+        cache_dtype = self._placement.cache.name
+        caches = []
+        for _ in range(config.layers):
+            caches.append([paddle.empty(shape, cache_dtype, device=device) for shape in cache_shapes])
+
+        def int32_tensor(values: object) -> Tensor:
+            return to_tensor(np.array(values, np.int32), device)
+
+        step = Step(
+            cu_seqlens_q=int32_tensor([0, tokens]),
+            seq_lens_this_time=int32_tensor([tokens]),
+            seq_lens_encoder=int32_tensor([tokens]),
+            seq_lens_decoder=int32_tensor([0]),
+            block_tables=int32_tensor([range(blocks)]),
+        )
+        cos_sin = to_tensor(config.rope.cos_sin(rope_positions), device)
+        return StepContext(step, cos_sin, caches)
 
 
 def load_layers(
     model: str | os.PathLike[str], *, device: str = "auto", dtype: str = "auto", revision: str | None = None
 ) -> ModelLayers:
-    """The tower, the projector, the embedding table, the decoder and the head, loaded for inference."""
+    """Loads the tower, the projector, the embedding table, the decoder and the head, for inference."""
     family = open_family(model, revision)
     tensors = family.tensors()
-    network = EmbeddedModel(family, choose_placement(device, dtype, tensors), family.checkpoint.quantization)
+    placement = choose_placement(device, dtype, tensors)
+    network = EmbeddedModel(family, placement, family.checkpoint.quantization)
     load_weights(network, tensors)
     return ModelLayers(family, network)

@@ -1,4 +1,4 @@
-"""The transformer block that the towers share."""
+"""Defines the transformer block that the towers share, and cuts images into patches."""
 
 from collections.abc import Callable
 
@@ -12,9 +12,10 @@ from fastdeploy_vl.ops.rope import rotate_qk
 
 
 def squares(maps: Tensor, size: int, *, channels_first: bool = False) -> Tensor:
-    """[n, height, width, channels] -> a row for each square of `size`, as (row, column, channel).
+    """Cuts [n, height, width, channels] into squares of `size`, and returns a row for each.
 
-    Not with einops, which cannot split an axis whose size an exported graph leaves open.
+    A row's values are ordered as (row, column, channel), or with `channels_first` as (channel, row, column).
+    This does not use einops, which cannot split an axis whose size an exported graph leaves open.
     """
     _, height, width, channels = maps.shape
     cut = maps.reshape([-1, height // size, size, width // size, size, channels])
@@ -22,8 +23,8 @@ def squares(maps: Tensor, size: int, *, channels_first: bool = False) -> Tensor:
         # On the CPU, Paddle transposes value by value, which is ten times slower than this.
         lines = paddle.split(cut.flatten(-2), size, axis=2)
         return paddle.concat(lines, axis=-1).reshape([-1, size * size * channels])
-    inner = [5, 2, 4] if channels_first else [2, 4, 5]
-    return cut.transpose([0, 1, 3, *inner]).reshape([-1, size * size * channels])
+    axes = [0, 1, 3, 5, 2, 4] if channels_first else [0, 1, 3, 2, 4, 5]
+    return cut.transpose(axes).reshape([-1, size * size * channels])
 
 
 def gpu_values_per_patch(width: int, inner: int) -> int:
@@ -35,7 +36,7 @@ def gpu_values_per_patch(width: int, inner: int) -> int:
 
 
 class VitBlock(nn.Layer):
-    """Pre-norm attention and MLP over packed patches. A subclass makes the layers."""
+    """Runs pre-norm attention and an MLP over packed patches. A subclass makes the layers."""
 
     attention_norm: Norm
     qkv: Linear
@@ -46,12 +47,22 @@ class VitBlock(nn.Layer):
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.scale = heads, (width // heads) ** -0.5
-        self.attention: Callable[[Tensor, Tensor, int, float], Tensor] = varlen_attention  # or a runtime's
+        self.heads = heads
+        self.scale = (width // heads) ** -0.5
+        # A runtime may put its own kernel here.
+        self.attention: Callable[[Tensor, Tensor, int, float], Tensor] = varlen_attention
 
     def forward(self, x: Tensor, cu_seqlens: Tensor, cos_sin: Tensor | None = None) -> Tensor:
-        x = self.out(self._attend(self.qkv(self.attention_norm(x)[0]), cu_seqlens, cos_sin), x)
-        return self.down(self.up(self.mlp_norm(x)[0]), x)
+        # The one name `branch` is used for each step, so that the step before is freed at once.
+        branch = self.attention_norm(x)[0]
+        branch = self.qkv(branch)
+        branch = self._attend(branch, cu_seqlens, cos_sin)
+        x = self.out(branch, x)  # A linear layer adds its second argument as the residual.
+        del branch
+
+        branch = self.mlp_norm(x)[0]
+        branch = self.up(branch)
+        return self.down(branch, x)
 
     def _attend(self, qkv: Tensor, cu_seqlens: Tensor, cos_sin: Tensor | None) -> Tensor:
         rotated = qkv if cos_sin is None else rotate_qk(qkv, cos_sin)

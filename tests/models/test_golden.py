@@ -93,7 +93,7 @@ def test_preempted(fixture, prefix_caching, monkeypatch):
     monkeypatch.setattr(BlockManager, "grow", run_out_once)
     with load(fixture, enable_prefix_caching=prefix_caching) as predictor:
         check_together(predictor, cheap_cases(fixture))
-        assert predictor.engine._loop.scheduler.preemptions >= len(cheap_cases(fixture))
+        assert predictor.engine.usage().preemptions >= len(cheap_cases(fixture))
 
 
 def test_preempted_by_a_cache_that_really_runs_out():
@@ -101,7 +101,7 @@ def test_preempted_by_a_cache_that_really_runs_out():
     block_bytes = 2 * 2 * 2 * 64 * 64 * 4
     with load("smolvlm", kv_cache_bytes=3 * block_bytes) as predictor:
         check_together(predictor, [case] * 12)
-        assert predictor.engine._loop.scheduler.preemptions > 0
+        assert predictor.engine.usage().preemptions > 0
 
 
 @pytest.mark.parametrize("fixture", SMALL)
