@@ -1,4 +1,4 @@
-"""DeepSeek-VL2's config.json. The published ones omit whatever equals these defaults of the authors'."""
+"""Reads DeepSeek-VL2's config.json. The defaults are the authors', which the published files leave out."""
 
 from typing import Literal
 
@@ -21,10 +21,13 @@ from fastdeploy_vl.ops.moe import Routing
 
 
 class LanguageSettings(LlamaSettings):
+    """Describes the decoder: Llama, with optional latent attention (MLA) and mixture of experts (MoE)."""
+
     vocab_size: PositiveInt = 102400
     num_hidden_layers: int = Field(default=30, gt=0, le=MAX_LAYERS)
     num_key_value_heads: PositiveInt | None = 32
 
+    # These keys describe multi-head latent attention.
     use_mla: bool = True
     q_lora_rank: PositiveInt | None = 1536
     kv_lora_rank: NonNegativeInt | None = 512
@@ -32,6 +35,7 @@ class LanguageSettings(LlamaSettings):
     qk_rope_head_dim: NonNegativeInt = 64
     v_head_dim: NonNegativeInt = 128
 
+    # These keys describe the mixture of experts.
     n_routed_experts: int | None = Field(default=None, gt=0, le=4096)
     n_shared_experts: NonNegativeInt | None = None
     num_experts_per_tok: PositiveInt | None = None
@@ -48,29 +52,52 @@ class LanguageSettings(LlamaSettings):
     @field_validator("head_dim", mode="before")
     @classmethod
     def _zero_is_unset(cls, head_dim: object) -> object:
-        """transformers saves qk_rope_head_dim under this key too, and that is 0 without latent attention."""
+        """Takes 0 for unset. transformers saves qk_rope_head_dim here too, and that is 0 without MLA."""
         return None if head_dim == 0 else head_dim
 
     def attention(self) -> Heads | LatentHeads:
         if not self.use_mla:
             return super().attention()
-        nope, rope, value = self.qk_nope_head_dim, self.qk_rope_head_dim, self.v_head_dim
-        if not (self.kv_lora_rank and nope and rope and value) or rope % 2:
+        nope_dim = self.qk_nope_head_dim
+        rope_dim = self.qk_rope_head_dim
+        value_dim = self.v_head_dim
+        has_head_sizes = min(nope_dim, rope_dim, value_dim) > 0
+        if not self.kv_lora_rank or not has_head_sizes or rope_dim % 2:
             raise ValueError(
                 "use_mla needs a positive kv_lora_rank and head sizes, and an even qk_rope_head_dim"
             )
-        return LatentHeads(self.num_attention_heads, self.q_lora_rank, self.kv_lora_rank, nope, rope, value)
+        return LatentHeads(
+            heads=self.num_attention_heads,
+            query_rank=self.q_lora_rank,
+            rank=self.kv_lora_rank,
+            nope_dim=nope_dim,
+            rope_dim=rope_dim,
+            value_dim=value_dim,
+        )
 
     def mixture(self) -> Mixture | None:
-        count, top_k, inner = self.n_routed_experts, self.num_experts_per_tok, self.moe_intermediate_size
-        if count is None:
+        expert_count = self.n_routed_experts
+        if expert_count is None:
             return None
-        if top_k is None or top_k > count:
+        inner = self.moe_intermediate_size
+        routing = self._routing(expert_count)
+        experts = Experts(expert_count, inner, routing, corrected=self.topk_method == "noaux_tc")
+        shared_inner = inner * (self.n_shared_experts or 0)
+        later_layers = range(self.first_k_dense_replace, self.num_hidden_layers)
+        moe_layers = frozenset(index for index in later_layers if index % self.moe_layer_freq == 0)
+        return Mixture(experts, shared_inner, moe_layers)
+
+    def _routing(self, expert_count: int) -> Routing:
+        """Returns how the router chooses and weights a token's experts."""
+        top_k = self.num_experts_per_tok
+        if top_k is None or top_k > expert_count:
             raise ValueError("num_experts_per_tok must be between 1 and n_routed_experts")
-        groups = (self.n_group or 1) if self.topk_method in ("group_limited_greedy", "noaux_tc") else 1
-        if count % groups:
+        groups = 1
+        if self.topk_method in ("group_limited_greedy", "noaux_tc"):
+            groups = self.n_group or 1
+        if expert_count % groups:
             raise ValueError("n_routed_experts must be a multiple of n_group")
-        routing = Routing(
+        return Routing(
             top_k=top_k,
             groups=groups,
             top_groups=min(self.topk_group or groups, groups),
@@ -78,20 +105,16 @@ class LanguageSettings(LlamaSettings):
             normalize=self.norm_topk_prob and top_k > 1,
             scale=self.routed_scaling_factor,
         )
-        layers = range(self.first_k_dense_replace, self.num_hidden_layers)
-        return Mixture(
-            Experts(count, inner, routing, corrected=self.topk_method == "noaux_tc"),
-            shared_inner=inner * (self.n_shared_experts or 0),
-            layers=frozenset(index for index in layers if index % self.moe_layer_freq == 0),
-        )
 
     @model_validator(mode="after")
-    def _experts_fit(self) -> "LanguageSettings":
-        self.mixture()
+    def _check_experts(self) -> "LanguageSettings":
+        self.mixture()  # This raises if the experts' keys contradict each other.
         return self
 
 
 class VisionSettings(BaseModel):
+    """Describes the SigLIP tower."""
+
     image_size: PositiveInt = 384
     patch_size: PositiveInt = 16
     width: PositiveInt = 1024
@@ -116,6 +139,8 @@ class VisionSettings(BaseModel):
 
 
 class Settings(BaseModel):
+    """Holds the whole config.json."""
+
     language_config: LanguageSettings = LanguageSettings()
     vision_config: VisionSettings = VisionSettings()
     projector_config: ProjectorSettings = ProjectorSettings()
@@ -124,8 +149,9 @@ class Settings(BaseModel):
     candidate_resolutions: list[tuple[int, int]] = [(384, 384)]
 
     @model_validator(mode="after")
-    def _parts_fit(self) -> "Settings":
-        widths = self.projector_config.input_dim, self.projector_config.widths()[-1]
-        if widths != (self.vision_config.width, self.language_config.hidden_size):
+    def _check_projector(self) -> "Settings":
+        takes_tower_width = self.projector_config.input_dim == self.vision_config.width
+        gives_hidden_size = self.projector_config.widths()[-1] == self.language_config.hidden_size
+        if not (takes_tower_width and gives_hidden_size):
             raise ValueError("projector_config must lead from the tower's width to the decoder's hidden_size")
         return self

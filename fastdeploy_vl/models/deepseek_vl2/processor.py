@@ -1,4 +1,12 @@
-"""DeepSeek-VL2's chat format and dynamic tiling."""
+"""Writes DeepSeek-VL2's chat format, and cuts images up by its dynamic tiling.
+
+The model sees an image twice. The global view is the whole image on one tile. The local view is the image
+on a canvas of several tiles, whose shape is chosen from `candidate_resolutions`. Each row of a view's
+features ends with a newline, and a separator stands between the views:
+
+    g g newline                     l l l l newline
+    g g newline      separator      l l l l newline
+"""
 
 from collections.abc import Sequence
 
@@ -21,14 +29,18 @@ BOS = "<｜begin▁of▁sentence｜>"
 EOS = "<｜end▁of▁sentence｜>"
 PAD = "<｜▁pad▁｜>"
 GROUNDING_TOKENS = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
-_MAX_TILED_IMAGES = 2
-_MAX_TILES = 1024
+_MAX_TILED_IMAGES = 2  # In a prompt with more images, each local view is a single tile.
+_MAX_TILES = 1024  # A candidate resolution may not have more.
 
-# The encoder's table of rows starts with these two; the tiles' features follow.
-NEWLINE_ROW, SEPARATOR_ROW, FIRST_FEATURE_ROW = 0, 1, 2
+# The encoder gathers an image's tokens from a table, which has these rows.
+NEWLINE_ROW = 0
+SEPARATOR_ROW = 1
+FIRST_FEATURE_ROW = 2  # The features of the global view start here, and those of each tile follow.
 
 
 class TilingOptions(Options):
+    """Holds DeepSeek-VL2's `mm_processor_kwargs`."""
+
     candidate_resolutions: list[tuple[PositiveInt, PositiveInt]] = Field(min_length=1, max_length=1024)
     image_mean: Means = (0.5, 0.5, 0.5)
     image_std: Deviations = (0.5, 0.5, 0.5)
@@ -36,14 +48,15 @@ class TilingOptions(Options):
 
 
 class DeepseekVl2Processor(Processor[TilingOptions]):
+    """Turns messages into the prompt's text, and an image's size into its tokens and tiles."""
+
     placeholder = marker = "<image>"
     many_images = _MAX_TILED_IMAGES + 1
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         # The authors' processor appends whichever of these a tokenizer lacks, in this order.
-        tokenizer = Tokenizer(
-            checkpoint, [PAD, self.placeholder, *GROUNDING_TOKENS, "<|User|>", "<|Assistant|>"]
-        )
+        added_tokens = [PAD, self.placeholder, *GROUNDING_TOKENS, "<|User|>", "<|Assistant|>"]
+        tokenizer = Tokenizer(checkpoint, added_tokens)
         options = stored_options(
             checkpoint, TilingOptions, candidate_resolutions=settings.candidate_resolutions
         )
@@ -58,72 +71,103 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
             markers_kept=GROUNDING_TOKENS,
         )
         tower = settings.vision_config.tower()
-        self.tile, self._grid = tower.image_size, settings.projector_config.output_grid(tower.grid)
+        self.tile = tower.image_size  # This is a tile's side in pixels.
+        self._grid = settings.projector_config.output_grid(tower.grid)  # This is its side in tokens.
         self._global_first = settings.global_view_pos == "head"
 
     def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
-        """A last turn of the assistant's is continued, as in the authors' code."""
+        """Returns a piece for each turn. A last assistant turn is continued, as in the authors' code."""
         refuse_late_system(turns)
         pieces = []
         for index, turn in enumerate(turns):
             text = turn.text(self.marker, after_attached="\n").strip()
             is_last = index == len(turns) - 1
             if turn.role == "user":
-                text = f"<|User|>: {text}\n\n" + "<|Assistant|>:" * (open_reply or not is_last)
-            elif turn.role == "assistant" and not (is_last and open_reply):
-                text += self.eos
+                text = f"<|User|>: {text}\n\n"
+                if open_reply or not is_last:
+                    text += "<|Assistant|>:"
+            elif turn.role == "assistant":
+                is_continued = is_last and open_reply
+                if not is_continued:
+                    text += self.eos
             pieces.append(text)
         return pieces
 
     def tile_counts(self, size: tuple[int, int], options: TilingOptions, image_count: int) -> tuple[int, int]:
-        """Across and down, besides the global view."""
-        tile = self.tile
-        for width, height in options.candidate_resolutions:
-            if width % tile or height % tile or width * height > _MAX_TILES * tile * tile:
-                raise InputError(
-                    f"candidate_resolutions: {brief((width, height))} must be "
-                    f"at most {_MAX_TILES} whole tiles of {tile} pixels"
-                )
-        tiled = image_count <= _MAX_TILED_IMAGES
-        width, height = _best_canvas(size, options.candidate_resolutions) if tiled else (tile, tile)
-        return width // tile, height // tile
+        """Returns the columns and rows of tiles in an image's local view."""
+        _check_candidates(options.candidate_resolutions, self.tile)
+        if image_count > _MAX_TILED_IMAGES:
+            return 1, 1
+        width, height = _best_canvas(size, options.candidate_resolutions)
+        return width // self.tile, height // self.tile
 
     def plan(self, size: tuple[int, int], options: TilingOptions, image_count: int) -> ImagePlan:
-        tile, (columns, rows) = self.tile, self.tile_counts(size, options, image_count)
-        canvas, order = (columns * tile, rows * tile), self._row_order(columns, rows)
+        tile = self.tile
+        columns, rows = self.tile_counts(size, options, image_count)
+        width, height = columns * tile, rows * tile
+        order = self._row_order(columns, rows)
+
+        # A local view of a single tile is the global view again, so its pixels are held only once.
+        canvases = [(tile, tile)]
+        if columns * rows > 1:
+            canvases.append((width, height))
 
         def inputs(image: Image.Image) -> dict[str, Array]:
-            canvases = dict.fromkeys([(tile, tile), canvas])  # a single tile is the global view again
-            views = [tiles_of(letterbox(image, view, options.image_mean), tile) for view in canvases]
+            views = [tiles_of(letterbox(image, canvas, options.image_mean), tile) for canvas in canvases]
             factors = scaling(options.image_mean, options.image_std) if options.normalize else scaling(0, 1)
             return {"pixels": np.concatenate(views), "scaling": factors, "order": order}
 
-        return ImagePlan(self.expansion((len(order), 1)), inputs, pixels=canvas[0] * canvas[1])
+        expansion = self.expansion((len(order), 1))
+        return ImagePlan(expansion, inputs, pixels=width * height)
 
     def _row_order(self, columns: int, rows: int) -> Array:
-        """For each of the image's tokens, its row in the encoder's table."""
+        """Returns the row in the encoder's table for each of the image's tokens."""
         grid = self._grid
-        overview = FIRST_FEATURE_ROW + np.arange(grid * grid).reshape(grid, grid)
-        stitched = overview
-        if columns * rows > 1:
-            features = overview.max() + 1 + np.arange(rows * columns * grid * grid)
-            stitched = rearrange(
-                features, "(rows columns h w) -> (rows h) (columns w)", rows=rows, h=grid, w=grid
+        tokens_per_tile = grid * grid
+        global_view = FIRST_FEATURE_ROW + np.arange(tokens_per_tile).reshape(grid, grid)
+        if columns * rows == 1:
+            local_view: Array = global_view
+        else:
+            # The table holds the features tile after tile, and the model reads them across the whole canvas.
+            first_local_row = FIRST_FEATURE_ROW + tokens_per_tile
+            by_tile = first_local_row + np.arange(rows * columns * tokens_per_tile)
+            local_view = rearrange(
+                by_tile, "(rows columns h w) -> (rows h) (columns w)", rows=rows, h=grid, w=grid
             )
-        views = [
-            np.pad(view, ((0, 0), (0, 1)), constant_values=NEWLINE_ROW).ravel()
-            for view in (overview, stitched)
-        ]
-        first, second = views if self._global_first else reversed(views)
-        return np.concatenate([first, [SEPARATOR_ROW], second]).astype(np.int32)
+
+        if self._global_first:
+            first, second = global_view, local_view
+        else:
+            first, second = local_view, global_view
+        order = np.concatenate([_with_newlines(first), [SEPARATOR_ROW], _with_newlines(second)])
+        return order.astype(np.int32)
+
+
+def _with_newlines(view: Array) -> Array:
+    """Ends each row of a view with a newline, and flattens the view."""
+    return np.pad(view, ((0, 0), (0, 1)), constant_values=NEWLINE_ROW).ravel()
+
+
+def _check_candidates(candidates: Sequence[tuple[int, int]], tile: int) -> None:
+    """Rejects a candidate resolution that is not made of whole tiles, or has too many."""
+    for width, height in candidates:
+        if width % tile or height % tile or width * height > _MAX_TILES * tile * tile:
+            raise InputError(
+                f"candidate_resolutions: {brief((width, height))} must be "
+                f"at most {_MAX_TILES} whole tiles of {tile} pixels"
+            )
 
 
 def _best_canvas(size: tuple[int, int], candidates: Sequence[tuple[int, int]]) -> tuple[int, int]:
-    """The first candidate that keeps the most of the image's pixels and, among those, is smallest."""
+    """Returns the candidate that keeps the most pixels. Ties go to the smallest, and then to the first."""
     width, height = size
 
-    def merit(canvas: tuple[int, int]) -> tuple[int, int]:
-        scale = min(canvas[0] / width, canvas[1] / height)
-        return min(int(width * scale) * int(height * scale), width * height), -canvas[0] * canvas[1]
+    def score(canvas: tuple[int, int]) -> tuple[int, int]:
+        canvas_width, canvas_height = canvas
+        scale = min(canvas_width / width, canvas_height / height)
+        scaled_pixels = int(width * scale) * int(height * scale)
+        kept_pixels = min(scaled_pixels, width * height)  # Enlarging an image adds no detail.
+        canvas_pixels = canvas_width * canvas_height
+        return kept_pixels, -canvas_pixels
 
-    return max(candidates, key=merit)
+    return max(candidates, key=score)
