@@ -1,4 +1,4 @@
-"""The authors' config.json. It only names its towers, so their sizes are read from the tensors' shapes."""
+"""Reads the authors' config.json. It only names its towers, so their sizes come from the tensors' shapes."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal, NamedTuple
@@ -25,8 +25,11 @@ class _SiglipSizes(NamedTuple):
     head_dim: int
 
 
-_LARGE, _SO400M = _SiglipSizes(16, 1024, 4096, 24, 64), _SiglipSizes(14, 1152, 4304, 27, 72)
-_SAM_PATCH, _SAM_WINDOW = 16, 14
+# These are the sizes of the published towers.
+_SIGLIP_LARGE = _SiglipSizes(patch=16, width=1024, inner=4096, layers=24, head_dim=64)
+_SIGLIP_SO400M = _SiglipSizes(patch=14, width=1152, inner=4304, layers=27, head_dim=72)
+_SAM_PATCH = 16
+_SAM_WINDOW = 14
 _SAM_GLOBAL_LAYERS = (2, 5, 8, 11)
 _BLOCK_TENSOR = "blocks.{}.attn.qkv.weight"  # Every block of both towers has one.
 
@@ -46,31 +49,39 @@ class SiglipTowerSettings(TowerSettings):
 
     @property
     def _published(self) -> _SiglipSizes:
-        return _SO400M if "so400m" in self.model_name else _LARGE
+        return _SIGLIP_SO400M if "so400m" in self.model_name else _SIGLIP_LARGE
 
     @property
     def grid(self) -> int:
         return self.image_size // self._published.patch
 
     def tower(self, shapes: StoredSizes) -> SiglipConfig:
-        sizes, selected = self._published, self.select_layer
-        width, stored = shapes.size("norm.weight", sizes.width), shapes.depth(_BLOCK_TENSOR, sizes.layers)
-        # The authors count back from the named tower's end, and save only the blocks that they run.
-        full = sizes.layers if width == sizes.width else stored
-        layers = min(stored, selected if selected > 0 else full + selected + 1)
-        if layers < 1:
-            raise CheckpointError(f"select_layer {selected} leaves none of the tower's {full} blocks")
+        published = self._published
+        width = shapes.size("norm.weight", published.width)
         return SiglipConfig(
             prefix=shapes.prefix,
             names=TIMM_NAMES,
             image_size=self.image_size,
-            patch_size=sizes.patch,
+            patch_size=published.patch,
             width=width,
-            inner=shapes.size("blocks.0.mlp.fc1.weight", sizes.inner),
-            layers=layers,
-            heads=max(width // sizes.head_dim, 1),
+            inner=shapes.size("blocks.0.mlp.fc1.weight", published.inner),
+            layers=self._layers_to_run(shapes, width),
+            heads=max(width // published.head_dim, 1),
             activation=Activation.GELU,
         )
+
+    def _layers_to_run(self, shapes: StoredSizes, width: int) -> int:
+        """Returns the number of blocks up to `select_layer`."""
+        published = self._published
+        stored_depth = shapes.depth(_BLOCK_TENSOR, published.layers)
+        # The authors count back from the named tower's end, and save only the blocks that they run.
+        full_depth = published.layers if width == published.width else stored_depth
+        selected = self.select_layer
+        selected_depth = selected if selected > 0 else full_depth + selected + 1
+        layers = min(stored_depth, selected_depth)
+        if layers < 1:
+            raise CheckpointError(f"select_layer {selected} leaves none of the tower's {full_depth} blocks")
+        return layers
 
 
 class SamTowerSettings(TowerSettings):
@@ -78,30 +89,39 @@ class SamTowerSettings(TowerSettings):
     select_feature: Literal["same", "cls_patch"] = "same"
 
     def tower(self, shapes: StoredSizes, output_grid: int) -> HybridSamConfig:
-        width, layers = shapes.size("patch_embed.proj.weight", 768), shapes.depth(_BLOCK_TENSOR, 12)
-        windowed, whole = 2 * _SAM_WINDOW - 1, 2 * (self.image_size // _SAM_PATCH) - 1
-        offsets = [
-            shapes.size(f"blocks.{index}.attn.rel_pos_h", whole if index in _SAM_GLOBAL_LAYERS else windowed)
-            for index in range(layers)
-        ]
+        width = shapes.size("patch_embed.proj.weight", published=768)
+        layers = shapes.depth(_BLOCK_TENSOR, published=12)
+        head_dim = shapes.size("blocks.0.attn.rel_pos_h", published=64, axis=1)
         return HybridSamConfig(
             prefix=shapes.prefix,
             names=AUTHORS_NAMES,
             image_size=self.image_size,
             patch_size=_SAM_PATCH,
             width=width,
-            inner=shapes.size("blocks.0.mlp.lin1.weight", 3072),
+            inner=shapes.size("blocks.0.mlp.lin1.weight", published=3072),
             layers=layers,
-            heads=max(width // shapes.size("blocks.0.attn.rel_pos_h", 64, axis=1), 1),
+            heads=max(width // head_dim, 1),
             window=_SAM_WINDOW,
-            global_layers=frozenset(index for index, rows in enumerate(offsets) if rows != windowed),
+            global_layers=self._global_layers(shapes, layers),
             channels=(
-                shapes.size("neck.0.weight", 256),
-                shapes.size("downsamples.0.weight", 512),
-                shapes.size("downsamples.1.weight", 1024),
+                shapes.size("neck.0.weight", published=256),
+                shapes.size("downsamples.0.weight", published=512),
+                shapes.size("downsamples.1.weight", published=1024),
             ),
             output_grid=output_grid,
         )
+
+    def _global_layers(self, shapes: StoredSizes, layers: int) -> frozenset[int]:
+        """Finds the blocks with global attention, whose tables of relative positions do not fit a window."""
+        # A table has a row for each offset between two patches.
+        window_rows = 2 * _SAM_WINDOW - 1
+        global_rows = 2 * (self.image_size // _SAM_PATCH) - 1
+        global_layers = []
+        for index in range(layers):
+            published_rows = global_rows if index in _SAM_GLOBAL_LAYERS else window_rows
+            if shapes.size(f"blocks.{index}.attn.rel_pos_h", published_rows) != window_rows:
+                global_layers.append(index)
+        return frozenset(global_layers)
 
 
 class _TwoTowers(BaseModel):
@@ -130,8 +150,10 @@ class _AlignerParams(BaseModel):
         kind = self.projector_type
         if kind == "low_high_hybrid_split_mlp_gelu":
             layers = layer_names("aligner", kind, self.depth - 1, first=1)
-            return AlignerConfig(self.n_embed, tuple(layers), ("aligner.high_up_proj", "aligner.low_up_proj"))
-        layers = layer_names("aligner", kind, 0 if kind == "identity" else self.depth)
+            halves = "aligner.high_up_proj", "aligner.low_up_proj"
+            return AlignerConfig(self.n_embed, tuple(layers), halves)
+        depth = 0 if kind == "identity" else self.depth
+        layers = layer_names("aligner", kind, depth)
         return AlignerConfig(self.n_embed, tuple(layers))
 
 
@@ -141,18 +163,21 @@ class _AlignerSettings(BaseModel):
 
 
 class Settings(BaseModel):
+    """Holds the whole config.json."""
+
     language_config: LlamaSettings = LlamaSettings()
     vision_config: Annotated[_SingleVision | _HybridVision, Field(discriminator="cls")]
     aligner_config: _AlignerSettings
 
     @model_validator(mode="after")
-    def _parts_fit(self) -> "Settings":
+    def _check_aligner(self) -> "Settings":
         params = self.aligner_config.params
-        aligner = params.aligner()
-        if bool(aligner.halves) != (self.sam is not None):
+        joins_two_towers = bool(params.aligner().halves)
+        has_two_towers = self.sam is not None
+        if joins_two_towers != has_two_towers:
             raise ValueError("HybridVisionTower and low_high_hybrid_split_mlp_gelu go only with each other")
-        output = params.input_dim if params.projector_type == "identity" else params.n_embed
-        if output != self.language_config.hidden_size or (aligner.halves and output % 2):
+        output_width = params.input_dim if params.projector_type == "identity" else params.n_embed
+        if output_width != self.language_config.hidden_size or (joins_two_towers and output_width % 2):
             raise ValueError("aligner_config must lead to the decoder's hidden_size")
         return self
 
@@ -167,11 +192,16 @@ class Settings(BaseModel):
         return params.high_res_cfg if isinstance(params, _TwoTowers) else None
 
     def towers(self, tensors: Mapping[str, StoredTensor]) -> Towers:
-        prefix = "vision_model.vision_tower_low.vision_tower" if self.sam else "vision_model.vision_tower"
-        siglip = self.siglip.tower(StoredSizes(tensors, prefix))
-        high = StoredSizes(tensors, "vision_model.vision_tower_high.vision_tower")
+        """Returns the encoder's config, with the sizes that the checkpoint's tensors have."""
+        if self.sam is None:
+            siglip = self.siglip.tower(StoredSizes(tensors, "vision_model.vision_tower"))
+            sam = None
+        else:
+            siglip = self.siglip.tower(StoredSizes(tensors, "vision_model.vision_tower_low.vision_tower"))
+            sam_sizes = StoredSizes(tensors, "vision_model.vision_tower_high.vision_tower")
+            sam = self.sam.tower(sam_sizes, siglip.grid)
         params = self.aligner_config.params
-        towers = Towers(siglip, self.sam.tower(high, siglip.grid) if self.sam else None, params.aligner())
+        towers = Towers(siglip, sam, params.aligner())
         if set(towers.widths) != {params.input_dim}:
             raise CheckpointError(
                 f"aligner_config has input_dim {params.input_dim}, but the towers' widths are {towers.widths}"

@@ -1,4 +1,4 @@
-"""DeepSeek-VL's image encoder and its place among the families."""
+"""Builds DeepSeek-VL's image encoder, and joins it with the processor and the decoder."""
 
 from collections.abc import Sequence
 
@@ -21,11 +21,14 @@ from fastdeploy_vl.models.projector import Aligner
 from fastdeploy_vl.models.siglip import SiglipTower
 from fastdeploy_vl.ops import native
 
-_SAM_PEAK_MAPS = 40  # memory peaks in a global block, whose widened heads take this many feature maps
+_SAM_PEAK_MAPS = 40  # Memory peaks in a global block, whose widened heads take this many feature maps.
 
 
 class DeepseekVlEncoder(ImageEncoder):
-    """Each tower takes unscaled pixels [1, size, size, 3]; the `high_res` ones are SAM's."""
+    """Encodes an image with SigLIP, and with SAM too if the model has both towers.
+
+    Each tower's input is unscaled pixels [1, size, size, 3]. The `high_res` inputs are SAM's.
+    """
 
     fixed_inputs = ("pixels", "scaling", "high_res_pixels", "high_res_scaling")
 
@@ -36,8 +39,8 @@ class DeepseekVlEncoder(ImageEncoder):
         self.projector = Aligner(placement, towers.aligner, towers.widths)
         self.widths = towers.widths
         if towers.sam:
-            feature_map = towers.sam.grid**2 * towers.sam.width * placement.activations.itemsize
-            self.working_bytes = max(self.working_bytes, _SAM_PEAK_MAPS * feature_map)
+            map_bytes = towers.sam.grid**2 * towers.sam.width * placement.activations.itemsize
+            self.working_bytes = max(self.working_bytes, _SAM_PEAK_MAPS * map_bytes)
 
     def forward(
         self,
@@ -46,15 +49,16 @@ class DeepseekVlEncoder(ImageEncoder):
         high_res_pixels: Tensor | None = None,
         high_res_scaling: Tensor | None = None,
     ) -> Tensor:
-        return self._align(self.siglip(scale_pixels(pixels, scaling)), high_res_pixels, high_res_scaling)
+        features = self.siglip(scale_pixels(pixels, scaling))
+        return self._align(features, high_res_pixels, high_res_scaling)
 
     def run_tower(self, inputs: Inputs) -> Tensor:
-        """With two towers, their features stand side by side, SAM's first."""
+        """Returns the towers' features. Those of two towers stand side by side, SAM's first."""
         features = self.siglip(scale_pixels(inputs["pixels"], inputs["scaling"]))
         if self.sam is None:
             return features
-        fine = self.sam(scale_pixels(inputs["high_res_pixels"], inputs["high_res_scaling"]))
-        return paddle.concat([fine, features], axis=1)
+        sam_features = self.sam(scale_pixels(inputs["high_res_pixels"], inputs["high_res_scaling"]))
+        return paddle.concat([sam_features, features], axis=1)
 
     def run_projector(self, features: Tensor, inputs: Inputs) -> Tensor:
         return self.projector(*features.split(self.widths, axis=1))
@@ -66,7 +70,7 @@ class DeepseekVlEncoder(ImageEncoder):
         return TILES_PER_PASS
 
     def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
-        """On a GPU they share SigLIP's passes. One image fills SAM's."""
+        """Encodes images, which on a GPU share SigLIP's passes. One image fills a pass of SAM."""
         if not (images and native.gpu_of(images[0]["pixels"])):
             return super()._encode_whole(images)
         encoded = []
@@ -74,20 +78,23 @@ class DeepseekVlEncoder(ImageEncoder):
             group = images[start : start + TILES_PER_PASS]
             pixels = scale_pixels(paddle.concat([image["pixels"] for image in group]), group[0]["scaling"])
             for image, features in zip(group, self.siglip(pixels).chunk(len(group)), strict=True):
-                encoded.append(
-                    self._align(features, image.get("high_res_pixels"), image.get("high_res_scaling"))
-                )
+                aligned = self._align(features, image.get("high_res_pixels"), image.get("high_res_scaling"))
+                encoded.append(aligned)
         return encoded
 
     def _align(
         self, features: Tensor, high_res_pixels: Tensor | None, high_res_scaling: Tensor | None
     ) -> Tensor:
+        """Projects SigLIP's features, together with SAM's if the model has that tower."""
         if self.sam is None or high_res_pixels is None or high_res_scaling is None:
             return self.projector(features)
-        return self.projector(self.sam(scale_pixels(high_res_pixels, high_res_scaling)), features)
+        sam_features = self.sam(scale_pixels(high_res_pixels, high_res_scaling))
+        return self.projector(sam_features, features)
 
 
 class DeepseekVl(Family):
+    """Interprets a DeepSeek-VL checkpoint in the authors' layout."""
+
     unused = (
         "vision_model.vision_tower.attn_pool.",
         "vision_model.vision_tower_low.vision_tower.attn_pool.",
@@ -98,8 +105,9 @@ class DeepseekVl(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.settings = checkpoint.settings(Settings)
-        if checkpoint.tensors:  # they give the towers' sizes, which a processor alone does not need
-            self.settings.towers(checkpoint.tensors)  # refuses a bad config now
+        # The tensors give the towers' sizes. A checkpoint that is opened only for its processor has none.
+        if checkpoint.tensors:
+            self.settings.towers(checkpoint.tensors)  # This rejects a bad config at once.
         self.decoder = self.settings.language_config.decoder(
             "language_model.model", "language_model.lm_head", checkpoint.tensors
         )
@@ -115,13 +123,15 @@ class DeepseekVl(Family):
         return DeepseekVlEncoder(placement, self.towers)
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """Without the blocks that come after `select_layer`."""
+        """Returns the tensors to load, without SigLIP's blocks after `select_layer`."""
         tower = self.towers.siglip
         skipped = tuple(f"{tower.prefix}.blocks.{index}." for index in range(tower.layers, MAX_LAYERS))
         return {name: tensor for name, tensor in super().tensors().items() if not name.startswith(skipped)}
 
 
 class TransformersDeepseekVl(Family):
+    """Interprets a DeepSeek-VL checkpoint in transformers' layout."""
+
     unused = ("model.vision_model.head.", f"{SIGLIP_PREFIX}.head.")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -139,9 +149,14 @@ class TransformersDeepseekVl(Family):
         return DeepseekVlEncoder(placement, self.towers)
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """Some versions of transformers save SigLIP without its inner `vision_model` level."""
+        """Returns the tensors to load, with SigLIP's inner `vision_model` level in their names.
+
+        Some versions of transformers save SigLIP without that level.
+        """
         tensors = super().tensors()
         if any(name.startswith(SIGLIP_PREFIX) for name in tensors):
             return tensors
-        outer, inner = "model.vision_model.", f"{SIGLIP_PREFIX}."
-        return {name.replace(outer, inner, 1): tensor for name, tensor in tensors.items()}
+        return {
+            name.replace("model.vision_model.", f"{SIGLIP_PREFIX}.", 1): tensor
+            for name, tensor in tensors.items()
+        }

@@ -1,4 +1,4 @@
-"""DeepSeek-VL's chat format and its padded squares, as the authors make them and as transformers does."""
+"""Writes DeepSeek-VL's chat format, and pads images to squares, as the authors do or as transformers does."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -23,28 +23,36 @@ SYSTEM_PROMPT = (
     "You are a helpful language and vision assistant. You are able to understand the visual content "
     "that the user provides, and assist the user with a variety of tasks using natural language."
 )
-_BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+_BOS = "<｜begin▁of▁sentence｜>"
+_EOS = "<｜end▁of▁sentence｜>"
 
 
 class SquareOptions(ScalingOptions):
-    image_mean: Means = CLIP_MEAN  # also the colour of the padding
+    image_mean: Means = CLIP_MEAN  # This is also the colour of the padding.
     image_std: Deviations = CLIP_STD
-    min_size: int = Field(default=14, gt=0, le=4096)  # a thinner image is stretched to it
+    min_size: int = Field(default=14, gt=0, le=4096)  # A thinner image is stretched to so many pixels.
 
 
 class HighResOptions(SquareOptions):
-    """transformers' options for two towers. Those without `high_res` are for SigLIP's copy."""
+    """Holds transformers' options for two towers. Those without `high_res` are for SigLIP's copy."""
 
     high_res_resample: Image.Resampling = Image.Resampling.BICUBIC
     high_res_image_mean: Means = CLIP_MEAN
     high_res_image_std: Deviations = CLIP_STD
 
     def high_res(self) -> SquareOptions:
-        names = ("resample", "image_mean", "image_std")
-        return self.model_copy(update={name: getattr(self, f"high_res_{name}") for name in names})
+        """Returns the options for SAM's square."""
+        for_sam = {
+            "resample": self.high_res_resample,
+            "image_mean": self.high_res_image_mean,
+            "image_std": self.high_res_image_std,
+        }
+        return self.model_copy(update=for_sam)
 
 
 class _PromptSettings(BaseModel):
+    """Lists the only values in processor_config.json that are supported."""
+
     image_tag: Literal["<image_placeholder>"] = "<image_placeholder>"
     sft_format: Literal["deepseek"] = "deepseek"
     add_special_token: Literal[False] = False
@@ -58,33 +66,41 @@ class _SquareProcessor(Processor[SquareOptions]):
     def __init__(self, checkpoint: Checkpoint, schema: type[SquareOptions], grid: int) -> None:
         tokenizer = Tokenizer(checkpoint, [self.placeholder])
         # The config implies Llama's end token, which is an ordinary one in this vocabulary.
-        self.eos, bos = tokenizer.roles.get("eos_token", _EOS), tokenizer.roles.get("bos_token", _BOS)
+        self.eos = tokenizer.roles.get("eos_token", _EOS)
+        bos = tokenizer.roles.get("bos_token", _BOS)
         options = stored_options(checkpoint, schema)
         super().__init__(checkpoint, tokenizer, options, stop_tokens=[self.eos], bos_token=bos)
         self.tokens_per_image = grid * grid
 
 
 class DeepseekVlProcessor(_SquareProcessor):
+    """Makes prompts and pixels as the authors' code does."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         name = "processor_config.json"
         parse(_PromptSettings, checkpoint.json(name), str(checkpoint.folder / name), CheckpointError)
-        self._siglip, self._sam = settings.siglip, settings.sam
+        self._siglip = settings.siglip
+        self._sam = settings.sam
         self.image_size = (self._sam or self._siglip).image_size
         super().__init__(checkpoint, SquareOptions, self._siglip.grid)
 
     def transcript(self, system: str, turns: Iterable[tuple[str, str]]) -> str:
-        """The authors' format for turns of ("User" or "Assistant", text). An empty turn is left open."""
+        """Writes turns of ("User" or "Assistant", text) in the authors' format. An empty one is left open."""
         pieces = [f"{system}\n\n"] if system else []
         for role, text in turns:
-            end = "\n\n" if role == "User" else self.eos
-            pieces.append(f"{role}: {text.strip()}{end}" if text.strip() else f"{role}:")
+            content = text.strip()
+            ending = "\n\n" if role == "User" else self.eos
+            pieces.append(f"{role}: {content}{ending}" if content else f"{role}:")
         return "".join(pieces).strip()
 
     def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
-        """A system message replaces the default one. A last turn of the assistant's is continued."""
+        """Writes the prompt. A system message replaces the default. A last assistant turn is continued."""
         refuse_late_system(turns)
         texts = [(turn.role.capitalize(), turn.text(self.marker)) for turn in turns]
-        system = texts.pop(0)[1].strip() if turns[0].role == "system" else SYSTEM_PROMPT
+        system = SYSTEM_PROMPT
+        if turns[0].role == "system":
+            _, system_text = texts.pop(0)
+            system = system_text.strip()
         if not open_reply:
             return [self.transcript(system, texts)]
         if turns[-1].role != "assistant":
@@ -96,23 +112,28 @@ class DeepseekVlProcessor(_SquareProcessor):
         width, height = (int(edge / max(size) * side) for edge in size)
 
         def inputs(image: Image.Image) -> dict[str, Array]:
-            square, scaling = _square(image, (width, height), side, options), _scaling(options, self._siglip)
+            square = _pad_to_square(image, (width, height), side, options)
+            scaling = _combined_scaling(options, self._siglip)
             if self._sam is None:
                 return {"pixels": np.asarray(square)[None], "scaling": scaling}
             return {
                 "pixels": _unrounded_copy(square, self._siglip.image_size)[None],
                 "scaling": scaling,
                 "high_res_pixels": np.asarray(square)[None],
-                "high_res_scaling": _scaling(options, self._sam),
+                "high_res_scaling": _combined_scaling(options, self._sam),
             }
 
         return ImagePlan(self.expansion((self.tokens_per_image, 1)), inputs, pixels=side**2)
 
 
 class TransformersProcessor(_SquareProcessor):
+    """Makes prompts and pixels as transformers does."""
+
     def __init__(self, checkpoint: Checkpoint, towers: Towers) -> None:
-        super().__init__(checkpoint, HighResOptions if towers.sam else SquareOptions, towers.siglip.grid)
-        self._siglip, self._sam = towers.siglip, towers.sam
+        schema = HighResOptions if towers.sam else SquareOptions
+        super().__init__(checkpoint, schema, towers.siglip.grid)
+        self._siglip = towers.siglip
+        self._sam = towers.sam
         self._template = ChatTemplate(checkpoint, self.tokenizer.roles)
 
     def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
@@ -128,36 +149,37 @@ class TransformersProcessor(_SquareProcessor):
             square = _rounded_square(image, self._siglip.image_size, options)
             return {"pixels": np.asarray(square)[None], "scaling": options.scaling(), **high_res}
 
-        return ImagePlan(
-            self.expansion((self.tokens_per_image, 1)),
-            inputs,
-            pixels=(self._sam or self._siglip).image_size ** 2,
-        )
+        side = (self._sam or self._siglip).image_size
+        return ImagePlan(self.expansion((self.tokens_per_image, 1)), inputs, pixels=side**2)
 
 
-def _square(image: Image.Image, size: tuple[int, int], side: int, options: SquareOptions) -> Image.Image:
-    """The image at `size`, in the middle of a square of the mean colour."""
+def _pad_to_square(
+    image: Image.Image, size: tuple[int, int], side: int, options: SquareOptions
+) -> Image.Image:
+    """Resizes an image to `size`, and puts it in the middle of a square of the mean colour."""
     width, height = (min(max(edge, options.min_size), side) for edge in size)
     red, green, blue = (min(int(255 * mean), 255) for mean in options.image_mean)
     square = Image.new("RGB", (side, side), (red, green, blue))
-    square.paste(image.resize((width, height), options.resample), ((side - width) // 2, (side - height) // 2))
+    corner = (side - width) // 2, (side - height) // 2
+    square.paste(image.resize((width, height), options.resample), corner)
     return square
 
 
 def _rounded_square(image: Image.Image, side: int, options: SquareOptions) -> Image.Image:
-    """transformers rounds the short side, which the authors floor."""
+    """Makes the square as transformers does. It rounds the image's short side, which the authors floor."""
     scale = side / max(image.size)
-    return _square(image, (round(image.width * scale), round(image.height * scale)), side, options)
+    size = round(image.width * scale), round(image.height * scale)
+    return _pad_to_square(image, size, side, options)
 
 
 def _unrounded_copy(square: Image.Image, side: int) -> Array:
-    """float32 [side, side, 3]: an antialiased bilinear resize that is not rounded to 8 bits."""
+    """Resizes to float32 [side, side, 3], with an antialiased bilinear filter and no rounding to 8 bits."""
     bands = [band.convert("F").resize((side, side), Image.Resampling.BILINEAR) for band in square.split()]
     return np.stack([np.asarray(band) for band in bands], axis=-1)
 
 
-def _scaling(options: SquareOptions, tower: TowerSettings) -> Array:
-    """The processor's scaling followed by the tower's own."""
+def _combined_scaling(options: SquareOptions, tower: TowerSettings) -> Array:
+    """Returns the factors and offsets that apply the processor's scaling, and then the tower's own."""
     if tower.pixel_mean is None or tower.pixel_std is None:
         return options.scaling()
     factor, offset = options.scaling()

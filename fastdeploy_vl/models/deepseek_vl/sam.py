@@ -1,4 +1,4 @@
-"""DeepSeek-VL's use of SAM: a second neck on an early block, and a map that is resized to SigLIP's grid."""
+"""Adapts SAM to DeepSeek-VL, with a second neck on an early block, and a map resized to SigLIP's grid."""
 
 from dataclasses import dataclass
 
@@ -45,7 +45,7 @@ class HybridSamConfig(SamConfig):
 
 
 class HybridSamTower(SamTower):
-    """Scaled pixels [1, size, size, 3] -> [output_grid * output_grid, channels[-1]]."""
+    """Turns scaled pixels [1, size, size, 3] into features [output_grid * output_grid, channels[-1]]."""
 
     def __init__(self, placement: Placement, config: HybridSamConfig) -> None:
         super().__init__(placement, config)

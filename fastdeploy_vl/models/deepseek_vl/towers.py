@@ -1,4 +1,4 @@
-"""What both layouts of DeepSeek-VL's config.json come down to."""
+"""Describes DeepSeek-VL's image encoder, in the same terms for both layouts of its config.json."""
 
 from dataclasses import dataclass
 
@@ -15,5 +15,7 @@ class Towers:
 
     @property
     def widths(self) -> list[int]:
-        """Of the towers' outputs, in the order in which the aligner joins them."""
-        return [self.sam.channels[-1], self.siglip.width] if self.sam else [self.siglip.width]
+        """Returns the widths of the towers' outputs, in the order in which the aligner joins them."""
+        if self.sam is None:
+            return [self.siglip.width]
+        return [self.sam.channels[-1], self.siglip.width]

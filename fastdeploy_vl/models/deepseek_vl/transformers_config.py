@@ -1,4 +1,4 @@
-"""DeepSeek-VL's config.json in transformers' layout, with its defaults."""
+"""Reads DeepSeek-VL's config.json in transformers' layout, with its defaults."""
 
 from typing import Literal
 
@@ -57,17 +57,18 @@ class TransformersSettings(BaseModel):
     tie_word_embeddings: bool = True
 
     @model_validator(mode="after")
-    def _halves_fit(self) -> "TransformersSettings":
+    def _check_hidden_size(self) -> "TransformersSettings":
         if self.model_type == "deepseek_vl_hybrid" and self.text_config.hidden_size % 2:
             raise ValueError("the decoder's hidden_size must be even, as each tower fills half of it")
         return self
 
     def towers(self) -> Towers:
-        siglip, hidden = self.vision_config.tower(SIGLIP_PREFIX), self.text_config.hidden_size
+        siglip = self.vision_config.tower(SIGLIP_PREFIX)
+        hidden = self.text_config.hidden_size
         if self.model_type == "deepseek_vl":
-            return Towers(
-                siglip, None, AlignerConfig(hidden, ("model.aligner.linear1", "model.aligner.linear2"))
-            )
+            aligner = AlignerConfig(hidden, layers=("model.aligner.linear1", "model.aligner.linear2"))
+            return Towers(siglip, sam=None, aligner=aligner)
         halves = "model.aligner.high_res_vision_proj", "model.aligner.vision_proj"
-        aligner = AlignerConfig(hidden, ("model.aligner.proj",), halves)
-        return Towers(siglip, self.high_res_vision_config.tower(siglip.grid), aligner)
+        aligner = AlignerConfig(hidden, layers=("model.aligner.proj",), halves=halves)
+        sam = self.high_res_vision_config.tower(siglip.grid)
+        return Towers(siglip, sam, aligner)
