@@ -1,4 +1,4 @@
-"""dots.ocr's config.json: Qwen2's keys, and the tower's under `vision_config`."""
+"""Reads dots.ocr's config.json, which has Qwen2's keys, and the tower's under `vision_config`."""
 
 from typing import Literal
 
@@ -23,13 +23,14 @@ class VisionSettings(BaseModel):
     is_causal: Literal[False] = False
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> "VisionSettings":
+    def _check_heads(self) -> "VisionSettings":
         if self.embed_dim % (4 * self.num_attention_heads):
             raise ValueError("embed_dim must be a multiple of 4 times num_attention_heads")
         return self
 
     def patching(self) -> Patching:
-        return Patching(self.patch_size, self.spatial_merge_size, self.embed_dim // self.num_attention_heads)
+        head_dim = self.embed_dim // self.num_attention_heads
+        return Patching(self.patch_size, self.spatial_merge_size, head_dim)
 
 
 class Settings(LlamaSettings):

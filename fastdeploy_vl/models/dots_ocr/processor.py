@@ -1,4 +1,4 @@
-"""dots.ocr's prompt and image sizes."""
+"""Writes dots.ocr's chat format, and chooses the size at which it sees an image."""
 
 from collections.abc import Sequence
 
@@ -23,17 +23,16 @@ class DotsOcrProcessor(Processor[AreaOptions]):
     marker = "<|img|><|imgpad|><|endofimg|>"
 
     def __init__(self, checkpoint: Checkpoint, patching: Patching) -> None:
-        tokenizer, options = Tokenizer(checkpoint), stored_options(checkpoint, AreaOptions, **_DEFAULTS)
+        tokenizer = Tokenizer(checkpoint)
+        options = stored_options(checkpoint, AreaOptions, **_DEFAULTS)
         super().__init__(checkpoint, tokenizer, options, stop_tokens=["<|endoftext|>", "<|endofassistant|>"])
-        self._patching, self._template = patching, ChatTemplate(checkpoint, tokenizer.roles)
+        self._patching = patching
+        self._template = ChatTemplate(checkpoint, tokenizer.roles)
 
     def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
-        """As strings, which is how the authors serve it: given parts, the template leaves out `<|user|>`."""
-        return [
-            self._template.render(
-                [{"role": turn.role, "content": turn.text(self.marker)} for turn in turns], open_reply
-            )
-        ]
+        # Each content is a string, as when the authors serve it. Given parts, the template omits `<|user|>`.
+        messages = [{"role": turn.role, "content": turn.text(self.marker)} for turn in turns]
+        return [self._template.render(messages, open_reply)]
 
     def plan(self, size: tuple[int, int], options: AreaOptions, image_count: int) -> ImagePlan:
         grid = self._patching.token_grid(size, options)

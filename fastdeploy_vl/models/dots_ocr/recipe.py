@@ -1,10 +1,10 @@
-"""dots.ocr reads a whole page into a layout."""
+"""Asks dots.ocr for the layout of a whole page."""
 
 import math
 from dataclasses import dataclass, replace
 
 from fastdeploy_vl.checkpoint.source import Checkpoint
-from fastdeploy_vl.core.elements import Element, moved, size_of
+from fastdeploy_vl.core.elements import Element, Size, moved, size_of
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import parse
 from fastdeploy_vl.inputs.patches import MAX_RATIO, AreaOptions, Patching
@@ -20,7 +20,7 @@ _MARKER = "<|img|><|imgpad|><|endofimg|>"
 
 @dataclass(frozen=True)
 class DotsOcrRecipe(Recipe):
-    """Its boxes are in the pixels that it sees, so we send a size that nothing should change."""
+    """Sends an image at a size that nothing should change, since boxes come in the pixels the model sees."""
 
     name = "dots.ocr"
     served_as = "dotsm?ocr"
@@ -38,7 +38,7 @@ class DotsOcrRecipe(Recipe):
 
     @classmethod
     def prompt_in(cls, text: str) -> str:
-        """The whole text, unless it is the authors' prompts.py."""
+        """Returns the whole text, unless it is the authors' prompts.py."""
         return prompt_in(text) or text
 
     def fitted(self, resolved: Options | None) -> Recipe:
@@ -53,21 +53,30 @@ class DotsOcrRecipe(Recipe):
         return True
 
     def second_question(self, page: PageView, crop: Crop) -> Question:
-        grid = _PATCHING.token_grid(size_of(crop.box), self.area)
-        least, unit = math.ceil(max(grid) / MAX_RATIO), _PATCHING.patch * _PATCHING.merge
-        width, height = (max(side, least) * unit for side in grid)
+        size = self._sent_size(size_of(crop.box))
+        # The limits are widened to hold this size, so that the processor does not resize the image.
         limits = {
-            "min_pixels": min(self.area.min_pixels, width * height),
-            "max_pixels": max(self.area.max_pixels, width * height),
+            "min_pixels": min(self.area.min_pixels, math.prod(size)),
+            "max_pixels": max(self.area.max_pixels, math.prod(size)),
         }
-        prompt = _MARKER + self.prompt.removeprefix(_MARKER)  # or vLLM puts a newline before the prompt
-        options, size = AreaOptions.from_aliases(self.options) | limits, (width, height)
-        return Question(
-            Region(crop.box, size), page.cut(crop.box, size), prompt, options, max_tokens=crop.max_tokens
-        )
+        options = AreaOptions.from_aliases(self.options) | limits
+        # Without the marker, vLLM puts a newline before the prompt.
+        prompt = _MARKER + self.prompt.removeprefix(_MARKER)
+        image = page.cut(crop.box, size)
+        return Question(Region(crop.box, size), image, prompt, options, max_tokens=crop.max_tokens)
+
+    def _sent_size(self, size: Size) -> Size:
+        """Returns a size of whole tokens, whose sides are no further apart than `MAX_RATIO`."""
+        columns, rows = _PATCHING.token_grid(size, self.area)
+        min_tokens = math.ceil(max(columns, rows) / MAX_RATIO)
+        token_pixels = _PATCHING.patch * _PATCHING.merge
+        return max(columns, min_tokens) * token_pixels, max(rows, min_tokens) * token_pixels
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
         layout = read_layout(answer.text, region.size, size_of(region.frame), answer.confidence)
-        return [
-            replace(each, box=each.box and moved(each.box, *region.frame[:2])) for each in layout.elements
-        ], layout.problems
+        left, top = region.frame[:2]
+        elements = []
+        for element in layout.elements:
+            box_on_page = moved(element.box, left, top) if element.box else None
+            elements.append(replace(element, box=box_on_page))
+        return elements, layout.problems
