@@ -1,4 +1,4 @@
-"""SmolVLM's config.json, with transformers' defaults for Idefics3."""
+"""Reads SmolVLM's config.json, with transformers' defaults for Idefics3."""
 
 from typing import Literal
 
@@ -25,11 +25,15 @@ class Settings(BaseModel):
     tie_word_embeddings: bool = False
 
     @property
+    def _patches_per_side(self) -> int:
+        return self.vision_config.image_size // self.vision_config.patch_size
+
+    @property
     def tokens_per_tile(self) -> int:
-        return (self.vision_config.image_size // self.vision_config.patch_size // self.scale_factor) ** 2
+        return (self._patches_per_side // self.scale_factor) ** 2
 
     @model_validator(mode="after")
-    def _grid_divides(self) -> "Settings":
-        if self.vision_config.image_size // self.vision_config.patch_size % self.scale_factor:
+    def _check_scale_factor(self) -> "Settings":
+        if self._patches_per_side % self.scale_factor:
             raise ValueError("scale_factor must divide the number of patches along a tile's side")
         return self

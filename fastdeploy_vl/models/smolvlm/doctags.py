@@ -1,19 +1,28 @@
-"""DocTags: elements in reading order, each a tag, four locations from 0 to 500, and its content."""
+"""Reads DocTags, in which granite-docling writes a page's elements in reading order.
+
+An element is a tag, four locations from 0 to 500, and its content:
+
+    <text><loc_58><loc_44><loc_426><loc_91>Some words.</text>
+"""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fastdeploy_vl.core.elements import (
+    CAPTION,
     CHART,
     CODE,
     FOOTER,
+    FOOTNOTE,
     FORMULA,
     HEADER,
+    HEADINGS,
     LIST_ITEM,
     PICTURE,
+    SECTION_HEADER,
     TABLE,
     TEXT,
+    TITLE,
     Box,
     Element,
     Size,
@@ -23,18 +32,26 @@ from fastdeploy_vl.models.otsl import otsl_to_html
 from fastdeploy_vl.models.recipe import Answer
 from fastdeploy_vl.models.smolvlm.spacing import tidy_cjk_punctuation, tidy_inline_math, tidy_latex
 
-_GRID = 500
+_MAX_LOCATION = 500  # Locations run from 0 to this, whatever the image's size.
+_MAX_CAPTION_OVERLAP = (
+    5  # A caption that reaches so many of the page's pixels into its parent is still above.
+)
+_MAX_HEADING_LEVEL = 6  # Markdown has no deeper headings.
+
+# The keys are patterns for the names of tags.
 _CATEGORIES = {
-    **dict.fromkeys(
-        ("text", "paragraph", "references?", "handwritten_text", "checkbox_(?:un)?selected"), TEXT
-    ),
+    "text": TEXT,
+    "paragraph": TEXT,
+    "references?": TEXT,
+    "handwritten_text": TEXT,
+    "checkbox_(?:un)?selected": TEXT,
     r"key_\d+": TEXT,
     r"value_\d+": TEXT,
     "smiles": TEXT,
-    "title": "Title",
-    r"section_header(?:_level_\d)?": "Section-header",
-    "caption": "Caption",
-    "footnote": "Footnote",
+    "title": TITLE,
+    r"section_header(?:_level_\d)?": SECTION_HEADER,
+    "caption": CAPTION,
+    "footnote": FOOTNOTE,
     "page_header": HEADER,
     "page_footer": FOOTER,
     "list_item": LIST_ITEM,
@@ -45,6 +62,7 @@ _CATEGORIES = {
     "otsl": TABLE,
     "document_index": TABLE,
 }
+# These tags make no element of their own.
 _GROUPS = (
     "doctag",
     "(?:un)?ordered_list",
@@ -55,9 +73,15 @@ _GROUPS = (
     "page_break",
     r"link_\d+",
 )
-_TAG = re.compile(rf"<(/?)({'|'.join([*_CATEGORIES, *_GROUPS])})>")
+# An element with one of these tags may hold a caption or a footnote.
+_PARENT_TAGS = ("otsl", "picture", "chart", "code")
+
+_TAG = re.compile(rf"<(?P<closing>/?)(?P<name>{'|'.join([*_CATEGORIES, *_GROUPS])})>")
 _LOCATION = re.compile(r"</?loc_(\d{1,4})>")
-_CUT_TAG = re.compile(r"</?(?:loc_\d*|[a-z_]*)\Z")
+_TRUNCATED_TAG = re.compile(r"</?(?:loc_\d*|[a-z_]*)\Z")
+_CODE_LANGUAGE = re.compile(r"\s*<_([^<>]{1,30})_>")
+_MARKDOWN_BLOCK_START = re.compile(r"\A(?=[#>]|[-+] )")
+_SPACE_BEFORE_STOP = re.compile(r"(?<=\w) ([.,])(?=\s[^.]|\Z)")
 _MATH = re.compile(r"(\$[^$\n]+\$)")
 _MATH_IN_CELL = re.compile(r"\$(?:(?!<[a-z]+>)[^$\n])+\$")
 _OWN_MARKER = re.compile(r"\d{1,9}[.)] ")
@@ -66,96 +90,163 @@ _BOX_GLYPH = re.compile(r"(?:(?P<ticked>[☒☑⊠🗹🗷✅])|[☐□▢◻❏
 
 
 @dataclass
-class _Open:
+class _RawElement:
+    """An element as the reply has it. Its content still holds the locations."""
+
     tag: str
-    start: int  # in the reply
+    start: int  # `start` and `end` are positions in the reply.
     end: int
-    marker: str = ""  # of a list item
-    parent: "_Open | None" = None  # the table or picture that it is in
-    parts: list[str] = field(default_factory=list)
+    marker: str = ""  # An item of an ordered list has its number here.
+    parent: "_RawElement | None" = None  # This is the table or picture that it is in.
+    pieces: list[str] = field(default_factory=list)
 
 
 def read_doctags(answer: Answer, frame: Box) -> tuple[list[Element], list[str]]:
-    """Also what was wrong with the reply. A table's or picture's caption follows it, unless it lies above."""
+    """Returns a reply's elements, and what was wrong with it. `frame` is the image's place on the page.
+
+    The caption of a table or picture follows it, unless it lies above it on the page.
+    """
     elements: list[Element] = []
-    parent_at = 0
-    for found in _parts(answer.text):
-        content = _CUT_TAG.sub("", "".join(found.parts))
-        category = next(category for tag, category in _CATEGORIES.items() if re.fullmatch(tag, found.tag))
-        box, content = _box(content, frame), _LOCATION.sub("", content)
-        if category == PICTURE and "<fcel>" in content:  # a chart with its values
+    parent_index = 0  # This is where the last element without a parent stands.
+    for raw in _Splitter().split(answer.text):
+        content = _TRUNCATED_TAG.sub("", "".join(raw.pieces))
+        category = _category_of(raw.tag)
+        box = _read_box(content, frame)
+        content = _LOCATION.sub("", content)
+        if category == PICTURE and "<fcel>" in content:
+            # A chart with its values makes two elements: the picture, and a table.
             elements.append(Element(PICTURE, "", box))
-            category, content = CHART, content[content.index("<fcel>") :]
-        element = Element(
-            category, _text(found, category, content), box, answer.confidence(found.start, found.end)
-        )
-        above = (
-            found.parent and box and elements and (over := elements[parent_at].box) and box[3] <= over[1] + 5
-        )
-        if element.text or (category == PICTURE and box):
-            elements.insert(parent_at if above else len(elements), element)
-            parent_at = parent_at + bool(above) if found.parent else len(elements) - 1
-    plain = bool(elements) and not _TAG.search(answer.text) and not _LOCATION.search(answer.text)
-    return elements, ["the reply is plain text, not a layout"] * plain
+            category = CHART
+            content = content[content.index("<fcel>") :]
+
+        text = _write_content(raw, category, content)
+        is_placed_picture = category == PICTURE and box is not None
+        if not text and not is_placed_picture:
+            continue
+        element = Element(category, text, box, answer.confidence(raw.start, raw.end))
+        if raw.parent is None:
+            parent_index = len(elements)
+            elements.append(element)
+        elif elements and _lies_above(box, elements[parent_index].box):
+            elements.insert(parent_index, element)
+            parent_index += 1
+        else:
+            elements.append(element)
+
+    has_tags = _TAG.search(answer.text) or _LOCATION.search(answer.text)
+    if elements and not has_tags:
+        return elements, ["the reply is plain text, not a layout"]
+    return elements, []
 
 
 def locations(box: Box, size: Size) -> str:
-    return "".join(f"<loc_{round(edge * _GRID / size[index % 2])}>" for index, edge in enumerate(box))
+    """Writes a box on an image of this size as four location tags."""
+    width, height = size
+    tags = []
+    for edge, side in zip(box, (width, height, width, height), strict=True):
+        tags.append(f"<loc_{round(edge * _MAX_LOCATION / side)}>")
+    return "".join(tags)
 
 
-def _parts(reply: str) -> Iterator[_Open]:
-    """In the order of their opening tags. An element that is never closed ends where the next begins."""
-    opened: list[_Open] = []
-    current: _Open | None = None
-    lists: list[int | None] = []  # of each open list, its count of items if it is ordered
-    done = 0
-    for tag in [*_TAG.finditer(reply), None]:
-        text, end = reply[done : tag.start() if tag else None], tag.end() if tag else len(reply)
-        if not current and _CUT_TAG.sub("", _LOCATION.sub("", text)).strip():
-            opened.append(current := _Open("text", done, end))
-        if current:
-            current.parts.append(text)
-            current.end = end
-        if not tag:
-            break
-        closing, name, done = tag[1], tag[2], end
+class _Splitter:
+    """Splits one reply at its tags. An element that is never closed ends where the next begins."""
+
+    def __init__(self) -> None:
+        self._elements: list[_RawElement] = []
+        self._current: _RawElement | None = None  # Text goes to this element.
+        self._open_lists: list[int | None] = []  # An ordered list has its count of items here, another None.
+
+    def split(self, reply: str) -> list[_RawElement]:
+        """Returns the elements in the order of their opening tags."""
+        position = 0
+        for tag in _TAG.finditer(reply):
+            self._add_text(reply[position : tag.start()], position, tag.end())
+            self._follow_tag(tag)
+            position = tag.end()
+        self._add_text(reply[position:], position, len(reply))
+        return self._elements
+
+    def _add_text(self, text: str, start: int, end: int) -> None:
+        """Adds text to the current element. Words outside of any element start one of their own."""
+        if self._current is None:
+            words = _TRUNCATED_TAG.sub("", _LOCATION.sub("", text))
+            if not words.strip():
+                return
+            self._current = _RawElement("text", start, end)
+            self._elements.append(self._current)
+        self._current.pieces.append(text)
+        self._current.end = end
+
+    def _follow_tag(self, tag: re.Match[str]) -> None:
+        name = tag["name"]
+        is_closing = bool(tag["closing"])
+        current_tag = self._current.tag if self._current else None
+        if name.startswith("link_"):
+            return  # The current element goes on after a link.
+        if name == "otsl" and not is_closing and current_tag in ("chart", "picture"):
+            return  # A chart's values are part of its content.
+
         if name.endswith("ordered_list"):
-            lists[:] = lists[:-1] if closing else [*lists, 0 if name == "ordered_list" else None]
-            current = None
-        elif closing or any(re.fullmatch(group, name) for group in _GROUPS):
-            current = (
-                current.parent
-                if current and closing and name == current.tag
-                else current
-                if name.startswith("link_")
-                else None
-            )
-        elif not (name == "otsl" and current and current.tag in ("chart", "picture")):
-            holder = current and (current.parent or current)
-            holds = (
-                holder
-                and holder.tag in ("otsl", "picture", "chart", "code")
-                and name in ("caption", "footnote")
-            )
-            opened.append(current := _Open(name, tag.start(), end, parent=holder if holds else None))
-            if name == "list_item" and lists and lists[-1] is not None:
-                lists[-1] += 1
-                current.marker = f"{lists[-1]}. "
-    return iter(opened)
+            self._follow_list_tag(name, is_closing=is_closing)
+        elif is_closing and self._current and name == current_tag:
+            self._current = self._current.parent
+        elif is_closing or any(re.fullmatch(group, name) for group in _GROUPS):
+            self._current = None
+        else:
+            self._open_element(name, tag.start(), tag.end())
+
+    def _follow_list_tag(self, name: str, *, is_closing: bool) -> None:
+        self._current = None
+        if not is_closing:
+            self._open_lists.append(0 if name == "ordered_list" else None)
+        elif self._open_lists:
+            self._open_lists.pop()
+
+    def _open_element(self, name: str, start: int, end: int) -> None:
+        element = _RawElement(name, start, end)
+        if name in ("caption", "footnote") and self._current:
+            outer = self._current.parent or self._current
+            if outer.tag in _PARENT_TAGS:
+                element.parent = outer
+        if name == "list_item" and self._open_lists and self._open_lists[-1] is not None:
+            self._open_lists[-1] += 1
+            element.marker = f"{self._open_lists[-1]}. "
+        self._elements.append(element)
+        self._current = element
 
 
-def _box(content: str, frame: Box) -> Box | None:
-    if len(values := _LOCATION.findall(content)[:4]) < 4:
+def _category_of(tag: str) -> str:
+    return next(category for pattern, category in _CATEGORIES.items() if re.fullmatch(pattern, tag))
+
+
+def _lies_above(box: Box | None, parent_box: Box | None) -> bool:
+    if box is None or parent_box is None:
+        return False
+    bottom = box[3]
+    parent_top = parent_box[1]
+    return bottom <= parent_top + _MAX_CAPTION_OVERLAP
+
+
+def _read_box(content: str, frame: Box) -> Box | None:
+    """Returns the box that the first four locations give, in the page's pixels."""
+    values = _LOCATION.findall(content)
+    if len(values) < 4:
         return None
-    x1, y1, x2, y2 = (
-        frame[i % 2] + round(min(int(value), _GRID) * (frame[i % 2 + 2] - frame[i % 2]) / _GRID)
-        for i, value in enumerate(values)
-    )
-    return min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
+    x1, y1, x2, y2 = map(int, values[:4])
+    frame_left, frame_top, frame_right, frame_bottom = frame
+    left, right = sorted(_to_pixels(x, frame_left, frame_right) for x in (x1, x2))
+    top, bottom = sorted(_to_pixels(y, frame_top, frame_bottom) for y in (y1, y2))
+    return left, top, right, bottom
 
 
-def _text(found: _Open, category: str, content: str) -> str:
-    if category == PICTURE:  # it holds only its class
+def _to_pixels(location: int, start: int, end: int) -> int:
+    """Maps a location to the pixels from `start` to `end`."""
+    return start + round(min(location, _MAX_LOCATION) * (end - start) / _MAX_LOCATION)
+
+
+def _write_content(raw: _RawElement, category: str, content: str) -> str:
+    """Writes an element's content as HTML, LaTeX or Markdown, as suits its category."""
+    if category == PICTURE:  # Its content is only its class.
         return ""
     if category in (TABLE, CHART):
         content = _MATH_IN_CELL.sub(lambda math: tidy_inline_math(math[0]), content)
@@ -163,20 +254,44 @@ def _text(found: _Open, category: str, content: str) -> str:
     if category == FORMULA:
         return tidy_latex(content.strip())
     if category == CODE:
-        named = re.match(r"\s*<_([^<>]{1,30})_>", content)
-        language = re.sub(r"[^\w+#.-]|^unknown$", "", named[1].lower()) if named else ""
-        code = content[named.end() if named else 0 :].strip("\n")
-        return f"```{language}\n{code}\n```" if code.strip() else ""
-    if not (text := _prose(content)):
+        return _code_block(content)
+
+    text = _prose(content)
+    if not text:
         return ""
     if category == LIST_ITEM:
-        return _list_item(text, found.marker)
-    if category in ("Title", "Section-header"):
-        level = 0 if category == "Title" else int(found.tag[-1]) if found.tag[-1].isdigit() else 1
-        return f"{'#' * min(level + 1, 6)} {' '.join(text.split())}"
-    if found.tag.startswith("checkbox"):
-        return _checkbox(text, ticked=found.tag == "checkbox_selected")
-    return re.sub(r"\A(?=[#>]|[-+] )", r"\\", text)
+        return _list_item(text, raw.marker)
+    if category in HEADINGS:
+        return _heading(text, raw.tag)
+    if raw.tag.startswith("checkbox"):
+        return _checkbox(text, ticked=raw.tag == "checkbox_selected")
+    # A backslash keeps a paragraph from being read as a heading, a quotation or a list.
+    return _MARKDOWN_BLOCK_START.sub(r"\\", text)
+
+
+def _code_block(content: str) -> str:
+    """Writes a fenced block of code. The content may begin with its language, as in `<_Python_>`."""
+    language = ""
+    language_tag = _CODE_LANGUAGE.match(content)
+    if language_tag:
+        language = re.sub(r"[^\w+#.-]|^unknown$", "", language_tag[1].lower())
+        content = content[language_tag.end() :]
+    code = content.strip("\n")
+    if not code.strip():
+        return ""
+    return f"```{language}\n{code}\n```"
+
+
+def _heading(text: str, tag: str) -> str:
+    """Writes a heading on one line. A title has level 1, and the levels of sections come below it."""
+    if tag == "title":
+        level = 1
+    elif tag[-1].isdigit():
+        level = int(tag[-1]) + 1
+    else:
+        level = 2
+    marks = "#" * min(level, _MAX_HEADING_LEVEL)
+    return f"{marks} {' '.join(text.split())}"
 
 
 def _list_item(text: str, marker: str) -> str:
@@ -198,11 +313,13 @@ def _checkbox(text: str, *, ticked: bool) -> str:
 
 
 def _prose(content: str) -> str:
-    """It is plain text with math. The model sets a space where the type changes, even before a full stop."""
-    pieces = _MATH.split(content.strip())
+    """Writes plain text with inline math as Markdown."""
+    pieces = _MATH.split(content.strip())  # Text and math take turns in it.
     for index in range(0, len(pieces), 2):
-        tidied = re.sub(r"(?<=\w) ([.,])(?=\s[^.]|\Z)", r"\1", pieces[index]).replace("''", '"')
-        pieces[index] = as_markdown(tidy_cjk_punctuation(tidied))
+        # The model sets a space where the type changes, even before a full stop.
+        text = _SPACE_BEFORE_STOP.sub(r"\1", pieces[index])
+        text = text.replace("''", '"')
+        pieces[index] = as_markdown(tidy_cjk_punctuation(text))
     for index in range(1, len(pieces), 2):
         pieces[index] = tidy_inline_math(pieces[index])
     return "".join(pieces)

@@ -1,4 +1,4 @@
-"""SmolVLM's image encoder and its place among the families."""
+"""Builds SmolVLM's image encoder, and joins it with the processor and the decoder."""
 
 from paddle import Tensor
 
@@ -14,24 +14,30 @@ from fastdeploy_vl.models.vit import squares
 
 
 class SmolVlmEncoder(TiledEncoder):
+    """Encodes each tile with SigLIP, joins neighbouring features (pixel shuffle), and projects them."""
+
     def __init__(self, placement: Placement, settings: Settings) -> None:
         super().__init__()
         tower = settings.vision_config.tower("model.vision_model")
-        self.merge, self.map_shape = settings.scale_factor, [-1, tower.grid, tower.grid, tower.width]
+        self.merge = settings.scale_factor
+        self.map_shape = [-1, tower.grid, tower.grid, tower.width]
         self.tower = SiglipTower(placement, tower)
         widths = {"model.connector.modality_projection.proj": settings.text_config.hidden_size}
         self.projector = Linear(placement, tower.width * self.merge**2, widths, bias=False)
 
     def project(self, features: Tensor) -> Tensor:
-        return self.projector(squares(features.reshape(self.map_shape), self.merge))
+        merged = squares(features.reshape(self.map_shape), self.merge)
+        return self.projector(merged)
 
 
 class SmolVlm(Family):
+    """Supplies the processor, the image encoder and the decoder's config of an Idefics3 checkpoint."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.settings = settings = checkpoint.settings(Settings)
-        self.decoder = settings.text_config.decoder(
-            "model.text_model", "lm_head", checkpoint.tensors, tied=settings.tie_word_embeddings
+        self.settings = checkpoint.settings(Settings)
+        self.decoder = self.settings.text_config.decoder(
+            "model.text_model", "lm_head", checkpoint.tensors, tied=self.settings.tie_word_embeddings
         )
 
     def processor(self) -> SmolVlmProcessor:

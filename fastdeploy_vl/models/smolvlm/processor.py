@@ -1,4 +1,4 @@
-"""The prompt of Idefics3 (SmolVLM, granite-docling) and its splitting of images into tiles."""
+"""Writes the prompt of Idefics3 (SmolVLM, granite-docling), and splits its images into tiles."""
 
 import math
 import re
@@ -20,9 +20,10 @@ from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.smolvlm.config import Settings
 
 _FENCE = "<fake_token_around_image>"
-_TURN_END = "<end_of_utterance>"  # of SmolVLM and Idefics3, not all of which call it their eos_token
-_DOCTAG = re.compile(r"<(?!image|fake_token|row_|end_of)/?[a-z_0-9]+>?")  # they are part of an answer
-_MAX_EDGE = 4096
+_TURN_END = "<end_of_utterance>"  # Not all checkpoints of SmolVLM and Idefics3 call it their eos_token.
+# These special tokens are part of an answer.
+_DOCTAG = re.compile(r"<(?!image|fake_token|row_|end_of)/?[a-z_0-9]+>?")
+_MAX_EDGE = 4096  # A resized image's longest side has at most so many pixels.
 _MAX_TILES = 1024
 
 
@@ -43,13 +44,16 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         tokenizer = Tokenizer(checkpoint)
-        self._tile, self._tokens_per_tile = settings.vision_config.image_size, settings.tokens_per_tile
+        self._tile = settings.vision_config.image_size
+        self._tokens_per_tile = settings.tokens_per_tile
         options = stored_options(checkpoint, SplittingOptions, max_image_size={"longest_edge": self._tile})
-        vocabulary = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
-        stops = vocabulary & {_TURN_END, tokenizer.roles.get("eos_token")}
-        tags = filter(_DOCTAG.fullmatch, vocabulary) if "<doctag>" in vocabulary else ()
+        added_tokens = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
+        stop_tokens = list(added_tokens & {_TURN_END, tokenizer.roles.get("eos_token")})
+        doctags = []
+        if "<doctag>" in added_tokens:
+            doctags = [token for token in added_tokens if _DOCTAG.fullmatch(token)]
         super().__init__(
-            checkpoint, tokenizer, options, stop_tokens=list(stops), markers_kept=list(tags), grid_unit=1
+            checkpoint, tokenizer, options, stop_tokens=stop_tokens, markers_kept=doctags, grid_unit=1
         )
         self._template = ChatTemplate(checkpoint, tokenizer.roles)
 
@@ -64,59 +68,80 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
             )
         resized = _fit_longest_edge(size, options.size.longest_edge) if options.do_resize else size
         columns, rows = _tile_grid(resized, tile) if options.do_image_splitting else (1, 1)
-        if columns * rows > _MAX_TILES:
+        tile_count = columns * rows
+        if tile_count > _MAX_TILES:
             raise InputError(
-                f"the image is too large: it makes {columns * rows} tiles, and the limit is {_MAX_TILES}"
+                f"the image is too large: it makes {tile_count} tiles, and the limit is {_MAX_TILES}"
             )
-        split = columns * rows > 1
+        adds_global_view = tile_count > 1
+        view_count = tile_count + 1 if adds_global_view else tile_count
 
         def inputs(image: Image.Image) -> dict[str, Array]:
             image = image.resize(resized, options.resample)
             image = image.resize((columns * tile, rows * tile), options.resample)
             # The tiles are copied one by one, since a page's arrays would take several times its memory.
-            pixels = np.empty((columns * rows + split, tile, tile, 3), np.uint8)
+            pixels = np.empty((view_count, tile, tile, 3), np.uint8)
             for index, (row, column) in enumerate(np.ndindex(rows, columns)):
                 box = column * tile, row * tile, (column + 1) * tile, (row + 1) * tile
                 pixels[index] = np.asarray(image.crop(box))
-            if split:
+            if adds_global_view:
                 pixels[-1] = np.asarray(image.resize((tile, tile), options.resample))
             return {"pixels": pixels, "scaling": options.scaling()}
 
-        return ImagePlan(self.expansion((columns, rows)), inputs, columns * rows * tile**2)
+        return ImagePlan(self.expansion((columns, rows)), inputs, pixels=tile_count * tile**2)
 
     def grids(self, rows: int) -> list[tuple[int, int]]:
-        """Of tiles. A global view follows them, unless there is only one."""
-        tiles, rest = divmod(rows, self._tokens_per_tile)
-        return [] if rest or tiles == 2 or tiles > _MAX_TILES + 1 else rectangles(max(tiles - 1, 1))
+        """Returns the grids of tiles that give so many rows of features."""
+        views, remainder = divmod(rows, self._tokens_per_tile)
+        # A global view follows the tiles, unless there is only one. So no image has two views.
+        if remainder or views == 2 or views > _MAX_TILES + 1:
+            return []
+        return rectangles(max(views - 1, 1))
 
     def expansion(self, grid: tuple[int, int]) -> Expansion:
-        (columns, rows), split = grid, grid != (1, 1)
+        """Returns an image's tokens: a line for each row of tiles, and then the global view."""
+        columns, rows = grid
         features = self.placeholder * self._tokens_per_tile
-        lines = [
-            "".join(f"{_FENCE}<row_{r + 1}_col_{c + 1}>{features}" for c in range(columns))
-            for r in range(rows)
-        ]
-        text = ("\n".join(lines) + "\n\n" if split else "") + f"{_FENCE}<global-img>{features}{_FENCE}"
+        text = ""
+        if grid != (1, 1):
+            for row in range(1, rows + 1):
+                for column in range(1, columns + 1):
+                    text += f"{_FENCE}<row_{row}_col_{column}>{features}"
+                text += "\n"
+            text += "\n"
+        text += f"{_FENCE}<global-img>{features}{_FENCE}"
         ids = self.tokenizer.encode(text)
-        return Expansion(ids, np.flatnonzero(np.equal(ids, self.placeholder_id)), None)
+        feature_rows = np.flatnonzero(np.equal(ids, self.placeholder_id))
+        return Expansion(ids, feature_rows, None)
 
 
-def _other_side(size: tuple[int, int], longest: int) -> int:
-    """The short side for a new longest one. The operations are in transformers' order, for its rounding."""
-    ratio = size[0] / size[1]
-    return int(longest / ratio if ratio >= 1 else longest * ratio)
+def _short_side(size: tuple[int, int], long_side: int) -> int:
+    """Returns the short side that keeps the aspect ratio with a new long side."""
+    # The operations are in transformers' order, so that they round alike.
+    width, height = size
+    ratio = width / height
+    return int(long_side / ratio if ratio >= 1 else long_side * ratio)
 
 
-def _oriented(like: tuple[int, int], longest: int, other: int) -> tuple[int, int]:
-    return (longest, max(other, 1)) if like[0] >= like[1] else (max(other, 1), longest)
+def _oriented_like(size: tuple[int, int], long_side: int, short_side: int) -> tuple[int, int]:
+    """Returns two sides as (width, height), in the orientation of `size`. The short one is at least 1."""
+    width, height = size
+    short_side = max(short_side, 1)
+    return (long_side, short_side) if width >= height else (short_side, long_side)
 
 
-def _fit_longest_edge(size: tuple[int, int], longest: int) -> tuple[int, int]:
-    other = _other_side(size, longest)
-    size = _oriented(size, longest, other + other % 2)
-    return _oriented(size, _MAX_EDGE, _other_side(size, _MAX_EDGE)) if max(size) > _MAX_EDGE else size
+def _fit_longest_edge(size: tuple[int, int], longest_edge: int) -> tuple[int, int]:
+    """Scales a size to this longest edge and an even short side, and then down to `_MAX_EDGE` if need be."""
+    short_side = _short_side(size, longest_edge)
+    short_side += short_side % 2
+    size = _oriented_like(size, longest_edge, short_side)
+    if max(size) <= _MAX_EDGE:
+        return size
+    return _oriented_like(size, _MAX_EDGE, _short_side(size, _MAX_EDGE))
 
 
 def _tile_grid(size: tuple[int, int], tile: int) -> tuple[int, int]:
-    tiles = math.ceil(max(size) / tile)
-    return _oriented(size, tiles, math.ceil(_other_side(size, tiles * tile) / tile))
+    """Returns the columns and rows of tiles. The long side is rounded up first, and the short one follows."""
+    long_tiles = math.ceil(max(size) / tile)
+    short_tiles = math.ceil(_short_side(size, long_tiles * tile) / tile)
+    return _oriented_like(size, long_tiles, short_tiles)

@@ -1,4 +1,4 @@
-"""granite-docling reads a whole page into DocTags, and SmolVLM transcribes it."""
+"""Asks granite-docling for a whole page in DocTags, and SmolVLM for a transcription."""
 
 import math
 from dataclasses import dataclass, replace
@@ -22,29 +22,39 @@ from fastdeploy_vl.models.recipe import (
 )
 from fastdeploy_vl.models.smolvlm.doctags import locations, read_doctags
 
-_PAGE_PROMPT, _TABLE_PROMPT = "Convert this page to docling.", "Convert this table to OTSL."
+_PAGE_PROMPT = "Convert this page to docling."
+_TABLE_PROMPT = "Convert this table to OTSL."
 _PLACE_PROMPT = "OCR the text in a specific location: "
-_TILE, _MAX_TILES = 512, 4  # along a side
-_SMALL_PAGE = 1200  # below this side a PDF is rendered at the size that the processor would stretch it to
-# Heights of a line, in the pixels that the model sees. It reads best at the scale of a whole page.
-_MIN_LINE, _BEST_LINE, _LETTERING_LINE = 21, 24, 32
-_MIN_SMALL_PRINT = 19  # A page with lower lines needs all the width that it can get.
+
+_TILE = 512  # This is a tile's side in pixels.
+_MAX_TILES = 4  # An image has at most so many along a side.
+# A PDF page with fewer pixels along its long side is rendered at the size the processor would stretch it to.
+_SMALL_PAGE = 1200
 _MAX_SQUEEZE = 0.08  # A scan's short side may lose this share of its length.
-_TRANSCRIBED_LINE = 40  # SmolVLM's
-_CROP_MARGIN = 24
+_CROP_MARGIN = 24  # A crop has at least so many pixels of paper on each side.
+_ROUNDING_SLACK = 1e-6  # A length that exceeds whole tiles by only this share of one gets no further tile.
+
+# These are heights of a line, in the pixels that the model sees.
+_MIN_LINE = 21  # A crop gets enough tiles for this.
+_BEST_LINE = 24  # granite-docling reads best at the scale of a whole page.
+_LETTERING_LINE = 32  # This is for a few words on a picture.
+_MIN_SMALL_PRINT = 19  # A page with lower lines needs all the width that it can get.
+_TRANSCRIBED_LINE = 40  # This is for SmolVLM.
 
 
 @dataclass(frozen=True)
 class DoclingRecipe(Recipe):
+    """Reads pages and crops with granite-docling, which replies in DocTags."""
+
     name = "granite-docling"
     served_as = "docling"
     dpi = 144
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
-        return checkpoint.config["model_type"] == "idefics3" and '"<doctag>"' in read_text(
-            checkpoint.folder / "tokenizer.json"
-        )
+        if checkpoint.config["model_type"] != "idefics3":
+            return False
+        return '"<doctag>"' in read_text(checkpoint.folder / "tokenizer.json")
 
     @classmethod
     def chosen(cls, choices: Choices) -> Recipe:
@@ -56,35 +66,40 @@ class DoclingRecipe(Recipe):
 
     def questions(self, page: PageView, box: Box, small_print: float = 0) -> list[Question]:
         size = size_of(box)
-        to_tiles = _MAX_TILES * _TILE / max(size)
-        if _spares_a_strip(size, small_print * to_tiles) and not self.options:
-            width, height = scaled(size, to_tiles)
+        full_scale = _MAX_TILES * _TILE / max(size)  # At this scale the long side fills all its tiles.
+        if _can_save_a_strip(size, small_print * full_scale) and not self.options:
+            width, height = scaled(size, full_scale)
             size = width - width % _TILE, height - height % _TILE
         elif max(size) < _SMALL_PAGE:
-            size = scaled(size, to_tiles)
+            size = scaled(size, full_scale)
         else:
             size = within_limit(size)
         image = page.cut(box, size)
         return [Question(Region(box, size), image, self.prompt, self.options, special_tokens=True)]
 
     def second_question(self, page: PageView, crop: Crop) -> Question:
-        """On the fewest tiles that keep its lines legible. Padded, or the processor would stretch it."""
-        box, size = crop.box, size_of(crop.box)
-        least = min(_MIN_LINE / crop.line_height, (_MAX_TILES * _TILE - 2 * _CROP_MARGIN) / max(size))
-        across, down = (math.ceil((side * least + 2 * _CROP_MARGIN) / _TILE - 1e-6) for side in size)
-        # The model takes a lone tile for a thumbnail, and invents most of its text.
-        width, height = _TILE * max(across, 2), _TILE * max(down, 1 + crop.last)
-        room = (width - 2 * _CROP_MARGIN) / size[0], (height - 2 * _CROP_MARGIN) / size[1]
-        scale = min((_LETTERING_LINE if crop.lettering else _BEST_LINE) / crop.line_height, *room)
-        part = page.cut(box, scaled(size, scale))
-        left, top = (width - part.width) // 2, (height - part.height) // 2
+        """Asks about a crop, in the middle of a canvas of whole tiles. Unpadded, it would be stretched."""
+        width, height = _canvas_size(crop)
+        scale = _scale_on_canvas(crop, (width, height))
+        part = page.cut(crop.box, scaled(size_of(crop.box), scale))
+        left = (width - part.width) // 2
+        top = (height - part.height) // 2
         canvas = Image.new("RGB", (width, height), paper_colour(part))
         canvas.paste(part, (left, top))
-        x, y = box[0] - left / scale, box[1] - top / scale
+
+        # The frame is the whole canvas, in the page's pixels.
+        x = crop.box[0] - left / scale
+        y = crop.box[1] - top / scale
         frame = round(x), round(y), round(x + width / scale), round(y + height / scale)
-        prompt = _TABLE_PROMPT if crop.category == TABLE else self.prompt
-        if crop.lettering:  # asked for a layout, it would say once more that this is a picture
-            prompt = _PLACE_PROMPT + locations((left, top, left + part.width, top + part.height), canvas.size)
+
+        if crop.lettering:
+            # Asked for a layout, the model would say once more that this is a picture.
+            place = left, top, left + part.width, top + part.height
+            prompt = _PLACE_PROMPT + locations(place, canvas.size)
+        elif crop.category == TABLE:
+            prompt = _TABLE_PROMPT
+        else:
+            prompt = self.prompt
         options = {**self.options, "size": {"longest_edge": max(width, height)}, "do_image_splitting": True}
         region = Region(frame, canvas.size, crop.category)
         return Question(region, canvas, prompt, options, special_tokens=True, max_tokens=crop.max_tokens)
@@ -95,23 +110,57 @@ class DoclingRecipe(Recipe):
 
 @dataclass(frozen=True)
 class SmolVlmRecipe(Recipe):
-    """A plain transcription."""
+    """Asks SmolVLM for a plain transcription."""
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
         return bool(checkpoint.config["model_type"] == "idefics3")
 
     def second_question(self, page: PageView, crop: Crop) -> Question:
-        """Stretched to a page's tiles, a crop would take three times as long, and get more invented words."""
+        """Asks about a crop on only as many tiles as its lines need.
+
+        Stretched to a page's tiles, a crop would take three times as long, and get more invented words.
+        """
         question = super().second_question(page, crop)
-        if not crop.line_height:  # a first reading
+        if not crop.line_height:  # This is a first reading.
             return question
-        tiles = math.ceil(max(size_of(crop.box)) * _TRANSCRIBED_LINE / crop.line_height / _TILE)
-        size = {"size": {"longest_edge": tiles * _TILE}} if tiles < _MAX_TILES else {}
-        return replace(question, options={**size, **self.options})
+        long_side = max(size_of(crop.box)) * _TRANSCRIBED_LINE / crop.line_height
+        tiles = math.ceil(long_side / _TILE)
+        defaults = {"size": {"longest_edge": tiles * _TILE}} if tiles < _MAX_TILES else {}
+        return replace(question, options={**defaults, **self.options})
 
 
-def _spares_a_strip(size: Size, small_print: float) -> bool:
+def _canvas_size(crop: Crop) -> Size:
+    """Returns the size of the fewest tiles that hold a crop and its margins, and keep its lines legible."""
+    size = size_of(crop.box)
+    legible_scale = _MIN_LINE / crop.line_height
+    max_scale = (_MAX_TILES * _TILE - 2 * _CROP_MARGIN) / max(size)
+    scale = min(legible_scale, max_scale)
+
+    def tiles_along(side: int) -> int:
+        pixels = side * scale + 2 * _CROP_MARGIN
+        return math.ceil(pixels / _TILE - _ROUNDING_SLACK)
+
+    # The model takes a lone tile for a thumbnail, and invents most of its text.
+    min_columns = 2
+    min_rows = 2 if crop.last else 1
+    width, height = size
+    return _TILE * max(tiles_along(width), min_columns), _TILE * max(tiles_along(height), min_rows)
+
+
+def _scale_on_canvas(crop: Crop, canvas_size: Size) -> float:
+    """Returns the scale that gives a crop's lines their best height, or the largest at which it fits."""
+    width, height = size_of(crop.box)
+    canvas_width, canvas_height = canvas_size
+    best_line = _LETTERING_LINE if crop.lettering else _BEST_LINE
+    return min(
+        best_line / crop.line_height,
+        (canvas_width - 2 * _CROP_MARGIN) / width,
+        (canvas_height - 2 * _CROP_MARGIN) / height,
+    )
+
+
+def _can_save_a_strip(size: Size, small_print: float) -> bool:
     """Tells whether a scan may be squeezed a little, so that its short side needs a tile fewer.
 
     The processor rounds that side up, which stretches a Letter page from 3.09 tiles to 4. The long side
