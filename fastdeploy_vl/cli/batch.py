@@ -1,4 +1,4 @@
-"""`fastdeploy-vl batch`."""
+"""`fastdeploy-vl batch` answers a file of requests with the embedded engine."""
 
 from typing import Annotated, Any
 
@@ -6,8 +6,8 @@ import typer
 
 from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.quantized_flags import without_quantized_flags
-from fastdeploy_vl.cli.terminal import ending_quietly, print_note
-from fastdeploy_vl.cli.vllm_flags import for_embedded
+from fastdeploy_vl.cli.terminal import exit_immediately_on_signal, print_note
+from fastdeploy_vl.cli.vllm_flags import split_for_embedded_engine
 from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.runtime import import_paddle
 from fastdeploy_vl.core.validation import user_path
@@ -30,9 +30,9 @@ def batch(
 ) -> None:
     """Answer a file of requests. Running it again resumes. Exits with 1 if a line failed."""
     engine, other_flags = without_quantized_flags(model, engine, context.args)
-    implied_limits, foreign = for_embedded(other_flags)
-    if foreign:
-        raise InputError(f"batch has no {foreign[0]}: see --help")
+    implied_limits, unsupported_flags = split_for_embedded_engine(other_flags)
+    if unsupported_flags:
+        raise InputError(f"batch has no {unsupported_flags[0]}: see --help")
     engine["mm_processor_kwargs"] = options.processor_kwargs(engine.get("mm_processor_kwargs"))
     engine["lora_modules"] = options.lora_modules(requests.get("lora_modules", ()))
     access = ImageAccess.allowing(
@@ -45,7 +45,7 @@ def batch(
     import_paddle()
     from fastdeploy_vl.server.batch import run_batch
 
-    with ending_quietly():
+    with exit_immediately_on_signal():
         counts = run_batch(model, input_path, output_path, access, server_limits, engine, names, print_note)
     summary = f"{counts['answered']} answered, {counts['reused']} reused, {counts['failed']} failed"
     if counts["kept"]:

@@ -1,4 +1,4 @@
-"""`fastdeploy-vl chat`."""
+"""`fastdeploy-vl chat` answers one question, or holds a conversation."""
 
 import contextlib
 import io
@@ -39,38 +39,42 @@ def chat(
     params = SamplingParams(**sampling)
     engine["mm_processor_kwargs"] = options.processor_kwargs(engine.get("mm_processor_kwargs"))
     # A bad image fails here, before the model loads.
-    attachments = [_attachment(location) for location in image or ()]
+    attachments = [_image_part(location) for location in image or ()]
     if draw:
         if prompt is not None and not attachments:
             raise InputError("--draw needs an --image to draw on")
         if params.skip_special_tokens:
             raise InputError("--draw needs the markers that --skip-special-tokens drops")
         check_drawing(draw, image or ())
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    system_messages = [] if system is None else [{"role": "system", "content": system}]
     adapters = {} if lora is None else {lora: lora}
     with fastdeploy_vl.Predictor(model, max_num_seqs=1, lora_modules=adapters, **engine) as predictor:
 
         def ask(messages: list[Message]) -> str:
-            return _answer(predictor.stream(messages, params, lora=lora), messages, draw)
+            stream = predictor.stream(messages, params, lora=lora)
+            reply = _print_reply(stream)
+            if draw:
+                _draw_on_last_image(draw, messages, reply)
+            return reply
 
         if prompt is None:
-            _converse(ask, opening, attachments, draw)
+            _converse(ask, system_messages, attachments, draw)
         else:
-            ask([*opening, _question(prompt, attachments)])
+            ask([*system_messages, _user_message(prompt, attachments)])
 
 
-def _attachment(location: str) -> Message:
+def _image_part(location: str) -> Message:
     from fastdeploy_vl.inputs.images import load_image
 
     return {"type": "image", "image": load_image(location)}
 
 
-def _question(text: str, attachments: list[Message]) -> Message:
+def _user_message(text: str, attachments: list[Message]) -> Message:
     return {"role": "user", "content": [*attachments, {"type": "text", "text": text}]}
 
 
-def _answer(stream: "Stream", messages: list[Message], draw: Path | None) -> str:
-    """Prints the reply as it comes, without the space that models put first."""
+def _print_reply(stream: "Stream") -> str:
+    """Prints the reply as it comes, without the space that models put first. Returns the printed text."""
     shown = ""
     with contextlib.closing(stream):
         for piece in stream:
@@ -80,27 +84,37 @@ def _answer(stream: "Stream", messages: list[Message], draw: Path | None) -> str
     print()
     if piece.reply and piece.reply.finish_reason == "length":
         print(f"(cut off after {len(piece.reply.token_ids)} tokens)", file=sys.stderr)
-    parts = [part for message in messages if message["role"] == "user" for part in message["content"]]
-    if draw and (images := [part["image"] for part in parts if part["type"] == "image"]):
-        save_drawing(draw, images[-1], shown)
     return shown
+
+
+def _draw_on_last_image(path: Path, messages: list[Message], reply: str) -> None:
+    """Saves the user's last image with the reply's boxes on it. Does nothing if there is no image."""
+    images = []
+    for message in messages:
+        if message["role"] == "user":
+            images += [part["image"] for part in message["content"] if part["type"] == "image"]
+    if images:
+        save_drawing(path, images[-1], reply)
 
 
 def _converse(
     ask: Callable[[list[Message]], str],
-    opening: list[Message],
+    system_messages: list[Message],
     attachments: list[Message],
     draw: Path | None,
 ) -> None:
-    """At a terminal, a failed or interrupted turn is forgotten. In a script it ends the run."""
+    """Answers each line of stdin until it ends.
+
+    At a terminal, a failed or interrupted turn is forgotten. In a script it ends the run.
+    """
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # so undecodable bytes give an InputError
+        sys.stdin.reconfigure(errors="surrogateescape")  # Undecodable bytes then give an InputError.
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives `input` line editing)
         print("/image PATH attaches an image, /clear starts over, /exit or Ctrl-D ends.", file=sys.stderr)
-    history = list(opening)
+    history = list(system_messages)
     while True:
         try:
             line = input(">>> " if interactive else "").strip()
@@ -111,16 +125,18 @@ def _converse(
             if command in ("/exit", "/quit"):
                 return
             if command == "/clear":
-                history, attachments = list(opening), []
+                history = list(system_messages)
+                attachments = []
             elif command == "/image":
                 location = argument.strip().strip("'\"")
                 if draw:
                     check_drawing(draw, [location])
-                attachments.append(_attachment(location))
+                attachments.append(_image_part(location))
             elif line:
-                asked = [*history, _question(line, attachments)]
-                answer = ask(asked)
-                history, attachments = [*asked, {"role": "assistant", "content": answer}], []
+                messages = [*history, _user_message(line, attachments)]
+                reply = ask(messages)
+                history = [*messages, {"role": "assistant", "content": reply}]
+                attachments = []
         except (InputError, KeyboardInterrupt) as error:
             if not interactive:
                 raise

@@ -1,4 +1,4 @@
-"""`fastdeploy-vl convert`."""
+"""`fastdeploy-vl convert` writes a checkpoint in Paddle's layout."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import fastdeploy_vl
 from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.terminal import print_result
 
-_CHANGES: options.Flags = {
+_CONVERSION_FLAGS: options.Flags = {
     "revision": options.ENGINE["revision"],
     "quantization": (str, "wint8 or wint4: quantize the decoder."),
     "lora": (str, "Merge this PEFT adapter."),
@@ -15,7 +15,7 @@ _CHANGES: options.Flags = {
 }
 
 
-@options.flag_group("conversion", _CHANGES)
+@options.flag_group("conversion", _CONVERSION_FLAGS)
 def convert(source: options.Model, output: options.Output, *, conversion: dict[str, Any]) -> None:
     """Write a checkpoint in Paddle's layout, optionally quantized or with an adapter merged."""
     folder = fastdeploy_vl.convert(source, output, **conversion)

@@ -1,16 +1,15 @@
-"""`fastdeploy-vl parse` with URLs, `--shard` or `--ray`."""
+"""Runs `fastdeploy-vl parse` on a corpus, which is asked for by URLs, `--shard` or `--ray`."""
 
 import contextlib
 import os
-import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import fastdeploy_vl
 from fastdeploy_vl.cli import options
-from fastdeploy_vl.cli.terminal import print_note, print_result
+from fastdeploy_vl.cli.terminal import SIGNAL_STATUS_BASE, handle_stop_signals, print_note, print_result
 from fastdeploy_vl.core.validation import is_url
 
 if TYPE_CHECKING:
@@ -35,8 +34,8 @@ def is_corpus(files: Sequence[str], output: str, flags: Mapping[str, Any]) -> bo
 
 
 def run_corpus(model: str, files: Sequence[str], output: str, keywords: Mapping[str, Any]) -> int:
-    """Gives the exit status."""
-    with _ending_on_signals():
+    """Parses the corpus, prints its summary, and returns the exit status."""
+    with _exit_cleanly_on_signal():
         summary = fastdeploy_vl.parse_corpus(model, files, output, **keywords)
     print_result(summary.index)
     if summary.fields_csv:
@@ -54,17 +53,11 @@ def _summary_line(summary: "CorpusSummary") -> str:
     )
 
 
-@contextlib.contextmanager
-def _ending_on_signals() -> Iterator[None]:
+def _exit_cleanly_on_signal() -> contextlib.AbstractContextManager[None]:
     """Lets the run clean up, so that the files under way are not taken for ones that kill workers."""
 
-    def end(number: int, _frame: FrameType | None) -> None:
+    def exit_cleanly(number: int, _frame: FrameType | None) -> None:
         print_note("stopped; the same command goes on from here")
-        raise SystemExit(128 + number)
+        raise SystemExit(SIGNAL_STATUS_BASE + number)
 
-    before = {number: signal.signal(number, end) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    return handle_stop_signals(exit_cleanly)

@@ -1,4 +1,4 @@
-"""`fastdeploy-vl export`."""
+"""`fastdeploy-vl export` saves an image encoder as a static graph."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The commands, and how their errors reach the user."""
+"""Registers the commands, and turns their errors into messages and exit statuses."""
 
 import errno
 import logging
@@ -62,7 +62,7 @@ def main() -> None:
     handler.setFormatter(PrintableFormatter())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    warnings.filterwarnings("ignore", module="PIL")  # we enforce our own limits, and survive bad metadata
+    warnings.filterwarnings("ignore", module="PIL")  # We enforce our own limits, and survive bad metadata.
     try:
         _run_command()
     finally:

@@ -1,4 +1,4 @@
-"""The flags that commands share: the predictor's options, under FastDeploy's names, and sampling."""
+"""Defines the flags that commands share: the predictor's options, under FastDeploy's names, and sampling."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ from fastdeploy_vl.protocol.limits import ServerLimits
 API_KEY_VARIABLE = "FASTDEPLOY_VL_API_KEY"
 Model = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.", show_default=False)]
 Output = Annotated[str, typer.Argument(help="The folder to write.", show_default=False)]
-Flags: TypeAlias = Mapping[str, tuple[Any, str]]  # by name, each one's type and help
+Flags: TypeAlias = Mapping[str, tuple[Any, str]]  # This maps each flag's name to its type and help.
 Command: TypeAlias = Callable[..., None]
 
 ENGINE: Flags = {
@@ -37,9 +37,9 @@ ENGINE: Flags = {
     "mm_processor_kwargs": (str, "Image options as JSON, such as '{\"do_image_splitting\": false}'."),
 }
 SAMPLING: Flags = {
-    each.name: (each.metadata["kind"], each.metadata["text"])
-    for each in fields(SamplingParams)
-    if each.metadata["kind"] != dict[str, Any] and not each.name.endswith("logprobs")
+    field.name: (field.metadata["kind"], field.metadata["text"])
+    for field in fields(SamplingParams)
+    if field.metadata["kind"] != dict[str, Any] and not field.name.endswith("logprobs")
 }
 LIMITS: Flags = {
     "max_body_bytes": (int, f"Of a body, or a download; by default {ServerLimits.max_body_bytes}."),
@@ -63,54 +63,77 @@ class EngineKind(str, Enum):
     FASTDEPLOY = "fastdeploy"
 
 
-def flag(text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, **more)
+def flag(help_text: str, *names: str, **option_settings: Any) -> Any:
+    return typer.Option(*names, help=help_text, **option_settings)
 
 
 def flag_group(
-    group: str, flags: Flags, without: Collection[str] = (), **more: Any
+    group: str, flags: Flags, without: Collection[str] = (), **option_settings: Any
 ) -> Callable[[Command], Command]:
-    """Gives a command these flags. Those that the user gives arrive as a dict, in its parameter `group`."""
-    added, annotated = [], cast(Any, Annotated)
-    for name, (kind, text) in flags.items():
-        option = flag(text, *_SPELLINGS.get(name, ()), rich_help_panel=group.capitalize(), **more)
-        hint = annotated[kind | None, option]
-        if name not in without:
-            added.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=hint))
+    """Adds flags to a command. Those that the user gives arrive as a dict, in the parameter named `group`."""
+    flag_parameters = [
+        _flag_parameter(name, kind, help_text, rich_help_panel=group.capitalize(), **option_settings)
+        for name, (kind, help_text) in flags.items()
+        if name not in without
+    ]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def with_flags(*arguments: Any, **named: Any) -> None:
-            given = {flag.name: value for flag in added if (value := named.pop(flag.name, None)) is not None}
-            command(*arguments, **named, **{group: given})
+        def with_flags(*args: Any, **kwargs: Any) -> None:
+            given = {}
+            for parameter in flag_parameters:
+                value = kwargs.pop(parameter.name, None)
+                if value is not None:
+                    given[parameter.name] = value
+            command(*args, **kwargs, **{group: given})
 
-        own = [parameter for name, parameter in signature(command).parameters.items() if name != group]
-        with_flags.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
-        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *added]}
+        # Typer finds a command's flags in its signature, so they replace the group's parameter there.
+        parameters = [parameter for name, parameter in signature(command).parameters.items() if name != group]
+        parameters += flag_parameters
+        with_flags.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return with_flags
 
     return decorate
 
 
+def _flag_parameter(name: str, kind: Any, help_text: str, **option_settings: Any) -> Parameter:
+    """Returns the parameter that Typer turns into an optional flag of the type `kind`."""
+    option = flag(help_text, *_SPELLINGS.get(name, ()), **option_settings)
+    annotation = cast(Any, Annotated)[kind | None, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
 def processor_kwargs(text: str | None) -> Any:
+    """Parses the value of `--mm-processor-kwargs`."""
+    if text is None:
+        return None
     try:
-        return None if text is None else json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"--mm-processor-kwargs is not valid JSON: {error}") from None
 
 
 def lora_modules(given: Iterable[str]) -> dict[str, str]:
-    """From `name=path`, or vLLM's `{"name": ..., "path": ...}`."""
+    """Parses the values of `--lora-modules`, and returns each adapter's path by its name."""
     modules: dict[str, str] = {}
     for text in given:
-        name, _, path = text.partition("=")
-        if text.startswith("{"):
-            try:
-                name, path = (json.loads(text)[key] for key in ("name", "path"))
-            except (ValueError, KeyError):
-                name = ""
-        if not (name and path and isinstance(name, str) and isinstance(path, str)):
-            raise InputError(f"--lora-modules takes NAME=PATH, not {brief(text)}")
-        if modules.setdefault(name, path) != path:
+        name, path = _parse_lora_module(text)
+        if name in modules and modules[name] != path:
             raise InputError(f"--lora-modules has two adapters named {brief(name)}")
+        modules[name] = path
     return modules
+
+
+def _parse_lora_module(text: str) -> tuple[str, str]:
+    """Returns the name and path in `name=path`, or in vLLM's `{"name": ..., "path": ...}`."""
+    name, _, path = text.partition("=")
+    if text.startswith("{"):
+        try:
+            module = json.loads(text)
+            name, path = module["name"], module["path"]
+        except (ValueError, KeyError):
+            name = ""  # The check below rejects this.
+    if not (name and path and isinstance(name, str) and isinstance(path, str)):
+        raise InputError(f"--lora-modules takes NAME=PATH, not {brief(text)}")
+    return name, path

@@ -1,4 +1,4 @@
-"""`fastdeploy-vl parse`."""
+"""`fastdeploy-vl parse` turns documents into Markdown and JSON, and reports how they were read."""
 
 import sys
 from collections import Counter
@@ -8,7 +8,7 @@ import typer
 
 import fastdeploy_vl
 from fastdeploy_vl.cli import corpus, options
-from fastdeploy_vl.cli.terminal import ending_quietly, flush_or_discard, print_note, print_result
+from fastdeploy_vl.cli.terminal import exit_immediately_on_signal, flush_or_discard, print_note, print_result
 
 if TYPE_CHECKING:
     from fastdeploy_vl.documents.parsing import ParsedDocuments
@@ -91,7 +91,7 @@ def parse(
     if corpus.is_corpus(files, output, spreading):
         raise typer.Exit(corpus.run_corpus(model, files, output, keywords | spreading))
 
-    with ending_quietly():
+    with exit_immediately_on_signal():
         documents = fastdeploy_vl.parse(model, files, output, **keywords)
     _print_messages(documents)
     has_paths = _print_paths(documents)
@@ -111,10 +111,15 @@ def _print_messages(documents: "ParsedDocuments") -> None:
 
 
 def _print_paths(documents: "ParsedDocuments") -> bool:
-    """Tells whether stdout took them. If not, the files are there all the same, so the status is not 2."""
-    paths = [*(document.markdown for document in documents), documents.fields_csv]
+    """Prints the paths of the results, and tells whether stdout took them.
+
+    If it did not, the files are there all the same, so the exit status is not 2.
+    """
+    paths = [document.markdown for document in documents if document.markdown]
+    if documents.fields_csv:
+        paths.append(documents.fields_csv)
     try:
-        for path in filter(None, paths):
+        for path in paths:
             print_result(str(path))
         sys.stdout.flush()
     except OSError as error:
@@ -133,11 +138,11 @@ def _summary(documents: "ParsedDocuments") -> str:
     noun = "page" if page_count == 1 else "pages"
     return (
         f"files: {len(read)} read ({page_count} {noun}), {len(flagged)} flagged, "
-        f"{failed_count} failed, {len(documents.skipped)} skipped; {_readers(documents)}"
+        f"{failed_count} failed, {len(documents.skipped)} skipped; {_pages_by_reader(documents)}"
     )
 
 
-def _readers(documents: "ParsedDocuments") -> str:
+def _pages_by_reader(documents: "ParsedDocuments") -> str:
     counts = Counter(reader for document in documents for reader in document.read_by.values())
     with_model = counts["model"] + counts["pdf+model"]
     text = f"pages: {counts['pdf']} from the PDF alone, {with_model} with the model"

@@ -1,4 +1,4 @@
-"""Takes the flags with which vLLM is told how a checkpoint is quantized. Here its own files tell that."""
+"""Accepts the flags that tell vLLM how a checkpoint is quantized. We read that from the checkpoint."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +30,7 @@ def without_quantized_flags(
 
 
 def _check_is_quantized(model: str, revision: str | None, flag: str, method: str) -> None:
+    """Rejects `flag` unless the checkpoint was quantized with `method`."""
     # These are slow to import.
     from fastdeploy_vl.checkpoint.prequantized.settings import methods_in_config, methods_in_files
     from fastdeploy_vl.checkpoint.source import open_checkpoint
@@ -37,7 +38,7 @@ def _check_is_quantized(model: str, revision: str | None, flag: str, method: str
 
     checkpoint = open_checkpoint(model, FAMILIES, weights=False, revision=revision)
     declared = methods_in_config(model, checkpoint.config) or methods_in_files(model, checkpoint.folder)
-    formats = [each.format.value for each in declared]
+    formats = [declaration.format.value for declaration in declared]
     stored = formats[0] if formats else checkpoint.quantization
     if stored is None:
         raise InputError(

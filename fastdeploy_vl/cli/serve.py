@@ -1,19 +1,19 @@
-"""`fastdeploy-vl serve`."""
+"""`fastdeploy-vl serve` chooses an engine, and then runs our server or becomes FastDeploy's."""
 
 import logging
 import os
 import sys
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fastdeploy_vl.cli import options
 from fastdeploy_vl.cli.options import API_KEY_VARIABLE, EngineKind, flag
 from fastdeploy_vl.cli.quantized_flags import without_quantized_flags
-from fastdeploy_vl.cli.vllm_flags import for_embedded
+from fastdeploy_vl.cli.vllm_flags import split_for_embedded_engine
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.core.runtime import import_paddle
 from fastdeploy_vl.inputs.access import ImageAccess
@@ -21,9 +21,13 @@ from fastdeploy_vl.plugin.installation import ADAPTER_VARIABLE, CONTROL_ROUTES_V
 from fastdeploy_vl.protocol.callers import ALLOWED_ORIGINS_VARIABLE, origins_in
 from fastdeploy_vl.protocol.limits import REQUEST_LIMITS, ServerLimits
 
+if TYPE_CHECKING:
+    from fastdeploy_vl.plugin.launch.command import Launch
+
 logger = logging.getLogger(__name__)
 
-_FASTDEPLOY_KEY_VARIABLE, _VLLM_KEY_VARIABLE = "FD_API_KEY", "VLLM_API_KEY"
+_FASTDEPLOY_KEY_VARIABLE = "FD_API_KEY"
+_VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 _EMBEDDED_ONLY = ("pipeline_parallel_size", "device", "kv_cache_bytes", "num_threads")
 
 _LIMITS: options.Flags = {
@@ -36,6 +40,24 @@ _CLIENTS: options.Flags = {
     "allowed_hosts": (list[str], "A proxy's name for this server; may be repeated."),
     "allowed_origins": (list[str], "Web pages from this origin may call the server; may be repeated."),
 }
+
+
+@dataclass(frozen=True, repr=False)
+class _ServerOptions:
+    """The checked options that say where the server listens, whom it answers, and under which names."""
+
+    address: dict[str, Any]  # This has the host and the port, if the user gave them.
+    flag_keys: list[str]  # These API keys came from `--api-key`.
+    environment_key: str | None  # This API key is never put into a command, or printed.
+    model_names: list[str]
+    adapters: dict[str, str]
+    allowed_hosts: list[str]
+    allowed_origins: Sequence[str]
+    image_access: ImageAccess
+
+    @property
+    def has_several_models(self) -> bool:
+        return len(self.adapters) > 1 or len(self.model_names) > 1
 
 
 @options.flag_group("limits", _LIMITS, min=1)
@@ -61,112 +83,219 @@ def serve(
     """Start an OpenAI-compatible server. With FastDeploy as the engine, other flags after MODEL go to it."""
     if model.startswith("-"):
         raise InputError(f"MODEL must come before FastDeploy's flags, such as {model}")
-    inherited = dict(os.environ)  # before Paddle's import changes it
-    given_keys, hosts = clients.get("api_key", []), clients.get("allowed_hosts", [])
-    # It is never put into a command, or printed. Whoever set vLLM's variable must not get an open server.
-    secret = (
-        None if given_keys else inherited.get(API_KEY_VARIABLE, inherited.get(_VLLM_KEY_VARIABLE) or None)
-    )
-    keys, names = given_keys if secret is None else [secret], clients.get("served_model_name", [])
-    address: dict[str, Any] = {
-        name: value for name, value in {"host": host, "port": port}.items() if value is not None
-    }
-    for name, values in {
-        "host": [address.get("host", "?")],
-        "api_key": keys,
-        "served_model_name": names,
-    }.items():
-        if not all(
-            map(str.strip, values)
-        ):  # as from an unset variable: it would bind every interface, or admit all
-            raise InputError(f"{_flag(name)} is empty")
-    access = ImageAccess.allowing(
-        clients.get("allowed_local_media_path"), clients.get("allowed_media_domains", ())
-    )
-    origins, adapters = (
-        origins_in(clients.get("allowed_origins", ())),
-        options.lora_modules(clients.get("lora_modules", ())),
-    )
+    environment = dict(os.environ)  # Importing Paddle changes the environment.
+    server = _read_server_options(host, port, clients, environment)
+
     if settings.get("pipeline_parallel_size") == 1:  # Both engines have one stage by default.
         del settings["pipeline_parallel_size"]
-    own = [_flag(name) for name in settings if name in _EMBEDDED_ONLY]
+    embedded_only = [_flag_name(name) for name in settings if name in _EMBEDDED_ONLY]
     settings, other_flags = without_quantized_flags(model, settings, context.args)
-    implied_limits, foreign = for_embedded(other_flags)
+    implied_limits, fastdeploy_only = split_for_embedded_engine(other_flags)
     if enable_control_routes:
-        foreign.append("--enable-control-routes")
+        fastdeploy_only.append("--enable-control-routes")
+    if server.has_several_models:
+        needs_embedded = [*embedded_only, "a second adapter or name"]
+    else:
+        needs_embedded = embedded_only
     if engine is EngineKind.AUTO:
-        several = ["a second adapter or name"] * (len(adapters) > 1 or len(names) > 1)
-        engine = EngineKind.FASTDEPLOY if dry_run else _choose_engine(foreign, own + several)
+        engine = EngineKind.FASTDEPLOY if dry_run else _choose_engine(fastdeploy_only, needs_embedded)
 
     if engine is EngineKind.EMBEDDED:
-        if foreign := ["--dry-run"] * dry_run + foreign:
-            raise InputError(f"the embedded engine has no {foreign[0]}: see --help")
-        settings["mm_processor_kwargs"] = options.processor_kwargs(settings.get("mm_processor_kwargs"))
-        settings |= {"lora_modules": adapters} if adapters else {}
-        # Whoever set FastDeploy's variable must not get an open server from `--engine auto`.
-        keys = keys or list(filter(None, inherited.get(_FASTDEPLOY_KEY_VARIABLE, "").split(",")))
-        import_paddle()
-        from fastdeploy_vl.server import run
-
-        own_limits = ServerLimits(**implied_limits | limits)
-        run.serve(
-            model,
-            access,
-            own_limits,
-            settings,
-            keys,
-            hosts,
-            **address,
-            served_model_name=names,
-            origins=origins,
-        )
+        if dry_run:
+            fastdeploy_only.insert(0, "--dry-run")
+        if fastdeploy_only:
+            raise InputError(f"the embedded engine has no {fastdeploy_only[0]}: see --help")
+        _serve_embedded(model, server, settings, implied_limits | limits, environment)
         return
 
+    _check_fastdeploy_options(server, settings, embedded_only)
+    if not dry_run:
+        check_fastdeploy()
+    launch = _plan_fastdeploy(model, server, settings, limits, other_flags)
+    launch = _with_plugin_variables(launch, server, enable_control_routes, environment)
+    if dry_run:
+        _print_command(launch, server, environment)
+    else:
+        _exec_fastdeploy(launch, server, environment)
+
+
+def _read_server_options(
+    host: str | None, port: int | None, clients: Mapping[str, Any], environment: Mapping[str, str]
+) -> _ServerOptions:
+    address: dict[str, Any] = {}
+    if host is not None:
+        _reject_blank("host", [host])
+        address["host"] = host
+    if port is not None:
+        address["port"] = port
+
+    flag_keys = clients.get("api_key", [])
+    _reject_blank("api_key", flag_keys)
+    environment_key = None if flag_keys else _key_from_environment(environment)
+    if environment_key is not None:
+        _reject_blank("api_key", [environment_key])
+
+    model_names = clients.get("served_model_name", [])
+    _reject_blank("served_model_name", model_names)
+    return _ServerOptions(
+        address=address,
+        flag_keys=flag_keys,
+        environment_key=environment_key,
+        model_names=model_names,
+        image_access=ImageAccess.allowing(
+            clients.get("allowed_local_media_path"), clients.get("allowed_media_domains", ())
+        ),
+        allowed_hosts=clients.get("allowed_hosts", []),
+        allowed_origins=origins_in(clients.get("allowed_origins", ())),
+        adapters=options.lora_modules(clients.get("lora_modules", ())),
+    )
+
+
+def _key_from_environment(environment: Mapping[str, str]) -> str | None:
+    if API_KEY_VARIABLE in environment:
+        return environment[API_KEY_VARIABLE]
+    # Whoever set vLLM's variable must not get an open server.
+    return environment.get(_VLLM_KEY_VARIABLE) or None
+
+
+def _reject_blank(name: str, values: Sequence[str]) -> None:
+    """Rejects a blank value, as an unset variable gives. It would bind every interface, or admit everyone."""
+    if any(not value.strip() for value in values):
+        raise InputError(f"{_flag_name(name)} is empty")
+
+
+def _serve_embedded(
+    model: str,
+    server: _ServerOptions,
+    settings: dict[str, Any],
+    limits: Mapping[str, Any],
+    environment: Mapping[str, str],
+) -> None:
+    settings["mm_processor_kwargs"] = options.processor_kwargs(settings.get("mm_processor_kwargs"))
+    if server.adapters:
+        settings["lora_modules"] = server.adapters
+    keys = _embedded_keys(server, environment)
+    import_paddle()
+    from fastdeploy_vl.server import run
+
+    run.serve(
+        model,
+        server.image_access,
+        ServerLimits(**limits),
+        settings,
+        keys,
+        server.allowed_hosts,
+        **server.address,
+        served_model_name=server.model_names,
+        origins=server.allowed_origins,
+    )
+
+
+def _embedded_keys(server: _ServerOptions, environment: Mapping[str, str]) -> list[str]:
+    """Returns the API keys that the embedded server accepts."""
+    if server.flag_keys:
+        return server.flag_keys
+    if server.environment_key:
+        return [server.environment_key]
+    # Whoever set FastDeploy's variable must not get an open server from `--engine auto`.
+    fastdeploy_keys = environment.get(_FASTDEPLOY_KEY_VARIABLE, "").split(",")
+    return [key for key in fastdeploy_keys if key]
+
+
+def _check_fastdeploy_options(
+    server: _ServerOptions, settings: Mapping[str, Any], embedded_only: Sequence[str]
+) -> None:
+    """Rejects the options that FastDeploy cannot follow."""
     if "pipeline_parallel_size" in settings:
         raise InputError(
             "FastDeploy has no pipeline parallelism, so --pipeline-parallel-size is for --engine embedded. "
             "FastDeploy splits a model with --tensor-parallel-size"
         )
-    if own:
-        raise InputError(f"{own[0]} is for --engine embedded")
-    if secret and "," in secret:
+    if embedded_only:
+        raise InputError(f"{embedded_only[0]} is for --engine embedded")
+    if server.environment_key and "," in server.environment_key:
         raise InputError(f"{API_KEY_VARIABLE} has a comma, at which FastDeploy would split it into keys")
-    if len(adapters) > 1 or len(names) > 1:
+    if server.has_several_models:
         raise InputError(
             "FastDeploy serves one model under one name, so it takes one adapter, which is merged: "
             "start a server for each, or use --engine embedded"
         )
-    if not dry_run:
-        check_fastdeploy()
+
+
+def _plan_fastdeploy(
+    model: str,
+    server: _ServerOptions,
+    settings: Mapping[str, Any],
+    limits: Mapping[str, Any],
+    other_flags: Sequence[str],
+) -> "Launch":
+    """Prepares the model's folder, and returns FastDeploy's command."""
     import_paddle()
     from fastdeploy_vl.plugin.launch.command import plan_launch
 
-    dtype, weights = settings.pop("dtype", "auto"), _weights(model, settings.pop("revision", None), adapters)
-    ours = {name: limits.pop(name) for name in REQUEST_LIMITS if name in limits}
-    address |= {"served_model_name": next(iter(adapters or names))} if adapters or names else {}
-    flags = [word for item in (address | settings | limits).items() for word in _words(*item)] + other_flags
-    flags += [word for key in given_keys for word in _words("api_key", key)]
-    launch = plan_launch(model, flags, access, dtype, hosts, weights, **ours)
-    added = {
-        ALLOWED_ORIGINS_VARIABLE: ",".join(origins),
-        ADAPTER_VARIABLE: "".join(adapters),
+    values = dict(server.address)
+    if server.adapters:
+        values["served_model_name"] = next(iter(server.adapters))
+    elif server.model_names:
+        values["served_model_name"] = server.model_names[0]
+    values.update(settings)
+    values.update(limits)
+
+    # These do not go to FastDeploy as they are.
+    dtype = values.pop("dtype", "auto")
+    revision = values.pop("revision", None)
+    request_limits = {name: values.pop(name) for name in REQUEST_LIMITS if name in values}
+
+    flags = []
+    for name, value in values.items():
+        flags += _flag_words(name, value)
+    flags += other_flags
+    for key in server.flag_keys:
+        flags += _flag_words("api_key", key)
+
+    weights = _weights_folder(model, revision, server.adapters)
+    return plan_launch(
+        model, flags, server.image_access, dtype, server.allowed_hosts, weights, **request_limits
+    )
+
+
+def _with_plugin_variables(
+    launch: "Launch", server: _ServerOptions, enable_control_routes: bool, environment: Mapping[str, str]
+) -> "Launch":
+    """Adds the variables through which our plugin gets the options that FastDeploy has no flag for."""
+    plugin_variables = {
+        ALLOWED_ORIGINS_VARIABLE: ",".join(server.allowed_origins),
+        ADAPTER_VARIABLE: "".join(server.adapters),  # There is at most one.
         CONTROL_ROUTES_VARIABLE: "1" if enable_control_routes else "",
     }
-    launch = replace(
-        launch, variables={**launch.variables, **{k: v for k, v in added.items() if v or k in inherited}}
-    )
-    if dry_run:
-        variable = API_KEY_VARIABLE if API_KEY_VARIABLE in inherited else _VLLM_KEY_VARIABLE
-        print((f'{_FASTDEPLOY_KEY_VARIABLE}="${{{variable}:?}}" ' if secret else "") + launch.shell_line())
-        return
+    variables = dict(launch.variables)
+    for name, value in plugin_variables.items():
+        if value or name in environment:  # An empty value overrides an inherited one.
+            variables[name] = value
+    return replace(launch, variables=variables)
+
+
+def _print_command(launch: "Launch", server: _ServerOptions, environment: Mapping[str, str]) -> None:
+    """Prints FastDeploy's command for a shell. A key from the environment appears as its variable."""
+    line = launch.shell_line()
+    if server.environment_key:
+        variable = API_KEY_VARIABLE if API_KEY_VARIABLE in environment else _VLLM_KEY_VARIABLE
+        line = f'{_FASTDEPLOY_KEY_VARIABLE}="${{{variable}:?}}" {line}'
+    print(line)
+
+
+def _exec_fastdeploy(launch: "Launch", server: _ServerOptions, environment: Mapping[str, str]) -> None:
+    """Replaces this process with FastDeploy, so that signals and the exit status are its own."""
     sys.stderr.flush()
-    inherited |= {_FASTDEPLOY_KEY_VARIABLE: secret} if secret else {}
-    # FastDeploy replaces this process, so signals and the exit status are its own.
-    os.execve(launch.command[0], list(launch.command), {**inherited, **launch.variables})
+    variables = dict(environment)
+    if server.environment_key:
+        variables[_FASTDEPLOY_KEY_VARIABLE] = server.environment_key
+    variables.update(launch.variables)
+    os.execve(launch.command[0], list(launch.command), variables)
 
 
-def _weights(model: str, revision: str | None, adapters: Mapping[str, str]) -> Path | None:
-    """The folder that FastDeploy is to load, unless that is the model's usual one."""
+def _weights_folder(model: str, revision: str | None, adapters: Mapping[str, str]) -> Path | None:
+    """Returns the folder that FastDeploy is to load, or None if that is the model's usual one."""
     if not (revision or adapters):
         return None
     from fastdeploy_vl.conversion.merged import merged_folder
@@ -175,40 +304,49 @@ def _weights(model: str, revision: str | None, adapters: Mapping[str, str]) -> P
 
     family = open_family(model, revision)
     check_servable(family.checkpoint)
-    for name, path in adapters.items():
-        logger.info("FastDeploy gets the model with %s merged, and answers to that name alone", name)
-        return merged_folder(family, path)
-    return family.checkpoint.folder
+    if not adapters:
+        return family.checkpoint.folder
+    [(name, path)] = adapters.items()
+    logger.info("FastDeploy gets the model with %s merged, and answers to that name alone", name)
+    return merged_folder(family, path)
 
 
-def _flag(name: str) -> str:
+def _flag_name(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _words(name: str, value: object) -> list[str]:
-    if isinstance(value, bool):
-        return [_flag(name if value else f"no_{name}")]
-    return [f"{_flag(name)}={value}"] if str(value).startswith("-") else [_flag(name), str(value)]
+def _flag_words(name: str, value: object) -> list[str]:
+    """Returns the words of a command line that set an option to this value."""
+    if value is True:
+        return [_flag_name(name)]
+    if value is False:
+        return [_flag_name(f"no_{name}")]
+    if str(value).startswith("-"):  # As a word of its own, it would be taken for a flag.
+        return [f"{_flag_name(name)}={value}"]
+    return [_flag_name(name), str(value)]
 
 
-def _choose_engine(its_flags: list[str], our_flags: list[str]) -> EngineKind:
-    """And says why. A flag that only one engine has decides."""
-    engine = EngineKind.EMBEDDED
+def _choose_engine(needs_fastdeploy: Sequence[str], needs_embedded: Sequence[str]) -> EngineKind:
+    """Resolves `--engine auto`, and logs the reason. The arguments name what only one engine has."""
+    engine, reason = _engine_and_reason(needs_fastdeploy, needs_embedded)
+    logger.info("Engine: %s, since %s", engine.value, reason)
+    return engine
+
+
+def _engine_and_reason(
+    needs_fastdeploy: Sequence[str], needs_embedded: Sequence[str]
+) -> tuple[EngineKind, str]:
     try:
         check_fastdeploy()
     except FastDeployVLError as error:
-        reason = str(error).partition(":")[0]
-    else:
-        if our_flags:
-            reason = f"{our_flags[0]} was given"
-        elif its_flags:
-            engine, reason = EngineKind.FASTDEPLOY, f"{its_flags[0]} was given"
-        elif _has_gpu():
-            engine, reason = EngineKind.FASTDEPLOY, "it and a GPU are present"
-        else:
-            reason = "there is no GPU"
-    logger.info("Engine: %s, since %s", engine.value, reason)
-    return engine
+        return EngineKind.EMBEDDED, str(error).partition(":")[0]
+    if needs_embedded:
+        return EngineKind.EMBEDDED, f"{needs_embedded[0]} was given"
+    if needs_fastdeploy:
+        return EngineKind.FASTDEPLOY, f"{needs_fastdeploy[0]} was given"
+    if _has_gpu():
+        return EngineKind.FASTDEPLOY, "it and a GPU are present"
+    return EngineKind.EMBEDDED, "there is no GPU"
 
 
 def _has_gpu() -> bool:

@@ -6,16 +6,19 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import TextIO
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SHOW_CURSOR = b"\x1b[?25h"
+SIGNAL_STATUS_BASE = 128  # By the shell's convention, the exit status is this plus the signal's number.
 
 
 def printable(text: str, stream: TextIO) -> str:
     """Escapes what the stream cannot encode and, on a terminal, the characters that would control it."""
     if stream.isatty():
-        text = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+        text = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
     encoding = stream.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -63,18 +66,30 @@ def flush_or_discard(stream: TextIO) -> OSError | None:
 
 
 @contextlib.contextmanager
-def ending_quietly() -> Iterator[None]:
-    """For work that resumes from any state of its files: a signal ends it at once, even in a kernel."""
-
-    def end(number: int, _frame: object) -> None:
-        cursor = b"\x1b[?25h\n" if sys.stderr.isatty() else b""  # the progress bar has hidden it
-        with contextlib.suppress(OSError):
-            os.write(2, cursor + b"stopped; the same command goes on from here\n")
-        os._exit(128 + number)
-
-    before = {number: signal.signal(number, end) for number in (signal.SIGINT, signal.SIGTERM)}
+def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Sends SIGINT and SIGTERM to `handler` within the block."""
+    previous_handlers = {}
+    for number in (signal.SIGINT, signal.SIGTERM):
+        previous_handlers[number] = signal.signal(number, handler)
     try:
         yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, previous_handler in previous_handlers.items():
+            signal.signal(number, previous_handler)
+
+
+def exit_immediately_on_signal() -> contextlib.AbstractContextManager[None]:
+    """Makes a signal end the process at once, even in a kernel.
+
+    The work in the block must be able to resume from any state of its files.
+    """
+
+    def exit_immediately(number: int, _frame: FrameType | None) -> None:
+        message = b"stopped; the same command goes on from here\n"
+        if sys.stderr.isatty():
+            message = _SHOW_CURSOR + b"\n" + message  # The progress bar has hidden the cursor.
+        with contextlib.suppress(OSError):
+            os.write(2, message)
+        os._exit(SIGNAL_STATUS_BASE + number)
+
+    return handle_stop_signals(exit_immediately)

@@ -1,4 +1,4 @@
-"""FastDeploy's server on loopback, for as long as a check needs it."""
+"""Runs FastDeploy's server on loopback, for as long as a check needs it."""
 
 import contextlib
 import re
@@ -19,6 +19,9 @@ from fastdeploy_vl.plugin.summary import worker_log
 
 START_SECONDS = 1800
 REPLY_SECONDS = 300
+_POLL_SECONDS = 0.5  # A starting server is asked this often whether it is ready.
+_PROBE_SECONDS = 5  # It has this long to answer that question.
+_STOP_SECONDS = 5  # The processes have this long to end after each signal.
 _ERROR_LINE = re.compile(r"(error|fastdeploy_vl|[\w.]*(Error|Exception)|.*: error): ")
 
 
@@ -26,22 +29,27 @@ _ERROR_LINE = re.compile(r"(error|fastdeploy_vl|[\w.]*(Error|Exception)|.*: erro
 def trial_server(
     model: str, flags: Sequence[str], environment: Mapping[str, str], logs: Path
 ) -> Iterator[httpx.Client]:
-    """Gives a client. `flags` are those of `serve`; the address and a key are ours, whatever they say."""
+    """Starts the server, and yields a client for it.
+
+    `flags` are those of `serve`. The address and an API key are ours, whatever the flags say.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port, key = probe.getsockname()[1], secrets.token_hex()
+        port = probe.getsockname()[1]
+    key = secrets.token_hex()
     command = [sys.executable, "-m", "fastdeploy_vl", "serve", model, *flags, "--engine=fastdeploy"]
     command += ["--host=127.0.0.1", f"--port={port}", f"--api-key={key}"]
     with contextlib.ExitStack() as stack:
-        stack.callback(
-            signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
-        )
+        # SIGTERM raises KeyboardInterrupt, as Ctrl-C does, so that the server is stopped too.
+        previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGTERM, previous_handler)
+        output_log = stack.enter_context((logs / "output.log").open("w"))
         server = psutil.Popen(
             command,
             env={**environment, "FD_LOG_DIR": str(logs)},
             stdin=subprocess.DEVNULL,
-            stdout=stack.enter_context((logs / "output.log").open("w")),
+            stdout=output_log,
             stderr=subprocess.STDOUT,
-            start_new_session=True,  # FastDeploy ends its whole process group when it fails
+            start_new_session=True,  # FastDeploy ends its whole process group when it fails.
         )
         processes: set[psutil.Process] = {server}
         stack.callback(_stop, processes)
@@ -53,25 +61,31 @@ def trial_server(
         )
         stack.enter_context(client)
         deadline = time.monotonic() + START_SECONDS
-        while not _answers(client):
+        while not _is_ready(client):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise FastDeployVLError(f"the server did not start: {last_error(logs)}")
-            processes |= _descendants(processes)  # they would be lost sight of if their parent died
-            time.sleep(0.5)
+            processes |= _descendants(processes)  # They could not be found once their parent has died.
+            time.sleep(_POLL_SECONDS)
         yield client
 
 
 def last_error(logs: Path) -> str:
-    """A worker's, if it has one, since the server then only says that a worker failed."""
-    for lines in (worker_log(logs), (logs / "output.log").read_text(errors="replace").splitlines()):
-        if errors := [line for line in lines if _ERROR_LINE.match(line)]:
+    """Returns the last line of the logs that names an error.
+
+    A worker's error wins, since the server then only says that a worker failed.
+    """
+    worker_lines = worker_log(logs)
+    server_lines = (logs / "output.log").read_text(errors="replace").splitlines()
+    for lines in (worker_lines, server_lines):
+        errors = [line for line in lines if _ERROR_LINE.match(line)]
+        if errors:
             return errors[-1]
     return "its logs name no error"
 
 
-def _answers(client: httpx.Client) -> bool:
+def _is_ready(client: httpx.Client) -> bool:
     try:
-        return client.get("/v1/models", timeout=5).is_success
+        return client.get("/v1/models", timeout=_PROBE_SECONDS).is_success
     except httpx.TransportError:
         return False
 
@@ -85,10 +99,10 @@ def _descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
 
 
 def _stop(processes: set[psutil.Process]) -> None:
-    """Asks first, so that FastDeploy can remove its shared memory."""
+    """Ends the processes and their children. SIGTERM lets FastDeploy remove its shared memory first."""
     processes |= _descendants(processes)
     for stop in (psutil.Process.terminate, psutil.Process.kill):
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 stop(process)
-        psutil.wait_procs(processes, timeout=5)
+        psutil.wait_procs(processes, timeout=_STOP_SECONDS)
