@@ -1,4 +1,4 @@
-"""`fastdeploy_vl.convert`: what goes into a converted folder."""
+"""`fastdeploy_vl.convert` decides what goes into a converted folder."""
 
 import os
 from dataclasses import replace
@@ -43,24 +43,29 @@ def convert(
     check_scheme(quantization)
     if boolean("language_model_only", language_model_only) and quantization:
         raise InputError("the language model alone cannot be quantized: PaddleNLP does not read our packing")
-    destination = Destination(output, "conversion", overwrite=overwrite)  # before hours of downloading
+    # The output is checked first, since the download can take hours.
+    destination = Destination(output, "conversion", overwrite=overwrite)
 
     family = open_family(source, revision)
     checkpoint = family.checkpoint
-    destination.protect({checkpoint.folder / "config.json", *(t.path for t in checkpoint.tensors.values())})
-    stored = checkpoint.quantization
-    if stored and (quantization not in (None, stored) or lora is not None or language_model_only):
+    weight_files = {tensor.path for tensor in checkpoint.tensors.values()}
+    destination.protect({checkpoint.folder / "config.json", *weight_files})
+    stored_scheme = checkpoint.quantization
+    is_copy = quantization in (None, stored_scheme) and lora is None and not language_model_only
+    if stored_scheme and not is_copy:
         raise InputError(
-            f"{source} is already quantized to {stored}, and can only be copied: use the original"
+            f"{source} is already quantized to {stored_scheme}, and can only be copied: use the original"
         )
-    scheme = stored or quantization
+
+    scheme = stored_scheme or quantization
     network = EmbeddedModel(family, Placement(), scheme)
     check_tensors(network, family.tensors())
-    family.processor()  # its files must load too
+    family.processor()  # The processor's files must load too.
     if lora is not None:
         family.checkpoint = replace(checkpoint, tensors=merge_adapter(family, lora))
         check_tensors(network, family.tensors())  # The adapter may have trained a bias that has no place.
     family.checkpoint = _without_added_biases(family, network)
+
     if language_model_only:
         contents = language_model(family)
     else:
@@ -73,7 +78,10 @@ def convert(
 
 
 def _without_added_biases(family: Family, network: EmbeddedModel) -> Checkpoint:
-    """After `check_tensors`, these are the only tensors that the network has no place for."""
+    """Returns the checkpoint without the biases of zeros that GPTQ's writers add.
+
+    After `check_tensors`, these are the only tensors that the network has no place for.
+    """
     needed = expected_shapes(network)
     added = {tensor.name for name, tensor in family.tensors().items() if name not in needed}
     kept = {name: tensor for name, tensor in family.checkpoint.tensors.items() if name not in added}
@@ -81,20 +89,22 @@ def _without_added_biases(family: Family, network: EmbeddedModel) -> Checkpoint:
 
 
 def _whole_model(family: Family, scheme: str | None) -> Contents:
-    """Each matrix gets the bits that the predictor would hold it in."""
+    """Lists the folder's contents. Each matrix gets the bits that the predictor would hold it in."""
     placement = Placement(stored=family.tensors(), keeps_quantized=True)
     bits = matrix_bits(EmbeddedModel(family, placement, scheme))
     entries = [
-        Entry(tensor.name, tensor, name in bits, bits.get(name)) for name, tensor in family.tensors().items()
+        Entry(tensor.name, tensor, transposed=name in bits, bits=bits.get(name))
+        for name, tensor in family.tensors().items()
     ]
     return Contents(flat_config(family), entries, small_files(family.checkpoint.folder), layout_metadata)
 
 
 def small_files(folder: Path) -> dict[str, bytes]:
-    """Those that a copy of the model needs, besides its config and weights."""
-    return {
-        path.name: read_bytes(path)
-        for pattern in _COPIED
-        for path in folder.glob(pattern)
-        if not path.is_dir() and not any(map(path.match, _NOT_COPIED))
-    }
+    """Reads the files that a copy of the model needs, besides its config and weights."""
+    files = {}
+    for pattern in _COPIED:
+        for path in folder.glob(pattern):
+            is_excluded = any(path.match(excluded) for excluded in _NOT_COPIED)
+            if not path.is_dir() and not is_excluded:
+                files[path.name] = read_bytes(path)
+    return files

@@ -1,4 +1,4 @@
-"""An output folder that appears whole or not at all."""
+"""Writes an output folder so that it appears whole or not at all."""
 
 import contextlib
 import os
@@ -13,55 +13,60 @@ from fastdeploy_vl.checkpoint import checksums
 from fastdeploy_vl.core.errors import CheckpointError, FastDeployVLError, InputError
 from fastdeploy_vl.core.validation import boolean, user_path
 
-_SPARE_BYTES = 1 << 20  # for the checksums and the file system's own records
-_EXPORT_FILE = "encoder.pdiparams"  # every export has it, and no conversion does
+_SPARE_BYTES = 1 << 20  # This leaves room for the checksums and the file system's own records.
+_EXPORT_FILE = "encoder.pdiparams"  # Every export has this file, and no conversion does.
 
 
 class Destination:
-    """Constructing it checks that the folder may be written, and changes nothing."""
+    """An output folder. The constructor checks that it may be written, and changes nothing."""
 
     def __init__(
         self, output: str | os.PathLike[str], kind: Literal["conversion", "export"], *, overwrite: bool
     ) -> None:
         """`overwrite` replaces an earlier result of the same `kind`, and nothing else."""
         self.folder = Path(os.path.realpath(user_path("the output", output)))
-        self._kind, self._overwrite = kind, boolean("overwrite", overwrite)
-        # Beside the folder, since a rename cannot leave a file system.
+        self._kind = kind
+        self._overwrite = boolean("overwrite", overwrite)
+        # The scratch folder lies beside the output, since a rename cannot leave a file system.
         self._scratch = self.folder.parent / f".{self.folder.name}.partial"
-        self._new, self._old = self._scratch / "new", self._scratch / "old"
-        with self._explained():
+        self._new = self._scratch / "new"
+        self._old = self._scratch / "old"
+        with self._explain_os_errors():
             self._check()
 
     def protect(self, sources: Iterable[Path]) -> None:
         """Refuses a folder that holds any of these files, or what they link to."""
         for source in sources:
-            if self.folder in (Path(os.path.realpath(source)).parent, Path(os.path.realpath(source.parent))):
+            target_folder = Path(os.path.realpath(source)).parent
+            source_folder = Path(os.path.realpath(source.parent))
+            if self.folder in (target_folder, source_folder):
                 raise InputError(f"{self.folder} holds the source's files: write to another folder")
 
     @contextlib.contextmanager
     def draft(self, size: int) -> Iterator[Path]:
-        """An empty folder with room for `size` bytes. It becomes the output unless the block raises."""
-        with self._explained(), self._locked():
+        """Yields an empty folder with room for `size` bytes.
+
+        The folder becomes the output unless the block raises.
+        """
+        with self._explain_os_errors(), self._locked():
             try:
-                self._tidy()  # after a run that was killed
+                self._clean_up()  # An earlier run may have been killed.
                 self._check()
-                if (free := shutil.disk_usage(self._scratch).free) < (needed := size + _SPARE_BYTES):
-                    raise FastDeployVLError(
-                        f"{self.folder} needs {needed / 1e6:,.0f} MB of disk; {free / 1e6:,.0f} MB are free"
-                    )
+                self._check_free_space(size + _SPARE_BYTES)
                 self._new.mkdir()
                 yield self._new
                 _sync(self._new)
-                if self._check():  # once more, since files may have appeared in the meantime
+                has_earlier_result = self._check()  # Files may have appeared in the meantime.
+                if has_earlier_result:
                     self.folder.rename(self._old)
                 self._new.rename(self.folder)
                 _sync(self.folder.parent)
             finally:
-                self._tidy()
+                self._clean_up()
                 shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _check(self) -> bool:
-        """Whether there is an earlier result to replace."""
+        """Rejects an output that must not be written. Tells whether there is an earlier result to replace."""
         folder = self.folder
         if not os.path.lexists(folder):
             return False
@@ -69,18 +74,19 @@ class Destination:
             raise InputError(f"{folder} exists, and is not a folder")
         if os.path.ismount(folder) or folder.samefile("."):
             raise InputError(f"{folder} is a mount point or the current folder: name a new folder inside it")
-        if not (entries := list(folder.iterdir())):
+        entries = list(folder.iterdir())
+        if not entries:
             return False
-        own: set[str] = set()
-        if checksums.exist(folder):
-            with contextlib.suppress(CheckpointError):
-                own = {*checksums.read(folder), checksums.CHECKSUMS}
-        if foreign := sorted(path.name for path in entries if path.name not in own or path.is_dir()):
+
+        our_files = _files_we_wrote(folder)
+        foreign = sorted(path.name for path in entries if path.name not in our_files or path.is_dir())
+        if foreign:
             raise InputError(
                 f"{folder} holds files that fastdeploy-vl did not write, such as {foreign[0]}, "
                 "and is never overwritten: name another folder"
             )
-        if (earlier := "export" if _EXPORT_FILE in own else "conversion") != self._kind:
+        earlier = "export" if _EXPORT_FILE in our_files else "conversion"
+        if earlier != self._kind:
             raise InputError(
                 f"{folder} holds an earlier {earlier}, which no {self._kind} replaces: name another folder"
             )
@@ -89,6 +95,13 @@ class Destination:
                 f"{folder} holds an earlier {earlier}: replace it with --overwrite (overwrite=True)"
             )
         return True
+
+    def _check_free_space(self, needed: int) -> None:
+        free = shutil.disk_usage(self._scratch).free
+        if free < needed:
+            raise FastDeployVLError(
+                f"{self.folder} needs {needed / 1e6:,.0f} MB of disk; {free / 1e6:,.0f} MB are free"
+            )
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -103,25 +116,36 @@ class Destination:
         finally:
             lock.release()
 
-    def _tidy(self) -> None:
+    def _clean_up(self) -> None:
         """Puts the earlier result back if nothing took its place, and deletes the rest."""
         if self._old.exists() and not os.path.lexists(self.folder):
             self._old.rename(self.folder)
         for folder in (self._new, self._old):
             if folder.exists():
-                (folder / "config.json").unlink(missing_ok=True)  # first, so that a remnant never loads
+                # The config goes first, so that a half-deleted folder never loads.
+                (folder / "config.json").unlink(missing_ok=True)
                 shutil.rmtree(folder)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explain_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise FastDeployVLError(f"cannot write {self.folder}: {error.strerror or error}") from error
 
 
+def _files_we_wrote(folder: Path) -> set[str]:
+    """Returns the names in the folder's checksums, and that file's own. There are none if it is damaged."""
+    if not checksums.exist(folder):
+        return set()
+    try:
+        return {*checksums.read(folder), checksums.CHECKSUMS}
+    except CheckpointError:
+        return set()
+
+
 def _sync(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+    with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""An image encoder as a static graph for `paddle.inference`, and that graph's inputs."""
+"""Saves an image encoder as a static graph for `paddle.inference`, and makes that graph's inputs."""
 
 import json
 import os
@@ -23,7 +23,8 @@ from fastdeploy_vl.models.embedded import EmbeddedModel
 from fastdeploy_vl.models.registry import FAMILIES, family_of, open_family
 
 FORMAT_VERSION = 1
-_GRAPH_BYTES = 64 << 20  # an allowance for the operators and the constant tables
+_GRAPH_BYTES = 64 << 20  # This much disk is allowed for the operators and the constant tables.
+_MAX_REASON_CHARACTERS = 300  # An error quotes this much from the end of the tracer's stderr.
 # The path is set before any import, since `python -c` would search the current folder first.
 _TRACER = """
 import sys
@@ -47,10 +48,12 @@ def export_encoder(
     family = open_family(model, revision)
     checkpoint = family.checkpoint
     files = [checkpoint.folder / "config.json", *checkpoint.processor_files()]
-    destination.protect({*files, *(tensor.path for tensor in checkpoint.tensors.values())})
-    family.processor()  # its files must load too
+    weight_files = {tensor.path for tensor in checkpoint.tensors.values()}
+    destination.protect({*files, *weight_files})
+    family.processor()  # The processor's files must load too.
     check_tensors(EmbeddedModel(family, Placement(), checkpoint.quantization), family.tensors())
-    size = weight_bytes(family.image_encoder(Placement())) + sum(path.stat().st_size for path in files)
+    size = weight_bytes(family.image_encoder(Placement()))
+    size += sum(path.stat().st_size for path in files)
     checksums.check_source(checkpoint.folder)
 
     with destination.draft(size + _GRAPH_BYTES) as folder:
@@ -68,17 +71,20 @@ def export_encoder(
 
 
 def _trace(source: Path, prefix: Path) -> dict[str, Any]:
-    """In another process, since static mode would reach the predictors on this one's other threads."""
+    """Saves the graph at `prefix`, and returns the description of its inputs and output.
+
+    Another process does the work, since static mode would reach the predictors on this one's other threads.
+    """
     command = [sys.executable, "-c", _TRACER, str(source), str(prefix), *map(str, sys.path)]
-    ended = subprocess.run(
+    tracer = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
-    if ended.returncode == INCOMPLETE_FILES_STATUS:
+    if tracer.returncode == INCOMPLETE_FILES_STATUS:
         raise OSError("the encoder's files were cut short, probably by a full disk")
-    if ended.returncode:
-        reason = " ".join(ended.stderr.split())[-300:]
-        raise FastDeployVLError(f"tracing the encoder failed with status {ended.returncode}: {reason}")
-    signature: dict[str, Any] = json.loads(ended.stdout.splitlines()[-1])
+    if tracer.returncode:
+        reason = " ".join(tracer.stderr.split())[-_MAX_REASON_CHARACTERS:]
+        raise FastDeployVLError(f"tracing the encoder failed with status {tracer.returncode}: {reason}")
+    signature: dict[str, Any] = json.loads(tracer.stdout.splitlines()[-1])
     return signature
 
 
@@ -89,12 +95,12 @@ def encoder_inputs(
     mm_processor_kwargs: Mapping[str, Any] | None = None,
     revision: str | None = None,
 ) -> list[dict[str, Array]]:
-    """For each image, an exported encoder's inputs by name. `model` may be the export's folder."""
+    """Returns an exported encoder's inputs by name, for each image. `model` may be the export's folder."""
     listed("images", images)
     checkpoint = open_checkpoint(model, FAMILIES, weights=False, revision=revision)
     processor = family_of(checkpoint).processor()
     options = processor.options.overridden(mm_processor_kwargs)
     loaded = (load_image(source, f"image {number}") for number, source in enumerate(images, 1))
-    each = (processor.graph_inputs(image, options) for image in loaded)
+    all_inputs = (processor.graph_inputs(image, options) for image in loaded)
     # Paddle's predictor wants contiguous arrays.
-    return [{name: array.copy(order="C") for name, array in inputs.items()} for inputs in each]
+    return [{name: array.copy(order="C") for name, array in inputs.items()} for inputs in all_inputs]

@@ -28,12 +28,15 @@ INCOMPLETE_FILES_STATUS = 3  # `main` exits with this if the files could not be 
 _TENSOR_PREAMBLE_BYTES = 16
 _DESCRIPTION_SIZE_BYTES = 4
 
+_ANY_LENGTH = -1  # This marks a dynamic axis in Paddle's shapes.
+
 
 class IncompleteFilesError(Exception):
     """Paddle wrote only a part of a file. It does not report failed writes, as on a full disk."""
 
 
 def main(model: str, prefix: str) -> None:
+    """Saves the graph and prints its signature as JSON. The child process of `export.py` runs this."""
     try:
         signature = save_graph(open_family(Path(model)), Path(prefix))
     except IncompleteFilesError:
@@ -43,29 +46,30 @@ def main(model: str, prefix: str) -> None:
 
 def save_graph(family: Family, prefix: Path) -> dict[str, Any]:
     """Writes `prefix`.json and `prefix`.pdiparams, and describes the graph's inputs and output."""
-    processor, encoder = family.processor(), family.image_encoder(Placement())
+    processor = family.processor()
+    encoder = family.image_encoder(Placement())
     needed = expected_shapes(encoder)
     load_weights(encoder, {name: tensor for name, tensor in family.tensors().items() if name in needed})
     sample = processor.graph_inputs(Image.new("RGB", (64, 64)), processor.options)
-    inputs: dict[str, dict[str, Any]] = {
-        name: {
-            "dtype": array.dtype.name,
-            "shape": [len(array) if name in encoder.fixed_inputs else -1, *array.shape[1:]],
-        }
-        for name, array in sample.items()
-    }
-    weights, program = _weights(encoder), paddle.static.Program()
+    inputs: dict[str, dict[str, Any]] = {}
+    for name, array in sample.items():
+        length = len(array) if name in encoder.fixed_inputs else _ANY_LENGTH
+        inputs[name] = {"dtype": array.dtype.name, "shape": [length, *array.shape[1:]]}
+
+    weights = _weights_by_path(encoder)
+    program = paddle.static.Program()
     paddle.enable_static()
     try:
         with paddle.static.program_guard(program, paddle.static.Program()):
-            feeds = {name: paddle.static.data(name, **form) for name, form in inputs.items()}
-            _declare(encoder, weights)
+            feeds = {name: paddle.static.data(name, **spec) for name, spec in inputs.items()}
+            _declare_parameters(encoder, weights)
             features = encoder(**feeds)
             paddle._C_ops.fetch(features, OUTPUT, 0)
     finally:
         paddle.disable_static()
+
     paddle.core.serialize_pir_program(program, f"{prefix}.json", True, False, True)
-    names = sorted(weights)  # the file has no names, and is read in this order
+    names = sorted(weights)  # The file has no names, and is read in this order.
     tensors = [weights[name].get_tensor() for name in names]
     paddle.core.save_combine_func(tensors, names, f"{prefix}.pdiparams", True, False, False)
     _check_graph_file(Path(f"{prefix}.json"))
@@ -94,8 +98,8 @@ def _check_weights_file(path: Path, tensors: list[Tensor]) -> None:
         raise IncompleteFilesError(path)
 
 
-def _weights(encoder: nn.Layer) -> dict[str, Tensor]:
-    """The parameters and constant tables by path. A tower's matrix has one group, so it becomes [in, out]."""
+def _weights_by_path(encoder: nn.Layer) -> dict[str, Tensor]:
+    """Returns the parameters and constant tables. A tower's matrix has one group, so it becomes [in, out]."""
     weights = {}
     for path, layer in encoder.named_sublayers("encoder", include_self=True):
         for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
@@ -103,13 +107,14 @@ def _weights(encoder: nn.Layer) -> dict[str, Tensor]:
     return weights
 
 
-def _declare(encoder: nn.Layer, weights: dict[str, Tensor]) -> None:
+def _declare_parameters(encoder: nn.Layer, weights: dict[str, Tensor]) -> None:
     """Swaps the layers' tensors for parameters of the graph."""
-    initializer = nn.initializer.Constant()  # goes into the startup program, which never runs
+    initializer = nn.initializer.Constant()  # This goes into the startup program, which never runs.
     for path, layer in encoder.named_sublayers("encoder", include_self=True):
         for holder in (layer._parameters, layer._buffers):
             for key in list(holder):
-                tensor = weights[name := f"{path}.{key}"]
+                name = f"{path}.{key}"
+                tensor = weights[name]
                 value = paddle.pir.core.create_parameter(
                     tensor.dtype, tensor.shape, name, initializer=initializer
                 )

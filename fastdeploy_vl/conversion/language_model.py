@@ -1,4 +1,4 @@
-"""A checkpoint's decoder alone, as PaddleNLP's LlamaForCausalLM or Qwen2ForCausalLM loads it."""
+"""Extracts a checkpoint's decoder, as PaddleNLP's LlamaForCausalLM or Qwen2ForCausalLM loads it."""
 
 import json
 
@@ -18,16 +18,18 @@ _MULTIMODAL_KEYS = ("chat_template", "processor_class", "auto_map", "extra_speci
 
 
 def language_model(family: Family) -> Contents:
+    """Returns the contents of a folder that holds the decoder and its tokenizer alone."""
     decoder = family.decoder
     heads = _supported_heads(decoder)
     name = "Qwen2" if decoder.qkv_bias else "Llama"
-    entries = _entries(family, name.lower())
+    model_type = name.lower()
+    entries = _entries(family, model_type)
     tokenizer = Tokenizer(family.checkpoint)
     ids = {role: tokenizer.id_of(token) for role, token in tokenizer.roles.items()}
     config = {
         "architectures": [f"{name}ForCausalLM"],
-        "model_type": name.lower(),
-        "dtype": entries[f"{name.lower()}.embed_tokens.weight"].source.dtype.name,
+        "model_type": model_type,
+        "dtype": entries[f"{model_type}.embed_tokens.weight"].source.dtype.name,
         "vocab_size": decoder.vocab_size,
         "hidden_size": decoder.hidden,
         "intermediate_size": decoder.inner,
@@ -45,11 +47,12 @@ def language_model(family: Family) -> Contents:
         "pad_token_id": ids.get("pad_token", ids.get("eos_token")),
     }
     files = _tokenizer_files(family.checkpoint, tokenizer, name)
-    metadata = {"format": "np"}  # PaddleNLP refuses "pd" and "pt"
+    metadata = {"format": "np"}  # PaddleNLP refuses "pd" and "pt".
     return Contents(config, list(entries.values()), files, lambda _shard: metadata)
 
 
 def _supported_heads(decoder: DecoderConfig) -> Heads:
+    """Returns the decoder's attention heads. Rejects a decoder that is neither a Llama nor a Qwen2."""
     heads = decoder.attention
     if decoder.mixture and decoder.mixture.layers:
         obstacle = "a mixture of experts"
@@ -71,8 +74,9 @@ def _supported_heads(decoder: DecoderConfig) -> Heads:
 
 
 def _entries(family: Family, root: str) -> dict[str, Entry]:
-    """The decoder's tensors by PaddleNLP's names."""
-    decoder, entries = family.decoder, {}
+    """Returns the decoder's tensors under PaddleNLP's names, where `root` replaces their prefix."""
+    decoder = family.decoder
+    entries = {}
     for name, tensor in family.tensors().items():
         if name.startswith(f"{decoder.prefix}."):
             new_name = root + name.removeprefix(decoder.prefix)
@@ -90,22 +94,19 @@ def _entries(family: Family, root: str) -> dict[str, Entry]:
 
 
 def _tokenizer_files(checkpoint: Checkpoint, tokenizer: Tokenizer, name: str) -> dict[str, bytes]:
-    """For PaddleNLP's fast tokenizer of that model, which takes its rules from tokenizer.json."""
-    files = {
-        file: read_bytes(checkpoint.folder / file)
-        for file in _TOKENIZER_FILES
-        if (checkpoint.folder / file).exists()
-    }
-    settings = {
-        "add_bos_token": False,  # Llama's class would otherwise add one
-        "unk_token": None,  # and a token past the vocabulary
-        **{
-            key: value
-            for key, value in checkpoint.json("tokenizer_config.json").items()
-            if key not in _MULTIMODAL_KEYS
-        },
-        "tokenizer_class": f"{name}TokenizerFast",
-    }
+    """Returns the files for PaddleNLP's fast tokenizer, which takes its rules from tokenizer.json."""
+    files = {}
+    for file_name in _TOKENIZER_FILES:
+        path = checkpoint.folder / file_name
+        if path.exists():
+            files[file_name] = read_bytes(path)
+
+    # Llama's class would otherwise add a BOS token to each text, and an unknown token past the vocabulary.
+    settings: dict[str, object] = {"add_bos_token": False, "unk_token": None}
+    for key, value in checkpoint.json("tokenizer_config.json").items():
+        if key not in _MULTIMODAL_KEYS:
+            settings[key] = value
+    settings["tokenizer_class"] = f"{name}TokenizerFast"
     files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
     files["tokenizer.json"] = tokenizer.backend.to_str().encode()
     return files

@@ -1,4 +1,4 @@
-"""Merging a LoRA adapter into a checkpoint's tensors, one tensor at a time."""
+"""Merges a LoRA adapter into a checkpoint's tensors, one tensor at a time."""
 
 import math
 import os
@@ -15,12 +15,12 @@ from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.models.adapters import TensorNames
 from fastdeploy_vl.models.family import Family
 
-_BLOCK_VALUES = 1 << 21  # how many are in float32 at a time
+_BLOCK_VALUES = 1 << 21  # This many values are held in float32 at a time.
 
 
 @dataclass(frozen=True, kw_only=True)
 class MergedTensor(StoredTensor):
-    """`base` with `change` applied in float32, and rounded once to the type of `base`."""
+    """A tensor that reads as `base` with `change` applied in float32, rounded once to the type of `base`."""
 
     base: StoredTensor
     change: Change
@@ -36,38 +36,57 @@ class MergedTensor(StoredTensor):
         return merged
 
     def _as_rows(self, values: Array) -> Array:
-        """[outputs, inputs]. An embedding table is stored the other way round."""
-        return values.T if self.change.embedding else values.reshape(self.shape[0] if self.shape else 1, -1)
+        """Views the values as [outputs, inputs]. An embedding table is stored the other way round."""
+        if self.change.embedding:
+            return values.T
+        outputs = self.shape[0] if self.shape else 1
+        return values.reshape(outputs, -1)
 
     def _blocks(self) -> Iterator[tuple[slice, Array]]:
+        """Yields each block of rows with its merged values in float32."""
         change = self.change
         source = self._as_rows((change.replacement or self.base).read())
-        down, up, magnitude = (
-            None if tensor is None else tensor.read().astype(FLOAT32, copy=False)
-            for tensor in (change.down, change.up, change.magnitude)
-        )
+        down = _read_float32(change.down)
+        up = _read_float32(change.up)
+        magnitude = _read_float32(change.magnitude)
         step = max(1, _BLOCK_VALUES // source.shape[1])
         for start in range(0, len(source), step):
             rows = slice(start, start + step)
             values = source[rows].astype(FLOAT32)
             if up is not None:
-                update = up.reshape(len(up), -1)[rows]
-                values += change.scale * (update if down is None else update @ down.reshape(len(down), -1))
+                up_rows = up.reshape(len(up), -1)[rows]
+                if down is None:
+                    values += change.scale * up_rows
+                else:
+                    values += change.scale * (up_rows @ down.reshape(len(down), -1))
             if magnitude is not None:
                 values *= magnitude.reshape(-1, 1)[rows] / np.linalg.norm(values, axis=1, keepdims=True)
             yield rows, values
 
 
+def _read_float32(tensor: StoredTensor | None) -> Array | None:
+    if tensor is None:
+        return None
+    return tensor.read().astype(FLOAT32, copy=False)
+
+
 def merge_adapter(family: Family, adapter: str | os.PathLike[str]) -> Mapping[str, StoredTensor]:
-    """`family.checkpoint.tensors` with the adapter in them. Raises unless all of the adapter has a place."""
-    stored, names = family.checkpoint.tensors, TensorNames(family)
+    """Returns `family.checkpoint.tensors` with the adapter merged into them as they are read.
+
+    Rejects an adapter of which any part has no place in the model.
+    """
+    stored = family.checkpoint.tensors
+    names = TensorNames(family)
+    changes = names.placed(open_adapter(adapter))
     merged: dict[str, StoredTensor] = {
-        name: _merged(names.tensors[name], change)
-        for name, change in names.placed(open_adapter(adapter)).items()
+        name: _merged(names.tensors[name], change) for name, change in changes.items()
     }
     if names.tied:
-        head, table = names.tied
-        _check_tied(merged.pop(head, names.tensors[table]), merged.get(table, names.tensors[table]))
+        head_name, table_name = names.tied
+        original_table = names.tensors[table_name]
+        head = merged.pop(head_name, original_table)
+        table = merged.get(table_name, original_table)
+        _check_tied(head, table)
     return {name: merged.get(name, tensor) for name, tensor in stored.items()}
 
 
@@ -89,15 +108,21 @@ def _merged(base: StoredTensor, change: Change) -> MergedTensor:
 
 
 def _check_tied(head: StoredTensor, table: StoredTensor) -> None:
-    """One stored tensor serves as both, so the adapter must leave them equal, up to rounding."""
+    """Rejects an adapter that makes the LM head and the embedding table differ by more than rounding.
+
+    One stored tensor serves as both.
+    """
     if head is table:
         return
-    last_place = float(ml_dtypes.finfo(table.dtype).eps)  # type: ignore[no-untyped-call]
-    first, second = head.read(), table.read()
+    epsilon = float(ml_dtypes.finfo(table.dtype).eps)  # type: ignore[no-untyped-call]
+    head_values = head.read()
+    table_values = table.read()
     step = max(1, _BLOCK_VALUES // math.prod(table.shape[1:]))
-    for start in range(0, len(first), step):
-        one, other = (values[start : start + step].astype(FLOAT32) for values in (first, second))
-        if not np.allclose(one, other, rtol=last_place, atol=1e-6):
+    for start in range(0, len(head_values), step):
+        rows = slice(start, start + step)
+        head_rows = head_values[rows].astype(FLOAT32)
+        table_rows = table_values[rows].astype(FLOAT32)
+        if not np.allclose(head_rows, table_rows, rtol=epsilon, atol=1e-6):
             raise CheckpointError(
                 f"the adapter makes lm_head differ from {table.name}, but the checkpoint ties them: "
                 "merge it into a checkpoint that stores lm_head.weight, or train with ensure_weight_tying"

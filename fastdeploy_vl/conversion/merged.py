@@ -1,4 +1,4 @@
-"""A checkpoint with an adapter in it, for a runtime that takes none."""
+"""Caches a checkpoint with an adapter merged into it, for a runtime that takes no adapters."""
 
 import os
 from collections.abc import Sequence
@@ -20,13 +20,20 @@ from fastdeploy_vl.models.family import Family
 
 
 def merged_folder(family: Family, adapter: str | os.PathLike[str]) -> Path:
-    """In Hugging Face's layout. It is written to the cache once for each model and adapter."""
-    checkpoint, tensors = family.checkpoint, merge_adapter(family, adapter)
-    name = identity.with_adapter(identity.model_identity(checkpoint, None), digest_of(open_adapter(adapter)))
-    folder = host.cache_folder() / "merged" / name[:16]
+    """Returns a folder with the merged model in Hugging Face's layout.
+
+    The folder is written to the cache once for each model and adapter.
+    """
+    checkpoint = family.checkpoint
+    tensors = merge_adapter(family, adapter)
+    model_digest = identity.model_identity(checkpoint, None)
+    adapter_digest = digest_of(open_adapter(adapter))
+    merged_digest = identity.with_adapter(model_digest, adapter_digest)
+    folder = host.cache_folder() / "merged" / merged_digest[:16]
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_suffix(".lock")):  # servers that start together wait for the first
+        # Servers that start together wait for the first.
+        with filelock.FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
                 entries = [Entry(name, tensor) for name, tensor in tensors.items()]
                 files = small_files(checkpoint.folder)
@@ -41,5 +48,5 @@ def merged_folder(family: Family, adapter: str | os.PathLike[str]) -> Path:
 
 
 def _metadata(shard: Sequence[Entry]) -> dict[str, str]:
-    """The layout also records which tensors another tool had quantized."""
+    """Returns a shard's metadata. It has our layout, which records what another tool had quantized."""
     return layout_metadata(shard) | {"format": "pt"}

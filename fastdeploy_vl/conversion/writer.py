@@ -19,41 +19,56 @@ from fastdeploy_vl.core.progress import progress_bar
 
 @dataclass(frozen=True)
 class Contents:
+    """Everything that goes into a model's folder."""
+
     config: Mapping[str, Any]
     entries: Sequence[Entry]
     files: Mapping[str, bytes]
-    metadata: Callable[[Sequence[Entry]], Mapping[str, str]]  # for the header of a shard with these
+    metadata: Callable[
+        [Sequence[Entry]], Mapping[str, str]
+    ]  # This gives a shard's metadata from its entries.
 
 
 def write_folder(contents: Contents, destination: Destination) -> None:
     planned = shards.plan_shards(contents.entries)
     headers = {name: shards.header(shard, contents.metadata(shard)) for name, shard in planned.items()}
-    files = dict(contents.files) | ({INDEX: _json(shards.index(planned))} if len(planned) > 1 else {})
+    files = dict(contents.files)
+    if len(planned) > 1:
+        files[INDEX] = _json(shards.index(planned))
     config = _json(contents.config)
     size = sum(entry.nbytes for entry in contents.entries)
-    size += sum(map(len, [*headers.values(), *files.values(), config]))
-    work = [entry.source_bytes for entry in contents.entries]
+    size += sum(len(data) for data in [*headers.values(), *files.values(), config])
+    source_sizes = [entry.source_bytes for entry in contents.entries]
 
     digests: dict[str, str] = {}
-    with destination.draft(size) as folder, progress_bar("Converting the weights", sum(work)) as advance:
+    with (
+        destination.draft(size) as folder,
+        progress_bar("Converting the weights", sum(source_sizes)) as advance,
+    ):
         for name, shard in planned.items():
             with (
                 _hashed_file(folder / name, digests) as write,
-                contextlib.closing(shards.stream(shard, max(work))) as tensors,
+                contextlib.closing(shards.stream(shard, budget=max(source_sizes))) as tensors,
             ):
                 write(headers[name])
                 for entry, data in tensors:
                     write(data.data)
-                    del data
+                    del data  # `stream` needs this memory for the next entries.
                     advance(entry.source_bytes)
-        # Nothing loads without config.json, so it comes last.
-        listed = {
-            name: hashlib.sha256(data).hexdigest() for name, data in (files | {"config.json": config}).items()
-        }
-        files |= {checksums.CHECKSUMS: checksums.encode(digests | listed), "config.json": config}
-        for name, content in files.items():
-            with _hashed_file(folder / name, digests) as write:
-                write(content)
+        _write_small_files(folder, files, config, digests)
+
+
+def _write_small_files(
+    folder: Path, files: Mapping[str, bytes], config: bytes, shard_digests: Mapping[str, str]
+) -> None:
+    """Writes `files`, the checksums and config.json. Nothing loads without the config, so it comes last."""
+    digests = dict(shard_digests)
+    for name, content in {**files, "config.json": config}.items():
+        digests[name] = hashlib.sha256(content).hexdigest()
+    in_order = {**files, checksums.CHECKSUMS: checksums.encode(digests), "config.json": config}
+    for name, content in in_order.items():
+        with _hashed_file(folder / name, digests) as write:
+            write(content)
 
 
 @contextlib.contextmanager
