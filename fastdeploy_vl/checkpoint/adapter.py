@@ -1,4 +1,4 @@
-"""What a LoRA adapter that PEFT saved does to each tensor of its model."""
+"""Reads a LoRA adapter that PEFT saved, as the change that it makes to each tensor of its model."""
 
 import math
 import os
@@ -22,9 +22,9 @@ from fastdeploy_vl.core.validation import brief, parse
 _Value = TypeVar("_Value")
 _Rank = Annotated[int, Field(gt=0, lt=2**31)]
 
-# Options that only matter in training, or whose effect shows in which tensors are saved.
+# These options only matter in training, or their effect shows in which tensors are saved.
 # PEFT itself ignores fan_in_fan_out for the kinds of layer that our models have.
-_WITHOUT_EFFECT = frozenset(
+_IGNORED_OPTIONS = frozenset(
     {
         *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"),
         *("bias", "ensure_weight_tying", "lora_bias", "modules_to_save", "task_type"),
@@ -33,12 +33,15 @@ _WITHOUT_EFFECT = frozenset(
         *("loraplus_lr_ratio", "lorap_lr_ratio", "lorap_emb_lr", "lora_dtype", "runtime_config"),
     }
 )
-_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
+# These values of init_lora_weights leave the base weights as they are.
+_SUPPORTED_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
+# This splits the name of a LoRA tensor into its module and its role there.
 _FACTOR = re.compile(
     r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?"
 )
-_PEFT_LEVELS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save)\.")
+# PEFT's wrappers add these parts to the model's own names.
+_PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save)\.")
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Change:
     magnitude: StoredTensor | None = None
     scale: float = 1.0
     rank: int = 0
-    embedding: bool = False  # then the tensor is [inputs, outputs]
+    embedding: bool = False  # An embedding table is [inputs, outputs].
 
 
 class _Settings(BaseModel):
@@ -69,7 +72,7 @@ class _Settings(BaseModel):
 
     @field_validator("rank_pattern", "alpha_pattern")
     @classmethod
-    def _expressions(cls, patterns: dict[str, object] | None) -> dict[str, object] | None:
+    def _check_patterns(cls, patterns: dict[str, object] | None) -> dict[str, object] | None:
         for pattern in patterns or ():
             try:
                 _matches(pattern, "")
@@ -79,8 +82,8 @@ class _Settings(BaseModel):
 
     @field_validator("init_lora_weights")
     @classmethod
-    def _keeps_the_base(cls, method: bool | str) -> bool | str:
-        if method not in _KEEP_THE_BASE:
+    def _check_initialization(cls, method: bool | str) -> bool | str:
+        if method not in _SUPPORTED_INITIALIZATIONS:
             raise ValueError("this method also alters the base weights; have PEFT save a plain LoRA adapter")
         return method
 
@@ -88,8 +91,11 @@ class _Settings(BaseModel):
         return _for_module(self.rank_pattern, module, self.r)
 
     def scale(self, module: str) -> float:
-        alpha, rank = _for_module(self.alpha_pattern, module, self.lora_alpha), self.rank(module)
-        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        alpha = _for_module(self.alpha_pattern, module, self.lora_alpha)
+        rank = self.rank(module)
+        if self.use_rslora:
+            return alpha / math.sqrt(rank)
+        return alpha / rank
 
 
 def _matches(pattern: str, module: str) -> bool:
@@ -97,24 +103,32 @@ def _matches(pattern: str, module: str) -> bool:
 
 
 def _for_module(patterns: Mapping[str, _Value] | None, module: str, default: _Value) -> _Value:
-    return next((value for pattern, value in (patterns or {}).items() if _matches(pattern, module)), default)
+    """Returns the value of the first pattern that matches the module, or else `default`."""
+    for pattern, value in (patterns or {}).items():
+        if _matches(pattern, module):
+            return value
+    return default
 
 
 def open_adapter(adapter: str | os.PathLike[str]) -> dict[str, Change]:
-    """The changes by tensor name, as the model that was trained spelt it."""
-    folder = _folder(adapter)
+    """Returns the adapter's changes by tensor name, as the model that was trained spelt it."""
+    folder = _find_folder(adapter)
     settings = _read_settings(folder / "adapter_config.json")
     replacements: dict[str, StoredTensor] = {}
     modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for key, tensor in _read_tensors(folder).items():
-        name = _PEFT_LEVELS.sub("", key)
+        name = _PEFT_WRAPPERS.sub("", key)
         if ".original_module." in name or name.endswith((".position_ids", ".inv_freq")):
-            continue  # the idle twin of one of the modules_to_save, and buffers that are never trained
+            # These are the unused originals of the modules_to_save, and buffers that are never trained.
+            continue
         if not np.isfinite(tensor.read()).all():
             raise CheckpointError(f"the adapter's {key} has values that are not finite")
         factor = _FACTOR.fullmatch(name)
-        group, member = (modules[factor[1]], factor[2]) if factor else (replacements, name)
-        first = group.setdefault(member, tensor)
+        if factor:
+            module, role = factor.groups()
+            first = modules[module].setdefault(role, tensor)
+        else:
+            first = replacements.setdefault(name, tensor)
         if first is not tensor and not np.array_equal(first.read(), tensor.read()):
             raise CheckpointError(f"the adapter has both {first.name} and {key}, and they differ")
 
@@ -132,47 +146,58 @@ def _low_rank_changes(
     replacements: Mapping[str, StoredTensor],
     settings: _Settings,
 ) -> dict[str, Change]:
+    """Returns the changes that one module's LoRA factors make to its weight, and perhaps to its bias."""
     embedding = any(name.startswith("lora_embedding") for name in factors)
-    down, up = ("lora_embedding_A", "lora_embedding_B") if embedding else ("lora_A.weight", "lora_B.weight")
-    needed = {down, up, "lora_magnitude_vector"} if settings.use_dora else {down, up}
+    if embedding:
+        down, up = "lora_embedding_A", "lora_embedding_B"
+    else:
+        down, up = "lora_A.weight", "lora_B.weight"
+    needed = {down, up}
+    if settings.use_dora:
+        needed.add("lora_magnitude_vector")
     if set(factors) - {"lora_B.bias"} != needed:
         raise CheckpointError(
             f"the adapter has {', '.join(sorted(factors))} for {module}, "
             f"but adapter_config.json implies {', '.join(sorted(needed))}"
         )
-    weight, bias, scale = f"{module}.weight", f"{module}.bias", settings.scale(module)
+
+    scale = settings.scale(module)
+    weight = f"{module}.weight"
     changes = {
         weight: Change(
-            replacements.get(weight),
-            factors[down],
-            factors[up],
-            factors.get("lora_magnitude_vector"),
-            scale,
-            settings.rank(module),
-            embedding,
+            replacement=replacements.get(weight),
+            down=factors[down],
+            up=factors[up],
+            magnitude=factors.get("lora_magnitude_vector"),
+            scale=scale,
+            rank=settings.rank(module),
+            embedding=embedding,
         )
     }
     if "lora_B.bias" in factors:
+        bias = f"{module}.bias"
         changes[bias] = Change(replacements.get(bias), up=factors["lora_B.bias"], scale=scale)
     return changes
 
 
-def _folder(adapter: str | os.PathLike[str]) -> Path:
+def _find_folder(adapter: str | os.PathLike[str]) -> Path:
     if is_hub_id(adapter):
-        from fastdeploy_vl.checkpoint import hub  # slow to import
+        from fastdeploy_vl.checkpoint import hub  # It is slow to import.
 
         return hub.fetch_adapter(str(adapter))
-    if isinstance(adapter, str | os.PathLike) and os.path.isdir(folder := os.path.expanduser(adapter)):
-        return Path(folder)
+    if isinstance(adapter, str | os.PathLike):
+        folder = os.path.expanduser(adapter)
+        if os.path.isdir(folder):
+            return Path(folder)
     raise CheckpointError(f"the adapter must be a folder or a hub id, not {brief(adapter)}")
 
 
 def _read_settings(path: Path) -> _Settings:
-    """An option that we do not know may change the arithmetic, so it must be off."""
+    """Reads adapter_config.json. An option that we do not know may change the arithmetic, so must be off."""
     values = read_json(path)
     settings = parse(_Settings, values, str(path), CheckpointError)
     for option, value in values.items():
-        if value and option not in _WITHOUT_EFFECT and option not in _Settings.model_fields:
+        if value and option not in _IGNORED_OPTIONS and option not in _Settings.model_fields:
             raise CheckpointError(
                 f"{path}: {option} is unsupported: merge with PEFT's merge_and_unload and convert the result"
             )
@@ -180,8 +205,10 @@ def _read_settings(path: Path) -> _Settings:
 
 
 def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
-    if (path := folder / "adapter_model.safetensors").exists():
+    path = folder / "adapter_model.safetensors"
+    if path.exists():
         return {tensor.name: tensor for tensor in read_header(path)}
-    if (path := folder / "adapter_model.bin").exists():
+    path = folder / "adapter_model.bin"
+    if path.exists():
         return read_pickled(path)
     raise CheckpointError(f"{folder} has neither adapter_model.safetensors nor adapter_model.bin")

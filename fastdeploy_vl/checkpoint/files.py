@@ -1,4 +1,4 @@
-"""Reading a checkpoint's small files, however they were saved."""
+"""Reads a checkpoint's small files, however they were saved."""
 
 import json
 from pathlib import Path
@@ -10,6 +10,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_bytes(path: Path, limit: int = -1) -> bytes:
+    """Reads a file, or its first `limit` bytes. Rejects a Git LFS pointer."""
     try:
         with path.open("rb") as file:
             data = file.read(limit)
@@ -21,7 +22,7 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte order mark."""
+    """Reads UTF-8 or UTF-16, with or without a byte order mark."""
     data = read_bytes(path)
     try:
         return data.decode(json.detect_encoding(data))
@@ -30,7 +31,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    """A JSON object; an empty one if an optional file is missing."""
+    """Reads a JSON object. A missing file gives an empty one if it is `optional`."""
     if optional and not path.exists():
         return {}
     try:

@@ -1,4 +1,7 @@
-"""Digests that tell models apart. Weights are hashed once, and then known by their files' sizes and times."""
+"""Computes digests that tell models apart.
+
+Weights are hashed once, and then recognized by their files' sizes and times.
+"""
 
 import contextlib
 import hashlib
@@ -19,23 +22,25 @@ from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.core.progress import progress_bar
 
-_ABOUT_THE_SAVING = ("_name_or_path", "transformers_version")  # keys of config.json
+# These keys of config.json only say how the model was saved.
+_IGNORED_CONFIG_KEYS = ("_name_or_path", "transformers_version")
+_SHA256_PATTERN = "[0-9a-f]{64}"
 
 
 def model_identity(checkpoint: Checkpoint, quantization: str | None) -> str:
-    """Covers the config, the tokenizer and its like, every byte of the weights, and their quantization."""
+    """Returns a digest of the config, the processor's files, all weights, and their quantization."""
     tensors = checkpoint.tensors.values()
-    weights = _remembered("files", _files_of(tensors), _hash_files)
-    others = [checksums.digest_of(path) for path in checkpoint.processor_files()]
+    weights_digest = _cached_digest("files", _files_of(tensors), _hash_files)
+    processor_digests = [checksums.digest_of(path) for path in checkpoint.processor_files()]
     # Another tool's settings may lie in a file of their own, so the config does not cover them.
     encodings = sorted({tensor.encoding for tensor in tensors if isinstance(tensor, PrequantizedTensor)})
-    return _digest(_config(checkpoint), others, weights, quantization, *encodings)
+    return _digest(_config(checkpoint), processor_digests, weights_digest, quantization, *encodings)
 
 
 def encoder_identity(checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor]) -> bytes:
-    """Covers the config and the values of `tensors`, so it stays the same when a model is converted.
+    """Returns a digest of the config and the values of `tensors`, so a converted model has the same one.
 
-    Of a tensor that another tool quantized, it covers the stored codes and scales. Converting changes those.
+    A tensor that another tool quantized counts by its stored codes and scales. Converting changes those.
     """
 
     def hash_values(_paths: Iterable[Path]) -> str:
@@ -45,19 +50,28 @@ def encoder_identity(checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor]
                 digest.update(np.ascontiguousarray(values).view(np.uint8).data)
         return digest.hexdigest()
 
-    types = {name: tensor.encoding for name, tensor in tensors.items()}
-    values = _remembered(types, _files_of(tensors.values()), hash_values)
-    return bytes.fromhex(_digest(_config(checkpoint), types, values))
+    encodings = {name: tensor.encoding for name, tensor in tensors.items()}
+    values_digest = _cached_digest(encodings, _files_of(tensors.values()), hash_values)
+    return bytes.fromhex(_digest(_config(checkpoint), encodings, values_digest))
 
 
 def with_adapter(identity: str, adapter_digest: str) -> str:
+    """Returns the identity of a model with an adapter. An empty digest stands for no adapter."""
     return _digest(identity, adapter_digest) if adapter_digest else identity
 
 
 def note_written(folder: Path) -> None:
-    """Spares a folder that has just been written its hashing. Later, its checksums vouch for nothing."""
-    digests, weights = checksums.read(folder), sorted(folder.glob("*.safetensors"))
-    _remembered("files", weights, lambda paths: _digest([digests[path.name] for path in paths]))
+    """Caches the digest of a folder that has just been written, so that its weights need no hashing.
+
+    The digest comes from the folder's checksums. Those vouch for nothing later, when files may have changed.
+    """
+    digests = checksums.read(folder)
+    weight_files = sorted(folder.glob("*.safetensors"))
+
+    def from_checksums(paths: list[Path]) -> str:
+        return _digest([digests[path.name] for path in paths])
+
+    _cached_digest("files", weight_files, from_checksums)
 
 
 def _files_of(tensors: Iterable[StoredTensor]) -> list[Path]:
@@ -65,44 +79,67 @@ def _files_of(tensors: Iterable[StoredTensor]) -> list[Path]:
 
 
 def _config(checkpoint: Checkpoint) -> dict[str, object]:
-    return {key: value for key, value in checkpoint.config.items() if key not in _ABOUT_THE_SAVING}
+    return {key: value for key, value in checkpoint.config.items() if key not in _IGNORED_CONFIG_KEYS}
 
 
 def _digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
-def _remembered(subject: object, paths: list[Path], compute: Callable[[list[Path]], str]) -> str:
-    """The time of a file's last change counts too, since no program can set that one back."""
-    record = host.cache_folder() / "digests" / _digest(subject, list(map(os.path.realpath, paths)))
+def _cached_digest(subject: object, paths: list[Path], compute: Callable[[list[Path]], str]) -> str:
+    """Returns `compute(paths)`, from a record on disk if the files have not changed since it was made.
+
+    `subject` tells apart the digests that are taken of the same files.
+    """
+    real_paths = [os.path.realpath(path) for path in paths]
+    record = host.cache_folder() / "digests" / _digest(subject, real_paths)
     try:
-        stamp = _digest([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, paths)])
+        stamp = _stamp(paths)
         with contextlib.suppress(OSError, ValueError):
-            if known := re.fullmatch(f"{stamp} ([0-9a-f]{{64}})", record.read_text()):
+            known = re.fullmatch(f"{stamp} ({_SHA256_PATTERN})", record.read_text())
+            if known:
                 return known[1]
         digest = compute(paths)
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from None
-    with contextlib.suppress(OSError):  # a read-only cache only means hashing at every start
+    with contextlib.suppress(OSError):  # A read-only cache only means hashing at every start.
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(f"{stamp} {digest}")
     return digest
 
 
+def _stamp(paths: list[Path]) -> str:
+    """Returns a digest of the files' sizes and times. The ctime counts, since no program can set it back."""
+    stats = [os.stat(path) for path in paths]
+    return _digest([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+
+
 def _hash_files(paths: list[Path]) -> str:
-    held = {path: _held_digest(path) for path in paths}
-    size = sum(os.path.getsize(path) for path in paths if not held[path])
-    if not size:
-        return _digest(list(held.values()))
-    with progress_bar("Hashing the weights (first use only)", size) as advance, ThreadPoolExecutor() as pool:
-        return _digest(list(pool.map(lambda path: held[path] or checksums.digest_of(path, advance), paths)))
+    """Returns a digest of the files' contents. It reads only those whose SHA-256 the hub does not give."""
+    known = {path: _digest_from_hub_cache(path) for path in paths}
+    unknown_bytes = sum(os.path.getsize(path) for path in paths if not known[path])
+    if not unknown_bytes:
+        return _digest(list(known.values()))
+    with (
+        progress_bar("Hashing the weights (first use only)", unknown_bytes) as advance,
+        ThreadPoolExecutor() as pool,
+    ):
+
+        def file_digest(path: Path) -> str:
+            return known[path] or checksums.digest_of(path, advance)
+
+        return _digest(list(pool.map(file_digest, paths)))
 
 
-def _held_digest(path: Path) -> str | None:
-    """From the hub's cache, unless the file has changed since it was put there."""
-    real = path.resolve()
-    if path.is_symlink() and real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
-        link = path.parent / os.readlink(path)  # a prepared folder links to the hub's link
-        linked_at = (link if link.is_symlink() else path).lstat().st_mtime_ns
-        return real.name if real.stat().st_mtime_ns <= linked_at else None
-    return None
+def _digest_from_hub_cache(path: Path) -> str | None:
+    """Returns the SHA-256 that names a blob in the hub's cache, unless the file has changed since."""
+    blob = path.resolve()
+    if not (path.is_symlink() and blob.parent.name == "blobs" and re.fullmatch(_SHA256_PATTERN, blob.name)):
+        return None
+    # A prepared folder links to the hub's link, whose time is that of the download.
+    target = path.parent / os.readlink(path)
+    hub_link = target if target.is_symlink() else path
+    linked_at = hub_link.lstat().st_mtime_ns
+    if blob.stat().st_mtime_ns > linked_at:
+        return None
+    return blob.name

@@ -1,4 +1,4 @@
-"""From a folder or a hub id to a checkpoint on this machine."""
+"""Opens a folder or a hub id as a `Checkpoint` on this machine."""
 
 import logging
 import math
@@ -26,9 +26,10 @@ _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 
 # Our flat configs, made for FastDeploy, keep the original under this key.
 WRAPPED_KEY = "fastdeploy_vl"
-# The format versions: the original's tensors, or those that `convert` wrote.
-_PREPARED, _CONVERTED = 1, 2
-# Their authors give these DeepSeek-VL2's model_type. A copy that transformers has saved has the one here.
+# A wrapped config has one of these format versions.
+_PREPARED = 1  # The folder has the original's tensors.
+_CONVERTED = 2  # The folder has the tensors that `convert` wrote.
+# The authors give these models DeepSeek-VL2's model_type. A copy that transformers saved has the one here.
 _MODEL_TYPES_BY_ARCHITECTURE = {
     "DeepseekOCRForCausalLM": "DeepseekOCR",
     "DeepseekOCR2ForCausalLM": "DeepseekOCR2",
@@ -43,10 +44,12 @@ _PROCESSOR_FILES = (
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's folder, with its original config and its tensors by name."""
+
     folder: Path
     config: Mapping[str, Any]
     tensors: Mapping[str, StoredTensor]
-    quantization: str | None = None  # the scheme of a folder that we quantized
+    quantization: str | None = None  # This is the scheme of a folder that we quantized.
     converted: bool = False
 
     @property
@@ -66,10 +69,11 @@ class Checkpoint:
     @property
     def source_bits(self) -> int | None:
         """The fewest bits that another tool has quantized any tensor to."""
-        return min(filter(None, (tensor.source_bits for tensor in self.tensors.values())), default=None)
+        bits = (tensor.source_bits for tensor in self.tensors.values() if tensor.source_bits)
+        return min(bits, default=None)
 
     def settings(self, schema: type[Model]) -> Model:
-        """config.json, validated."""
+        """Returns config.json, validated against the schema."""
         source = str(self.folder / "config.json")
         settings = parse(schema, self.config, source, CheckpointError)
         for key, value in settings.model_dump().items():
@@ -77,25 +81,38 @@ class Checkpoint:
         return settings
 
     def processor_files(self) -> list[Path]:
-        return [path for name in _PROCESSOR_FILES if (path := self.folder / name).is_file()]
+        """Returns the folder's files that shape prompts, images and generation."""
+        paths = [self.folder / name for name in _PROCESSOR_FILES]
+        return [path for path in paths if path.is_file()]
 
     def json(self, name: str) -> dict[str, Any]:
-        """An optional file of settings."""
+        """Reads a file of settings. A missing one counts as empty."""
         return read_json(self.folder / name, optional=True)
 
 
 def _check_range(value: object, name: str) -> None:
-    """Python's JSON has Infinity and integers of any size; the kernels have 32 bits."""
-    if isinstance(value, Mapping | list | tuple):
-        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+    """Rejects any number within `value` that the kernels cannot hold in 32 bits.
+
+    Python's JSON has Infinity, and integers of any size.
+    """
+    if isinstance(value, Mapping):
+        for key, member in value.items():
             _check_range(member, f"{name}.{key}")
-    elif (isinstance(value, float) and not math.isfinite(value)) or (
-        isinstance(value, int) and abs(value) >= 2**31
-    ):
+    elif isinstance(value, list | tuple):
+        for index, member in enumerate(value):
+            _check_range(member, f"{name}.{index}")
+    elif _is_out_of_range(value):
         raise CheckpointError(f"{name}: {brief(value)} is out of range")
 
 
+def _is_out_of_range(value: object) -> bool:
+    if isinstance(value, float):
+        return not math.isfinite(value)
+    return isinstance(value, int) and abs(value) >= 2**31
+
+
 def wrap_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns what a flat config holds under `WRAPPED_KEY`."""
     if not checkpoint.converted:
         return {"format_version": _PREPARED, "config": checkpoint.config}
     return {
@@ -106,9 +123,10 @@ def wrap_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _read_config(folder: Path) -> Checkpoint:
-    """A checkpoint without its tensors."""
+    """Returns a checkpoint without its tensors. A flat config gives way to the original in it."""
     config = read_json(folder / "config.json")
-    if (wrapped := config.get(WRAPPED_KEY)) is None:
+    wrapped = config.get(WRAPPED_KEY)
+    if wrapped is None:
         return Checkpoint(folder, config, {})
     version = wrapped.get("format_version") if isinstance(wrapped, dict) else None
     if version not in (_PREPARED, _CONVERTED):
@@ -116,9 +134,11 @@ def _read_config(folder: Path) -> Checkpoint:
             f"{folder} has format version {brief(version)}, "
             f"and this release reads {_PREPARED} and {_CONVERTED}"
         )
-    if not isinstance(original := wrapped.get("config"), dict):
+    original = wrapped.get("config")
+    if not isinstance(original, dict):
         raise CheckpointError(f"{folder / 'config.json'} lacks the original config, {WRAPPED_KEY}.config")
-    if (scheme := wrapped.get("quantization")) not in (None, *SCHEMES):
+    scheme = wrapped.get("quantization")
+    if scheme not in (None, *SCHEMES):
         raise CheckpointError(
             f"{folder} is quantized to {brief(scheme)}, and this release reads {' and '.join(SCHEMES)}"
         )
@@ -126,7 +146,7 @@ def _read_config(folder: Path) -> Checkpoint:
 
 
 def is_hub_id(name: object) -> bool:
-    """A path that exists wins over the repository of that name."""
+    """Tells whether this names a repository. A path that exists wins over the repository of that name."""
     return isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name)
 
 
@@ -137,26 +157,34 @@ def open_checkpoint(
     weights: bool = True,
     revision: str | None = None,
 ) -> Checkpoint:
-    """A model of another type, or quantized in another way, is refused before its weights are downloaded."""
+    """Opens a folder, or downloads a repository. Without `weights`, the result has no tensors.
+
+    An unsupported model type or quantization is rejected before the weights are downloaded.
+    """
     if not isinstance(model, str | os.PathLike) or not str(model):
         raise CheckpointError(f"the model must be a folder or a hub id, not {brief(model)}")
     if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
         raise CheckpointError(f"the revision must be a branch, a tag or a commit, not {brief(revision)}")
-    folder = Path(os.path.expanduser(model))  # Path.expanduser raises for unknown users
-    if remote := is_hub_id(model):
-        from fastdeploy_vl.checkpoint import hub  # slow to import
+
+    folder = Path(os.path.expanduser(model))  # Path.expanduser raises for unknown users.
+    is_remote = is_hub_id(model)
+    if is_remote:
+        from fastdeploy_vl.checkpoint import hub  # It is slow to import.
 
         folder = hub.fetch_config(str(model), revision or "main")
-    elif not os.path.isdir(folder):  # Path.is_dir raises for over-long names
+    elif not os.path.isdir(folder):  # Path.is_dir raises for over-long names.
         raise CheckpointError(
             f"{model} is neither a folder nor a hub id such as deepseek-ai/deepseek-vl2-tiny"
         )
     elif revision:
         logger.warning("%s is a folder, so the revision %s does not apply", model, revision)
+
     checkpoint = _read_config(folder)
     check_config(str(model), checkpoint.config, model_types)
     methods = methods_in_config(str(model), checkpoint.config)
-    if remote:
+    if is_remote:
         folder = hub.fetch_checkpoint(str(model), revision or "main", weights=weights)
-    tensors = assemble(str(model), folder, methods, list_tensors(folder)) if weights else {}
+    tensors = {}
+    if weights:
+        tensors = assemble(str(model), folder, methods, list_tensors(folder))
     return replace(checkpoint, folder=folder, tensors=tensors)

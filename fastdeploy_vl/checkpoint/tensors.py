@@ -1,4 +1,4 @@
-"""A stored tensor, and the header of a safetensors file."""
+"""Describes the tensors in a safetensors file, and maps each into memory when it is read."""
 
 import json
 import math
@@ -18,7 +18,8 @@ from fastdeploy_vl.core.quantization import WORD, dequantize, quantize, word_row
 from fastdeploy_vl.core.validation import parse
 
 INDEX = "model.safetensors.index.json"
-LAYOUT_KEY = "fastdeploy_vl"  # in the metadata of a file that we converted
+LAYOUT_KEY = "fastdeploy_vl"  # A file that we converted has its `Layout` under this key of its metadata.
+_LENGTH_BYTES = 8  # A safetensors file begins with its header's length, in this many bytes.
 WORD_TYPE = "I32"
 FP8_TYPE = "F8_E4M3"
 FLOAT_TYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
@@ -33,12 +34,14 @@ ELEMENT_TYPES: dict[str, DType] = FLOAT_TYPES | {
 
 
 class Packing(BaseModel):
+    """Says how a matrix that we quantized is packed into int32 words."""
+
     bits: Literal[4, 8]
     in_features: PositiveInt
 
 
 class Layout(BaseModel):
-    """The tensors of one file that are not stored as Hugging Face stores them."""
+    """Names the tensors of one file that are not stored as Hugging Face stores them."""
 
     transposed: list[str] = []
     quantized: dict[str, Packing] = {}
@@ -47,14 +50,19 @@ class Layout(BaseModel):
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor's place and layout in a file. It holds no values."""
+
     name: str
-    shape: tuple[int, ...]  # as Hugging Face stores it, whatever the file's layout
+    shape: tuple[int, ...]  # This is the shape that Hugging Face stores, whatever the file's layout.
     type_name: str
     path: Path
     offset: int
-    bits: int | None = None  # if quantized: `shape` is still [out, in], but `read` gives the words
-    transposed: bool = False  # the file holds [in, out], and `read` gives a view that is [out, in]
-    source_bits: int | None = None  # if another tool has quantized these values, however they are stored now
+    # This is set if we quantized the matrix. `shape` is still [out, in], but `read` gives the packed words.
+    bits: int | None = None
+    # If this is set, the file holds [in, out], and `read` gives a view that is [out, in].
+    transposed: bool = False
+    # This is set if another tool has quantized these values, however they are stored now.
+    source_bits: int | None = None
 
     @property
     def dtype(self) -> DType:
@@ -68,7 +76,7 @@ class StoredTensor:
 
     @property
     def has_4_bit_codes(self) -> bool:
-        """Whether `words(4)` keeps the stored codes, and so rounds no weight again."""
+        """Tells whether `words(4)` keeps the stored codes, and so rounds no weight again."""
         return self.bits == 4
 
     @property
@@ -108,7 +116,7 @@ class StoredTensor:
         return self.quantized(self.floats(FLOAT32), bits)
 
     def quantized(self, rows: Array, bits: int) -> Array:
-        """Gives the words of some of its rows."""
+        """Quantizes some of the matrix's rows, and returns their packed words."""
         try:
             return quantize(rows, bits)
         except ValueError as error:
@@ -120,35 +128,36 @@ class StoredTensor:
         size = math.prod(shape) * dtype.itemsize
         try:
             data = np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, size))
-        except (OSError, ValueError) as error:  # the file has changed since its header was read
+        except (OSError, ValueError) as error:  # The file has changed since its header was read.
             raise CheckpointError(f"cannot read {self.name} from {self.path}: {error}") from None
         values = data.view(dtype).reshape(shape)
         return values.T if self.transposed else values
 
 
 def stored_shape(shape: tuple[int, ...], transposed: bool, bits: int | None) -> tuple[int, ...]:
-    """From Hugging Face's shape to that in a file."""
+    """Returns the shape in a file of a tensor that has `shape` at Hugging Face."""
     if bits:
         return word_rows(shape[1], bits), shape[0]
     return shape[::-1] if transposed else shape
 
 
 def read_header(path: Path) -> list[StoredTensor]:
-    start = 8 + int.from_bytes(read_bytes(path, 64)[:8], "little")
+    """Returns the tensors of a safetensors file, and checks that the file is whole."""
+    first_bytes = read_bytes(path, 64)  # These are enough to recognize a Git LFS pointer.
+    data_start = _LENGTH_BYTES + int.from_bytes(first_bytes[:_LENGTH_BYTES], "little")
     try:
-        with safe_open(path, "numpy"):  # validates the header against the file's length
-            header = json.loads(read_bytes(path, start)[8:])
+        with safe_open(path, "numpy"):  # This validates the header against the file's length.
+            header = json.loads(read_bytes(path, data_start)[_LENGTH_BYTES:])
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}): download it again") from None
     metadata = header.pop("__metadata__", None) or {}
-    tensors = {
-        name: StoredTensor(
-            name, tuple(entry["shape"]), entry["dtype"], path, start + entry["data_offsets"][0]
-        )
-        for name, entry in header.items()
-    }
+    tensors = {}
+    for name, entry in header.items():
+        offset = data_start + entry["data_offsets"][0]
+        tensors[name] = StoredTensor(name, tuple(entry["shape"]), entry["dtype"], path, offset)
     if LAYOUT_KEY in metadata:
-        tensors |= _laid_out(tensors, _parse_layout(metadata[LAYOUT_KEY], path), path)
+        layout = _parse_layout(metadata[LAYOUT_KEY], path)
+        tensors |= _apply_layout(tensors, layout, path)
     return list(tensors.values())
 
 
@@ -160,16 +169,18 @@ def _parse_layout(text: str, path: Path) -> Layout:
     return parse(Layout, values, f"the layout in {path}", CheckpointError)
 
 
-def _laid_out(tensors: dict[str, StoredTensor], layout: Layout, path: Path) -> dict[str, StoredTensor]:
-    """The tensors that the layout names, with Hugging Face's shapes."""
+def _apply_layout(tensors: dict[str, StoredTensor], layout: Layout, path: Path) -> dict[str, StoredTensor]:
+    """Returns the tensors that the layout names, with Hugging Face's shapes."""
     found = {}
     for name in [*layout.transposed, *layout.quantized]:
         if name not in tensors or len(tensors[name].shape) != 2:
             raise CheckpointError(f"the layout in {path} names {name}, which is not one of its matrices")
-        tensor, (rows, columns) = tensors[name], tensors[name].shape
-        if (packing := layout.quantized.get(name)) is None:
+        tensor = tensors[name]
+        rows, columns = tensor.shape
+        packing = layout.quantized.get(name)
+        if packing is None:
             found[name] = replace(tensor, shape=(columns, rows), transposed=True)
-        elif (tensor.type_name, rows) == (WORD_TYPE, word_rows(packing.in_features, packing.bits)):
+        elif tensor.type_name == WORD_TYPE and rows == word_rows(packing.in_features, packing.bits):
             found[name] = replace(tensor, shape=(columns, packing.in_features), bits=packing.bits)
         else:
             raise CheckpointError(f"the layout in {path} does not fit the words of {name}")

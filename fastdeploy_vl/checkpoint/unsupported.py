@@ -1,4 +1,4 @@
-"""Says what a checkpoint is, when it is none that we run."""
+"""Rejects a checkpoint whose model_type we do not run, and says what it is."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.core.validation import brief
 
-# Ports of DeepSeek-OCR to other libraries have these, and name their tensors in their own ways.
+# Ports of DeepSeek-OCR to other libraries have these model types, and name their tensors in their own ways.
 _DEEPSEEK_OCR_PORTS = ("deepseek_ocr", "deepseek_ocr2", "deepseekocr")
 
 

@@ -18,7 +18,7 @@ _ACTIVATION_SUFFIXES = tuple(
     for activation in ("input", "output", "q", "k", "v")
     for parameter in ("scale", "zero_point")
 )
-# Tensors that give away an unsupported variant, for folders whose config does not.
+# These tensors give away an unsupported variant, for folders whose config does not.
 _UNSUPPORTED_SUFFIXES = {
     ".quant_state.bitsandbytes__fp4": "bitsandbytes' type 'fp4'",
     ".SCB": "bitsandbytes' LLM.int8",
@@ -42,10 +42,12 @@ def assemble(
 
     tensors = dict(stored)
     for name, tensor in stored.items():
-        if (weight := _take_weight(model, method, tensor, tensors, float_type)) is not None:
-            if weight.name in tensors:
-                raise CheckpointError(f"the checkpoint has both {weight.name} and {name}")
-            tensors[weight.name] = weight
+        weight = _take_weight(model, method, tensor, tensors, float_type)
+        if weight is None:
+            continue
+        if weight.name in tensors:
+            raise CheckpointError(f"the checkpoint has both {weight.name} and {name}")
+        tensors[weight.name] = weight
     if method is None:
         return tensors
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(_ACTIVATION_SUFFIXES)}
@@ -93,19 +95,25 @@ def _usual_float_type(stored: Mapping[str, StoredTensor]) -> str:
 def _take_weight(
     model: str, method: Method | None, tensor: StoredTensor, tensors: dict[str, StoredTensor], float_type: str
 ) -> StoredTensor | None:
-    """If `tensor` marks a quantized layer, takes all of that layer's quantized weight out of `tensors`."""
-    if tensor.name.endswith(f".{nf4.STATE_SUFFIX}"):  # NF4 describes itself, so it needs no config
+    """Removes a quantized layer's stored tensors from `tensors`, and returns them as one weight.
+
+    Returns None unless `tensor` is the one that marks such a layer.
+    """
+    if tensor.name.endswith(f".{nf4.STATE_SUFFIX}"):  # NF4 describes itself, so it needs no config.
         prefix = tensor.name.removesuffix(f".{nf4.STATE_SUFFIX}")
         return nf4.take_nf4(Module(prefix, tensors, float_type))
 
     takers: dict[Format, Callable[[Module, Method], StoredTensor]]
     prefix, _, suffix = tensor.name.rpartition(".")
     if suffix == "qweight":
-        kind, takers = "AWQ or GPTQ", {Format.GPTQ: take_gptq, Format.AWQ: take_awq}
+        kind = "AWQ or GPTQ"
+        takers = {Format.GPTQ: take_gptq, Format.AWQ: take_awq}
     elif suffix == "weight_packed":
-        kind, takers = "compressed-tensors' packing", {Format.COMPRESSED_TENSORS: take_w4a16}
+        kind = "compressed-tensors' packing"
+        takers = {Format.COMPRESSED_TENSORS: take_w4a16}
     elif suffix == "weight" and tensor.type_name == FP8_TYPE:
-        kind, takers = "FP8", {Format.COMPRESSED_TENSORS: take_fp8}
+        kind = "FP8"
+        takers = {Format.COMPRESSED_TENSORS: take_fp8}
     elif suffix == "weight" and tensor.type_name.startswith("F8_"):
         raise unsupported(model, f"FP8 of the type {tensor.type_name}")
     else:
@@ -118,4 +126,5 @@ def _take_weight(
         raise CheckpointError(
             f"{tensor.name} is quantized ({kind}), but the config of {model} declares {method.format.value}"
         )
-    return takers[method.format](Module(prefix, tensors, float_type), method)
+    take = takers[method.format]
+    return take(Module(prefix, tensors, float_type), method)

@@ -1,4 +1,4 @@
-"""What all formats share: a matrix that is decoded block by block, and the checks of its stored tensors."""
+"""Holds what all formats share: a matrix that is decoded block by block, and the checks of its tensors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
@@ -12,8 +12,8 @@ from fastdeploy_vl.core import quantization
 from fastdeploy_vl.core.dtypes import FLOAT32, Array, DType
 from fastdeploy_vl.core.errors import CheckpointError
 
-_BLOCK_WEIGHTS = 1 << 19  # decoded at once, which bounds the temporaries to a few megabytes
-_BLOCK_ALIGNMENT = 8  # outputs; AWQ packs this many into a word
+_BLOCK_WEIGHTS = 1 << 19  # Decoding this many at once bounds the temporaries to a few megabytes.
+_BLOCK_ALIGNMENT = 8  # A block's outputs are a multiple of this, since AWQ packs so many into a word.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,7 @@ class Module:
     def take(
         self, suffix: str, types: Collection[str] = FLOAT_TYPES, shape: tuple[int | None, ...] | None = None
     ) -> StoredTensor:
-        """None in `shape` allows any size but 0."""
+        """Removes a tensor, checks its type and shape, and returns it. None in `shape` is any size but 0."""
         name = f"{self.prefix}.{suffix}"
         if name not in self._tensors:
             raise CheckpointError(f"the checkpoint lacks {name}, which its quantization needs")

@@ -20,7 +20,7 @@ _VALUE_OF_BYTE = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).as
 class Fp8Tensor(PrequantizedTensor):
     codes: StoredTensor
     scales: StoredTensor
-    block: tuple[int, int]  # the outputs and inputs that share a scale
+    block: tuple[int, int]  # This many outputs and inputs share a scale.
 
     @property
     def members(self) -> tuple[StoredTensor, ...]:

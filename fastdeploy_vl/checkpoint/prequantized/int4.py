@@ -20,16 +20,16 @@ from fastdeploy_vl.core.quantization import CODES_PER_WORD, pack_nibbles, unpack
 
 _SYMMETRIC_ZERO = 8
 _INDEX_TYPES = ("I32", "I64")
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight consecutive outputs lies in its word
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Eight consecutive outputs lie at these places in their word.
 
 
 @dataclass(frozen=True)
 class Groups:
-    """How one matrix's inputs are grouped."""
+    """Says how one matrix's inputs are grouped."""
 
     size: int
     symmetric: bool
-    permutation: StoredTensor | None  # the group of each input, if groups are not consecutive inputs
+    permutation: StoredTensor | None  # This has the group of each input, if groups are not consecutive.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +101,10 @@ class Int4Tensor(PrequantizedTensor):
         return np.arange(self.shape[1]) // self.groups.size
 
     def _checked_zero_points(self) -> Array:
-        """GPTQ has two conventions that differ by one, so this also finds a config that names the other."""
+        """Returns the zero points, and rejects any that contradict a symmetric config.
+
+        GPTQ has two conventions that differ by one, so this also finds a config that names the wrong one.
+        """
         zero_points = self._zero_points()
         if self.zeros and self.groups.symmetric and (zero_points != _SYMMETRIC_ZERO).any():
             raise CheckpointError(
@@ -223,14 +226,17 @@ def _word_count(codes: int) -> int:
     return math.ceil(codes / CODES_PER_WORD)
 
 
-def _size(grouping: Grouping, inputs: int) -> int:
+def _group_size(grouping: Grouping, inputs: int) -> int:
     return min(grouping.size or inputs, inputs)
 
 
 def _groupings_that_fit(method: Method, scales: StoredTensor, count: int, inputs: int) -> list[Grouping]:
     """Gives the config's groupings that make `count` groups. The last group may be shorter."""
-    fitting = [one for one in method.groupings if math.ceil(inputs / _size(one, inputs)) == count]
-    sizes = {_size(grouping, inputs) for grouping in fitting}
+    fitting = []
+    for grouping in method.groupings:
+        if math.ceil(inputs / _group_size(grouping, inputs)) == count:
+            fitting.append(grouping)
+    sizes = {_group_size(grouping, inputs) for grouping in fitting}
     if len(sizes) != 1:
         raise CheckpointError(
             f"{scales.name} has {count} groups for {inputs} inputs, which fits "
@@ -240,7 +246,7 @@ def _groupings_that_fit(method: Method, scales: StoredTensor, count: int, inputs
 
 
 def _take_groups(module: Module, index_suffix: str, groupings: list[Grouping], inputs: int) -> Groups:
-    size = _size(groupings[0], inputs)
+    size = _group_size(groupings[0], inputs)
     symmetric = all(grouping.symmetric for grouping in groupings)
     needs_index = size < inputs and all(grouping.permuted for grouping in groupings)
     if not needs_index and not module.peek(index_suffix):
@@ -249,7 +255,8 @@ def _take_groups(module: Module, index_suffix: str, groupings: list[Grouping], i
     index = module.take(index_suffix, _INDEX_TYPES, (inputs,))
     groups = index.elements()
     in_order = np.arange(inputs) // size
-    is_unset = index_suffix == "weight_g_idx" and (groups == -1).all()  # as compressed-tensors creates it
+    # compressed-tensors creates its index full of -1.
+    is_unset = index_suffix == "weight_g_idx" and (groups == -1).all()
     if is_unset or np.array_equal(groups, in_order):
         return Groups(size, symmetric, None)
     if not np.array_equal(np.sort(groups), in_order):

@@ -67,12 +67,14 @@ class Nf4Tensor(PrequantizedTensor):
     def decoded_blocks(self) -> Iterator[tuple[slice, Array]]:
         # `quant_storage` may name any type, but the bytes are the same.
         stored = self.codes.elements().reshape(-1).view(np.uint8)
-        pairs = self._levels_of_each_byte()
+        level_pairs = self._levels_of_each_byte()
         absmax = self._absmax()
         inputs = self.shape[1]
         for rows in self.row_blocks():
-            start, end = rows.start * inputs, rows.stop * inputs  # `start` is even, as `rows.start` is
-            values = pairs.take(stored[start // 2 : (end + 1) // 2], axis=0).reshape(-1)[: end - start]
+            start = rows.start * inputs  # This is even, as `rows.start` is.
+            end = rows.stop * inputs
+            code_pairs = stored[start // 2 : (end + 1) // 2]
+            values = level_pairs.take(code_pairs, axis=0).reshape(-1)[: end - start]
             values *= _per_element(absmax, self.block_size, start, end)
             yield rows, values.reshape(-1, inputs)
 

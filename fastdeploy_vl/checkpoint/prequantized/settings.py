@@ -1,4 +1,4 @@
-"""What a `quantization_config` declares. Every variant that we cannot decode is refused here, by name."""
+"""Reads what a `quantization_config` declares, and rejects by name every variant that we cannot decode."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -22,8 +22,8 @@ _METHODS_BY_FILE = {
     "quantization_config.json": "auto-round",
 }
 _ROTATION_KEY = re.compile("rotation|hadamard|spinquant|transform_config")
-_UNQUANTIZED_BITS = 16  # a module with at least these is left in floats
-_PER_CHANNEL = -1  # as a group size
+_UNQUANTIZED_BITS = 16  # A module with at least this many is left in floats.
+_PER_CHANNEL = -1  # This group size stands for one scale per output.
 
 
 class Format(Enum):
@@ -35,11 +35,11 @@ class Format(Enum):
 
 @dataclass(frozen=True)
 class Grouping:
-    """How the inputs of a 4-bit matrix share scales."""
+    """Says how the inputs of a 4-bit matrix share scales."""
 
-    size: int | None  # None for one scale per output
-    symmetric: bool = False  # every zero point is 8
-    permuted: bool = False  # a tensor gives the group of each input
+    size: int | None  # None stands for one scale per output.
+    symmetric: bool = False  # Every zero point is 8.
+    permuted: bool = False  # A tensor gives the group of each input.
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,19 @@ class Block:
 
 @dataclass(frozen=True)
 class Method:
-    """A config may give modules different settings. A matrix's own are told by the shape of its scales."""
+    """A format with all the settings that a config declares for it.
+
+    A config may give modules different settings. A matrix's own are told by the shape of its scales.
+    """
 
     format: Format
     groupings: tuple[Grouping, ...] = ()
     blocks: tuple[Block, ...] = ()
-    zero_offset: int = 0  # what the writer subtracted from each zero point
+    zero_offset: int = 0  # The writer subtracted this from each zero point.
 
 
 class _UnsupportedError(Exception):
-    """Its message names the variant."""
+    """Signals a variant that we cannot decode. The message names it."""
 
 
 def unsupported(model: str, variant: str) -> CheckpointError:
@@ -87,7 +90,8 @@ def methods_in_files(model: str, folder: Path) -> list[Method]:
     """Reads the files that the writers of GPTQ and AWQ put beside config.json."""
     methods = []
     for name, usual_method in _METHODS_BY_FILE.items():
-        if settings := read_json(folder / name, optional=True):
+        settings = read_json(folder / name, optional=True)
+        if settings:
             methods.append(_read_method(model, {"quant_method": usual_method} | settings, str(folder / name)))
     return methods
 
@@ -113,7 +117,7 @@ def _read_method(model: str, settings: object, source: str) -> Method:
 
 
 def _parse(schema: type[Model], settings: Mapping[str, Any], source: str) -> Model:
-    """Writers put null for an option that they leave at its default."""
+    """Validates the settings without their nulls, which writers put for options left at the default."""
     given = {key: value for key, value in settings.items() if value is not None}
     return parse(schema, given, source, CheckpointError)
 
@@ -192,7 +196,7 @@ def _read_awq(settings: Mapping[str, Any], source: str) -> Method:
     return Method(Format.AWQ, _groupings("AWQ", settings, source))
 
 
-# auto-round's `packing_format`, and the format and `zero_offset` that it stands for.
+# Each `packing_format` of auto-round has the format and `zero_offset` that it stands for.
 _AUTO_ROUND_PACKINGS = {
     "auto_round": (Format.GPTQ, 0),
     "auto_round:gptqmodel": (Format.GPTQ, 0),
@@ -231,7 +235,7 @@ class _Weights(BaseModel):
 
 
 class _ConfigGroup(BaseModel):
-    weights: _Weights | None = None  # None if the group rounds only activations
+    weights: _Weights | None = None  # This is None if the group rounds only activations.
     format: str | None = None
 
 
@@ -246,9 +250,11 @@ def _read_compressed_tensors(settings: Mapping[str, Any], source: str) -> Method
     sparsity = parsed.sparsity_config.get("format", "dense")
     if sparsity != "dense":
         raise _UnsupportedError(f"compressed-tensors' sparsity {brief(sparsity)}")
-    groupings, blocks = [], []
+    groupings = []
+    blocks = []
     for group in parsed.config_groups.values():
-        if (weights := group.weights) is None:
+        weights = group.weights
+        if weights is None:
             continue
         kind = f"{weights.type.upper()}{weights.num_bits}"
         stored_format = group.format or parsed.format
