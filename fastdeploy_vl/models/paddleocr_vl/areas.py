@@ -1,4 +1,4 @@
-"""The numbers of pixels at which the authors' pipeline lets PaddleOCR-VL see an image."""
+"""Holds the numbers of pixels at which the authors' pipeline lets PaddleOCR-VL see an image."""
 
 from collections.abc import Mapping
 from typing import Any

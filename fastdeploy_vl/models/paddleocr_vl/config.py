@@ -1,4 +1,4 @@
-"""PaddleOCR-VL's config.json: ERNIE 4.5's keys, and the tower's under `vision_config`."""
+"""Reads PaddleOCR-VL's config.json, which has ERNIE 4.5's keys, and the tower's under `vision_config`."""
 
 from typing import Any
 
@@ -52,9 +52,12 @@ class Settings(LlamaSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _flattened(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def _flatten_text_config(cls, values: dict[str, Any]) -> dict[str, Any]:
         """transformers 5 saves the decoder's keys under `text_config`."""
-        return values | nested if isinstance(nested := values.get("text_config"), dict) else values
+        nested = values.get("text_config")
+        if isinstance(nested, dict):
+            return values | nested
+        return values
 
     def rope_sections(self) -> tuple[int, ...]:
         return self.rope_settings().mrope_section or (16, 24, 24)

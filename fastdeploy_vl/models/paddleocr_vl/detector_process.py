@@ -22,7 +22,7 @@ _MKL_AVX2 = "5"  # This value of MKL_DEBUG_CPU_TYPE chooses the AVX2 kernels.
 
 
 class Outputs(NamedTuple):
-    """What the detector finds on one page."""
+    """Holds what the detector finds on one page."""
 
     rows: Array  # There is one for each box.
     masks: Array | None  # V3 has one for each row: booleans on a coarse grid over the whole page.
@@ -73,4 +73,6 @@ class _Graph:
         names = self._predictor.get_output_names()
         rows, counts, *masks = (self._predictor.get_output_handle(name).copy_to_cpu() for name in names)
         count = counts[0]
-        return Outputs(rows[:count], masks[0][:count] != 0 if masks else None)
+        if not masks:
+            return Outputs(rows[:count], None)
+        return Outputs(rows[:count], masks[0][:count] != 0)

@@ -1,4 +1,4 @@
-"""PaddleOCR-VL's image encoder and its place among the families."""
+"""Defines PaddleOCR-VL's image encoder and its `Family`."""
 
 from dataclasses import replace
 
@@ -35,8 +35,15 @@ class PaddleOcrVlEncoder(PackingEncoder):
         corners: Tensor,
         corner_weights: Tensor,
     ) -> Tensor:
-        inputs = {"patches": patches, "scaling": scaling, "cos_sin": cos_sin, "cu_seqlens": cu_seqlens}
-        return self.projector(self.run_tower(inputs | {"corners": corners, "corner_weights": corner_weights}))
+        inputs = {
+            "patches": patches,
+            "scaling": scaling,
+            "cos_sin": cos_sin,
+            "cu_seqlens": cu_seqlens,
+            "corners": corners,
+            "corner_weights": corner_weights,
+        }
+        return self.projector(self.run_tower(inputs))
 
     def run_tower(self, inputs: Inputs) -> Tensor:
         positions = self._interpolated_positions(inputs["corners"], inputs["corner_weights"])
@@ -58,7 +65,8 @@ class PaddleOcrVl(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         settings = checkpoint.settings(Settings)
-        self.vision, bias = settings.vision_config, bool(settings.use_bias)
+        self.vision = settings.vision_config
+        bias = bool(settings.use_bias)
         decoder = settings.decoder("model", "lm_head", checkpoint.tensors)
         self.decoder = replace(decoder, qkv_bias=bias, out_bias=bias, mlp_bias=bias)
 

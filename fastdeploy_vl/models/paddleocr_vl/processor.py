@@ -1,4 +1,4 @@
-"""PaddleOCR-VL's prompt, image sizes and positions."""
+"""Makes PaddleOCR-VL's prompts, and plans each image's size and positions."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,11 +31,12 @@ class PaddleOcrVlProcessor(Processor[AreaOptions]):
             stop_tokens=[tokenizer.roles.get("eos_token", "</s>")],
             grid_unit=vision.spatial_merge_size,
         )
-        self._patching, self._table_side = vision.patching(), vision.image_size // vision.patch_size
+        self._patching = vision.patching()
+        self._table_side = vision.image_size // vision.patch_size
         self._template = ChatTemplate(checkpoint, tokenizer.roles)
 
     def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
-        """Always as parts: the template renders a plain string as nothing."""
+        """Renders every turn as a list of parts, since the template renders a plain string as nothing."""
         return [self._template.render([with_parts(turn) for turn in turns], open_reply)]
 
     def plan(self, size: tuple[int, int], options: AreaOptions, image_count: int) -> ImagePlan:
@@ -52,16 +53,23 @@ class PaddleOcrVlProcessor(Processor[AreaOptions]):
         return rectangles(rows)
 
     def expansion(self, grid: tuple[int, int]) -> Expansion:
-        return replace(super().expansion(grid), positions=np.indices((1, grid[1], grid[0])).reshape(3, -1))
+        columns, rows = grid
+        positions = np.indices((1, rows, columns)).reshape(3, -1)  # Each token has a time, row and column.
+        return replace(super().expansion(grid), positions=positions)
 
 
 def _bilinear(places: Array, side: int) -> tuple[Array, Array]:
-    """How to stretch a side x side table over a grid: for each place, four rows of it and their weights."""
+    """Stretches a side x side table of position embeddings over a grid, by bilinear interpolation.
+
+    Returns, for each place of the grid, four rows of the table and their weights.
+    """
     scale = (side / (places.max(axis=0) + 1)).astype(FLOAT32)
     source = np.maximum(scale * (places.astype(FLOAT32) + 0.5) - 0.5, 0)
     below = np.floor(source)
     above = np.minimum(below + 1, side - 1)
     indices = np.stack([below, above], axis=-1).astype(np.int32)  # [places, axis, 2]
-    weights = np.stack([1 - (source - below), source - below], axis=-1)
+    fraction = source - below
+    weights = np.stack([1 - fraction, fraction], axis=-1)
     corners = indices[:, 0, :, None] * side + indices[:, 1, None, :]
-    return corners.reshape(-1, 4), (weights[:, 0, :, None] * weights[:, 1, None, :]).reshape(-1, 4)
+    corner_weights = weights[:, 0, :, None] * weights[:, 1, None, :]
+    return corners.reshape(-1, 4), corner_weights.reshape(-1, 4)

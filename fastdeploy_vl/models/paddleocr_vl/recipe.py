@@ -46,7 +46,7 @@ _PROMPTS = {
     CHART: "Chart Recognition:",
 }
 _SEAL_PROMPT = "Seal Recognition:"
-_CATEGORIES = {  # by the detector's label; the others are text
+_CATEGORIES = {  # The keys are the detector's labels. Any other label stands for text.
     **dict.fromkeys(PICTURES, PICTURE),
     **dict.fromkeys(("display_formula", "inline_formula"), FORMULA),
     **dict.fromkeys(("header", "header_image", "aside_text"), HEADER),
@@ -58,6 +58,13 @@ _CATEGORIES = {  # by the detector's label; the others are text
     "figure_title": "Caption",
 }
 _PREFIXES = {"doc_title": "# ", "paragraph_title": "## "}
+_SUBSECTION_NUMBER = re.compile(r"\s*\d+((?:\.\d+)+)")  # This finds a number such as 2.1 or 2.1.3.
+_MAX_HEADING_LEVEL = 6  # Markdown has no deeper one.
+
+# The authors weigh a formula's channels as if they were blue, green and red.
+_GREY_WEIGHTS = [0.114, 0.587, 0.299]
+_INK_THRESHOLD = 201  # A darker grey is ink, once the contrast is stretched to run from 0 to 255.
+_MIN_TRIMMED_SIDE = 3  # A formula whose ink spans fewer pixels keeps its margins.
 
 
 @dataclass(frozen=True)
@@ -117,15 +124,15 @@ class PaddleOcrVlRecipe(Recipe):
 
     def second_question(self, page: PageView, crop: Crop) -> Question:
         question = super().second_question(page, crop)
-        return self._of_a_region(question) if self.detector else question
+        return self._with_region_prompt(question) if self.detector else question
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
         if self.prompt in (*_PROMPTS.values(), _SEAL_PROMPT):  # A user's own prompt may ask for coordinates.
             answer = without_coordinates(answer)
         if region.category == PICTURE:  # Seals are the only pictures that are read.
             return [_seal_of(answer, region)], []
-        if region.prefix == "## " and (number := re.match(r"\s*\d+((?:\.\d+)+)", answer.text)):
-            region = replace(region, prefix=f"{'#' * min(2 + number[1].count('.'), 6)} ")
+        if region.prefix == "## ":
+            region = replace(region, prefix=_section_prefix(answer.text))
         return super().elements(answer, region)
 
     def _question(self, image: Image.Image, group: Sequence[Detection], within: Box) -> Question:
@@ -136,14 +143,23 @@ class PaddleOcrVlRecipe(Recipe):
             return Question(region, None)
 
         stack = _stack_of(image, group)
-        question = self._of_a_region(
-            Question(region, trimmed(stack) if region.category == FORMULA else stack)
-        )
+        if region.category == FORMULA:
+            stack = trimmed(stack)
+        question = self._with_region_prompt(Question(region, stack))
         return replace(question, prompt=_SEAL_PROMPT) if is_read_seal else question
 
-    def _of_a_region(self, question: Question) -> Question:
+    def _with_region_prompt(self, question: Question) -> Question:
+        """Gives a question the prompt of its region's category, and the image size for regions."""
         prompt = _PROMPTS.get(question.region.category, _PROMPTS[TEXT])
         return replace(question, prompt=prompt, options=with_area(self.options, REGION_AREA))
+
+
+def _section_prefix(heading: str) -> str:
+    """Returns the Markdown mark of a section's heading. Each dot in its number adds a level to the second."""
+    number = _SUBSECTION_NUMBER.match(heading)
+    dots = number[1].count(".") if number else 0
+    level = min(2 + dots, _MAX_HEADING_LEVEL)
+    return "#" * level + " "
 
 
 def _region_of(group: Sequence[Detection], within: Box) -> DetectedRegion:
@@ -179,11 +195,13 @@ def _seal_of(answer: Answer, region: Region) -> Element:
 
 
 def trimmed(formula: Image.Image) -> Image.Image:
-    """Without its light margins. The authors weigh its channels as if they were blue, green and red."""
-    grey = np.rint(np.asarray(formula) @ [0.114, 0.587, 0.299])
-    dark = (grey - grey.min()) / max(np.ptp(grey), 1) * 255 < 201
-    box = Image.fromarray(dark).getbbox()
-    return formula.crop(box) if box and min(size_of(box)) > 2 else formula
+    """Returns the image of a formula without its light margins."""
+    grey = np.rint(np.asarray(formula) @ _GREY_WEIGHTS)
+    stretched = (grey - grey.min()) / max(np.ptp(grey), 1) * 255
+    ink_box = Image.fromarray(stretched < _INK_THRESHOLD).getbbox()
+    if ink_box is None or min(size_of(ink_box)) < _MIN_TRIMMED_SIDE:
+        return formula
+    return formula.crop(ink_box)
 
 
 def _check_knows_task(release: Release, task: str | None) -> None:
@@ -213,9 +231,9 @@ def _chosen_detector(name: str | None, release: Release) -> Detector | None:
 
 
 def _open_detector(name: str) -> Detector:
-    paddle_folder()  # before any download
+    paddle_folder()  # This fails before any download if Paddle is missing.
     if not is_hub_id(name):
         return Detector(Path(os.path.expanduser(name)))
-    from fastdeploy_vl.checkpoint import hub  # slow to import
+    from fastdeploy_vl.checkpoint import hub  # It is slow to import.
 
     return Detector(hub.fetch_files(name, FILES))
