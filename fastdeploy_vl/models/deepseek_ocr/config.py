@@ -15,13 +15,13 @@ from fastdeploy_vl.models.sam import DOWNSAMPLING, SamConfig, SamNames
 from fastdeploy_vl.models.stored_sizes import StoredSizes
 
 PATCH_SIZE = 16
-PIXELS_PER_TOKEN = PATCH_SIZE * DOWNSAMPLING  # along a side
+PIXELS_PER_TOKEN = PATCH_SIZE * DOWNSAMPLING  # This counts along one side.
 QUERY_SIZES = (768, 1024)  # Version 2 has learned queries for views of these sizes alone.
 
 # The authors' code fixes these.
 _SAM_IMAGE_SIZE = 1024
 _SAM_WINDOW = 14
-_MLP_RATIO = 4  # in SAM and CLIP, whatever the config's mlp_ratio says
+_MLP_RATIO = 4  # SAM and CLIP have this, whatever the config's mlp_ratio says.
 _QWEN2_HEAD_DIM = 64
 
 Tensors = Mapping[str, StoredTensor]

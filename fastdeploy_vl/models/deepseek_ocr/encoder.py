@@ -32,7 +32,7 @@ _PEAK_FEATURE_MAPS = 24
 
 
 class ViewsEncoder(ImageEncoder):
-    """What both versions share. Each view of an image is encoded by itself.
+    """The base of both versions' encoders. Each view of an image is encoded by itself.
 
     `pixels` is the global view, uint8 [1, size, size, 3], and a large image also has `tiles`. `order` says
     which row each of the image's tokens takes from the table that `arrange` makes.
@@ -44,9 +44,8 @@ class ViewsEncoder(ImageEncoder):
     def __init__(self, placement: Placement, sam: SamConfig, hidden: int, largest_size: int) -> None:
         super().__init__()
         self.sam = SamTower(placement, sam)
-        self.separator = table_parameter(
-            placement, "model.view_seperator", [hidden], placement.activations
-        )  # sic
+        # The checkpoint misspells this name.
+        self.separator = table_parameter(placement, "model.view_seperator", [hidden], placement.activations)
         self._on_gpu = placement.on_gpu
         self._largest_size = largest_size
         feature_map_bytes = (largest_size // PATCH_SIZE) ** 2 * sam.width * placement.activations.itemsize
@@ -78,7 +77,7 @@ class ViewsEncoder(ImageEncoder):
         return paddle.gather(table, order)
 
     def encode(self, images: Sequence[Inputs], split: WorkSplit = unsplit) -> list[Tensor]:
-        """Equal tiles, as of margins, are encoded once."""
+        """Returns each image's rows. Equal tiles, as of margins, are encoded once."""
         groups = [_views_of(inputs) for inputs in images]
         features = encode_distinct(groups, lambda views: self._embed(views, images[0]["scaling"]), split)
         return [self.arrange(own, inputs["order"]) for own, inputs in zip(features, images, strict=True)]
@@ -108,7 +107,10 @@ class ViewsEncoder(ImageEncoder):
         return [features[number] for number in range(len(views))]
 
     def _views_per_gpu_pass(self, size: int) -> int:
-        """Neither the patches nor the padded windows may be more than those of the largest views."""
+        """Returns how many views of this size share a pass.
+
+        Neither their patches nor their padded windows may be more than those of a pass of the largest views.
+        """
         window_size = self.sam.config.window * PATCH_SIZE
         by_patches = (self._largest_size / size) ** 2
         by_windows = (math.ceil(self._largest_size / window_size) / math.ceil(size / window_size)) ** 2
@@ -143,7 +145,7 @@ class DeepseekOcr2Encoder(ViewsEncoder):
         return self.qwen2(features, side)
 
     def newline_row(self) -> Tensor:
-        """No token takes this row, since version 2 has no newlines."""
+        """Returns a row that no token takes, since version 2 has no newlines."""
         return paddle.zeros_like(self.separator)
 
 

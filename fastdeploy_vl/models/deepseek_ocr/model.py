@@ -1,4 +1,4 @@
-"""The places of DeepSeek-OCR and DeepSeek-OCR-2 among the families."""
+"""Defines the `Family` of DeepSeek-OCR and that of DeepSeek-OCR-2."""
 
 from fastdeploy_vl.checkpoint.identity import encoder_identity
 from fastdeploy_vl.checkpoint.source import Checkpoint

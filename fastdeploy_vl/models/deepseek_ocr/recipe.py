@@ -78,7 +78,9 @@ class DeepseekOcrRecipe(Recipe):
             if self.prompt == _LINES_PROMPT:
                 return read_lines(answer, region.frame)
             elements, problems = read_layout(answer, region.frame, is_crop=region.is_crop)
-            return with_closed_hyphens(elements) if self.version == 1 else elements, problems
+            if self.version == 1:
+                elements = with_closed_hyphens(elements)
+            return elements, problems
         if _REFERENCE in self.prompt and not self.has_layout:
             return read_located(answer, region.frame)
 
@@ -86,7 +88,9 @@ class DeepseekOcrRecipe(Recipe):
         text = without_references(answer.text) if self.transcribes else answer.text
         text = text.replace(END_TOKEN, "").strip()
         confidence = answer.confidence(0, len(answer.text))
-        return [Element(TEXT, text, region.frame, confidence)] if text else [], []
+        if not text:
+            return [], []
+        return [Element(TEXT, text, region.frame, confidence)], []
 
     def _about_crop(self, page: PageView, crop: Crop) -> Question:
         canvas = canvas_for(page, crop)

@@ -23,8 +23,8 @@ class ViewOptions(Options):
     # Without `crop_mode`, the authors stretch an image to a view of up to this size, and pad it to others.
     largest_stretched_size: ClassVar[int] = 640
 
-    base_size: ViewSize = 1024  # the global view's side
-    image_size: ViewSize = 640  # a tile's side; without `crop_mode`, that of the only view
+    base_size: ViewSize = 1024  # This is the global view's side.
+    image_size: ViewSize = 640  # This is a tile's side, or without `crop_mode` that of the only view.
     crop_mode: bool = True
     min_crops: int = Field(default=2, ge=1, le=MAX_CROPS)
     max_crops: int = Field(default=6, ge=1, le=MAX_CROPS)
