@@ -1,4 +1,4 @@
-"""NumPy arrays as Paddle tensors and back, bfloat16 included."""
+"""Converts NumPy arrays to Paddle tensors and back, bfloat16 included."""
 
 import ctypes
 import mmap
@@ -9,11 +9,14 @@ import paddle
 from fastdeploy_vl.core import devices
 from fastdeploy_vl.core.dtypes import BFLOAT16, Array
 
-HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20  # bytes
 
 
 def aligned_zeros(size: int, alignment: int) -> Array:
-    """`size` bytes, which take no memory until they are touched. NumPy asks for huge pages from 4 MiB on."""
+    """Returns `size` aligned bytes, which take no memory until they are touched.
+
+    NumPy asks for huge pages from 4 MiB on.
+    """
     memory = np.zeros(size + alignment, np.uint8)
     start = -memory.ctypes.data % alignment
     return memory[start : start + size]
@@ -21,19 +24,21 @@ def aligned_zeros(size: int, alignment: int) -> Array:
 
 def release_pages(unused: Array) -> None:
     """Returns the whole huge pages among these bytes to the system. Splitting one would slow its rest."""
-    pages = unused[-unused.ctypes.data % HUGE_PAGE :]
-    if size := len(pages) // HUGE_PAGE * HUGE_PAGE:
+    first_boundary = -unused.ctypes.data % HUGE_PAGE
+    pages = unused[first_boundary:]
+    size = len(pages) // HUGE_PAGE * HUGE_PAGE
+    if size:
         ctypes.pythonapi.madvise(
             ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(size), mmap.MADV_DONTNEED
         )
 
 
 def to_tensor(array: Array, device: str = "cpu") -> paddle.Tensor:
-    """On the CPU the tensor shares the memory of a contiguous, writable array."""
+    """Returns the array as a tensor. On the CPU it shares the memory of a contiguous, writable array."""
     array = np.require(array, requirements=["C", "W"])
     if array.dtype == BFLOAT16:
-        array = array.view(np.uint16)  # which Paddle takes as bfloat16
-    # Not `paddle.Tensor(array, zero_copy=True)`, which leaks a few bytes at every call.
+        array = array.view(np.uint16)  # Paddle takes this type as bfloat16.
+    # `paddle.Tensor(array, zero_copy=True)` would leak a few bytes at every call.
     on_host = paddle._C_ops.empty([0], paddle.float32, paddle.CPUPlace())
     on_host.get_tensor().set(array, paddle.CPUPlace(), True)
     if device == "cpu":

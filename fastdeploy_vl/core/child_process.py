@@ -66,7 +66,7 @@ class ChildProcess(Generic[Argument, Result]):
 
     def __call__(self, argument: Argument) -> Result:
         with self._turn:
-            if not (self._closed or self._child.is_running()):
+            if not self._closed and not self._child.is_running():
                 self._child = self._start()
             if self._closed:
                 self._child.stop()  # It may have been started while `close` was called.
@@ -112,7 +112,7 @@ class _Child:
         self.stop = weakref.finalize(self, _stop, self._process, self._connection)
 
     def is_running(self) -> bool:
-        """In a fork of the parent this is false too, so the fork starts a child of its own."""
+        """Tells whether the process runs. A fork of the parent gets False, so it starts its own child."""
         return self._process.poll() is None
 
     def kill(self) -> None:
@@ -127,7 +127,7 @@ class _Child:
                 raise ChildStopped(f"{self._name} gave no answer within {timeout} seconds")
             reply: _Reply = self._connection.recv()
         except (EOFError, OSError):
-            ending = self._ending()
+            ending = self._describe_exit()
             self.stop()
             raise ChildStopped(f"{self._name} stopped: its process {ending}") from None
         except BaseException:
@@ -137,7 +137,7 @@ class _Child:
             raise reply.error
         return reply.result
 
-    def _ending(self) -> str:
+    def _describe_exit(self) -> str:
         try:
             status = self._process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
@@ -165,6 +165,7 @@ def serve(descriptor: int) -> None:
 
 
 def _attempt(function: Callable[..., Any], *arguments: object) -> _Reply:
+    """Calls the function, and returns its result or its error as a reply."""
     try:
         return _Reply(result=function(*arguments))
     except Exception as error:
@@ -180,4 +181,5 @@ def _end_with_parent() -> None:
     """
     signal.signal(signal.SIGIO, signal.SIG_DFL)
     fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, fcntl.fcntl(sys.stdin, fcntl.F_GETFL) | os.O_ASYNC)
+    flags = fcntl.fcntl(sys.stdin, fcntl.F_GETFL)
+    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, flags | os.O_ASYNC)

@@ -1,7 +1,8 @@
-"""Paddle has one current device for the whole process, and runs every GPU operator on that one.
+"""Lets threads take turns at Paddle's current GPU.
 
-So threads take turns: a thread claims a GPU, and those that want another one wait. A thread has at most one
-claim, and never keeps it while it waits for another.
+Paddle has one current device for the whole process, and runs every GPU operator on that one. So a thread
+claims a GPU, and those that want another one wait. A thread has at most one claim, and never keeps it while
+it waits for another.
 """
 
 import contextlib
@@ -12,12 +13,16 @@ import paddle
 
 
 class _Claim(threading.local):
+    """The GPU that a thread has claimed, if any."""
+
     gpu: str | None = None
 
 
 _own_claim = _Claim()
-_changed = threading.Condition()
-_device, _before, _users = "", "", 0
+_changed = threading.Condition()  # It guards the three variables below.
+_claimed_gpu = ""
+_previous_device = ""  # This becomes current again when the last claim ends.
+_num_claims = 0
 
 
 def gpu_index(gpu: str) -> int:
@@ -42,11 +47,13 @@ def using(device: str) -> contextlib.AbstractContextManager[None]:
 
     The CPU needs none of this, as long as every new tensor is given its place.
     """
-    return contextlib.nullcontext() if device == "cpu" else _claiming(device)
+    if device == "cpu":
+        return contextlib.nullcontext()
+    return _claiming(device)
 
 
 def released() -> contextlib.AbstractContextManager[None]:
-    """Gives up the calling thread's GPU meanwhile. It is for waiting on a thread that may need another."""
+    """Gives up the calling thread's GPU during the block, to wait on a thread that may need another."""
     return _claiming(None)
 
 
@@ -71,20 +78,21 @@ def _change_claim(gpu: str | None) -> None:
 
 
 def _acquire(gpu: str) -> None:
-    global _device, _before, _users
-    _changed.wait_for(lambda: not _users or _device == gpu)
-    if not _users:
-        _device, _before = gpu, paddle.get_device()
-        if _before != gpu:
+    global _claimed_gpu, _previous_device, _num_claims
+    _changed.wait_for(lambda: _num_claims == 0 or _claimed_gpu == gpu)
+    if _num_claims == 0:
+        _previous_device = paddle.get_device()
+        _claimed_gpu = gpu
+        if _previous_device != gpu:
             paddle.set_device(gpu)
-    _users += 1
+    _num_claims += 1
     _own_claim.gpu = gpu
 
 
 def _release() -> None:
-    global _users
+    global _num_claims
     _own_claim.gpu = None
-    _users -= 1
+    _num_claims -= 1
     _changed.notify_all()
-    if not _users and _before != _device:
-        paddle.set_device(_before)
+    if _num_claims == 0 and _previous_device != _claimed_gpu:
+        paddle.set_device(_previous_device)

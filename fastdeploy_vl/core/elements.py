@@ -1,4 +1,4 @@
-"""What a page is made of."""
+"""Defines the elements that a page is made of, with the geometry of their boxes and their escaping."""
 
 import re
 from collections.abc import Iterable
@@ -11,12 +11,22 @@ Box: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 Size: TypeAlias = tuple[int, int]  # width, height
 Polygon: TypeAlias = tuple[tuple[int, int], ...]  # Each corner is an x and a y.
 
-PICTURE, TABLE, FORMULA, CHART, CODE, TEXT = "Picture", "Table", "Formula", "Chart", "Code", "Text"
-HEADER, FOOTER = MARGINS = "Page-header", "Page-footer"
+# These are the categories of elements: dots.ocr's names, and Chart and Code.
+PICTURE = "Picture"
+TABLE = "Table"
+FORMULA = "Formula"
+CHART = "Chart"
+CODE = "Code"
+TEXT = "Text"
+HEADER = "Page-header"
+FOOTER = "Page-footer"
 LIST_ITEM = "List-item"
 FOOTNOTE = "Footnote"
 CAPTION = "Caption"
-TITLE, SECTION_HEADER = HEADINGS = "Title", "Section-header"
+TITLE = "Title"
+SECTION_HEADER = "Section-header"
+MARGINS = (HEADER, FOOTER)
+HEADINGS = (TITLE, SECTION_HEADER)
 
 # Between two dollar signs, only a command or an index shows that they are not those of prices.
 _INLINE_MATH = re.compile(r"(\\\((?:(?!\\\().)+?\\\)|\$[^$\\^_]*[\\^_][^$]*\$)")
@@ -24,6 +34,7 @@ _INLINE_MATH = re.compile(r"(\\\((?:(?!\\\().)+?\\\)|\$[^$\\^_]*[\\^_][^$]*\$)")
 _BLOCK_MARK = re.compile(
     r"\A(?=#{1,6}(?:\s|\Z)|>|[-+*](?:\s|\Z)|[-*_][-*_\s]+\Z|\d{1,9}[.)](?:\s|\Z))(?P<number>\d*)(?P<sign>.)"
 )
+# This finds a backslash, a backtick, an asterisk, an underscore at a word's edge, or an HTML entity's "&".
 _MARKUP = re.compile(r"[\\`*]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)")
 
 
@@ -42,24 +53,26 @@ class Typeset:
 
 @dataclass(frozen=True)
 class Element:
-    category: str  # dots.ocr's names, Chart and Code
-    text: str  # LaTeX for a formula, HTML for a table, else Markdown
-    box: Box | None  # in the page's pixels; None if the model gave no usable one
-    confidence: float | None = None  # the geometric mean of its tokens' probabilities
-    doubt: str = ""  # why it may be wrong or incomplete
-    typeset: Typeset | None = None  # None unless the text was written from a PDF's words
+    """A block of a page, such as a paragraph, a table or a picture."""
+
+    category: str  # This is one of dots.ocr's names, or Chart or Code.
+    text: str  # A formula has LaTeX, a table has HTML, and all others have Markdown.
+    box: Box | None  # It is in the page's pixels, or None if the model gave no usable one.
+    confidence: float | None = None  # This is the geometric mean of its tokens' probabilities.
+    doubt: str = ""  # This says why it may be wrong or incomplete.
+    typeset: Typeset | None = None  # This is set only if the text was written from a PDF's words.
     # This is its outline, if the model or its detector gave one. Saved pages' keys hold elements' reprs.
     polygon: Polygon | None = field(default=None, repr=False)
 
 
 def as_markdown(plain: str) -> str:
-    """Text that is no Markdown, such that none of it reads as emphasis or code."""
+    """Escapes plain text, so that none of it reads as emphasis or code."""
     return _MARKUP.sub(r"\\\g<0>", plain)
 
 
 def line_as_markdown(plain: str) -> str:
     """Escapes a line of text, so that it is also no heading, rule, list or link. Its inline math stays."""
-    pieces = _INLINE_MATH.split(plain)
+    pieces = _INLINE_MATH.split(plain)  # Text and math alternate, and text comes first.
     pieces[0::2] = [_without_inline_markup(piece) for piece in pieces[0::2]]
     return _BLOCK_MARK.sub(r"\g<number>\\\g<sign>", "".join(pieces))
 
@@ -83,6 +96,7 @@ def intersection(one: Box, other: Box) -> Box:
 
 
 def around(boxes: Iterable[Box]) -> Box:
+    """Gives the smallest box that holds all the boxes."""
     lefts, tops, rights, bottoms = zip(*boxes, strict=True)
     return min(lefts), min(tops), max(rights), max(bottoms)
 

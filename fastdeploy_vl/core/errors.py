@@ -2,7 +2,7 @@
 
 
 class FastDeployVLError(Exception):
-    """The base of all errors. Raised as such when the machine lacks something, such as memory."""
+    """The base of all errors. It is raised itself when the machine lacks something, such as memory."""
 
 
 class InputError(FastDeployVLError, ValueError):

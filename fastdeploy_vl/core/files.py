@@ -1,11 +1,11 @@
-"""Writing files so that a crash cannot leave half of one."""
+"""Writes files atomically, so that a crash cannot leave half of one."""
 
 import secrets
 from pathlib import Path
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """A kill leaves the old file or the new one."""
+    """Writes the file atomically: a kill leaves the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:

@@ -1,8 +1,8 @@
-"""How a reply is generated. The server's fields and the command line's flags are made from these."""
+"""Defines the sampling parameters. The server's fields and the command line's flags are made from them."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 from fastdeploy_vl.core.constraints import CONSTRAINT_FIELDS, Constraint, constraint_of
@@ -16,18 +16,29 @@ MAX_LOGIT_BIASES = 1 << 16
 MAX_NGRAM_SIZE = 1024  # Resuming a preempted reply takes a pass over the window for each token of an n-gram.
 # These make up the rule against repeats. vLLM's clients send them within `vllm_xargs`.
 NO_REPEAT_FIELDS = ("ngram_size", "window_size", "whitelist_token_ids")
-_HOTTEST = 1e30  # a temperature must be finite in float32
+_MAX_TEMPERATURE = 1e30  # A temperature must be finite in float32.
+_MIN_SAMPLING_TEMPERATURE = 1e-5  # A lower one means greedy decoding.
+_MAX_TOKEN_ID_DIGITS = 9  # A longer key of `logit_bias` is not read as a number.
 
 
 def _option(default: object, kind: object, text: str, **bounds: float) -> Any:
-    """`kind` is the type that HTTP and the command line take, and `bounds` are `ge` and `le`."""
+    """Declares a parameter with its help text.
+
+    `kind` is the type that HTTP and the command line take, and `bounds` are `ge` and `le`.
+    """
     metadata = {"kind": kind, "text": text, "bounds": bounds}
-    return field(default=default, metadata=metadata, hash=False if kind == dict[str, Any] else None)
+    if kind == dict[str, Any]:  # A dict cannot be hashed.
+        return field(default=default, metadata=metadata, hash=False)
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Greedy unless one of the first five fields is given. Penalties apply first, then those in order."""
+    """Says how a reply is generated.
+
+    Decoding is greedy unless one of the first five fields is given. Penalties apply first, and then those
+    fields in order.
+    """
 
     temperature: float | None = _option(
         None, float, "Default: 0, or 1 given top-k, top-p, min-p or seed.", ge=0
@@ -65,48 +76,73 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            name, kind, bounds = option.name, option.metadata["kind"], option.metadata["bounds"]
-            if (value := getattr(self, name)) is None and (option.default is None or kind is bool):
-                continue
-            if kind is float:
-                object.__setattr__(self, name, number(name, value, bounds["ge"], bounds.get("le", math.inf)))
-            elif kind is int:
-                object.__setattr__(self, name, whole_number(name, value, bounds["ge"], bounds.get("le")))
-            elif kind is bool:
-                boolean(name, value)
-            elif kind is str and not isinstance(value, str):
-                raise InputError(f"{name} must be text, not {brief(value)}")
-        object.__setattr__(self, "stop", _stop_strings(self.stop))
-        for name in ("stop_token_ids", "whitelist_token_ids"):
-            object.__setattr__(self, name, _token_ids(name, getattr(self, name)))
-        object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
-        object.__setattr__(self, "bad_words", _bad_words(self.bad_words))
-        if self.min_tokens > (self.max_tokens or self.min_tokens):
+            self._check_scalar(option)
+        self._set("stop", _stop_strings(self.stop))
+        self._set("stop_token_ids", _token_ids("stop_token_ids", self.stop_token_ids))
+        self._set("whitelist_token_ids", _token_ids("whitelist_token_ids", self.whitelist_token_ids))
+        self._set("logit_bias", _biases(self.logit_bias))
+        self._set("bad_words", _bad_words(self.bad_words))
+
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens is more than the {self.max_tokens} tokens that the reply may have")
-        if (constraint := self.constraint()) and (self.ignore_eos or self.min_tokens > 1):
+        constraint = self.constraint()
+        if constraint is not None and (self.ignore_eos or self.min_tokens > 1):
             raise InputError(
                 f"{constraint.subject}, which decides where the reply ends: "
                 "leave out ignore_eos and min_tokens"
             )
 
+    def _check_scalar(self, option: Field[Any]) -> None:
+        """Checks a number, a boolean or a text. A number is stored as a plain float or int."""
+        name = option.name
+        kind = option.metadata["kind"]
+        bounds = option.metadata["bounds"]
+        value = getattr(self, name)
+        may_be_none = option.default is None or kind is bool
+        if value is None and may_be_none:
+            return
+        if kind is float:
+            self._set(name, number(name, value, bounds["ge"], bounds.get("le", math.inf)))
+        elif kind is int:
+            self._set(name, whole_number(name, value, bounds["ge"], bounds.get("le")))
+        elif kind is bool:
+            boolean(name, value)
+        elif kind is str and not isinstance(value, str):
+            raise InputError(f"{name} must be text, not {brief(value)}")
+
+    def _set(self, name: str, value: object) -> None:
+        """Stores a checked value, although the class is frozen."""
+        object.__setattr__(self, name, value)
+
     def constraint(self) -> Constraint | None:
+        """Returns the structured output constraint, if there is one."""
         return constraint_of({name: getattr(self, name) for name in CONSTRAINT_FIELDS})
 
     def checked_biases(self, vocab_size: int) -> list[tuple[int, float]]:
+        """Returns the pairs of `logit_bias`. Rejects a token that lies outside the vocabulary."""
+        if not self.logit_bias:
+            return []
         return [
             (whole_number("each of logit_bias's keys", token, 0, vocab_size - 1), bias)
-            for token, bias in (self.logit_bias or {}).items()
+            for token, bias in self.logit_bias.items()
         ]
 
     def effective_temperature(self, choices: int = 1) -> float:
-        """0 for greedy decoding. Asking for several choices also asks for sampling."""
-        asked = choices > 1 or (self.top_k, self.top_p, self.min_p, self.seed) != (None,) * 4
-        temperature = float(asked) if self.temperature is None else min(self.temperature, _HOTTEST)
-        return 0.0 if temperature < 1e-5 or self.top_p == 0 or self.top_k == 1 else temperature
+        """Returns the temperature, or 0 for greedy decoding. Several choices also ask for sampling."""
+        if self.temperature is not None:
+            temperature = min(self.temperature, _MAX_TEMPERATURE)
+        elif choices > 1 or (self.top_k, self.top_p, self.min_p, self.seed) != (None, None, None, None):
+            temperature = 1.0
+        else:
+            temperature = 0.0
+        is_greedy = temperature < _MIN_SAMPLING_TEMPERATURE or self.top_p == 0 or self.top_k == 1
+        return 0.0 if is_greedy else temperature
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:
-    strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if stop is None:
+        return ()
+    strings = (stop,) if isinstance(stop, str) else stop
     if not isinstance(strings, list | tuple) or not all(isinstance(text, str) and text for text in strings):
         raise InputError(f"stop must be a non-empty string or a list of them, not {brief(stop)}")
     if len(strings) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in strings):
@@ -115,32 +151,40 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
 
 
 def _token_ids(name: str, ids: object) -> tuple[int, ...]:
-    if not isinstance(ids, list | tuple | set | frozenset | None):
+    if ids is None:
+        return ()
+    if not isinstance(ids, list | tuple | set | frozenset):
         raise InputError(f"{name} must be a list of ids, not {brief(ids)}")
-    return tuple(whole_number(f"each of {name}", token, 0) for token in ids or ())
+    return tuple(whole_number(f"each of {name}", token, 0) for token in ids)
 
 
 def _biases(biases: object) -> dict[int, float] | None:
-    """JSON has the ids as strings."""
+    """Returns a checked copy of `logit_bias` with integer keys. JSON has the ids as strings."""
     if biases is None:
         return None
     if not isinstance(biases, Mapping) or len(biases) > MAX_LOGIT_BIASES:
         raise InputError(
             f"logit_bias must map up to {MAX_LOGIT_BIASES:,} token ids to numbers, not be {brief(biases)}"
         )
-    keys = (int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key for key in biases)
-    return {
-        whole_number("each of logit_bias's keys", key, 0): number("each value of logit_bias", bias, -100, 100)
-        for key, bias in zip(keys, biases.values(), strict=True)
-    }
+    checked = {}
+    for key, bias in biases.items():
+        if isinstance(key, str) and key.isdecimal() and len(key) <= _MAX_TOKEN_ID_DIGITS:
+            key = int(key)
+        token = whole_number("each of logit_bias's keys", key, 0)
+        checked[token] = number("each value of logit_bias", bias, -100, 100)
+    return checked
 
 
 def _bad_words(given: object) -> tuple[str, ...]:
-    words = () if given is None else listed("bad_words", given)
-    if len(words) > MAX_BAD_WORDS or not all(
-        isinstance(word, str) and word.strip() and len(word) <= MAX_STOP_LENGTH for word in words
-    ):
+    if given is None:
+        return ()
+    words = listed("bad_words", given)
+    if len(words) > MAX_BAD_WORDS or not all(map(_is_word, words)):
         raise InputError(
             f"bad_words takes at most {MAX_BAD_WORDS} words of 1 to {MAX_STOP_LENGTH} characters"
         )
     return tuple(words)
+
+
+def _is_word(word: object) -> bool:
+    return isinstance(word, str) and word.strip() != "" and len(word) <= MAX_STOP_LENGTH

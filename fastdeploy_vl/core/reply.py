@@ -1,4 +1,4 @@
-"""What the predictor returns."""
+"""Defines the replies that the predictor returns."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -8,7 +8,7 @@ FinishReason: TypeAlias = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Timings:
-    """Seconds since the request was queued, which is after its images were decoded and resized."""
+    """Holds the seconds since the request was queued, which is after its images were decoded and resized."""
 
     first_token: float
     total: float
@@ -16,17 +16,20 @@ class Timings:
 
 @dataclass(frozen=True)
 class Reply:
-    text: str  # without the stop token or stop string
-    token_ids: list[int]  # with them
+    """The finished answer to one prompt."""
+
+    text: str  # It leaves out the stop token or stop string.
+    token_ids: list[int]  # They include the stop token or stop string.
     prompt_token_ids: list[int]
     finish_reason: FinishReason
-    # Given `SamplingParams.logprobs`, and taken before penalties and temperature:
-    logprobs: list[dict[int, float]] | None  # for each step the best ids, best first
-    token_logprobs: list[float] | None  # of the chosen tokens
-    num_cached_tokens: int  # prompt tokens that the prefix cache supplied
+    # These two are set given `SamplingParams.logprobs`, and are taken before penalties and temperature.
+    logprobs: list[dict[int, float]] | None  # Each step has its best ids, best first.
+    token_logprobs: list[float] | None  # These belong to the chosen tokens.
+    num_cached_tokens: int  # The prefix cache supplied so many of the prompt's tokens.
     timings: Timings
-    # Given `SamplingParams.prompt_logprobs`, for each prompt token: the best ids there, and then its own.
-    prompt_logprobs: list[dict[int, float] | None] | None = None  # the first token has None
+    # This is set given `SamplingParams.prompt_logprobs`. Each prompt token has the best ids at its place,
+    # and then its own. The first token has None.
+    prompt_logprobs: list[dict[int, float] | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,6 @@ class Piece:
 
     text: str
     token_ids: list[int]
-    reply: Reply | None = None  # on the last piece
-    logprobs: list[dict[int, float]] | None = None  # as in `Reply`, for `token_ids`
+    reply: Reply | None = None  # Only the last piece has it.
+    logprobs: list[dict[int, float]] | None = None  # These are as in `Reply`, for this piece's tokens.
     token_logprobs: list[float] | None = None

@@ -30,6 +30,7 @@ _HOW_TO_INSTALL = (
 
 
 def paddle_folder() -> Path:
+    """Returns the folder in which Paddle is installed, without importing it."""
     spec = importlib.util.find_spec("paddle")
     if spec is None or spec.origin is None:
         raise FastDeployVLError(f"PaddlePaddle is not installed: {_HOW_TO_INSTALL}")
@@ -52,7 +53,7 @@ def check_paddle_version() -> None:
 
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
-    """For code that makes many lasting objects, which the garbage collector would scan again and again."""
+    """Pauses the garbage collector, which would scan a growing number of lasting objects again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -64,7 +65,8 @@ def collection_paused() -> Iterator[None]:
 
 def release_free_memory() -> None:
     """Returns the heap's unused pages to the system, where the C library can."""
-    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
+    trim = getattr(ctypes.pythonapi, "malloc_trim", None)
+    if trim:
         trim(ctypes.c_size_t(0))
 
 
@@ -73,9 +75,10 @@ def import_paddle() -> None:
     """Imports Paddle without its noise and its changes to global settings, or says what to install."""
     paddle_folder()
     check_paddle_version()
-    threads = os.environ.pop("OMP_NUM_THREADS", None)  # Paddle warns about it, or sets it to 1
-    level, handlers = logging.root.level, logging.root.handlers[:]
-    on_termination = signal.getsignal(signal.SIGTERM)  # Paddle's handler prints a crash report
+    threads = os.environ.pop("OMP_NUM_THREADS", None)  # Paddle warns about it, or sets it to 1.
+    level = logging.root.level
+    handlers = list(logging.root.handlers)
+    on_termination = signal.getsignal(signal.SIGTERM)  # Paddle's handler prints a crash report.
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No ccache found")

@@ -1,4 +1,4 @@
-"""The JSON schema of a `response_format`, within limits that its compiler survives."""
+"""Reads the JSON schema of a `response_format`, and keeps it within limits that its compiler survives."""
 
 import json
 from collections.abc import Mapping
@@ -8,15 +8,15 @@ from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief
 
 # The schema compiler recurses along references, properties and patterns. A stack overflow ends the process.
-MAX_SCHEMA_LENGTH = 1 << 17
+MAX_SCHEMA_LENGTH = 1 << 17  # characters
 MAX_SCHEMA_VALUES = 4000
-MAX_SCHEMA_NODES = 1000
-MAX_PATTERNS = 10  # compiling an intersection of 20 takes seconds at least
-MAX_PATTERN_LENGTH = 2000
+MAX_SCHEMA_NODES = 1000  # objects and arrays
+MAX_PATTERNS = 10  # Compiling an intersection of 20 takes seconds at least.
+MAX_PATTERN_LENGTH = 2000  # characters
 
 
 def json_schema(response_format: object) -> dict[str, Any] | None:
-    """A copy of the schema that a `response_format` asks for; None for free text."""
+    """Returns a copy of the schema that a `response_format` asks for, or None for free text."""
     if response_format is None:
         return None
     kind = response_format.get("type") if isinstance(response_format, Mapping) else None
@@ -27,13 +27,19 @@ def json_schema(response_format: object) -> dict[str, Any] | None:
     for key, value in response_format.items():
         if value is not None and key not in ("type", kind):
             raise InputError(f"response_format of the type {kind} has no {brief(key)}")
-    if kind != "json_schema":
-        return None if kind == "text" else {"type": "object"}
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return {"type": "object"}
     wrapper = response_format.get("json_schema")
     if not isinstance(wrapper, Mapping) or not isinstance(wrapper.get("schema"), Mapping):
         raise InputError('response_format needs "json_schema": {"schema": {...}}')
+    return _checked_copy(wrapper["schema"])
+
+
+def _checked_copy(given: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        text = json.dumps(dict(wrapper["schema"]), allow_nan=False)
+        text = json.dumps(dict(given), allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"response_format has a schema that is not JSON: {error}") from None
     if len(text) > MAX_SCHEMA_LENGTH:
@@ -41,27 +47,35 @@ def json_schema(response_format: object) -> dict[str, Any] | None:
             f"response_format has too long a schema: the limit is {MAX_SCHEMA_LENGTH:,} characters"
         )
     schema: dict[str, Any] = json.loads(text)
-    schema.pop("x-guidance", None)  # options for the compiler, which could loosen the schema
+    schema.pop("x-guidance", None)  # These options for the compiler could loosen the schema.
     _check_schema_size(schema)
     return schema
 
 
 def _check_schema_size(schema: dict[str, Any]) -> None:
-    values: list[tuple[str, Any]] = [("", schema)]
+    keyed_values: list[tuple[str, Any]] = [("", schema)]
     patterns: list[str] = []
-    for key, value in values:  # it grows
+    for key, value in keyed_values:  # The list grows during the loop, so no recursion is needed.
         if isinstance(value, dict):
-            values += value.items()
-            patterns += value if key == "patternProperties" else ()
-        elif isinstance(value, list):  # an enum's plain choices are cheap
-            values += [("", item) for item in value if key != "enum" or isinstance(item, dict | list)]
+            keyed_values.extend(value.items())
+            if key == "patternProperties":
+                patterns.extend(value.keys())
+        elif isinstance(value, list):
+            items = value
+            if key == "enum":  # Its plain choices are cheap, and do not count.
+                items = [item for item in value if isinstance(item, dict | list)]
+            keyed_values.extend(("", item) for item in items)
         elif isinstance(value, str) and key == "pattern":
             patterns.append(value)
-    for size, most, unit in (
-        (len(values), MAX_SCHEMA_VALUES, "JSON values"),
-        (sum(isinstance(value, dict | list) for _, value in values), MAX_SCHEMA_NODES, "objects and arrays"),
-        (len(patterns), MAX_PATTERNS, "patterns"),
-        (max(map(len, patterns), default=0), MAX_PATTERN_LENGTH, "characters in a pattern"),
-    ):
-        if size > most:
-            raise InputError(f"response_format has too large a schema: the limit is {most:,} {unit}")
+
+    num_nodes = sum(isinstance(value, dict | list) for _, value in keyed_values)
+    longest_pattern = max(map(len, patterns), default=0)
+    _check_limit(len(keyed_values), MAX_SCHEMA_VALUES, "JSON values")
+    _check_limit(num_nodes, MAX_SCHEMA_NODES, "objects and arrays")
+    _check_limit(len(patterns), MAX_PATTERNS, "patterns")
+    _check_limit(longest_pattern, MAX_PATTERN_LENGTH, "characters in a pattern")
+
+
+def _check_limit(size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise InputError(f"response_format has too large a schema: the limit is {limit:,} {unit}")

@@ -1,4 +1,4 @@
-"""Checks of options and settings, with errors of one line."""
+"""Checks options and settings, and raises errors of one line."""
 
 import contextlib
 import math
@@ -16,34 +16,38 @@ from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_MAX_QUOTED_CHARACTERS = 80
 _BRIEF = reprlib.Repr()
-_BRIEF.maxstring = _BRIEF.maxother = 80
+_BRIEF.maxstring = _MAX_QUOTED_CHARACTERS
+_BRIEF.maxother = _MAX_QUOTED_CHARACTERS
 
 # A typo gives this, and so does pathlib. As a path it would be a local folder such as `s3:`.
 _URL_WITH_ONE_SLASH = re.compile(r"(s3a?|gs|gcs|az|abfss?|file):/(?!/)")
 
 
 def brief(value: object) -> str:
-    """A value as an error message quotes it: escaped, and short whatever its size."""
+    """Quotes a value for an error message. The result is escaped, and short whatever the value's size."""
     return _BRIEF.repr(value)
 
 
-def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
-    """`value` as an int, or an InputError. NumPy's integers count; booleans do not."""
+def whole_number(name: str, value: object, minimum: int, maximum: int | None = None) -> int:
+    """Returns `value` as an int within the bounds. NumPy's integers count, and booleans do not."""
     if isinstance(value, Integral) and not isinstance(value, bool):
         whole = int(value)
-        if whole >= least and (most is None or whole <= most):
+        if whole >= minimum and (maximum is None or whole <= maximum):
             return whole
-    bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+    bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
     raise InputError(f"{name} must be a whole number {bounds}, not {brief(value)}")
 
 
-def number(name: str, value: object, least: float, most: float) -> float:
+def number(name: str, value: object, minimum: float, maximum: float) -> float:
+    """Returns `value` as a finite float within the bounds. Booleans do not count."""
     if isinstance(value, Real) and not isinstance(value, bool):
         with contextlib.suppress(OverflowError):
-            if least <= (real := float(value)) <= most and math.isfinite(real):
+            real = float(value)
+            if minimum <= real <= maximum and math.isfinite(real):
                 return real
-    bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+    bounds = f"from {minimum} to {maximum}" if maximum < math.inf else f"of at least {minimum}"
     raise InputError(f"{name} must be a finite number {bounds}, not {brief(value)}")
 
 
@@ -54,12 +58,12 @@ def boolean(name: str, value: object) -> bool:
 
 
 def user_path(name: str, value: object) -> Path:
-    """With `~` expanded. It need not exist."""
+    """Returns `value` as a path, with `~` expanded. The path need not exist."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fspath(value):
         raise InputError(f"{name} must be a path, not {brief(value)}")
     if _URL_WITH_ONE_SLASH.match(os.fspath(value)):
         raise InputError(f"{name} looks like a URL that lacks a slash: give it as text, with :// in it")
-    return Path(os.path.expanduser(value))  # Path.expanduser raises for unknown users
+    return Path(os.path.expanduser(value))  # `Path.expanduser` raises for unknown users.
 
 
 def is_url(value: object) -> bool:
@@ -68,20 +72,31 @@ def is_url(value: object) -> bool:
 
 
 def listed(name: str, value: object) -> Sequence[Any]:
-    """A string or a single item must not pass for a list."""
+    """Returns `value` if it is a list or a tuple. A string or a single item must not pass for a list."""
     if not isinstance(value, list | tuple):
         raise InputError(f"{name} must be a list, not {brief(value)}")
     return value
 
 
 def depth_exceeds(value: object, levels: int) -> bool:
-    """Whether lists and dicts are nested more than `levels` deep. It takes no recursion."""
+    """Tells whether lists and dicts are nested more than `levels` deep. It needs no recursion."""
     containers: list[Any] = [[value]]
     for _ in range(levels + 1):
-        members = (item for c in containers for item in (c.values() if isinstance(c, Mapping) else c))
-        if not (containers := [item for item in members if isinstance(item, dict | list | tuple)]):
+        containers = _containers_within(containers)
+        if not containers:
             return False
     return True
+
+
+def _containers_within(containers: list[Any]) -> list[Any]:
+    """Returns the lists and dicts that lie one level further down."""
+    inner = []
+    for container in containers:
+        members = container.values() if isinstance(container, Mapping) else container
+        for member in members:
+            if isinstance(member, dict | list | tuple):
+                inner.append(member)
+    return inner
 
 
 def parse(
@@ -98,4 +113,5 @@ def parse(
         elif first["loc"] and not isinstance(first["input"], Mapping):
             problem += f" (got {brief(first['input'])})"
         field = ".".join(map(str, first["loc"]))
-        raise error(": ".join(filter(None, (source, field, problem)))) from None
+        message = ": ".join(part for part in (source, field, problem) if part)
+        raise error(message) from None
