@@ -1,5 +1,6 @@
-"""From a request's bytes to the fields that ask for something."""
+"""Reads a request's bytes, and keeps the fields that ask for something."""
 
+import codecs
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,22 +12,47 @@ from fastdeploy_vl.core.validation import brief, depth_exceeds
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import MAX_JSON_COMMAS, MAX_JSON_DEPTH
 
-# These cannot change an answer.
-_IGNORED = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority", "rid"),
-    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "guided_decoding_backend"),
-    *("spaces_between_special_tokens", "include_reasoning", "separate_reasoning", "stream_reasoning"),
+_MAX_PARAM_LENGTH = 200  # An error repeats at most so many characters of a field's name.
+
+# These fields cannot change an answer.
+_IGNORED_FIELDS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "request_id",
+    "priority",
+    "rid",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "parallel_tool_calls",
+    "guided_decoding_backend",
+    "spaces_between_special_tokens",
+    "include_reasoning",
+    "separate_reasoning",
+    "stream_reasoning",
 }
-# Fields of OpenAI, FastDeploy, vLLM and SGLang that a server may lack, with the values that ask for nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("tools", "functions", "documents", "logits_processors", "allowed_token_ids"), ([],)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
-    **dict.fromkeys(("echo", "use_beam_search", "return_hidden_states"), (False,)),
-    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
+# A server may lack these fields of OpenAI, FastDeploy, vLLM and SGLang. The values here ask for nothing.
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "functions": ([],),
+    "documents": ([],),
+    "logits_processors": ([],),
+    "allowed_token_ids": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "best_of": (1,),
+    "length_penalty": (1,),
+    "echo": (False,),
+    "use_beam_search": (False,),
+    "return_hidden_states": (False,),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
-    **dict.fromkeys(("suffix", "guided_regex"), ("",)),
+    "suffix": ("",),
+    "guided_regex": ("",),
     "response_format": ({},),
     "chat_template_kwargs": ({}, {"enable_thinking": False}, {"add_generation_prompt": True}),
 }
@@ -38,12 +64,13 @@ _SGLANG_NAMES = {
 
 
 def load_object(body: bytes) -> dict[str, Any]:
+    """Parses a body as a JSON object, within the limits on its values and its depth."""
     if body.count(b",") > MAX_JSON_COMMAS:
         raise ApiError(400, f"the body has too many values: the limit is {MAX_JSON_COMMAS:,} commas")
     too_deep = ApiError(400, f"the body is nested too deeply: the limit is {MAX_JSON_DEPTH} levels")
     try:
         values = pydantic_core.from_json(
-            body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False
+            body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False
         )
     except ValueError as error:
         if "recursion" in str(error):
@@ -57,13 +84,22 @@ def load_object(body: bytes) -> dict[str, Any]:
 
 
 def asked_fields(values: Mapping[str, Any]) -> dict[str, Any]:
-    asked = {k: v for k, v in values.items() if k not in _IGNORED and v not in _NEUTRAL.get(k, ())}
+    """Drops the fields that ask for nothing, and gives SGLang's and vLLM's own fields our names."""
+    asked = {}
+    for name, value in values.items():
+        if name not in _IGNORED_FIELDS and value not in _NEUTRAL_VALUES.get(name, ()):
+            asked[name] = value
+
     for theirs, ours in _SGLANG_NAMES.items():
-        if value := asked.pop(theirs, None):
-            if asked.get(ours):
-                raise ApiError(400, f"a request takes only one of {theirs} and {ours}", param=theirs)
-            asked[ours] = value
-    for name, value in _extra_arguments(asked.pop("vllm_xargs", None)).items():
+        value = asked.pop(theirs, None)
+        if not value:
+            continue
+        if asked.get(ours):
+            raise ApiError(400, f"a request takes only one of {theirs} and {ours}", param=theirs)
+        asked[ours] = value
+
+    vllm_xargs = asked.pop("vllm_xargs", None)
+    for name, value in _extra_arguments(vllm_xargs).items():
         if asked.get(name) is not None:
             raise ApiError(400, f"give {name} once: by itself, or within vllm_xargs", param=name)
         asked[name] = value
@@ -71,7 +107,10 @@ def asked_fields(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _extra_arguments(vllm_xargs: object) -> dict[str, Any]:
-    """vLLM passes these to its logits processors. We have the one that it ships for DeepSeek-OCR."""
+    """Returns the fields within `vllm_xargs`.
+
+    vLLM passes these to its logits processors. We have the one that it ships for DeepSeek-OCR.
+    """
     if vllm_xargs is None:
         return {}
     if not isinstance(vllm_xargs, dict):
@@ -83,17 +122,24 @@ def _extra_arguments(vllm_xargs: object) -> dict[str, Any]:
 
 
 def unsupported(field: str) -> ApiError:
-    return ApiError(400, f"{brief(field)} is not supported", "unsupported_parameter", field[:200])
+    """Returns the error for a field that the server does not have."""
+    param = field[:_MAX_PARAM_LENGTH]
+    return ApiError(400, f"{brief(field)} is not supported", "unsupported_parameter", param)
 
 
 def invalid(failure: ValidationError) -> ApiError:
+    """Returns the error for the first field that pydantic has rejected."""
     first = failure.errors()[0]
-    field = ".".join(map(str, first["loc"]))[:200]
+    field = ".".join(map(str, first["loc"]))[:_MAX_PARAM_LENGTH]
     if first["type"] == "extra_forbidden":
         return unsupported(field)
-    got = "" if first["type"] == "missing" or not field else f" (got {brief(first['input'])})"
-    return ApiError(400, f"{field or 'the body'}: {first['msg']}{got}", param=field or None)
+    if not field:
+        return ApiError(400, f"the body: {first['msg']}")
+    message = f"{field}: {first['msg']}"
+    if first["type"] != "missing":
+        message += f" (got {brief(first['input'])})"
+    return ApiError(400, message, param=field)
 
 
-def too_large(most: int) -> ApiError:
-    return ApiError(413, f"the body is too large: the limit is {most:,} bytes (--max-body-bytes)")
+def too_large(max_bytes: int) -> ApiError:
+    return ApiError(413, f"the body is too large: the limit is {max_bytes:,} bytes (--max-body-bytes)")

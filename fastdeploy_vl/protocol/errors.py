@@ -1,4 +1,4 @@
-"""Failures in OpenAI's error shape."""
+"""Gives failures the shape of OpenAI's errors."""
 
 import logging
 from typing import Any
@@ -14,12 +14,17 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 4
 
 
 class ApiError(Exception):
+    """A failure with its HTTP status, and with OpenAI's `code` and `param`."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
+        """Converts any error. An unexpected one is logged, and the client does not get its message."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, InputError):

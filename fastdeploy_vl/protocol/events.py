@@ -1,4 +1,4 @@
-"""Server-sent events, as OpenAI's streams have them."""
+"""Encodes server-sent events, as OpenAI's streams have them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +9,9 @@ DONE = "[DONE]"
 
 
 def encode_events(events: Iterable[Any]) -> bytes:
-    """Each is a JSON value, or DONE."""
-    lines = (DONE.encode() if event is DONE else pydantic_core.to_json(event) for event in events)
-    return b"".join(b"data: " + line + b"\n\n" for line in lines)
+    """Returns the events as bytes of a stream. Each event is a JSON value, or DONE."""
+    encoded = []
+    for event in events:
+        data = DONE.encode() if event is DONE else pydantic_core.to_json(event)
+        encoded.append(b"data: " + data + b"\n\n")
+    return b"".join(encoded)

@@ -1,4 +1,4 @@
-"""The bodies that both servers read in the same way."""
+"""Defines the bodies that both servers read in the same way."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -11,8 +11,12 @@ from fastdeploy_vl.inputs.messages import Ending
 from fastdeploy_vl.protocol.body import asked_fields, invalid, load_object
 from fastdeploy_vl.protocol.limits import MAX_PROMPTS
 
-CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/image_embeddings"
-TOKENIZE, DETOKENIZE = "/tokenize", "/detokenize"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/image_embeddings"
+TOKENIZE = "/tokenize"
+DETOKENIZE = "/detokenize"
+
 BodyT = TypeVar("BodyT", bound="Body")
 
 
@@ -22,13 +26,17 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, values: Any) -> Any:
-        """Clients send null for what they leave to the server."""
-        return {k: v for k, v in values.items() if v is not None} if isinstance(values, dict) else values
+        """Drops the fields that are null. Clients send null for what they leave to the server."""
+        if not isinstance(values, dict):
+            return values
+        return {name: value for name, value in values.items() if value is not None}
 
     @classmethod
     def parse(cls: type[BodyT], body: bytes) -> BodyT:
+        """Reads and checks a request's bytes. A fault in them raises an `ApiError`."""
+        fields = asked_fields(load_object(body))
         try:
-            return cls.model_validate(asked_fields(load_object(body)))
+            return cls.model_validate(fields)
         except ValidationError as failure:
             raise invalid(failure) from None
 
@@ -58,17 +66,22 @@ class EmbeddingRequest(ModelRequest):
 
 
 def ending_of(fields: Mapping[str, Any]) -> Ending:
-    opening, continued = (fields.get(name) for name in ("add_generation_prompt", "continue_final_message"))
+    """Returns what a request's fields ask to follow its last message."""
+    open_reply = fields.get("add_generation_prompt")
+    continued = fields.get("continue_final_message")
     if continued is not None and boolean("continue_final_message", continued):
-        if opening:
+        if open_reply:
             raise InputError("a request takes only one of add_generation_prompt and continue_final_message")
         return Ending.CONTINUED
-    return Ending.REPLY if opening is None or boolean("add_generation_prompt", opening) else Ending.CLOSED
+    if open_reply is None or boolean("add_generation_prompt", open_reply):
+        return Ending.REPLY
+    return Ending.CLOSED
 
 
 def prompts_in(prompt: Any, choices: int) -> list[Any]:
-    """A completion's `prompt` is a text, token ids, or a list of either."""
-    prompts = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
+    """Returns the prompts in a completion's `prompt`, which is a text, token ids, or a list of either."""
+    is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+    prompts = [prompt] if is_single else prompt
     if len(prompts) * choices > MAX_PROMPTS:
         raise InputError(
             f"there are too many prompts: with n choices each, the limit is {MAX_PROMPTS} in all"
