@@ -12,9 +12,8 @@ from fastdeploy_vl import encoder_inputs
 
 
 def main(folder: str, *images: str) -> None:
-    predictor = inference.create_predictor(
-        inference.Config(f"{folder}/encoder.json", f"{folder}/encoder.pdiparams")
-    )
+    config = inference.Config(f"{folder}/encoder.json", f"{folder}/encoder.pdiparams")
+    predictor = inference.create_predictor(config)
     for image, inputs in zip(images, encoder_inputs(folder, images), strict=True):
         for name in predictor.get_input_names():
             predictor.get_input_handle(name).copy_from_cpu(inputs[name])

@@ -1,4 +1,4 @@
-"""An image that has been encoded ahead of time. Users' pickles name this module and these classes."""
+"""Holds an image that has been encoded ahead of time. Users' pickles name this module and these classes."""
 
 import base64
 import os
@@ -15,8 +15,8 @@ from fastdeploy_vl.core.files import write_whole
 from fastdeploy_vl.core.validation import user_path
 
 FILE_VERSION = 1
-_MAX_TOKENS = 1 << 20
-_AMONG_MANY = "among_many."  # begins the names of that form's tensors
+_MAX_TOKENS = 1 << 20  # A file with a longer expansion is rejected.
+_AMONG_MANY = "among_many."  # This prefix names the tensors of the form that an image has among many.
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,40 +24,46 @@ class Expansion:
     """The tokens that an image's placeholder becomes."""
 
     token_ids: list[int]
-    rows: Array  # which of them take features
-    positions: Array | None  # with 3D RoPE: [3, tokens], counted from the first token's position
+    rows: Array  # These are the indices of the tokens that take features.
+    positions: Array | None  # 3D RoPE has [3, tokens], counted from the first token's position.
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expansion) and all(
-            map(np.array_equal, vars(self).values(), vars(other).values())
-        )
+        if not isinstance(other, Expansion):
+            return False
+        pairs = zip(vars(self).values(), vars(other).values(), strict=False)
+        return all(np.array_equal(own, theirs) for own, theirs in pairs)
 
 
 @dataclass(frozen=True, eq=False)
 class ImageEmbedding:
-    """From `Predictor.encode_images`. It stands in for its image with any predictor of the same model."""
+    """Stands in for an image, with any predictor of the same model. `Predictor.encode_images` makes it."""
 
     features: Array = field(repr=False)  # float32 [rows, hidden]
     _expansion: Expansion = field(repr=False)
-    _shape: tuple[int, ...]  # that `features` had when they were made
-    _encoder: bytes = field(repr=False)  # names the weights that made it
-    _among_many: "ImageEmbedding | None" = field(default=None, repr=False)  # see `Processor.many_images`
+    _shape: tuple[int, ...]  # `features` had this shape when they were made.
+    _encoder: bytes = field(repr=False)  # This names the weights that made it.
+    _among_many: "ImageEmbedding | None" = field(default=None, repr=False)  # See `Processor.many_images`.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of version 1 have another name for the last field."""
-        vars(self).update({name.replace("_crowded", "_among_many"): value for name, value in state.items()})
+        """Restores a pickle. Those of version 1 have another name for the last field."""
+        for name, value in state.items():
+            current_name = name.replace("_crowded", "_among_many")
+            vars(self)[current_name] = value
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.features, dtype) if copy else np.asarray(self.features, dtype)
+        if copy:
+            return np.array(self.features, dtype)
+        return np.asarray(self.features, dtype)
 
     @classmethod
     def of(cls, forms: Sequence[tuple[Array, Expansion]], encoder: bytes) -> "ImageEmbedding":
-        """From an image's features and expansion, followed by those among many images if they differ."""
-        (features, expansion), *rest = forms
-        return cls(features, expansion, features.shape, encoder, cls.of(rest, encoder) if rest else None)
+        """Makes one from an image's features and expansion, and then those among many if they differ."""
+        features, expansion = forms[0]
+        among_many = cls.of(forms[1:], encoder) if len(forms) > 1 else None
+        return cls(features, expansion, features.shape, encoder, among_many)
 
     def form(self, is_own_encoder: Callable[[bytes], bool], *, many: bool) -> tuple[Array, Expansion]:
-        """Its features and expansion, alone or among `many` images."""
+        """Returns its features and expansion, alone or among `many` images."""
         if many and self._among_many:
             return self._among_many.form(is_own_encoder, many=False)
         if not is_own_encoder(self._encoder):
@@ -72,28 +78,34 @@ class ImageEmbedding:
         return features, self._expansion
 
     def to_bytes(self) -> bytes:
-        """A safetensors file, which docs/api.md describes."""
+        """Returns it as a safetensors file, which docs/api.md describes."""
         tensors = {
             "format_version": np.array([FILE_VERSION]),
             "encoder": np.frombuffer(self._encoder, np.uint8),
         }
-        for prefix, form in (("", self), (_AMONG_MANY, self._among_many)):
-            if form:
-                layout = vars(form._expansion).items()  # noqa: SLF001
-                tensors[f"{prefix}features"] = np.ascontiguousarray(form.features, FLOAT32)
-                tensors |= {prefix + name: np.array(own, np.int32) for name, own in layout if own is not None}
+        tensors |= self._tensors(prefix="")
+        if self._among_many is not None:
+            tensors |= self._among_many._tensors(prefix=_AMONG_MANY)  # noqa: SLF001
         data: bytes = safetensors.numpy.save(tensors)
         return data
 
+    def _tensors(self, prefix: str) -> dict[str, Array]:
+        """Returns the features and the expansion of this form alone, under their names in a file."""
+        tensors = {f"{prefix}features": np.ascontiguousarray(self.features, FLOAT32)}
+        for name, values in vars(self._expansion).items():
+            if values is not None:
+                tensors[prefix + name] = np.array(values, np.int32)
+        return tensors
+
     @classmethod
     def from_bytes(cls, data: bytes) -> "ImageEmbedding":
-        """Nothing in it is run. A model checks the contents when it is given them."""
+        """Reads a safetensors file. Nothing in it is run, and a model checks the contents when given them."""
         try:
             tensors = safetensors.numpy.load(data)
-            version, encoder = tensors["format_version"].item(), tensors["encoder"].tobytes()
-            prefixes = ["", _AMONG_MANY][: 1 + (f"{_AMONG_MANY}features" in tensors)]
-            forms = [_stored_form(tensors, prefix) for prefix in prefixes if version == FILE_VERSION]
-        except Exception:  # the library has errors of its own, and others for the types that NumPy lacks
+            version = tensors["format_version"].item()
+            encoder = tensors["encoder"].tobytes()
+            forms = _stored_forms(tensors) if version == FILE_VERSION else []
+        except Exception:  # The library has errors of its own, and others for the types that NumPy lacks.
             raise InputError(
                 "not an embedding of ours: those are safetensors from `ImageEmbedding.save` or "
                 "/v1/image_embeddings, and a pickle from torch.save is never opened"
@@ -118,16 +130,28 @@ class ImageEmbedding:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
+def _stored_forms(tensors: dict[str, Array]) -> list[tuple[Array, Expansion]]:
+    forms = [_stored_form(tensors, prefix="")]
+    if f"{_AMONG_MANY}features" in tensors:
+        forms.append(_stored_form(tensors, prefix=_AMONG_MANY))
+    return forms
+
+
 def _stored_form(tensors: dict[str, Array], prefix: str) -> tuple[Array, Expansion]:
-    ids, rows, positions = (tensors.get(prefix + name) for name in ("token_ids", "rows", "positions"))
+    ids = tensors.get(f"{prefix}token_ids")
+    rows = tensors.get(f"{prefix}rows")
+    positions = tensors.get(f"{prefix}positions")
     if ids is None or rows is None or ids.ndim != 1 or len(ids) > _MAX_TOKENS:
         raise ValueError
-    if any(array is not None and array.dtype != np.int32 for array in (ids, rows, positions)):
-        raise ValueError
+    for array in (ids, rows, positions):
+        if array is not None and array.dtype != np.int32:
+            raise ValueError
     return tensors[f"{prefix}features"], Expansion(ids.tolist(), rows, positions)
 
 
 class Base64Embedding(NamedTuple):
+    """An embedding's file as a request carries it, not yet decoded."""
+
     text: str
 
     def decoded(self) -> ImageEmbedding:
@@ -139,8 +163,15 @@ class Base64Embedding(NamedTuple):
 
 
 def are_features(source: object) -> bool:
-    """An array of integers is no more than a picture in the wrong type."""
+    """Tells whether an image is given as an embedding or as an array of floats.
+
+    An array of integers is no more than a picture in the wrong type.
+    """
     if isinstance(source, ImageEmbedding | Base64Embedding):
         return True
-    source = source.get("image_embeds") if isinstance(source, Mapping) else source
-    return hasattr(source, "__array__") and "float" in str(getattr(source, "dtype", "")).lower()
+    if isinstance(source, Mapping):
+        source = source.get("image_embeds")
+    if not hasattr(source, "__array__"):
+        return False
+    dtype_name = str(getattr(source, "dtype", ""))
+    return "float" in dtype_name.lower()

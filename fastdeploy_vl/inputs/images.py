@@ -1,7 +1,8 @@
-"""Any ordinary picture as upright, opaque, 8-bit RGB."""
+"""Opens any ordinary picture as upright, opaque, 8-bit RGB."""
 
 import contextlib
 import io
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, TypeAlias
@@ -19,16 +20,29 @@ ImageSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 Size: TypeAlias = tuple[int, int]  # width, height
 
 MAX_IMAGE_PIXELS = 128_000_000
-MAX_IMAGE_SIDE = 1_000_000  # resizing takes tens of bytes per pixel of a side, however thin the image
-# Not everything that Pillow knows: some formats start other programs, and ICO decodes while it opens.
+MAX_IMAGE_SIDE = 1_000_000  # Resizing takes tens of bytes per pixel of a side, however thin the image.
+# Pillow knows more formats, but some start other programs, and ICO decodes while it opens.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "HEIF")
 
-_JPEG_END = b"\xff\xd9"  # of JPEG 2000 too
-_PNG_HEADER_BYTES, _PNG_METADATA = 33, (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
-_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 _STRIP_PIXELS = 1 << 20  # Conversions take so many pixels at a time, so their copies are a few MB each.
-_WHITE_IS_ZERO = 0  # in a TIFF; Pillow inverts such greys only up to 8 bits
-_UPRIGHT = {
+
+_JPEG_END = b"\xff\xd9"  # JPEG 2000 ends with this marker too.
+_JPEG_START_OF_SCAN = b"\xff\xda"
+_JPEG_COEFFICIENTS = 64  # Each component has so many in a block of 8 x 8 pixels.
+_JPEG_FILLER_BYTES = 64  # So many bytes are put in front of a missing end marker.
+
+_PNG_HEADER_BYTES = 33  # These are the signature and the IHDR chunk.
+_PNG_CHUNK_OVERHEAD = 12  # A chunk's length, type and checksum take 4 bytes each.
+_PNG_METADATA_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+_PNG_WHITE_BY_RAW_MODE = {"L;2": 3, "L;4": 15}
+
+_TIFF_WHITE_IS_ZERO = 0  # Pillow inverts such greys only up to 8 bits.
+_MAX_UNIT_RANGE_PEAK = 1.5  # Floats up to this count as a range of 0 to 1, since filters overshoot a little.
+
+# These are EXIF orientations.
+_UPRIGHT = 1
+_SIDEWAYS = (5, 6, 7, 8)
+_TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -40,14 +54,18 @@ _UPRIGHT = {
 
 
 def load_image(source: ImageSource, label: str = "the image") -> Image.Image:
-    """A new image; of an animation or a multi-page file, the first frame. Errors begin with `label`."""
+    """Returns a new image. An animation or a multi-page file gives its first frame.
+
+    Error messages begin with `label`.
+    """
     return ImageFile(source, label).decode()
 
 
 def open_header(file: BinaryIO) -> DecodableImage:
-    """Raises UnidentifiedImageError for any other format than ours."""
+    """Opens an image and decodes no pixel. Raises UnidentifiedImageError for a format not in `FORMATS`."""
     Image.init()
-    if file.read(8)[4:] == b"ftyp" and "HEIF" not in Image.OPEN:
+    may_be_heif = file.read(8)[4:] == b"ftyp"
+    if may_be_heif and "HEIF" not in Image.OPEN:
         import pi_heif  # type: ignore[import-untyped]
 
         pi_heif.register_heif_opener()
@@ -69,19 +87,25 @@ class ImageFile:
             if image is source:
                 image.load()
             self._orientation = _orientation(image, self.content)
-        dots = image.info.get("dpi")  # per inch, across and down
-        self.density = dots[::-1] if dots and self._orientation in _SIDEWAYS else dots
-        self.size: Size = (image.height, image.width) if self._orientation in _SIDEWAYS else image.size
+        self.size: Size = image.size
+        self.density = image.info.get("dpi")  # This has the dots per inch, across and down.
+        if self._orientation in _SIDEWAYS:
+            self.size = (image.height, image.width)
+            if self.density:
+                self.density = self.density[::-1]
 
     def decode(self, backdrop: Callable[[Image.Image], str] = lambda _image: "white") -> Image.Image:
-        """`backdrop` chooses the colour behind an image that has transparency."""
+        """Returns a new, upright RGB image. `backdrop` chooses the colour behind any transparency."""
         with self._explained():
             image = _to_rgb(_loaded(self.content), backdrop)
         image.info = {}
-        return image.transpose(_UPRIGHT[self._orientation]) if self._orientation in _UPRIGHT else image
+        if self._orientation in _TRANSPOSE_BY_ORIENTATION:
+            return image.transpose(_TRANSPOSE_BY_ORIENTATION[self._orientation])
+        return image
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turns any error in the block into an `InputError` that begins with the image's label."""
         try:
             yield
         except InputError as error:
@@ -98,8 +122,12 @@ class ImageFile:
 def _read(source: object, access: ImageAccess | None) -> bytes:
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise InputError(f"must be a path, a URL, bytes or a PIL image, not {type(source).__name__}")
-    read = access.fetch if access else fetch
-    data = read(source) if isinstance(source, str | os.PathLike) else bytes(source)
+    if not isinstance(source, str | os.PathLike):
+        data = bytes(source)
+    elif access is not None:
+        data = access.fetch(source)
+    else:
+        data = fetch(source)
     check_size(len(data))
     if not data:
         raise InputError("the file is empty")
@@ -113,29 +141,42 @@ def _open(data: bytes | Image.Image) -> Image.Image:
         image = open_header(io.BytesIO(data))
     except UnidentifiedImageError:
         raise InputError(f"not an image, or a truncated one; the formats are {', '.join(FORMATS)}") from None
-    if image.format == "JPEG2000" and _JPEG_END not in data:  # missing tiles would decode as black
+    if image.format == "JPEG2000" and _JPEG_END not in data:  # Missing tiles would decode as black.
         raise InputError("the file is truncated: get a whole copy of it")
     if image.format == "PNG" and image.tile and "transparency" in image.info:
-        image.info["transparency"] = _eight_bit_key(image.info["transparency"], str(image.tile[0][3]))
+        raw_mode = str(image.tile[0][3])
+        image.info["transparency"] = _eight_bit_key(image.info["transparency"], raw_mode)
     return image
 
 
 def _loaded(content: bytes | Image.Image) -> Image.Image:
+    """Returns the image with its pixels decoded."""
     image = _open(content)
-    if (
-        image.format != "JPEG"
-        or not isinstance(content, bytes)
-        or _JPEG_END in content[content.rfind(b"\xff\xda") :]
-    ):
-        image.load()
-        return image
-    # It lacks its last marker. If no pixel is missing too, what is put before that marker changes nothing.
-    first, second = (
-        _open(content.removesuffix(b"\xff") + filler * 64 + _JPEG_END) for filler in (b"\x55", b"\xaa")
-    )
-    if not _has_every_scan(content, len(image.getbands())) or not _have_same_pixels(first, second):
+    if image.format == "JPEG" and isinstance(content, bytes) and not _has_end_marker(content):
+        return _load_unfinished_jpeg(content, components=len(image.getbands()))
+    image.load()
+    return image
+
+
+def _has_end_marker(jpeg: bytes) -> bool:
+    last_scan = jpeg.rfind(_JPEG_START_OF_SCAN)
+    return _JPEG_END in jpeg[last_scan:]
+
+
+def _load_unfinished_jpeg(jpeg: bytes, components: int) -> Image.Image:
+    """Decodes a JPEG that lacks its end marker, and rejects one that lacks pixels too.
+
+    If no pixel is missing, what is put before that marker changes nothing. So two fillers are compared.
+    """
+    first = _open(_with_end_marker(jpeg, filler=b"\x55"))
+    second = _open(_with_end_marker(jpeg, filler=b"\xaa"))
+    if not _has_every_scan(jpeg, components) or not _have_same_pixels(first, second):
         raise InputError("the file is truncated: get a whole copy of it")
     return first
+
+
+def _with_end_marker(jpeg: bytes, filler: bytes) -> bytes:
+    return jpeg.removesuffix(b"\xff") + filler * _JPEG_FILLER_BYTES + _JPEG_END
 
 
 def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
@@ -152,21 +193,36 @@ def _have_same_pixels(first: Image.Image, second: Image.Image) -> bool:
 
 
 def _has_every_scan(jpeg: bytes, components: int) -> bool:
-    """A progressive file that is cut between two scans would decode, but blurred."""
-    finished = set[tuple[int, int]]()
-    for scan in jpeg.rpartition(_JPEG_END)[2].split(b"\xff\xda")[1:]:  # after any thumbnail
-        header = scan[3 : int.from_bytes(scan[:2], "big")]  # two bytes a component, a band, and its bits
-        if len(header) >= 5 and header[-1] % 16 == 0:
-            finished |= {(part, k) for part in header[:-3:2] for k in range(header[-3], header[-2] + 1)}
-    return len(finished) >= 64 * components
+    """Tells whether the scans bring every coefficient of every component down to its lowest bit.
+
+    A progressive file that is cut between two scans would decode, but blurred.
+    """
+    # A thumbnail has scans of its own, which come before its end marker.
+    scans = jpeg.rpartition(_JPEG_END)[2].split(_JPEG_START_OF_SCAN)[1:]
+    finished: set[tuple[int, int]] = set()
+    for scan in scans:
+        # After its length and a count, a header has two bytes for each component, and three more.
+        header_length = int.from_bytes(scan[:2], "big")
+        header = scan[3:header_length]
+        if len(header) < 5:
+            continue
+        component_ids = header[:-3:2]
+        first_coefficient, last_coefficient, bit_positions = header[-3:]
+        lowest_bit = bit_positions & 0x0F
+        if lowest_bit == 0:
+            coefficients = range(first_coefficient, last_coefficient + 1)
+            finished.update(itertools.product(component_ids, coefficients))
+    return len(finished) >= _JPEG_COEFFICIENTS * components
 
 
 def _eight_bit_key(key: Any, raw_mode: str) -> Any:
-    """Pillow scales a PNG's pixels to 8 bits, but not its transparent colour."""
+    """Scales a PNG's transparent colour to 8 bits, which Pillow does only for the pixels."""
     if raw_mode == "RGB;16B":
         return tuple(channel >> 8 for channel in key)
-    white = {"L;2": 3, "L;4": 15}.get(raw_mode)
-    return key * 255 // white if white and key <= white else key
+    white = _PNG_WHITE_BY_RAW_MODE.get(raw_mode)
+    if white is not None and key <= white:
+        return key * 255 // white
+    return key
 
 
 def _check_pixels(image: Image.Image) -> None:
@@ -175,34 +231,45 @@ def _check_pixels(image: Image.Image) -> None:
         raise InputError(f"too large: {width}x{height} is over the limit of {MAX_IMAGE_PIXELS:,} pixels")
     if max(width, height) > MAX_IMAGE_SIDE:
         raise InputError(f"too large: {width}x{height} is over the limit of {MAX_IMAGE_SIDE:,} pixels a side")
-    if not width * height:
+    if width * height == 0:
         raise InputError(f"empty: it has {width}x{height} pixels")
 
 
 def _orientation(image: Image.Image, content: bytes | Image.Image) -> int:
-    """What remains to be turned: Pillow turns a TIFF itself. Damaged EXIF data does not spoil the picture."""
+    """Returns the EXIF orientation that remains to be undone."""
+    if image.format == "TIFF":  # Pillow turns a TIFF itself.
+        return _UPRIGHT
     try:
         if image.format == "PNG" and isinstance(content, bytes):
-            image = Image.open(io.BytesIO(_png_metadata(content)))
-            return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
-        return 1 if image.format == "TIFF" else int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:
-        return 1
+            without_pixels = Image.open(io.BytesIO(_png_metadata(content)))
+            exif = Image.Image.getexif(without_pixels)  # A PNG's own method would load the pixels.
+        else:
+            exif = image.getexif()
+        return int(exif.get(ExifTags.Base.Orientation, _UPRIGHT))
+    except Exception:  # Damaged EXIF data does not spoil the picture.
+        return _UPRIGHT
 
 
 def _png_metadata(data: bytes) -> bytes:
-    """The file without its pixels, which Pillow would decode to reach the metadata behind them."""
-    kept, start = [data[:_PNG_HEADER_BYTES]], _PNG_HEADER_BYTES
-    while start < len(data) and (kind := data[start + 4 : start + 8]) != b"IEND":
-        end = start + 12 + int.from_bytes(data[start : start + 4], "big")
-        kept += [data[start:end]] if kind in _PNG_METADATA else []
+    """Returns the file without its pixels, which Pillow would decode to reach the metadata behind them."""
+    kept = [data[:_PNG_HEADER_BYTES]]
+    start = _PNG_HEADER_BYTES
+    while start < len(data):
+        length = int.from_bytes(data[start : start + 4], "big")
+        kind = data[start + 4 : start + 8]
+        if kind == b"IEND":
+            break
+        end = start + _PNG_CHUNK_OVERHEAD + length
+        if kind in _PNG_METADATA_CHUNKS:
+            kept.append(data[start:end])
         start = end
-    return b"".join([*kept, bytes(4), b"IDAT"])
+    kept.append(bytes(4) + b"IDAT")  # This begins an empty chunk of pixels, at which Pillow stops reading.
+    return b"".join(kept)
 
 
 def _to_rgb(image: Image.Image, backdrop: Callable[[Image.Image], str]) -> Image.Image:
     """Returns a new RGB image. At most two whole copies of the pixels exist at any time."""
-    if image.mode[0] in "IF":
+    if image.mode[0] in "IF":  # These are the deep greys, in integers or floats.
         return _to_eight_bits(image).convert("RGB")
     if image.mode == "CMYK":
         # Ink amounts mean little without their profile. RGB profiles are ignored, as the authors do.
@@ -243,7 +310,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     peak = max(_finite_peak(strip) for _, strip in _strips(image))
     white = _white_level(image, peak)
     tiff_tags = getattr(image, "tag_v2", {})
-    inverted = tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+    inverted = tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _TIFF_WHITE_IS_ZERO
     transparent_value = image.info.get("transparency")
 
     result = Image.new("L", image.size)
@@ -265,10 +332,16 @@ def _finite_peak(image: Image.Image) -> float:
 
 
 def _white_level(image: Image.Image, peak: float) -> float:
-    """Where neither the mode nor the file states a range, the least of the usual ones that fits."""
+    """Returns the value that stands for white.
+
+    Where neither the mode nor the file states a range, it takes the smallest usual one that fits the peak.
+    """
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        bits: int = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+        tiff_tags = getattr(image, "tag_v2", {})
+        bits: int = tiff_tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
         return (1 << bits) - 1
-    if image.mode == "F" and peak <= 1.5:  # filters overshoot a little
+    if image.mode == "F" and peak <= _MAX_UNIT_RANGE_PEAK:
         return 1
-    return 255 if peak <= 255 else max(peak, 65535)
+    if peak <= 255:
+        return 255
+    return max(peak, 65535)

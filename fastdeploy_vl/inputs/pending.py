@@ -1,4 +1,4 @@
-"""Images that wait as their files, and the bound on the pixels that are resized ahead of their turn."""
+"""Keeps images waiting as their files, and bounds the pixels that are resized ahead of their turn."""
 
 import os
 import threading
@@ -49,7 +49,7 @@ class PendingImage:
 
 
 class _Shared:
-    """What all pending images of a process share: the decoder, and the room for inputs that are ready."""
+    """Holds what a process's pending images share: the decoder, and the room for inputs that are ready."""
 
     def __init__(self) -> None:
         self.decoder = ImageDecoder()

@@ -1,4 +1,4 @@
-"""Image processing that several families share. Pixels stay 8-bit until the encoder scales them."""
+"""Holds the image processing that several families share. Pixels stay 8-bit until the encoder scales them."""
 
 from typing import Annotated, Any, TypeAlias
 
@@ -10,10 +10,12 @@ from pydantic import BeforeValidator, Field
 from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.inputs.processor import Options
 
-CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 
 def _per_channel(value: Any) -> Any:
+    """Repeats a single number for red, green and blue."""
     return (value,) * 3 if isinstance(value, int | float) else value
 
 
@@ -24,8 +26,9 @@ Deviations: TypeAlias = Annotated[tuple[_Deviation, _Deviation, _Deviation], Bef
 
 
 def scaling(mean: Means | float, deviation: Deviations | float, factor: float = 1 / 255) -> Array:
-    """[2, 3]: what each channel is multiplied by, and what is then added."""
-    means, deviations = np.broadcast_to(mean, 3), np.broadcast_to(deviation, 3)
+    """Returns what each channel is multiplied by and what is then added, as [2, 3]."""
+    means = np.broadcast_to(mean, 3)
+    deviations = np.broadcast_to(deviation, 3)
     return np.stack([factor / deviations, -means / deviations]).astype(FLOAT32)
 
 
@@ -41,13 +44,13 @@ class ScalingOptions(Options):
 
     def scaling(self) -> Array:
         factor = self.rescale_factor if self.do_rescale else 1
-        return (
-            scaling(self.image_mean, self.image_std, factor) if self.do_normalize else scaling(0, 1, factor)
-        )
+        if self.do_normalize:
+            return scaling(self.image_mean, self.image_std, factor)
+        return scaling(0, 1, factor)
 
 
 def tiles_of(image: Image.Image, size: int) -> Array:
-    """uint8 [tiles, size, size, 3], row by row."""
+    """Cuts the image into square tiles, row by row, as uint8 [tiles, size, size, 3]."""
     return rearrange(np.asarray(image), "(rows h) (columns w) c -> (rows columns) h w c", h=size, w=size)
 
 

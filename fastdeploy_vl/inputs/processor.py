@@ -1,4 +1,4 @@
-"""What a family says about prompts: its chat format, its image geometry and its options."""
+"""Defines what a family says about prompts: its chat format, its image geometry and its options."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -29,9 +29,11 @@ class Options(BaseModel):
         return dict(given)
 
     def merged_with(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the values of all options with the overrides applied, not yet checked."""
         return {**self.model_dump(), **overrides}
 
     def overridden(self: "OptionsT", overrides: Mapping[str, Any] | None) -> "OptionsT":
+        """Returns these options with a request's `mm_processor_kwargs` applied and checked."""
         if overrides is None:
             return self
         if not isinstance(overrides, Mapping):
@@ -40,7 +42,7 @@ class Options(BaseModel):
         return parse(type(self), merged, "mm_processor_kwargs", InputError)
 
     def for_largest_image(self: "OptionsT", pixels: int) -> "OptionsT":
-        """The options that give the encoder most to do in one pass, for images of at most `pixels`."""
+        """Returns the options that give the encoder most to do in one pass, for images of up to `pixels`."""
         return self
 
 
@@ -49,23 +51,31 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 @dataclass(frozen=True)
 class ImagePlan:
-    """How one image enters a prompt. It follows from the image's size, before any pixel is touched."""
+    """Says how one image enters a prompt. It follows from the image's size, before any pixel is touched."""
 
     expansion: Expansion
-    inputs: Callable[[Image.Image], dict[str, Array]]
-    pixels: int  # after resizing
+    inputs: Callable[[Image.Image], dict[str, Array]]  # This makes the encoder's inputs from the image.
+    pixels: int  # They count after resizing.
 
 
 class _GenerationSettings(BaseModel):
     eos_token_id: int | list[int] | None = None
 
 
+def _declared_eos_ids(checkpoint: Checkpoint) -> list[int]:
+    name = "generation_config.json"
+    settings = parse(_GenerationSettings, checkpoint.json(name), name, CheckpointError)
+    if isinstance(settings.eos_token_id, int):
+        return [settings.eos_token_id]
+    return settings.eos_token_id or []
+
+
 class Processor(ABC, Generic[OptionsT]):
     """A family supplies its chat format (`render`) and its image geometry (`plan`)."""
 
-    placeholder: ClassVar[str]  # the token that stands for an image until it is expanded
-    marker: ClassVar[str]  # what people type for an image; it contains the placeholder
-    many_images: ClassVar[int | None] = None  # the count of images from which `plan` differs, if it does
+    placeholder: ClassVar[str]  # This token stands for an image until it is expanded.
+    marker: ClassVar[str]  # People type this for an image. It contains the placeholder.
+    many_images: ClassVar[int | None] = None  # If this is set, `plan` differs from so many images on.
 
     def __init__(
         self,
@@ -82,14 +92,13 @@ class Processor(ABC, Generic[OptionsT]):
 
         If an image's grid matters, `grid_unit` is the side of its cells as `image_grid_thw` counts.
         """
-        self.tokenizer, self.options, self.grid_unit = tokenizer, options, grid_unit
+        self.tokenizer = tokenizer
+        self.options = options
+        self.grid_unit = grid_unit
         self.placeholder_id = tokenizer.id_of(self.placeholder)
         self.bos_ids = [tokenizer.id_of(bos_token)] if bos_token else []
         self.kept_ids = frozenset(map(tokenizer.id_of, markers_kept))
-        name = "generation_config.json"
-        stops = parse(_GenerationSettings, checkpoint.json(name), name, CheckpointError).eos_token_id
-        declared = [stops] if isinstance(stops, int) else stops or []
-        self.stop_ids = frozenset([*declared, *map(tokenizer.id_of, stop_tokens)])
+        self.stop_ids = frozenset([*_declared_eos_ids(checkpoint), *map(tokenizer.id_of, stop_tokens)])
         if not self.stop_ids:
             raise CheckpointError(
                 f"{checkpoint.folder} names no token that ends a reply: it lacks an eos_token"
@@ -102,48 +111,55 @@ class Processor(ABC, Generic[OptionsT]):
 
     @abstractmethod
     def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
-        """The prompt without BOS and with one marker per image, in pieces that are tokenized apart."""
+        """Returns the prompt without BOS and with one marker per image, in pieces to tokenize apart."""
 
     @abstractmethod
     def plan(self, size: tuple[int, int], options: OptionsT, image_count: int) -> ImagePlan:
-        """For an image of this (width, height), in a prompt that has `image_count` in all."""
+        """Plans an image of this (width, height), in a prompt that has `image_count` images in all."""
 
     def graph_inputs(self, image: Image.Image, options: OptionsT) -> dict[str, Array]:
         """Returns the inputs of an exported encoder, for an image on its own."""
         return self.plan(image.size, options, 1).inputs(image)
 
     def grids(self, rows: int) -> list[tuple[int, int]]:
-        """The (columns, rows) of the images that have so many rows of features."""
+        """Returns the (columns, rows) of every image that has so many rows of features."""
         return [(rows, 1)]
 
     def expansion(self, grid: tuple[int, int]) -> Expansion:
-        """For one of `grids`."""
-        return Expansion([self.placeholder_id] * (count := grid[0] * grid[1]), np.arange(count), None)
+        """Returns the tokens of an image that has one of `grids`."""
+        columns, rows = grid
+        count = columns * rows
+        return Expansion([self.placeholder_id] * count, np.arange(count), None)
 
     def hidden_ids(self, skip_special_tokens: bool | None) -> frozenset[int]:
-        """The tokens that a reply's text leaves out. By default the special ones, but for markers."""
-        special = self.tokenizer.special_ids
-        return {None: special - self.kept_ids, True: special, False: frozenset[int]()}[skip_special_tokens]
+        """Returns the tokens that a reply's text leaves out: by default, all special ones but the markers."""
+        if skip_special_tokens is None:
+            return self.tokenizer.special_ids - self.kept_ids
+        if skip_special_tokens:
+            return self.tokenizer.special_ids
+        return frozenset()
 
     def token_bytes(self, token: int) -> bytes:
-        """They may be part of a character. Ids past the tokenizer's vocabulary have none."""
+        """Returns a token's bytes, which may be part of a character. Ids past the vocabulary have none."""
         if self.tokenizer.backend.id_to_token(token) is None:
             return b""
         vocabulary = self.tokenizer.byte_vocabulary(min(self.stop_ids))
-        return vocabulary.decode_bytes([token]) or b"\xff"  # which llguidance takes for a mark of its own
+        # llguidance takes the byte 0xFF for a mark of its own, and gives nothing for it.
+        return vocabulary.decode_bytes([token]) or b"\xff"
 
 
 def rectangles(cells: int) -> list[tuple[int, int]]:
+    """Returns the (columns, rows) of every grid that has so many cells."""
     return [(columns, cells // columns) for columns in range(1, cells + 1) if cells % columns == 0]
 
 
 def stored_options(checkpoint: Checkpoint, schema: type[OptionsT], **defaults: Any) -> OptionsT:
-    """The options in the checkpoint's processor files, wherever its version of transformers put them."""
-    processor = checkpoint.json("processor_config.json")
-    nested = processor.get("image_processor")
-    stored = (
-        processor | checkpoint.json("preprocessor_config.json") | (nested if isinstance(nested, dict) else {})
-    )
+    """Reads the options in a checkpoint's processor files, wherever its version of transformers put them."""
+    processor_config = checkpoint.json("processor_config.json")
+    stored = processor_config | checkpoint.json("preprocessor_config.json")
+    nested = processor_config.get("image_processor")
+    if isinstance(nested, dict):
+        stored |= nested
     stored = schema.from_aliases(stored)
     known = {
         name: value for name, value in stored.items() if name in schema.model_fields and value is not None

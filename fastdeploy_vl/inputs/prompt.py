@@ -1,4 +1,4 @@
-"""What a processor hands to an engine."""
+"""Defines the prompt that a processor hands to an engine."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -13,30 +13,35 @@ from fastdeploy_vl.inputs.pending import PendingImage
 
 
 class Adapter(NamedTuple):
-    """One that an engine has loaded. The defaults are the base model."""
+    """Names a LoRA adapter that an engine has loaded. The defaults stand for the base model."""
 
     number: int = -1
     digest: str = ""
-    tower_digest: str = ""  # empty if it leaves the image encoder alone
+    tower_digest: str = ""  # This is empty if it leaves the image encoder alone.
 
 
 @dataclass(frozen=True)
 class PromptImage:
-    offset: int  # where its expansion begins in the prompt
+    """An image at its place in a prompt."""
+
+    offset: int  # Its expansion begins at this token of the prompt.
     expansion: Expansion
-    key: bytes  # a hash of the image, of every option that matters, and of the caller's cache scope
-    # One of these three:
-    inputs: Mapping[str, Array] = field(default_factory=dict)  # the image encoder's arguments
+    key: bytes  # This hashes the image, every option that matters, and the caller's cache scope.
+    # It has one of the next three.
+    inputs: Mapping[str, Array] = field(default_factory=dict)  # These are the image encoder's arguments.
     features: Array | None = None
     pending: PendingImage | None = None
-    adapter: int = -1  # that encodes it
+    adapter: int = -1  # This is the number of the adapter that encodes it.
 
     def decoded(self) -> "PromptImage":
-        return replace(self, inputs=self.pending.take_inputs(), pending=None) if self.pending else self
+        """Returns the image with the encoder's inputs in place of its pending file."""
+        if self.pending is None:
+            return self
+        return replace(self, inputs=self.pending.take_inputs(), pending=None)
 
     @cached_property
     def rows(self) -> Array:
-        """The ascending places in the prompt that take this image's features, one each."""
+        """Returns the ascending places in the prompt that take this image's features, one each."""
         return self.offset + self.expansion.rows
 
     @property
@@ -50,37 +55,52 @@ class PromptImage:
 
 @dataclass(frozen=True)
 class Prompt:
+    """Holds the token ids, with every image expanded, and the images."""
+
     token_ids: list[int]
     images: tuple[PromptImage, ...] = ()
-    cache_scope: bytes = b""  # prompts share cached work only within one
+    cache_scope: bytes = b""  # Prompts share cached work only within one scope.
     adapter: int = -1
 
     def images_in(self, start: int, end: int) -> list[PromptImage]:
+        """Returns the images that overlap this range of tokens."""
         return [image for image in self.images if image.start < end and start < image.end]
 
     def take_features(self, held: dict[bytes, Any], start: int, end: int) -> list[tuple[Array, Any]]:
-        """The image rows among these tokens, each run with its features. Lets go of images that are past."""
+        """Returns each image's rows among these tokens, with their features.
+
+        `held` has the features by their images' keys. Those that no later token needs are removed from it.
+        """
         taken = []
         for image in self.images_in(start, end):
             first, last = np.searchsorted(image.rows, [start, end]).tolist()
             if first < last:
                 taken.append((image.rows[first:last], held[image.key][first:last]))
-        for key in held.keys() - {image.key for image in self.images if image.end > end}:
+        still_needed = {image.key for image in self.images if image.end > end}
+        for key in held.keys() - still_needed:
             del held[key]
         return taken
 
     def positions(self, start: int, end: int) -> Array:
-        """[3, end - start] rotary positions, also past the prompt's end.
+        """Returns the rotary positions [3, end - start] of these tokens, also past the prompt's end.
 
         They count the tokens, except that an image may bring its own; counting resumes above its largest.
         """
-        positions, shift = np.arange(start, end)[None].repeat(3, axis=0), 0
+        positions = np.arange(start, end)[None].repeat(3, axis=0)
+        lag = 0  # The images so far have so many more tokens than positions.
         for image in self.images:
-            if (own := image.expansion.positions) is not None:
-                first, last = image.offset, image.offset + own.shape[1]
-                low, high = (min(max(edge, start), end) for edge in (first, last))
-                positions[:, low - start : high - start] = first + shift + own[:, low - first : high - first]
-                saved = own.shape[1] - int(own.max()) - 1
-                positions[:, high - start :] -= saved
-                shift -= saved
+            image_positions = image.expansion.positions
+            if image_positions is None:
+                continue
+            num_tokens = image_positions.shape[1]
+            # The image's tokens from `low` to `high` lie within the range. There may be none.
+            low = min(max(image.offset, start), end)
+            high = min(max(image.offset + num_tokens, start), end)
+            in_range = image_positions[:, low - image.offset : high - image.offset]
+            positions[:, low - start : high - start] = image.offset - lag + in_range
+
+            num_positions = int(image_positions.max()) + 1
+            image_lag = num_tokens - num_positions
+            positions[:, high - start :] -= image_lag
+            lag += image_lag
         return positions

@@ -1,6 +1,5 @@
-"""A checkpoint's tokenizer.json, with the special tokens that its other files declare."""
+"""Loads a checkpoint's tokenizer.json, with the special tokens that its other files declare."""
 
-import itertools
 import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -16,8 +15,9 @@ from fastdeploy_vl.core.validation import parse
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-_WINDOW = 1 << 16  # characters; tokenizing takes over 100 bytes of memory for each
-_TOKENS_PER_CUT = 256  # far more than cutting a text in two can add
+# A long text is counted in windows of this length, since tokenizing takes over 100 bytes for each character.
+_WINDOW_CHARACTERS = 1 << 16
+_TOKENS_PER_CUT = 256  # This is far more than cutting a text in two can add.
 
 
 class _Token(BaseModel):
@@ -37,15 +37,23 @@ class _Settings(BaseModel):
     cls_token: str | _Token | None = None
     sep_token: str | _Token | None = None
 
+    def tokens_by_role(self) -> dict[str, str]:
+        """Returns the text of each token that has a role such as "eos_token"."""
+        tokens = {}
+        for name, token in self:
+            if name.endswith("_token") and token:
+                tokens[name] = token.content if isinstance(token, _Token) else token
+        return tokens
+
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, required: Sequence[str] = ()) -> None:
-        """Special tokens of `required` that the files lack are appended, in order."""
+        """Loads the files, and appends the special tokens of `required` that they lack, in order."""
         self._path = checkpoint.folder / "tokenizer.json"
         text = read_text(self._path)
         try:
             self.backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises plain exceptions
+        except Exception as error:  # The library raises plain exceptions.
             raise CheckpointError(f"{self._path} is not a valid tokenizer: {error}") from None
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -53,14 +61,12 @@ class Tokenizer:
         values = checkpoint.json("special_tokens_map.json") | checkpoint.json("tokenizer_config.json")
         settings = parse(_Settings, values, str(checkpoint.folder / "tokenizer_config.json"), CheckpointError)
         declared = [token for _, token in sorted(settings.added_tokens_decoder.items())]
-        for token in [*declared, *(_Token(content=content, special=True) for content in required)]:
+        required_tokens = [_Token(content=content, special=True) for content in required]
+        for token in declared + required_tokens:
             if self.backend.token_to_id(token.content) is None:
                 self.backend.add_tokens([tokenizers.AddedToken(**token.model_dump())])
 
-        roles = {name: token for name, token in settings if name.endswith("_token")}
-        self.roles: Mapping[str, str] = {
-            name: getattr(token, "content", token) for name, token in roles.items() if token
-        }
+        self.roles: Mapping[str, str] = settings.tokens_by_role()
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self._byte_vocabularies: dict[int, LLTokenizer] = {}
@@ -73,37 +79,45 @@ class Tokenizer:
         return index
 
     def encode(self, text: str) -> list[int]:
-        """Adds no BOS. Special tokens that are spelt out in the text become their ids."""
+        """Returns the text's ids, without BOS. Special tokens that are spelt out in it become their ids."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(
                 f"the text is not valid Unicode: it has a lone surrogate at {error.start}"
             ) from None
-        [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=False)  # frees the GIL
+        # The call for a batch releases the GIL.
+        [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=False)
         ids: list[int] = encoding.ids
         return ids
 
     def certainly_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether a long text has well over so many tokens. It stops early, and takes little memory."""
-        starts = range(0, len(text), _WINDOW) if len(text) > max(_WINDOW, tokens // 4) else ()
-        counts = (len(self.encode(text[start : start + _WINDOW])) - _TOKENS_PER_CUT for start in starts)
-        return any(total > tokens for total in itertools.accumulate(counts))
+        """Tells whether a long text has well over so many tokens. It stops early, and takes little memory."""
+        is_short = len(text) <= max(_WINDOW_CHARACTERS, tokens // 4)
+        if is_short:
+            return False
+        lower_bound = 0
+        for start in range(0, len(text), _WINDOW_CHARACTERS):
+            window = text[start : start + _WINDOW_CHARACTERS]
+            lower_bound += len(self.encode(window)) - _TOKENS_PER_CUT
+            if lower_bound > tokens:
+                return True
+        return False
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Ids past the tokenizer's vocabulary, which models have as padding, give no text."""
+        """Returns the ids' text. Ids past the vocabulary, which models have as padding, give none."""
         text: str = self.backend.decode(ids, skip_special_tokens=False)
         return text
 
     def byte_vocabulary(self, end_id: int) -> "LLTokenizer":
-        """Built on first use, which takes up to a second."""
-        from llguidance import LLTokenizer  # so that a GPU's check needs no llguidance
+        """Returns llguidance's view of the tokens as bytes. The first call builds it, in up to a second."""
+        from llguidance import LLTokenizer  # It is imported late, so that a GPU's check does not need it.
 
         with self._building:
-            built = self._byte_vocabularies
-            try:
-                if end_id not in built:
-                    built[end_id] = LLTokenizer(self.backend.to_str(), eos_token=end_id)
-            except ValueError as error:
-                raise CheckpointError(f"the bytes of this model's tokens cannot be told: {error}") from None
-            return built[end_id]
+            if end_id not in self._byte_vocabularies:
+                try:
+                    self._byte_vocabularies[end_id] = LLTokenizer(self.backend.to_str(), eos_token=end_id)
+                except ValueError as error:
+                    message = f"the bytes of this model's tokens cannot be told: {error}"
+                    raise CheckpointError(message) from None
+            return self._byte_vocabularies[end_id]

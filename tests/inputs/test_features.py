@@ -26,11 +26,11 @@ def test_files_and_bare_features_give_the_images_answer(fixture, tmp_path):
         predictor.encode_images([IMAGE])[0].save(tmp_path / "it.safetensors")
         loaded = ImageEmbedding.load(tmp_path / "it.safetensors")
         assert outcome(predictor.chat(ask("?", loaded), PARAMS)) == outcome(expected)
-        ids, features = (
-            expected.prompt_token_ids,
-            safetensors.numpy.load_file(tmp_path / "it.safetensors")["features"],
-        )
-        if (positions := loaded._expansion.positions) is not None:
+        ids = expected.prompt_token_ids
+        tensors = safetensors.numpy.load_file(tmp_path / "it.safetensors")
+        features = tensors["features"]
+        positions = tensors.get("positions")
+        if positions is not None:
             with pytest.raises(InputError, match="image_grid_thw"):
                 predictor.generate(ids, [features], PARAMS)
             forms = [[{"image_embeds": features, "image_grid_thw": [1, *2 * (positions[1:, -1] + 1)]}]]
@@ -92,8 +92,9 @@ def test_several_images_may_come_end_to_end():
         pictures = [Image.new("RGB", (84, height), height) for height in (56, 140)]
         expected = predictor.chat(ask("?", *pictures), PARAMS)
         embeddings = predictor.encode_images(pictures)
+        forms = [one.form(lambda _: True, many=True) for one in embeddings]
         given = {
-            "image_embeds": np.concatenate([one.form(lambda _: True, many=True)[0] for one in embeddings]),
-            "image_grid_thw": [[1, *2 * (one._expansion.positions[1:, -1] + 1)] for one in embeddings],
+            "image_embeds": np.concatenate([features for features, _ in forms]),
+            "image_grid_thw": [[1, *2 * (expansion.positions[1:, -1] + 1)] for _, expansion in forms],
         }
         assert outcome(predictor.generate(expected.prompt_token_ids, given, PARAMS)) == outcome(expected)
