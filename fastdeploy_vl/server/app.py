@@ -1,4 +1,4 @@
-"""The server's routes."""
+"""Builds the ASGI application with all of the server's routes."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,9 @@ from fastdeploy_vl.server.service import Service
 
 def create_app(service: Service, names: ServedNames, *, api_keys: Sequence[str], hosts: HostRule) -> ASGIApp:
     app = FastAPI(title="fastdeploy_vl", version=__version__, docs_url=None, redoc_url=None)
-    api, engine, created = Api(service, names), service.engine, int(time.time())
+    api = Api(service, names)
+    engine = service.engine
+    created = int(time.time())
     endpoint = Endpoint(api.routes, service.limits)
     endpoint.metrics = Metrics(engine, endpoint.places)
     registry = endpoint.metrics.registry
@@ -34,24 +36,28 @@ def create_app(service: Service, names: ServedNames, *, api_keys: Sequence[str],
         app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
     app.router.routes.extend(page_routes(service.limits))
 
-    def card(name: str) -> dict[str, Any]:
+    def model_card(name: str) -> dict[str, Any]:
         lora = name if name in names.adapters else None
-        ours = {
-            "parent": lora and names.base[0],
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "fastdeploy_vl",
+            # The remaining fields are not OpenAI's.
+            "parent": names.base[0] if lora else None,
             "max_model_len": engine.max_model_len,
             "identity": engine.identity(lora),
         }
-        return {"id": name, "object": "model", "created": created, "owned_by": "fastdeploy_vl", **ours}
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": list(map(card, names.all))}
+        return {"object": "list", "data": [model_card(name) for name in names.all]}
 
     @app.get("/v1/models/{name:path}")
     async def show_model(name: str) -> dict[str, Any]:
         if name not in names.all:
             raise ApiError(404, f"this server has {', '.join(names.all)}", "model_not_found", "model")
-        return card(name)
+        return model_card(name)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -65,7 +71,7 @@ def create_app(service: Service, names: ServedNames, *, api_keys: Sequence[str],
 
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    _describe(app, api.routes)
+    _add_to_openapi(app, api.routes)
     return Entrance(app, api_keys, hosts)
 
 
@@ -77,12 +83,14 @@ async def _error_response(_request: Request, error: Exception) -> Response:
     return response
 
 
-def _describe(app: FastAPI, routes: Mapping[str, Route]) -> None:
-    """FastAPI cannot see into a route that reads its own body."""
+def _add_to_openapi(app: FastAPI, routes: Mapping[str, Route]) -> None:
+    """Describes the routes that read their own bodies, since FastAPI cannot see into them."""
     description = app.openapi()
     for path, route in routes.items():
         schema = route.body.model_json_schema(ref_template="#/components/schemas/{model}")
-        description.setdefault("components", {}).setdefault("schemas", {}).update(schema.pop("$defs", {}))
+        components = description.setdefault("components", {})
+        shared_schemas = components.setdefault("schemas", {})
+        shared_schemas.update(schema.pop("$defs", {}))
         description["paths"][path] = {
             "post": {
                 "summary": route.summary,

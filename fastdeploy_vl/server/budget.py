@@ -1,4 +1,4 @@
-"""Something scarce that requests share, such as places in the queue. Only the event loop may use it."""
+"""Counts what requests share, such as places in the queue or memory. Only the event loop may use it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,12 +9,18 @@ HELD_UNIT = "bytes with its images' files and its reply"
 
 
 class Budget:
+    """A limited amount of something, from which each request takes a share."""
+
     def __init__(self, total: int, unit: str, complaint: str = "") -> None:
-        self.total, self.used, self.unit, self.complaint = total, 0, unit, complaint
+        """`unit` words the error for a request that is too large, and `complaint` that for a full budget."""
+        self.total = total
+        self.used = 0
+        self.unit = unit
+        self.complaint = complaint
 
     @contextlib.contextmanager
     def share(self) -> Iterator["Share"]:
-        """What a request takes, given back on leaving."""
+        """Opens an empty share. What it has taken is given back when the block ends."""
         share = Share(self)
         try:
             yield share
@@ -23,15 +29,19 @@ class Budget:
 
 
 class Share:
+    """The part of a budget that one request holds."""
+
     def __init__(self, budget: Budget) -> None:
-        self._budget, self.most, self.amount = budget, budget.total, 0
+        self._budget = budget
+        self.max_amount = budget.total
+        self.amount = 0
 
     def take(self, amount: int) -> None:
-        if self.amount + amount > self._budget.total:  # no retry could succeed
-            raise ApiError(
-                413, f"the request is too large: the limit is {self._budget.total:,} {self._budget.unit}"
-            )
-        if self._budget.used + amount > self._budget.total:
-            raise ApiError(429, f"{self._budget.complaint}; try again shortly", "queue_full")
-        self._budget.used += amount
+        """Takes more. Raises a 429 if the budget is full for now, and a 413 if no retry could succeed."""
+        budget = self._budget
+        if self.amount + amount > budget.total:
+            raise ApiError(413, f"the request is too large: the limit is {budget.total:,} {budget.unit}")
+        if budget.used + amount > budget.total:
+            raise ApiError(429, f"{budget.complaint}; try again shortly", "queue_full")
+        budget.used += amount
         self.amount += amount

@@ -1,4 +1,4 @@
-"""POST /v1/documents: `parse`'s pipeline for one uploaded file, which is only ever in memory."""
+"""Answers POST /v1/documents: runs `parse`'s pipeline on one uploaded file, which is only ever in memory."""
 
 import asyncio
 import base64
@@ -64,7 +64,7 @@ class RequestBackend(Backend, Protocol):
 
 
 class ServedModel(Protocol):
-    """What reading documents needs of a server's engine."""
+    """The part of a server's engine that reading documents needs."""
 
     name: str
     checkpoint: Checkpoint
@@ -97,6 +97,8 @@ class EmbeddedModel:
 
 
 class Documents:
+    """Holds the route, and limits how many uploads are read at once."""
+
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._turns = asyncio.Semaphore(_FILES_AT_ONCE)
@@ -121,13 +123,16 @@ class Documents:
             raise ApiError(400, "a batch's replies cannot be streamed", param="stream")
         options = await asyncio.to_thread(_checked_options, request)
         saved = await asyncio.to_thread(load_pages, request.saved_pages)
-        data = None if request.file is None else await asyncio.to_thread(_decoded, request.file)
+        data = None
+        if request.file is not None:
+            data = await asyncio.to_thread(_decode_base64, request.file)
         request.file = ""  # Otherwise the upload would be held twice.
         loop = asyncio.get_running_loop()
         recipe = await loop.run_in_executor(self._recipe_threads, self._recipe, request.task, request.prompt)
         asker = Asker(backend, recipe, threading.Event())
         upload = Upload(data, saved, asker, options)
-        async with self._turns if data is not None else self._joining_turns:
+        turns = self._joining_turns if data is None else self._turns
+        async with turns:
             try:
                 return await self._answer(upload, name, call, stream=request.stream)
             finally:
@@ -178,7 +183,7 @@ def _checked_schema(given: dict[str, Any]) -> Schema:
         raise ApiError(400, str(error), param="schema") from None
 
 
-def _decoded(text: str) -> bytes:
+def _decode_base64(text: str) -> bytes:
     """Reads base64, which may stand in a data: URL and be broken over lines."""
     encoded = "".join(text.rpartition(",")[2].split())
     try:

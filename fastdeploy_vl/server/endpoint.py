@@ -1,4 +1,4 @@
-"""The routes that take a body, over HTTP."""
+"""Serves the routes that take a body over HTTP, within the server's limits."""
 
 import asyncio
 import contextlib
@@ -17,9 +17,11 @@ from fastdeploy_vl.server.call import Call, Route
 from fastdeploy_vl.server.connection import ClientGone, Connection
 from fastdeploy_vl.server.metrics import Metrics
 
+_CLIENT_CLOSED_REQUEST = 499
+
 
 class Endpoint:
-    """An ASGI application, since it must watch for a disconnect whether it streams or not."""
+    """Answers these routes as a plain ASGI application, so that it sees a disconnect without streaming."""
 
     def __init__(self, routes: Mapping[str, Route], limits: ServerLimits) -> None:
         self._routes = routes
@@ -33,12 +35,16 @@ class Endpoint:
         self.metrics: Metrics | None = None  # A server that has our metrics sets this.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection, visit, status = Connection(scope, receive, send), scope[VISIT], 200
-        route = self._routes[scope["path"].removeprefix(scope.get("root_path", ""))]
+        connection = Connection(scope, receive, send)
+        visit = scope[VISIT]
+        status = 200
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        route = self._routes[path]
         try:
             with self.places.share() as place, self._bytes.share() as held:
                 place.take(1)
                 call = Call(visit, place, held, connection.send_events)
+                # The body gets no name here, so that `_answer` can free it once it is parsed.
                 response = await connection.unless_gone(
                     _answer(route, await connection.read_body(self._max_body_bytes, held), call)
                 )
@@ -46,12 +52,13 @@ class Endpoint:
                 self.metrics.finished(call.replies, call.prompt_tokens)
         except ClientGone as error:
             _drop_frames(error)
-            self._note_status(visit, 499)
+            self._note_status(visit, _CLIENT_CLOSED_REQUEST)
             return
         except Exception as error:
             failure = ApiError.of(error)
             _drop_frames(error)
-            status, response = failure.status, failure.response()
+            status = failure.status
+            response = failure.response()
             if connection.streaming:
                 with contextlib.suppress(ClientGone):
                     await connection.send_events([failure.body()])
@@ -70,14 +77,18 @@ class Endpoint:
 
 
 async def _answer(route: Route, body: bytes, call: Call) -> Response | None:
-    """None once it has been streamed."""
+    """Returns the route's response, or None if it was streamed."""
     request = await asyncio.to_thread(route.body.parse, body)
-    del body  # or a waiting request would be held twice
-    if (answer := await route.answer(request, call)) is None:
+    del body  # Otherwise a waiting request would be held twice.
+    answer = await route.answer(request, call)
+    if answer is None:
         return None
-    return Response(await asyncio.to_thread(pydantic_core.to_json, answer), media_type="application/json")
+    content = await asyncio.to_thread(pydantic_core.to_json, answer)
+    return Response(content, media_type="application/json")
 
 
 def _drop_frames(error: Exception) -> None:
-    """They hold the body and the pixels in a cycle, which would outlast the request's budget."""
-    error.__traceback__ = error.__context__ = error.__cause__ = None
+    """Frees an error's frames. They hold the body and the pixels in a cycle that would outlast the budget."""
+    error.__traceback__ = None
+    error.__context__ = None
+    error.__cause__ = None

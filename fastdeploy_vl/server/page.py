@@ -9,7 +9,7 @@ from starlette.routing import Route
 from fastdeploy_vl.protocol.limits import ServerLimits
 
 _FOLDER = Path(__file__).with_name("static")
-# Not from the system's table, which on some machines calls JavaScript plain text.
+# The system's table of types is not used, since on some machines it calls JavaScript plain text.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'",
@@ -20,7 +20,7 @@ _POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    "require-trusted-types-for 'script'",  # so no string can be assigned as markup
+    "require-trusted-types-for 'script'",  # This keeps any string from being assigned as markup.
 )
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
@@ -32,7 +32,7 @@ _HEADERS = {
 def page_routes(limits: ServerLimits) -> list[Route]:
     """Gives a route for each file, so that no request's path reaches the file system."""
     routes = [_route(file.name, file.read_bytes()) for file in _FOLDER.iterdir() if file.suffix in _TYPES]
-    # With this the page refuses a file that is too large before it loads the file.
+    # This script lets the page refuse a file that is too large before it loads the file.
     limits_script = f"export const MAX_BODY_BYTES = {limits.max_body_bytes};\n"
     return [*routes, _route("limits.js", limits_script.encode())]
 

@@ -1,10 +1,10 @@
-"""Replies and pieces in OpenAI's shapes."""
+"""Puts the engine's replies and their pieces into OpenAI's shapes."""
 
 import itertools
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from fastdeploy_vl.core.reply import Piece, Reply
@@ -13,117 +13,130 @@ from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.server.requests import CompletionRequest, GenerationRequest
 
 Json = dict[str, Any]
+# This is a token with the logprobs at its position, by token id. A prompt's first token has none.
+_ScoredToken = tuple[int, Mapping[int, float] | None]
 
-_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MIN_LOGPROB = -9999.0  # This is OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
 class Completion(ABC):
     """The answer to one request, whole or in chunks. Choices are numbered through all its prompts."""
 
-    prefix: ClassVar[str]
-    kinds: ClassVar[tuple[str, str]]  # the `object` of the whole, and of a chunk
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]  # This is the `object` field of a whole answer.
+    chunk_object: ClassVar[str]  # This is the `object` field of a chunk.
 
     def __init__(
         self, request: GenerationRequest, model: str, request_id: str, processor: Processor[Any]
     ) -> None:
-        self._request, self._processor = request, processor
-        self._head = {"id": f"{self.prefix}-{request_id}", "created": int(time.time()), "model": model}
+        self._request = request
+        self._processor = processor
+        self._header = {"id": f"{self.id_prefix}-{request_id}", "created": int(time.time()), "model": model}
 
     def whole(self, replies: Sequence[Reply]) -> Json:
+        """Returns the answer to a request that does not stream."""
         choices = [
             {"index": index, **self._content(index, replies), "finish_reason": reply.finish_reason}
             for index, reply in enumerate(replies)
         ]
-        return self._head | {"object": self.kinds[0], "choices": choices, "usage": self.usage(replies)}
+        return self._header | {"object": self.whole_object, "choices": choices, "usage": self.usage(replies)}
 
-    def openings(self, prompts: Sequence[Prompt]) -> list[Json]:
+    def opening_chunks(self, prompts: Sequence[Prompt]) -> list[Json]:
+        """Returns the chunks that a stream begins with, before any token is generated."""
         return []
 
-    def step(self, index: int, piece: Piece) -> Json:
-        return self._chunk(
-            index, self._delta(index, piece), piece.reply.finish_reason if piece.reply else None
-        )
+    def chunk_of(self, index: int, piece: Piece) -> Json:
+        """Returns the chunk that streams a piece of the choice `index`."""
+        finish_reason = piece.reply.finish_reason if piece.reply else None
+        return self._chunk(index, self._delta(index, piece), finish_reason)
 
-    def closing(self, replies: Sequence[Reply]) -> Json:
-        return self._head | {"object": self.kinds[1], "choices": [], "usage": self.usage(replies)}
+    def usage_chunk(self, replies: Sequence[Reply]) -> Json:
+        """Returns the chunk that ends a stream with its usage."""
+        return self._header | {"object": self.chunk_object, "choices": [], "usage": self.usage(replies)}
 
     def usage(self, replies: Sequence[Reply]) -> Json:
-        firsts = replies[:: self._request.n]
-        prompt, cached = (
-            sum(len(r.prompt_token_ids) for r in firsts),
-            sum(r.num_cached_tokens for r in firsts),
-        )
-        return counts(prompt, sum(len(r.token_ids) for r in replies)) | {
-            "prompt_tokens_details": {"cached_tokens": cached}
-        }
+        """Counts the tokens. A prompt counts once, however many choices it has."""
+        first_choices = replies[:: self._request.n]
+        prompt_tokens = sum(len(reply.prompt_token_ids) for reply in first_choices)
+        cached_tokens = sum(reply.num_cached_tokens for reply in first_choices)
+        completion_tokens = sum(len(reply.token_ids) for reply in replies)
+        usage = token_counts(prompt_tokens, completion_tokens)
+        usage["prompt_tokens_details"] = {"cached_tokens": cached_tokens}
+        return usage
 
     @abstractmethod
-    def _content(self, index: int, replies: Sequence[Reply]) -> Json: ...
+    def _content(self, index: int, replies: Sequence[Reply]) -> Json:
+        """Returns the fields of the choice `index` in a whole answer."""
 
     @abstractmethod
-    def _delta(self, index: int, piece: Piece) -> Json: ...
+    def _delta(self, index: int, piece: Piece) -> Json:
+        """Returns the fields of the choice `index` in a chunk."""
 
-    def _chunk(self, index: int, content: Json, reason: str | None = None) -> Json:
-        choice = {"index": index, "logprobs": None, **content, "finish_reason": reason}
-        return self._head | {"object": self.kinds[1], "choices": [choice]}
+    def _chunk(self, index: int, content: Json, finish_reason: str | None = None) -> Json:
+        choice = {"index": index, "logprobs": None, **content, "finish_reason": finish_reason}
+        return self._header | {"object": self.chunk_object, "choices": [choice]}
 
-    def _name(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         return self._processor.token_bytes(token).decode(errors="replace")
 
     def _prompt_logprobs(self, reply: Reply) -> Json:
-        """In vLLM's shape. A token that is not among the best has no rank."""
-        if (top := self._request.prompt_logprobs) is None or not reply.prompt_logprobs:
+        """Returns the field `prompt_logprobs` in vLLM's shape, or no field if it was not asked for."""
+        top_count = self._request.prompt_logprobs
+        if top_count is None or not reply.prompt_logprobs:
             return {}
-        entries = [
-            None
-            if logprobs is None
-            else {
-                str(token): {
-                    "logprob": max(logprob, _MIN_LOGPROB),
-                    "rank": rank if rank <= top else None,
-                    "decoded_token": self._name(token),
-                }
-                for rank, (token, logprob) in enumerate(logprobs.items(), 1)
-                if rank <= top or token == own
-            }
-            for own, logprobs in zip(reply.prompt_token_ids, reply.prompt_logprobs, strict=True)
-        ]
+        entries = []
+        for token, logprobs in zip(reply.prompt_token_ids, reply.prompt_logprobs, strict=True):
+            entries.append(None if logprobs is None else self._ranked(logprobs, token, top_count))
         return {"prompt_logprobs": entries}
+
+    def _ranked(self, logprobs: Mapping[int, float], prompt_token: int, top_count: int) -> Json:
+        """Lists the likeliest tokens and the prompt's own, which has no rank unless it is among them."""
+        ranked = {}
+        for rank, (token, logprob) in enumerate(logprobs.items(), 1):
+            is_top = rank <= top_count
+            if is_top or token == prompt_token:
+                ranked[str(token)] = {
+                    "logprob": max(logprob, _MIN_LOGPROB),
+                    "rank": rank if is_top else None,
+                    "decoded_token": self._token_text(token),
+                }
+        return ranked
 
 
 class ChatCompletion(Completion):
-    prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    """The answer of /v1/chat/completions."""
+
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         return super().whole(replies) | self._prompt_logprobs(replies[0])
 
-    def openings(self, prompts: Sequence[Prompt]) -> list[Json]:
+    def opening_chunks(self, prompts: Sequence[Prompt]) -> list[Json]:
         return [
             self._chunk(index, {"delta": {"role": "assistant", "content": ""}})
             for index in range(self._request.n)
         ]
 
     def _content(self, index: int, replies: Sequence[Reply]) -> Json:
-        return {
-            "message": {"role": "assistant", "content": replies[index].text},
-            "logprobs": self._logprobs(replies[index]),
-        }
+        reply = replies[index]
+        return {"message": {"role": "assistant", "content": reply.text}, "logprobs": self._logprobs(reply)}
 
     def _delta(self, index: int, piece: Piece) -> Json:
         return {"delta": {"content": piece.text}, "logprobs": self._logprobs(piece)}
 
-    def _logprobs(self, steps: Reply | Piece) -> Json | None:
-        if steps.logprobs is None or steps.token_logprobs is None:
+    def _logprobs(self, output: Reply | Piece) -> Json | None:
+        if output.logprobs is None or output.token_logprobs is None:
             return None
-        content = [
-            self._token(token, logprob) | {"top_logprobs": list(itertools.starmap(self._token, best.items()))}
-            for token, logprob, best in zip(
-                steps.token_ids, steps.token_logprobs, steps.logprobs, strict=True
-            )
-        ]
+        content = []
+        for token, logprob, top in zip(output.token_ids, output.token_logprobs, output.logprobs, strict=True):
+            entry = self._logprob_entry(token, logprob)
+            entry["top_logprobs"] = [self._logprob_entry(other, value) for other, value in top.items()]
+            content.append(entry)
         return {"content": content, "refusal": None}
 
-    def _token(self, token: int, logprob: float) -> Json:
+    def _logprob_entry(self, token: int, logprob: float) -> Json:
         data = self._processor.token_bytes(token)
         return {
             "token": data.decode(errors="replace"),
@@ -133,78 +146,121 @@ class ChatCompletion(Completion):
 
 
 class TextCompletion(Completion):
-    prefix, kinds = "cmpl", ("text_completion", "text_completion")
+    """The answer of /v1/completions.
+
+    A request whose `max_tokens` is 0 only echoes. The engine still samples one token, which is left out.
+    """
+
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     _request: CompletionRequest
 
-    def __init__(self, request: CompletionRequest, texts: Sequence[Any], *others: Any) -> None:
-        """`texts` are the request's prompts, as they were sent."""
+    def __init__(self, request: CompletionRequest, sent_prompts: Sequence[Any], *others: Any) -> None:
+        """`sent_prompts` are the request's prompts as the client sent them: texts or token ids."""
         super().__init__(request, *others)
-        self._prompts, self._offsets = texts, Counter[int]()
+        self._sent_prompts = sent_prompts
+        self._only_echoes = not request.max_tokens
+        self._next_offsets = Counter[int]()  # This counts each choice's characters so far.
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         whole = super().whole(replies)
-        for choice in whole["choices"] if not self._request.max_tokens else ():
-            choice["finish_reason"] = "length"
+        if self._only_echoes:
+            for choice in whole["choices"]:
+                choice["finish_reason"] = "length"
         return whole
 
-    def openings(self, prompts: Sequence[Prompt]) -> list[Json]:
-        indices = range(len(prompts) * self._request.n) if self._request.echo else ()
-        return [self._chunk(index, {"text": self._echo(index)}) for index in indices]
+    def opening_chunks(self, prompts: Sequence[Prompt]) -> list[Json]:
+        if not self._request.echo:
+            return []
+        choices = len(prompts) * self._request.n
+        return [self._chunk(index, {"text": self._echoed_text(index)}) for index in range(choices)]
 
     def usage(self, replies: Sequence[Reply]) -> Json:
         usage = super().usage(replies)
-        return usage if self._request.max_tokens else usage | counts(usage["prompt_tokens"], 0)
+        if self._only_echoes:
+            usage |= token_counts(usage["prompt_tokens"], 0)
+        return usage
 
-    def _echo(self, index: int) -> str:
-        prompt = self._prompts[index // self._request.n] if self._request.echo else ""
+    def _echoed_text(self, index: int) -> str:
+        if not self._request.echo:
+            return ""
+        prompt = self._sent_prompts[index // self._request.n]
         return prompt if isinstance(prompt, str) else self._processor.tokenizer.decode(prompt)
 
     def _content(self, index: int, replies: Sequence[Reply]) -> Json:
-        first = replies[index - index % self._request.n]  # which alone has the prompt's logprobs
-        echoed = (
-            zip(first.prompt_token_ids, first.prompt_logprobs or (), strict=False)
-            if self._request.echo
-            else ()
-        )
+        # Only a prompt's first choice has the prompt's logprobs.
+        first_choice = replies[index - index % self._request.n]
+        echoed: list[_ScoredToken] = []
+        if self._request.echo:
+            prompt_logprobs = first_choice.prompt_logprobs or ()
+            echoed = list(zip(first_choice.prompt_token_ids, prompt_logprobs, strict=False))
         content = self._delta(index, replies[index], echoed)
-        return content | {"text": self._echo(index) + content["text"]} | self._prompt_logprobs(first)
+        content["text"] = self._echoed_text(index) + content["text"]
+        return content | self._prompt_logprobs(first_choice)
 
-    def _delta(
-        self, index: int, piece: Piece | Reply, echoed: Iterable[tuple[int, Mapping[int, float] | None]] = ()
-    ) -> Json:
-        steps, wanted = list(echoed), bool(self._request.max_tokens)
-        echoing = bool(steps)
-        if wanted and piece.logprobs and piece.token_logprobs:
-            own = zip(piece.token_ids, piece.token_logprobs, piece.logprobs, strict=True)
-            steps += [(token, best | {token: logprob}) for token, logprob, best in own]
-        logprobs = None if self._request.logprobs is None else self._logprobs(index, steps, echoing)
-        return {"text": piece.text if wanted else "", "logprobs": logprobs}
+    def _delta(self, index: int, piece: Piece | Reply, echoed: Sequence[_ScoredToken] = ()) -> Json:
+        scored = list(echoed)
+        if not self._only_echoes and piece.logprobs and piece.token_logprobs:
+            generated = zip(piece.token_ids, piece.token_logprobs, piece.logprobs, strict=True)
+            for token, logprob, top in generated:
+                scored.append((token, top | {token: logprob}))
+        logprobs = None
+        if self._request.logprobs is not None:
+            logprobs = self._logprobs(index, scored, echoing=bool(echoed))
+        return {"text": "" if self._only_echoes else piece.text, "logprobs": logprobs}
 
-    def _logprobs(
-        self, index: int, steps: Sequence[tuple[int, Mapping[int, float] | None]], echoing: bool
-    ) -> Json:
-        names = [self._name(token) for token, _ in steps]
-        bos, widths = self._processor.bos_ids, []
-        added = len(bos) if echoing and not self._echo(index).startswith("".join(map(self._name, bos))) else 0
-        for place, (token, _) in enumerate(steps):
-            starts = (byte & 0xC0 != 0x80 for byte in self._processor.token_bytes(token))  # of characters
-            widths.append(0 if place < added and token == bos[place] else sum(starts))
-        *offsets, self._offsets[index] = itertools.accumulate(widths, initial=self._offsets[index])
+    def _logprobs(self, index: int, scored: Sequence[_ScoredToken], *, echoing: bool) -> Json:
+        tokens = [token for token, _ in scored]
+        token_logprobs: list[float | None] = []
+        top_logprobs: list[dict[str, float] | None] = []
+        for token, logprobs in scored:
+            if logprobs is None:
+                token_logprobs.append(None)
+                top_logprobs.append(None)
+            else:
+                token_logprobs.append(max(logprobs[token], _MIN_LOGPROB))
+                top_logprobs.append(self._by_token_text(logprobs, token))
         return {
-            "tokens": names,
-            "token_logprobs": [best and max(best[token], _MIN_LOGPROB) for token, best in steps],
-            "top_logprobs": [best and self._by_name(best, token) for token, best in steps],
-            "text_offset": offsets,
+            "tokens": [self._token_text(token) for token in tokens],
+            "token_logprobs": token_logprobs,
+            "top_logprobs": top_logprobs,
+            "text_offset": self._advance_offsets(index, tokens, echoing=echoing),
         }
 
-    def _by_name(self, logprobs: Mapping[int, float], own: int) -> dict[str, float]:
-        """Parts of characters share a name, which the likeliest keeps."""
-        named: dict[str, float] = {}
+    def _advance_offsets(self, index: int, tokens: Sequence[int], *, echoing: bool) -> list[int]:
+        """Returns where each of a choice's next tokens begins in its text, in characters."""
+        added_bos = self._added_bos(index) if echoing else ()
+        widths = []
+        for position, token in enumerate(tokens):
+            if position < len(added_bos) and token == added_bos[position]:
+                widths.append(0)
+            else:
+                widths.append(_count_characters(self._processor.token_bytes(token)))
+        offsets = list(itertools.accumulate(widths, initial=self._next_offsets[index]))
+        self._next_offsets[index] = offsets.pop()
+        return offsets
+
+    def _added_bos(self, index: int) -> Sequence[int]:
+        """Returns the model's BOS tokens, unless the echoed text spells them out."""
+        bos_ids = self._processor.bos_ids
+        bos_text = "".join(self._token_text(token) for token in bos_ids)
+        return () if self._echoed_text(index).startswith(bos_text) else bos_ids
+
+    def _by_token_text(self, logprobs: Mapping[int, float], own_token: int) -> dict[str, float]:
+        """Keys the top logprobs by text. Parts of characters share a text, which the likeliest keeps."""
+        top_count = self._request.logprobs or 0
+        by_text: dict[str, float] = {}
         for rank, (token, logprob) in enumerate(logprobs.items()):
-            if rank < (self._request.logprobs or 0) or token == own:
-                named.setdefault(self._name(token), max(logprob, _MIN_LOGPROB))
-        return named
+            if rank < top_count or token == own_token:
+                by_text.setdefault(self._token_text(token), max(logprob, _MIN_LOGPROB))
+        return by_text
 
 
-def counts(prompt: int, completion: int) -> Json:
+def token_counts(prompt: int, completion: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+def _count_characters(utf8: bytes) -> int:
+    """Counts the characters that begin in these bytes. A continuation byte has the form 0b10xxxxxx."""
+    return sum(byte & 0xC0 != 0x80 for byte in utf8)

@@ -1,4 +1,4 @@
-"""The bodies of the requests that generate text."""
+"""Defines the bodies of the requests that generate text."""
 
 from dataclasses import fields
 from typing import Any, Literal
@@ -10,11 +10,13 @@ from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import MAX_CHOICES, MAX_TOP_LOGPROBS
 from fastdeploy_vl.protocol.requests import Body, ModelRequest
 
+_UNLIMITED_TOKENS = 2**31  # This is more than any context holds.
+
 
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: bool = False  # padding alone, and never sent
+    include_obfuscation: bool = False  # This only asks for padding, which is never sent.
 
 
 class TextPart(Body):
@@ -27,15 +29,22 @@ class Prediction(Body):
     content: str | list[TextPart]
 
     def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.text for part in self.content)
 
 
-_SAMPLING: dict[str, Any] = {
-    each.name: (about["kind"] | None, Field(each.default, description=about["text"], **about["bounds"]))
-    for each in fields(SamplingParams)
-    for about in [each.metadata]
-}
-_Sampling: Any = create_model("Sampling", __base__=ModelRequest, **_SAMPLING)
+def _sampling_fields() -> dict[str, Any]:
+    """Returns a pydantic type and field for each of the `SamplingParams`, by name."""
+    definitions = {}
+    for option in fields(SamplingParams):
+        metadata = option.metadata
+        field = Field(option.default, description=metadata["text"], **metadata["bounds"])
+        definitions[option.name] = (metadata["kind"] | None, field)
+    return definitions
+
+
+_Sampling: Any = create_model("Sampling", __base__=ModelRequest, **_sampling_fields())
 
 
 class GenerationRequest(_Sampling):
@@ -50,11 +59,12 @@ class GenerationRequest(_Sampling):
         default=None, max_length=1024, description="Only equal salts share a cache."
     )
 
-    def _params(self, **own: Any) -> SamplingParams:
-        values = {option.name: getattr(self, option.name) for option in fields(SamplingParams)} | own
+    def _params(self, **overrides: Any) -> SamplingParams:
+        values = {option.name: getattr(self, option.name) for option in fields(SamplingParams)}
+        values |= overrides
         if self.stream and values["prompt_logprobs"] is not None:
             raise ApiError(400, "a prompt's logprobs cannot be streamed", param="stream")
-        values["prediction"] = self.prediction and self.prediction.text()
+        values["prediction"] = self.prediction.text() if self.prediction else None
         return SamplingParams(**values)
 
 
@@ -90,19 +100,17 @@ class CompletionRequest(GenerationRequest):
 
     @model_validator(mode="before")
     @classmethod
-    def _unlimited(cls, values: Any) -> Any:
-        return (
-            values | {"max_tokens": 2**31}
-            if isinstance(values, dict) and values.get("max_tokens", 0) is None
-            else values
-        )
+    def _allow_null_max_tokens(cls, values: Any) -> Any:
+        """Reads a `max_tokens` of null as no limit, whereas a missing one has the default."""
+        if isinstance(values, dict) and "max_tokens" in values and values["max_tokens"] is None:
+            return values | {"max_tokens": _UNLIMITED_TOKENS}
+        return values
 
     def params(self) -> SamplingParams:
         if not (self.max_tokens or self.echo):
             raise ApiError(400, "max_tokens must be at least 1, unless echo is true", param="max_tokens")
-        asked = [
-            count
-            for count in (self.prompt_logprobs, self.logprobs if self.echo else None)
-            if count is not None
-        ]
-        return self._params(max_tokens=self.max_tokens or 1, prompt_logprobs=max(asked, default=None))
+        prompt_logprobs = self.prompt_logprobs
+        if self.echo and self.logprobs is not None:
+            # An echoed prompt's tokens get logprobs too.
+            prompt_logprobs = max(prompt_logprobs or 0, self.logprobs)
+        return self._params(max_tokens=self.max_tokens or 1, prompt_logprobs=prompt_logprobs)

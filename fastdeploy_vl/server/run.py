@@ -1,4 +1,4 @@
-"""The server's socket and process."""
+"""Opens the server's socket, and runs uvicorn on it."""
 
 import asyncio
 import contextlib
@@ -24,15 +24,23 @@ from fastdeploy_vl.server.service import Service
 
 logger = logging.getLogger(__name__)
 
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none reuses one as it closes
+# This is longer than clients keep a connection, so that none reuses one just as it closes.
+_KEEP_ALIVE_SECONDS = 75
+_SHUTDOWN_POLL_SECONDS = 0.25  # During a shutdown the engine is checked for work this often.
+_LISTEN_BACKLOG = 2048  # This many connections may wait to be accepted.
+_WANTED_OPEN_FILES = 1 << 16
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Not yet listening: a taken port shows before the model loads, and no client waits for that."""
+    """Returns a socket that is bound, but does not listen yet.
+
+    A taken port thus shows before the model loads, and no client waits for the loading.
+    """
     with contextlib.ExitStack() as on_failure:
         try:
             found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-            family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+            ipv4 = [entry for entry in found if entry[0] == socket.AF_INET]
+            family, kind, protocol, _, address = ipv4[0] if ipv4 else found[0]
             listener = on_failure.enter_context(socket.socket(family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
@@ -48,7 +56,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 class _Http(H11Protocol):
-    """uvicorn would wait for a request's headers for ever."""
+    """Closes a connection whose request headers do not arrive in time. uvicorn would wait for ever."""
 
     _deadline: asyncio.TimerHandle | None = None
 
@@ -57,10 +65,12 @@ class _Http(H11Protocol):
         self._deadline = self.loop.call_later(limits.IDLE_SECONDS, transport.close)
 
     def handle_events(self) -> None:
-        earlier = self.cycle
+        previous_cycle = self.cycle
         super().handle_events()
-        if self._deadline and self.cycle is not earlier:
-            self._deadline = self._deadline.cancel()  # type: ignore[func-returns-value]
+        # uvicorn begins a new cycle when a request's headers are complete.
+        if self._deadline and self.cycle is not previous_cycle:
+            self._deadline.cancel()
+            self._deadline = None
 
     def data_received(self, data: bytes) -> None:
         if not self._deadline and self.cycle.response_complete:
@@ -69,11 +79,19 @@ class _Http(H11Protocol):
 
 
 class Server(uvicorn.Server):
-    """On SIGTERM or Ctrl-C it takes no new requests, and ends after the accepted ones."""
+    """The HTTP server. On SIGTERM or Ctrl-C it takes no new requests, and ends after the accepted ones."""
 
     def __init__(self, app: ASGIApp, engine: Engine) -> None:
-        options = {"log_level": "warning", "lifespan": "off", "ws": "none", "server_header": False}
-        super().__init__(uvicorn.Config(app, http=_Http, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **options))  # type: ignore[arg-type]
+        config = uvicorn.Config(
+            app,
+            http=_Http,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            server_header=False,
+        )
+        super().__init__(config)
         self._engine = engine
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -84,11 +102,18 @@ class Server(uvicorn.Server):
             dropping.cancel()
 
     async def _drop_stalled_clients(self) -> None:
-        """A client that never reads its finished reply would keep the process alive."""
-        idle = 0.0
-        while idle <= limits.IDLE_SECONDS:
-            await asyncio.sleep(0.25)
-            idle = 0 if (usage := self._engine.usage()).running or usage.waiting else idle + 0.25
+        """Drops all connections once the engine has been idle for a while.
+
+        A client that never reads its finished reply would otherwise keep the process alive.
+        """
+        idle_seconds = 0.0
+        while idle_seconds <= limits.IDLE_SECONDS:
+            await asyncio.sleep(_SHUTDOWN_POLL_SECONDS)
+            usage = self._engine.usage()
+            if usage.running or usage.waiting:
+                idle_seconds = 0.0
+            else:
+                idle_seconds += _SHUTDOWN_POLL_SECONDS
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
@@ -105,19 +130,20 @@ def serve(
     served_model_name: Sequence[str] = (),
     origins: Sequence[str] = (),
 ) -> None:
-    tuning = EngineOptions(**options)
-    names = ServedNames(served_model_name or [model], list(tuning.lora_modules or ()), not served_model_name)
-    with bind(host, port) as listener, contextlib.closing(Engine(model, tuning)) as engine:
-        hosts = HostRule(
-            listener.getsockname()[0], allowed_hosts, has_key=bool(keys), own_name=host, origins=origins
-        )
-        server = Server(
-            create_app(Service(engine, access, own_limits), names, api_keys=keys, hosts=hosts), engine
-        )
+    """Loads the model, and serves it until a signal ends the server."""
+    engine_options = EngineOptions(**options)
+    adapters = list(engine_options.lora_modules or ())
+    names = ServedNames(served_model_name or [model], adapters, any_name=not served_model_name)
+    with bind(host, port) as listener, contextlib.closing(Engine(model, engine_options)) as engine:
+        address = listener.getsockname()[0]
+        hosts = HostRule(address, allowed_hosts, has_key=bool(keys), own_name=host, origins=origins)
+        service = Service(engine, access, own_limits)
+        app = create_app(service, names, api_keys=keys, hosts=hosts)
+        server = Server(app, engine)
         _allow_more_connections()
         try:
-            listener.listen(2048)
-        except OSError as error:  # another server took the port while the model loaded
+            listener.listen(_LISTEN_BACKLOG)
+        except OSError as error:  # Another server took the port while the model loaded.
             raise InputError(f"cannot listen on {url_of(listener)}: {error}") from None
         # uvicorn raises the signal again once it has shut down; this handler makes that a clean exit.
         signal.signal(signal.SIGTERM, server.handle_exit)
@@ -126,7 +152,8 @@ def serve(
 
 
 def _allow_more_connections() -> None:
-    """The usual soft limit of 1,024 files is below the queue's length."""
+    """Raises the soft limit of open files, since the usual 1,024 is below the queue's length."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = min(hard, _WANTED_OPEN_FILES)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,4 +1,4 @@
-"""The engine as the server uses it: from an event loop, and within limits."""
+"""Lets the server use the engine from an event loop, and within its limits."""
 
 import asyncio
 import contextlib
@@ -18,61 +18,68 @@ from fastdeploy_vl.server.budget import Share
 
 Result = TypeVar("Result")
 
-_THREADS = 64  # they mostly wait, so a slow host or a large image holds up no other request
+# This is each pool's size. The threads mostly wait, so a slow host or a large image delays no other request.
+_THREADS = 64
 
 
 class Pieces:
-    """What the engine gives for a request's choices, as it comes."""
+    """The engine's output for a request's choices, as an asynchronous iterator."""
 
     def __init__(self, engine: Engine, choices: int, *, every_piece: bool) -> None:
-        self._engine, self._open = engine, choices
-        self._ready = ready = asyncio.Event()
+        """Without `every_piece`, the event loop is woken only for last pieces."""
+        self._engine = engine
+        self._unfinished_choices = choices
+        ready = asyncio.Event()
+        self._ready = ready
         loop = asyncio.get_running_loop()
 
         def wake(last: bool) -> None:
             if (last or every_piece) and not ready.is_set():
-                with contextlib.suppress(RuntimeError):  # the loop is closed
+                with contextlib.suppress(RuntimeError):  # The loop is closed.
                     loop.call_soon_threadsafe(ready.set)
 
         self.job = Job[Piece](wake)
 
     async def __aiter__(self) -> AsyncIterator[list[tuple[int, Piece]]]:
-        """Lists of (choice, piece): all that came since the last one."""
-        while self._open:
+        """Yields lists of (choice, piece). Each has all the pieces that came since the list before."""
+        while self._unfinished_choices:
             await self._ready.wait()
             self._ready.clear()
-            with _engine_errors(self._engine):
+            with _unavailable_if_stopped(self._engine):
                 pieces = list(self.job.received())
-            self._open -= sum(piece.reply is not None for _, piece in pieces)
+            self._unfinished_choices -= sum(piece.reply is not None for _, piece in pieces)
             yield pieces
 
 
 class Service:
-    """Its methods belong to one event loop."""
+    """The engine with the threads that do a request's blocking work. Only one event loop may call it."""
 
     def __init__(self, engine: Engine, access: ImageAccess, limits: ServerLimits) -> None:
-        self.engine, self.limits, self._access = engine, limits, access
-        self._fetching, self._checking = (ThreadPoolExecutor(_THREADS, name) for name in ("fetch", "check"))
+        self.engine = engine
+        self.limits = limits
+        self._access = access
+        self._fetch_threads = ThreadPoolExecutor(_THREADS, "fetch")
+        self._image_threads = ThreadPoolExecutor(_THREADS, "check")
 
     def caller(self, cache_scope: bytes) -> Caller:
         return Caller(self._access, self.limits.max_image_pixels, cache_scope)
 
     async def run(self, work: Callable[[], Result], *, with_images: bool = False) -> Result:
-        """On another thread. No text waits behind images."""
-        with _engine_errors(self.engine):
-            return await asyncio.get_running_loop().run_in_executor(
-                self._checking if with_images else None, work
-            )
+        """Runs `work` on another thread. Images have a pool of their own, so no text waits behind them."""
+        threads = self._image_threads if with_images else None
+        with _unavailable_if_stopped(self.engine):
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     async def fetch_images(self, parts: Sequence[dict[str, Any]], held: Share) -> None:
         """Replaces paths and URLs by their bytes, which count towards `held`."""
         self.limits.check_image_count(len(parts))
         for number, part in enumerate(parts, 1):
-            if not isinstance(url := image_in(part), str) or url[:5].lower() == "data:":
+            url = image_in(part)
+            if not isinstance(url, str) or _is_data_url(url):
                 continue
             try:
                 data = await asyncio.get_running_loop().run_in_executor(
-                    self._fetching, self._access.fetch, url, self.limits.max_body_bytes
+                    self._fetch_threads, self._access.fetch, url, self.limits.max_body_bytes
                 )
             except InputError as error:
                 raise InputError(f"image {number}: {error}") from None
@@ -81,13 +88,22 @@ class Service:
 
 
 def image_parts(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The engine checks the messages' form later."""
-    lists = [content for message in messages if isinstance(content := message.get("content"), list)]
-    return [part for content in lists for part in content if is_image_part(part)]
+    """Returns the messages' image parts. It skips what is malformed, which the engine rejects later."""
+    parts = []
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, list):
+            parts += [part for part in content if is_image_part(part)]
+    return parts
+
+
+def _is_data_url(url: str) -> bool:
+    return url[: len("data:")].lower() == "data:"
 
 
 @contextlib.contextmanager
-def _engine_errors(engine: Engine) -> Iterator[None]:
+def _unavailable_if_stopped(engine: Engine) -> Iterator[None]:
+    """Turns an error into a 503 if the engine has stopped."""
     try:
         yield
     except FastDeployVLError as error:

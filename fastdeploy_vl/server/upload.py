@@ -47,7 +47,7 @@ class Upload:
     """A file that is only ever in memory, and is opened in a child process."""
 
     def __init__(self, data: bytes | None, saved: SavedPages, asker: Asker, options: UploadOptions) -> None:
-        """Without `data`, the document is made from the saved pages alone."""
+        """If `data` is None, the document is made from the saved pages alone."""
         self._data = data
         self._saved = saved
         self._asker = asker
@@ -99,7 +99,7 @@ class Upload:
         yield end
 
     def _saved_events(self) -> Iterator[Json]:
-        """All pages are known here, so each gets the structure that the whole document shows."""
+        """Yields the events of saved pages. All are known, so each gets the whole document's structure."""
         file = self._saved.file
         assert file
         results = []
@@ -139,7 +139,7 @@ class Upload:
         return {"object": "document.end", **text}
 
     def _fields(self, schema: Schema, results: Sequence[PageResult], pages: Pages) -> Json:
-        """A failure here is part of the reply, so that the pages are not lost with it."""
+        """Extracts the fields. A failure becomes part of the reply, so the pages are not lost with it."""
         read_count = sum(not result.failed for result in results)
         if not read_count:
             return {"fields_error": "no page could be read"}

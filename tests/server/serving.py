@@ -50,13 +50,14 @@ class Served:
 
     def wait_until_idle(self):
         """No request is left, and every block is free."""
-        scheduler = self.model.engine._loop.scheduler
-        wait_until(
-            lambda: (
-                not (self.metric("requests_waiting") or scheduler.running or scheduler.waiting)
-                and scheduler.blocks.free == scheduler.blocks.count
-            )
-        )
+
+        def is_idle():
+            if self.metric("requests_waiting"):
+                return False
+            usage = self.model.engine.usage()
+            return not (usage.running or usage.waiting) and usage.free_blocks == usage.blocks
+
+        wait_until(is_idle)
 
 
 @contextlib.contextmanager
