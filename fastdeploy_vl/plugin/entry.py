@@ -1,4 +1,4 @@
-"""The targets of the entry points.
+"""Defines the targets of the entry points through which FastDeploy loads the plugin.
 
 FastDeploy swallows whatever a plugin raises while it loads, and carries on with its own classes. So
 these import none of it until they are called with a model, and they leave other models to FastDeploy.
@@ -34,11 +34,14 @@ def register_models() -> None:
 
 
 def input_processor() -> Callable[..., Any]:
+    """Returns the function that FastDeploy calls in place of its input processor's class."""
+
     def create(model_name_or_path: str, **options: Any) -> Any:
         from fastdeploy_vl.plugin.folder import SERVED_ARCHITECTURES, architecture_of
 
         if architecture_of(model_name_or_path) not in SERVED_ARCHITECTURES:
-            raise LookupError("the model is not one of fastdeploy_vl's")  # FastDeploy then uses its own
+            # FastDeploy catches this, and uses a processor of its own.
+            raise LookupError("the model is not one of fastdeploy_vl's")
         try:
             check_fastdeploy()
             from fastdeploy_vl.plugin.frontend.guard import guard_server
@@ -54,20 +57,24 @@ def input_processor() -> Callable[..., Any]:
 
 
 def model_runner() -> Callable[..., Any]:
+    """Returns the function that FastDeploy calls in place of its model runner's class."""
+
     def create(fd_config: Any, **options: Any) -> Any:
         from fastdeploy.worker.gpu_model_runner import GPUModelRunner
 
         from fastdeploy_vl.plugin.folder import NATIVE_ARCHITECTURE, SERVED_ARCHITECTURES
 
-        if (architecture := fd_config.model_config.architectures[0]) not in SERVED_ARCHITECTURES:
+        architecture = fd_config.model_config.architectures[0]
+        if architecture not in SERVED_ARCHITECTURES:
             return GPUModelRunner(fd_config=fd_config, **options)
         check_fastdeploy()
         from fastdeploy_vl.plugin.worker.model_setup import set_up
         from fastdeploy_vl.plugin.worker.paddleocr_vl import PaddleOcrVlRunner
         from fastdeploy_vl.plugin.worker.runner import OwnModelRunner
 
-        runner = PaddleOcrVlRunner if architecture == NATIVE_ARCHITECTURE else OwnModelRunner
-        return runner(set_up(fd_config), fd_config=fd_config, **options)
+        setup = set_up(fd_config)
+        runner_class = PaddleOcrVlRunner if architecture == NATIVE_ARCHITECTURE else OwnModelRunner
+        return runner_class(setup, fd_config=fd_config, **options)
 
     return create
 

@@ -13,6 +13,8 @@ SERVER = "fastdeploy.entrypoints.openai.api_server"
 ADAPTER_VARIABLE = "FASTDEPLOY_VL_MERGED_ADAPTER"  # It names the adapter that the served weights have.
 CONTROL_ROUTES_VARIABLE = "FASTDEPLOY_VL_CONTROL_ROUTES"  # It is 1 if clients may pause and abort.
 
+# The first form stands in a wheel's version.txt, and the second in a source tree's setup.py.
+_VERSION = re.compile(r'(?:fastdeploy version: *|"FASTDEPLOY_VERSION", ")([\w.+-]+)')
 _HOW_TO_INSTALL = (
     f"install fastdeploy-gpu {PUBLISHED_VERSION} from Paddle's own index, as docs/fastdeploy.md shows"
 )
@@ -23,9 +25,10 @@ def check_fastdeploy() -> str:
     folder = _package_folder()
     version = _version(folder)
     release = _supported_release(version)
-    if differences := _differences(folder, release):
+    missing = _missing_names(folder, release)
+    if missing:
         raise FastDeployVLError(
-            f"FastDeploy {version} differs from the tested one in {', '.join(differences)}: "
+            f"FastDeploy {version} differs from the tested one in {', '.join(missing)}: "
             f"build it from commit {release.commit}, as docs/fastdeploy.md shows"
         )
     return version
@@ -33,7 +36,8 @@ def check_fastdeploy() -> str:
 
 @functools.cache
 def installed_release() -> Release:
-    return _supported_release(_version(_package_folder()))
+    version = _version(_package_folder())
+    return _supported_release(version)
 
 
 def expected_release() -> Release:
@@ -58,10 +62,12 @@ def _package_folder() -> Path:
 
 
 def _version(folder: Path) -> str:
-    """A wheel has it in version.txt, and a source tree in setup.py."""
+    """Reads the version from a wheel's files or from a source tree's."""
     for path in (folder / "version.txt", folder.parent / "setup.py"):
-        text = path.read_text(errors="replace") if path.is_file() else ""
-        if found := re.search(r'(?:fastdeploy version: *|"FASTDEPLOY_VERSION", ")([\w.+-]+)', text):
+        if not path.is_file():
+            continue
+        found = _VERSION.search(path.read_text(errors="replace"))
+        if found:
             return found[1]
     return "of an unknown version"
 
@@ -74,7 +80,7 @@ def _supported_release(version: str) -> Release:
     return release
 
 
-def _differences(folder: Path, release: Release) -> list[str]:
+def _missing_names(folder: Path, release: Release) -> list[str]:
     """Gives the full names of all that the release should have, and that the source in `folder` lacks."""
 
     @functools.cache

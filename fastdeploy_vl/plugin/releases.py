@@ -1,4 +1,4 @@
-"""All that the plugin relies on inside FastDeploy, and how the supported releases differ.
+"""Lists all that the plugin relies on inside FastDeploy, and how the supported releases differ.
 
 No other file asks which release is installed. It asks the `Release` for the behaviour that it needs.
 
@@ -47,8 +47,11 @@ class Release:
 
     def names(self) -> list[tuple[str, str]]:
         """Gives every name that the plugin needs of this release, each after its module."""
-        tables = SHARED_NAMES, self.own_names
-        return [(module, name) for table in tables for module, names in table.items() for name in names]
+        pairs = []
+        for table in (SHARED_NAMES, self.own_names):
+            for module, names in table.items():
+                pairs += [(module, name) for name in names]
+        return pairs
 
 
 SHARED_NAMES: Names = {
@@ -292,4 +295,5 @@ PUBLISHED_VERSION = "2.5.0"  # This one has a wheel and an image.
 
 def release_of(version: str) -> Release | None:
     """Gives the release of a version such as 2.5.0, if it is supported."""
-    return RELEASES.get(".".join(version.split(".")[:2]))
+    major_minor = ".".join(version.split(".")[:2])
+    return RELEASES.get(major_minor)

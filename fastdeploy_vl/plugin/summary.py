@@ -1,4 +1,4 @@
-"""How a worker runs its model, as one line of its log. Imports no FastDeploy."""
+"""Writes and reads the line of a worker's log that says how it runs its model. Imports no FastDeploy."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -9,6 +9,8 @@ _PREFIX = "fastdeploy_vl runs with "
 
 @dataclass(frozen=True)
 class WorkerSummary:
+    """The GPUs, number formats and kernels that a worker has ended up with."""
+
     gpu: str
     ranks: int
     dtype: str
@@ -23,23 +25,29 @@ class WorkerSummary:
 
     @classmethod
     def read(cls, log_folder: Path) -> "WorkerSummary | None":
+        """Returns the first summary in the workers' logs, if there is one."""
         for line in worker_log(log_folder):
             if line.startswith(_PREFIX):
                 return cls(**json.loads(line.removeprefix(_PREFIX)))
         return None
 
     def __str__(self) -> str:
-        used = {
+        parts = [f"{self.ranks} x {self.gpu}", self.dtype]
+        if self.quantization:
+            parts.append(self.quantization)
+        features = {
             "our attention": self.own_attention,
             "our experts": self.own_experts,
             "CUDA graphs": self.cuda_graphs,
             "prefix cache": self.prefix_cache,
         }
-        parts = [f"{self.ranks} x {self.gpu}", self.dtype, self.quantization]
-        return ", ".join(filter(None, [*parts, *(name for name, on in used.items() if on)]))
+        parts += [name for name, is_used in features.items() if is_used]
+        return ", ".join(parts)
 
 
 def worker_log(log_folder: Path) -> list[str]:
-    """The lines of all ranks."""
-    paths = sorted(log_folder.rglob("workerlog.*"))
-    return [line for path in paths for line in path.read_text(errors="replace").splitlines()]
+    """Returns the lines of all ranks' logs."""
+    lines = []
+    for path in sorted(log_folder.rglob("workerlog.*")):
+        lines += path.read_text(errors="replace").splitlines()
+    return lines

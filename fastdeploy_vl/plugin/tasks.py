@@ -1,4 +1,4 @@
-"""What the frontend puts into FastDeploy's requests for the other processes to read.
+"""Names what the frontend puts into FastDeploy's requests for the other processes to read.
 
 FastDeploy ends a reply only at an end token, and writes that over the last token that was sampled. So it is
 not told the model's end tokens. It gets `closing_token` instead, which no model can sample. The worker sends

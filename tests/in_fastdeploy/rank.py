@@ -45,7 +45,7 @@ def run(fixture, rank):
 def spread_experts(fixture, rank):
     """With the fixture's sizes put among those that are compiled."""
     decoder = open_family(checkpoint_of(fixture)).decoder
-    choice._EXCHANGED_HIDDEN_SIZES = deep_ep.HIDDEN_SIZES = [decoder.hidden]
+    choice._DEEP_EP_HIDDEN_SIZES = deep_ep.HIDDEN_SIZES = [decoder.hidden]
     choice._EXPERTS_PER_RANK = experts.EXPERTS_PER_RANK = [decoder.mixture.experts.count // 2]
     inspect.getclosurevars(DeepEPEngine).nonlocals["instances"].clear()  # it keeps the last model's sizes
     config = configure(checkpoint_of(fixture), rank, tensor_parallel_size=2, enable_expert_parallel=True)

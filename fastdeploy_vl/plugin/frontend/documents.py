@@ -106,6 +106,8 @@ class ChatBackend:
         }
 
     async def _ask(self, body: dict[str, Any], exchange: Exchange, cancelled: asyncio.Event) -> None:
+        """Forwards the request, and tries again for as long as the server is full."""
+
         async def receive() -> Message:
             await cancelled.wait()
             return {"type": "http.disconnect"}
@@ -114,9 +116,13 @@ class ChatBackend:
         try:
             while not (self._closed or cancelled.is_set()):
                 await self._forwarder.forward(CHAT, body, exchange, receive)
-                if not (isinstance(exchange.failure, ApiError) and exchange.failure.code == "queue_full"):
+                if not _is_queue_full(exchange.failure):
                     return
                 exchange.failure = None
                 await asyncio.sleep(_RETRY_SECONDS)
         finally:
             self._cancellations.discard(cancelled)
+
+
+def _is_queue_full(failure: Exception | None) -> bool:
+    return isinstance(failure, ApiError) and failure.code == "queue_full"

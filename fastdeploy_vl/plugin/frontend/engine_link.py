@@ -34,7 +34,8 @@ class _Outputs(asyncio.Queue[list[dict[str, Any]]]):
 
     async def get(self) -> list[dict[str, Any]]:
         while True:
-            outputs = self._exchange.read(await super().get())
+            received = await super().get()
+            outputs = self._exchange.read(received)
             if self._exchange.failure:
                 raise ExchangeFailed(ExchangeFailed.MESSAGE)
             if outputs:
@@ -42,6 +43,8 @@ class _Outputs(asyncio.Queue[list[dict[str, Any]]]):
 
 
 class EngineLink:
+    """Passes each request's outputs through its exchange, and aborts the replies that nobody waits for."""
+
     def __init__(self, engine_client: Any) -> None:
         self._client = engine_client
         self._connections = engine_client.connection_manager
@@ -99,7 +102,6 @@ class EngineLink:
 
     async def _abort_by_control_method(self, request_ids: list[str]) -> None:
         name = f"control-{uuid.uuid4()}"
-        await self._client.run_control_method(
-            ControlRequest(name, ABORT_METHOD, {"request_ids": request_ids})
-        )
+        request = ControlRequest(name, ABORT_METHOD, {"request_ids": request_ids})
+        await self._client.run_control_method(request)
         await self._connections.cleanup_request(name)

@@ -1,4 +1,4 @@
-"""What belongs to one HTTP request while FastDeploy answers it."""
+"""Holds what belongs to one HTTP request while FastDeploy answers it."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -13,7 +13,7 @@ from fastdeploy_vl.plugin.frontend.replies import FollowedReply
 from fastdeploy_vl.plugin.tasks import IMAGES_KEY
 from fastdeploy_vl.protocol.errors import ApiError
 
-# It gets the new text, the finish reason if the reply has ended, and the new tokens' logprobs if any.
+# A listener gets the new text, the finish reason if the reply has ended, and the new tokens' logprobs if any.
 Listener = Callable[[str, FinishReason | None, list[float]], None]
 
 
@@ -78,7 +78,8 @@ class Exchange:
         if output["finished"]:
             self.replies.pop(name, None)
         if followed.stopped_at_limit:
-            self.stopped_at_limit.add(int(name.rpartition("_")[2]))
+            choice_index = int(name.rpartition("_")[2])
+            self.stopped_at_limit.add(choice_index)
         if self.listener:
             self.listener(text, followed.reply.finish_reason, _sampled_logprobs(output))
 
@@ -87,7 +88,8 @@ CURRENT_EXCHANGE: ContextVar[Exchange | None] = ContextVar("exchange", default=N
 
 
 def _sampled_logprobs(output: dict[str, Any]) -> list[float]:
-    if not (top_logprobs := output["outputs"].get("top_logprobs")):
+    top_logprobs = output["outputs"].get("top_logprobs")
+    if not top_logprobs:
         return []
     _ids, logprobs, _ranks = top_logprobs
     return [row[0] for row in logprobs]  # Each row begins with the token that was sampled.

@@ -1,4 +1,4 @@
-"""What a request's fields ask of its reply, checked before any reaches a worker. Imports no FastDeploy."""
+"""Checks what a request's fields ask of its reply, before any reaches a worker. Imports no FastDeploy."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,15 +23,19 @@ def sampling_fields(fields: Mapping[str, Any], vocab_size: int) -> dict[str, Any
     """Gives the fields that FastDeploy's sampler applies, within what its kernels take."""
     params = _params(fields, *_FOR_THE_SAMPLER, *_PENALTIES)
     values = {name: getattr(params, name) for name in _PENALTIES}
-    if not (temperature := params.effective_temperature(fields.get("n", 1))):
+    temperature = params.effective_temperature(fields.get("n", 1))
+    if not temperature:
         # Top-k keeps all of the tokens that tie, so top-p is needed to take the same one every time.
         return values | {"temperature": 1.0, "top_p": _MIN_TOP_P, "top_k": 1, "min_p": 0.0}
     if params.seed is not None:
         values["seed"] = params.seed % _SEED_COUNT
+    top_k = params.top_k or 0
+    if not 0 < top_k < vocab_size:
+        top_k = 0  # This keeps every token.
     return values | {
         "temperature": temperature,
         "top_p": max(params.top_p or 1.0, _MIN_TOP_P),
-        "top_k": params.top_k if 0 < (params.top_k or 0) < vocab_size else 0,
+        "top_k": top_k,
         "min_p": params.min_p or 0.0,
     }
 
@@ -48,7 +52,8 @@ def reply_length(fields: Mapping[str, Any], room: int) -> int:
 def reply_rules(fields: Mapping[str, Any], processor: Processor[Any], vocab_size: int) -> ReplyRules:
     """Gives the rules that we apply. FastDeploy's own ways of doing so are wrong, or can stop its worker."""
     fields = dict(fields)
-    if bias := fields.get("logits_processors_args", {}).get("logit_bias"):
+    bias = fields.get("logits_processors_args", {}).get("logit_bias")
+    if bias:
         if fields.get("logit_bias"):
             raise InputError("give logit_bias once: by itself, or among logits_processors_args")
         fields["logit_bias"] = bias
@@ -56,7 +61,8 @@ def reply_rules(fields: Mapping[str, Any], processor: Processor[Any], vocab_size
         fields["structured_outputs"] = {"json_object": True}
     params = _params(fields, *_FOR_THE_TEXT, *_FOR_THE_LOGITS)
     banned = token_ids("bad_words_token_ids", fields.get("bad_words_token_ids", ()), vocab_size)
-    return replace(ReplyRules.of(params, processor, vocab_size), banned_ids=sorted(set(banned)))
+    rules = ReplyRules.of(params, processor, vocab_size)
+    return replace(rules, banned_ids=sorted(set(banned)))
 
 
 def token_ids(name: str, ids: object, vocab_size: int) -> list[int]:

@@ -19,6 +19,8 @@ _POLL_SECONDS = 0.02  # A request that waits for memory looks again this often.
 
 
 class Forwarder:
+    """Calls FastDeploy's handlers, and counts the memory that the requests under way hold."""
+
     def __init__(self, routes: ASGIApp, app: Any) -> None:
         """`app` is FastDeploy's application once it has started, and `routes` is its part behind the gate."""
         self._routes = routes
@@ -59,6 +61,7 @@ class Forwarder:
 
     @contextlib.contextmanager
     def holding(self, size: int) -> Iterator[None]:
+        """Counts `size` more bytes as held until the block ends."""
         self.held_bytes += size
         try:
             yield
@@ -87,7 +90,9 @@ async def _discard(_message: Message) -> None:
 
 
 def _image_bytes(exchange: Exchange) -> int:
-    """Only a chat has images, and it has one prompt."""
-    images = exchange.prompts[0].images
-    arrays = [array for image in images for array in (*image.inputs.values(), image.features)]
-    return sum(array.nbytes for array in arrays if array is not None)
+    """Counts the bytes of a request's pixels and features. Only a chat has images, and it has one prompt."""
+    total = 0
+    for image in exchange.prompts[0].images:
+        arrays = [*image.inputs.values(), image.features]
+        total += sum(array.nbytes for array in arrays if array is not None)
+    return total

@@ -36,7 +36,7 @@ _WATCH_SECONDS = 0.1  # While a request is being admitted, its client is looked 
 
 
 class Gate:
-    """The middleware. It is made before FastDeploy has connected to its engine, so the work is `_Routes`'."""
+    """The middleware. It is made before FastDeploy has reached its engine, so it builds `_Routes` late."""
 
     def __init__(self, app: ASGIApp, several_keys: bool, identity: str) -> None:
         self._app = app
@@ -85,11 +85,13 @@ class _Routes:
         }
 
     async def _list_models(self, scope: Scope, receive: Receive, send: Send) -> None:
-        listing = (await self._server.model_handler.list_models()).model_dump()
+        models = await self._server.model_handler.list_models()
+        listing = models.model_dump()
         listing["data"] = [card | {"identity": self._identity} for card in listing["data"]]
         await JSONResponse(listing)(scope, receive, send)
 
     async def _generate(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Admits a chat or completion request, and hands it to FastDeploy."""
         route = _route_of(scope)
         visit = scope[VISIT]
         exchange = self._new_exchange(scope)
@@ -115,7 +117,9 @@ class _Routes:
                 answer = await self._embed(request, exchange)
             else:
                 answer = await self._admit(
-                    request, exchange, lambda data: conversions.with_tokenizer(route, data, self._server)
+                    request,
+                    exchange,
+                    lambda data: conversions.tokenize_or_detokenize(route, data, self._server),
                 )
         except Exception as error:
             return await api_error(error).response()(scope, receive, send)
@@ -123,17 +127,22 @@ class _Routes:
         return await Response(content, media_type="application/json")(scope, receive, send)
 
     async def _embed(self, request: Request, exchange: Exchange) -> dict[str, Any]:
-        """Only the worker has the tower, so each image goes there with a request for one token."""
+        """Answers /v1/embeddings.
+
+        Only the worker has the tower, so each image goes there with a request for one token.
+        """
         loop = asyncio.get_running_loop()
         encoding = await self._admit(
             request, exchange, lambda data: conversions.Encoding(data, self._server, exchange)
         )
-        with self._forwarder.holding(encoding.size), contextlib.closing(encoding):
+        with self._forwarder.holding(encoding.reply_bytes), contextlib.closing(encoding):
             for index in range(len(encoding.images)):
                 body = await loop.run_in_executor(self._encoding_threads, encoding.request_for, index)
                 await self._forwarder.forward(COMPLETIONS, body, exchange, request.receive)
-                if exchange.failure or await request.is_disconnected():
-                    raise exchange.failure or ClientDisconnect
+                if exchange.failure:
+                    raise exchange.failure
+                if await request.is_disconnected():
+                    raise ClientDisconnect
             return await loop.run_in_executor(self._encoding_threads, encoding.answer)
 
     def _new_exchange(self, scope: Scope) -> Exchange:

@@ -26,12 +26,12 @@ from fastdeploy_vl.protocol.callers import (
     origins_in,
 )
 
-# This takes in our own keys, and the likes of HF_TOKEN and AWS_SECRET_ACCESS_KEY, which no worker needs.
+# This matches our own keys, and the likes of HF_TOKEN and AWS_SECRET_ACCESS_KEY, which no worker needs.
 _SECRET_NAME = re.compile(r"(?!FD_|FLAGS_).*_(TOKEN|SECRET|PASSWORD)|.*_(API|ACCESS|SECRET)_KEY")
 
 
 def guard_server() -> None:
-    """Does nothing unless this process runs FastDeploy's API server."""
+    """Installs our middleware once, if this process runs FastDeploy's API server."""
     server = _server_module()
     if server is None or any(entry.cls is Gate for entry in server.app.user_middleware):
         return
@@ -43,7 +43,8 @@ def guard_server() -> None:
     )
     # The first middleware is the outermost.
     server.app.user_middleware.insert(0, Middleware(entrance.Entrance, server.tokens, hosts))
-    server.app.user_middleware.append(Middleware(Gate, len(server.tokens) > 1, _identity(server.args)))
+    several_keys = len(server.tokens) > 1
+    server.app.user_middleware.append(Middleware(Gate, several_keys, _identity(server.args)))
     server.app.middleware_stack = None  # Starlette then builds it again.
     _forget_secrets()
     _set_up_logs()
@@ -59,6 +60,7 @@ def _server_module() -> Any:
 
 
 def _identity(arguments: Any) -> str:
+    """Returns the identity of the model that the server's arguments ask for, with its quantization."""
     quantization = arguments.quantization or {}
     if isinstance(quantization, str):  # A YAML's value has not been parsed as a flag's has.
         quantization = parse_quantization(quantization) or {}
@@ -67,8 +69,9 @@ def _identity(arguments: Any) -> str:
 
 
 def _forget_secrets() -> None:
-    """Paddle's launcher writes the workers' whole environment to its logs, and /config-info shows a part.
+    """Removes secrets from the environment.
 
+    Paddle's launcher writes the workers' whole environment to its logs, and /config-info shows a part.
     The application has read its key by now, and the workers have not been started.
     """
     for name in list(os.environ):
@@ -80,7 +83,8 @@ def _set_up_logs() -> None:
     entrance.logger.addHandler(logging.StreamHandler())
     entrance.logger.setLevel(logging.INFO)
     entrance.logger.propagate = False
-    logging.getLogger("uvicorn.access").addFilter(lambda _record: False)  # Our line takes the place of its.
+    # Our line for each request takes the place of uvicorn's.
+    logging.getLogger("uvicorn.access").addFilter(lambda _record: False)
     # FastDeploy would log an error with a traceback for every client that leaves.
     api_server_logger.addFilter(lambda record: ExchangeFailed.MESSAGE not in record.getMessage())
     if not envs.FD_DEBUG:

@@ -1,4 +1,4 @@
-"""FastDeploy's input processor, over a family's own."""
+"""Implements FastDeploy's input processor over a family's own."""
 
 import copy
 import functools
@@ -30,30 +30,33 @@ from fastdeploy_vl.plugin.tasks import ENCODING_KEY, IMAGES_KEY, RULES_KEY, clos
 from fastdeploy_vl.protocol.limits import ServerLimits
 from fastdeploy_vl.protocol.requests import ending_of
 
-# What has been dealt with once a request is admitted. FastDeploy must not act on it as well.
-_SPENT = (
+# These fields have been dealt with once a request is admitted. FastDeploy must not act on them as well.
+_HANDLED_FIELDS = (
     *CONSTRAINT_FIELDS,
-    *(
-        "guided_json_object",
-        "guided_decoding",
-        "stop",
-        "stop_token_ids",
-        "stop_seqs_len",
-        "bad_words",
-        "bad_words_token_ids",
-    ),
-    *("messages", "prompt", "multimodal_data", "response_max_tokens", "reasoning_max_tokens"),
+    "guided_json_object",
+    "guided_decoding",
+    "stop",
+    "stop_token_ids",
+    "stop_seqs_len",
+    "bad_words",
+    "bad_words_token_ids",
+    "messages",
+    "prompt",
+    "multimodal_data",
+    "response_max_tokens",
+    "reasoning_max_tokens",
 )
-_IDLE_TEMPLATE_OPTIONS = ("chat_template", "enable_thinking")
+_TOLERATED_TEMPLATE_OPTIONS = ("chat_template", "enable_thinking")
 
 
 class _PartOfCharacter(str):
-    """A token's name in logprobs. FastDeploy encodes the name to get its `bytes`."""
+    """The name in logprobs of a token that is no whole character. FastDeploy encodes it for `bytes`."""
 
     data: bytes
 
     def __new__(cls, data: bytes) -> "_PartOfCharacter":
-        name = super().__new__(cls, "bytes:" + "".join(f"\\x{byte:02x}" for byte in data))
+        escaped = "".join(f"\\x{byte:02x}" for byte in data)
+        name = super().__new__(cls, f"bytes:{escaped}")
         name.data = data
         return name
 
@@ -104,20 +107,26 @@ class InputProcessor:
     def admit(
         self, request: Mapping[str, Any], context: int, exchange: Exchange, like: Admitted | None = None
     ) -> Admitted:
-        """Does all that can fail or take long, on any thread. `like` differs only in its prompt."""
+        """Turns a request into a task. This does all that can fail or take long, and may run on any thread.
+
+        `like` is an admitted request that differs only in its prompt, and whose rules are reused.
+        """
         fields = {name: value for name, value in request.items() if value is not None}
         sampling = sampling_fields(fields, self.vocab_size)
-        begun = token_ids("completion_token_ids", fields.get("completion_token_ids", ()), self.vocab_size)
-        prompt = self._prompt(fields, context - len(begun), exchange.cache_scope)
+        reply_start = token_ids(
+            "completion_token_ids", fields.get("completion_token_ids", ()), self.vocab_size
+        )
+        prompt = self._prompt(fields, context - len(reply_start), exchange.cache_scope)
         if prompt.images and not self._takes_images:
             raise InputError("this server was started for text only")
-        ids = prompt.token_ids + begun
+        ids = prompt.token_ids + reply_start
         max_tokens = reply_length(fields, context - len(ids))
 
         if like:
             compiled = like.rules
         else:
-            compiled = CompiledRules(reply_rules(fields, self._processor, self.vocab_size), self._processor)
+            rules = reply_rules(fields, self._processor, self.vocab_size)
+            compiled = CompiledRules(rules, self._processor)
         compiled.rules.check_room(max_tokens)
         processors_arguments = dict(fields.get("logits_processors_args", {}))
         processors_arguments.pop("logit_bias", None)
@@ -125,6 +134,7 @@ class InputProcessor:
 
         if fields.get("logprobs", False) is not False:
             self._processor.token_bytes(0)  # The first call is slow, so it is not left to the event loop.
+        # Decoding stops as soon as the client has left.
         images = tuple(image.decoded() for image in prompt.images if not exchange.abandoned)
         task = sampling | {
             "prompt_token_ids": ids,
@@ -144,19 +154,19 @@ class InputProcessor:
         )
 
     def admit_encoding(self, forms: Sequence[PromptImage], file: str, exchange: Exchange) -> Admitted:
-        """A request for one token, with which the worker also writes these images' features to `file`."""
+        """Admits a request for one token, with which the worker writes these images' features to `file`."""
         if not self._takes_images:
             raise InputError("this server was started for text only")
-        admitted = self.admit({"prompt_token_ids": [0], "max_tokens": 1}, 2, exchange)
+        admitted = self.admit({"prompt_token_ids": [0], "max_tokens": 1}, context=2, exchange=exchange)
         inputs = _multimodal_inputs((), exchange.cache_scope + b"encoding")
-        admitted.task["multimodal_inputs"] = inputs | {
-            ENCODING_KEY: ([form.decoded() for form in forms], file)
-        }
+        inputs[ENCODING_KEY] = ([form.decoded() for form in forms], file)
+        admitted.task["multimodal_inputs"] = inputs
         return admitted
 
     def process_request_dict(self, request: dict[str, Any], max_model_len: int, **_options: Any) -> Any:
         """Turns a request into the scheduler's task. FastDeploy's server wants it changed in place."""
-        if exchange := CURRENT_EXCHANGE.get():
+        exchange = CURRENT_EXCHANGE.get()
+        if exchange:
             admitted = exchange.prompts.pop(0)
             name, _, prompt_number = request["request_id"].rpartition("_")
             choices = request.get("n", 1)
@@ -166,7 +176,7 @@ class InputProcessor:
         else:
             admitted = self._admit_offline(request, max_model_len)
             request = dict(request)
-        for name in _SPENT:
+        for name in _HANDLED_FIELDS:
             request.pop(name, None)
         request.update(admitted.task)
         return request
@@ -186,13 +196,15 @@ class InputProcessor:
 
     def process_request(self, request: Any, max_model_len: int, **options: Any) -> Any:
         """Does what `process_request_dict` does, for a `fastdeploy.LLM` that passes a `Request` object."""
-        fields = {name: request.get(name) for name in ("request_id", "prompt_token_ids", "tools", *_SPENT)}
+        names = ("request_id", "prompt_token_ids", "tools", *_HANDLED_FIELDS)
+        fields = {name: request.get(name) for name in names}
         fields |= asdict(request.sampling_params)
         fields["chat_template_kwargs"] = options.get("chat_template_kwargs")
         admitted = self._admit_offline(fields, max_model_len)
         # All of a call's requests share the caller's object.
         request.sampling_params = copy.copy(request.sampling_params)
-        for name, value in (dict.fromkeys(_SPENT) | admitted.task).items():
+        cleared = dict.fromkeys(_HANDLED_FIELDS)
+        for name, value in (cleared | admitted.task).items():
             request.set(name, value)
         return request
 
@@ -206,6 +218,7 @@ class InputProcessor:
         return result
 
     def _admit_offline(self, request: Mapping[str, Any], context: int) -> Admitted:
+        """Admits a request of `fastdeploy.LLM`, which has no exchange, and begins to follow its reply."""
         # FastDeploy's SamplingParams fills these in, so they do not show that sampling was asked for.
         asked = {"seed": None, "top_k": request.get("top_k") or None, "min_p": request.get("min_p") or None}
         admitted = self.admit({**request, **asked}, context, Exchange())
@@ -222,33 +235,38 @@ class InputProcessor:
         return _PartOfCharacter(data) if "\ufffd" in text else text
 
     def _prompt(self, fields: Mapping[str, Any], context: int, cache_scope: bytes) -> Prompt:
+        """Builds the prompt from the first that the request has: token ids, a text, or messages."""
         builder = self.builder(fields.get("mm_processor_kwargs"), context, cache_scope)
-        text, messages = fields.get("prompt"), fields.get("messages")
-        ids = fields.get("prompt_token_ids") or (text if isinstance(text, list) else None)
-        turns, images = (
-            parse_messages(messages, self._processor.marker) if messages else ([], _listed_images(fields))
-        )
+        prompt = fields.get("prompt")
+        messages = fields.get("messages")
+        ids = fields.get("prompt_token_ids")
+        if not ids and isinstance(prompt, list):
+            ids = prompt
+        if messages:
+            turns, images = parse_messages(messages, self._processor.marker)
+        else:
+            turns = []
+            images = _listed_images(fields)
         self.limits.check_image_count(len(images))
+
         if ids:
             return builder.from_ids(token_ids("the token ids", ids, self.vocab_size), images)
-        if isinstance(text, str):
-            return builder.from_text(
-                [text], images, add_bos=boolean("add_special_tokens", fields.get("add_special_tokens", True))
-            )
+        if isinstance(prompt, str):
+            add_bos = boolean("add_special_tokens", fields.get("add_special_tokens", True))
+            return builder.from_text([prompt], images, add_bos=add_bos)
         if not turns:
             raise InputError("the request needs messages, a prompt or prompt_token_ids")
         self._check_own_format(fields)
         return builder.from_messages(messages or (), ending_of(fields))
 
     def _check_own_format(self, fields: Mapping[str, Any]) -> None:
+        """Rejects the fields that ask for another chat format than the model's own."""
         options = fields.get("chat_template_kwargs", {})
         template = fields.get("chat_template") or options.get("chat_template")
-        others = {name: value for name, value in options.items() if name not in _IDLE_TEMPLATE_OPTIONS}
-        if (
-            fields.get("tools")
-            or (template and str(template).split() != self._own_template)
-            or others not in ({}, {"add_generation_prompt": True})
-        ):
+        has_other_template = bool(template) and str(template).split() != self._own_template
+        others = {name: value for name, value in options.items() if name not in _TOLERATED_TEMPLATE_OPTIONS}
+        has_other_options = others not in ({}, {"add_generation_prompt": True})
+        if fields.get("tools") or has_other_template or has_other_options:
             raise InputError(
                 "the model's own format is used: tools, other chat templates and their options are not"
             )
@@ -264,22 +282,31 @@ def _transformers_tokenizer(processor: Processor[Any]) -> PreTrainedTokenizerFas
 
 
 def _multimodal_inputs(images: Sequence[PromptImage], cache_scope: bytes) -> dict[str, Any]:
-    """With these keys alone the scheduler may cut through an image, and the prefix cache tells them apart."""
-    marks = [(image.start, image.end - image.start, image.key) for image in images]
+    """Describes a prompt's images to FastDeploy's scheduler.
+
+    With these keys alone the scheduler may cut through an image, and the prefix cache tells images apart.
+    """
+    positions = []
+    hashes = []
     if cache_scope:
         # That cache knows no scopes. So a scope enters its hashes as if it were an image on the first token.
-        marks.insert(0, (0, 1, hashlib.sha256(cache_scope).digest()))
-    if not marks:
+        positions.append(ImagePosition(0, 1))
+        hashes.append(hashlib.sha256(cache_scope).hexdigest())
+    for image in images:
+        positions.append(ImagePosition(image.start, image.end - image.start))
+        hashes.append(image.key.hex())
+    if not positions:
         return {}  # The scheduler may fail on None.
     return {
         IMAGES_KEY: images,
-        "mm_positions": [ImagePosition(start, length) for start, length, _ in marks],
-        "mm_hashes": [key.hex() for *_, key in marks],
+        "mm_positions": positions,
+        "mm_hashes": hashes,
         "num_input_image_tokens": sum(len(image.rows) for image in images),
     }
 
 
 def _listed_images(fields: Mapping[str, Any]) -> list[Any]:
+    """Returns the images in `multimodal_data`, which may hold one image or several."""
     data = fields.get("multimodal_data") or {}
     if not isinstance(data, Mapping) or any(value for kind, value in data.items() if kind != "image"):
         raise InputError(f"multimodal_data takes only 'image', not {brief(data)}")

@@ -8,6 +8,8 @@ from fastdeploy_vl.plugin.tasks import closing_token
 
 
 class FollowedReply:
+    """One reply, whose tokens come from FastDeploy's scheduler and become text here."""
+
     def __init__(self, reply: RuledReply, vocab_size: int, end_token: int) -> None:
         """`end_token` is the model's own. It stands last in a reply that the operator aborts."""
         self.reply = reply
@@ -48,7 +50,8 @@ class FollowedReply:
                 self._raise_cause()
             text += self.reply.flush()
 
-        shown = self.reply.text if output["finished"] and not stream else text
+        shows_whole_text = output["finished"] and not stream
+        shown = self.reply.text if shows_whole_text else text
         content.update(text=shown, completion_tokens=shown, skipped=False, tool_calls=None)
         if stream:
             content["reasoning_content"] = ""

@@ -16,6 +16,7 @@ _NO_CHOICES = b'"choices":[]'  # Only an event with usage has this, since quotes
 
 
 def api_error(failure: Exception) -> ApiError:
+    """Returns the error that a client gets for a failure."""
     if isinstance(failure, ClientDisconnect):
         return ApiError(499, "the client has left")
     return ApiError.of(failure)
@@ -84,10 +85,9 @@ class CorrectedResponse:
     def _with_right_finish_reasons(self, message: Message) -> Message:
         """Turns FastDeploy's "length" into "stop" for a reply that ended by itself at `max_tokens`."""
         if message["type"] == "http.response.start":
-            return {
-                **message,
-                "headers": [pair for pair in message["headers"] if pair[0] != b"content-length"],
-            }
+            # The body's length is about to change.
+            headers = [pair for pair in message["headers"] if pair[0] != b"content-length"]
+            return {**message, "headers": headers}
         # The body is a whole reply, or one event of a stream.
         data = message.get("body", b"").removeprefix(_EVENT_PREFIX)
         if not data.startswith(b"{"):

@@ -1,4 +1,4 @@
-"""Which of FastDeploy's own routes a client may reach. A route that is not named here is closed."""
+"""Decides which of FastDeploy's own routes a client may reach. A route that is not named here is closed."""
 
 import os
 

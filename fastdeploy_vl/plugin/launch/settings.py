@@ -21,6 +21,7 @@ CONFIG_NAMES = {
 
 
 def shipped_config(family: Family) -> Path | None:
+    """Returns our YAML for a model of this family and size, if there is one."""
     folder, _class_name = FAMILIES[family.checkpoint.model_type]
     name = CONFIG_NAMES.get((folder, family.decoder.hidden, family.decoder.layers))
     return configs_folder() / f"{name}.yaml" if name else None

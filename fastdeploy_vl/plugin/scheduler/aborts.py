@@ -6,6 +6,7 @@ request runs twice. Here the scheduler's own thread aborts a request, between tw
 """
 
 import queue
+from collections.abc import Iterable
 from typing import Any
 
 from fastdeploy.engine.request import RequestOutput, RequestStatus
@@ -16,6 +17,8 @@ _CLIENT_CLOSED_REQUEST = 499
 
 
 class SafeAborts:
+    """Wraps the resource manager's `schedule`, and aborts requests before each round."""
+
     def __init__(self, resource_manager: Any, request_queue: Any) -> None:
         """`request_queue` knows all unfinished requests, and `resource_manager` those it has handed on."""
         self._manager = resource_manager
@@ -33,7 +36,8 @@ class SafeAborts:
         """Gives the next tasks and errors, as the resource manager's method of this name does."""
         while not self._asked.empty():
             self._pending.add(self._asked.get())
-        if self._pending and (tasks := self._abort_pending()):
+        tasks = self._abort_pending() if self._pending else []
+        if tasks:
             # The freed blocks may be given out only after the worker has been told to let go of them.
             return tasks, []
         return self._schedule()  # type: ignore[no-any-return]
@@ -49,11 +53,14 @@ class SafeAborts:
             self._pending = {name for name in self._pending if name in unfinished}
             manager.abort_req_ids_set &= manager.requests.keys()
 
-            for request in [each for each in manager.waiting if each.request_id in self._pending]:
+            for request in self._pending_among(manager.waiting):
                 self._drop_waiting(request)
-            for request in [each for each in manager.running if each.request_id in self._pending]:
+            for request in self._pending_among(manager.running):
                 tasks.append(self._stop_running(request))
         return tasks
+
+    def _pending_among(self, requests: Iterable[Any]) -> list[Any]:
+        return [request for request in requests if request.request_id in self._pending]
 
     def _drop_waiting(self, request: Any) -> None:
         manager = self._manager

@@ -1,4 +1,4 @@
-"""FastDeploy's token processor, which collects the workers' tokens, with its faults mended."""
+"""Mends the faults of FastDeploy's token processor, which collects the workers' tokens."""
 
 from typing import Any
 

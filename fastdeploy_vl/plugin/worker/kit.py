@@ -1,4 +1,4 @@
-"""The decoder's kit of FastDeploy's layers, which bring tensor parallelism and quantization."""
+"""Gives the decoder a kit of FastDeploy's layers, which bring tensor parallelism and quantization."""
 
 import copy
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from fastdeploy_vl.layers.kit import Experts, Heads, LatentHeads
 from fastdeploy_vl.layers.latent import LatentAttention
 from fastdeploy_vl.layers.moe import RoutedExperts, Router
 from fastdeploy_vl.plugin.choice import QUANTIZED_MULTIPLE
-from fastdeploy_vl.plugin.worker.attention import AppendAttention, OnOwnStep
+from fastdeploy_vl.plugin.worker.attention import AppendAttention, OwnAttention
 from fastdeploy_vl.plugin.worker.experts import FusedExperts
 from fastdeploy_vl.plugin.worker.latent import NativeLatentAttention
 from fastdeploy_vl.plugin.worker.model_setup import ModelSetup
@@ -31,10 +31,14 @@ from fastdeploy_vl.plugin.worker.sources import Source
 
 
 class FastDeployKit:
-    """Collects in `sources` what FastDeploy's layers need loaded. Our own layers know that themselves."""
+    """The `Kit` that builds the decoder from FastDeploy's layers.
+
+    It collects in `sources` what those layers need loaded. Our own layers know that themselves.
+    """
 
     def __init__(self, fd_config: Any, setup: ModelSetup) -> None:
-        self.fd_config, self._setup = fd_config, setup
+        self.fd_config = fd_config
+        self._setup = setup
         self._ranks = fd_config.parallel_config.tensor_parallel_size
         self.sources: list[Source] = []
 
@@ -45,22 +49,23 @@ class FastDeployKit:
             self.fd_config,
             f"{prefix}.qkv_proj",
             with_bias=bias,
-            skip_quant=self._ragged(hidden, shape.head_dim),
+            skip_quant=not _can_quantize(hidden, shape.head_dim),
         )
 
-        def repeated(values: Array) -> Array:
-            heads = values.reshape(stored.kv_heads, -1).repeat(shape.kv_heads // stored.kv_heads, axis=0)
+        def repeat_kv_heads(values: Array) -> Array:
+            """Repeats each stored head, since the served model may have more than the checkpoint."""
+            copies = shape.kv_heads // stored.kv_heads
+            heads = values.reshape(stored.kv_heads, -1).repeat(copies, axis=0)
             return heads.reshape(-1, *values.shape[1:])
 
-        self._expect(layer, f"{prefix}.q_proj", hidden, shape.heads * shape.head_dim, ("q",))
-        for shard in "kv":
-            self._expect(
-                layer, f"{prefix}.{shard}_proj", hidden, stored.kv_heads * shape.head_dim, (shard,), repeated
-            )
+        query_size = shape.heads * shape.head_dim
+        stored_kv_size = stored.kv_heads * shape.head_dim
+        self._add_sources(layer, f"{prefix}.q_proj", hidden, query_size, ("q",))
+        self._add_sources(layer, f"{prefix}.k_proj", hidden, stored_kv_size, ("k",), repeat_kv_heads)
+        self._add_sources(layer, f"{prefix}.v_proj", hidden, stored_kv_size, ("v",), repeat_kv_heads)
         return layer
 
     def gate_up(self, prefix: str, hidden: int, inner: int, bias: bool) -> nn.Layer:
-        ragged = self._ragged(hidden, inner // self._ranks)
         layer = MergedColumnParallelLinear(
             self.fd_config,
             f"{prefix}.up_gate_proj",
@@ -68,31 +73,35 @@ class FastDeployKit:
             2 * inner,
             bias,
             activation="silu",
-            skip_quant=ragged,
+            skip_quant=not _can_quantize(hidden, inner // self._ranks),
         )
         for shard in ("gate", "up"):
-            self._expect(layer, f"{prefix}.{shard}_proj", hidden, inner, (shard,))
+            self._add_sources(layer, f"{prefix}.{shard}_proj", hidden, inner, (shard,))
         return nn.Sequential(layer, SiluAndMul(self.fd_config, act_method="silu"))
 
     def row_linear(self, prefix: str, inner: int, hidden: int, bias: bool) -> nn.Layer:
-        ragged = self._ragged(inner // self._ranks, hidden)
-        layer = RowParallelLinear(self.fd_config, prefix, inner, hidden, bias, skip_quant=ragged)
-        return self._expect(layer, prefix, inner, hidden)
+        skip_quant = not _can_quantize(inner // self._ranks, hidden)
+        layer = RowParallelLinear(self.fd_config, prefix, inner, hidden, bias, skip_quant=skip_quant)
+        self._add_sources(layer, prefix, inner, hidden)
+        return layer
 
     def column_linear(self, prefix: str, inputs: int, outputs: int, *, quantize: bool = True) -> nn.Layer:
-        skip = not quantize or self._ragged(inputs, outputs // self._ranks)
-        layer = ColumnParallelLinear(self.fd_config, prefix, inputs, outputs, skip_quant=skip)
-        return self._expect(layer, prefix, inputs, outputs)
+        skip_quant = not (quantize and _can_quantize(inputs, outputs // self._ranks))
+        layer = ColumnParallelLinear(self.fd_config, prefix, inputs, outputs, skip_quant=skip_quant)
+        self._add_sources(layer, prefix, inputs, outputs)
+        return layer
 
     def replicated_linear(self, prefix: str, inputs: int, outputs: int, bias: bool) -> nn.Layer:
-        layer = ReplicatedLinear(
-            self.fd_config, prefix, inputs, outputs, bias, skip_quant=self._ragged(inputs, outputs)
-        )
-        return self._expect(layer, prefix, inputs, outputs)
+        skip_quant = not _can_quantize(inputs, outputs)
+        layer = ReplicatedLinear(self.fd_config, prefix, inputs, outputs, bias, skip_quant=skip_quant)
+        self._add_sources(layer, prefix, inputs, outputs)
+        return layer
 
     def own_heads(self, heads: int) -> range:
-        rank, share = self.fd_config.parallel_config.tensor_parallel_rank, heads // self._ranks
-        return range(rank * share, (rank + 1) * share)
+        """Returns the heads that this rank computes."""
+        rank = self.fd_config.parallel_config.tensor_parallel_rank
+        per_rank = heads // self._ranks
+        return range(rank * per_rank, (rank + 1) * per_rank)
 
     def norm(self, prefix: str, hidden: int, epsilon: float) -> nn.Layer:
         layer = RMSNorm(self.fd_config, hidden_size=hidden, eps=epsilon, prefix=prefix)
@@ -101,14 +110,15 @@ class FastDeployKit:
 
     def attention(self, index: int, shape: Heads) -> nn.Layer:
         if self._setup.choice.own_attention:
-            return OnOwnStep(PagedAttention(index, shape))
+            return OwnAttention(PagedAttention(index, shape))
         return AppendAttention(self.fd_config, index)
 
     def latent_attention(
         self, prefix: str, index: int, hidden: int, shape: LatentHeads, bias: bool
     ) -> nn.Layer:
         if self._setup.choice.own_attention:
-            return OnOwnStep(LatentAttention(self, self._setup.placement, prefix, index, hidden, shape, bias))
+            attention = LatentAttention(self, self._setup.placement, prefix, index, hidden, shape, bias)
+            return OwnAttention(attention)
         layer = NativeLatentAttention(self, self.fd_config, prefix, index, hidden, shape)
         self.sources += layer.sources
         return layer
@@ -123,7 +133,7 @@ class FastDeployKit:
         self.sources += layer.sources
         return layer
 
-    def _expect(
+    def _add_sources(
         self,
         layer: nn.Layer,
         prefix: str,
@@ -131,24 +141,26 @@ class FastDeployKit:
         outputs: int,
         shard: tuple[str, ...] = (),
         adapt: Callable[[Array], Array] = np.asarray,
-    ) -> nn.Layer:
+    ) -> None:
+        """Notes that a linear layer needs the weight at `prefix`, and the bias too if it has one."""
         self.sources.append(Source(f"{prefix}.weight", (outputs, inputs), layer, "weight", shard, adapt))
         if layer.with_bias:
             self.sources.append(Source(f"{prefix}.bias", (outputs,), layer, "bias", shard, adapt))
-        return layer
 
-    @staticmethod
-    def _ragged(*sizes: int) -> bool:
-        """A matrix that the quantized kernels cannot tile stays in 16 bits."""
-        return any(size % QUANTIZED_MULTIPLE for size in sizes)
+
+def _can_quantize(*sizes: int) -> bool:
+    """Tells whether the quantized kernels can tile a matrix of these sizes. If not, it stays in 16 bits."""
+    return all(size % QUANTIZED_MULTIPLE == 0 for size in sizes)
 
 
 def keep_group_sizes_apart(model: nn.Layer) -> None:
-    """On Hopper FastDeploy picks a group size for each layer, but keeps only the last, in a shared config."""
+    """Gives each quantized layer a config of its own, with its own group size.
+
+    On Hopper FastDeploy picks a group size for each layer, but keeps only the last, in a shared config.
+    """
     for layer in model.sublayers():
         method = getattr(layer, "quant_method", None)
         if method and isinstance(method, weight_only.MacheteWeightOnlyLinearMethod):
+            inputs = layer.weight_shape[0]
             method.quant_config = copy.copy(method.quant_config)
-            method.quant_config.group_size = weight_only.query_machete_supported_group_size(
-                layer.weight_shape[0]
-            )
+            method.quant_config.group_size = weight_only.query_machete_supported_group_size(inputs)

@@ -1,4 +1,4 @@
-"""FastDeploy's own multi-head latent attention (MLA), which it wrote for DeepSeek-V3."""
+"""Adapts FastDeploy's own multi-head latent attention (MLA), which it wrote for DeepSeek-V3."""
 
 from typing import Any
 
@@ -23,26 +23,32 @@ class LatentPositions:
         self._is_prefill = paddle.zeros([max_tokens, 1], "int32")
 
     def of(self, forward_meta: Any) -> tuple[Tensor, ...]:
-        """Runs outside the graph, and gives views of buffers that never move."""
+        """Returns views of buffers that never move. This runs outside the graph."""
         if self._from_runner:
             return (forward_meta.position_ids,)
         tokens = forward_meta.ids_remove_padding.shape[0]
-        buffers = self._positions[:tokens], self._is_prefill[:tokens]
-        lengths = (
+        positions = self._positions[:tokens]
+        is_prefill = self._is_prefill[:tokens]
+        fastdeploy_ops.get_position_ids_and_mask_encoder_batch(
             forward_meta.seq_lens_encoder,
             forward_meta.seq_lens_decoder,
             forward_meta.seq_lens_this_time,
+            positions,
+            is_prefill,
         )
-        fastdeploy_ops.get_position_ids_and_mask_encoder_batch(*lengths, *buffers)
-        return buffers
+        return positions, is_prefill
 
 
-class _Unchanged(nn.Layer):
+class _NoNorm(nn.Layer):
+    """Stands in for one of FastDeploy's norms, which return a tuple."""
+
     def forward(self, x: Tensor) -> tuple[Tensor]:
         return (x,)
 
 
-class _SideBySide(nn.Layer):
+class _ConcatenatedLinears(nn.Layer):
+    """Stands in for a fused projection: it joins the outputs of two layers."""
+
     def __init__(self, first: nn.Layer, second: nn.Layer) -> None:
         super().__init__()
         self.first = first
@@ -53,15 +59,19 @@ class _SideBySide(nn.Layer):
 
 
 class NativeLatentAttention(nn.Layer):
-    """FastDeploy's layer insists on a low-rank query, so without one that step is the identity."""
+    """FastDeploy's MLA layer with the projections of our kit.
+
+    That layer insists on a low-rank query, so for a model without one that step is the identity.
+    """
 
     def __init__(
         self, kit: Projections, fd_config: Any, prefix: str, index: int, hidden: int, shape: LatentHeads
     ) -> None:
         super().__init__()
-        rank = shape.query_rank or hidden
-        self.mla = mla = _fastdeploy_layer(fd_config, prefix, index, rank)
-        up_shape = shape.heads * (shape.nope_dim + shape.value_dim), shape.rank
+        query_rank = shape.query_rank or hidden
+        mla = _fastdeploy_layer(fd_config, prefix, index, query_rank)
+        self.mla = mla
+        up_shape = (shape.heads * (shape.nope_dim + shape.value_dim), shape.rank)
         self.sources = [
             Source(f"{prefix}.kv_a_layernorm.weight", (shape.rank,), mla.kv_a_layernorm, "weight"),
             Source(
@@ -73,24 +83,26 @@ class NativeLatentAttention(nn.Layer):
             ),
         ]
         if shape.query_rank:
-            query_down = kit.replicated_linear(f"{prefix}.q_a_proj", hidden, rank, False)
-            query_up = f"{prefix}.q_b_proj"
+            query_down = kit.replicated_linear(f"{prefix}.q_a_proj", hidden, query_rank, bias=False)
+            query_up_prefix = f"{prefix}.q_b_proj"
             self.sources.append(
-                Source(f"{prefix}.q_a_layernorm.weight", (rank,), mla.q_a_layernorm, "weight")
+                Source(f"{prefix}.q_a_layernorm.weight", (query_rank,), mla.q_a_layernorm, "weight")
             )
         else:
             query_down = nn.Identity()
-            query_up = f"{prefix}.q_proj"
-            mla.q_a_layernorm = _Unchanged()
+            query_up_prefix = f"{prefix}.q_proj"
+            mla.q_a_layernorm = _NoNorm()
         latent_size = shape.rank + shape.rope_dim
-        latent = kit.replicated_linear(f"{prefix}.kv_a_proj_with_mqa", hidden, latent_size, False)
-        mla.qkv_a_proj_with_mqa = _SideBySide(query_down, latent)
-        mla.q_b_proj = kit.column_linear(query_up, rank, shape.heads * (shape.nope_dim + shape.rope_dim))
-        mla.o_proj = kit.row_linear(f"{prefix}.o_proj", shape.heads * shape.value_dim, hidden, False)
+        query_size = shape.heads * (shape.nope_dim + shape.rope_dim)
+        value_size = shape.heads * shape.value_dim
+        latent = kit.replicated_linear(f"{prefix}.kv_a_proj_with_mqa", hidden, latent_size, bias=False)
+        mla.qkv_a_proj_with_mqa = _ConcatenatedLinears(query_down, latent)
+        mla.q_b_proj = kit.column_linear(query_up_prefix, query_rank, query_size)
+        mla.o_proj = kit.row_linear(f"{prefix}.o_proj", value_size, hidden, bias=False)
 
     def forward(self, x: Tensor, step: PluginStep) -> Tensor:
-        longest = step.forward_meta.max_len_tensor_cpu  # Entry 1 is for prefill, and entry 2 for decode.
-        if longest[1] <= 0 and longest[2] <= 0:
+        max_lengths = step.forward_meta.max_len_tensor_cpu  # Entry 1 is for prefill, and entry 2 for decode.
+        if max_lengths[1] <= 0 and max_lengths[2] <= 0:
             # Overlapped scheduling makes empty steps, on which FastDeploy's layer fails.
             return paddle.zeros_like(x)
         return self.mla(step.forward_meta, x, *step.latent_positions)

@@ -1,4 +1,4 @@
-"""Any of our families as a FastDeploy model."""
+"""Presents any of our families to FastDeploy as one of its models."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -27,7 +27,10 @@ from fastdeploy_vl.plugin.worker.towers import use_paddle_flash_attention
 
 @support_graph_optimization
 class Trunk(nn.Layer):
-    """What a CUDA graph captures. Only decode steps are captured, and those have no images."""
+    """The embedding and the decoder, which a CUDA graph captures.
+
+    Only decode steps are captured, and those have no images.
+    """
 
     def __init__(self, fd_config: Any, kit: FastDeployKit, setup: ModelSetup) -> None:
         super().__init__()
@@ -36,8 +39,10 @@ class Trunk(nn.Layer):
             setup.placement, f"{config.prefix}.embed_tokens", config.vocab_size, config.hidden
         )
         self.decoder = Decoder(kit, config)
-        sizes = fd_config.scheduler_config.max_num_seqs, fd_config.model_config.max_model_len
-        self.step_buffers = StepBuffers(config, *sizes) if setup.choice.own_attention else None
+        self.step_buffers: StepBuffers | None = None
+        if setup.choice.own_attention:
+            slots = fd_config.scheduler_config.max_num_seqs
+            self.step_buffers = StepBuffers(config, slots, fd_config.model_config.max_model_len)
 
     def forward(
         self,
@@ -46,14 +51,17 @@ class Trunk(nn.Layer):
         images: ImageRows | None,
         latent_positions: tuple[Tensor, ...],
     ) -> Tensor:
-        x = self.embed(ids_remove_padding.astype("int32").clip(min=0))  # padding may be -1
+        x = self.embed(ids_remove_padding.astype("int32").clip(min=0))  # Padding may be -1.
         if images:
-            paddle.scatter_(x, *images)
+            rows, features = images
+            paddle.scatter_(x, rows, features)
         own = self.step_buffers.context(forward_meta, x.shape[0]) if self.step_buffers else None
         return self.decoder(x, PluginStep(forward_meta, own, latent_positions))
 
 
 class VisionLanguageModel(ModelForCasualLM):
+    """The model that FastDeploy loads: the trunk, the LM head and the image encoder."""
+
     take_images: Callable[[], ImageRows | None]  # The runner sets this once the model is loaded.
 
     def __init__(self, fd_config: Any) -> None:
@@ -63,7 +71,8 @@ class VisionLanguageModel(ModelForCasualLM):
             raise FastDeployVLError(
                 f"this model needs its own runner: FD_PLUGINS must name {PLUGIN_NAME} and no other runner"
             )
-        self.setup, config = setup, setup.decoder
+        self.setup = setup
+        config = setup.decoder
         check_requantization(setup.family, schemes_of(fd_config))
         kit = FastDeployKit(fd_config, setup)
         self.trunk = Trunk(fd_config=fd_config, kit=kit, setup=setup)
@@ -74,11 +83,11 @@ class VisionLanguageModel(ModelForCasualLM):
         if isinstance(config.attention, LatentHeads) and not setup.choice.own_attention:
             scheduler = fd_config.scheduler_config
             # A decode step's tokens come on top of those that the scheduler has counted.
-            self._latent_positions = LatentPositions(
-                scheduler.max_num_batched_tokens + scheduler.max_num_seqs
-            )
+            max_tokens = scheduler.max_num_batched_tokens + scheduler.max_num_seqs
+            self._latent_positions = LatentPositions(max_tokens)
         keep_group_sizes_apart(self)
-        if not trust.vet(setup.placement.device).get("varlen_attention"):
+        verdicts = trust.vet(setup.placement.device)
+        if not verdicts.get("varlen_attention"):
             use_paddle_flash_attention(self.image_encoder)
 
     @classmethod
@@ -86,10 +95,12 @@ class VisionLanguageModel(ModelForCasualLM):
         return ARCHITECTURE
 
     def load_weights(self, _stream: Iterator[tuple[str, Tensor]]) -> None:
-        """Reads the checkpoint itself: so it is checked first, and a rank reads only its own experts."""
-        tensors, own = self.setup.family.tensors(), expected_shapes(self)
-        check_shapes(own | {source.name: source.shape for source in self.sources}, tensors)
-        load_weights(self, {name: tensors[name] for name in own})
+        """Reads the checkpoint itself, so that it is checked first, and a rank reads only its own experts."""
+        tensors = self.setup.family.tensors()
+        our_shapes = expected_shapes(self)
+        fastdeploy_shapes = {source.name: source.shape for source in self.sources}
+        check_shapes(our_shapes | fastdeploy_shapes, tensors)
+        load_weights(self, {name: tensors[name] for name in our_shapes})
         with paddle.no_grad():
             for source in self.sources:
                 source.load(tensors[source.name], self.fd_config)
@@ -98,7 +109,7 @@ class VisionLanguageModel(ModelForCasualLM):
         raise FastDeployVLError("this model needs --load-choices default_v1")
 
     def forward(self, ids_remove_padding: object, forward_meta: Any) -> Tensor:
-        """Takes the ids from `forward_meta`, since the first argument differs between releases."""
+        """Runs one step. The ids come from `forward_meta`, as the first argument differs between releases."""
         ids = forward_meta.ids_remove_padding
         if not ids.shape[0]:
             self.empty_input_forward(forward_meta)
@@ -113,8 +124,9 @@ class VisionLanguageModel(ModelForCasualLM):
         )
 
     def compute_logits(self, hidden_states: Tensor, forward_meta: Any = None) -> Tensor:
-        """Rows that pad the vocabulary are not masked, since the authors' softmax counts them."""
-        logits, parallel = self.head(hidden_states), self.fd_config.parallel_config
+        """Returns float32 logits. Rows that pad the vocabulary stay unmasked, as in the authors' softmax."""
+        logits = self.head(hidden_states)
+        parallel = self.fd_config.parallel_config
         if parallel.tensor_parallel_size > 1:
             parts: list[Tensor] = []
             paddle.distributed.all_gather(parts, logits, group=parallel.tp_group)
@@ -122,7 +134,7 @@ class VisionLanguageModel(ModelForCasualLM):
         return logits.astype("float32")
 
     def empty_input_forward(self, forward_meta: Any) -> None:
-        """With expert parallelism an idle rank still serves the others' tokens."""
+        """Runs only the experts, since under expert parallelism an idle rank serves the others' tokens."""
         x = self._zero_rows(1)
         for layer in self.trunk.sublayers():
             if isinstance(layer, MixtureOfExperts):

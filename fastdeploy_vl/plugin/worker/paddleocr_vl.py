@@ -1,4 +1,4 @@
-"""PaddleOCR-VL on FastDeploy's own tower, projector and decoder, with our prompts."""
+"""Runs PaddleOCR-VL on FastDeploy's own tower, projector and decoder, with our prompts."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -28,7 +28,7 @@ from fastdeploy_vl.plugin.worker.sources import schemes_of
 
 
 class NativeEncoder(PackingEncoder):
-    """Takes our `patches` and `scaling`, and `grid`: the image's rows and columns of tokens."""
+    """Feeds FastDeploy's tower from our `patches`, `scaling` and `grid`, the rows and columns of tokens."""
 
     def __init__(
         self, placement: Placement, vision: Any, extract: Callable[[dict[str, Any]], Tensor]
@@ -36,34 +36,48 @@ class NativeEncoder(PackingEncoder):
         super().__init__(
             placement, vision.hidden_size, vision.intermediate_size, vision.spatial_merge_size**2
         )
-        self._extract, self._merge, self._patch = extract, vision.spatial_merge_size, vision.patch_size
+        self._extract = extract
+        self._merge_size = vision.spatial_merge_size
+        self._patch_size = vision.patch_size
 
     def _encode_pack(self, pack: list[Inputs]) -> list[Tensor]:
-        grids = [[side * self._merge for side in image["grid"].tolist()] for image in pack]
-        counts = [rows * columns for rows, columns in grids]
+        patch_grids = [self._patch_grid(image) for image in pack]
+        patch_counts = [rows * columns for rows, columns in patch_grids]
         features = self._extract(
             {
                 "images_lst": [self._in_raster_order(image) for image in pack],
-                "grid_thw_lst": [[1, *grid] for grid in grids],
-                "vit_position_ids_lst": list(map(np.arange, counts)),
-                "cu_seqlens": [0, *counts],
+                "grid_thw_lst": [[1, rows, columns] for rows, columns in patch_grids],
+                "vit_position_ids_lst": [np.arange(count) for count in patch_counts],
+                "cu_seqlens": [0, *patch_counts],
             }
         )
-        return list(features.split([count // self.merged for count in counts]))
+        token_counts = [count // self.merged for count in patch_counts]
+        return list(features.split(token_counts))
+
+    def _patch_grid(self, image: Inputs) -> tuple[int, int]:
+        """Returns the image's rows and columns of patches."""
+        token_rows, token_columns = image["grid"].tolist()
+        return token_rows * self._merge_size, token_columns * self._merge_size
 
     def _in_raster_order(self, image: Inputs) -> Tensor:
-        """[patches, 3, height, width]. Ours come with those that merge side by side."""
-        sizes = {"h": int(image["grid"][0]), "dy": self._merge, "dx": self._merge}
+        """Returns [patches, 3, height, width], row by row. In our order, patches that merge are adjacent."""
+        sizes = {"h": int(image["grid"][0]), "dy": self._merge_size, "dx": self._merge_size}
         pixels = rearrange(
             scale_pixels(image["patches"], image["scaling"]), "(h w dy dx) p c -> (h dy w dx) c p", **sizes
         )
-        return pixels.reshape([-1, 3, self._patch, self._patch])
+        return pixels.reshape([-1, 3, self._patch_size, self._patch_size])
 
 
 class PaddleOcrVlRunner(Runner):
+    """The runner for PaddleOCR-VL, which runs on FastDeploy's model with 3D positions."""
+
     def load_model(self) -> None:
-        """FastDeploy would leave a weight that is missing as it finds the memory, and skip one too many."""
-        family, read = self._setup.family, default_loader_v1.get_weight_iterator
+        """Checks the checkpoint's tensors, lets FastDeploy load them, and hooks our images into its model.
+
+        FastDeploy would leave a missing weight uninitialized, and skip one that is too many.
+        """
+        family = self._setup.family
+        read_weights = default_loader_v1.get_weight_iterator
         if family.decoder.head != "lm_head" or family.decoder.qkv_bias:
             raise CheckpointError("FastDeploy's PaddleOCR-VL has neither tied embeddings nor biases")
         check_requantization(family, schemes_of(self.fd_config))
@@ -72,7 +86,7 @@ class PaddleOcrVlRunner(Runner):
         check_tensors(network, tensors)
 
         def used_weights(folder: str) -> Iterator[tuple[str, Tensor]]:
-            return ((name, weight) for name, weight in read(folder) if name in tensors)
+            return ((name, weight) for name, weight in read_weights(folder) if name in tensors)
 
         def decoded_weights(_folder: str) -> Iterator[tuple[str, Tensor]]:
             # In this order a layer's fused parts come together, so FastDeploy can quantize it at once.
@@ -89,7 +103,7 @@ class PaddleOcrVlRunner(Runner):
         self.model.forward = self._forward_unless_empty
 
     def _forward_unless_empty(self, *arguments: Any) -> Tensor:
-        """A step that only reports an emptied slot has no tokens, which FastDeploy's kernels may not take."""
+        """Skips a step that only reports an emptied slot. FastDeploy's kernels may not take zero tokens."""
         if self.share_inputs["ids_remove_padding"].shape[0]:
             return self._forward(*arguments)
         return paddle.zeros([0, self._setup.decoder.hidden], self._setup.placement.activations.name)
@@ -97,7 +111,8 @@ class PaddleOcrVlRunner(Runner):
     def _embed(self, ids_remove_padding: Tensor, image_features: object, forward_meta: Any) -> Tensor:
         """Puts in our images' rows. FastDeploy looks for the image token, and dies if one was generated."""
         x = self.model.model.get_input_embeddings(ids_remove_padding, forward_meta)
-        if images := self._take_images():
+        images = self._take_images()
+        if images:
             rows, features = images
             paddle.scatter_(x, rows, features.astype(x.dtype))
         return x
@@ -107,7 +122,9 @@ class PaddleOcrVlRunner(Runner):
             return image
         assert image.expansion.positions is not None
         inputs = {name: image.inputs[name] for name in ("patches", "scaling")}
-        return replace(image, inputs=inputs | {"grid": image.expansion.positions[1:, -1] + 1})
+        # The last token stands in the last row and column.
+        inputs["grid"] = image.expansion.positions[1:, -1] + 1
+        return replace(image, inputs=inputs)
 
     def insert_tasks_v1(self, req_dicts: list[Any], num_running_requests: int) -> None:
         """Gives each prompt the 3D positions that FastDeploy's own processor would have made."""

@@ -17,13 +17,18 @@ _NO_TOKEN = -1  # FastDeploy's value for a slot that took no step.
 
 
 class TokenReports:
+    """Keeps each step's sampled tokens, and builds the step's messages from them."""
+
     def __init__(self, steering: Steering, slots: int, closing_token: int) -> None:
         self._steering = steering
         self._closing_token = closing_token
         self._sampled = paddle.full([slots, 1], _NO_TOKEN, "int64").pin_memory()
 
     def keep_sampled(self, _sampler: Any, _inputs: Any, sampler_output: Any) -> None:
-        """A hook on the sampler. The copy is complete once FastDeploy's own later copy to the host is."""
+        """Starts to copy the sampled tokens to the host. This is a hook after the sampler.
+
+        The copy is complete once FastDeploy's own later copy to the host is.
+        """
         self._sampled.copy_(sampler_output.sampled_token_ids, False)
 
     def messages(self, step_tokens: Array, preempted: Array) -> list[Array]:

@@ -1,4 +1,4 @@
-"""FastDeploy's GPU runner, with our images and each request's rules."""
+"""Extends FastDeploy's GPU runner with our images and each request's rules."""
 
 import contextlib
 from typing import Any
@@ -69,18 +69,19 @@ class Runner(GPUModelRunner):
         """Makes the peak of memory include the encoder's fullest pass, and the features that are kept."""
         context = self.model_config.max_model_len
         builder = PromptBuilder(self._processor, self._processor.options, context)
-        largest = self._for_encoder(builder.largest_image(ServerLimits.from_environment().max_image_pixels))
+        max_pixels = ServerLimits.from_environment().max_image_pixels
+        largest = self._for_encoder(builder.largest_image(max_pixels))
         # Room is needed for a request's own rows, a step's, and those of images that are encoded together.
         rows = context + 3 * self.scheduler_config.max_num_batched_tokens
         row_bytes = self._setup.decoder.hidden * self._setup.placement.activations.itemsize
-        features = paddle.empty([FEATURE_CACHE_BYTES + rows * row_bytes], "uint8")
+        room_for_features = paddle.empty([FEATURE_CACHE_BYTES + rows * row_bytes], "uint8")
         random = np.random.default_rng(0)
         images = [_with_noise(largest, random)]
         for _ in range(1, self.image_encoder.images_per_pass(images[0])):
             images.append(_with_noise(largest, random))
         self.image_encoder.encode(images)
         super().profile_run()
-        del features
+        del room_for_features
 
     def _dummy_prefill_inputs(
         self, input_length_list: list[int], max_dec_len_list: list[int], block_num: int
@@ -88,8 +89,8 @@ class Runner(GPUModelRunner):
         """Keeps the dummy prompts inside the cache. FastDeploy gives each blocks of its own, however few."""
         super()._dummy_prefill_inputs(input_length_list, max_dec_len_list, block_num)
         count = len(input_length_list)
-        blocks = np.arange(count * block_num, dtype=np.int32).reshape(count, block_num) % self.num_gpu_blocks
-        self.share_inputs["block_tables"][:count, :block_num] = blocks
+        blocks = np.arange(count * block_num, dtype=np.int32).reshape(count, block_num)
+        self.share_inputs["block_tables"][:count, :block_num] = blocks % self.num_gpu_blocks
 
     def _process_mm_features(self, request_list: list[Any]) -> None:
         """Takes in the scheduler's tasks. FastDeploy calls this once it has put them into its slots."""
@@ -105,6 +106,7 @@ class Runner(GPUModelRunner):
         self._images.add(chunks)
 
     def _begin_chunk(self, request: Any) -> Chunk:
+        """Prepares a slot for a chunk of its prompt, and for its reply if that chunk is the last."""
         self._steering.forget(request.idx)
         # Below a slot's minimum the sampler would ban the closing token, which has no logit to write to.
         self.share_inputs["min_dec_len"].zero_()
@@ -112,8 +114,10 @@ class Runner(GPUModelRunner):
             self._steering.follow(request)
             self._seeds.follow(request)
             self._restore_history(request)
-        if wanted := request.multimodal_inputs.get(ENCODING_KEY):
-            self._write_features(*wanted)
+        encoding = request.multimodal_inputs.get(ENCODING_KEY)
+        if encoding:
+            images_to_encode, file = encoding
+            self._write_features(images_to_encode, file)
         images = tuple(map(self._for_encoder, request.multimodal_inputs.get(IMAGES_KEY, ())))
         return Chunk(request.idx, Prompt([], images), request.prefill_start_index, request.prefill_end_index)
 
@@ -125,7 +129,10 @@ class Runner(GPUModelRunner):
             fastdeploy_ops.set_stop(self.share_inputs["not_need_stop"], True)
 
     def _write_features(self, images: list[PromptImage], file: str) -> None:
-        """All ranks encode, and the first one writes, since it shares a machine with the API server."""
+        """Writes the images' features to a file.
+
+        All ranks encode, and the first one writes, since it shares a machine with the API server.
+        """
         features = self._images.features_of(list(map(self._for_encoder, images)))
         if self.parallel_config.tensor_parallel_rank == 0:
             # If this fails, the client has left, or the server will miss the file and say so.
@@ -182,8 +189,10 @@ class OwnModelRunner(Runner):
 
     def _rope_table(self) -> Tensor:
         """Gives [2, 1, positions, 1, head_dim], for rotating halves. The default is made for pairs."""
-        table = self._setup.decoder.rope.cos_sin(np.arange(self.model_config.max_model_len)[None])
-        cos_sin = np.tile(np.stack(np.hsplit(table, 2)), 2)
+        positions = np.arange(self.model_config.max_model_len)[None]
+        table = self._setup.decoder.rope.cos_sin(positions)  # [positions, head_dim]
+        halves = np.stack(np.hsplit(table, 2))  # [2, positions, head_dim / 2]
+        cos_sin = np.tile(halves, 2)
         return to_tensor(cos_sin[:, None, :, None], paddle.get_device())
 
     def load_model(self) -> None:

@@ -13,15 +13,20 @@ _CHOICE_SEED_STEP = 1 << 32  # The seeds of a request's choices lie this far apa
 
 
 class Seeds:
+    """Keeps the seed of each slot's first token, and derives each step's seeds from those."""
+
     def __init__(self, slots: int) -> None:
         self._first_seeds = paddle.zeros([slots, 1], "int64")
 
     def follow(self, request: Any) -> None:
+        """Notes the first seed of a request that begins. Over HTTP its id ends in its choice's number."""
         number = request.request_id.rpartition("_")[2]
         choice = int(number) % request.get("n") if number.isdecimal() else 0
-        self._first_seeds[request.idx : request.idx + 1] = request.get("seed") + choice * _CHOICE_SEED_STEP
+        first_seed = request.get("seed") + choice * _CHOICE_SEED_STEP
+        self._first_seeds[request.idx : request.idx + 1] = first_seed
 
     def set_for_step(self, _sampler: Any, inputs: tuple[Any, ...]) -> None:
-        """A hook before the sampler. `step_idx` counts the tokens that each slot's reply has so far."""
+        """Sets the step's seeds. This is a hook before the sampler."""
         metadata = inputs[1]
+        # `step_idx` counts the tokens that each slot's reply has so far.
         metadata.seed = self._first_seeds + metadata.step_idx * _SEED_STEP

@@ -1,4 +1,4 @@
-"""Checkpoint tensors on their way into FastDeploy's parameters."""
+"""Loads a checkpoint's tensors into the parameters of FastDeploy's layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,13 +16,16 @@ from fastdeploy_vl.core.dtypes import BY_NAME, Array
 
 @dataclass(frozen=True)
 class Source:
-    """FastDeploy's `weight_loader` gets the whole tensor as [in, out], and takes this rank's slice."""
+    """One tensor of the checkpoint, and the parameter that it goes into.
+
+    FastDeploy's `weight_loader` gets the whole tensor as [in, out], and takes this rank's slice.
+    """
 
     name: str
-    shape: tuple[int, ...]  # as Hugging Face stores it
+    shape: tuple[int, ...]  # This is the shape that Hugging Face stores.
     layer: nn.Layer
-    parameter: str | None  # None if the tensor is another rank's
-    shard: tuple[Any, ...] = ()  # the loader's further arguments
+    parameter: str | None  # This is None if the tensor is another rank's.
+    shard: tuple[Any, ...] = ()  # These are the loader's further arguments.
     adapt: Callable[[Array], Array] = np.asarray
     before_quantizing: Callable[[], None] | None = None
 
@@ -32,13 +35,14 @@ class Source:
         parameter = getattr(self.layer, self.parameter)
         dtype = BY_NAME[paddle.get_default_dtype()]
         values = np.ascontiguousarray(self.adapt(stored.floats(dtype)), dtype)
-        tensor = to_tensor(values.copy(), paddle.get_device())  # a loader may keep the memory
+        tensor = to_tensor(values.copy(), paddle.get_device())  # A loader may keep the memory.
         loader = getattr(parameter, "weight_loader", None) or default_weight_loader(fd_config)
         loader(parameter, tensor.t().contiguous(), *self.shard)
         if self.before_quantizing:
             self.before_quantizing()
-        if self.parameter != "bias":  # after which the weight would be quantized a second time
-            process_weights_after_loading({self.name: self.layer}, fd_config)(self.name, parameter)
+        if self.parameter != "bias":  # After a bias, the weight would be quantized a second time.
+            finish_loading = process_weights_after_loading({self.name: self.layer}, fd_config)
+            finish_loading(self.name, parameter)
 
 
 def schemes_of(fd_config: Any) -> str:
@@ -46,5 +50,9 @@ def schemes_of(fd_config: Any) -> str:
     config = fd_config.quant_config
     if config is None:
         return ""
-    parts = [getattr(config, f"{kind}_quant_type", None) for kind in ("dense", "moe")]
-    return " ".join(filter(None, [config.name(), *parts]))
+    names = [
+        config.name(),
+        getattr(config, "dense_quant_type", None),
+        getattr(config, "moe_quant_type", None),
+    ]
+    return " ".join(name for name in names if name)

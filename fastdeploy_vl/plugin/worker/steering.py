@@ -31,7 +31,7 @@ class Steering:
         self._bit_values = paddle.to_tensor((1 << np.arange(_BITS_PER_BYTE)).astype(np.uint8))
 
     def follow(self, request: Any) -> None:
-        """Begins before a prompt's last chunk. A request that was preempted has part of its reply already."""
+        """Begins to follow a request before its last prefill chunk. A preempted one has part of its reply."""
         rules = ReplyRules(**request.get("logits_processors_args")[RULES_KEY])
         compiled = CompiledRules(rules, self._processor)
         self._replies[request.idx] = RuledReply(compiled, request.get("max_tokens"), needs_text=False)
@@ -40,6 +40,7 @@ class Steering:
             self.advance(request.idx, token)
 
     def advance(self, slot: int, token: int) -> None:
+        """Adds a token to the slot's reply, and ends the reply if its rules say so."""
         reply = self._replies.get(slot)
         if reply is None:
             return
@@ -58,13 +59,16 @@ class Steering:
         """Does nothing. With overlapped scheduling FastDeploy calls it before the last tokens are known."""
 
     def apply(self, logits: Tensor) -> Tensor:
+        """Adds each slot's logit biases, and masks the tokens that its rules forbid."""
         rows = logits.shape[0]
         steered = {
             slot: reply for slot, reply in self._replies.items() if slot < rows and reply.rules.changes_logits
         }
         logits = _add_biases(logits, steered)
         masks = self._masks(steered, logits.shape[1])
-        return self._keep_allowed(logits, masks) if masks else logits
+        if not masks:
+            return logits
+        return self._keep_allowed(logits, masks)
 
     def _end(self, slot: int) -> None:
         """Makes FastDeploy stop the slot in the step under way, as if it had reached `max_tokens`."""
@@ -73,6 +77,7 @@ class Steering:
         self._share_inputs["max_dec_len"][slot : slot + 1] = 0
 
     def _masks(self, replies: dict[int, RuledReply], vocab_size: int) -> dict[int, Array]:
+        """Returns the allowed tokens of each slot that has a restriction, as booleans over the vocabulary."""
         masks = {}
         for slot, reply in replies.items():
             try:
@@ -97,11 +102,16 @@ class Steering:
 
 
 def _add_biases(logits: Tensor, replies: dict[int, RuledReply]) -> Tensor:
-    biases = [
-        (slot, token, bias) for slot, reply in replies.items() for token, bias in reply.rules.logit_bias
-    ]
+    slots = []
+    tokens = []
+    biases = []
+    for slot, reply in replies.items():
+        for token, bias in reply.rules.logit_bias:
+            slots.append(slot)
+            tokens.append(token)
+            biases.append(bias)
     if not biases:
         return logits
-    slots, tokens, values = map(np.array, zip(*biases, strict=True))
-    places = paddle.to_tensor(slots), paddle.to_tensor(tokens)
-    return paddle.index_put(logits, places, paddle.to_tensor(values, "float32"), accumulate=True)
+    indices = (paddle.to_tensor(np.array(slots)), paddle.to_tensor(np.array(tokens)))
+    values = paddle.to_tensor(np.array(biases), "float32")
+    return paddle.index_put(logits, indices, values, accumulate=True)

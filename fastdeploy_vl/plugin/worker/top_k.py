@@ -13,7 +13,7 @@ def install_top_k() -> None:
 
 
 def _sample(probs: Tensor, top_p: Tensor, top_k: Tensor, top_k_list: list[int], **options: Any) -> Any:
-    """`top_k_list` is the host's copy of `top_k`, in which 0 keeps every token."""
+    """Applies top-k, and samples. `top_k_list` is the host's copy of `top_k`, where 0 keeps every token."""
     if any(top_k_list):
         probs = fastdeploy_ops.top_k_renorm_probs(probs, top_k)
     return top_k_top_p_sampling(probs, top_p, top_k, top_k_list, **options)
