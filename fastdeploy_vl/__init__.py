@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fastdeploy_vl.documents.api import ParsedPage, parse, read_pages
     from fastdeploy_vl.documents.parsing import ParsedDocument
     from fastdeploy_vl.inputs.embedding import ImageEmbedding
-    from fastdeploy_vl.models.authors import load_pil_images
+    from fastdeploy_vl.models.chat_processors import load_pil_images
     from fastdeploy_vl.models.deepseek_vl.chat_processor import VLChatProcessor
     from fastdeploy_vl.models.deepseek_vl2.chat_processor import DeepseekVLV2Processor
     from fastdeploy_vl.models.standalone import load_layers
@@ -64,7 +64,7 @@ _LAZY_IMPORTS = {
     "encoder_inputs": "conversion.export",
     "export_encoder": "conversion.export",
     "load_layers": "models.standalone",
-    "load_pil_images": "models.authors",
+    "load_pil_images": "models.chat_processors",
     "parse": "documents.api",
     "parse_corpus": "corpus.api",
     "read_pages": "documents.api",

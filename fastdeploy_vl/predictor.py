@@ -12,7 +12,7 @@ from fastdeploy_vl.core.validation import brief, listed
 from fastdeploy_vl.engine.engine import Engine, EngineOptions, Job
 from fastdeploy_vl.inputs.builder import Overrides
 from fastdeploy_vl.inputs.embedding import ImageEmbedding
-from fastdeploy_vl.inputs.features import each_image
+from fastdeploy_vl.inputs.features import split_features
 from fastdeploy_vl.inputs.images import ImageSource
 from fastdeploy_vl.inputs.messages import Messages, with_images
 from fastdeploy_vl.inputs.prompt import Prompt
@@ -143,7 +143,7 @@ class Predictor:
         if images is None:
             images = ()
         else:
-            images = listed("images", each_image(images, self.engine.processor.grid_unit))
+            images = listed("images", split_features(images, self.engine.processor.grid_unit))
         stream = self._start(self.engine.prepare_formatted(prompt, images, mm_processor_kwargs, lora), params)
         return stream.wait()
 

@@ -11,4 +11,4 @@ Start at `params.py` and `reply.py`, which are what a generation takes and gives
     files, progress                         atomic writes and progress bars
 """
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"

@@ -50,7 +50,7 @@ class Model:
 
         stop = threading.Event()
         self._stack.callback(stop.set)
-        return Asker(backend, recipe.fitted(image_options), stop)
+        return Asker(backend, recipe.with_image_options(image_options), stop)
 
 
 @contextlib.contextmanager

@@ -105,7 +105,7 @@ def plan_reading(model: "Location | Predictor", options: ReadingOptions) -> Read
 
     family, choices, has_own_prompt = _choose_family(choice, options)
     auto = wants_auto and check and not (has_own_prompt or options.task)
-    choose_recipe = functools.cache(functools.partial(family.chosen, choices))
+    choose_recipe = functools.cache(functools.partial(family.from_choices, choices))
     if not auto or options.layout_model is not None:
         choose_recipe()
     return ReadingPlan(

@@ -53,9 +53,9 @@ class BlockManager:
         request.num_computed = len(hits) * BLOCK_SIZE
         return self.grow(request)
 
-    def grow(self, request: Request[Any], awaited: int = 0) -> bool:
-        """Gives a request blocks for its tokens and `awaited` more. Returns False if too few are free."""
-        missing = _blocks_needed(request, awaited) - len(request.blocks)
+    def grow(self, request: Request[Any], lookahead: int = 0) -> bool:
+        """Gives a request blocks for its tokens and `lookahead` more. Returns False if too few are free."""
+        missing = _blocks_needed(request, lookahead) - len(request.blocks)
         if missing > self.free:
             return False
         for _ in range(missing):
@@ -97,8 +97,8 @@ class BlockManager:
         return block
 
 
-def _blocks_needed(request: Request[Any], awaited: int = 0) -> int:
-    return math.ceil((len(request.token_ids) + awaited) / BLOCK_SIZE)
+def _blocks_needed(request: Request[Any], lookahead: int = 0) -> int:
+    return math.ceil((len(request.token_ids) + lookahead) / BLOCK_SIZE)
 
 
 def _block_hash(request: Request[Any], index: int) -> bytes:

@@ -18,7 +18,7 @@ import paddle
 from fastdeploy_vl.core import devices
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.core.runtime import release_free_memory
-from fastdeploy_vl.engine.request import Request, failing
+from fastdeploy_vl.engine.request import Request, fail_on_error
 from fastdeploy_vl.inputs.prompt import PromptImage
 from fastdeploy_vl.layers.dense import Norm
 from fastdeploy_vl.models.embedded import EmbeddedModel
@@ -67,7 +67,7 @@ class EncoderStage:
         """Tells whether the request now holds these images' features. If not, it may join the next pass."""
         if request in self.requests:
             return False
-        missing = self.features.provide_known(request.features, images)
+        missing = self.features.take_cached(request.features, images)
         if not missing:
             return True
         pass_is_open = not self._started and (self._shares_passes or not self.requests)
@@ -185,7 +185,7 @@ class EncoderStage:
             with contextlib.suppress(Exception):
                 encode_for(work)
         for request in work:
-            with failing([request], BaseException):
+            with fail_on_error([request], BaseException):
                 encode_for([request])
             request.encoding_seconds += time.perf_counter() - start
         return encoded
@@ -195,7 +195,7 @@ def _decode_images(work: Work) -> dict[bytes, PromptImage]:
     """Decodes each image that is still wanted, once, and returns them by key."""
     decoded = {}
     for request, images in work.items():
-        with failing([request], BaseException):
+        with fail_on_error([request], BaseException):
             for image in images:
                 if not request.finished and image.key not in decoded:
                     decoded[image.key] = image.decoded()

@@ -249,7 +249,7 @@ class Engine:
     ) -> list[ImageEmbedding]:
         """Encodes images in one request. An image may have several forms, each with features of its own."""
         forms_by_image = [
-            builder.without_prompt(image, f"image {number}")
+            builder.image_forms(image, f"image {number}")
             for number, image in enumerate(images, first_index + 1)
         ]
         prompt = Prompt([], tuple(itertools.chain(*forms_by_image)))

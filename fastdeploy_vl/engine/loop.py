@@ -14,7 +14,7 @@ from fastdeploy_vl.core import devices
 from fastdeploy_vl.core.errors import FastDeployVLError
 from fastdeploy_vl.engine.encoder_stage import EncoderStage
 from fastdeploy_vl.engine.memory import MemoryPlan
-from fastdeploy_vl.engine.request import Chunk, Draw, Request, Sample, failing
+from fastdeploy_vl.engine.request import Chunk, Draw, Request, Sample, fail_on_error
 from fastdeploy_vl.engine.runner import Runner
 from fastdeploy_vl.engine.scheduler import Scheduler
 from fastdeploy_vl.engine.tasks import Encoding
@@ -171,7 +171,7 @@ class Loop:
         """Answers the encodings whose features are ready. The others may join the encoder's next pass."""
         self._encodings = [request for request in self._encodings if not request.finished]
         for request in self._encodings:
-            with failing([request]):
+            with fail_on_error([request]):
                 if request.queued_at < queued_before and encoder.has_features(request, request.prompt.images):
                     encoder.wait_for_features(request)
                     request.deliver()
@@ -182,7 +182,7 @@ class Loop:
         chunks, draws = _gather_draws(planned)
         if not chunks:
             return
-        with failing([chunk.request for chunk in chunks]):
+        with fail_on_error([chunk.request for chunk in chunks]):
             runner.start(chunks, draws)
             while chunks:
                 next_chunks = []
@@ -207,7 +207,7 @@ class Loop:
                 continue
             own_samples = [next(samples) for _ in range(chunk.logit_count)]
             self.scheduler.blocks.mark_computed(request, chunk.end)
-            with failing([request]):
+            with fail_on_error([request]):
                 for sample in own_samples:
                     if sample.ids[0] < 0:
                         raise FastDeployVLError(_NOT_FINITE)
@@ -229,7 +229,7 @@ def _gather_draws(planned: Sequence[Chunk]) -> tuple[list[Chunk], list[Draw]]:
     chunks = []
     draws = []
     for chunk in planned:
-        with failing([chunk.request]):
+        with fail_on_error([chunk.request]):
             if chunk.logit_count:
                 draws += chunk.request.draws(chunk.logit_count)
             chunks.append(chunk)

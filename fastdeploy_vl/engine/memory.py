@@ -12,7 +12,7 @@ from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.engine.options import EngineOptions
 from fastdeploy_vl.inputs.processor import Options
 from fastdeploy_vl.layers.attention import cache_block_shapes
-from fastdeploy_vl.layers.expansion import EXPANDED_KEYS
+from fastdeploy_vl.layers.expansion import MAX_EXPANDED_KEYS
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.layers.loading import weight_bytes
 from fastdeploy_vl.models.decoder_config import DecoderConfig
@@ -204,7 +204,7 @@ def _gpu_extras(config: DecoderConfig, layers: range, slots: int) -> int:
     shape = config.attention
     if isinstance(shape, LatentHeads):
         key_bytes = 2 * (shape.heads * (shape.nope_dim + shape.value_dim) + shape.rank + shape.rope_dim)
-        total += EXPANDED_KEYS * key_bytes
+        total += MAX_EXPANDED_KEYS * key_bytes
     return total
 
 

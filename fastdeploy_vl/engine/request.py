@@ -133,7 +133,9 @@ class Chunk(NamedTuple):
 
 
 @contextlib.contextmanager
-def failing(requests: Iterable[Request[Any]], caught: type[BaseException] = Exception) -> Iterator[None]:
+def fail_on_error(
+    requests: Iterable[Request[Any]], caught: type[BaseException] = Exception
+) -> Iterator[None]:
     """Catches an error, and fails these requests' jobs with it. Other jobs go on."""
     try:
         yield

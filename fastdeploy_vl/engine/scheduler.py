@@ -95,7 +95,7 @@ class Scheduler:
         for chunk, tokens, count in zip(chunks, proposals, counts, strict=True):
             request = chunk.request
             request.draft_tokens = {}
-            if count and self.blocks.grow(request, awaited=count):
+            if count and self.blocks.grow(request, lookahead=count):
                 request.draft_tokens = dict(enumerate(tokens[:count], start=chunk.end))
             extended.append(chunk)
             for position in request.draft_tokens:
@@ -110,7 +110,7 @@ class Scheduler:
         for request in requests:
             if request.finished or not request.plans_ahead:
                 return []
-            if not self.blocks.grow(request, awaited=1):
+            if not self.blocks.grow(request, lookahead=1):
                 return []
         return [Chunk(request, end, end + 1) for request, _, end in chunks]
 

@@ -144,7 +144,7 @@ class PromptBuilder:
         keyed = tuple(self._with_key(image) for image in placed)
         return Prompt(token_ids, keyed, cache_scope, self.adapter.number)
 
-    def without_prompt(self, source: Any, label: str) -> list[PromptImage]:
+    def image_forms(self, source: Any, label: str) -> list[PromptImage]:
         """Returns an image as it is by itself and, if that differs, as it is among many."""
         if are_features(source):
             raise InputError(f"{label} is an embedding already")

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
-from fastdeploy_vl.core.files import write_whole
+from fastdeploy_vl.core.files import write_atomically
 from fastdeploy_vl.core.validation import user_path
 
 FILE_VERSION = 1
@@ -118,7 +118,7 @@ class ImageEmbedding:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         try:
-            write_whole(user_path("path", path), self.to_bytes())
+            write_atomically(user_path("path", path), self.to_bytes())
         except OSError as error:
             raise FastDeployVLError(f"cannot write {path}: {error.strerror}") from None
 

@@ -78,7 +78,7 @@ class FeatureRules:
         return features
 
 
-def each_image(given: Any, grid_unit: int) -> Any:
+def split_features(given: Any, grid_unit: int) -> Any:
     """Splits the bare features of several images, and returns anything else as it is.
 
     The features are either stacked, or lie end to end with a grid for each image.

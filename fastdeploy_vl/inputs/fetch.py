@@ -16,7 +16,7 @@ from fastdeploy_vl.core.errors import InputError
 
 MAX_IMAGE_BYTES = 512 << 20
 DOWNLOAD_SECONDS = 60
-_MAX_REDIRECTS = 10
+_MAX_REQUESTS = 10  # A download may take this many, so it follows nine redirects.
 _MIB = 1 << 20
 
 _system_certificates = functools.cache(ssl.create_default_context)  # httpx would trust only its own list.
@@ -141,7 +141,7 @@ async def _download(url: str, check_url: Callable[[str], None], max_bytes: int |
     headers = {"User-Agent": "fastdeploy-vl", "Accept-Encoding": "identity"}
     try:
         # Redirects are followed here, since httpx would read a redirect's body, however long.
-        for _ in range(_MAX_REDIRECTS):
+        for _ in range(_MAX_REQUESTS):
             url = str(httpx.URL(url))
             check_url(url)
             async with (

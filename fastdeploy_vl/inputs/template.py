@@ -61,7 +61,7 @@ def _stripped_texts(content: str | Sequence[Mapping[str, Any]]) -> list[str]:
     return [part.get("text", "").strip() for part in content]
 
 
-def with_parts(turn: Turn) -> dict[str, Any]:
+def as_template_message(turn: Turn) -> dict[str, Any]:
     """Returns a turn as multimodal templates expect it, with a list of at least one part."""
     content = []
     for part in turn.parts:

@@ -18,7 +18,7 @@ from fastdeploy_vl.layers.kit import Heads, LatentHeads
 from fastdeploy_vl.ops import limits, native
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 
-EXPANDED_KEYS = 16_384  # A step expands at most this many keys, which bounds their memory.
+MAX_EXPANDED_KEYS = 16_384  # A step expands at most this many keys, which bounds their memory.
 _MIN_TOKENS = 64  # With fewer new tokens, the extra launches cost more than they save.
 
 
@@ -50,8 +50,8 @@ def plan_expansion(shape: Heads | LatentHeads, step: Step, cos_sin: Tensor) -> E
         return None
     starts, new, prefilling, cached, tables = (tensor.numpy() for tensor in step)
     key_counts = cached + new
-    chosen = (new >= _MIN_TOKENS) & (key_counts <= EXPANDED_KEYS) & (_saving(shape, cached, new) > 0)
-    chosen &= np.cumsum(np.where(chosen, key_counts, 0)) <= EXPANDED_KEYS
+    chosen = (new >= _MIN_TOKENS) & (key_counts <= MAX_EXPANDED_KEYS) & (_saving(shape, cached, new) > 0)
+    chosen &= np.cumsum(np.where(chosen, key_counts, 0)) <= MAX_EXPANDED_KEYS
     if not chosen.any():
         return None
 
@@ -88,7 +88,9 @@ def _cache_rows(block_tables: Array, key_counts: Array) -> Array:
 
 
 def _has_kernel(shape: LatentHeads, tensor: Tensor) -> bool:
-    fits = limits.widths(shape.rank) and limits.shared_keys(shape.nope_dim, shape.rope_dim, shape.value_dim)
+    fits = limits.supports_widths(shape.rank) and limits.supports_shared_keys(
+        shape.nope_dim, shape.rope_dim, shape.value_dim
+    )
     return fits and native.has_gpu_kernel("shared_key_attention", tensor)
 
 

@@ -93,12 +93,12 @@ def _on_cpu(placement: Placement, dtype: str) -> Placement:
     kernels = native.library()
     if not kernels:
         return placement
-    has_quick_integers = builder.has_quick_integers(kernels.instruction_set)
+    has_fast_int16 = builder.has_fast_int16(kernels.instruction_set)
     return replace(
         placement,
         panel_width=kernels.panel_width,
-        compact=has_quick_integers,
-        use_int16=has_quick_integers and dtype != "float32",
+        compact=has_fast_int16,
+        use_int16=has_fast_int16 and dtype != "float32",
     )
 
 

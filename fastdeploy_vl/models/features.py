@@ -31,7 +31,7 @@ class ImageFeatures:
         self._bytes = 0
         self.cached_keys = self._recent.keys()
 
-    def provide_known(self, held: dict[bytes, Tensor], images: Sequence[PromptImage]) -> list[PromptImage]:
+    def take_cached(self, held: dict[bytes, Tensor], images: Sequence[PromptImage]) -> list[PromptImage]:
         """Adds the features that take no encoding to `held`, and returns the other images, each once."""
         for image in images:
             if image.key in held:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from fastdeploy_vl.layers.dense import Linear
 from fastdeploy_vl.layers.placement import Placement
-from fastdeploy_vl.models.vit import squares
+from fastdeploy_vl.models.vit import patchify
 from fastdeploy_vl.ops.dense import Activation
 
 
@@ -103,7 +103,7 @@ class Projector(nn.Layer):
             x = paddle.concat([x, *zero_rows], axis=1)
             zero_columns = [paddle.zeros_like(x[:, :, :1])] * padding
             x = paddle.concat([x, *zero_columns], axis=2)
-        return squares(x[:, :span, :span], self.merge, channels_first=True)
+        return patchify(x[:, :span, :span], self.merge, channels_first=True)
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,7 @@ class Recipe:
         return True
 
     @classmethod
-    def chosen(cls, choices: Choices) -> "Recipe":
+    def from_choices(cls, choices: Choices) -> "Recipe":
         """Makes the recipe for the user's choices. It may download what it needs, and log what to expect."""
         advice = " If the server runs a model that finds one, say so with --family." if choices.served else ""
         logger.info("This model transcribes each page, without a layout.%s", advice)
@@ -158,7 +158,7 @@ class Recipe:
         """Returns the prompt in the text of a prompt file."""
         return text
 
-    def fitted(self, resolved: Options | None) -> "Recipe":
+    def with_image_options(self, resolved: Options | None) -> "Recipe":
         """Adapts the recipe to the model's image options, with ours applied. A server's are unknown: None."""
         return self
 
@@ -182,9 +182,9 @@ class Recipe:
 
         `small_print` is the height of a scan's small lines, in the page's pixels. It is 0 if unknown.
         """
-        return [self.second_question(page, Crop(box, category=self.category))]
+        return [self.crop_question(page, Crop(box, category=self.category))]
 
-    def second_question(self, page: PageView, crop: Crop) -> Question:
+    def crop_question(self, page: PageView, crop: Crop) -> Question:
         """Returns the question about one crop, such as a part of the page that has to be read again."""
         size = within_limit(size_of(crop.box))
         region = Region(crop.box, size, crop.category)

@@ -16,7 +16,7 @@ from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import MatrixWeight, Part, table_parameter
 from fastdeploy_vl.models.resizing import bicubic_weights, linear_weights, resize_rows, resize_square
-from fastdeploy_vl.models.vit import squares
+from fastdeploy_vl.models.vit import patchify
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.constants import first_axis, indices
 from fastdeploy_vl.ops.dense import Activation, linear
@@ -231,7 +231,7 @@ class SamTower(nn.Layer):
         positions = self.positions.reshape([config.grid**2, config.width])
         if side != config.grid:
             positions = resize_square(positions, bicubic_weights(config.grid, side))
-        patches = squares(pixels.astype(positions.dtype), config.patch_size)
+        patches = patchify(pixels.astype(positions.dtype), config.patch_size)
         return self.patches(patches, positions.tile([first_axis(pixels), 1]))
 
     def downsample(self, x: Tensor, side: int) -> Tensor:

@@ -11,7 +11,7 @@ from fastdeploy_vl.layers.dense import Linear, Norm, PatchProjection
 from fastdeploy_vl.layers.placement import Placement
 from fastdeploy_vl.layers.weights import table_parameter
 from fastdeploy_vl.models.decoder_config import MAX_LAYERS
-from fastdeploy_vl.models.vit import VitBlock, gpu_values_per_patch, squares
+from fastdeploy_vl.models.vit import VitBlock, gpu_values_per_patch, patchify
 from fastdeploy_vl.ops.constants import equal_sequences, first_axis
 from fastdeploy_vl.ops.dense import Activation
 
@@ -150,7 +150,7 @@ class SiglipTower(nn.Layer):
         grid = self.config.grid
         patch_size = self.config.patch_size
         used_side = grid * patch_size
-        patches = squares(pixels[:, :used_side, :used_side], patch_size)
+        patches = patchify(pixels[:, :used_side, :used_side], patch_size)
         positions = self.positions.reshape([grid * grid, -1]).tile([first_axis(pixels), 1])
         return self.encode_patches(patches, positions, equal_sequences(patches, grid**2))
 

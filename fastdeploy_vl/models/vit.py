@@ -11,7 +11,7 @@ from fastdeploy_vl.ops.attention import varlen_attention
 from fastdeploy_vl.ops.rope import rotate_qk
 
 
-def squares(maps: Tensor, size: int, *, channels_first: bool = False) -> Tensor:
+def patchify(maps: Tensor, size: int, *, channels_first: bool = False) -> Tensor:
     """Cuts [n, height, width, channels] into squares of `size`, and returns a row for each.
 
     A row's values are ordered as (row, column, channel), or with `channels_first` as (channel, row, column).

@@ -64,7 +64,7 @@ def supported_instruction_sets() -> list[str]:
     return [name for name, (needed, _) in INSTRUCTION_SETS.items() if needed <= flags]
 
 
-def has_quick_integers(instruction_set: str) -> bool:
+def has_fast_int16(instruction_set: str) -> bool:
     """Tells whether the int16 GEMM and compact panels pay. Older cores have too few integer units."""
     if instruction_set.endswith("vnni"):
         return True

@@ -13,7 +13,7 @@ from fastdeploy_vl.ops.strides import contiguous
 
 _QUICK_GELU_SLOPE = 1.702
 # Up to this many rows a GPU is bound by reading the weights, and our kernel runs. Beyond them cuBLAS runs.
-_FEW_ROWS = 64
+_MAX_KERNEL_ROWS = 64
 
 
 class Activation(IntEnum):
@@ -44,7 +44,7 @@ def embed(ids: Tensor, table: Tensor) -> Tensor:
     """Looks up int32 ids [rows] as [rows, width]: in float32 on the CPU, elsewhere in the table's type."""
     if not native.gpu_of(table) and native.library():
         return native.call("embed", table, ids)[0]
-    outputs = native.attempt("embed", table, ids)
+    outputs = native.try_kernel("embed", table, ids)
     return outputs[0] if outputs else embed_reference(ids, table)
 
 
@@ -81,10 +81,10 @@ def linear(
         return native.call(op, *arguments)[0]
     if not native.in_graph(x) and native.gpu_of(x):
         # After cuBLAS, Paddle's operators would need six times a gated layer's output in memory.
-        prefers_kernel = float_out or layout.gated or x.shape[0] <= _FEW_ROWS or native.RECORDING.get()
-        fits_kernel = x.dtype != paddle.float32 and limits.widths(layout.in_features)
+        prefers_kernel = float_out or layout.gated or x.shape[0] <= _MAX_KERNEL_ROWS or native.RECORDING.get()
+        fits_kernel = x.dtype != paddle.float32 and limits.supports_widths(layout.in_features)
         if layout.bits or (prefers_kernel and fits_kernel):
-            outputs = native.attempt(op, *arguments)
+            outputs = native.try_kernel(op, *arguments)
             if outputs:
                 return outputs[0]
 
@@ -128,7 +128,7 @@ def add_norm(
 
     The norm is LayerNorm if there is a bias, and RMSNorm if not.
     """
-    if outputs := native.attempt("add_norm", x, residual, weight, bias, epsilon):
+    if outputs := native.try_kernel("add_norm", x, residual, weight, bias, epsilon):
         return outputs[0], x if residual is None else outputs[1]
     return add_norm_reference(x, residual, weight, bias, epsilon)
 

@@ -33,7 +33,7 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
     Returns int32 ids and float32 weights, both [tokens, top_k]. `bias` is noaux_tc's correction: it sways
     the choice, but not the weights.
     """
-    outputs = native.attempt("moe_route", logits, bias, *astuple(routing))
+    outputs = native.try_kernel("moe_route", logits, bias, *astuple(routing))
     return (outputs[0], outputs[1]) if outputs else route_reference(logits, bias, routing)
 
 
@@ -69,7 +69,7 @@ def experts(
     if gate_up.packed or native.gpu_of(x):
         tensors = (x, ids, weights, gate_up.tensor, down.tensor, shared)
         attributes = (down.layout.in_features, gate_up.layout.tag, down.layout.tag, down.layout.bits or 0)
-        outputs = native.attempt(op, *tensors, *factors, *attributes)
+        outputs = native.try_kernel(op, *tensors, *factors, *attributes)
         if outputs:
             return outputs[0]
     return experts_reference(x, ids, weights, gate_up, down, shared)

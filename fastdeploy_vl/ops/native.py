@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
 _loading = threading.Lock()
 
-OLDEST_GPU = 80  # compute capability
+MIN_COMPUTE_CAPABILITY = 80  # compute capability
 _UNSUPPORTED = "the kernel does not take"  # kUnsupported of call.h
 
 
@@ -65,7 +65,7 @@ def gpus() -> list[str]:
 def _gpu_architectures() -> list[int]:
     capabilities = map(paddle.device.cuda.get_device_capability, range(len(gpus())))
     numbers = [10 * major + minor for major, minor in capabilities]
-    return [number for number in numbers if number >= OLDEST_GPU]
+    return [number for number in numbers if number >= MIN_COMPUTE_CAPABILITY]
 
 
 def chosen_kernels() -> str:
@@ -122,7 +122,7 @@ def has_gpu_kernel(name: str, tensor: paddle.Tensor) -> bool:
     return kernels is not None and name in kernels.trusted.get(gpu, ())
 
 
-def attempt(name: str, *arguments: Any) -> list[paddle.Tensor] | None:
+def try_kernel(name: str, *arguments: Any) -> list[paddle.Tensor] | None:
     """Returns the kernel's outputs, or None if the reference must run.
 
     The first argument decides the device.
@@ -160,7 +160,7 @@ class Op(Generic[Arguments]):
 
     def __call__(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> paddle.Tensor:
         plain = (list(value) if isinstance(value, Step) else value for value in arguments)
-        outputs = attempt(self.__name__, *plain)
+        outputs = try_kernel(self.__name__, *plain)
         return outputs[0] if outputs else self.reference(*arguments, **named)
 
 

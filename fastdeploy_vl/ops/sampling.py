@@ -42,7 +42,7 @@ def sample(logits: Tensor, settings: Tensor, adjustments: Tensor, masks: Tensor,
     Returns ids and logprobs, both [rows, 1 + top]: the chosen token, and then the most likely ones.
     """
     arguments = logits, settings, adjustments, masks, top
-    return native.attempt("sample", *arguments) or sample_reference(*arguments)
+    return native.try_kernel("sample", *arguments) or sample_reference(*arguments)
 
 
 def sample_reference(

@@ -80,7 +80,7 @@ def vet(gpu: str, *, again: bool = False) -> Verdicts:
     kernels = native.library()
     with _checking, devices.using(gpu):
         properties = paddle.device.cuda.get_device_properties(gpu)
-        if kernels is None or not kernels.has_cuda or properties.major < native.OLDEST_GPU // 10:
+        if kernels is None or not kernels.has_cuda or properties.major < native.MIN_COMPUTE_CAPABILITY // 10:
             return {}
         if gpu in kernels.verdicts and not again:
             return kernels.verdicts[gpu]

@@ -29,7 +29,7 @@ def window_attention(qkv: Tensor, row_table: Tensor, column_table: Tensor, heads
         return window_attention_with_shared_keys(qkv, row_table, column_table, heads)
     cu_seqlens = equal_sequences(qkv, _window_of(row_table) ** 2)
     scale = row_table.shape[1] ** -0.5
-    outputs = native.attempt("window_attention", qkv, cu_seqlens, row_table, column_table, heads, scale)
+    outputs = native.try_kernel("window_attention", qkv, cu_seqlens, row_table, column_table, heads, scale)
     return outputs[0] if outputs else window_attention_reference(qkv, row_table, column_table, heads)
 
 

@@ -90,20 +90,20 @@ def declined_ops(config: DecoderConfig) -> set[str]:
     shape = config.attention
     if isinstance(shape, LatentHeads):
         supported = {
-            "add_norm": limits.norm(shape.query_rank or 0),
+            "add_norm": limits.supports_norm(shape.query_rank or 0),
             "mla_rope_cache": all(size % 2 == 0 for size in (shape.rank, shape.nope_dim, shape.rope_dim)),
-            "mla_attention": limits.latent(shape.rank, shape.rope_dim),
+            "mla_attention": limits.supports_latent(shape.rank, shape.rope_dim),
         }
     else:
         supported = {
-            "rope_cache": limits.rotation(shape.head_dim),
-            "paged_attention": limits.head(shape.head_dim),
+            "rope_cache": limits.supports_rotation(shape.head_dim),
+            "paged_attention": limits.supports_head(shape.head_dim),
         }
     if config.mixture:
         experts = config.mixture.experts
-        count_fits = limits.experts(experts.count)
+        count_fits = limits.supports_experts(experts.count)
         supported["moe_route"] = count_fits
-        supported["moe_experts"] = count_fits and limits.widths(experts.inner, config.hidden)
+        supported["moe_experts"] = count_fits and limits.supports_widths(experts.inner, config.hidden)
     return {op for op, is_supported in supported.items() if not is_supported}
 
 

@@ -47,7 +47,7 @@ def _max_tokens(builder: PromptBuilder) -> int:
 
 
 def embedding_bytes(images: Iterable[Sequence[PromptImage]], builder: PromptBuilder) -> int:
-    """Returns the memory that the reply for these images takes. Each is as `without_prompt` gives it."""
+    """Returns the memory that the reply for these images takes. Each is as `image_forms` gives it."""
     rows = 0
     for forms in images:
         rows += sum(len(form.rows) for form in forms)

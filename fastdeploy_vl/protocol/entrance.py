@@ -101,7 +101,7 @@ class Entrance:
             await self._app(scope, receive, send)
 
 
-def salted(key: bytes, salt: str | None) -> bytes:
+def salted_scope(key: bytes, salt: str | None) -> bytes:
     """Returns a cache scope. vLLM's clients divide a key's cache further with `cache_salt`."""
     if not salt:
         return key

@@ -10,7 +10,7 @@ from fastdeploy_vl.inputs.builder import Overrides, PromptBuilder
 from fastdeploy_vl.inputs.messages import image_in
 from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.protocol import conversions, requests
-from fastdeploy_vl.protocol.entrance import salted
+from fastdeploy_vl.protocol.entrance import salted_scope
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.names import ServedNames
 from fastdeploy_vl.protocol.requests import DetokenizeRequest, EmbeddingRequest, ModelRequest, TokenizeRequest
@@ -47,7 +47,7 @@ class Api:
         """Returns the name of the model that the request asks for, and the builder of its prompts."""
         name, lora = self.names.resolve(request.model, request.lora_path)
         call.visit.notes["model"] = name
-        cache_scope = salted(call.visit.key, getattr(request, "cache_salt", None))
+        cache_scope = salted_scope(call.visit.key, getattr(request, "cache_salt", None))
         caller = self.service.caller(cache_scope)
         return name, self._engine.prompts(overrides, caller, lora)
 
@@ -134,7 +134,7 @@ class Api:
 
         def count_reply_bytes() -> int:
             planned = (
-                builder.without_prompt(image, f"image {number}") for number, image in enumerate(images, 1)
+                builder.image_forms(image, f"image {number}") for number, image in enumerate(images, 1)
             )
             return conversions.embedding_bytes(planned, builder)
 

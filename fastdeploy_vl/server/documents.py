@@ -115,7 +115,7 @@ class Documents:
         kind = recipe_of(model.checkpoint)
         check_task(kind, task)
         choices = Choices(model.name, task, prompt, {}, None, False, model.checkpoint.folder)
-        return kind.chosen(choices).fitted(model.image_options)
+        return kind.from_choices(choices).with_image_options(model.image_options)
 
     async def _read(self, request: DocumentRequest, call: Call) -> Json | None:
         name, backend = self._model.open_backend(request, call.visit.key)

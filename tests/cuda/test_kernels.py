@@ -261,5 +261,5 @@ def test_adapted_experts(agrees, rows, bits):
 @pytest.mark.parametrize("bits", [None, 4, 8])
 @pytest.mark.parametrize("rows", [1, 17, 70])
 def test_adapted_linear(agrees, rows, bits):
-    rows = rows if bits else min(rows, dense._FEW_ROWS)  # more are for Paddle's matmul
+    rows = rows if bits else min(rows, dense._MAX_KERNEL_ROWS)  # more are for Paddle's matmul
     agrees("adapted_linear", rows, bits and MatrixLayout(1024, 72, WORD, gated=bits == 4, bits=bits))

@@ -203,7 +203,7 @@ def test_a_crop_fills_whole_tiles_and_its_boxes_lead_back_to_the_page(box, size)
     image = Image.new("RGB", (1200, 1700), "white")
     ImageDraw.Draw(image).rectangle((200, 105, 399, 124), "black")
     recipe = DeepseekOcrRecipe(PROMPT, {})
-    question = recipe.second_question(Page(1, image), Crop(box, line_height=20))
+    question = recipe.crop_question(Page(1, image), Crop(box, line_height=20))
     assert question.image.size == size
 
     ink = Image.fromarray(np.asarray(question.image.convert("L")) < 128).getbbox()
@@ -216,7 +216,7 @@ def test_a_crop_fills_whole_tiles_and_its_boxes_lead_back_to_the_page(box, size)
 def test_lettering_is_asked_for_as_plain_text():
     recipe = DeepseekOcrRecipe(PROMPT, {})
     crop = Crop((10, 10, 90, 40), line_height=20, lettering=True)
-    question = recipe.second_question(Page(1, shaded((300, 200), "RGB")), crop)
+    question = recipe.crop_question(Page(1, shaded((300, 200), "RGB")), crop)
     [element], problems = recipe.elements(Answer("EXIT"), question.region)
     assert (question.prompt, element.text, element.box, problems) == ("Free OCR.", "EXIT", crop.box, [])
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw
 
 from fastdeploy_vl import CheckpointError, parse, read_pages
 from fastdeploy_vl.models.paddleocr_vl import recipe
-from fastdeploy_vl.models.paddleocr_vl.detections import kept_detections
+from fastdeploy_vl.models.paddleocr_vl.detections import filter_detections
 from fastdeploy_vl.models.paddleocr_vl.detector import Detector
 from fastdeploy_vl.models.paddleocr_vl.outlines import cut_out, polygons_of
 from tests.documents.replaying import ending, pages_of, replaying
@@ -70,7 +70,7 @@ def band(top, height, left=100, right=900, slope=0.0, arch=0):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: f"angle {page['angle']}, bend {page['bend']}")
 def test_the_regions_and_their_crops_are_those_of_paddlex(page):
     masks = np.array([mask_from_runs(edges) for edges in page["masks"]])
-    found = kept_detections(np.float32(page["rows"]), LABELS, page["size"], masks)
+    found = filter_detections(np.float32(page["rows"]), LABELS, page["size"], masks)
     assert [(each.label, list(each.box)) for each in found] == [
         (each["label"], each["box"]) for each in page["regions"]
     ]
@@ -101,8 +101,8 @@ def test_a_crop_has_its_own_paragraph_and_not_its_neighbour(warp):
 def test_a_short_line_within_its_neighbour_s_box_is_kept():
     shapes = [band(300, 100, slope=0.2), band(420, 25, right=300, slope=0.2)]
     rows = np.float32([[LABELS.index("text"), 0.9, *box_of(shape), n] for n, shape in enumerate(shapes)])
-    assert len(kept_detections(rows, LABELS, SIZE)) == 1
-    assert len(kept_detections(rows, LABELS, SIZE, np.array([mask_of(shape) for shape in shapes]))) == 2
+    assert len(filter_detections(rows, LABELS, SIZE)) == 1
+    assert len(filter_detections(rows, LABELS, SIZE, np.array([mask_of(shape) for shape in shapes]))) == 2
 
 
 def test_a_mask_in_pieces_loses_none():
@@ -124,7 +124,7 @@ def test_a_mask_that_misses_its_region_cuts_nothing_off(shapes):
 )
 def test_any_masks_and_boxes_give_regions_that_can_be_cut_out(masks, corners):
     rows = np.float32([[LABELS.index("text"), 0.9, *box, order] for order, box in enumerate(corners)])
-    for region in kept_detections(rows, LABELS, (100, 100), masks):
+    for region in filter_detections(rows, LABELS, (100, 100), masks):
         assert region.polygon is None or len(region.polygon) >= 3
         assert kept_pixels(region.box, region.polygon, (100, 100)).any()
 

@@ -27,7 +27,7 @@ from fastdeploy_vl.documents.sources.page import Page
 from fastdeploy_vl.models.paddleocr_vl import detections
 from fastdeploy_vl.models.paddleocr_vl.detector import Detector
 from fastdeploy_vl.models.paddleocr_vl.detector_process import child_variables
-from fastdeploy_vl.models.paddleocr_vl.recipe import trimmed
+from fastdeploy_vl.models.paddleocr_vl.recipe import trim_margins
 from fastdeploy_vl.models.recipe import Answer, Crop
 from fastdeploy_vl.models.registry import FAMILIES, recipe_of
 from fastdeploy_vl.models.smolvlm.doctags import read_doctags
@@ -59,6 +59,12 @@ def test_doctags_give_the_items_that_docling_core_reads():
         assert cells == [cell[:3] for cell in item.get("cells", [])]
 
 
+def test_doctags_keep_both_captions_of_a_picture_without_a_place():
+    place = "<loc_10><loc_10><loc_90><loc_20>"
+    reply = f"<picture><caption>{place}One</caption><caption>{place}Two</caption></picture>"
+    assert [each.text for each in doctags(reply) if each.category == "Caption"] == ["One", "Two"]
+
+
 def test_doctags_become_markdown():
     blocks = page_markdown(PageResult(1, elements=doctags(DOCLING["reply"])), margins=False).split("\n\n")
     assert blocks[:4] == ["# Tides", "## Readings", "### March", "Low water was 0.6 m."]
@@ -87,7 +93,7 @@ def test_granite_docling_takes_the_steps_of_transformers():
 
 def test_the_regions_are_those_of_paddlex():
     for page in PADDLEX["pages"]:
-        kept, found = detections.kept_detections(np.float32(page["rows"]), LABELS, page["size"]), []
+        kept, found = detections.filter_detections(np.float32(page["rows"]), LABELS, page["size"]), []
         for group in detections.joined(kept):
             size, lefts = detections.stacked(boxes := [list(each.box) for each in group])
             found.append({"label": group[0].label, "boxes": boxes, "size": list(size), "lefts": lefts})
@@ -141,7 +147,7 @@ def test_pixels_are_prepared_as_in_paddlex(detector):
     inputs = Detector(detector).inputs(image)
     assert inputs["image"].flatten()[::4999] * 255 == pytest.approx(PADDLEX["landscape_pixels"], abs=1.01)
     assert inputs["scale_factor"][0] == pytest.approx([800 / image.height, 800 / image.width])
-    assert list(trimmed(Image.open(IMAGES / "page.png").convert("RGB")).size) == PADDLEX["page_trimmed"]
+    assert list(trim_margins(Image.open(IMAGES / "page.png").convert("RGB")).size) == PADDLEX["page_trimmed"]
 
 
 def test_the_detector_s_graph_never_runs_in_the_caller_s_process(detector, monkeypatch):
@@ -270,5 +276,5 @@ def test_without_the_detector_a_page_is_one_region_and_that_is_said_once(tmp_pat
 )
 def test_smolvlm_reads_a_crop_on_as_few_tiles_as_it_needs(crop, given, edge):
     kind = recipe_of(open_checkpoint(checkpoint_of("smolvlm"), FAMILIES))
-    question = kind("Transcribe", given).second_question(Page(1, shaded((1400, 400), "RGB")), crop)
+    question = kind("Transcribe", given).crop_question(Page(1, shaded((1400, 400), "RGB")), crop)
     assert (kind.name, question.options) == ("other", {"size": {"longest_edge": edge}} if edge else {})

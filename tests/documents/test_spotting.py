@@ -217,7 +217,7 @@ def test_the_chat_template_tells_the_release_whatever_the_name(later_checkpoint)
 def test_the_keys_of_saved_pages_are_unchanged(later_checkpoint):
     """The keys hold these reprs, so a change would read every page again."""
     choices = Choices("PaddleOCR-VL-1.5", "table", None, {}, None, False, later_checkpoint)
-    assert repr(PaddleOcrVlRecipe.chosen(choices)) == (
+    assert repr(PaddleOcrVlRecipe.from_choices(choices)) == (
         "PaddleOcrVlRecipe(prompt='Table Recognition:', options={}, category='Table', detector=None)"
     )
     assert repr(Element("Text", "Tide", None)) == (

@@ -389,7 +389,7 @@ def test_a_csv_that_cannot_be_written_gives_status_1_and_the_documents(server, m
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(stored_rows, "write_whole", full)
+    monkeypatch.setattr(stored_rows, "write_atomically", full)
     Path("schema.json").write_text('{"type": "object", "properties": {"ticket": {"type": "string"}}}')
     flags = [
         "--server",

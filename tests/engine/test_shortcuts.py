@@ -108,7 +108,7 @@ def test_a_reply_is_the_same_while_other_prompts_are_read(predictor):
 
 @pytest.mark.parametrize("fixture", FIXTURES)
 def test_int16_products_are_the_default_and_stay_close(fixture):
-    has_int16 = builder.has_quick_integers(native.library().instruction_set)
+    has_int16 = builder.has_fast_int16(native.library().instruction_set)
     text, with_image = list(cases_of(fixture).values())[:2]
     with Predictor(checkpoint_of(fixture), device="cpu") as predictor:
         # The text is too short for int16 to pay in a model with experts.

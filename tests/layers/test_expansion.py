@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastdeploy_vl.core.arrays import to_tensor
-from fastdeploy_vl.layers.expansion import EXPANDED_KEYS, plan_expansion
+from fastdeploy_vl.layers.expansion import MAX_EXPANDED_KEYS, plan_expansion
 from fastdeploy_vl.layers.kit import LatentHeads
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.selfcheck import SelfCheck
@@ -24,7 +24,7 @@ def plan(monkeypatch, lengths):
         ([(500, 1)] * 80, []),
         ([(0, 63), (0, 64)], [64]),
         ([(4000, 100), (4000, 300)], [300]),
-        ([(EXPANDED_KEYS, 900), (9000, 400), (9000, 500)], [400]),
+        ([(MAX_EXPANDED_KEYS, 900), (9000, 400), (9000, 500)], [400]),
     ],
 )
 def test_it_expands_where_that_is_cheaper_and_fits(monkeypatch, lengths, expanded):

@@ -116,6 +116,6 @@ def test_the_decoder_and_the_head_are_compact_and_the_tower_is_not():
     assert (
         compact(model.decoder)
         == compact(model.head)
-        == {builder.has_quick_integers(native.library().instruction_set)}
+        == {builder.has_fast_int16(native.library().instruction_set)}
     )
     assert compact(model.image_encoder) == {False}

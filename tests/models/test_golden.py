@@ -77,18 +77,18 @@ def test_chunked_through_images(fixture):
 def test_preempted(fixture, prefix_caching, monkeypatch):
     grow, refused = BlockManager.grow, set()
 
-    def run_out_once(blocks, request, awaited=0):
+    def run_out_once(blocks, request, lookahead=0):
         """As if the cache filled up when each request is five tokens into its reply."""
         decoding = request.num_computed == len(request.token_ids) - 1  # and not being admitted again
         if (
             decoding
-            and not awaited
+            and not lookahead
             and request not in refused
             and request.num_computed >= len(request.prompt.token_ids) + 4
         ):
             refused.add(request)
             return False
-        return grow(blocks, request, awaited)
+        return grow(blocks, request, lookahead)
 
     monkeypatch.setattr(BlockManager, "grow", run_out_once)
     with load(fixture, enable_prefix_caching=prefix_caching) as predictor:

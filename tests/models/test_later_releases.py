@@ -76,7 +76,7 @@ def test_dots_mocr_s_config_gives_dots_ocr_s_network_and_yaml(tmp_path):
 
 @pytest.mark.parametrize("case", MOCR_PAGES, ids=lambda case: str(case["page"]))
 def test_sizes_and_boxes_are_those_of_dots_mocr_s_parser(mocr, case):
-    recipe = DotsOcrRecipe("Lay it out.", {}).fitted(open_family(mocr).processor().options)
+    recipe = DotsOcrRecipe("Lay it out.", {}).with_image_options(open_family(mocr).processor().options)
     page = Page(1, Image.new("RGB", case["page"]))
     [question] = recipe.questions(page, page.box)
     assert list(question.image.size) == case["seen"]

@@ -1,4 +1,4 @@
-"""Scores the output of `parse` against what is known of its pages. See docs/documents.md."""
+"""Scores the output of `parse` against what is known of its pages. See docs/accuracy.md."""
 
 import argparse
 import functools

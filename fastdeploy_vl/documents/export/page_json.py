@@ -11,7 +11,7 @@ from fastdeploy_vl.documents.records import PageResult
 def page_json(
     page: PageResult, pictures: PicturePaths = NO_PICTURES, drawing: str | None = None
 ) -> dict[str, Any]:
-    """Gives the object that docs/documents.md describes. `drawing` is the path of the page with its boxes."""
+    """Gives the object that docs/output.md describes. `drawing` is the path of the page with its boxes."""
     if page.failed:
         return {"page": page.number, "error": page.error}
 

@@ -59,7 +59,7 @@ def read_regions(regions: Sequence[Block], draft: Draft) -> list[list[Element]]:
 
 
 def _read(crops: Mapping[Block, Crop], draft: Draft) -> dict[Block, RegionReading]:
-    questions = [draft.recipe.second_question(draft.page, crop) for crop in crops.values()]
+    questions = [draft.recipe.crop_question(draft.page, crop) for crop in crops.values()]
     readings = draft.asker.read(questions, draft.page, draft.asker.backend.crops_at_once)
     return {
         region: _within(crop, reading, draft)

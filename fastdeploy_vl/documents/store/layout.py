@@ -34,7 +34,7 @@ from typing import Any, NamedTuple
 import filelock
 
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.core.files import write_whole
+from fastdeploy_vl.core.files import write_atomically
 from fastdeploy_vl.documents import exact_json
 
 STATE = ".fastdeploy-vl"
@@ -144,4 +144,4 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def write_object(path: Path, value: object) -> None:
-    write_whole(path, exact_json.dumps(value).encode())
+    write_atomically(path, exact_json.dumps(value).encode())

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from fastdeploy_vl.core.elements import PICTURE, Box, Polygon, area
-from fastdeploy_vl.core.files import write_whole
+from fastdeploy_vl.core.files import write_atomically
 from fastdeploy_vl.documents.export.drawing import draw_boxes
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.store.layout import Extra, key_of, read_object, write_object
@@ -87,7 +87,7 @@ class Pictures:
             else:
                 drawing = draw_boxes(upright, _labelled_boxes(page), _polygons(page))
                 drawing.save(file, "JPEG", quality=_JPEG_QUALITY)
-            write_whole(self._draft(picture), file.getvalue())
+            write_atomically(self._draft(picture), file.getvalue())
 
     def plan(self, pages: Iterable[PageResult], files: OwnFiles) -> PicturePlan:
         """Chooses each picture's path. One that could not be made is left out."""

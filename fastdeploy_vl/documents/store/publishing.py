@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastdeploy_vl.core.errors import InputError
-from fastdeploy_vl.core.files import write_whole
+from fastdeploy_vl.core.files import write_atomically
 from fastdeploy_vl.documents import exact_json
 from fastdeploy_vl.documents.export.block import Block
 from fastdeploy_vl.documents.export.blocks import blocks_of, markdown_of
@@ -109,7 +109,7 @@ class Publication:
         tables = itertools.chain.from_iterable(block.tables() for block in self._blocks())
         for number, rows in enumerate(tables, 1):
             name = self._files.free_name(f"{self._slot.pictures.name}/table-{number}.csv")
-            write_whole(self._new_draft(name), as_csv(grid_of(rows)))
+            write_atomically(self._new_draft(name), as_csv(grid_of(rows)))
             paths.append(self._slot.folder / name)
         return paths
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from fastdeploy_vl.core.files import write_whole
+from fastdeploy_vl.core.files import write_atomically
 from fastdeploy_vl.documents.export.spreadsheets import as_csv
 from fastdeploy_vl.documents.fields.record import Record
 from fastdeploy_vl.documents.store.layout import STATE, key_of, read_object, write_object
@@ -144,7 +144,7 @@ class Rows:
         drafts = {}
         if ordered:
             drafts[name] = self._folder / "draft"
-            write_whole(drafts[name], as_csv(_table(ordered)))
+            write_atomically(drafts[name], as_csv(_table(ordered)))
         self.edited_csvs = files.replace(drafts)
         self._stale_marker.unlink(missing_ok=True)
         return self._root / name if ordered else None

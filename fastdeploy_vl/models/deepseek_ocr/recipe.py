@@ -44,7 +44,7 @@ class DeepseekOcrRecipe(Recipe):
         return checkpoint.model_type in VERSIONS
 
     @classmethod
-    def chosen(cls, choices: Choices) -> Recipe:
+    def from_choices(cls, choices: Choices) -> Recipe:
         if choices.layout_model:
             raise InputError(f"the family {cls.name} finds its own layout, and takes no layout model")
         version = version_of(choices.model, choices.folder)
@@ -68,9 +68,9 @@ class DeepseekOcrRecipe(Recipe):
     def follows_instructions(self) -> bool:
         return False
 
-    def second_question(self, page: PageView, crop: Crop) -> Question:
+    def crop_question(self, page: PageView, crop: Crop) -> Question:
         is_whole_page = not crop.line_height
-        question = super().second_question(page, crop) if is_whole_page else self._about_crop(page, crop)
+        question = super().crop_question(page, crop) if is_whole_page else self._about_crop(page, crop)
         return replace(question, special_tokens=True, no_repeat=_NO_REPEAT)
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:

@@ -16,7 +16,7 @@ from fastdeploy_vl.inputs.builder import Overrides, PromptBuilder
 from fastdeploy_vl.inputs.images import ImageSource
 from fastdeploy_vl.inputs.prompt import Prompt
 from fastdeploy_vl.inputs.public_tokenizer import PublicTokenizer
-from fastdeploy_vl.models.authors import (
+from fastdeploy_vl.models.chat_processors import (
     Conversation,
     Output,
     check_batch,

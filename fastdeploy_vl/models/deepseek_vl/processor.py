@@ -14,7 +14,7 @@ from fastdeploy_vl.core.validation import parse
 from fastdeploy_vl.inputs.messages import Turn, refuse_late_system
 from fastdeploy_vl.inputs.pixels import CLIP_MEAN, CLIP_STD, Deviations, Means, ScalingOptions
 from fastdeploy_vl.inputs.processor import ImagePlan, Processor, stored_options
-from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
+from fastdeploy_vl.inputs.template import ChatTemplate, as_template_message
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.deepseek_vl.config import Settings, TowerSettings
 from fastdeploy_vl.models.deepseek_vl.towers import Towers
@@ -137,7 +137,7 @@ class TransformersProcessor(_SquareProcessor):
         self._template = ChatTemplate(checkpoint, self.tokenizer.roles)
 
     def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
-        return [self._template.render([with_parts(turn) for turn in turns], open_reply)]
+        return [self._template.render([as_template_message(turn) for turn in turns], open_reply)]
 
     def plan(self, size: tuple[int, int], options: SquareOptions, image_count: int) -> ImagePlan:
         def inputs(image: Image.Image) -> dict[str, Array]:

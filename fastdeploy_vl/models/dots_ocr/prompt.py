@@ -6,7 +6,7 @@ import hashlib
 
 from fastdeploy_vl.core import host
 from fastdeploy_vl.core.errors import CheckpointError, InputError
-from fastdeploy_vl.core.files import write_whole
+from fastdeploy_vl.core.files import write_atomically
 from fastdeploy_vl.inputs.fetch import fetch
 
 URL = (
@@ -28,7 +28,7 @@ def layout_prompt() -> str:
     if not _is_authentic(data):
         data = _download()
         with contextlib.suppress(OSError):  # A read-only cache only costs another download.
-            write_whole(cached, data)
+            write_atomically(cached, data)
     prompt = prompt_in(data.decode())
     if prompt is None:
         raise CheckpointError(f"{URL} has no {_KEY}")

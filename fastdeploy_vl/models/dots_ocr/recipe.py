@@ -33,7 +33,7 @@ class DotsOcrRecipe(Recipe):
         return bool(checkpoint.config["model_type"] == "dots_ocr")
 
     @classmethod
-    def chosen(cls, choices: Choices) -> Recipe:
+    def from_choices(cls, choices: Choices) -> Recipe:
         return cls(choices.prompt or layout_prompt(), choices.options)
 
     @classmethod
@@ -41,7 +41,7 @@ class DotsOcrRecipe(Recipe):
         """Returns the whole text, unless it is the authors' prompts.py."""
         return prompt_in(text) or text
 
-    def fitted(self, resolved: Options | None) -> Recipe:
+    def with_image_options(self, resolved: Options | None) -> Recipe:
         if not isinstance(resolved, AreaOptions):
             given = AreaOptions.from_aliases(self.options)
             limits = {name: value for name, value in given.items() if "_pixels" in name}
@@ -52,7 +52,7 @@ class DotsOcrRecipe(Recipe):
     def has_layout(self) -> bool:
         return True
 
-    def second_question(self, page: PageView, crop: Crop) -> Question:
+    def crop_question(self, page: PageView, crop: Crop) -> Question:
         size = self._sent_size(size_of(crop.box))
         # The limits are widened to hold this size, so that the processor does not resize the image.
         limits = {

@@ -57,7 +57,7 @@ class Detection(NamedTuple):
     polygon: Polygon | None = None  # It is set where the box would hold more than the region.
 
 
-def kept_detections(
+def filter_detections(
     rows: Array, labels: Sequence[str], size: Size, masks: Array | None = None
 ) -> list[Detection]:
     """Gives the regions of a page of this size in reading order. V3 has a mask for each row."""

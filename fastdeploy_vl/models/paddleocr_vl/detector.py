@@ -12,7 +12,7 @@ from fastdeploy_vl.checkpoint.files import read_bytes, read_text
 from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.core.errors import CheckpointError
 from fastdeploy_vl.core.validation import parse
-from fastdeploy_vl.models.paddleocr_vl.detections import V2_COLUMNS, V3_COLUMNS, Detection, kept_detections
+from fastdeploy_vl.models.paddleocr_vl.detections import V2_COLUMNS, V3_COLUMNS, Detection, filter_detections
 from fastdeploy_vl.models.paddleocr_vl.detector_process import start_graph
 
 FILES = "inference.yml", "inference.json", "inference.pdiparams"
@@ -65,7 +65,7 @@ class Detector:
             raise CheckpointError(
                 f"the layout detector is neither PP-DocLayoutV2 nor V3: its output has the shape {rows.shape}"
             )
-        return kept_detections(rows, self._settings.label_list, page.size, masks)
+        return filter_detections(rows, self._settings.label_list, page.size, masks)
 
     def inputs(self, page: Image.Image) -> dict[str, Array]:
         """Preprocesses a page, and returns the graph's inputs by name."""

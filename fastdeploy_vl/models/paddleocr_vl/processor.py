@@ -12,7 +12,7 @@ from fastdeploy_vl.inputs.embedding import Expansion
 from fastdeploy_vl.inputs.messages import Turn
 from fastdeploy_vl.inputs.patches import AreaOptions
 from fastdeploy_vl.inputs.processor import ImagePlan, Processor, rectangles, stored_options
-from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
+from fastdeploy_vl.inputs.template import ChatTemplate, as_template_message
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.paddleocr_vl.config import VisionSettings
 
@@ -37,7 +37,7 @@ class PaddleOcrVlProcessor(Processor[AreaOptions]):
 
     def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
         """Renders every turn as a list of parts, since the template renders a plain string as nothing."""
-        return [self._template.render([with_parts(turn) for turn in turns], open_reply)]
+        return [self._template.render([as_template_message(turn) for turn in turns], open_reply)]
 
     def plan(self, size: tuple[int, int], options: AreaOptions, image_count: int) -> ImagePlan:
         patching = self._patching

@@ -90,7 +90,7 @@ class PaddleOcrVlRecipe(Recipe):
         return bool(checkpoint.config["model_type"] == "paddleocr_vl")
 
     @classmethod
-    def chosen(cls, choices: Choices) -> Recipe:
+    def from_choices(cls, choices: Choices) -> Recipe:
         release = release_of(choices.model, choices.folder)
         if not (choices.task or choices.prompt):
             detector = _chosen_detector(choices.layout_model, release)
@@ -122,8 +122,8 @@ class PaddleOcrVlRecipe(Recipe):
         image = page.cut(box, size_of(box))
         return [self._question(image, group, box) for group in joined(self.detector.find(image))]
 
-    def second_question(self, page: PageView, crop: Crop) -> Question:
-        question = super().second_question(page, crop)
+    def crop_question(self, page: PageView, crop: Crop) -> Question:
+        question = super().crop_question(page, crop)
         return self._with_region_prompt(question) if self.detector else question
 
     def elements(self, answer: Answer, region: Region) -> tuple[list[Element], list[str]]:
@@ -144,7 +144,7 @@ class PaddleOcrVlRecipe(Recipe):
 
         stack = _stack_of(image, group)
         if region.category == FORMULA:
-            stack = trimmed(stack)
+            stack = trim_margins(stack)
         question = self._with_region_prompt(Question(region, stack))
         return replace(question, prompt=_SEAL_PROMPT) if is_read_seal else question
 
@@ -194,7 +194,7 @@ def _seal_of(answer: Answer, region: Region) -> Element:
     return Element(PICTURE, answer.text.strip(), region.frame, answer.confidence(0, len(answer.text)))
 
 
-def trimmed(formula: Image.Image) -> Image.Image:
+def trim_margins(formula: Image.Image) -> Image.Image:
     """Returns the image of a formula without its light margins."""
     grey = np.rint(np.asarray(formula) @ _GREY_WEIGHTS)
     stretched = (grey - grey.min()) / max(np.ptp(grey), 1) * 255

@@ -45,7 +45,7 @@ class SpottingRecipe(Recipe):
         """The checks would make paragraphs of the lines, and take a photograph's shapes for lost text."""
         return False
 
-    def second_question(self, page: PageView, crop: Crop) -> Question:
+    def crop_question(self, page: PageView, crop: Crop) -> Question:
         image = page.cut(crop.box, within_limit(size_of(crop.box)))
         if max(image.size) < _MIN_UNDOUBLED_SIDE:
             image = image.resize(scaled(image.size, 2), Image.Resampling.LANCZOS)

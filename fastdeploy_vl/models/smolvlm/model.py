@@ -10,7 +10,7 @@ from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.siglip import SiglipTower
 from fastdeploy_vl.models.smolvlm.config import Settings
 from fastdeploy_vl.models.smolvlm.processor import SmolVlmProcessor
-from fastdeploy_vl.models.vit import squares
+from fastdeploy_vl.models.vit import patchify
 
 
 class SmolVlmEncoder(TiledEncoder):
@@ -26,7 +26,7 @@ class SmolVlmEncoder(TiledEncoder):
         self.projector = Linear(placement, tower.width * self.merge**2, widths, bias=False)
 
     def project(self, features: Tensor) -> Tensor:
-        merged = squares(features.reshape(self.map_shape), self.merge)
+        merged = patchify(features.reshape(self.map_shape), self.merge)
         return self.projector(merged)
 
 

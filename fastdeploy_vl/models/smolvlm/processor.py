@@ -15,7 +15,7 @@ from fastdeploy_vl.inputs.embedding import Expansion
 from fastdeploy_vl.inputs.messages import Turn
 from fastdeploy_vl.inputs.pixels import ScalingOptions
 from fastdeploy_vl.inputs.processor import ImagePlan, Options, Processor, rectangles, stored_options
-from fastdeploy_vl.inputs.template import ChatTemplate, with_parts
+from fastdeploy_vl.inputs.template import ChatTemplate, as_template_message
 from fastdeploy_vl.inputs.tokenizer import Tokenizer
 from fastdeploy_vl.models.smolvlm.config import Settings
 
@@ -58,7 +58,7 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
         self._template = ChatTemplate(checkpoint, tokenizer.roles)
 
     def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
-        return [self._template.render([with_parts(turn) for turn in turns], open_reply)]
+        return [self._template.render([as_template_message(turn) for turn in turns], open_reply)]
 
     def plan(self, size: tuple[int, int], options: SplittingOptions, image_count: int) -> ImagePlan:
         tile = self._tile

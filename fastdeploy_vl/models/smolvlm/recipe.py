@@ -57,7 +57,7 @@ class DoclingRecipe(Recipe):
         return '"<doctag>"' in read_text(checkpoint.folder / "tokenizer.json")
 
     @classmethod
-    def chosen(cls, choices: Choices) -> Recipe:
+    def from_choices(cls, choices: Choices) -> Recipe:
         return cls(choices.prompt or _PAGE_PROMPT, choices.options)
 
     @property
@@ -77,7 +77,7 @@ class DoclingRecipe(Recipe):
         image = page.cut(box, size)
         return [Question(Region(box, size), image, self.prompt, self.options, special_tokens=True)]
 
-    def second_question(self, page: PageView, crop: Crop) -> Question:
+    def crop_question(self, page: PageView, crop: Crop) -> Question:
         """Asks about a crop, in the middle of a canvas of whole tiles. Unpadded, it would be stretched."""
         width, height = _canvas_size(crop)
         scale = _scale_on_canvas(crop, (width, height))
@@ -116,12 +116,12 @@ class SmolVlmRecipe(Recipe):
     def suits(cls, checkpoint: Checkpoint) -> bool:
         return bool(checkpoint.config["model_type"] == "idefics3")
 
-    def second_question(self, page: PageView, crop: Crop) -> Question:
+    def crop_question(self, page: PageView, crop: Crop) -> Question:
         """Asks about a crop on only as many tiles as its lines need.
 
         Stretched to a page's tiles, a crop would take three times as long, and get more invented words.
         """
-        question = super().second_question(page, crop)
+        question = super().crop_question(page, crop)
         if not crop.line_height:  # This is a first reading.
             return question
         long_side = max(size_of(crop.box)) * _TRANSCRIBED_LINE / crop.line_height

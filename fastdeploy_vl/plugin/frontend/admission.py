@@ -15,7 +15,7 @@ from fastdeploy_vl.core.validation import brief, whole_number
 from fastdeploy_vl.plugin.frontend.exchange import Admitted, Exchange
 from fastdeploy_vl.plugin.installation import ADAPTER_VARIABLE
 from fastdeploy_vl.protocol.body import asked_fields, invalid, unsupported
-from fastdeploy_vl.protocol.entrance import salted
+from fastdeploy_vl.protocol.entrance import salted_scope
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import MAX_CHOICES
 from fastdeploy_vl.protocol.names import ServedNames
@@ -75,7 +75,7 @@ def admit_body(
         if not isinstance(fields.get(name, ""), str):
             raise InputError(f"{name} must be a string, not {brief(fields[name])}")
     fields["model"] = served_name(server, fields.get("model"), fields.get("lora_path"))
-    exchange.cache_scope = salted(exchange.cache_scope, fields.get("cache_salt"))
+    exchange.cache_scope = salted_scope(exchange.cache_scope, fields.get("cache_salt"))
     _check_against_config(fields, client.fd_config)
     exchange.stream = fields.get("stream", False)
     if chat and fields.get("logprobs"):

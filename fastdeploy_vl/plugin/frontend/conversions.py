@@ -50,7 +50,7 @@ class Encoding:
             request.mm_processor_kwargs, client.max_model_len, exchange.cache_scope
         )
         self.images = [
-            builder.without_prompt(url, f"image {number}") for number, url in enumerate(request.images, 1)
+            builder.image_forms(url, f"image {number}") for number, url in enumerate(request.images, 1)
         ]
         self.reply_bytes = conversions.embedding_bytes(self.images, builder)
         max_bytes = limits.max_held_bytes

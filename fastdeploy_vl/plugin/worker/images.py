@@ -87,7 +87,7 @@ class StepImages:
 
     def _encode_missing(self, known: dict[bytes, Tensor], images: Sequence[PromptImage]) -> None:
         """Adds the images' features to `known`. It encodes only those that are not at hand."""
-        missing = self._features.provide_known(known, images)
+        missing = self._features.take_cached(known, images)
         encoded = self._features.encode(missing)
         self._features.keep(known, encoded)
 

@@ -12,21 +12,25 @@ DEVICE = "gpu:0"
 
 # Each gets its op's arguments.
 _TAKES = {
-    "embed": lambda table, _ids: limits.widths(table.shape[1]),
-    "add_norm": lambda x, *_: limits.norm(x.shape[1]),
-    "varlen_attention": lambda qkv, _starts, heads, _scale: limits.head(qkv.shape[1] // 3 // heads),
-    "prefix_attention": lambda qkv, _starts, heads, *_: limits.head(qkv.shape[1] // 3 // heads),
-    "shared_key_attention": lambda query, both, _shared, _q, _k, heads, value, *_: limits.shared_keys(
-        own := both.shape[1] // heads - value, query.shape[1] // heads - own, value
+    "embed": lambda table, _ids: limits.supports_widths(table.shape[1]),
+    "add_norm": lambda x, *_: limits.supports_norm(x.shape[1]),
+    "varlen_attention": lambda qkv, _starts, heads, _scale: limits.supports_head(qkv.shape[1] // 3 // heads),
+    "prefix_attention": lambda qkv, _starts, heads, *_: limits.supports_head(qkv.shape[1] // 3 // heads),
+    "shared_key_attention": lambda query, both, _shared, _q, _k, heads, value, *_: (
+        limits.supports_shared_keys(
+            own := both.shape[1] // heads - value, query.shape[1] // heads - own, value
+        )
     ),
-    "rotate_qk": lambda _qkv, cos_sin: limits.rotation(cos_sin.shape[1]),
-    "rope_cache": lambda _qkv, cos_sin, *_: limits.rotation(cos_sin.shape[1]),
-    "paged_attention": lambda _query, keys, *_: limits.head(keys.shape[3]),
+    "rotate_qk": lambda _qkv, cos_sin: limits.supports_rotation(cos_sin.shape[1]),
+    "rope_cache": lambda _qkv, cos_sin, *_: limits.supports_rotation(cos_sin.shape[1]),
+    "paged_attention": lambda _query, keys, *_: limits.supports_head(keys.shape[3]),
     "mla_rope_cache": lambda _projected, _absorbed, latent, *_: latent.shape[1] % 2 == 0,
-    "mla_attention": lambda _query, cache, _step, rank, _scale: limits.latent(rank, cache.shape[3] - rank),
-    "moe_route": lambda logits, *_: limits.experts(logits.shape[1]),
+    "mla_attention": lambda _query, cache, _step, rank, _scale: limits.supports_latent(
+        rank, cache.shape[3] - rank
+    ),
+    "moe_route": lambda logits, *_: limits.supports_experts(logits.shape[1]),
     "moe_experts": lambda _x, _ids, _weights, _gate_up, down, *_: (
-        limits.experts(down.shape[0]) and limits.widths(*down.shape[1:])
+        limits.supports_experts(down.shape[0]) and limits.supports_widths(*down.shape[1:])
     ),
 }
 _on_cpu = native.call

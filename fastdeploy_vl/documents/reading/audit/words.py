@@ -170,4 +170,4 @@ def _room_without_words(element: Element, lines: Sequence[Line], ink: Ink) -> fl
         return 0
     box = expand(element.box, _BOX_SLACK)
     unsound = [word for word in words_in(lines) if not word.sound and lies_in(word.box, box)]
-    return ink.room_in(box) + _MAX_LETTERS_PER_GLYPH * sum(len(word.text) for word in unsound)
+    return ink.max_letters_in(box) + _MAX_LETTERS_PER_GLYPH * sum(len(word.text) for word in unsound)

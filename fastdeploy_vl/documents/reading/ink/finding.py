@@ -134,7 +134,7 @@ class Ink:
         lines: Array = self.lines[geometry.covered(self.lines, [box])]
         return lines
 
-    def room_in(self, box: Box) -> float:
+    def max_letters_in(self, box: Box) -> float:
         """Gives the most letters that the lines and the lone marks in a box can be."""
         strays = self.strays[geometry.centred_in(self.strays, [box]).any(1)]
         return MAX_LETTERS_PER_EXTENT * (extent(self.lines_in(box)) + extent(strays))
@@ -159,7 +159,7 @@ class Ink:
             return 0
         return float(np.median(geometry.heights_of(marks)))
 
-    def plainly_text(self, lines: Array) -> Array:
+    def is_surely_text(self, lines: Array) -> Array:
         """Tells for each line whether it is surely text.
 
         A photograph has patches that look a little like text, but they are short or dim.

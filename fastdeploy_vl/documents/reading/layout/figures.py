@@ -227,7 +227,7 @@ class Graphics:
     def _has_lettering(self, box: Box) -> bool:
         ink = self._sheet.ink
         lines = ink.lines_in(box)
-        return extent(lines[np.asarray(ink.plainly_text(lines))]) >= MIN_EXTENT
+        return extent(lines[np.asarray(ink.is_surely_text(lines))]) >= MIN_EXTENT
 
     def _lines_in(self, box: Box) -> list[Line]:
         return [line for line in self._sheet.lines if lies_in(line.box, box)]

@@ -84,7 +84,7 @@ def _model_overrules(lines: Sequence[Line], draft: Draft) -> bool:
     """Has the model read the longest line once more. It is believed only if it says the same both times."""
     line = max(lines, key=lambda line: line.width)
     box = with_margin(line.box, line.size, draft.page.box)
-    question = draft.recipe.second_question(draft.page, crop_of(box, np.array([line.box])))
+    question = draft.recipe.crop_question(draft.page, crop_of(box, np.array([line.box])))
     again = [element for reading in draft.read_again([question]) for element in reading.elements[:1]]
     text = " ".join(element.text for element in again)
     draft.checks.append(Check("second reading", box, "the PDF's text differs from the model's", text))

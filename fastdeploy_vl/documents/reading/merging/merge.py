@@ -120,7 +120,7 @@ class _Merger:
         if element.category in (PICTURE, CHART):
             return True
         letters = element_letters(element)
-        room = self._ink.room_in(box)
+        room = self._ink.max_letters_in(box)
         # A reply that ran away is kept for now, so that its ink is read again.
         if not room or (len(letters) > room and not element.doubt):
             return False

@@ -132,7 +132,7 @@ def _ask_about(blocks: Sequence[Sequence[Line]], draft: Draft) -> None:
         crop = crop_of(with_margin(box, block[0].size, draft.page.box), _boxes_of(block))
         crops.append(crop._replace(category=FORMULA if looks_like_math(block) else TEXT))
 
-    readings = draft.read_again([draft.recipe.second_question(draft.page, crop) for crop in crops])
+    readings = draft.read_again([draft.recipe.crop_question(draft.page, crop) for crop in crops])
     for block, crop, reading in zip(blocks, crops, readings, strict=False):
         new = []
         for element in reading.elements:

@@ -45,7 +45,7 @@ def drop_paraphrase(draft: Draft) -> Draft:
     read = sum(len(element_letters(element)) for element in draft.elements)
     unmatched = sum(map(len, matches.unmatched))
     unsound = sum(len(word.text) for word in draft.page.words if not word.sound)
-    may_be_read = unsound + draft.ink.room_in(draft.page.box)
+    may_be_read = unsound + draft.ink.max_letters_in(draft.page.box)
     if matches.readers and unmatched - may_be_read > _MAX_OWN_SHARE * read:
         draft.checks += [Check("dropped", None, element.text, "") for element in draft.elements]
         draft.elements = []

@@ -82,7 +82,7 @@ class _Rereading:
         line_height = geometry.line_height(draft.ink.lines_in(table.box))
         box = intersection(expand(table.box, line_height / 2), draft.page.box)
         for reading in draft.read_again(
-            [draft.recipe.second_question(draft.page, Crop(box, line_height, TABLE))]
+            [draft.recipe.crop_question(draft.page, Crop(box, line_height, TABLE))]
         ):
             tables = [each for each in reading.elements if each.category == TABLE]
             is_sound = len(tables) == 1 and not reading.unfinished
@@ -117,7 +117,7 @@ class _Rereading:
     def _question_about(self, block: Block, is_last: bool) -> Question:
         is_lettering = block.in_picture and len(long_lines(block.lines, PROSE_ASPECT)) < _MIN_PROSE_LINES
         crop = crop_of(block.box, block.lines)._replace(last=is_last, lettering=is_lettering)
-        return self._draft.recipe.second_question(self._draft.page, crop)
+        return self._draft.recipe.crop_question(self._draft.page, crop)
 
     def _new_elements(self, block: Block, reading: RegionReading) -> list[Element]:
         """Gives the believable elements of a crop that the page does not have yet."""

@@ -67,7 +67,7 @@ def uncovered(draft: Draft, max_area: float) -> list[Block]:
 
 def _lettering(lines: Array, ink: Ink) -> Array:
     """Gives those of a picture's lines that are plainly text, and the short words right beside them."""
-    plain = lines[ink.plainly_text(lines)]
+    plain = lines[ink.is_surely_text(lines)]
     heights = plain[:, 3] - plain[:, 1]
     reach = plain + np.outer(heights, [-_MAX_WORD_REACH, 0, _MAX_WORD_REACH, 0])
     lettering: Array = lines[geometry.centred_in(lines, reach).any(1)]
