@@ -1,4 +1,15 @@
-// What all CUDA kernels share: types, warps, and finding a token's sequence.
+// Holds what all CUDA kernels share: 16-bit loads and stores, warp reductions, and lookups in a step.
+//
+// Each .cu file implements ops of fdvl_ops.h, and opens with their method, shapes and memory layout.
+// The headers have the parts that several ops use:
+//   tiles.cuh                                  shared-memory tiles and tensor-core fragments
+//   softmax.cuh, flash.cuh, paged.cuh          attention
+//   gemm.cuh, gemm_weights.cuh,
+//   grouped_gemm.cuh, low_rank.cuh             matrix products
+//   platform/                                  PTX, intrinsics and the CUDA runtime
+//
+// A "chunk" is eight 16-bit values, which one 16-byte access moves. A "pair" is two such values.
+// A "block" is a thread block, unless it is called a cache block.
 #pragma once
 
 #include <cmath>
@@ -10,15 +21,18 @@
 
 namespace fdvl::cuda {
 
-constexpr int kWarp = 32;
-constexpr int kBlock = FDVL_BLOCK_SIZE;
-constexpr int kChunk = FDVL_CUDA_WIDTH_MULTIPLE;  // 16-bit values in a 16-byte access
-constexpr int kMultiprocessors = 132;  // of an H100; fixed, so that results do not depend on the GPU
+constexpr int kWarpSize = 32;
+constexpr int kCacheBlock = FDVL_BLOCK_SIZE;      // tokens
+constexpr int kChunk = FDVL_CUDA_WIDTH_MULTIPLE;  // values
+constexpr int kChunkBytes = 16;
+constexpr int kMaxGridYZ = 65535;  // CUDA allows so many blocks along y, and along z.
+// An H100 has so many. The number is fixed, so that results do not depend on the GPU.
+constexpr int kMultiprocessors = 132;
 constexpr float kLog2E = 1.44269504089f;
 
 FDVL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
-FDVL_DEVICE int lane_index() { return thread_index() % kWarp; }
-FDVL_DEVICE int warp_index() { return thread_index() / kWarp; }
+FDVL_DEVICE int lane_index() { return thread_index() % kWarpSize; }
+FDVL_DEVICE int warp_index() { return thread_index() / kWarpSize; }
 
 // Calls `body` with a value of the 16-bit type that `dtype` names.
 template <class Body>
@@ -28,9 +42,10 @@ FdvlStatus with_type(FdvlDType dtype, Body body) {
   return FDVL_UNSUPPORTED;
 }
 
+// Tells whether every pointer allows 16-byte accesses. A null pointer does.
 template <class... Pointers>
 bool aligned(const Pointers*... pointers) {
-  return ((reinterpret_cast<uintptr_t>(pointers) % 16 == 0) && ...);
+  return ((reinterpret_cast<uintptr_t>(pointers) % kChunkBytes == 0) && ...);
 }
 
 template <class T>
@@ -43,6 +58,7 @@ FDVL_DEVICE void store_pair(T* to, float low, float high) {
   *reinterpret_cast<uint32_t*>(to) = pack(T{}, low, high);
 }
 
+// Converts a chunk to float32.
 template <class T>
 FDVL_DEVICE void widen(uint4 chunk, float (&values)[kChunk]) {
   const uint32_t pairs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
@@ -53,6 +69,7 @@ FDVL_DEVICE void widen(uint4 chunk, float (&values)[kChunk]) {
   }
 }
 
+// Rounds float32 values to a chunk.
 template <class T>
 FDVL_DEVICE uint4 narrow(const float (&v)[kChunk]) {
   return {pack(T{}, v[0], v[1]), pack(T{}, v[2], v[3]), pack(T{}, v[4], v[5]), pack(T{}, v[6], v[7])};
@@ -68,24 +85,25 @@ FDVL_DEVICE void store_chunk(T* to, uint4 chunk) {
   *reinterpret_cast<uint4*>(to) = chunk;
 }
 
-// Over each aligned run of `Lanes` lanes; every lane gets the result.
-template <int Lanes = kWarp>
+// These two reduce each aligned run of `Lanes` lanes. Every lane gets its run's result.
+template <int Lanes = kWarpSize>
 FDVL_DEVICE float warp_sum(float value) {
   FDVL_UNROLL for (int mask = Lanes / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
   return value;
 }
 
-template <int Lanes = kWarp>
+template <int Lanes = kWarpSize>
 FDVL_DEVICE float warp_max(float value) {
   FDVL_UNROLL for (int mask = Lanes / 2; mask > 0; mask /= 2) value = fmaxf(value, shuffle_xor(value, mask));
   return value;
 }
 
-// The last index below `count` whose start(index) is at most `target`, or 0. Starts ascend.
+// Returns the last index below `count` whose start(index) is at most `target`, or 0. The starts must ascend.
 template <class Start>
 FDVL_DEVICE int last_at_most(int count, int target, Start start) {
   int low = 0;
-  for (int high = count; high - low > 1;) {
+  int high = count;
+  while (high - low > 1) {
     const int middle = (low + high) / 2;
     if (start(middle) <= target) {
       low = middle;
@@ -96,7 +114,7 @@ FDVL_DEVICE int last_at_most(int count, int target, Start start) {
   return low;
 }
 
-// The slot that owns a packed token, or -1 for padding.
+// Returns the slot that owns a packed token, or -1 for padding.
 FDVL_DEVICE int slot_of(const FdvlStep& step, int token) {
   if (step.slots == 0) return -1;
   const int slot = last_at_most(step.slots, token, [&](int s) { return step.cu_seqlens_q[s]; });
@@ -104,10 +122,10 @@ FDVL_DEVICE int slot_of(const FdvlStep& step, int token) {
   return offset >= 0 && offset < step.seq_lens_this_time[slot] ? slot : -1;
 }
 
-// The row of a [blocks, kv_heads, kBlock, width] cache that holds a position of a slot.
+// Returns the row of a [blocks, kv_heads, kCacheBlock, width] KV cache that holds a slot's position.
 FDVL_DEVICE int64_t cache_row(const FdvlStep& step, int slot, int position, int kv_heads, int head) {
-  const int64_t block = step.block_tables[int64_t{slot} * step.max_blocks + position / kBlock];
-  return (block * kv_heads + head) * kBlock + position % kBlock;
+  const int64_t block = step.block_tables[int64_t{slot} * step.max_blocks + position / kCacheBlock];
+  return (block * kv_heads + head) * kCacheBlock + position % kCacheBlock;
 }
 
 }  // namespace fdvl::cuda

@@ -1,4 +1,8 @@
-// Rows of a table. A thread per chunk.
+// Looks up embeddings: out = table[ids].
+//
+// Method: Each thread copies one chunk of a row. The bits are not converted, so one kernel serves both types.
+// Shapes: ids [rows], table [vocabulary, width], out [rows, width].
+// Layout: The grid is (rows, pieces of kThreads chunks). A block has kThreads threads and no shared memory.
 #include "common.cuh"
 
 namespace fdvl::cuda {
@@ -10,8 +14,8 @@ __global__ void __launch_bounds__(kThreads) embed(FdvlEmbed args) {
   const int column = (static_cast<int>(blockIdx.y) * kThreads + thread_index()) * kChunk;
   if (column >= args.width) return;
   const uint16_t* row = static_cast<const uint16_t*>(args.table) + int64_t{args.ids[blockIdx.x]} * args.width;
-  store_chunk(static_cast<uint16_t*>(args.out) + int64_t{blockIdx.x} * args.width + column,
-              load_chunk(row + column));
+  uint16_t* out = static_cast<uint16_t*>(args.out) + int64_t{blockIdx.x} * args.width;
+  store_chunk(out + column, load_chunk(row + column));
 }
 
 }  // namespace

@@ -1,18 +1,29 @@
-// Flash attention for a tile of 128 queries: the towers', and prefill's.
+// Implements flash attention for one tile of queries. The towers and prefill use it.
+//
+// Method: The block keeps its queries in shared memory, and walks over the keys in tiles with an online
+//         softmax. Values are copied while the scores are computed, and the next keys while the values are
+//         added. Scores never leave the registers.
+// Shapes: queries [kFlashRows, Dim], keys [any, Dim], values [any, ValueDim], out [kFlashRows, ValueDim].
+//         Smaller heads are padded with zeros.
+// Layout: The caller chooses the grid. A block has four warps, each with kFlashWarpRows queries.
+//         Shared memory holds the queries, then kFlashKeys keys, then as many values.
 #pragma once
 
 #include "softmax.cuh"
 
 namespace fdvl::cuda {
 
-constexpr int kFlashThreads = 128, kFlashStrips = 2;
-constexpr int kFlashRows = kFlashThreads / kWarp * 16 * kFlashStrips;
+constexpr int kFlashThreads = 128;
+constexpr int kFlashStrips = 2;  // per warp
+constexpr int kFlashWarpRows = kStripRows * kFlashStrips;
+constexpr int kFlashRows = kFlashThreads / kWarpSize * kFlashWarpRows;
 
 // Sequences are cut into tiles without the host knowing their lengths: sequence s owns the tiles
 // from first_tile(s) on, which leaves room for all of its rows and at most one tile idle.
 struct Tiling {
-  const int32_t* starts;  // of the sequences, in tokens
-  int rows_per_token, rows_per_tile;
+  const int32_t* starts;  // Each sequence starts at this token.
+  int rows_per_token;
+  int rows_per_tile;
 
   FDVL_DEVICE int first_tile(int sequence) const {
     return static_cast<int>(int64_t{starts[sequence]} * rows_per_token / rows_per_tile) + sequence;
@@ -23,14 +34,15 @@ struct Tiling {
   }
 
   unsigned tiles(int tokens, int sequences) const {
-    return sequences ? static_cast<unsigned>(int64_t{tokens} * rows_per_token / rows_per_tile + sequences)
-                     : 0;
+    if (sequences == 0) return 0;
+    return static_cast<unsigned>(int64_t{tokens} * rows_per_token / rows_per_tile + sequences);
   }
 };
 
-// Keys at a time. The widest heads take half a block, or their scores would not fit the registers.
+// A tile has so many keys. The widest heads take half a cache block, or their scores would not fit the
+// registers.
 template <int Dim>
-constexpr int kFlashKeys = Dim > 80 ? kBlock / 2 : kBlock;
+constexpr int kFlashKeys = Dim > 80 ? kCacheBlock / 2 : kCacheBlock;
 
 template <class T, int Dim, int ValueDim = Dim>
 constexpr int kFlashBytes =
@@ -39,15 +51,17 @@ constexpr int kFlashBytes =
 // `Work` describes the block's tile:
 //   rows, dim, value_dim        its queries, and the unpadded sizes of a key and a value
 //   query(r), out(r)            pointers to a row
-//   horizon(r)                  how many keys a row sees; it never falls as r grows
+//   visible_keys(r)             how many keys a row sees; it never falls as r grows
 //   keys(first), values(first)  those that start there, as sources for `SharedTile::fill`
 template <class T, int Dim, int ValueDim = Dim, class Work>
 FDVL_DEVICE void flash_attention(const Work& work, float scale) {
   constexpr int kKeys = kFlashKeys<Dim>;
-  const SharedTile<T, Dim> queries{reinterpret_cast<T*>(shared_memory())}, keys = queries.from(kFlashRows);
+  const SharedTile<T, Dim> queries{reinterpret_cast<T*>(shared_memory())};
+  const SharedTile<T, Dim> keys = queries.from(kFlashRows);
   const SharedTile<T, ValueDim> values{keys.at(kKeys, 0)};
-  const int first_row = warp_index() * 16 * kFlashStrips;
-  const int nearest = work.horizon(0), end = work.horizon(work.rows - 1);
+  const int first_row = warp_index() * kFlashWarpRows;
+  const int min_visible = work.visible_keys(0);  // Every row sees so many keys.
+  const int end = work.visible_keys(work.rows - 1);
   const auto fetch = [&](auto tile, auto source, int first, int columns) {
     tile.template fill<kKeys, kFlashThreads>(end - first, columns, source);
     commit_copies();
@@ -56,22 +70,22 @@ FDVL_DEVICE void flash_attention(const Work& work, float scale) {
   queries.template fill<kFlashRows, kFlashThreads>(work.rows, work.dim,
                                                    [&](int r, int column) { return work.query(r) + column; });
   fetch(keys, work.keys(0), 0, work.dim);
-  RunningSoftmax<kFlashStrips, ValueDim> softmax;
-  // Values arrive while the scores are computed, and the next keys while the values are added.
+  OnlineSoftmax<kFlashStrips, ValueDim> softmax;
   for (int first = 0; first < end; first += kKeys) {
     wait_for_copies<0>();
     sync_block();
     fetch(values, work.values(first), first, work.value_dim);
     Sums<kFlashStrips, kKeys> scores = {};
-    FDVL_UNROLL for (int depth = 0; depth < Dim; depth += 16) {
+    FDVL_UNROLL for (int depth = 0; depth < Dim; depth += kMmaDepth) {
       uint32_t left[kFlashStrips][4];
-      FDVL_UNROLL for (int s = 0; s < kFlashStrips; ++s)
-          queries.load_left(left[s], first_row + 16 * s, depth);
+      FDVL_UNROLL for (int s = 0; s < kFlashStrips; ++s) {
+        queries.load_left(left[s], first_row + kStripRows * s, depth);
+      }
       scores.template add_product<T>(
           left, [&](uint32_t (&to)[4], int key) { keys.load_right_transposed(to, depth, key); });
     }
-    if (first + kKeys > nearest) {
-      mask(scores, first, [&](int r) { return work.horizon(min(first_row + r, work.rows - 1)); });
+    if (first + kKeys > min_visible) {
+      mask(scores, first, [&](int r) { return work.visible_keys(min(first_row + r, work.rows - 1)); });
     }
     wait_for_copies<0>();
     sync_block();
@@ -79,16 +93,19 @@ FDVL_DEVICE void flash_attention(const Work& work, float scale) {
     softmax.add(scores, scale, values);
   }
 
-  // Through the warp's own rows of `queries`, so that it writes whole chunks.
+  // The results pass through the warp's own rows of `queries`, so that it writes whole chunks.
   softmax.finish();
   softmax.out.for_pairs([&](int, int row, int column, float left, float right) {
     store_pair(queries.at(first_row + row, column), left, right);
   });
   sync_warp();
-  for (int i = lane_index(); i < 16 * kFlashStrips * ValueDim / kChunk; i += kWarp) {
-    const int row = first_row + i / (ValueDim / kChunk), column = i % (ValueDim / kChunk) * kChunk;
-    if (row < work.rows && column < work.value_dim)
+  constexpr int kRowChunks = ValueDim / kChunk;
+  for (int i = lane_index(); i < kFlashWarpRows * kRowChunks; i += kWarpSize) {
+    const int row = first_row + i / kRowChunks;
+    const int column = i % kRowChunks * kChunk;
+    if (row < work.rows && column < work.value_dim) {
       store_chunk(work.out(row) + column, load_chunk(queries.at(row, column)));
+    }
   }
 }
 

@@ -1,4 +1,13 @@
-// The routed experts: sort the picks, two grouped GEMMs, and a weighted sum in a fixed order.
+// Runs the routed experts of an MoE layer. gemm.cuh explains picks.
+//
+// Method: `sort_picks` groups the picks by expert with a counting sort, and cuts them into tiles of rows.
+//         Two grouped GEMMs then apply gate_up with SwiGLU, and down. `combine` adds each token's weighted
+//         results to the shared experts' result, in a fixed order.
+// Shapes: x, shared and out are [tokens, hidden]. ids and weights are [tokens, top_k].
+//         gate_up is [experts, hidden, 2 * inner], and down is [experts, inner, hidden].
+// Layout: `sort_picks` is one block of kSortThreads threads, with a count and a cursor for each expert in
+//         shared memory. The grid of `combine` is (tokens, pieces of kCombineThreads chunks), and its blocks
+//         have kCombineThreads threads and no shared memory. grouped_gemm.cuh has the GEMMs' layout.
 #include <algorithm>
 
 #include "gemm.cuh"
@@ -6,60 +15,90 @@
 namespace fdvl::cuda {
 namespace {
 
-constexpr int kMaxExperts = FDVL_CUDA_MAX_EXPERTS, kSortThreads = 512, kCombineThreads = 128;
+constexpr int kMaxExperts = FDVL_CUDA_MAX_EXPERTS;
+constexpr int kSortThreads = 512;
+constexpr int kSortBytes = 2 * kMaxExperts * int{sizeof(int)};
+constexpr int kCombineThreads = 128;
+// For up to so many tokens, sorting would cost more than it saves.
+constexpr int kMaxUnsortedTokens = 2;
+// The two smaller tiles serve up to so many picks per expert, on average.
+constexpr int kMaxPicksForFewRows = 16;
+constexpr int kMaxPicksForSomeRows = 96;
 
+int choose_tile_rows(int picks, int experts) {
+  if (picks <= kMaxPicksForFewRows * experts) return kFewRows;
+  if (picks <= kMaxPicksForSomeRows * experts) return kSomeRows;
+  return kManyRows;
+}
+
+// Chooses the tiles, and takes the arrays from the workspace.
 struct Plan {
-  Plan(Workspace& workspace, const FdvlMoeExperts& given)
-      : args(given),
-        picks(args.tokens * args.top_k),
-        experts(args.down.groups),
-        sorting(args.tokens > 2),
-        tile_rows(!sorting || picks <= 16 * experts ? kFewRows
-                  : picks <= 96 * experts           ? kSomeRows
-                                                    : kManyRows),
-        row_tiles(sorting ? picks / tile_rows + std::min(experts, picks) : picks),
-        sorted(workspace.take<int32_t>(picks)),
-        tiles(workspace.take<RowTile>(row_tiles)),
-        inner(workspace.take<uint16_t>(size_t{1} * picks * args.down.in)),
-        results(workspace.take<uint16_t>(size_t{1} * picks * args.down.out)),
-        shrunk(workspace.take<float>(size_t{1} * picks *
-                                     std::max(2 * args.gate_up_low_rank.rank, args.down_low_rank.rank))) {}
+  Plan(Workspace& workspace, const FdvlMoeExperts& given) : args(given) {
+    picks = args.tokens * args.top_k;
+    experts = args.down.groups;
+    sorting = args.tokens > kMaxUnsortedTokens;
+    if (sorting) {
+      tile_rows = choose_tile_rows(picks, experts);
+      row_tiles = picks / tile_rows + std::min(experts, picks);  // These are enough for any routing.
+    } else {
+      tile_rows = kFewRows;
+      row_tiles = picks;
+    }
+    sorted = workspace.take<int32_t>(picks);
+    tiles = workspace.take<RowTile>(row_tiles);
+    inner = workspace.take<uint16_t>(size_t{1} * picks * args.down.in);
+    results = workspace.take<uint16_t>(size_t{1} * picks * args.down.out);
+    const int max_ranks = std::max(2 * args.gate_up_low_rank.rank, args.down_low_rank.rank);
+    shrunk = workspace.take<float>(size_t{1} * picks * max_ranks);
+  }
 
   FdvlMoeExperts args;
-  int picks, experts;
-  bool sorting;              // for a few tokens it would cost more than it saves
-  int tile_rows, row_tiles;  // enough tiles for any routing
-  int32_t* sorted;
-  RowTile* tiles;
-  uint16_t *inner, *results;  // by pick
-  float* shrunk;
+  int picks;
+  int experts;
+  bool sorting;
+  int tile_rows;
+  int row_tiles;
+  int32_t* sorted;    // [picks]
+  RowTile* tiles;     // [row_tiles]
+  uint16_t* inner;    // [picks, inner]
+  uint16_t* results;  // [picks, hidden]
+  float* shrunk;      // The two GEMMs use this in turn.
 };
 
-// One block. The order within an expert varies from run to run, which no result depends on.
+// Fills `sorted` and `tiles`. The order within an expert varies from run to run, but no result depends on it.
 __global__ void __launch_bounds__(kSortThreads) sort_picks(Plan plan) {
   int* counts = reinterpret_cast<int*>(shared_memory());
   int* cursors = counts + kMaxExperts;
-  const int self = thread_index();
-  if (self < plan.experts) counts[self] = 0;
-  for (int tile = self; tile < plan.row_tiles; tile += kSortThreads) plan.tiles[tile] = {0, 0, 0};
+  const int thread = thread_index();
+  if (thread < plan.experts) counts[thread] = 0;
+  for (int tile = thread; tile < plan.row_tiles; tile += kSortThreads) plan.tiles[tile] = {0, 0, 0};
   sync_block();
-  for (int pick = self; pick < plan.picks; pick += kSortThreads) atomic_add(counts + plan.args.ids[pick], 1);
+  for (int pick = thread; pick < plan.picks; pick += kSortThreads)
+    atomic_add(counts + plan.args.ids[pick], 1);
   sync_block();
-  if (self < plan.experts) {
-    int first = 0, tile = 0;
-    for (int e = 0; e < self; ++e) first += counts[e], tile += divide_up(counts[e], plan.tile_rows);
-    cursors[self] = first;
-    for (int row = 0; row < counts[self]; row += plan.tile_rows) {
-      plan.tiles[tile++] = {self, first + row, min(plan.tile_rows, counts[self] - row)};
+
+  // Each expert's thread finds where its picks and tiles start, and writes those tiles.
+  if (thread < plan.experts) {
+    int first = 0;
+    int tile = 0;
+    for (int earlier = 0; earlier < thread; ++earlier) {
+      first += counts[earlier];
+      tile += divide_up(counts[earlier], plan.tile_rows);
+    }
+    cursors[thread] = first;
+    for (int row = 0; row < counts[thread]; row += plan.tile_rows) {
+      plan.tiles[tile] = {thread, first + row, min(plan.tile_rows, counts[thread] - row)};
+      ++tile;
     }
   }
   sync_block();
-  for (int pick = self; pick < plan.picks; pick += kSortThreads) {
-    plan.sorted[atomic_add(cursors + plan.args.ids[pick], 1)] = pick;
+  for (int pick = thread; pick < plan.picks; pick += kSortThreads) {
+    const int place = atomic_add(cursors + plan.args.ids[pick], 1);
+    plan.sorted[place] = pick;
   }
 }
 
-// A thread per chunk of the output.
+// Adds up each token's results. Each thread has one chunk of the output.
 template <class T>
 __global__ void __launch_bounds__(kCombineThreads) combine(Plan plan) {
   const FdvlMoeExperts& args = plan.args;
@@ -77,29 +116,37 @@ __global__ void __launch_bounds__(kCombineThreads) combine(Plan plan) {
   store_chunk(static_cast<T*>(args.out) + token * hidden + column, narrow<T>(sums));
 }
 
-FdvlStatus multiply(const Plan& plan, Gemm gemm, const FdvlLowRank& low_rank, int picks_per_row,
-                    void* stream) {
-  gemm.low_rank = low_rank, gemm.picks_per_token = plan.args.top_k, gemm.shrunk = plan.shrunk;
-  gemm.picks_per_row = picks_per_row;
+// Returns a GEMM over all picks, with the fields that both projections share.
+Gemm describe_gemm(const Plan& plan, const void* x, const FdvlMatrix& weights, FdvlActivation activation,
+                   void* out) {
+  Gemm gemm{x, weights, out, plan.args.dtype, activation, plan.picks, plan.tile_rows, plan.row_tiles};
   gemm.ids = plan.args.ids;
   gemm.sorted = plan.sorting ? plan.sorted : nullptr;
   gemm.tiles = plan.tiles;
-  return launch_gemm(gemm, stream);
+  gemm.picks_per_token = plan.args.top_k;
+  gemm.shrunk = plan.shrunk;
+  return gemm;
 }
 
 template <class T>
 FdvlStatus run(const Plan& plan, void* stream) {
-  FdvlStatus status =
-      launch(sort_picks, dim3(plan.sorting), kSortThreads, 2 * kMaxExperts * int{sizeof(int)}, stream, plan);
-  if (status != FDVL_OK) return status;
   const FdvlMoeExperts& args = plan.args;
-  const Gemm up{args.x,    args.gate_up, plan.inner,     args.dtype,
-                FDVL_SILU, plan.picks,   plan.tile_rows, plan.row_tiles};
-  Gemm down = up;
-  down.x = plan.inner, down.weights = args.down, down.out = plan.results, down.activation = FDVL_IDENTITY;
-  status = multiply(plan, up, args.gate_up_low_rank, args.top_k, stream);
-  if (status == FDVL_OK) status = multiply(plan, down, args.down_low_rank, 1, stream);
+  if (plan.sorting) {
+    const FdvlStatus status = launch(sort_picks, dim3(1), kSortThreads, kSortBytes, stream, plan);
+    if (status != FDVL_OK) return status;
+  }
+
+  Gemm gate_up = describe_gemm(plan, args.x, args.gate_up, FDVL_SILU, plan.inner);
+  gate_up.low_rank = args.gate_up_low_rank;
+  gate_up.picks_per_row = args.top_k;
+  FdvlStatus status = launch_gemm(gate_up, stream);
   if (status != FDVL_OK) return status;
+
+  Gemm down = describe_gemm(plan, plan.inner, args.down, FDVL_IDENTITY, plan.results);
+  down.low_rank = args.down_low_rank;
+  status = launch_gemm(down, stream);
+  if (status != FDVL_OK) return status;
+
   const dim3 grid(args.tokens, divide_up(args.down.out, kCombineThreads * kChunk));
   return launch(combine<T>, grid, kCombineThreads, 0, stream, plan);
 }
@@ -116,10 +163,11 @@ size_t fdvl_cuda_moe_experts_workspace(const FdvlMoeExperts* args, int32_t) {
 FdvlStatus fdvl_cuda_moe_experts(const FdvlMoeExperts* args, const FdvlContext* context) {
   fdvl::Workspace workspace(context->workspace);
   const Plan plan(workspace, *args);
-  if (!takes(args->gate_up, args->dtype) || !takes(args->down, args->dtype) || plan.experts > kMaxExperts ||
-      !takes(args->gate_up_low_rank, args->dtype) || !takes(args->down_low_rank, args->dtype) ||
-      !aligned(args->x, args->shared, args->out) || plan.row_tiles > 65535) {
+  const FdvlDType dtype = args->dtype;
+  if (!is_supported(args->gate_up, dtype) || !is_supported(args->gate_up_low_rank, dtype))
     return FDVL_UNSUPPORTED;
-  }
-  return with_type(args->dtype, [&](auto type) { return run<decltype(type)>(plan, context->stream); });
+  if (!is_supported(args->down, dtype) || !is_supported(args->down_low_rank, dtype)) return FDVL_UNSUPPORTED;
+  if (plan.experts > kMaxExperts || plan.row_tiles > kMaxGridYZ) return FDVL_UNSUPPORTED;
+  if (!aligned(args->x, args->shared, args->out)) return FDVL_UNSUPPORTED;
+  return with_type(dtype, [&](auto type) { return run<decltype(type)>(plan, context->stream); });
 }

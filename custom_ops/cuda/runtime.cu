@@ -1,4 +1,4 @@
-// Devices, graphs and copies, for callers that have no CUDA headers.
+// Offers devices, CUDA graphs and copies to callers that have no CUDA headers.
 #include "common.cuh"
 
 using namespace fdvl::cuda;

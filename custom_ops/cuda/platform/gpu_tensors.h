@@ -1,4 +1,4 @@
-// How the binding meets Paddle's GPU tensors.
+// Gives the binding what it needs of Paddle's GPU tensors.
 #pragma once
 
 #include "paddle/phi/api/include/api.h"
@@ -8,7 +8,7 @@ namespace fdvl {
 inline bool on_gpu(const paddle::Tensor& tensor) { return tensor.is_gpu(); }
 inline int32_t device_of(const paddle::Tensor& tensor) { return tensor.place().GetDeviceId(); }
 
-// Of the thread's current device, whichever the tensor is on.
+// Returns the stream of the thread's current device, whichever the tensor is on.
 inline void* stream_of(const paddle::Tensor& tensor) { return tensor.stream(); }
 
 // Paddle's allocator follows stream order, so a workspace may be dropped right after its launch.

@@ -1,4 +1,4 @@
-// All that the kernels need of CUDA beyond the language. The tests replace this folder with an
+// Wraps all that the kernels need of CUDA beyond the language. The tests replace this folder with an
 // emulator, so nothing else may use PTX, intrinsics, the runtime or static shared memory.
 #pragma once
 
@@ -24,7 +24,7 @@ struct Float16 {
   uint16_t bits;
 };
 
-// Two 16-bit values in a register, the first in the low half. Packing rounds to nearest even.
+// A register holds two 16-bit values, the first in the low half. Packing rounds to nearest even.
 FDVL_DEVICE uint32_t pack(BFloat16, float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return reinterpret_cast<const uint32_t&>(pair);
@@ -49,7 +49,8 @@ FDVL_DEVICE float float_of_bytes(uint32_t low, uint32_t high, uint32_t selector)
 FDVL_DEVICE float float_of_bits(int bits) { return __int_as_float(bits); }
 FDVL_DEVICE int bits_of(float value) { return __float_as_int(value); }
 
-FDVL_DEVICE float fast_divide(float x, float by) { return __fdividef(x, by); }  // `by` is below 2^126
+// `by` must be below 2^126.
+FDVL_DEVICE float fast_divide(float x, float by) { return __fdividef(x, by); }
 
 FDVL_DEVICE float fast_exp2(float x) {
   float result;
@@ -57,7 +58,7 @@ FDVL_DEVICE float fast_exp2(float x) {
   return result;
 }
 
-// The block's dynamic shared memory, aligned to 16 bytes.
+// Returns the block's dynamic shared memory, aligned to 16 bytes.
 FDVL_DEVICE char* shared_memory() {
   extern __shared__ __align__(16) char memory[];
   return memory;
@@ -66,16 +67,18 @@ FDVL_DEVICE char* shared_memory() {
 FDVL_DEVICE void sync_block() { __syncthreads(); }
 FDVL_DEVICE int atomic_add(int* counter, int amount) { return atomicAdd(counter, amount); }
 
+constexpr unsigned kAllLanes = 0xffffffff;
+
 // From here on, all 32 lanes of a warp must make each call together.
 FDVL_DEVICE void sync_warp() { __syncwarp(); }
-FDVL_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
-FDVL_DEVICE int shuffle_xor(int value, int mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
+FDVL_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(kAllLanes, value, mask); }
+FDVL_DEVICE int shuffle_xor(int value, int mask) { return __shfl_xor_sync(kAllLanes, value, mask); }
 
 FDVL_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// `row` is 16 bytes of shared memory: row lane % 8 of matrix lane / 8.
+// Loads four 8 x 8 matrices. `row` is 16 bytes of shared memory: row lane % 8 of matrix lane / 8.
 FDVL_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -90,6 +93,7 @@ FDVL_DEVICE void load_matrices_transposed(uint32_t (&to)[4], const void* row) {
                : "memory");
 }
 
+// `mma` adds the product of a 16 x 16 and a 16 x 8 operand to float32 sums, on the tensor cores.
 #define FDVL_DEFINE_MMA(Type, name)                                                                \
   FDVL_DEVICE void mma(Type, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name                                     \
@@ -109,7 +113,7 @@ FDVL_DEVICE void copy_async(void* to, const void* from, bool valid) {
                : "memory");
 }
 
-// The same for 4 aligned bytes.
+// Does the same for 4 aligned bytes.
 FDVL_DEVICE void copy_word_async(void* to, const void* from, bool valid) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(valid ? 4 : 0)
@@ -118,7 +122,7 @@ FDVL_DEVICE void copy_word_async(void* to, const void* from, bool valid) {
 
 FDVL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Until at most the latest `Pending` committed groups of this thread are unfinished.
+// Waits until at most the latest `Pending` committed groups of this thread are unfinished.
 template <int Pending>
 FDVL_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
@@ -129,7 +133,8 @@ inline thread_local cudaError_t last_error = cudaSuccess;
 inline const char* last_error_text() { return cudaGetErrorString(last_error); }
 
 inline FdvlStatus status_of(cudaError_t error) {
-  return (last_error = error) == cudaSuccess ? FDVL_OK : FDVL_LAUNCH_FAILED;
+  last_error = error;
+  return error == cudaSuccess ? FDVL_OK : FDVL_LAUNCH_FAILED;
 }
 
 inline FdvlStatus use_device(int device) { return status_of(cudaSetDevice(device)); }
@@ -141,6 +146,7 @@ FdvlStatus load_kernel(void (*kernel)(Parameters)) {
   return status_of(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)));
 }
 
+// Makes a CUDA graph of the kernels that calls(stream) launches on a new stream.
 template <class Calls>
 FdvlStatus capture(Calls calls, void** graph) {
   cudaStream_t stream;
@@ -176,21 +182,23 @@ inline FdvlStatus wait_for(void* stream) {
   return status_of(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
 }
 
+// A kernel must opt in to more dynamic shared memory than this.
+constexpr int kDefaultMaxSharedBytes = 48 * 1024;
+
 // Blocks are one-dimensional, of whole warps. An empty grid launches nothing.
 template <class Parameters>
 FdvlStatus launch(void (*kernel)(Parameters), dim3 grid, int threads, int shared_bytes, void* stream,
                   Parameters parameters) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return FDVL_OK;
   const void* function = reinterpret_cast<const void*>(kernel);
-  last_error = shared_bytes > 48 * 1024
-                   ? cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes)
-                   : cudaSuccess;
-  if (last_error == cudaSuccess) {
-    void* arguments[] = {&parameters};
-    last_error =
-        cudaLaunchKernel(function, grid, threads, arguments, shared_bytes, static_cast<cudaStream_t>(stream));
+  if (shared_bytes > kDefaultMaxSharedBytes) {
+    const FdvlStatus status =
+        status_of(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    if (status != FDVL_OK) return status;
   }
-  return last_error == cudaSuccess ? FDVL_OK : FDVL_LAUNCH_FAILED;
+  void* arguments[] = {&parameters};
+  return status_of(
+      cudaLaunchKernel(function, grid, threads, arguments, shared_bytes, static_cast<cudaStream_t>(stream)));
 }
 
 }  // namespace fdvl::cuda
