@@ -20,12 +20,25 @@ from tools.gpu_check.isolation import Part, outcomes
 from tools.gpu_check.run import Run
 
 PARTS = {
-    "compare": Part(compare.checks, 60),
-    "models": Part(models.checks, 600, process_each=True),
-    "pipeline": Part(pipeline.checks, 300, process_each=True),
-    "time": Part(benchmark.checks, 60),
-    "sanitize": Part(sanitize.checks, 600, process_each=True),
+    "compare": Part(compare.checks, case_seconds=60),
+    "models": Part(models.checks, case_seconds=600, process_each=True),
+    "pipeline": Part(pipeline.checks, case_seconds=300, process_each=True),
+    "time": Part(benchmark.checks, case_seconds=60),
+    "sanitize": Part(sanitize.checks, case_seconds=600, process_each=True),
 }
+_MIN_COMPUTE_CAPABILITY = 8  # The kernels need sm_80.
+_MODEL_PARTS = "models", "pipeline"
+_MODULES_FOR_MODELS = (
+    "einops",
+    "filelock",
+    "jinja2",
+    "ml_dtypes",
+    "PIL",
+    "psutil",
+    "pydantic",
+    "safetensors",
+    "tokenizers",
+)
 
 
 def _parse() -> argparse.Namespace:
@@ -44,21 +57,10 @@ def _parse() -> argparse.Namespace:
     )
     parser.add_argument("--seed", type=int, default=0, help="of the random inputs")
     options = parser.parse_args()
-    if not options.emulate and not (torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8):
+    if not options.emulate and not _has_supported_gpu():
         parser.error("torch sees no GPU of sm_80 or newer; --emulate needs none")
-    needed = [
-        "einops",
-        "filelock",
-        "jinja2",
-        "ml_dtypes",
-        "PIL",
-        "psutil",
-        "pydantic",
-        "safetensors",
-        "tokenizers",
-    ]
-    missing = [name for name in needed if not importlib.util.find_spec(name)]
-    for part in ("models", "pipeline"):
+    missing = [name for name in _MODULES_FOR_MODELS if not importlib.util.find_spec(name)]
+    for part in _MODEL_PARTS:
         if missing and part in (options.only or PARTS):
             parser.error(
                 f"the part `{part}` needs {', '.join(missing)}: see tools/gpu_check/requirements.txt"
@@ -66,24 +68,65 @@ def _parse() -> argparse.Namespace:
     return options
 
 
+def _has_supported_gpu() -> bool:
+    if not torch.cuda.is_available():
+        return False
+    major, _ = torch.cuda.get_device_capability()
+    return bool(major >= _MIN_COMPUTE_CAPABILITY)
+
+
 def _library(options: argparse.Namespace, scratch: Path) -> Path:
+    """Returns the kernels' library, and builds it first unless it exists."""
     library: Path = (options.library or scratch / "library.so").resolve()
-    if not library.exists():
-        major, minor = (0, 0) if options.emulate else torch.cuda.get_device_capability()
-        built = build.for_emulator(scratch) if options.emulate else build.for_gpu(10 * major + minor, scratch)
-        _replace(library, built.read_bytes())
+    if library.exists():
+        return library
+    if options.emulate:
+        built = build.for_emulator(scratch)
+    else:
+        major, minor = torch.cuda.get_device_capability()
+        built = build.for_gpu(10 * major + minor, scratch)
+    _write_atomically(library, built.read_bytes())
     return library
 
 
-def _replace(path: Path, content: bytes) -> None:
-    """A reader, or a run that is cut off, never leaves or sees half a file."""
+def _write_atomically(path: Path, content: bytes) -> None:
+    """Writes a file so that no reader sees half of it, even if the run is cut off."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    (partial := path.with_name(f"{path.name}.partial")).write_bytes(content)
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_bytes(content)
     partial.replace(path)
 
 
+def _json_value(figure: Any) -> Any:
+    """Replaces infinity and NaN, which JSON cannot hold, with None."""
+    if isinstance(figure, float) and not math.isfinite(figure):
+        return None
+    return figure
+
+
+def _run_part(name: str, run: Run, options: argparse.Namespace, report: dict[str, Any]) -> None:
+    """Runs the part's chosen cases, adds their results to the report, and prints their summary."""
+    part = PARTS[name]
+    cases = list(part.checks(run))
+    if options.case:
+        cases = [case for case in cases if any(text in case for text in options.case)]
+
+    start = time.monotonic()
+    results = []
+    for case, outcome in outcomes(part, run, cases, options.seconds):
+        figures = {key: _json_value(value) for key, value in outcome.figures.items()}
+        result = {"part": name, "case": case, "fault": outcome.fault, **figures}
+        results.append(result)
+        report["results"].append(result)
+        if options.json:
+            _write_atomically(options.json, json.dumps(report, indent=1).encode())
+    print(*summary.lines(name, results, time.monotonic() - start), sep="\n", flush=True)
+
+
 def main() -> bool:
-    options, start = _parse(), time.monotonic()
+    """Runs the chosen parts. Returns whether there were cases, and all of them passed."""
+    options = _parse()
+    start = time.monotonic()
     machine = "The emulator, whose times mean nothing" if options.emulate else torch.cuda.get_device_name()
     report: dict[str, Any] = {
         "machine": machine,
@@ -92,24 +135,14 @@ def main() -> bool:
         "results": [],
     }
     with tempfile.TemporaryDirectory() as scratch:
-        run = Run(_library(options, Path(scratch)), Path(scratch), options.emulate, options.seed)
+        library = _library(options, Path(scratch))
+        run = Run(library, Path(scratch), options.emulate, options.seed)
         print(f"{machine}; torch {torch.__version__}; built in {time.monotonic() - start:.0f} s", flush=True)
         for name in options.only or PARTS:
-            cases = [
-                case for case in PARTS[name].checks(run) if any(text in case for text in options.case or [""])
-            ]
-            results, start = [], time.monotonic()
-            for case, outcome in outcomes(PARTS[name], run, cases, options.seconds):
-                figures = {
-                    key: None if value in (math.inf, -math.inf) or value != value else value
-                    for key, value in outcome.figures.items()
-                }
-                results.append({"part": name, "case": case, "fault": outcome.fault, **figures})
-                report["results"].append(results[-1])
-                if options.json:
-                    _replace(options.json, json.dumps(report, indent=1).encode())
-            print(*summary.lines(name, results, time.monotonic() - start), sep="\n", flush=True)
-    return bool(report["results"]) and not any(result["fault"] for result in report["results"])
+            _run_part(name, run, options, report)
+    if not report["results"]:
+        return False
+    return not any(result["fault"] for result in report["results"])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The sizes at which the kernels are compared with their references."""
+"""Lists the sizes at which the kernels are compared with their references."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -30,7 +30,8 @@ LAYERS = {
     "VL2-small head": (2048, 102400, False),
 }
 BITS = 8, 4
-# heads, then a key's own part, its shared part and a value, and whether it is causal
+VOCABULARY = 129280  # VL2-tiny has so many tokens.
+# heads, own_dim, shared_dim, value_dim, causal
 SHARED_KEYS = {
     "VL2-small": (16, 128, 64, 128, True),
     "SAM global": (12, 64, 128, 64, False),
@@ -39,62 +40,99 @@ SHARED_KEYS = {
 RULES = {
     "greedy": Rule(),
     "greedy, steered, 20 logprobs": Rule(top=20, steered=True),
-    "temperature": Rule(0.8, top=0),
-    "top_p": Rule(1, 0.9),
-    "every filter": Rule(1.5, 0.95, 0.01, 50, 3, True),
+    "temperature": Rule(temperature=0.8, top=0),
+    "top_p": Rule(temperature=1, top_p=0.9),
+    "every filter": Rule(temperature=1.5, top_p=0.95, min_p=0.01, top_k=50, top=3, steered=True),
 }
 _ROUTINGS = {
     "greedy": Routing(),
     "greedy, normalised": Routing(normalize=True),
-    "group_limited_greedy": Routing(8, 3, scale=16.0),
+    "group_limited_greedy": Routing(groups=8, top_groups=3, scale=16.0),
     "noaux_tc": Routing(noaux=True, normalize=True, scale=2.0),
-    "noaux_tc in groups": Routing(4, 2, noaux=True, normalize=True, scale=2.0),
+    "noaux_tc in groups": Routing(groups=4, top_groups=2, noaux=True, normalize=True, scale=2.0),
 }
 
 
 class Case(NamedTuple):
     op: str
     label: str
-    sizes: tuple[Any, ...]  # for the op's method of `Inputs`
+    sizes: tuple[Any, ...]  # These are the arguments of the op's method of `Inputs`.
+
+
+def linear_case(
+    label: str,
+    rows: int,
+    inputs: int,
+    outputs: int,
+    gated: bool = False,
+    *,
+    bits: int | None = None,
+    activation: str = "IDENTITY",
+    extras: bool = False,
+    groups: int = 1,
+    float_out: bool = False,
+) -> Case:
+    """Returns a case of `linear`. `extras` adds a bias and a residual."""
+    return Case("linear", label, (rows, inputs, outputs, gated, bits, activation, extras, groups, float_out))
+
+
+def activation_of(layer: tuple[int, int, bool]) -> str:
+    """Returns the activation of an entry of `LAYERS`."""
+    _, _, gated = layer
+    return "SILU" if gated else "IDENTITY"
 
 
 def published() -> Iterator[Case]:
-    layers = LAYERS | {"odd vocabulary": (576, 49155, False)}
-    for (name, layer), rows, bits in product(layers.items(), (1, 16, 50, 1031), (None, *BITS)):
-        sizes = rows, *layer, bits, "SILU" if layer[2] else "IDENTITY", rows > 1
-        yield Case("linear", f"{name}, {rows} rows, {bits or 16} bits", sizes)
-    for rows in (1, 64, 1031):
-        yield Case(
-            "linear", f"router, {rows} rows", (rows, 2048, 64, False, None, "IDENTITY", False, 1, True)
-        )
-        yield Case(
-            "linear", f"MLA's values, {rows} rows", (rows, 512, 128, False, None, "IDENTITY", False, 16)
-        )
-        yield Case("embed", f"VL2-tiny, {rows} rows", (rows, 129280, 1280))
+    """Yields the sizes of the published models. The order matters, since a case's index seeds its inputs."""
+    yield from _published_layers()
     for (name, rule), rows in product(RULES.items(), (1, 64)):
-        yield Case("sample", f"{name}, {rows} rows", (rows, 129280, rule))
-    steps = [(0, 2048), (70, 0), (1500, 1031)], [(0, 4096)], [(0, 196)] * 25
-    for (name, sizes), own in zip(SHARED_KEYS.items(), steps, strict=True):
-        yield Case("shared_key_attention", name, (own, *sizes))
+        yield Case("sample", f"{name}, {rows} rows", (rows, VOCABULARY, rule))
+    lengths = {
+        "VL2-small": [(0, 2048), (70, 0), (1500, 1031)],
+        "SAM global": [(0, 4096)],
+        "SAM windows": [(0, 196)] * 25,
+    }
+    for name, sizes in SHARED_KEYS.items():
+        yield Case("shared_key_attention", name, (lengths[name], *sizes))
     for width, rows in product((576, 1024, 1152, 1280, 1536, 2048, 2560, 4096), (1, 1031)):
         yield from _norms(rows, width)
+    yield from _published_towers()
+    yield from _published_decoders()
+    yield from _published_mixtures()
+
+
+def _published_layers() -> Iterator[Case]:
+    layers = LAYERS | {"odd vocabulary": (576, 49155, False)}
+    for (name, layer), rows, bits in product(layers.items(), (1, 16, 50, 1031), (None, *BITS)):
+        label = f"{name}, {rows} rows, {bits or 16} bits"
+        yield linear_case(label, rows, *layer, bits=bits, activation=activation_of(layer), extras=rows > 1)
+    for rows in (1, 64, 1031):
+        yield linear_case(f"router, {rows} rows", rows, 2048, 64, float_out=True)
+        yield linear_case(f"MLA's values, {rows} rows", rows, 512, 128, groups=16)
+        yield Case("embed", f"VL2-tiny, {rows} rows", (rows, VOCABULARY, 1280))
+
+
+def _published_towers() -> Iterator[Case]:
     yield Case("shared_key_attention", "SAM global, 1,280 pixels", ([(0, 6400)], 12, 64, 160, 64, False))
     for queries in (144, 256):
-        yield Case(
-            "varlen_attention", f"DeepSeek-OCR-2, {queries} queries", ([2 * queries] * 6, 14, 64, queries)
-        )
+        lengths = [2 * queries] * 6
+        yield Case("varlen_attention", f"DeepSeek-OCR-2, {queries} queries", (lengths, 14, 64, queries))
     for patches in (10_000, 20_000):
         yield Case("varlen_attention", f"dots.ocr, {patches}", ([patches], *TOWERS["dots.ocr"]))
     for name, tower in TOWERS.items():
         yield Case("rotate_qk", name, (4099, *tower))
-        for label, lengths in {"tiles": [729] * 5, "ragged": [1, 17, 0, 576, 4099, 128, 1024]}.items():
-            yield Case("varlen_attention", f"{name}, {label}", (lengths, *tower))
+        yield Case("varlen_attention", f"{name}, tiles", ([729] * 5, *tower))
+        yield Case("varlen_attention", f"{name}, ragged", ([1, 17, 0, 576, 4099, 128, 1024], *tower))
+
+
+def _published_decoders() -> Iterator[Case]:
     mixed = [(0, 729), (4000, 1), (5, 0), (1500, 1031), (63, 1), (0, 1), (64, 64), (0, 0), (127, 2)]
+    ragged = [(1 + 131 * slot, 1 if slot % 5 else 0) for slot in range(32)]  # Every fifth slot is idle.
     batches = {
         "decode 1": Batch([(4000, 1)]),
         "decode 8": Batch([(500 * slot + 9, 1) for slot in range(8)]),
         "decode 64 x 4k": Batch([(4095, 1)] * 64),
-        "decode ragged": Batch([(1 + 131 * slot, int(slot % 5 > 0)) for slot in range(32)], padding=7),
+        "decode ragged": Batch(ragged, padding=7),
         "prefill": Batch([(0, 2048)]),
         "mixed": Batch(mixed, padding=3),
         "all idle": Batch([(70, 0), (0, 0)], padding=2),
@@ -106,25 +144,22 @@ def published() -> Iterator[Case]:
             yield from _latent(f"{name}, {label}", batch, heads)
     yield from _paged("64-bit offsets", Batch(mixed, far=True), DECODERS["dots.ocr"])
     yield from _latent("64-bit offsets", Batch(mixed, far=True), 16)
+
+
+def _published_mixtures() -> Iterator[Case]:
     for tokens in (1, 4096):
         yield from _routes(tokens)
     for (name, mixture), tokens in product(MIXTURES.items(), (1, 2, 7, 17, 64, 401, 4096)):
-        yield Case("moe_experts", f"{name}, {tokens} tokens", (tokens, *mixture))
+        yield _experts(f"{name}, {tokens} tokens", tokens, mixture)
     for (name, mixture), tokens, bits in product(MIXTURES.items(), (1, 17, 401, 4096), BITS):
-        yield Case("moe_experts", f"{name}, {tokens} tokens, {bits} bits", (tokens, *mixture, 2.0, 6, bits))
-    for tokens in (2, 8, 64, 2048):  # the last experts lie beyond 2**31 values
-        yield Case("moe_experts", f"64-bit offsets, {tokens} tokens", (tokens, 256, 2560, 1792, 0.0))
+        yield _experts(f"{name}, {tokens} tokens, {bits} bits", tokens, mixture, bits=bits)
+    for tokens in (2, 8, 64, 2048):  # The last experts lie beyond 2**31 values.
+        yield _experts(f"64-bit offsets, {tokens} tokens", tokens, (256, 2560, 1792), skew=0.0)
 
 
 def small() -> Iterator[Case]:
-    """Quick enough for the sanitizer and the emulator."""
-    layers = {"SILU": (328, 200, True), "GELU": (776, 67, True), "GELU_TANH": (520, 136, False)}
-    for (activation, layer), rows, bits in product(layers.items(), (3, 17, 131), (None, *BITS)):
-        yield Case(
-            "linear", f"{activation}, {rows} rows, {bits or 16} bits", (rows, *layer, bits, activation, True)
-        )
-    yield Case("linear", "groups, float32 out", (5, 520, 72, False, None, "IDENTITY", False, 3, True))
-    yield Case("linear", "QUICK_GELU", (17, 72, 136, False, None, "QUICK_GELU", True))
+    """Yields cases that are quick enough for the sanitizer and the emulator."""
+    yield from _small_layers()
     yield Case("varlen_attention", "with a prefix", ([1, 17, 0, 197], 2, 64, 70))
     yield Case("shared_key_attention", "SAM global, 1,280 pixels", ([(0, 131)], 2, 64, 160, 64, False))
     yield Case("embed", "5 rows", (5, 50, 1032))
@@ -134,6 +169,24 @@ def small() -> Iterator[Case]:
         yield Case("shared_key_attention", name, ([(0, 17), (9, 0), (40, 131)], 2, *sizes))
     for width in (104, 2560):
         yield from _norms(5, width)
+    yield from _small_attention()
+    yield from _routes(17)
+    for tokens in (1, 2, 17, 97, 401):
+        yield _experts(f"{tokens} tokens", tokens, (9, 328, 200), top_k=3)
+    for tokens, bits in product((1, 17, 97, 401), BITS):
+        yield _experts(f"{tokens} tokens, {bits} bits", tokens, (9, 136, 72), top_k=3, bits=bits)
+
+
+def _small_layers() -> Iterator[Case]:
+    layers = {"SILU": (328, 200, True), "GELU": (776, 67, True), "GELU_TANH": (520, 136, False)}
+    for (activation, layer), rows, bits in product(layers.items(), (3, 17, 131), (None, *BITS)):
+        label = f"{activation}, {rows} rows, {bits or 16} bits"
+        yield linear_case(label, rows, *layer, bits=bits, activation=activation, extras=True)
+    yield linear_case("groups, float32 out", 5, 520, 72, groups=3, float_out=True)
+    yield linear_case("QUICK_GELU", 17, 72, 136, activation="QUICK_GELU", extras=True)
+
+
+def _small_attention() -> Iterator[Case]:
     batches = {
         "decode": Batch([(600, 1), (5, 0), (63, 1)], padding=1),
         "mixed": Batch([(0, 17), (200, 1), (5, 0), (70, 35)], padding=2),
@@ -146,16 +199,26 @@ def small() -> Iterator[Case]:
             yield from _paged(f"{name}, ratio {ratio}, {label}", batch, (2 * ratio, 2, head_dim))
     for heads, (label, batch) in product(LATENT_HEADS.values(), batches.items()):
         yield from _latent(f"{heads} heads, {label}", batch, heads)
-    yield from _routes(17)
-    for tokens in (1, 2, 17, 97, 401):
-        yield Case("moe_experts", f"{tokens} tokens", (tokens, 9, 328, 200, 2.0, 3))
-    for tokens, bits in product((1, 17, 97, 401), BITS):
-        yield Case("moe_experts", f"{tokens} tokens, {bits} bits", (tokens, 9, 136, 72, 2.0, 3, bits))
+
+
+def _experts(
+    label: str,
+    tokens: int,
+    mixture: tuple[int, int, int],
+    *,
+    skew: float = 2.0,
+    top_k: int = 6,
+    bits: int | None = None,
+) -> Case:
+    return Case("moe_experts", label, (tokens, *mixture, skew, top_k, bits))
 
 
 def _norms(rows: int, width: int) -> Iterator[Case]:
     for centred, added in product((False, True), repeat=2):
-        label = f"{'LayerNorm' if centred else 'RMSNorm'} {rows} x {width}{', residual' * added}"
+        kind = "LayerNorm" if centred else "RMSNorm"
+        label = f"{kind} {rows} x {width}"
+        if added:
+            label += ", residual"
         yield Case("norm", label, (rows, width, centred, added))
 
 
@@ -164,8 +227,11 @@ def _paged(label: str, batch: Batch, decoder: tuple[int, int, int]) -> list[Case
 
 
 def _latent(label: str, batch: Batch, heads: int) -> list[Case]:
-    expanding = Case("mla_rope_cache", f"{label}, for expanded keys", (batch, heads, False))
-    return [expanding, *(Case(op, label, (batch, heads)) for op in ("mla_rope_cache", "mla_attention"))]
+    return [
+        Case("mla_rope_cache", f"{label}, for expanded keys", (batch, heads, False)),
+        Case("mla_rope_cache", label, (batch, heads)),
+        Case("mla_attention", label, (batch, heads)),
+    ]
 
 
 def _routes(tokens: int) -> Iterator[Case]:

@@ -1,4 +1,4 @@
-"""The enums, structs and CUDA kernels of fdvl_ops.h as ctypes, parsed so that they cannot drift."""
+"""Parses the enums, structs and CUDA kernels of fdvl_ops.h into ctypes, so that they cannot drift."""
 
 import ctypes
 import re
@@ -7,10 +7,11 @@ from typing import Any
 
 from tools.gpu_check.build import INCLUDE
 
-_TEXT = re.sub(r"//.*", "", (INCLUDE / "fdvl_ops.h").read_text())
+_TEXT = re.sub(r"//.*", "", (INCLUDE / "fdvl_ops.h").read_text())  # This drops the comments.
 
 
 def _constants() -> Iterator[tuple[str, int]]:
+    """Yields the name and value of every member of an enum."""
     for body in re.findall(r"enum \{(.*?)\}", _TEXT, re.DOTALL):
         value = -1
         for name, given in re.findall(r"(\w+)(?: = (\d+))?", body):
@@ -19,6 +20,7 @@ def _constants() -> Iterator[tuple[str, int]]:
 
 
 def _types() -> dict[str, Any]:
+    """Returns the ctypes type for each type's name in C."""
     types: dict[str, Any] = {"int32_t": ctypes.c_int32, "float": ctypes.c_float}
     for kind, body, name in re.findall(r"typedef (enum|struct) \{(.*?)\} (\w+);", _TEXT, re.DOTALL):
         if kind == "enum":
@@ -35,5 +37,7 @@ def _types() -> dict[str, Any]:
 
 CONSTANTS = dict(_constants())
 TYPES = _types()
+# This has the struct of arguments for each CUDA op.
 ARGUMENTS = {op: TYPES[name] for op, name in re.findall(r"FDVL_DECLARE_KERNEL\(cuda, (\w+), (\w+)\)", _TEXT)}
-BLOCK_SIZE, GROUP_SIZE = CONSTANTS["FDVL_BLOCK_SIZE"], CONSTANTS["FDVL_GROUP_SIZE"]
+BLOCK_SIZE = CONSTANTS["FDVL_BLOCK_SIZE"]
+GROUP_SIZE = CONSTANTS["FDVL_GROUP_SIZE"]

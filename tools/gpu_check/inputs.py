@@ -1,4 +1,4 @@
-"""Random arguments for each op, under the names of its struct. Outputs and unused memory hold NaN."""
+"""Makes random arguments for each op, under the names of its struct. Outputs and unused memory hold NaN."""
 
 import math
 from collections.abc import Sequence
@@ -10,40 +10,53 @@ import torch
 from torch import Tensor
 
 from tools.gpu_check.header import BLOCK_SIZE, CONSTANTS, GROUP_SIZE
-from tools.gpu_check.references import routing_scores, sequences
+from tools.gpu_check.references import INT4_GROUP_ROWS, routing_scores, sequences
 
-RANK, NOPE_DIM, ROPE_DIM = 512, 128, 64  # of every published model with MLA
-_EPSILON = 1e-2  # large enough that leaving it out shows
+# Every published model with MLA has these sizes.
+RANK = 512
+NOPE_DIM = 128
+ROPE_DIM = 64
+_EPSILON = 1e-2  # This is large enough that leaving it out shows.
+_MAX_ADJUSTMENTS = 1500  # So many tokens of a steered row get a penalty and a bias.
+_SAMPLE_ROW_WORDS = 11  # An FdvlSampleRow has so many 32-bit fields.
+_NEAR_TIE = 1e-5  # Float32 may order two routing scores either way if they are closer than this.
 
 
 class Batch(NamedTuple):
-    lengths: Sequence[tuple[int, int]]  # per slot: cached tokens, new tokens
-    padding: int = 0  # rows after the last slot's
-    far: bool = False  # the blocks lie beyond the cache's first 2**31 values
+    """The slots of one step."""
+
+    lengths: Sequence[tuple[int, int]]  # Each slot has its cached tokens and its new tokens.
+    padding: int = 0  # So many rows follow the last slot's.
+    far: bool = False  # The blocks lie beyond the cache's first 2**31 values.
 
 
 class Routing(NamedTuple):
+    """The settings of an MoE router."""
+
     groups: int = 1
     top_groups: int = 1
-    noaux: bool = False  # sigmoid scores with a bias
+    noaux: bool = False  # The scores are sigmoids, with a bias.
     normalize: bool = False
     scale: float = 1.0
 
 
 class Rule(NamedTuple):
+    """The sampling settings, which all rows share."""
+
     temperature: float = 0.0
     top_p: float = 1.0
     min_p: float = 0.0
     top_k: int = 0
-    top: int = -1
-    steered: bool = False  # by a mask, penalties and biases
+    top: int = -1  # So many of the best tokens are reported. With -1 there are no logprobs.
+    steered: bool = False  # A mask, penalties and biases apply.
 
 
 class Inputs:
-    """Has a method for each op."""
+    """Has a method for each op, which returns the fields of the op's struct."""
 
     def __init__(self, device: str, dtype: torch.dtype, seed: int) -> None:
-        self._device, self._dtype = device, dtype
+        self._device = device
+        self._dtype = dtype
         self._generator = torch.Generator(device).manual_seed(seed)
 
     def linear(
@@ -59,10 +72,11 @@ class Inputs:
         float_out: bool = False,
     ) -> Fields:
         """`extras` adds a bias and a residual."""
+        columns = 2 * outputs if gated else outputs
         return Fields(
             x=self._noise(rows, groups, inputs),
             weight=self._matrix(groups, inputs, outputs, bits, gated=gated),
-            bias=self._floats(outputs * (1 + gated)) if extras else None,
+            bias=self._floats(columns) if extras else None,
             residual=self._noise(rows, groups, outputs) if extras else None,
             out=self._nan(rows, groups, outputs).to(torch.float32 if float_out else self._dtype),
             dtype=self._dtype,
@@ -76,14 +90,14 @@ class Inputs:
         ids = torch.randint(
             vocabulary, (rows,), dtype=torch.int32, device=self._device, generator=self._generator
         )
-        types = {"dtype": self._dtype, "table_dtype": self._dtype}
         return Fields(
             ids=ids,
             table=self._noise(vocabulary, width),
             out=self._nan(rows, width),
             rows=rows,
             width=width,
-            **types,
+            dtype=self._dtype,
+            table_dtype=self._dtype,
         )
 
     def norm(self, rows: int, width: int, centred: bool, added: bool) -> Fields:
@@ -121,12 +135,14 @@ class Inputs:
     def shared_key_attention(
         self, lengths: Sequence[tuple[int, int]], heads: int, own: int, shared: int, value: int, causal: bool
     ) -> Fields:
-        """`lengths` are as a batch's. Only MLA's rows of shared keys, which are causal, hold more."""
-        new, keys = [count for _, count in lengths], list(map(sum, lengths))
+        """`lengths` are like a batch's. Only MLA is causal, and its shared keys follow the latent."""
+        new = [count for _, count in lengths]
+        keys = [cached + count for cached, count in lengths]
+        unused = RANK if causal else 0
         return Fields(
             query=self._noise(sum(new), heads, own + shared),
             keys_values=self._noise(sum(keys), heads, own + value),
-            shared_keys=torch.cat([self._nan(sum(keys), RANK * causal), self._noise(sum(keys), shared)], 1),
+            shared_keys=torch.cat([self._nan(sum(keys), unused), self._noise(sum(keys), shared)], 1),
             cu_seqlens_q=self._integers([0, *accumulate(new)]),
             cu_seqlens_k=self._integers([0, *accumulate(keys)]),
             out=self._nan(sum(new), heads, value),
@@ -136,7 +152,7 @@ class Inputs:
             heads=heads,
             own_dim=own,
             shared_dim=shared,
-            shared_width=RANK * causal + shared,
+            shared_width=unused + shared,
             value_dim=value,
             causal=causal,
             scale=2 / math.sqrt(own + shared),
@@ -182,13 +198,14 @@ class Inputs:
 
     def mla_rope_cache(self, batch: Batch, heads: int, absorbing: bool = True) -> Fields:
         step = self._step(batch, RANK + ROPE_DIM)
+        unrotated_dim = RANK if absorbing else NOPE_DIM
         return self._paged(
             projected=self._rows(batch, heads, NOPE_DIM + ROPE_DIM),
             absorbed=self._rows(batch, heads, RANK) if absorbing else None,
             latent=self._rows(batch, RANK + ROPE_DIM),
             norm_weight=self._floats(RANK),
             cos_sin=self._cos_sin(step.tokens, ROPE_DIM),
-            query=self._nan(step.tokens, heads, (RANK if absorbing else NOPE_DIM) + ROPE_DIM),
+            query=self._nan(step.tokens, heads, unrotated_dim + ROPE_DIM),
             cache=self._cache(batch, step, 1, RANK + ROPE_DIM, filled=False),
             step=step,
             heads=heads,
@@ -226,13 +243,14 @@ class Inputs:
             normalize=routing.normalize,
             scale=routing.scale,
         )
-        op.logits[1:2] = 0  # exact ties, which the lower index must win
-        _, group_scores, choice = routing_scores(op)
+        op.logits[1:2] = 0  # These are exact ties, which the lower index must win.
         # Float32 may settle a near tie either way, so such tokens are drawn again.
-        while (close := _nearly_tied(group_scores, routing.top_groups) | _nearly_tied(choice, top_k)).any():
-            op.logits[close] = self._floats(int(close.sum()), experts)
+        while True:
             _, group_scores, choice = routing_scores(op)
-        return op
+            close = _nearly_tied(group_scores, routing.top_groups) | _nearly_tied(choice, top_k)
+            if not close.any():
+                return op
+            op.logits[close] = self._floats(int(close.sum()), experts)
 
     def moe_experts(
         self,
@@ -245,7 +263,8 @@ class Inputs:
         bits: int | None = None,
     ) -> Fields:
         """`skew` makes some experts crowded and others idle. An odd number of tokens gets `shared`."""
-        best = (self._floats(tokens, experts) + skew * self._floats(experts)).topk(top_k)
+        logits = self._floats(tokens, experts) + skew * self._floats(experts)
+        best = logits.topk(top_k)
         return Fields(
             x=self._noise(tokens, hidden),
             ids=best.indices.int(),
@@ -262,20 +281,17 @@ class Inputs:
         )
 
     def sample(self, rows: int, vocabulary: int, rule: Rule) -> Fields:
-        top, adjusted = max(rule.top, 0), min(vocabulary, 1500) * rule.steered
-        settings = self._words_of(rows, 11)  # FdvlSampleRow; its key stays random
-        settings[:, :3] = torch.tensor(rule[:3], dtype=torch.float32, device=self._device).view(torch.int32)
-        settings[:, 3], settings[:, 6:] = (
-            rule.top_k,
-            self._integers([-1, rule.top, rule.steered, 0, adjusted]),
-        )
+        top = max(rule.top, 0)
+        settings = self._sample_settings(rows, vocabulary, rule)
         tokens = torch.randperm(vocabulary, dtype=torch.int32, device=self._device, generator=self._generator)
-        changes = torch.stack([self._floats(vocabulary).exp(), self._floats(vocabulary)], 1)
+        penalties = self._floats(vocabulary).exp()
+        biases = self._floats(vocabulary)
+        changes = torch.stack([penalties, biases], 1)
         return Fields(
             logits=3 * self._floats(rows, vocabulary),
             settings=settings,
             adjustments=torch.cat([tokens[:, None], changes.view(torch.int32)], 1),
-            masks=self._words_of(rows, math.ceil(vocabulary / 32)) | 1,
+            masks=self._random_words(rows, math.ceil(vocabulary / 32)) | 1,
             ids=torch.full((rows, 1 + top), -1, dtype=torch.int32, device=self._device),
             logprobs=self._nan(rows, 1 + top).float(),
             rows=rows,
@@ -283,7 +299,19 @@ class Inputs:
             top=top,
         )
 
-    def _words_of(self, *shape: int) -> Tensor:
+    def _sample_settings(self, rows: int, vocabulary: int, rule: Rule) -> Tensor:
+        """Returns an FdvlSampleRow for each row, as words. Words 4 and 5 are its key, and stay random."""
+        settings = self._random_words(rows, _SAMPLE_ROW_WORDS)
+        floats = [rule.temperature, rule.top_p, rule.min_p]
+        settings[:, :3] = torch.tensor(floats, dtype=torch.float32, device=self._device).view(torch.int32)
+        settings[:, 3] = rule.top_k
+        forced = -1
+        first_adjustment = 0
+        end_adjustment = min(vocabulary, _MAX_ADJUSTMENTS) if rule.steered else 0
+        settings[:, 6:] = self._integers([forced, rule.top, rule.steered, first_adjustment, end_adjustment])
+        return settings
+
+    def _random_words(self, *shape: int) -> Tensor:
         words = torch.empty(shape, dtype=torch.int32, device=self._device)
         return words.random_(-(2**31), 2**31, generator=self._generator)
 
@@ -304,20 +332,35 @@ class Inputs:
         return torch.stack([angles.cos(), angles.sin()], 1)
 
     def _matrix(self, groups: int, inputs: int, outputs: int, bits: int | None, *, gated: bool) -> Fields:
-        shape = groups, inputs, outputs * (1 + gated)
-        data = self._words(*shape, bits) if bits else self._noise(*shape).div_(math.sqrt(inputs))
-        dtype = CONSTANTS[f"FDVL_UINT{bits}"] if bits else self._dtype
+        columns = 2 * outputs if gated else outputs
+        dtype: int | torch.dtype
+        if bits:
+            data = self._quantized(groups, inputs, columns, bits)
+            dtype = CONSTANTS[f"FDVL_UINT{bits}"]
+        else:
+            data = self._noise(groups, inputs, columns).div_(math.sqrt(inputs))
+            dtype = self._dtype
         sizes = {"groups": groups, "in": inputs, "out": outputs}
         return Fields(data=data, dtype=dtype, layout=CONSTANTS["FDVL_IN_OUT"], gated=gated, **sizes)
 
-    def _words(self, groups: int, inputs: int, columns: int, bits: int) -> Tensor:
-        """Random codes, the padding's too, with scales and offsets that give weights like `_matrix`'s."""
-        count, top = math.ceil(inputs / GROUP_SIZE), 2**bits - 1
-        runs, rows = (count, 5) if bits == 4 else (1, 8 * count + 1)
-        words = self._words_of(groups, runs, rows, columns)
+    def _quantized(self, groups: int, inputs: int, columns: int, bits: int) -> Tensor:
+        """Returns the words of a quantized matrix, whose weights are about as large as a plain one's.
+
+        All codes are random, the padding's too. The rows come in runs that each end in scales and offsets.
+        """
+        input_groups = math.ceil(inputs / GROUP_SIZE)
+        max_code = 2**bits - 1
+        if bits == 4:
+            runs = input_groups
+            rows = INT4_GROUP_ROWS
+        else:
+            runs = 1
+            rows = 8 * input_groups + 1
+        words = self._random_words(groups, runs, rows, columns)
         spread, shift = 1 + 0.2 * self._floats(2, groups, runs, columns)
-        scale = spread * math.sqrt(12 / inputs) / top
-        pairs = torch.stack([scale, scale * top * (0.1 * (shift - 1) - 0.5)], -1).bfloat16()
+        scale = spread * math.sqrt(12 / inputs) / max_code
+        offset = scale * max_code * (0.1 * (shift - 1) - 0.5)
+        pairs = torch.stack([scale, offset], -1).bfloat16()
         words[:, :, -1] = pairs.view(torch.int32)[..., 0]
         return words.flatten(1, 2)
 
@@ -325,21 +368,25 @@ class Inputs:
         return Fields(dtype=self._dtype, cache_dtype=self._dtype, **fields)
 
     def _rows(self, batch: Batch, *shape: int) -> Tensor:
+        """Returns a random row for each new token, and then NaN for the padding."""
         tokens = sum(new for _, new in batch.lengths)
         return torch.cat([self._noise(tokens, *shape), self._nan(batch.padding, *shape)])
 
     def _step(self, batch: Batch, token_width: int) -> Fields:
-        """Over shuffled blocks; a table's unused entries are -1."""
+        """Returns an FdvlStep over shuffled blocks. A table's unused entries are -1."""
         cached, new = zip(*batch.lengths, strict=True)
         needed = [math.ceil(sum(pair) / BLOCK_SIZE) for pair in batch.lengths]
-        slots, max_blocks = len(needed), max(needed)
+        slots = len(needed)
+        max_blocks = max(needed)
         shuffled = torch.randperm(slots * max_blocks, device=self._device, generator=self._generator)
         tables = shuffled.view(slots, max_blocks).int() + _skipped_blocks(batch, token_width)
-        tables[self._integers(range(max_blocks)) >= self._integers(needed)[:, None]] = -1
+        unused = self._integers(range(max_blocks)) >= self._integers(needed)[:, None]
+        tables[unused] = -1
+        prefilled = [0 if held and count == 1 else count for held, count in batch.lengths]
         return Fields(
             cu_seqlens_q=self._integers([0, *accumulate(new)]),
             seq_lens_this_time=self._integers(new),
-            seq_lens_encoder=self._integers([0 if held and n == 1 else n for held, n in batch.lengths]),
+            seq_lens_encoder=self._integers(prefilled),
             seq_lens_decoder=self._integers(cached),
             block_tables=tables,
             slots=slots,
@@ -348,7 +395,7 @@ class Inputs:
         )
 
     def _cache(self, batch: Batch, step: Fields, kv_heads: int, width: int, *, filled: bool) -> Tensor:
-        """NaN but for the cached tokens and, if `filled`, the new ones."""
+        """Returns a KV cache that holds NaN but for the cached tokens and, if `filled`, the new ones."""
         size = _skipped_blocks(batch, kv_heads * width) + step.block_tables.numel()
         cache = self._nan(size, kv_heads, BLOCK_SIZE, width)
         for _, cached, blocks, offsets in sequences(step):
@@ -362,5 +409,6 @@ def _skipped_blocks(batch: Batch, token_width: int) -> int:
 
 
 def _nearly_tied(scores: Tensor, count: int) -> Tensor:
+    """Tells for each row whether the order of its best `count` scores rests on a near tie."""
     gaps = -scores.sort(descending=True).values[:, : count + 1].diff()
-    return ((gaps > 0) & (gaps < 1e-5)).any(-1)
+    return ((gaps > 0) & (gaps < _NEAR_TIE)).any(-1)

@@ -8,62 +8,75 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
 from tools.gpu_check.run import Checks, Outcome, Run
 
 NOT_RUN = "not run: the part's time was up"
+_EXIT_SECONDS = 10  # A child that has closed its pipe gets so long to exit.
 
 
 class Part(NamedTuple):
+    """A group of cases, and how they are run."""
+
     checks: Callable[[Run], Checks]
-    case_seconds: float  # after which a case counts as hung
-    process_each: bool = False
+    case_seconds: float  # After so long, a case counts as hung.
+    process_each: bool = False  # Each case gets a new process.
+
+
+class _Child(NamedTuple):
+    pipe: Connection
+    process: BaseProcess
+
+    def next_outcome(self, case_seconds: float, deadline: float) -> tuple[Outcome, bool]:
+        """Waits for the next case. Returns its outcome, and whether this child can go on."""
+        patience = min(case_seconds, deadline - time.monotonic())
+        try:
+            if self.pipe.poll(max(patience, 0)):
+                outcome, healthy = self.pipe.recv()
+                return outcome, healthy
+        except EOFError:
+            return Outcome(f"crashed with {self._cause_of_exit()}"), False
+        if patience == case_seconds:
+            return Outcome(f"hung for {patience:.0f} s"), False
+        return Outcome(NOT_RUN), False
+
+    def _cause_of_exit(self) -> str:
+        self.process.join(_EXIT_SECONDS)
+        code = self.process.exitcode or 0
+        return signal.Signals(-code).name if code < 0 else f"exit status {code}"
 
 
 def outcomes(part: Part, run: Run, names: Sequence[str], seconds: float) -> Iterator[tuple[str, Outcome]]:
-    """One for each name, within `seconds` in all."""
-    deadline, waiting = time.monotonic() + seconds, list(names)
+    """Yields each name with its outcome, within `seconds` in all."""
+    deadline = time.monotonic() + seconds
+    waiting = list(names)
     while waiting and time.monotonic() < deadline:
-        with _child(part, run, waiting[:1] if part.process_each else waiting) as (pipe, ending):
-            healthy = True
-            while waiting and healthy:
-                patience = min(part.case_seconds, deadline - time.monotonic())
-                try:
-                    if pipe.poll(max(patience, 0)):
-                        outcome, healthy = pipe.recv()
-                    else:
-                        outcome, healthy = (
-                            Outcome(
-                                f"hung for {patience:.0f} s" if patience == part.case_seconds else NOT_RUN
-                            ),
-                            False,
-                        )
-                except EOFError:
-                    outcome, healthy = Outcome(f"crashed with {ending()}"), False
-                healthy &= not part.process_each
+        assigned = waiting[:1] if part.process_each else waiting
+        with _child(part, run, assigned) as child:
+            while waiting:
+                outcome, healthy = child.next_outcome(part.case_seconds, deadline)
                 yield waiting.pop(0), outcome
-    yield from ((name, Outcome(NOT_RUN)) for name in waiting)
+                if part.process_each or not healthy:
+                    break
+    for name in waiting:
+        yield name, Outcome(NOT_RUN)
 
 
 @contextlib.contextmanager
-def _child(part: Part, run: Run, names: Sequence[str]) -> Iterator[tuple[Connection, Callable[[], str]]]:
+def _child(part: Part, run: Run, names: Sequence[str]) -> Iterator[_Child]:
+    """Starts a process that runs these cases, and kills it at the end."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(target=_work, args=(part.checks, run, names, theirs))
     process.start()
     theirs.close()
-
-    def ending() -> str:
-        process.join(10)
-        code = process.exitcode or 0
-        return signal.Signals(-code).name if code < 0 else f"exit status {code}"
-
     try:
-        yield ours, ending
+        yield _Child(ours, process)
     finally:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid or 0, signal.SIGKILL)  # with whatever it has started
+            os.killpg(process.pid or 0, signal.SIGKILL)  # This includes whatever it has started.
         process.kill()
         process.join()
 
@@ -76,8 +89,7 @@ def _work(checks: Callable[[Run], Checks], run: Run, names: Sequence[str], pipe:
         try:
             pipe.send((by_name[name](), True))
         except (Exception, SystemExit) as error:
-            said = str(error).strip().partition("\n")[0]
-            pipe.send(
-                (Outcome(f"{type(error).__name__}: {said}", {"traceback": traceback.format_exc()}), False)
-            )
+            first_line = str(error).strip().partition("\n")[0]
+            outcome = Outcome(f"{type(error).__name__}: {first_line}", {"traceback": traceback.format_exc()})
+            pipe.send((outcome, False))
             return

@@ -18,8 +18,9 @@ class LaunchError(Exception):
 
 
 class Kernels:
+    """The built library. On the device `cpu`, its kernels are the emulator's."""
+
     def __init__(self, path: Path, device: str) -> None:
-        """On the device `cpu` they are the emulator's."""
         self.device = device
         self.functions = ctypes.CDLL(str(path.resolve()))
         self.functions.fdvl_cuda_last_error.restype = ctypes.c_char_p
@@ -36,7 +37,8 @@ class Kernels:
     def stream(self) -> int:
         if self.device == "cuda":
             return int(torch.cuda.current_stream().cuda_stream)
-        return ctypes.addressof(ctypes.c_char.in_dll(self.functions, "emulator_controls"))  # its only stream
+        # This address names the emulator's only stream.
+        return ctypes.addressof(ctypes.c_char.in_dll(self.functions, "emulator_controls"))
 
 
 class Launch:
@@ -46,14 +48,15 @@ class Launch:
     """
 
     def __init__(self, kernels: Kernels, op: str, fields: Fields) -> None:
-        self._kernels, self._op = kernels, op
+        self._kernels = kernels
+        self._op = op
         self.tensors: dict[str, torch.Tensor] = {}
         self._arguments = self._struct(ARGUMENTS[op], fields)
         workspace_size = getattr(kernels.functions, f"fdvl_cuda_{op}_workspace")
         workspace_size.restype = ctypes.c_size_t
         size = workspace_size(ctypes.byref(self._arguments), 1)
         home = next(value.device for value in vars(fields).values() if isinstance(value, torch.Tensor))
-        # All bits set: NaN as any float, and -1 as an index.
+        # All bits are set, which reads as NaN in any float and as -1 in an index.
         self._workspace = kernels.placed(torch.full((size,), 255, dtype=torch.uint8, device=home))
 
     def __call__(self) -> None:
@@ -61,7 +64,8 @@ class Launch:
 
     def as_a_graph(self) -> None:
         """Captures the call as the engine would, and replays it once."""
-        kernels, graph = self._kernels, ctypes.c_void_p()
+        kernels = self._kernels
+        graph = ctypes.c_void_p()
         calls = _Calls(lambda stream, _data: self._start(stream))
         kernels.raise_for(kernels.functions.fdvl_cuda_capture(calls, None, ctypes.byref(graph)))
         kernels.raise_for(kernels.functions.fdvl_cuda_replay(graph, ctypes.c_void_p(kernels.stream())))
@@ -73,8 +77,11 @@ class Launch:
         return int(kernel(ctypes.byref(self._arguments), ctypes.byref(context)))
 
     def _struct(self, struct: Any, fields: Fields, prefix: str = "") -> Any:
-        values, types = vars(fields), dict(struct._fields_)
-        if different := values.keys() ^ types.keys():
+        """Fills a struct, and keeps its tensors in `tensors` under their dotted names."""
+        values = vars(fields)
+        types = dict(struct._fields_)
+        different = values.keys() ^ types.keys()
+        if different:
             raise TypeError(f"{struct.__name__} and its values differ in {sorted(different)}")
         return struct(**{name: self._value(types[name], values[name], prefix + name) for name in types})
 

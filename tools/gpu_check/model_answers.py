@@ -19,18 +19,25 @@ from tools.gpu_check.model_speed import Load, question
 
 BATCH = 5
 # Both sides round to bfloat16, and may settle a near tie between experts differently. Logits spread by 1.
-_MEAN_ERROR, _LARGEST_ERROR = 0.05, 0.25
+_MAX_MEAN_ERROR = 0.05
+_MAX_ERROR = 0.25
+
+Chat = list[dict[str, Any]]
 
 
 @dataclass
 class Watch:
-    warnings: list[str] = field(default_factory=list)  # the package warns when a kernel or graph is not used
+    """The package's warnings and graph replays so far."""
+
+    warnings: list[str] = field(default_factory=list)  # The package warns if a kernel or graph is unused.
     replays: int = 0
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[Watch]:
-    watch, handler, replay = Watch(), logging.Handler(logging.WARNING), Recording.replay
+    watch = Watch()
+    handler = logging.Handler(logging.WARNING)
+    replay = Recording.replay
 
     def counted(recording: Recording) -> None:
         watch.replays += 1
@@ -48,49 +55,67 @@ def watching() -> Iterator[Watch]:
 def compare(
     predictor: Predictor, gpu: str, load: Load, watch: Watch, seed: int
 ) -> tuple[str, dict[str, Any]]:
-    """What is wrong, if anything, and the errors."""
+    """Returns what is wrong, if anything, and the errors of the logprobs."""
     draw = random.Random(seed)
-
-    def chat(letters: int, image: bool) -> list[dict[str, Any]]:
-        size = (draw.randint(load.page[0] // 3, load.page[0] // 2), load.page[1] // 2) if image else None
-        return question("".join(draw.choices(string.ascii_letters, k=letters)), size)
-
-    # By scenario, each chat with its number of tokens. Short prompts show a wrong length or key best.
-    scenarios = {
-        "alone": [(chat(9, True), 10)],
-        "batched": [(chat(3 + 20 * index, index % 2 == 0), 6 + 2 * index) for index in range(BATCH)],
-        "chunked": [(chat(load.step_tokens + 90, True), 6)],
-        "replayed at other lengths": [(chat(1, False), 68)],
-    }
     errors = {}
-    for name, chats in scenarios.items():
+    for name, requests in _scenarios(load, draw).items():
+        chats = [chat for chat, _ in requests]
         params = [
             SamplingParams(seed=draw.getrandbits(32), max_tokens=count, logprobs=0, ignore_eos=True)
-            for _, count in chats
+            for _, count in requests
         ]
-        replays, replies = watch.replays, predictor.chat_batch([messages for messages, _ in chats], params)
-        if watch.warnings or watch.replays == replays:
-            return f"{name}: {'; '.join(watch.warnings) or 'no graph was replayed'}", {}
+        replays_before = watch.replays
+        replies = predictor.chat_batch(chats, params)
+        if watch.warnings:
+            return f"{name}: {'; '.join(watch.warnings)}", {}
+        if watch.replays == replays_before:
+            return f"{name}: no graph was replayed", {}
+
         with _references_only(gpu, watch):
-            prompts = [
-                predictor.engine.prompts(None, Caller(cache_scope=b"own features")).from_messages(messages)
-                for messages, _ in chats
+            caller = Caller(cache_scope=b"own features")
+            prompts = [predictor.engine.prompts(None, caller).from_messages(chat) for chat in chats]
+            expected = [
+                predictor.engine.score(prompt, reply.token_ids)
+                for prompt, reply in zip(prompts, replies, strict=True)
             ]
-            expected = list(map(predictor.engine.score, prompts, (reply.token_ids for reply in replies)))
         found = [reply.token_logprobs or [] for reply in replies]
         gaps = np.abs(np.concatenate(found) - np.concatenate(expected))
         errors[name] = {"mean": float(gaps.mean()), "largest": float(gaps.max())}
+
     wrong = [
         f"{name}: logprobs differ by {error['mean']:.3f} on average, and up to {error['largest']:.3f}"
         for name, error in errors.items()
-        if not (error["mean"] <= _MEAN_ERROR and error["largest"] <= _LARGEST_ERROR)
+        if not (error["mean"] <= _MAX_MEAN_ERROR and error["largest"] <= _MAX_ERROR)
     ]
-    return "; ".join(wrong), {"errors": errors, "mean_error": max(error["mean"] for error in errors.values())}
+    mean_error = max(error["mean"] for error in errors.values())
+    return "; ".join(wrong), {"errors": errors, "mean_error": mean_error}
+
+
+def _scenarios(load: Load, draw: random.Random) -> dict[str, list[tuple[Chat, int]]]:
+    """Returns each scenario's chats, with the number of tokens to generate.
+
+    Short prompts show a wrong length or key best.
+    """
+    page_width, page_height = load.page
+
+    def chat(letters: int, *, image: bool) -> Chat:
+        size = None
+        if image:
+            size = draw.randint(page_width // 3, page_width // 2), page_height // 2
+        text = "".join(draw.choices(string.ascii_letters, k=letters))
+        return question(text, size)
+
+    return {
+        "alone": [(chat(9, image=True), 10)],
+        "batched": [(chat(3 + 20 * index, image=index % 2 == 0), 6 + 2 * index) for index in range(BATCH)],
+        "chunked": [(chat(load.step_tokens + 90, image=True), 6)],
+        "replayed at other lengths": [(chat(1, image=False), 68)],
+    }
 
 
 @contextlib.contextmanager
 def _references_only(gpu: str, watch: Watch) -> Iterator[None]:
-    """The same weights, with no kernel and no graph. The references' announcements are expected."""
+    """Runs the same weights with no kernel and no graph. The references' announcements are expected."""
     kernels = native.library()
     assert kernels, "there would have been a warning"
     with (

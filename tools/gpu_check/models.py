@@ -1,4 +1,7 @@
-"""The part `models`: the unchanged predictor on random checkpoints. Paddle is imported by the case alone."""
+"""Implements the part `models`, which runs the unchanged predictor on random checkpoints.
+
+Only a running case imports Paddle, since the stand-in may have to be installed first.
+"""
 
 import contextlib
 import importlib.metadata
@@ -7,6 +10,7 @@ import sys
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tools.gpu_check.run import Checks, Outcome, Run
@@ -49,7 +53,8 @@ _SMALL_IMAGES: dict[str, dict[str, Any]] = {
     "deepseek-ocr": {"base_size": 128, "image_size": 64, "max_crops": 2},
     "deepseek-ocr-2": {"crop_mode": False},
 }
-# What makes each small enough for the emulator. The largest comes last, in case time runs out.
+# These changes make each model small enough for the emulator.
+# The largest comes last, in case time runs out.
 SMALL: dict[str, dict[str, Any]] = {
     "deepseek-vl2-tiny": _VL2,
     "paddleocr-vl": _OCR | {"vision_config": _TOWER | {"hidden_size": 144}},
@@ -58,7 +63,7 @@ SMALL: dict[str, dict[str, Any]] = {
     "deepseek-ocr-2": _DEEPSEEK_OCR_TEXT | {"vision_config": {"width": _SAM_AND_QWEN2}},
     "deepseek-vl2-small": _VL2,
 }
-_SCHEMES = None, "wint4"  # which has 8-bit layers too
+_SCHEMES = None, "wint4"  # wint4 has 8-bit layers too.
 
 
 def checks(run: Run) -> Checks:
@@ -71,8 +76,8 @@ def checks(run: Run) -> Checks:
 
 def use_a_gpu(run: Run) -> tuple[str, str]:
     """Makes Paddle importable. Returns the device, and what stands behind that name."""
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        if not run.emulated:
+    if not run.emulated:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return "gpu:0", f"paddlepaddle-gpu {importlib.metadata.version('paddlepaddle-gpu')}"
     from tools.gpu_check import stand_in
 
@@ -80,16 +85,14 @@ def use_a_gpu(run: Run) -> tuple[str, str]:
 
 
 def check(run: Run, name: str, scheme: str | None, gpu: tuple[str, str] | None = None) -> Outcome:
-    """`gpu` is from `use_a_gpu`, if that has been called."""
-    (device, framework), start = gpu or use_a_gpu(run), time.monotonic()
+    """Checks a model's answers, and times it. `gpu` is from `use_a_gpu`, if that has been called."""
+    device, framework = gpu or use_a_gpu(run)
+    start = time.monotonic()
     from fastdeploy_vl import Predictor
     from fastdeploy_vl.models.registry import open_family
     from tools.gpu_check import model_answers, model_speed
-    from tools.random_checkpoint import write_checkpoint
 
-    if not ((folder := run.scratch / "models" / name) / "config.json").exists():
-        shutil.rmtree(folder.parent, ignore_errors=True)  # the disk need hold only one
-        write_checkpoint(_small(name) if run.emulated else SHAPES[name], folder, run.seed)
+    folder = _checkpoint(run, name)
     load = model_speed.SMALL_LOAD if run.emulated else model_speed.FULL_LOAD
     with (
         model_answers.watching() as watch,
@@ -106,13 +109,14 @@ def check(run: Run, name: str, scheme: str | None, gpu: tuple[str, str] | None =
     ):
         figures: dict[str, Any] = {"framework": framework, "loading_seconds": time.monotonic() - start}
         fault, errors = model_answers.compare(predictor, device, load, watch, run.seed)
-        if not errors:  # else even a wrong model is timed, since a second run may not be had
+        if not errors:
             return Outcome(fault, figures)
+        # Even a model with wrong logprobs is timed, since there may be no chance of a second run.
         first_token = model_speed.first_token_seconds(predictor, load)
         rates = {count: model_speed.decoding_rate(predictor, load, count) for count in load.requests}
     figures |= errors | {"first_token": first_token, "rates": rates}
     if "stand-in" not in framework:
-        sys.modules["paddle"].device.cuda.empty_cache()  # torch needs that memory
+        sys.modules["paddle"].device.cuda.empty_cache()  # Torch needs that memory.
     try:
         figures["decoding"] = model_speed.beside_peers(
             rates, open_family(folder).decoder, scheme, load, run.device
@@ -122,8 +126,23 @@ def check(run: Run, name: str, scheme: str | None, gpu: tuple[str, str] | None =
     return Outcome(fault or "; ".join(watch.warnings), figures)
 
 
+def _checkpoint(run: Run, name: str) -> Path:
+    """Returns the folder of the model's random checkpoint, and writes it first unless it exists."""
+    from tools.random_checkpoint import write_checkpoint
+
+    folder = run.scratch / "models" / name
+    if not (folder / "config.json").exists():
+        shutil.rmtree(folder.parent, ignore_errors=True)  # The disk need hold only one.
+        shape = _small(name) if run.emulated else SHAPES[name]
+        write_checkpoint(shape, folder, run.seed)
+    return folder
+
+
 def _small(name: str) -> Shape:
     config = dict(SHAPES[name].config)
     for key, value in SMALL[name].items():
-        config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            config[key] = config.get(key, {}) | value
+        else:
+            config[key] = value
     return replace(SHAPES[name], config=config, telling_tensors=_TELLING_TENSORS)

@@ -1,4 +1,4 @@
-"""The part `pipeline`: small models in two pipeline stages on two GPUs, beside the same on one GPU."""
+"""Implements the part `pipeline`, which runs small models in two stages on two GPUs, and then on one GPU."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ _IMAGE_SIZE = 56, 56
 
 
 def checks(run: Run) -> Checks:
-    """There are none on a machine with one GPU."""
+    """Lists the cases. A machine with one GPU has none."""
     if not run.emulated and torch.cuda.device_count() < 2:
         return {}
     return {f"{fixture}, two stages": partial(check, run, fixture) for fixture in _FIXTURES}
@@ -39,7 +39,9 @@ def check(run: Run, fixture: str) -> Outcome:
             replies = predictor.chat_batch(chats, params)
         replays = watch.replays
         with load() as predictor:
-            expected = list(map(predictor.score, chats, (reply.token_ids for reply in replies)))
+            expected = [
+                predictor.score(chat, reply.token_ids) for chat, reply in zip(chats, replies, strict=True)
+            ]
 
     found = [reply.token_logprobs or [] for reply in replies]
     error = float(np.abs(np.concatenate(found) - np.concatenate(expected)).max())

@@ -1,4 +1,7 @@
-"""What each op must write, in float64, by the name of its output. Each takes the fields of its struct."""
+"""Computes in float64 what each op must write.
+
+Each reference takes the fields of the op's struct, and returns the outputs by name.
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -12,7 +15,8 @@ from torch import Tensor
 from tools.gpu_check.header import BLOCK_SIZE, CONSTANTS
 
 Outputs = dict[str, Tensor]
-_QUERIES = 512  # at a time, which bounds the scores' memory
+INT4_GROUP_ROWS = 5  # A 4-bit group has four rows of codes, and one of scales and offsets.
+_QUERIES = 512  # So many attend at a time, which bounds the scores' memory.
 _BITS = {CONSTANTS["FDVL_UINT8"]: 8, CONSTANTS["FDVL_UINT4"]: 4}
 _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     CONSTANTS["FDVL_IDENTITY"]: lambda x: x,
@@ -24,13 +28,17 @@ _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
 
 
 def linear(op: Fields) -> Outputs:
-    weights = torch.stack([expanded(op.weight, op.dtype, group) for group in range(op.weight.groups)])
+    weights = torch.stack([dequantized(op.weight, op.dtype, group) for group in range(op.weight.groups)])
     out = torch.einsum("rgi,gio->rgo", op.x.double(), weights.double())
     if op.bias is not None:
         out += op.bias
     activation = _ACTIVATIONS[op.activation]
-    out = activation(out[..., : op.weight.out]) * (out[..., op.weight.out :] if op.weight.gated else 1)
-    return {"out": out if op.residual is None else out + op.residual}
+    result = activation(out[..., : op.weight.out])
+    if op.weight.gated:
+        result = result * out[..., op.weight.out :]
+    if op.residual is not None:
+        result = result + op.residual
+    return {"out": result}
 
 
 def embed(op: Fields) -> Outputs:
@@ -38,7 +46,8 @@ def embed(op: Fields) -> Outputs:
 
 
 def norm(op: Fields) -> Outputs:
-    total = (op.x if op.residual is None else op.x + op.residual).double()  # the rounded sum is normalised
+    total = op.x if op.residual is None else op.x + op.residual
+    total = total.double()  # The sum is normalised after it has been rounded.
     if op.bias is None:
         out = _unit_rms(total, op.epsilon) * op.weight
     else:
@@ -47,9 +56,11 @@ def norm(op: Fields) -> Outputs:
 
 
 def varlen_attention(op: Fields) -> Outputs:
-    spans = [op.qkv[start:end].unbind(1) for start, end in pairwise(op.cu_seqlens.tolist()) if end > start]
     outputs = []
-    for query, key, value in spans:
+    for start, end in pairwise(op.cu_seqlens.tolist()):
+        if end <= start:
+            continue
+        query, key, value = op.qkv[start:end].unbind(1)
         prefix = op.prefix or len(query)
         outputs.append(_attend(query[:prefix], key[:prefix], value[:prefix], op.scale, causal=False))
         if prefix < len(query):
@@ -59,11 +70,14 @@ def varlen_attention(op: Fields) -> Outputs:
 
 def shared_key_attention(op: Fields) -> Outputs:
     key, value = joined_keys(op)
-    spans = zip(pairwise(op.cu_seqlens_q.tolist()), pairwise(op.cu_seqlens_k.tolist()), strict=True)
-    parts = [
-        (op.query[start:end], key[first:last], value[first:last]) for (start, end), (first, last) in spans
-    ]
-    return {"out": torch.cat([_attend(q, k, v, op.scale, causal=op.causal) for q, k, v in parts if len(q)])}
+    query_spans = pairwise(op.cu_seqlens_q.tolist())
+    key_spans = pairwise(op.cu_seqlens_k.tolist())
+    outputs = []
+    for (start, end), (key_start, key_end) in zip(query_spans, key_spans, strict=True):
+        if end > start:
+            keys = slice(key_start, key_end)
+            outputs.append(_attend(op.query[start:end], key[keys], value[keys], op.scale, causal=op.causal))
+    return {"out": torch.cat(outputs)}
 
 
 def rotate_qk(op: Fields) -> Outputs:
@@ -87,11 +101,11 @@ def paged_attention(op: Fields) -> Outputs:
 
 def mla_rope_cache(op: Fields) -> Outputs:
     compressed, key = op.latent.double()[:, None].split([op.rank, op.rope_dim], -1)
-    rows = torch.cat([_unit_rms(compressed, op.epsilon) * op.norm_weight, _rotate_pairs(key, op.cos_sin)], -1)
+    normalised = _unit_rms(compressed, op.epsilon) * op.norm_weight
+    rows = torch.cat([normalised, _rotate_pairs(key, op.cos_sin)], -1)
     rotary = _rotate_pairs(op.projected[..., op.nope_dim :].double(), op.cos_sin)
-    query = torch.cat(
-        [(op.projected[..., : op.nope_dim] if op.absorbed is None else op.absorbed).double(), rotary], -1
-    )
+    unrotated = op.projected[..., : op.nope_dim] if op.absorbed is None else op.absorbed
+    query = torch.cat([unrotated.double(), rotary], -1)
     return {"query": _without_padding(query, op.step), "cache": _appended(op.cache, rows, op.step)}
 
 
@@ -112,81 +126,128 @@ def moe_experts(op: Fields) -> Outputs:
     out = torch.zeros_like(op.x, dtype=torch.float64) if op.shared is None else op.shared.double()
     for expert in op.ids.unique().tolist():
         tokens, places = torch.where(op.ids == expert)
-        gate, up = (op.x[tokens].double() @ expanded(op.gate_up, op.dtype, expert).double()).chunk(2, -1)
-        result = (gate * gate.sigmoid() * up) @ expanded(op.down, op.dtype, expert).double()
+        gate_up = dequantized(op.gate_up, op.dtype, expert).double()
+        down = dequantized(op.down, op.dtype, expert).double()
+        gate, up = (op.x[tokens].double() @ gate_up).chunk(2, -1)
+        result = (gate * gate.sigmoid() * up) @ down
         out.index_add_(0, tokens, result * op.weights[tokens, places, None])
     return {"out": out}
 
 
 def sample(op: Fields) -> Outputs:
-    """By sorting. All rows have the same settings, but for their keys."""
-    logits, rows = op.logits.double(), op.settings
-    (temperature, top_p, min_p), top_k = rows[0, :3].view(torch.float32).tolist(), int(rows[0, 3])
-    top, masked, _, adjusted = rows[0, 7:].tolist()
-    values, tokens = logits.clone(), op.adjustments[:adjusted, 0].long()
-    penalty, bias = op.adjustments[:adjusted, 1:].contiguous().view(torch.float32).double().unbind(1)
-    values[:, tokens] = torch.where((seen := values[:, tokens]) > 0, seen / penalty, seen * penalty) + bias
+    """Samples by sorting. All rows have the same settings, but for their keys."""
+    settings = op.settings[0]  # These are the words of an FdvlSampleRow.
+    temperature, top_p, min_p = settings[:3].view(torch.float32).tolist()
+    top_k = int(settings[3])
+    top, masked, _, adjustments = settings[7:].tolist()
+    keys = op.settings[:, 4:6]
+
+    logits = op.logits.double()
+    values = _adjusted(logits, op.adjustments[:adjustments])
     if masked:
-        places = torch.arange(op.vocabulary, device=values.device)
-        values[op.masks[:, places // 32] >> places % 32 & 1 == 0] = -torch.inf
+        tokens = torch.arange(op.vocabulary, device=values.device)
+        allowed = (op.masks[:, tokens // 32] >> (tokens % 32)) & 1
+        values[allowed == 0] = -torch.inf
     if temperature:
         weights = ((values - values.amax(1, keepdim=True)) / temperature).exp()
-        best = weights.sort(descending=True).values[:, : top_k or None]
-        needed = (best.cumsum(1) < top_p * best.sum(1, keepdim=True)).sum(1, keepdim=True)
-        floor = best.gather(1, needed.clamp(max=best.shape[1] - 1)).clamp(min=min_p)
-        values = torch.where(weights >= floor, weights / _clocks(rows[:, 4:6], op.vocabulary), -1)
+        threshold = _threshold(weights, top_k, top_p).clamp(min=min_p)
+        values = torch.where(weights >= threshold, weights / _clocks(keys, op.vocabulary), -1)
+
     ids = torch.cat([values.argmax(1, keepdim=True), _best(logits, op.top)], 1)
-    return {"ids": ids.double()} | ({} if top < 0 else {"logprobs": logits.log_softmax(1).gather(1, ids)})
+    outputs = {"ids": ids.double()}
+    if top >= 0:
+        outputs["logprobs"] = logits.log_softmax(1).gather(1, ids)
+    return outputs
+
+
+def _adjusted(logits: Tensor, adjustments: Tensor) -> Tensor:
+    """Returns a copy of the logits after penalties and biases. Each adjustment is an FdvlAdjustment."""
+    tokens = adjustments[:, 0].long()
+    penalty, bias = adjustments[:, 1:].contiguous().view(torch.float32).double().unbind(1)
+    values = logits.clone()
+    before = values[:, tokens]
+    values[:, tokens] = torch.where(before > 0, before / penalty, before * penalty) + bias
+    return values
+
+
+def _threshold(weights: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Returns the lowest weight of each row that top-k and then top-p keep."""
+    best = weights.sort(descending=True).values
+    if top_k:
+        best = best[:, :top_k]
+    wanted_mass = top_p * best.sum(1, keepdim=True)
+    last_kept = (best.cumsum(1) < wanted_mass).sum(1, keepdim=True)
+    return best.gather(1, last_kept.clamp(max=best.shape[1] - 1))
 
 
 def _clocks(keys: Tensor, count: int) -> Tensor:
-    """Exponential variates from SplitMix64, for keys of two words."""
-    z = keys.cpu().contiguous().numpy().view(np.uint64) + np.arange(
-        1, count + 1, dtype=np.uint64
-    ) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        z = (z ^ z >> np.uint64(shift)) * np.uint64(factor)
-    return torch.from_numpy(-np.log1p(-((z >> np.uint64(12)) + 0.5) * 2.0**-52)).to(keys.device)
+    """Returns `count` exponential variates for each key of two words, by SplitMix64."""
+    seeds = keys.cpu().contiguous().numpy().view(np.uint64)
+    z = seeds + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    z = z ^ (z >> np.uint64(31))
+    uniform = ((z >> np.uint64(12)) + 0.5) * 2.0**-52
+    return torch.from_numpy(-np.log1p(-uniform)).to(keys.device)
 
 
 BY_OP: dict[str, Callable[[Fields], Outputs]] = {
     reference.__name__: reference
     for reference in (
-        *(linear, norm, varlen_attention, rotate_qk, rope_cache, paged_attention),
-        *(mla_rope_cache, mla_attention, moe_route, moe_experts, embed, shared_key_attention, sample),
+        linear,
+        norm,
+        varlen_attention,
+        rotate_qk,
+        rope_cache,
+        paged_attention,
+        mla_rope_cache,
+        mla_attention,
+        moe_route,
+        moe_experts,
+        embed,
+        shared_key_attention,
+        sample,
     )
 }
 
 
-def expanded(matrix: Fields, dtype: torch.dtype, group: int = 0) -> Tensor:
-    """One matrix as [in, columns] of `dtype`, to which the kernels round quantized weights too."""
+def dequantized(matrix: Fields, dtype: torch.dtype, group: int = 0) -> Tensor:
+    """Returns one matrix as [in, columns] of `dtype`, to which the kernels round quantized weights too."""
     data: Tensor = matrix.data[group]
-    if not (bits := _BITS.get(matrix.dtype)):
+    bits = _BITS.get(matrix.dtype)
+    if not bits:
         return data
-    runs = data.unflatten(0, (-1, 5 if bits == 4 else len(data), 1))
+    # The rows come in runs, and the last row of each run holds its scales and offsets.
+    run_rows = INT4_GROUP_ROWS if bits == 4 else len(data)
+    runs = data.unflatten(0, (-1, run_rows, 1))
     shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=data.device)[:, None]
     codes = (runs[:, :-1] >> shifts) & (2**bits - 1)
     scale, offset = runs[:, -1:, ..., None].contiguous().view(torch.bfloat16).float().unbind(-1)
-    return (codes * scale).add_(offset).flatten(0, 2)[: vars(matrix)["in"]].to(dtype)
+    weights = (codes * scale).add_(offset).flatten(0, 2)
+    inputs = vars(matrix)["in"]
+    return weights[:inputs].to(dtype)
 
 
 def joined_keys(op: Fields) -> tuple[Tensor, Tensor]:
-    """Each head's whole keys, and its values."""
+    """Returns each head's whole keys, and its values."""
     own, value = op.keys_values.split([op.own_dim, op.value_dim], -1)
-    return torch.cat([own, op.shared_keys[:, None, -op.shared_dim :].expand(-1, op.heads, -1)], -1), value
+    shared = op.shared_keys[:, None, -op.shared_dim :].expand(-1, op.heads, -1)
+    return torch.cat([own, shared], -1), value
 
 
 def routing_scores(op: Fields) -> tuple[Tensor, Tensor, Tensor]:
-    """The experts' scores, the groups', and the values by which experts are chosen."""
+    """Returns the experts' scores, the groups', and the values by which experts are chosen."""
     scores = op.logits.double().sigmoid() if op.sigmoid else op.logits.double().softmax(-1)
-    grouped = (scores if op.bias is None else scores + op.bias).unflatten(1, (op.groups, -1))
-    group_scores = grouped.topk(1 if op.bias is None else 2).values.sum(-1)
+    biased = scores if op.bias is None else scores + op.bias
+    grouped = biased.unflatten(1, (op.groups, -1))
+    counted_experts = 1 if op.bias is None else 2
+    group_scores = grouped.topk(counted_experts).values.sum(-1)
     kept = torch.zeros_like(group_scores).scatter_(1, _best(group_scores, op.top_groups), 1.0)
     return scores, group_scores, (grouped * kept[..., None]).flatten(1)
 
 
 def sequences(step: Fields) -> Iterator[tuple[slice, int, Tensor, Tensor]]:
-    """For each busy slot: its packed rows, its cached tokens, and every position's block and offset."""
+    """Yields each busy slot's packed rows, its cached tokens, and every position's block and offset."""
     arrays = step.cu_seqlens_q[:-1], step.seq_lens_this_time, step.seq_lens_decoder
     for slot, (start, new, cached) in enumerate(torch.stack(arrays, 1).tolist()):
         if new:
@@ -225,7 +286,10 @@ def _without_padding(rows: Tensor, step: Fields) -> Tensor:
 
 
 def _appended(cache: Tensor, rows: Tensor, step: Fields) -> Tensor:
-    """Only as many of the cache's last blocks as the table has entries: no others are handed out."""
+    """Returns the cache with the step's rows appended.
+
+    It keeps only as many of the last blocks as the table has entries, since no others are handed out.
+    """
     first = len(cache) - step.block_tables.numel()
     out = cache[first:].double()
     for tokens, cached, blocks, offsets in sequences(step):
@@ -242,8 +306,10 @@ def _attend_to_cache(op: Fields, keys: Tensor, values: Tensor) -> Tensor:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: bool) -> Tensor:
-    """[n, heads, d] against [m, kv_heads, d]. Causal queries are the last n of m."""
-    query, key, value = query.double().unflatten(1, (key.shape[1], -1)), key.double(), value.double()
+    """Attends from [n, heads, d] to [m, kv_heads, d]. Causal queries are the last n of m."""
+    kv_heads = key.shape[1]
+    query = query.double().unflatten(1, (kv_heads, -1))
+    key, value = key.double(), value.double()
     positions = torch.arange(len(key), device=key.device)
     outputs = []
     for start in range(0, len(query), _QUERIES):

@@ -1,4 +1,4 @@
-"""What a run is told, and what its cases give back."""
+"""Defines what a run is told, and what its cases give back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 @dataclass(frozen=True)
 class Run:
+    """The settings that every case of a run gets."""
+
     library: Path
     scratch: Path
     emulated: bool
@@ -20,7 +22,9 @@ class Run:
 
 @dataclass(frozen=True)
 class Outcome:
-    fault: str = ""  # why the case failed, if it did
+    """The result of one case."""
+
+    fault: str = ""  # This says why the case failed. It is empty if the case passed.
     figures: dict[str, Any] = field(default_factory=dict)
 
 

@@ -9,11 +9,12 @@ from itertools import pairwise
 import torch
 
 Work = Callable[[], object]
-_CALLS, _SAMPLES = 8, 11  # calls in a sample; samples, of which the median counts
+_CALLS = 8  # A sample has so many calls.
+_SAMPLES = 11  # The median of so many samples counts.
 
 
 def _capture(work: Work) -> torch.cuda.CUDAGraph:
-    """`work` must have run before, so that it has nothing left to load."""
+    """Returns a graph of `work`, which must have run before, so that it has nothing left to load."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
@@ -21,19 +22,23 @@ def _capture(work: Work) -> torch.cuda.CUDAGraph:
 
 
 class Timer:
+    """Times work on a GPU. It evicts the L2 cache before every call."""
+
     def __init__(self) -> None:
         # On other GPUs torch's grouped product reads its offsets on the host, which no graph can hold.
         self.graphs_grouped_products = torch.cuda.get_device_capability()[0] in (9, 10)
-        # Floats, so four times the cache. They are only read: dirty lines would slow the next kernel.
+        # These floats fill the cache four times. They are only read, as dirty lines slow the next kernel.
         self._filler = torch.randn(torch.cuda.get_device_properties(0).L2_cache_size, device="cuda")
 
     def seconds(self, work: Work, *, graphed: bool = True) -> float:
-        """Of one call: the time of evictions with calls between them, less that of the evictions alone."""
-        return (self._sample(work, graphed) - self._sample(lambda: None, graphed)) / _CALLS
+        """Returns the time of one call, without that of the evictions between the calls."""
+        with_work = self._sample(work, graphed)
+        evictions_alone = self._sample(lambda: None, graphed)
+        return (with_work - evictions_alone) / _CALLS
 
     @functools.cached_property
     def copy_bandwidth(self) -> float:
-        """Bytes read plus bytes written per second, by the faster of the driver's copy and a kernel's."""
+        """Returns the bytes read plus written per second, by the driver's copy or a kernel's if faster."""
         source = torch.randn(2**28, device="cuda")
         target = torch.empty_like(source)
         by_driver = self.seconds(lambda: target.copy_(source), graphed=False)
@@ -41,6 +46,8 @@ class Timer:
         return float(2 * source.nbytes / min(by_driver, by_kernel))
 
     def _sample(self, work: Work, graphed: bool) -> float:
+        """Returns the median seconds of a sample, which has an eviction before each call."""
+
         def calls() -> None:
             for _ in range(_CALLS):
                 self._filler.sum()
@@ -55,11 +62,12 @@ class Timer:
             run()
             mark.record()
         torch.cuda.synchronize()
-        return float(statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))) / 1000
+        milliseconds = [start.elapsed_time(end) for start, end in pairwise(marks)]
+        return float(statistics.median(milliseconds)) / 1000
 
 
 class HostTimer:
-    """For the emulator."""
+    """Times work on the emulator, by the host's clock."""
 
     graphs_grouped_products = False
 

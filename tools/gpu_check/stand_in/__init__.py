@@ -1,4 +1,9 @@
-"""As much of Paddle as the embedded engine uses, over torch. It says nothing about Paddle's own operators."""
+"""Provides as much of Paddle as the embedded engine uses, over torch.
+
+`install` takes the kernels' library, and then `import paddle` gives these modules. Start at `tensor.py`,
+whose tensors refuse what Paddle would get wrong on a GPU. `operators.py`, `layers.py` and `functional.py` are
+Paddle's modules, and `binding.py` calls the real custom ops. A run says nothing about Paddle's own operators.
+"""
 
 import functools
 import sys
@@ -16,7 +21,7 @@ def install(library: Path, *, emulated: bool) -> str:
     An emulated machine has two, and the one to use is not the current one.
     """
     tensor.machine.emulated = emulated
-    torch.backends.cuda.matmul.allow_tf32 = True  # as Paddle may
+    torch.backends.cuda.matmul.allow_tf32 = True  # Paddle may use TF32 too.
     sys.modules.update(
         {
             "paddle": operators,
@@ -32,4 +37,4 @@ def install(library: Path, *, emulated: bool) -> str:
 
     vars(builder).update(build=lambda *_: library, cuda_for=lambda _: SimpleNamespace())
     vars(native)["_load"] = functools.cache(lambda: native.Library("portable", builder.cuda_for([])))
-    return f"gpu:{int(emulated)}"
+    return "gpu:1" if emulated else "gpu:0"

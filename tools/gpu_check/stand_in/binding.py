@@ -8,23 +8,29 @@ import torch
 
 from tools.gpu_check.stand_in.tensor import Place, Tensor, machine
 
-_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.uint8]  # as DataType has them
-_calls = threading.local()  # the outputs of a thread's op
+# These are in the order of `DataType` in paddle_api.h.
+_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.uint8]
+_calls = threading.local()  # This collects the outputs of each thread's running op.
 _library: ctypes.PyDLL
 
 
 class View(ctypes.Structure):
-    """As in paddle_api.h."""
+    """A tensor as the binding sees it. It mirrors `View` in paddle_api.h."""
 
     _fields_ = (
         ("shape", ctypes.c_int64 * 6),
-        *((name, ctypes.c_int32) for name in ("rank", "dtype", "device")),
-        *((name, ctypes.c_void_p) for name in ("data", "owner")),
+        ("rank", ctypes.c_int32),
+        ("dtype", ctypes.c_int32),
+        ("device", ctypes.c_int32),
+        ("data", ctypes.c_void_p),
+        ("owner", ctypes.c_void_p),
     )
 
     def show(self, tensor: Tensor) -> "View":
-        """The binding gets a reference to the tensor, and releases it."""
-        self.rank, self.dtype, self.data = tensor.ndim, _TYPES.index(tensor.dtype), tensor.data_ptr()
+        """Points this view at the tensor. The binding gets a reference to the tensor, and releases it."""
+        self.rank = tensor.ndim
+        self.dtype = _TYPES.index(tensor.dtype)
+        self.data = tensor.data_ptr()
         self.shape[: tensor.ndim] = tensor.shape
         self.device = tensor.place.gpu_device_id() if tensor.place.is_gpu_place() else -1
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensor))
@@ -33,6 +39,8 @@ class View(ctypes.Structure):
 
 
 class Argument(ctypes.Structure):
+    """A list of tensors, or a number. It mirrors `Argument` in paddle_api.h."""
+
     _fields_ = ("views", ctypes.POINTER(View)), ("count", ctypes.c_int32), ("number", ctypes.c_double)
 
 
@@ -42,9 +50,9 @@ def _allocate(pointer: Any) -> None:
     try:
         data = torch.empty(view.shape[: view.rank], dtype=_TYPES[view.dtype], device=place.device)
     except torch.OutOfMemoryError:
-        return  # a view without an owner tells the binding
+        return  # The view is left without an owner, which tells the binding.
     if machine.emulated:
-        data.view(torch.uint8).fill_(255)  # NaN as any float, and -1 as an index
+        data.view(torch.uint8).fill_(255)  # This reads as NaN in any float, and as -1 in an index.
     view.show(Tensor(data, place))
 
 
@@ -69,7 +77,8 @@ def load_op_meta_info_and_register_op(path: str) -> None:
 def run_custom_op(name: str, *arguments: Any) -> list[Tensor]:
     machine.use(arguments[0].place)
     machine.queue_op()
-    _calls.outputs = outputs = list[Tensor]()
+    outputs: list[Tensor] = []
+    _calls.outputs = outputs
     given = (Argument * len(arguments))(*map(_argument, arguments))
     error = _library.stand_in_run(name.encode(), given, len(given))
     del _calls.outputs
@@ -81,6 +90,11 @@ def run_custom_op(name: str, *arguments: Any) -> list[Tensor]:
 def _argument(value: Any) -> Argument:
     if isinstance(value, int | float):
         return Argument(number=value, count=-1)
-    tensors = value if isinstance(value, list) else [] if value is None else [value]
+    if isinstance(value, list):
+        tensors = value
+    elif value is None:
+        tensors = []
+    else:
+        tensors = [value]
     views = [View().show(tensor if tensor.is_contiguous() else tensor.contiguous()) for tensor in tensors]
     return Argument((View * len(views))(*views), len(views))

@@ -1,4 +1,4 @@
-"""The module `paddle.nn.functional`."""
+"""Stands in for the module `paddle.nn.functional`."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""The module `paddle.nn`, with its initializers. Every parameter is lazy."""
+"""Stands in for the module `paddle.nn`, with its initializers. Every parameter is lazy."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
@@ -38,11 +38,17 @@ class Layer:
         return Parameter(torch.empty(shape, dtype=type_of(dtype), device="meta"), Place("cpu"))
 
     def sublayers(self) -> list["Layer"]:
-        return [layer for child in self._children() for layer in (child, *child.sublayers())]
+        layers = []
+        for child in self._children():
+            layers.append(child)
+            layers.extend(child.sublayers())
+        return layers
 
     def parameters(self) -> list[Parameter]:
-        members = (value for layer in (self, *self.sublayers()) for value in vars(layer).values())
-        return [value for value in members if isinstance(value, Parameter)]
+        parameters = []
+        for layer in (self, *self.sublayers()):
+            parameters += [value for value in vars(layer).values() if isinstance(value, Parameter)]
+        return parameters
 
     def named_children(self) -> list[tuple[str, "Layer"]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, Layer)]
@@ -58,7 +64,8 @@ class LayerList(Layer):
     def __init__(self, layers: Iterable[Layer] = ()) -> None:
         super().__init__()
         self._layers = list(layers)
-        self.append, self.extend = self._layers.append, self._layers.extend
+        self.append = self._layers.append
+        self.extend = self._layers.extend
 
     def __iter__(self) -> Iterator[Layer]:
         return iter(self._layers)

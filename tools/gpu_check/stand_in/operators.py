@@ -1,4 +1,4 @@
-"""The module `paddle`."""
+"""Stands in for the module `paddle`."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -14,22 +14,30 @@ from tools.gpu_check.stand_in import binding
 from tools.gpu_check.stand_in import layers as nn  # noqa: F401
 from tools.gpu_check.stand_in.tensor import Place, Tensor, from_array, machine, run, run_elementwise, type_of
 
-dtype, float32, float16, bfloat16 = torch.dtype, torch.float32, torch.float16, torch.bfloat16
-no_grad = LazyGuard = contextlib.nullcontext
+dtype = torch.dtype
+float32 = torch.float32
+float16 = torch.float16
+bfloat16 = torch.bfloat16
+no_grad = contextlib.nullcontext
+LazyGuard = contextlib.nullcontext
 CPUPlace = partial(Place, "cpu")
 pir = SimpleNamespace(Value=None)
-split, chunk = Tensor.split, Tensor.chunk
-zeros_like, rsqrt = partial(run, torch.zeros_like), partial(run_elementwise, torch.rsqrt)
+split = Tensor.split
+chunk = Tensor.chunk
+zeros_like = partial(run, torch.zeros_like)
+rsqrt = partial(run_elementwise, torch.rsqrt)
 where = partial(run, torch.where)
 bitwise_and = partial(run_elementwise, torch.bitwise_and)
 bitwise_left_shift = partial(run_elementwise, torch.bitwise_left_shift)
 bitwise_right_shift = partial(run_elementwise, torch.bitwise_right_shift)
 Device = Place | str | None
 _TYPES_FILLED_IN_PLACE = np.float32, np.float64, np.int32, np.int64
+_TF32_MASK = -(1 << 13)  # This keeps the 10 bits of a float32's mantissa that TF32 has.
+_EMULATED_GPU_BYTES = 16 << 30
 
 
 def is_tensor(value: object) -> bool:
-    """einops asks this of every array."""
+    """Tells whether the value is a tensor. einops asks this of every array."""
     return isinstance(value, Tensor)
 
 
@@ -42,7 +50,7 @@ def set_device(name: str) -> None:
 
 
 def to_tensor(array: Array, place: Device = None) -> Tensor:
-    """As in Paddle, a single number that is meant for any GPU is made on the current device instead."""
+    """Copies an array. As in Paddle, a single number meant for any GPU is made on the current one instead."""
     place = Place.of(place)
     if place.is_gpu_place():
         if array.size == 1 and array.dtype in _TYPES_FILLED_IN_PLACE:
@@ -59,7 +67,7 @@ def _made(function: Callable[..., torch.Tensor], dtype: str, device: Device, *ar
 
 
 def empty(shape: Sequence[int], dtype: str, device: Device = None) -> Any:
-    """NaN, as it might be."""
+    """Returns NaN, which uninitialised memory might hold."""
     return full(shape, float("nan"), dtype, device)
 
 
@@ -89,12 +97,15 @@ def _of_one_type(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(tensors)
 
 
+def _truncated_to_tf32(x: torch.Tensor) -> torch.Tensor:
+    return (x.contiguous().view(torch.int32) & _TF32_MASK).view(float32)
+
+
 def matmul(x: Tensor, y: Tensor, transpose_y: bool = False) -> Any:
     def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        if machine.emulated and x.place.is_gpu_place() and left.dtype == float32:  # TF32 has 10 bits
-            left, right = (
-                (part.contiguous().view(torch.int32) & -(1 << 13)).view(float32) for part in (left, right)
-            )
+        if machine.emulated and x.place.is_gpu_place() and left.dtype == float32:
+            left = _truncated_to_tf32(left)
+            right = _truncated_to_tf32(right)
         return left @ (right.mT if transpose_y else right)
 
     return run(product, x, y)
@@ -131,13 +142,16 @@ def _properties(gpu: str) -> Any:
 
 
 def _on_the_gpu(function: Callable[[int], Any], emulated: Any) -> Callable[[int], Any]:
+    """Returns a query of a GPU by its index, whose answer on the emulator is `emulated`."""
     return lambda index: emulated if machine.emulated else function(index)
 
 
 _C_ops = SimpleNamespace(
     empty=lambda shape, _dtype, place: Tensor(torch.empty(shape), place), _run_custom_op=binding.run_custom_op
 )
-cuda = SimpleNamespace(mem_get_info=_on_the_gpu(torch.cuda.mem_get_info, (16 << 30, 16 << 30)))
+cuda = SimpleNamespace(
+    mem_get_info=_on_the_gpu(torch.cuda.mem_get_info, (_EMULATED_GPU_BYTES, _EMULATED_GPU_BYTES))
+)
 device = SimpleNamespace(
     is_compiled_with_cuda=lambda: True,
     cuda=SimpleNamespace(

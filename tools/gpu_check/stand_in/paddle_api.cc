@@ -1,4 +1,4 @@
-// What binding.py calls, with the GIL held.
+// Defines the functions that binding.py calls, with the GIL held.
 #include "paddle_api.h"
 
 using namespace stand_in;
@@ -8,7 +8,7 @@ extern "C" void stand_in_connect(void (*allocate)(View*), void (*give)(void*), v
   python = {allocate, give, release, current_stream};
 }
 
-// Returns null, or what went wrong.
+// Runs an op. Returns null, or what went wrong.
 extern "C" const char* stand_in_run(const char* name, const Argument* arguments, int32_t count) {
   std::vector<Value> values(count);
   for (int i = 0; i < count; ++i) {
@@ -20,6 +20,7 @@ extern "C" const char* stand_in_run(const char* name, const Argument* arguments,
     ops.at(name)(values);
     return nullptr;
   } catch (const std::exception& failure) {
-    return (error = failure.what()).c_str();
+    error = failure.what();
+    return error.c_str();
   }
 }

@@ -1,4 +1,4 @@
-// As much of Paddle's C++ interface as custom_ops/paddle uses. The tensors are Python's.
+// Provides as much of Paddle's C++ interface as custom_ops/paddle uses. The tensors are Python's.
 #pragma once
 
 #include <algorithm>
@@ -16,23 +16,28 @@
 
 namespace stand_in {
 
+// Describes a tensor of Python's. binding.py mirrors this struct and the next.
 struct View {
   int64_t shape[6];
-  int32_t rank, dtype, device;  // -1 is the CPU
-  void *data, *owner;
+  int32_t rank;
+  int32_t dtype;
+  int32_t device;  // The CPU is -1.
+  void* data;
+  void* owner;
 };
 
 struct Argument {
   const View* views;
-  int32_t count;  // -1 for a number
+  int32_t count;  // This is -1 for a number.
   double number;
 };
 
+// Holds the callbacks into Python. `give` hands it an output of the running op.
 struct Python {
   void (*allocate)(View*);
   void (*give)(void* owner);
   void (*release)(void* owner);
-  void* (*current_stream)();  // null on real GPUs, where torch uses each one's default stream
+  void* (*current_stream)();  // This is null on real GPUs, where torch uses each one's default stream
 };
 inline Python python;
 
@@ -123,7 +128,9 @@ inline paddle::Dims make_ddim(const std::vector<int64_t>& shape) { return {shape
 namespace phi {
 enum class DataLayout { NCHW };
 inline size_t SizeOf(paddle::DataType type) {
-  return type == paddle::UINT8 ? 1 : type % paddle::INT32 ? 2 : 4;
+  if (type == paddle::UINT8) return 1;
+  if (type == paddle::BFLOAT16 || type == paddle::FLOAT16) return 2;
+  return 4;
 }
 }  // namespace phi
 
@@ -131,6 +138,7 @@ namespace stand_in {
 
 using paddle::Tensor;
 
+// Holds one argument, and converts it to the type that the op declares.
 struct Value {
   std::vector<Tensor> tensors;
   std::optional<double> number;
@@ -146,12 +154,18 @@ struct Value {
     } else if constexpr (std::is_same_v<Plain, std::optional<Tensor>>) {
       return tensors.empty() ? Plain() : Plain(tensors[0]);
     } else {
-      return (tensors);
+      return (tensors);  // The parentheses make this a reference.
     }
   }
 };
 
 inline std::map<std::string, std::function<void(std::vector<Value>&)>> ops;
+
+// Hands an argument to Python if the op takes it by mutable reference.
+template <class Parameter>
+void give_if_changed(const Value& value) {
+  if constexpr (std::is_same_v<Parameter, Tensor&>) value.tensors[0].give();
+}
 
 // An op's outputs are those that it returns, and then the inputs that it changes.
 template <class Result, class... Parameters, size_t... I>
@@ -162,9 +176,10 @@ void run(Result (*op)(Parameters...), std::vector<Value>& values, std::index_seq
   } else {
     for (const Tensor& output : op(values[I].template as<Parameters>()...)) output.give();
   }
-  ((std::is_same_v<Parameters, Tensor&> ? values[I].tensors[0].give() : void()), ...);
+  (give_if_changed<Parameters>(values[I]), ...);
 }
 
+// Registers an op in `ops`, and ignores the rest of its declaration.
 struct OpBuilder {
   const char* name;
 

@@ -1,4 +1,4 @@
-"""Tensors that know their place, and refuse what Paddle would get wrong."""
+"""Defines tensors that know their place, and refuse what Paddle would get wrong."""
 
 import math
 import operator
@@ -16,7 +16,7 @@ from fastdeploy_vl.core.dtypes import Array
 
 
 class _CudaThread(threading.local):
-    gpu = "gpu:0"  # CUDA's current device, which each op and copy sets for its own thread.
+    gpu = "gpu:0"  # This is CUDA's current device, which each op and copy sets for its own thread.
 
 
 @dataclass
@@ -26,10 +26,10 @@ class Machine:
     emulated: bool = False
     current: str = "gpu:0"  # As in Paddle, all threads share the current device.
     uploads_with_the_gil: int = 0  # Each would stop all Python threads until the GPU is idle.
-    queued_ops: int = 0  # The custom ops that were started since the host last waited for the GPU.
+    queued_ops: int = 0  # So many custom ops were started since the host last waited for the GPU.
     max_queued_ops: int = 0
     thread: _CudaThread = field(default_factory=_CudaThread)
-    waits: Counter[str] = field(default_factory=Counter)  # How often the host has waited for each GPU.
+    waits: Counter[str] = field(default_factory=Counter)  # This counts the host's waits for each GPU.
 
     def use(self, place: "Place") -> None:
         if place.is_gpu_place():
@@ -53,10 +53,13 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, given: "Place | str | None") -> "Place":
-        return given if isinstance(given, Place) else cls(given or machine.current)
+        if isinstance(given, Place):
+            return given
+        return cls(given or machine.current)
 
     @property
     def device(self) -> str:
+        """Returns the torch device that holds this place's tensors."""
         return "cpu" if machine.emulated else self.name.replace("gpu", "cuda")
 
     def is_gpu_place(self) -> bool:
@@ -71,23 +74,23 @@ def type_of(dtype: str | torch.dtype) -> torch.dtype:
 
 
 def from_array(array: Array) -> torch.Tensor:
-    """Paddle takes uint16 for bfloat16."""
-    return (
-        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        if array.dtype == np.uint16
-        else torch.from_numpy(array)
-    )
+    """Wraps an array. Paddle takes uint16 for bfloat16."""
+    if array.dtype == np.uint16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def run(function: Callable[..., Any], *arguments: Any, place: Place | None = None) -> Any:
-    """One operator. Paddle runs it on the current GPU, whichever its tensors are on."""
+    """Runs one operator. Paddle runs it on the current GPU, whichever its tensors are on."""
     places = {place} if place else set()
 
     def unwrapped(value: Any) -> Any:
         if isinstance(value, Tensor):
             places.add(value.place)
             return value.data
-        return type(value)(map(unwrapped, value)) if type(value) in (list, tuple) else value
+        if type(value) in (list, tuple):
+            return type(value)(map(unwrapped, value))
+        return value
 
     given = unwrapped(arguments)
     place = places.pop()
@@ -113,7 +116,7 @@ def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _made_contiguous(data: torch.Tensor) -> torch.Tensor:
-    """Also resets the strides of axes of length 1, which torch ignores and Paddle does not."""
+    """Makes the data contiguous, even along axes of length 1, whose strides only torch ignores."""
     return data.contiguous().as_strided(data.shape, _contiguous_strides(data.shape))
 
 
@@ -129,7 +132,8 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[["Tensor", Any]
 
 class Tensor:
     def __init__(self, data: torch.Tensor, place: Place) -> None:
-        self.data, self.place = data, place
+        self.data = data
+        self.place = place
         self._waits_before = machine.waits[place.name]
 
     dtype = property(lambda self: self.data.dtype)
@@ -140,9 +144,11 @@ class Tensor:
 
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
-    __sub__, __truediv__ = _arithmetic(operator.sub), _arithmetic(operator.truediv)
+    __sub__ = _arithmetic(operator.sub)
+    __truediv__ = _arithmetic(operator.truediv)
     __floordiv__ = _arithmetic(operator.floordiv)
-    __eq__, __hash__ = _arithmetic(operator.eq), object.__hash__  # type: ignore[assignment]
+    __eq__ = _arithmetic(operator.eq)  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
     def __len__(self) -> int:
         return len(self.data)
@@ -174,7 +180,10 @@ class Tensor:
         return Tensor(_made_contiguous(self.data.to(place.device, copy=True)), place)
 
     def _check_computed(self) -> None:
-        """A copy does not wait for its source's GPU, unless that is the thread's current one."""
+        """Rejects a read before the host has waited for this tensor's GPU.
+
+        A copy does not wait for its source's GPU, unless that is the thread's current one.
+        """
         if self.place.is_gpu_place() and machine.waits[self.place.name] == self._waits_before:
             raise ValueError(f"a copy on {machine.thread.gpu} read a tensor that may not be computed yet")
 
@@ -183,9 +192,11 @@ class Tensor:
             machine.synchronize()
         self._check_computed()
         data = self.data.to("cpu", copy=True).contiguous()
-        array: Array = (
-            data.view(torch.int16).numpy().view(np.uint16) if self.dtype == torch.bfloat16 else data.numpy()
-        )
+        array: Array
+        if self.dtype == torch.bfloat16:
+            array = data.view(torch.int16).numpy().view(np.uint16)
+        else:
+            array = data.numpy()
         return array
 
     def __array__(self, dtype: None = None, copy: bool | None = None) -> Array:
@@ -198,13 +209,17 @@ class Tensor:
         return self.data.tolist()
 
     def get_tensor(self) -> SimpleNamespace:
-        return SimpleNamespace(set=lambda array, _place, _zero_copy: setattr(self, "data", from_array(array)))
+        def set_data(array: Array, _place: Place, _zero_copy: bool) -> None:
+            self.data = from_array(array)
+
+        return SimpleNamespace(set=set_data)
 
     def _share_buffer_to(self, other: "Tensor") -> None:
-        other.data, other.place = self.data, self.place
+        other.data = self.data
+        other.place = self.place
 
     def astype(self, dtype: str | torch.dtype) -> Any:
-        """A tensor that has the type already is returned as it is, strided or not."""
+        """Casts the tensor. One that has the type already is returned as it is, strided or not."""
         if type_of(dtype) == self.dtype:
             return self
         return run(torch.Tensor.to, self, type_of(dtype)).contiguous()
@@ -239,10 +254,12 @@ class Tensor:
         return run(torch.unbind, self, axis)
 
     def split(self, sizes: int | Sequence[int], axis: int = 0) -> Any:
-        """Into so many equal parts, or into these sizes, of which one may be -1."""
+        """Splits into so many equal parts, or into these sizes, of which one may be -1."""
         length = self.shape[axis]
-        sizes = [length // sizes] * sizes if isinstance(sizes, int) else sizes
-        return run(torch.split, self, [length - sum(sizes) - 1 if size < 0 else size for size in sizes], axis)
+        if isinstance(sizes, int):
+            sizes = [length // sizes] * sizes
+        rest = length - sum(size for size in sizes if size >= 0)
+        return run(torch.split, self, [rest if size < 0 else size for size in sizes], axis)
 
     chunk = split
 
