@@ -1,9 +1,12 @@
-// The kernels' C interface. It knows no framework, and every device implements the same signatures.
+// This is the kernels' C interface. It knows no framework, and every device implements the same signatures.
 //
 // A kernel allocates nothing and keeps no state: the caller passes outputs and a workspace of the
 // size that `<kernel>_workspace` gives. Pointers in the argument structs are device pointers to
 // dense row-major arrays; all other fields are known on the host. Indices in device arrays (token
 // ids, blocks, experts, lengths) are trusted. Sums are always accumulated in float32.
+//
+// Python reads the enums, structs and kernels of this file with regular expressions, so keep their form
+// plain: see fastdeploy_vl/ops/limits.py and tools/gpu_check/header.py.
 #ifndef FDVL_OPS_H_
 #define FDVL_OPS_H_
 
@@ -14,9 +17,9 @@
 extern "C" {
 #endif
 
-enum { FDVL_BLOCK_SIZE = 64 };  // tokens in a block of the cache
+enum { FDVL_BLOCK_SIZE = 64 };  // tokens in a block of the KV cache
 enum { FDVL_GROUP_SIZE = 32 };  // inputs in a group of a quantized matrix
-enum { FDVL_RANK_STEP = 16 };   // ranks in a strip of an adapter's factor
+enum { FDVL_RANK_STEP = 16 };   // ranks in a strip of a LoRA factor
 enum { FDVL_STEP_DEPTH = 4 };   // inputs in a step of a compact panel
 
 typedef enum {
@@ -25,10 +28,10 @@ typedef enum {
   FDVL_LAUNCH_FAILED,  // see fdvl_cuda_last_error
 } FdvlStatus;
 
-// The last two are for matrices alone: weight = code * scale + offset, with unsigned codes. In either
-// layout such a matrix is like one of float32 whose `in` rows are replaced by rows of 32-bit words.
-// A word holds the codes of 4 or 8 consecutive inputs, lowest bits first, or a bfloat16 scale (low
-// half) and offset (high half). Inputs are padded to whole groups; the padding's codes mean nothing.
+// FDVL_UINT8 and FDVL_UINT4 are only for quantized matrices: weight = code * scale + offset, with unsigned
+// codes. In either layout, such a matrix is like one of float32 whose `in` rows are replaced by rows of
+// 32-bit words. A word holds the codes of 4 or 8 consecutive inputs, lowest bits first, or a bfloat16 scale
+// (low half) and offset (high half). Inputs are padded to whole groups; the padding's codes mean nothing.
 typedef enum {
   FDVL_FLOAT32,
   FDVL_BFLOAT16,
@@ -37,17 +40,23 @@ typedef enum {
   FDVL_UINT4,  // for each group, 4 rows of codes and then its row of scales and offsets
 } FdvlDType;
 
-// The last is CLIP's: x * sigmoid(1.702 * x).
-typedef enum { FDVL_IDENTITY, FDVL_SILU, FDVL_GELU, FDVL_GELU_TANH, FDVL_QUICK_GELU } FdvlActivation;
+typedef enum {
+  FDVL_IDENTITY,
+  FDVL_SILU,
+  FDVL_GELU,
+  FDVL_GELU_TANH,
+  FDVL_QUICK_GELU,  // CLIP's x * sigmoid(1.702 * x)
+} FdvlActivation;
 
 typedef enum {
-  // [groups, in, out]; gated: [groups, in, 2 * out], the gate's columns first.
+  // The matrix is [groups, in, out]. A gated one is [groups, in, 2 * out], with the gate's columns first.
   FDVL_IN_OUT,
-  // [groups, panels, in / run, width, run], zero-padded: strips of `fdvl_cpu_panel_width()` columns.
-  // `run` is 2 for bfloat16 and otherwise 1. Gated: all the gate's panels, then the others.
+  // The matrix is [groups, panels, in / run, width, run], padded with zeros. A panel is a strip of
+  // `fdvl_cpu_panel_width()` columns, and `run` is 2 for bfloat16 and otherwise 1. A gated matrix has all the
+  // gate's panels first, and then the others.
   FDVL_PANELS,
-  // bfloat16 panels as `fdvl_cpu_compact` leaves them: the same weights and the same products, bit for
-  // bit, from about three quarters of the bytes. `in` is a multiple of FDVL_STEP_DEPTH.
+  // The matrix is bfloat16 panels as `fdvl_cpu_compact` leaves them. They give the same weights and products,
+  // bit for bit, from about three quarters of the bytes. `in` is a multiple of FDVL_STEP_DEPTH.
   FDVL_COMPACT_PANELS,
 } FdvlLayout;
 
@@ -55,22 +64,26 @@ typedef struct {
   void* stream;     // unused on the CPU
   void* workspace;  // aligned to 64 bytes; holds nothing between calls
   int32_t threads;  // CPU only
-  // CPU only: matrix products, and attention but for decoding slots, round their inputs to 16-bit integers.
-  // That moves a result by about 3e-4 of its size. A product with `float_out`, such as a router's, is exempt.
+  // On the CPU, this makes GEMMs and attention round their inputs to 16-bit integers, which moves a result by
+  // about 3e-4 of its size. The attention of decoding slots is exempt, and so is a GEMM with `float_out`,
+  // such as a router's.
   int32_t use_int16;
 } FdvlContext;
 
-// `groups` matrices of one shape: experts, heads, or just one.
+// Describes `groups` matrices of one shape: one for each expert, one for each head, or a single one.
 typedef struct {
   const void* data;
   FdvlDType dtype;
   FdvlLayout layout;
-  int32_t groups, in, out;
+  int32_t groups;
+  int32_t in;
+  int32_t out;
   int32_t gated;  // the product is activation(x @ gate) * (x @ up)
 } FdvlMatrix;
 
-// Adapters' updates of a matrix: a row's product gains x @ down @ up, with the factors of the row's adapter.
-// The matrix's columns, a gate's first, are up to three fused layers. Each such part has its own `down`.
+// Describes a matrix's LoRA adapters. A row's product gains x @ down @ up, with the factors of the row's
+// adapter. The matrix's columns, a gate's first, are up to three fused layers, which are called parts. Each
+// part has its own `down`.
 typedef struct {
   const int32_t* adapters;  // [rows], with -1 for none; null if the matrix has no updates
   const int32_t* ranks;     // [adapters]: the rest of `rank` is zeros
@@ -78,13 +91,15 @@ typedef struct {
   const void* up;           // [adapters, groups, rank, columns rounded up to FDVL_RANK_STEP]
   FdvlDType dtype;
   int32_t one_adapter;  // `adapters` has a single entry, for all rows
-  int32_t parts, rank;
-  int32_t second_part, third_part;  // their first columns, or the number of columns
+  int32_t parts;
+  int32_t rank;
+  int32_t second_part;  // its first column, or the number of columns if there is no such part
+  int32_t third_part;   // as for second_part
 } FdvlLowRank;
 
-// The sequences of one step, as FastDeploy's ForwardMeta has them. Slot s owns the packed tokens
-// from cu_seqlens_q[s] on, and is idle if it has none. Tokens of no slot are padding: they never
-// reach the cache, and their outputs are zero.
+// Describes the sequences of one step, as FastDeploy's ForwardMeta has them. Slot s owns the packed tokens
+// from cu_seqlens_q[s] on, and is idle if it has none. A token that no slot owns is padding: it never
+// reaches the KV cache, and its outputs are zero.
 typedef struct {
   const int32_t* cu_seqlens_q;        // [slots + 1]
   const int32_t* seq_lens_this_time;  // [slots] new tokens
@@ -101,8 +116,10 @@ typedef struct {
   const int32_t* ids;  // [rows]
   const void* table;   // [vocabulary, width]
   void* out;           // [rows, width]
-  FdvlDType dtype, table_dtype;
-  int32_t rows, width;
+  FdvlDType dtype;
+  FdvlDType table_dtype;
+  int32_t rows;
+  int32_t width;
 } FdvlEmbed;
 
 // out = activation(x @ weight + bias) + residual, for each group.
@@ -119,7 +136,7 @@ typedef struct {
   FdvlLowRank low_rank;
 } FdvlLinear;
 
-// out = the matrix's columns `ids`: the embeddings of a model that ties them to its head.
+// Copies the matrix's columns `ids`, which are the embeddings of a model that ties them to its LM head.
 typedef struct {
   const int32_t* ids;  // [rows]
   FdvlMatrix matrix;
@@ -136,7 +153,8 @@ typedef struct {
   void* out;
   void* sum;
   FdvlDType dtype;
-  int32_t rows, width;
+  int32_t rows;
+  int32_t width;
   float epsilon;
 } FdvlNorm;
 
@@ -146,20 +164,23 @@ typedef struct {
   const int32_t* cu_seqlens;  // [sequences + 1], from 0 to tokens
   void* out;                  // [tokens, heads, head_dim]
   FdvlDType dtype;
-  int32_t tokens, sequences, heads, head_dim;
+  int32_t tokens;
+  int32_t sequences;
+  int32_t heads;
+  int32_t head_dim;
   float scale;
   // If it is positive, a token sees the sequence's first `prefix` tokens, itself, and those before it.
   int32_t prefix;
-  // CPU only: SAM's relative positions. If `window` is positive, each sequence is a square with that side,
-  // row by row. A score gains the unscaled query times row_table[query's row - key's row + window - 1], and
-  // the same for the columns.
+  // If `window` is positive, SAM's relative positions apply; only the CPU has them. Each sequence is then a
+  // square with that side, row by row. A score gains the unscaled query times
+  // row_table[query's row - key's row + window - 1], and the same for the columns.
   int32_t window;
   const float* row_table;  // [2 * window - 1, head_dim]
   const float* column_table;
 } FdvlVarlenAttention;
 
-// Attention in which a key is a head's own part and then a part that all heads share: MLA with its keys
-// and values expanded, and SAM. If causal, a sequence's queries are its last tokens.
+// Computes attention in which a key is a head's own part and then a part that all heads share. This serves
+// SAM, and MLA with its keys and values expanded. With `causal`, a sequence's queries are its last tokens.
 typedef struct {
   const void* query;            // [tokens, heads, own_dim + shared_dim]
   const void* keys_values;      // [keys, heads, own_dim + value_dim]
@@ -168,7 +189,14 @@ typedef struct {
   const int32_t* cu_seqlens_k;  // [sequences + 1], from 0 to keys
   void* out;                    // [tokens, heads, value_dim]
   FdvlDType dtype;
-  int32_t tokens, sequences, heads, own_dim, shared_dim, shared_width, value_dim, causal;
+  int32_t tokens;
+  int32_t sequences;
+  int32_t heads;
+  int32_t own_dim;
+  int32_t shared_dim;
+  int32_t shared_width;
+  int32_t value_dim;
+  int32_t causal;
   float scale;
 } FdvlSharedKeyAttention;
 
@@ -177,7 +205,9 @@ typedef struct {
   void* qkv;             // [tokens, 3, heads, head_dim]
   const float* cos_sin;  // [tokens, 2, head_dim / 2]
   FdvlDType dtype;
-  int32_t tokens, heads, head_dim;
+  int32_t tokens;
+  int32_t heads;
+  int32_t head_dim;
 } FdvlRotateQk;
 
 // Rotates the halves of each query and key head, and appends keys and values to the cache.
@@ -188,11 +218,14 @@ typedef struct {
   void* key_cache;       // [blocks, kv_heads, FDVL_BLOCK_SIZE, head_dim]
   void* value_cache;
   FdvlStep step;
-  FdvlDType dtype, cache_dtype;
-  int32_t heads, kv_heads, head_dim;
+  FdvlDType dtype;
+  FdvlDType cache_dtype;
+  int32_t heads;
+  int32_t kv_heads;
+  int32_t head_dim;
 } FdvlRopeCache;
 
-// Causal attention over the cache, which already holds this step's tokens.
+// Computes causal attention over the KV cache, which already holds this step's tokens.
 // Cache slots past a sequence's end may hold anything, NaN included.
 typedef struct {
   const void* query;  // [tokens, heads, head_dim]
@@ -200,12 +233,15 @@ typedef struct {
   const void* value_cache;
   void* out;  // like query
   FdvlStep step;
-  FdvlDType dtype, cache_dtype;
-  int32_t heads, kv_heads, head_dim;
+  FdvlDType dtype;
+  FdvlDType cache_dtype;
+  int32_t heads;
+  int32_t kv_heads;
+  int32_t head_dim;
   float scale;
 } FdvlPagedAttention;
 
-// MLA's counterpart of FdvlRopeCache. It rotates neighbouring pairs, and normalises the latent.
+// Does for MLA what FdvlRopeCache does. It rotates neighbouring pairs, and normalises the latent.
 typedef struct {
   const void* projected;     // [tokens, heads, nope_dim + rope_dim]: the rotary part is read
   const void* absorbed;      // [tokens, heads, rank]: the other part, times the key up-projection; or null
@@ -215,30 +251,42 @@ typedef struct {
   void* query;               // [tokens, heads, rank + rope_dim]; without `absorbed`, like `projected`
   void* cache;               // [blocks, 1, FDVL_BLOCK_SIZE, rank + rope_dim]
   FdvlStep step;
-  FdvlDType dtype, cache_dtype;
-  int32_t heads, rank, nope_dim, rope_dim;
+  FdvlDType dtype;
+  FdvlDType cache_dtype;
+  int32_t heads;
+  int32_t rank;
+  int32_t nope_dim;
+  int32_t rope_dim;
   float epsilon;
 } FdvlMlaRopeCache;
 
-// Causal attention in which a cached row is every head's key, and its first `rank` entries the value.
+// Computes causal attention in which a cached row is every head's key, and the row's first `rank` entries
+// are the value.
 typedef struct {
   const void* query;  // [tokens, heads, rank + rope_dim]
   const void* cache;
   void* out;  // [tokens, heads, rank]
   FdvlStep step;
-  FdvlDType dtype, cache_dtype;
-  int32_t heads, rank, rope_dim;
+  FdvlDType dtype;
+  FdvlDType cache_dtype;
+  int32_t heads;
+  int32_t rank;
+  int32_t rope_dim;
   float scale;
 } FdvlMlaAttention;
 
-// Picks each token's experts, best first; of equals the lower index wins. Only the best `top_groups`
-// groups compete. A group counts as its best expert or, with a bias (noaux_tc), as its best two.
+// Picks each token's experts, best first; in a tie the lower index wins. Only the best `top_groups` groups
+// compete. A group's score is that of its best expert or, with a bias (noaux_tc), the sum of its best two.
 typedef struct {
   const float* logits;  // [tokens, experts]
   const float* bias;    // [experts] or null; it sways the choice but not the weights
   int32_t* ids;         // [tokens, top_k]
   float* weights;       // [tokens, top_k]
-  int32_t tokens, experts, top_k, groups, top_groups;
+  int32_t tokens;
+  int32_t experts;
+  int32_t top_k;
+  int32_t groups;
+  int32_t top_groups;
   int32_t sigmoid;    // otherwise softmax
   int32_t normalize;  // the weights sum to 1 before scaling
   float scale;
@@ -249,30 +297,37 @@ typedef struct {
   const void* x;         // [tokens, hidden]
   const int32_t* ids;    // [tokens, top_k]
   const float* weights;  // [tokens, top_k]
-  FdvlMatrix gate_up, down;
+  FdvlMatrix gate_up;
+  FdvlMatrix down;
   const void* shared;  // like x, or null
   void* out;           // like x
   FdvlDType dtype;
-  int32_t tokens, top_k;
-  FdvlLowRank gate_up_low_rank, down_low_rank;  // their rows are the tokens
+  int32_t tokens;
+  int32_t top_k;
+  FdvlLowRank gate_up_low_rank;  // its rows are the tokens
+  FdvlLowRank down_low_rank;     // its rows are the tokens
 } FdvlMoeExperts;
 
-// How one row of logits becomes a token. Filters apply in the order top_k, top_p, min_p, and keep ties.
+// Says how a row of logits becomes a token. Filters apply in the order top_k, top_p, min_p, and keep ties.
 typedef struct {
-  float temperature;  // 0 takes the best token, and of equals the lowest
-  float top_p, min_p;
-  int32_t top_k;                             // 0 keeps all
-  int32_t key_low, key_high;                 // 64 random bits, which alone decide the draw
-  int32_t forced;                            // the token to take whatever the logits, or -1
-  int32_t top;                               // how many of the best tokens to report; -1 for no logprobs
-  int32_t masked;                            // whether its mask applies
-  int32_t first_adjustment, end_adjustment;  // each token at most once
+  float temperature;  // 0 takes the best token, and in a tie the lowest id
+  float top_p;
+  float min_p;
+  int32_t top_k;             // 0 keeps all
+  int32_t key_low;           // the low half of 64 random bits, which alone decide the draw
+  int32_t key_high;          // their high half
+  int32_t forced;            // the token to take whatever the logits, or -1
+  int32_t top;               // how many of the best tokens to report; -1 for no logprobs
+  int32_t masked;            // whether its mask applies
+  int32_t first_adjustment;  // where its adjustments begin; they name each token at most once
+  int32_t end_adjustment;    // one past the last of them
 } FdvlSampleRow;
 
 // logit = (logit > 0 ? logit / penalty : logit * penalty) + bias
 typedef struct {
   int32_t token;
-  float penalty, bias;
+  float penalty;
+  float bias;
 } FdvlAdjustment;
 
 // A draw is a race of exponential clocks, one for each token. Unlike a draw along the cumulative sum, its
@@ -283,8 +338,10 @@ typedef struct {
   const FdvlAdjustment* adjustments;
   const int32_t* masks;  // [rows, vocabulary / 32 rounded up]: a bit for each allowed token, lowest first
   int32_t* ids;          // [rows, 1 + top]: the token, or -1 if the logits are not finite; then the best
-  float* logprobs;       // of `ids`. Entries that a row does not ask for are not written.
-  int32_t rows, vocabulary, top;
+  float* logprobs;       // like `ids`; entries that a row does not ask for are not written
+  int32_t rows;
+  int32_t vocabulary;
+  int32_t top;
 } FdvlSample;
 
 #define FDVL_DECLARE_KERNEL(device, name, Args)                                    \
@@ -313,15 +370,17 @@ FDVL_DECLARE_KERNEL(cpu, sample, FdvlSample)
 typedef enum { FDVL_PROCEED, FDVL_PAUSE, FDVL_ABANDON } FdvlSignal;
 void fdvl_cpu_obey(const int32_t* signal);
 
+// Returns the number of columns in a panel, which depends on the instruction set.
 int32_t fdvl_cpu_panel_width(void);
 
-// The room that each group of `panels` compact panels needs for the directory.
+// Returns the bytes that each group of `panels` compact panels needs for the directory.
 size_t fdvl_cpu_directory_bytes(int32_t panels, int32_t in);
-// `matrix` has the room of all groups, and then bfloat16 FDVL_PANELS. Turns them into FDVL_COMPACT_PANELS
-// in place, and returns how many of its bytes are still in use.
+
+// Turns bfloat16 FDVL_PANELS into FDVL_COMPACT_PANELS in place, and returns how many bytes are still in use.
+// `matrix` begins with room for the directory of all groups, and the panels follow.
 size_t fdvl_cpu_compact(void* matrix, int32_t groups, int32_t panels, int32_t in);
 
-// The sizes that the CUDA kernels take. The kernels and fastdeploy_vl/ops/limits.py read them here.
+// These are the sizes that the CUDA kernels take. The kernels and fastdeploy_vl/ops/limits.py read them here.
 enum {
   FDVL_CUDA_WIDTH_MULTIPLE = 8,   // of inputs, embeddings, norms, experts, heads and their parts
   FDVL_CUDA_ROTARY_MULTIPLE = 4,  // of a head whose halves are rotated; MLA's rotary sizes are even
@@ -369,7 +428,7 @@ void fdvl_cuda_free_graph(void* graph);
 FdvlStatus fdvl_cuda_upload(void* to, const void* from, size_t bytes, void* stream);
 FdvlStatus fdvl_cuda_download(void* to, const void* from, size_t bytes, void* stream);
 
-// Why the calling thread's last call failed.
+// Returns why the calling thread's last call failed.
 const char* fdvl_cuda_last_error(void);
 
 #ifdef __cplusplus

@@ -1,4 +1,4 @@
-// Sizes, and the division of a caller's workspace into arrays.
+// Rounds sizes, and divides a caller's workspace into arrays.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@
 
 namespace fdvl {
 
-constexpr int kCacheLine = 64;
+constexpr int kCacheLine = 64;  // bytes
 
 template <class T>
 FDVL_ANYWHERE constexpr T divide_up(T value, int by) {
@@ -44,7 +44,7 @@ class Workspace {
   size_t used_ = 0;
 };
 
-// The size of a `Buffers`, whose constructor takes its arrays from a Workspace.
+// Returns the bytes needed by a `Buffers`, whose constructor takes its arrays from a Workspace.
 template <class Buffers, class... Sizes>
 size_t workspace_bytes(const Sizes&... sizes) {
   Workspace counter;
