@@ -1,4 +1,10 @@
-// The kernels that treat every token alike: embedding, linear layers and norms.
+// Implements the kernels that treat every token alike. Activations are float32, with a row for each token.
+//
+// - `embed` copies rows of a [vocabulary, width] table of any float type to [rows, width].
+// - `linear` multiplies [rows, groups, in] by each group's panels, into [rows, groups, out]. It only
+//   describes the groups' rows; gemm/gemm.cc does the work.
+// - `norm` normalises [rows, width], after adding a residual. It makes one pass over a row for the mean
+//   (LayerNorm only), one for the variance, and one to write the result.
 #include "gemm/gemm.h"
 #include "parallel.h"
 #include "vector_math.h"
@@ -13,7 +19,8 @@ FdvlStatus fdvl_cpu_embed(const FdvlEmbed* args, const FdvlContext* context) {
   with_type(args->table_dtype, [&](auto type) {
     const auto* table = static_cast<const decltype(type)*>(args->table);
     parallel_rows(context->threads, args->rows, args->width, [&](int row, int) {
-      convert(table + args->ids[row] * width, static_cast<float*>(args->out) + row * width, args->width);
+      const auto* embedding = table + args->ids[row] * width;
+      convert(embedding, static_cast<float*>(args->out) + row * width, args->width);
     });
   });
   return FDVL_OK;
@@ -29,7 +36,7 @@ struct LinearBuffers {
 
   GemmBuffers gemm;
   size_t group_floats;
-  float* shrunk;
+  float* shrunk;  // [groups, rows, parts, rank]: the rows times LoRA's `down`
 };
 
 }  // namespace
@@ -45,17 +52,21 @@ FdvlStatus fdvl_cpu_linear(const FdvlLinear* args, const FdvlContext* context) {
   const LinearBuffers buffers(workspace, *args, context->threads);
   const auto* residual = static_cast<const float*>(args->residual);
   for (int g = 0; g < weight.groups; ++g) {
-    buffers.gemm.groups[g] = {static_cast<const float*>(args->x) + g * weight.in,
-                              nullptr,
-                              residual ? residual + g * weight.out : nullptr,
-                              static_cast<float*>(args->out) + g * weight.out,
-                              args->rows,
-                              nullptr,
-                              buffers.shrunk + g * buffers.group_floats};
+    GemmGroup& group = buffers.gemm.groups[g];
+    group.x = static_cast<const float*>(args->x) + g * weight.in;
+    group.x_rows = nullptr;
+    group.residual = residual ? residual + g * weight.out : nullptr;
+    group.out = static_cast<float*>(args->out) + g * weight.out;
+    group.rows = args->rows;
+    group.tokens = nullptr;
+    group.shrunk = buffers.shrunk + g * buffers.group_floats;
   }
-  gemm({weight, buffers.gemm.groups, weight.groups * weight.in, weight.groups * weight.out, args->bias,
-        args->activation, context->use_int16 && !args->float_out, &args->low_rank},
-       buffers.gemm, context->threads);
+  const int x_stride = weight.groups * weight.in;
+  const int out_stride = weight.groups * weight.out;
+  const bool use_int16 = context->use_int16 && !args->float_out;
+  const Gemm problem{weight,     buffers.gemm.groups, x_stride,  out_stride,
+                     args->bias, args->activation,    use_int16, &args->low_rank};
+  gemm(problem, buffers.gemm, context->threads);
   return FDVL_OK;
 }
 
@@ -64,7 +75,8 @@ size_t fdvl_cpu_norm_workspace(const FdvlNorm*, int32_t) { return 0; }
 FdvlStatus fdvl_cpu_norm(const FdvlNorm* args, const FdvlContext* context) {
   if (args->dtype != FDVL_FLOAT32) return FDVL_UNSUPPORTED;
   const int width = args->width;
-  const float *weight = args->weight, *bias = args->bias;
+  const float* weight = args->weight;
+  const float* bias = args->bias;
   parallel_rows(context->threads, args->rows, width, [&](int64_t row, int) {
     const float* x = static_cast<const float*>(args->x) + row * width;
     float* out = static_cast<float*>(args->out) + row * width;
@@ -76,13 +88,14 @@ FdvlStatus fdvl_cpu_norm(const FdvlNorm* args, const FdvlContext* context) {
       });
       x = sum;
     }
+    // RMSNorm has no bias, and its mean counts as 0.
     Vec total = {};
     if (bias) for_vectors(width, [&](int i, int n) FDVL_INLINE_LAMBDA { total += load(x + i, n); });
     const float mean = sum_lanes(total) / float(width);
     const float scale = inverse_deviation(x, width, mean, args->epsilon);
     for_vectors(width, [&](int i, int n) FDVL_INLINE_LAMBDA {
-      const Vec unit = (load(x + i, n) - mean) * scale;
-      store(out + i, fma(unit, load(weight + i, n), bias ? load(bias + i, n) : Vec{}), n);
+      const Vec normalized = (load(x + i, n) - mean) * scale;
+      store(out + i, fma(normalized, load(weight + i, n), bias ? load(bias + i, n) : Vec{}), n);
     });
   });
   return FDVL_OK;

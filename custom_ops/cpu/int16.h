@@ -1,10 +1,14 @@
-// Products in 16-bit integers, two of which fit where one float32 does.
+// Holds what the int16 GEMM and int16 attention share: the rounding to integers, and the register tile.
+//
+// Two 16-bit integers, called a pair, fit in the lane of one float32. A value is rounded to an integer times
+// a unit, which is its quantization scale. The unit's inverse is called its factor.
 //
 // The caller scales both sides of a dot product so that two bounds hold:
 // - The product of their Euclidean lengths is below 2^31. The sum then fits 32 bits, however long it is.
 // - The sum of their largest entries is below 2^15, as Winograd's inner product needs.
 //
-// That one trades a multiplication for two additions, which pays on cores with more adders than multipliers:
+// Winograd's inner product trades a multiplication for two additions, which pays on cores with more adders
+// than multipliers:
 //
 //   x0 * w0 + x1 * w1 = (x0 + w1) * (x1 + w0) - x0 * x1 - w0 * w1
 //
@@ -23,34 +27,35 @@ constexpr bool kWinograd = true;
 constexpr bool kWinograd = false;
 #endif
 
-constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+// Rounds x * factor to the nearest integer, which is left in the low half of each lane.
+FDVL_INLINE Bits round_scaled(Vec x, Vec factor) { return Bits(fma(x, factor, splat(kRounder))); }
 
-FDVL_INLINE Bits nearest(Vec x, Vec factor) { return Bits(fma(x, factor, splat(kRounder))); }
-
-FDVL_INLINE Ints paired(Bits low, Bits high) { return Ints((low & 0xffff) | high << 16); }
+// Joins the low halves of two vectors into pairs.
+FDVL_INLINE Ints pack_pairs(Bits low, Bits high) { return Ints((low & 0xffff) | (high << 16)); }
 
 typedef int32_t LooseInts __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 FDVL_INLINE Ints load(const int32_t* from) { return *reinterpret_cast<const LooseInts*>(from); }
 FDVL_INLINE void store(int32_t* to, Ints x) { *reinterpret_cast<LooseInts*>(to) = x; }
 
-// What one side of a product may reach once it is scaled.
+// Limits one side of a product, once it is scaled.
 struct Bounds {
   float length;   // Euclidean
   float largest;  // of its entries
 };
 
-// Whether the two bounds above hold, with room for rounding.
+// Returns whether the two bounds above hold, with room for rounding.
 constexpr bool are_compatible(Bounds left, Bounds right) {
   constexpr double kRoundingRoom = 16;
   return (left.length + kRoundingRoom) * (right.length + kRoundingRoom) < 0x1p31 &&
          left.largest + right.largest + kRoundingRoom < 0x1p15;
 }
 
-// Returns the least units that keep vectors within their bounds, given the sums of their squares and their
-// largest magnitudes. A value is its unit times an integer. NaN and infinity carry over to the products.
-FDVL_INLINE Vec units_of(Vec squares, Vec largest, Bounds bounds) {
-  return at_least(square_root(squares + 1e-36f) * (1 / bounds.length), largest * (1 / bounds.largest));
+// Returns the smallest units that keep vectors within their bounds, given the sums of their squares and their
+// largest magnitudes. NaN and infinity carry over to the products.
+FDVL_INLINE Vec choose_units(Vec squares, Vec largest, Bounds bounds) {
+  constexpr float kMinSquares = 1e-36f;  // It keeps the unit of an all-zero vector above 0.
+  return maximum(square_root(squares + kMinSquares) * (1 / bounds.length), largest * (1 / bounds.largest));
 }
 
 // Finds the unit and its inverse for each of up to kLanes rows; `row(i)` has `count` values.
@@ -60,26 +65,30 @@ FDVL_INLINE void find_units(Row row, int rows, int count, Bounds bounds, float* 
   Vec largest = {};
   for (int r = 0; r < rows; ++r) {
     const auto* from = row(r);
-    Vec even = {}, odd = {}, peak = {};
+    // Two sums of squares take turns.
+    Vec even = {};
+    Vec odd = {};
+    Vec peak = {};
     for_vectors(count, [&](int i, int n) FDVL_INLINE_LAMBDA {
       const Vec x = load(from + i, n);
       even = std::exchange(odd, fma(x, x, even));
-      peak = at_least(peak, magnitude(x));
+      peak = maximum(peak, magnitude(x));
     });
     squares[r] = even + odd;
-    peak = fold_lanes(peak, [](Vec a, Vec b) { return at_least(a, b); });
+    peak = fold_lanes(peak, [](Vec a, Vec b) { return maximum(a, b); });
     largest = lane_numbers() == r ? peak : largest;
   }
-  const Vec found = units_of(sum_each(squares), largest, bounds);
+  const Vec found = choose_units(sum_each(squares), largest, bounds);
   store(units, found, rows);
   store(factors, 1 / found, rows);
 }
 
-// The pair that holds the value at `i`, a multiple of kLanes, goes to place(i). Zeros follow up to `padded`.
+// Rounds a row of `count` values, and pads it with zeros up to `padded`. The pair that holds the value at
+// `i`, a multiple of kLanes, goes to place(i).
 template <class T, class Place>
 FDVL_INLINE void round_row(const T* row, float factor, int count, int padded, Place place) {
   const auto round = [&](int i, int n) FDVL_INLINE_LAMBDA {
-    const Halves halves = __builtin_convertvector(nearest(load(row + i, n), splat(factor)), Halves);
+    const Halves halves = __builtin_convertvector(round_scaled(load(row + i, n), splat(factor)), Halves);
     std::memcpy(place(i), &halves, sizeof halves);
   };
   int i = 0;
@@ -91,7 +100,7 @@ FDVL_INLINE void round_row(const T* row, float factor, int count, int padded, Pl
 // vectors, each at vector(i).
 template <class Place>
 FDVL_INLINE int32_t row_cross_term(int vectors, Place vector) {
-  Ints twice = {};
+  Ints twice = {};  // Each product is counted from both of its sides.
   for (int i = 0; i < vectors; ++i) {
     const Ints pairs = load(vector(i));
     const Ints neighbours = Ints(swap_lanes<1>(Vec(pairs), std::make_integer_sequence<int, kLanes>{}));
@@ -103,18 +112,21 @@ FDVL_INLINE int32_t row_cross_term(int vectors, Place vector) {
 
 // Writes the cross terms of kPanel columns, which are [pairs, kPanel]. `pairs` is even.
 FDVL_INLINE void column_cross_terms(const int32_t* columns, int pairs, int32_t* terms) {
-  Ints sums[kPanelVecs] = {}, others[kPanelVecs] = {};  // Two sets take turns, to hide the latency.
-  for (int k = 0; k < pairs; k += 2, columns += 2 * kPanel) {
+  // Two sets of sums take turns, to hide the latency.
+  Ints sums[kPanelVecs] = {};
+  Ints others[kPanelVecs] = {};
+  for (int k = 0; k < pairs; k += 2) {
     FDVL_EACH(v, kPanelVecs) {
       const Ints sum =
           add_pair_products(load(columns + v * kLanes), load(columns + kPanel + v * kLanes), sums[v]);
       sums[v] = std::exchange(others[v], sum);
     }
+    columns += 2 * kPanel;
   }
   FDVL_EACH(v, kPanelVecs) store(terms + v * kLanes, Ints(Bits(sums[v]) + Bits(others[v])));
 }
 
-// As Tile, with a pair of integers in each lane. Its sums may wrap around before their last step.
+// Works like Tile, with a pair of integers in each lane. Its sums may wrap around before their last step.
 template <int Rows, bool Winograd = kWinograd>
 class Int16Tile {
  public:
@@ -123,8 +135,9 @@ class Int16Tile {
     FDVL_EACH(r, Rows) {
       FDVL_EACH(v, kPanelVecs) {
         sums_[r][v] = Ints{};
-        if (is_winograd(r))
+        if (is_winograd(r)) {
           sums_[r][v] = Ints(-Bits(load(column_terms + v * kLanes)) - uint32_t(row_terms[r]));
+        }
       }
     }
   }
@@ -162,7 +175,8 @@ class Int16Tile {
 
   template <class Left>
   FDVL_INLINE void add_together(Left left, const int32_t* right) {
-    Ints w0[kPanelVecs], w1[kPanelVecs];
+    Ints w0[kPanelVecs];
+    Ints w1[kPanelVecs];
     FDVL_EACH(v, kPanelVecs) {
       w0[v] = load(right + v * kLanes);
       w1[v] = load(right + kPanel + v * kLanes);
@@ -172,8 +186,9 @@ class Int16Tile {
       const Ints x1 = left(r, 1) + Ints{};
       Ints(&sums)[kPanelVecs] = sums_[r];
       if (is_winograd(r)) {
-        FDVL_EACH(v, kPanelVecs)
-        sums[v] = add_pair_products(add_halves(x0, w1[v]), add_halves(x1, w0[v]), sums[v]);
+        FDVL_EACH(v, kPanelVecs) {
+          sums[v] = add_pair_products(add_halves(x0, w1[v]), add_halves(x1, w0[v]), sums[v]);
+        }
       } else {
         FDVL_EACH(v, kPanelVecs) sums[v] = add_pair_products(x0, w0[v], sums[v]);
         FDVL_EACH(v, kPanelVecs) sums[v] = add_pair_products(x1, w1[v], sums[v]);

@@ -1,3 +1,5 @@
+// Implements the thread pool.
+//
 // A decode step is hundreds of loops of some 20 microseconds each. OpenMP's barriers would cost a
 // system call per loop and wait for every thread; here a loop waits only for tasks that were begun.
 #include "parallel.h"
@@ -16,13 +18,17 @@
 namespace fdvl {
 namespace {
 
-// Longer than the Python work between two steps.
+// An idle worker spins this long before it sleeps, which is longer than the Python work between two steps.
 constexpr auto kStayAwake = std::chrono::milliseconds(2);
+// A paused thread looks at its signal this often.
+constexpr auto kPausePollInterval = std::chrono::microseconds(500);
+// A thread yields after this many spins, which take some tens of microseconds.
+constexpr int kSpinsBeforeYield = 1024;
 
-// Spins for some tens of microseconds, then offers the core to whatever else wants it.
+// Spins until `done` holds, and returns true. If that takes too long, it yields the core and returns false.
 template <class Condition>
 bool spin_briefly(Condition done) {
-  for (int spin = 0; spin < 1024; ++spin) {
+  for (int spin = 0; spin < kSpinsBeforeYield; ++spin) {
     if (done()) return true;
     spin_pause();
   }
@@ -37,9 +43,10 @@ bool signalled(const int32_t* signal, FdvlSignal value) {
 }
 
 void wait_out_pause(const int32_t* signal) {
-  while (signalled(signal, FDVL_PAUSE)) std::this_thread::sleep_for(std::chrono::microseconds(500));
+  while (signalled(signal, FDVL_PAUSE)) std::this_thread::sleep_for(kPausePollInterval);
 }
 
+// Runs one loop at a time. The caller is thread 0, and works beside the `threads - 1` workers.
 class Pool {
  public:
   explicit Pool(int threads) : threads_(threads) {
@@ -71,26 +78,32 @@ class Pool {
   }
 
  private:
-  // A claimed task keeps `run` from returning, so the loop's fields are stable once one is claimed.
+  // Claims and runs tasks until none is left. A claimed task keeps `run` from returning, so the loop's fields
+  // are stable once one is claimed.
   void drain(int thread) {
     int finished = 0;
-    for (int left; (left = unclaimed_.fetch_sub(1)) > 0; ++finished) {
-      if (!signalled(signal_, FDVL_ABANDON)) function_(closure_, tasks_ - left, thread);
-      if (signal_ && unclaimed_ > 0) wait_out_pause(signal_);  // not at the end, where the caller would spin
+    while (true) {
+      const int remaining = unclaimed_.fetch_sub(1);
+      if (remaining <= 0) break;
+      if (!signalled(signal_, FDVL_ABANDON)) function_(closure_, tasks_ - remaining, thread);
+      // There is no pause after the last task, since the caller would spin all through it.
+      if (signal_ && unclaimed_ > 0) wait_out_pause(signal_);
+      ++finished;
     }
     if (finished) unfinished_ -= finished;
   }
 
+  // Runs a worker: it drains each loop, spins for the next one, and sleeps if none comes.
   void work(int thread) {
-    const auto wanted = [&] { return unclaimed_ > 0 || stopping_; };
+    const auto is_needed = [&] { return unclaimed_ > 0 || stopping_; };
     while (!stopping_) {
       drain(thread);
-      const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
-      while (!spin_briefly(wanted)) {
-        if (std::chrono::steady_clock::now() < bedtime) continue;
+      const auto sleep_time = std::chrono::steady_clock::now() + kStayAwake;
+      while (!spin_briefly(is_needed)) {
+        if (std::chrono::steady_clock::now() < sleep_time) continue;
         std::unique_lock lock(mutex_);
         ++sleepers_;
-        if (!wanted()) alarm_.wait(lock);
+        if (!is_needed()) alarm_.wait(lock);
         --sleepers_;
         break;
       }
@@ -127,7 +140,8 @@ void run_tasks(int threads, int tasks, TaskFunction function, const void* closur
     }
     return;
   }
-  thread_local std::unique_ptr<Pool> pool;  // one per caller, so that callers need no lock
+  // Each caller has a pool of its own, so that callers need no lock.
+  thread_local std::unique_ptr<Pool> pool;
   if (!pool || pool->threads() != threads) pool = std::make_unique<Pool>(threads);
   pool->run(tasks, function, closure);
 }

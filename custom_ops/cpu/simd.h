@@ -1,4 +1,7 @@
-// The only file that knows instruction sets. Everything else is written over `Vec`.
+// Wraps the vector instructions of AVX-512, AVX2 and Arm, and has a portable form of each.
+//
+// This is the only file that knows instruction sets. Every kernel is written over `Vec`, which holds kLanes
+// floats. Loads and stores convert between it and float32, bfloat16 or float16 in memory.
 #pragma once
 
 #include <cstdint>
@@ -16,34 +19,52 @@
 #define FDVL_INLINE inline __attribute__((always_inline))
 #define FDVL_INLINE_LAMBDA __attribute__((always_inline))
 #define FDVL_UNROLL _Pragma("GCC unroll 32")
+// FDVL_EACH is an unrolled loop of `i` from 0 to `count`. Arrays that it indexes can stay in registers.
 #define FDVL_EACH(i, count) FDVL_UNROLL for (int i = 0; i < (count); ++i)
 
 #if defined(__AVX2__)
 #define FDVL_UNROLL_IF_WIDE FDVL_UNROLL
 #else
-#define FDVL_UNROLL_IF_WIDE _Pragma("GCC unroll 1")  // emulated vectors would take minutes to compile
+#define FDVL_UNROLL_IF_WIDE _Pragma("GCC unroll 1")  // Emulated vectors would take minutes to compile.
 #endif
 
 namespace fdvl {
 
 // FDVL_PORTABLE_WIDE gives the portable form AVX-512's geometry, to test that on any machine.
 #if defined(__AVX512F__) || defined(FDVL_PORTABLE_WIDE)
-constexpr int kLanes = 16, kRegisters = 32;
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kRegisters = 32;
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
 #else
-constexpr int kLanes = 4, kRegisters = 16;
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
-// For loads and stores. With `memcpy`, GCC treats a tile's sums as wide integers, and spills them.
+// Loads and stores go through this type. With `memcpy`, GCC treats a tile's sums as wide integers, and spills
+// them.
 typedef float LooseVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));     // [kLanes]
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));    // [kLanes]
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));  // [2 * kLanes]
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));  // [kLanes]
+
+// These describe the bits of a float32.
+constexpr int kMantissaBits = 23;
+constexpr int kExponentBias = 127;
+constexpr int kExponentMask = 0xff;  // after a shift by kMantissaBits; all set for infinity and NaN
+constexpr int kMagnitudeMask = 0x7fffffff;
+
+// Adding this to a float leaves the nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Adding this to a float16's bits, shifted to float32's places, moves the exponent's bias from 15 to 127.
+constexpr uint32_t kFloat16Rebias = 112u << kMantissaBits;
 
 struct BFloat16 {
   uint16_t bits;
@@ -67,11 +88,12 @@ FDVL_INLINE To read_as(const void* from) {
   return value;
 }
 
+// Broadcasts `x` to all lanes.
 FDVL_INLINE Vec splat(float x) { return x - Vec{}; }
 
 FDVL_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
-FDVL_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+FDVL_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & kMagnitudeMask); }
 
 FDVL_INLINE Vec square_root(Vec x) {
 #if defined(__AVX512F__)
@@ -96,7 +118,7 @@ FDVL_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// `fma` that stays in the register of `sum`. Left to choose, GCC moves a tile's sums about, and spills them.
+// Computes `fma` in the register of `sum`. Left to choose, GCC moves a tile's sums about, and spills them.
 FDVL_INLINE Vec accumulate(Vec a, Vec b, Vec sum) {
 #if defined(__AVX2__)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -106,7 +128,7 @@ FDVL_INLINE Vec accumulate(Vec a, Vec b, Vec sum) {
 #endif
 }
 
-// Has `x` computed at this point. GCC would put it off until it is used, and so undo any interleaving.
+// Forces `x` to be computed here. GCC would put it off until it is used, and so undo any interleaving.
 FDVL_INLINE Vec in_order(Vec x) {
 #if defined(__AVX2__)
   asm volatile("" : "+v"(x));
@@ -114,7 +136,7 @@ FDVL_INLINE Vec in_order(Vec x) {
   return x;
 }
 
-// Each lane of `a` and `b` holds two signed 16-bit integers: sum + a.low * b.low + a.high * b.high.
+// Returns sum + a.low * b.low + a.high * b.high. Each lane of `a` and `b` holds two signed 16-bit integers.
 FDVL_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
 #if defined(FDVL_VNNI) && defined(__AVX512F__)
   asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -122,22 +144,26 @@ FDVL_INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
   asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #elif defined(__AVX512F__)
   sum += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-  asm("" : "+v"(sum));  // else the compiler puts off the additions, and runs out of registers
+  asm("" : "+v"(sum));  // Otherwise the compiler puts off the additions, and runs out of registers.
 #elif defined(__AVX2__)
   sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
   asm("" : "+x"(sum));
 #elif defined(__x86_64__)
   __m128i parts[kLanes / 4];
-  FDVL_UNROLL for (int i = 0; i < kLanes / 4; ++i) {
-    parts[i] = _mm_madd_epi16(read_as<__m128i>(reinterpret_cast<char*>(&a) + 16 * i),
-                              read_as<__m128i>(reinterpret_cast<char*>(&b) + 16 * i));
+  FDVL_EACH(i, kLanes / 4) {
+    const auto left = read_as<__m128i>(reinterpret_cast<char*>(&a) + 16 * i);
+    const auto right = read_as<__m128i>(reinterpret_cast<char*>(&b) + 16 * i);
+    parts[i] = _mm_madd_epi16(left, right);
   }
   sum += read_as<Ints>(parts);
 #elif defined(__aarch64__) && !defined(FDVL_PORTABLE_WIDE)
-  const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
+  const int16x8_t left = int16x8_t(a);
+  const int16x8_t right = int16x8_t(b);
   sum += vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 #else
-  sum += (Ints(Bits(a) << 16) >> 16) * (Ints(Bits(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+  const Ints a_low = Ints(Bits(a) << 16) >> 16;
+  const Ints b_low = Ints(Bits(b) << 16) >> 16;
+  sum += a_low * b_low + (a >> 16) * (b >> 16);
 #endif
   return sum;
 }
@@ -151,22 +177,23 @@ FDVL_INLINE Ints add_halves(Ints a, Ints b) {
   return sum;
 }
 
-// Both give `x` where it is NaN.
-#if defined(__AVX512F__)  // else a constant bound costs a comparison and a blend
-FDVL_INLINE Vec at_least(Vec x, Vec bound) { return _mm512_maskz_max_ps(0xffff, bound, x); }
-FDVL_INLINE Vec at_most(Vec x, Vec bound) { return _mm512_maskz_min_ps(0xffff, bound, x); }
+// `maximum` and `minimum` both give `x` where it is NaN. Without the intrinsics, a constant bound costs a
+// comparison and a blend.
+#if defined(__AVX512F__)
+FDVL_INLINE Vec maximum(Vec x, Vec bound) { return _mm512_maskz_max_ps(0xffff, bound, x); }
+FDVL_INLINE Vec minimum(Vec x, Vec bound) { return _mm512_maskz_min_ps(0xffff, bound, x); }
 #elif defined(__AVX2__)
-FDVL_INLINE Vec at_least(Vec x, Vec bound) { return _mm256_max_ps(bound, x); }
-FDVL_INLINE Vec at_most(Vec x, Vec bound) { return _mm256_min_ps(bound, x); }
+FDVL_INLINE Vec maximum(Vec x, Vec bound) { return _mm256_max_ps(bound, x); }
+FDVL_INLINE Vec minimum(Vec x, Vec bound) { return _mm256_min_ps(bound, x); }
 #else
-FDVL_INLINE Vec at_least(Vec x, Vec bound) { return bound > x ? bound : x; }
-FDVL_INLINE Vec at_most(Vec x, Vec bound) { return bound < x ? bound : x; }
+FDVL_INLINE Vec maximum(Vec x, Vec bound) { return bound > x ? bound : x; }
+FDVL_INLINE Vec minimum(Vec x, Vec bound) { return bound < x ? bound : x; }
 #endif
 
 FDVL_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
 
 FDVL_INLINE Vec load(const BFloat16* from) {
-#if defined(__AVX512F__)  // GCC would widen it in halves
+#if defined(__AVX512F__)  // GCC would widen it in halves.
   return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, read_as<__m256i>(from))) << 16);
 #else
   return Vec(__builtin_convertvector(read_as<Halves>(from), Bits) << 16);
@@ -183,18 +210,23 @@ FDVL_INLINE Vec load(const Float16* from) {
 #else
   const Bits half = __builtin_convertvector(read_as<Halves>(from), Bits);
   const Bits magnitude = half & 0x7fff;
-  const Bits normal = (magnitude << 13) + (112u << 23);  // moves the exponent's bias from 15 to 127
+  const Bits normal = (magnitude << 13) + kFloat16Rebias;
   const Bits subnormal = Bits(__builtin_convertvector(Ints(magnitude), Vec) * 0x1p-24f);
-  const Bits finite = magnitude < 0x400 ? subnormal : normal;
-  return Vec((magnitude >= 0x7c00 ? normal | 0x7f800000 : finite) | (half & 0x8000) << 16);
+  constexpr int kFirstNormal = 0x400;
+  constexpr int kInfinity = 0x7c00;
+  const Bits finite = magnitude < kFirstNormal ? subnormal : normal;
+  const Bits widened = magnitude >= kInfinity ? normal | (kExponentMask << kMantissaBits) : finite;
+  const Bits sign = (half & 0x8000) << 16;
+  return Vec(widened | sign);
 #endif
 }
 
 FDVL_INLINE void store(float* to, Vec x) { *reinterpret_cast<LooseVec*>(to) = x; }
 
 FDVL_INLINE void store(BFloat16* to, Vec x) {
-  const Bits nearest_even = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
-  const Halves halves = __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7fc0, Halves);
+  constexpr int kNan = 0x7fc0;
+  const Bits nearest_even = (Bits(x) + 0x7fff + ((Bits(x) >> 16) & 1)) >> 16;
+  const Halves halves = __builtin_convertvector(x == x ? nearest_even : Bits{} + kNan, Halves);
   std::memcpy(to, &halves, sizeof halves);
 }
 
@@ -209,16 +241,18 @@ FDVL_INLINE void store(Float16* to, Vec x) {
 #elif defined(__aarch64__) && !defined(FDVL_PORTABLE_WIDE)
   const float16x4_t halves = vcvt_f16_f32(x);
 #else
-  const Bits magnitude = Bits(x) & 0x7fffffff;
-  const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  const Bits subnormal = Bits(Vec(magnitude) + 0.5f) & 0x7ff;  // 0.5's last place is 2^-24
-  const Bits half = (Vec(magnitude) < 0x1p-14f ? subnormal : normal) | (Bits(x) >> 16 & 0x8000);
-  const Halves halves = __builtin_convertvector(x == x ? half : Bits{} + 0x7e00, Halves);
+  constexpr int kNan = 0x7e00;
+  const Bits magnitude = Bits(x) & kMagnitudeMask;
+  const Bits normal = (magnitude - kFloat16Rebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  const Bits subnormal = Bits(Vec(magnitude) + 0.5f) & 0x7ff;  // The last place of 0.5 is 2^-24.
+  const Bits sign = (Bits(x) >> 16) & 0x8000;
+  const Bits half = (Vec(magnitude) < 0x1p-14f ? subnormal : normal) | sign;
+  const Halves halves = __builtin_convertvector(x == x ? half : Bits{} + kNan, Halves);
 #endif
   std::memcpy(to, &halves, sizeof halves);
 }
 
-// The first `count` lanes alone; the others load as zero.
+// Loads only the first `count` lanes. The others are zero.
 template <class T>
 FDVL_INLINE Vec load(const T* from, int count) {
   if (count >= kLanes) return load(from);
@@ -230,6 +264,7 @@ FDVL_INLINE Vec load(const T* from, int count) {
   return load(padded);
 }
 
+// Stores only the first `count` lanes.
 template <class T>
 FDVL_INLINE void store(T* to, Vec x, int count) {
   if (count >= kLanes) return store(to, x);
@@ -270,18 +305,19 @@ FDVL_INLINE Vec shuffle(Vec a, Vec b) {
 #endif
 }
 
-// [a0 + a1, a2 + a3, ..., b0 + b1, ...]
+// Returns [a0 + a1, a2 + a3, ..., b0 + b1, ...]
 template <int... I>
 FDVL_INLINE Vec add_pairs(Vec a, Vec b, std::integer_sequence<int, I...>) {
   return shuffle<(2 * I)...>(a, b) + shuffle<(2 * I + 1)...>(a, b);
 }
 
+// Exchanges each lane i with lane i ^ Distance.
 template <int Distance, int... I>
 FDVL_INLINE Vec swap_lanes(Vec x, std::integer_sequence<int, I...>) {
   return shuffle<(I ^ Distance)...>(x, x);
 }
 
-// Every lane of the result is all lanes of `x` combined.
+// Reduces the lanes of `x` with `combine`, and returns the result in every lane.
 template <int Distance = kLanes / 2, class Combine>
 FDVL_INLINE Vec fold_lanes(Vec x, Combine combine) {
   x = combine(x, swap_lanes<Distance>(x, std::make_integer_sequence<int, kLanes>{}));
@@ -289,7 +325,7 @@ FDVL_INLINE Vec fold_lanes(Vec x, Combine combine) {
   return x;
 }
 
-// Lane i of the result is the sum of all lanes of rows[i]. Overwrites `rows`.
+// Returns a vector whose lane i is the sum of all lanes of rows[i]. It overwrites `rows`.
 FDVL_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const auto add = [](Vec a, Vec b) { return _mm256_hadd_ps(a, b); };

@@ -1,4 +1,7 @@
-// The register tile at the heart of GEMM and attention.
+// Defines the register tile, which is the micro-kernel of GEMM and attention.
+//
+// A tile holds [Rows, Vecs * kLanes] sums in registers, and adds one outer product for each step of depth.
+// Its shape is a template argument, so helpers here turn counts at run time into constants.
 #pragma once
 
 #include <algorithm>
@@ -16,20 +19,20 @@ constexpr int kTileRows = kRegisters * 3 / 4 / kPanelVecs;
 template <int N>
 using Constant = std::integral_constant<int, N>;
 
-// Calls `body` with `count`, which is in [1, Most], as a Constant.
-template <int Most, class Body>
+// Calls `body` with `count`, which is at least 1, as a Constant. A larger count than `Max` becomes `Max`.
+template <int Max, class Body>
 FDVL_INLINE void with_constant(int count, Body body) {
-  if constexpr (Most > 1) {
-    if (count < Most) return with_constant<Most - 1>(count, body);
+  if constexpr (Max > 1) {
+    if (count < Max) return with_constant<Max - 1>(count, body);
   }
-  body(Constant<Most>{});
+  body(Constant<Max>{});
 }
 
-// Calls body(first, Constant<size>) to cover `count` items in runs of at most `Most`.
-template <int Most, class Body>
+// Calls body(first, Constant<size>) to cover `count` items in runs of at most `Max`.
+template <int Max, class Body>
 FDVL_INLINE void for_runs(int count, Body body) {
-  for (int first = 0; first < count; first += Most) {
-    with_constant<Most>(count - first, [&](auto size) FDVL_INLINE_LAMBDA { body(first, size); });
+  for (int first = 0; first < count; first += Max) {
+    with_constant<Max>(count - first, [&](auto size) FDVL_INLINE_LAMBDA { body(first, size); });
   }
 }
 
@@ -45,11 +48,11 @@ struct Tile {
     }
   }
 
-  // sums[r][v] += left(r) * right(v), with left giving a float and right a Vec. Every sum takes its
+  // Adds left(r) * right(v) to sums[r][v], where `left` gives a float and `right` a Vec. Every sum takes its
   // terms one by one and in order, so a result does not depend on the shape of its tile.
   template <class Left, class Right>
   FDVL_INLINE void add_outer_product(Left left, Right right) {
-    if constexpr (Rows < Vecs) {  // the shorter side stays in registers
+    if constexpr (Rows < Vecs) {  // The shorter side stays in registers.
       Vec lefts[Rows];
       FDVL_UNROLL for (int r = 0; r < Rows; ++r) lefts[r] = splat(left(r));
       FDVL_UNROLL for (int v = 0; v < Vecs; ++v) {

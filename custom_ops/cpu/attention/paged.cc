@@ -1,7 +1,11 @@
-// Causal attention over the paged cache. MLA is the case of one key head that is also the value.
+// Computes causal attention over the paged KV cache. MLA is the case of one key head that is also the value.
 //
-// A prefilling slot is shared out by queries. A decoding slot has too few, so it is shared out by
-// spans of keys, whose results are then merged. Spans depend on the slot's own length alone.
+// Queries are [tokens, heads, key_dim], the caches [blocks, kv_heads, kKvBlock, key_dim], and the output
+// [tokens, heads, value_dim]. A task runs flash attention for some queries of one slot and one key head.
+//
+// A prefilling slot is shared out by queries. A decoding slot has too few, so it is shared out by spans of
+// keys, as in flash-decoding. Each span leaves a partial result and its softmax denominator, and a second
+// pass merges them. Spans depend only on the slot's own length, so results do not depend on the batch.
 #include "../parallel.h"
 #include "few_queries.h"
 #include "int16_flash.h"
@@ -10,9 +14,18 @@ using namespace fdvl;
 
 namespace {
 
-constexpr int kMaxSpans = 16, kMinSpan = 4 * kBlock;
-constexpr int kMaxFewQueries = kPanel / 2;  // beyond this many heads per key, Flash is the faster
+constexpr int kMaxSpans = 16;           // in a decoding slot
+constexpr int kMinSpan = 4 * kKvBlock;  // keys
+// With more heads per key than this, flash.h is faster than few_queries.h.
+constexpr int kMaxFewQueries = kPanel / 2;
 
+// A task has enough queries to amortise copying the keys, and few enough for the L2 cache. So it has fewer if
+// a key and a value together have more than kMaxNarrowDims entries.
+constexpr int kMaxNarrowDims = 256;
+constexpr int kNarrowTaskQueries = 256;
+constexpr int kWideTaskQueries = 96;
+
+// Describes a call of either kernel.
 struct Problem {
   const float* query;
   const void* keys;
@@ -20,15 +33,22 @@ struct Problem {
   float* out;
   FdvlStep step;
   FdvlDType cache_dtype;
-  int heads, kv_heads, key_dim, value_dim;
+  int heads;
+  int kv_heads;
+  int key_dim;
+  int value_dim;
   float scale;
   bool use_int16 = false;  // for prefilling slots
 
   int heads_per_key() const { return heads / kv_heads; }
-  // Queries in a task: enough to amortise copying the keys, few enough for the L2 cache.
-  int capacity() const { return key_dim + value_dim <= 256 ? 256 : 96; }
+
+  // Returns the largest number of queries in a task.
+  int capacity() const {
+    return key_dim + value_dim <= kMaxNarrowDims ? kNarrowTaskQueries : kWideTaskQueries;
+  }
 };
 
+// Describes one sequence of the step, and how it is cut into tasks.
 struct Slot {
   Slot(const Problem& problem, int slot)
       : index(slot),
@@ -36,13 +56,18 @@ struct Slot {
         tokens(problem.step.seq_lens_this_time[slot]),
         cached(problem.step.seq_lens_decoder[slot]),
         decoding(tokens == 1 && problem.step.seq_lens_encoder[slot] == 0),
-        span(std::max(kMinSpan, round_up(divide_up(cached + tokens, kMaxSpans), kBlock))),
+        span(std::max(kMinSpan, round_up(divide_up(cached + tokens, kMaxSpans), kKvBlock))),
         spans(decoding ? divide_up(cached + 1, span) : 1),
         query_groups(divide_up(tokens * problem.heads_per_key(), problem.capacity())) {}
 
-  int index, first_token, tokens, cached;
+  int index;
+  int first_token;
+  int tokens;  // new in this step
+  int cached;  // tokens from earlier steps
   bool decoding;
-  int span, spans, query_groups;
+  int span;  // keys in each span
+  int spans;
+  int query_groups;
 };
 
 struct Buffers {
@@ -55,8 +80,8 @@ struct Buffers {
                                        problem.value_dim)) {}
 
   size_t flash_bytes;
-  char* flash;
-  int* task_ends;
+  char* flash;        // [threads, flash_bytes]
+  int* task_ends;     // [slots]
   float* log_totals;  // [slots, spans, heads]
   float* partials;    // [slots, spans, heads, value_dim]
 };
@@ -65,7 +90,8 @@ int64_t partial_index(const Problem& problem, int slot, int span, int head) {
   return (int64_t{slot} * kMaxSpans + span) * problem.heads + head;
 }
 
-// Some queries of one key head against one span of keys. Queries count (token, head of this key).
+// Runs some queries of one key head against one span of keys. Queries are numbered by token, and within a
+// token by the heads that share this key head.
 template <class T>
 class Task {
  public:
@@ -74,7 +100,9 @@ class Task {
     kv_head_ = index % problem.kv_heads;
     index /= problem.kv_heads;
     span_ = index % slot.spans;
-    first_query_ = (slot.query_groups - 1 - index / slot.spans) * problem.capacity();  // longest first
+    // The last queries see the most keys, so their tasks come first.
+    const int query_group = slot.query_groups - 1 - index / slot.spans;
+    first_query_ = query_group * problem.capacity();
     queries_ = std::min(problem.capacity(), slot.tokens * problem.heads_per_key() - first_query_);
     first_key_ = span_ * slot.span;
     end_key_ = slot.decoding ? std::min(first_key_ + slot.span, slot.cached + 1) : horizon(queries_ - 1);
@@ -84,7 +112,11 @@ class Task {
     const bool few = problem_.heads_per_key() <= kMaxFewQueries && problem_.key_dim % kLanes == 0;
     if (slot_.decoding && few && problem_.values) return run_few();
     const bool use_int16 = problem_.use_int16 && !slot_.decoding && !has_outliers();
-    use_int16 ? run_flash<Int16Flash>(thread) : run_flash<Flash>(thread);
+    if (use_int16) {
+      run_flash<Int16FlashAttention>(thread);
+    } else {
+      run_flash<FlashAttention>(thread);
+    }
   }
 
  private:
@@ -100,15 +132,17 @@ class Task {
   }
   int64_t partial(int query) const { return partial_index(problem_, slot_.index, span_, head(query)); }
 
+  // Returns where a query's result goes: to the output, unless there are spans to merge first.
   float* destination(int query) const {
     return slot_.spans > 1 ? buffers_.partials + partial(query) * problem_.value_dim
                            : problem_.out + row(query) * problem_.value_dim;
   }
 
+  // Returns the row of `cache` that holds `position`, or null if there is no such cache.
   const T* block(const void* cache, int position) const {
     if (!cache) return nullptr;
-    return static_cast<const T*>(cache) +
-           cache_row(problem_.step, slot_.index, position, problem_.kv_heads, kv_head_) * problem_.key_dim;
+    const int64_t row_index = cache_row(problem_.step, slot_.index, position, problem_.kv_heads, kv_head_);
+    return static_cast<const T*>(cache) + row_index * problem_.key_dim;
   }
 
   // The first key and value stand for all, since every query sees them.
@@ -126,9 +160,9 @@ class Task {
     for (int q = 0; q < queries_; ++q) {
       flash.set_query(q, problem_.query + row(q) * problem_.key_dim, problem_.scale, horizon(q));
     }
-    for (int key = first_key_; key < end_key_; key += kBlock) {
+    for (int key = first_key_; key < end_key_; key += kKvBlock) {
       flash.attend(block(problem_.keys, key), block(problem_.values, key), problem_.key_dim,
-                   std::min(kBlock, end_key_ - key), key);
+                   std::min(kKvBlock, end_key_ - key), key);
     }
     for (int q = 0; q < queries_; ++q) {
       const float log_total = flash.finish(q, destination(q));
@@ -137,18 +171,21 @@ class Task {
   }
 
   void run_few() const {
-    const int dim = problem_.key_dim, size = divide_up(queries_, divide_up(queries_, kMaxTogether));
+    const int dim = problem_.key_dim;
+    const int tiles = divide_up(queries_, kMaxTileQueries);
+    const int tile_queries = divide_up(queries_, tiles);
     Query queries[kMaxFewQueries];
-    prefetch_keys(block(problem_.keys, first_key_), std::min(kBlock, end_key_ - first_key_) * dim);
+    prefetch_keys(block(problem_.keys, first_key_), std::min(kKvBlock, end_key_ - first_key_) * dim);
     for (int q = 0; q < queries_; ++q) queries[q] = {problem_.query + row(q) * dim, destination(q), dim};
-    for (int key = first_key_; key < end_key_; key += kBlock) {
-      const T *keys = block(problem_.keys, key), *values = block(problem_.values, key);
-      const T* next = key + kBlock < end_key_ ? block(problem_.keys, key + kBlock) : keys;
-      const KeyBlock<T> own{
-          keys, values, next, std::min(kBlock, end_key_ - key), dim, problem_.scale * kLog2E};
-      for (int q = 0; q < queries_; q += size) {
-        with_constant<kMaxTogether>(std::min(size, queries_ - q),
-                                    [&](auto count) { attend_few<count>(queries + q, own); });
+    for (int key = first_key_; key < end_key_; key += kKvBlock) {
+      const T* keys = block(problem_.keys, key);
+      const T* values = block(problem_.values, key);
+      const T* next = key + kKvBlock < end_key_ ? block(problem_.keys, key + kKvBlock) : keys;
+      const int key_count = std::min(kKvBlock, end_key_ - key);
+      const KeyBlock<T> key_block{keys, values, next, key_count, dim, problem_.scale * kLog2E};
+      for (int q = 0; q < queries_; q += tile_queries) {
+        with_constant<kMaxTileQueries>(std::min(tile_queries, queries_ - q),
+                                       [&](auto count) { attend_few<count>(queries + q, key_block); });
       }
     }
     for (int q = 0; q < queries_; ++q) buffers_.log_totals[partial(q)] = queries[q].finish(dim);
@@ -157,16 +194,27 @@ class Task {
   const Problem& problem_;
   const Buffers& buffers_;
   const Slot& slot_;
-  int kv_head_, span_, first_query_, queries_, first_key_, end_key_;
+  int kv_head_;
+  int span_;
+  int first_query_;
+  int queries_;
+  int first_key_;
+  int end_key_;
 };
 
+// Averages the spans' partial results for one head, each weighted by its softmax denominator.
 void merge_spans(const Problem& problem, const Buffers& buffers, const Slot& slot, int head) {
   const int dim = problem.value_dim;
-  float shares[kMaxSpans] = {}, total = 0;
-  for (int s = 0; s < slot.spans; ++s)
+  float shares[kMaxSpans] = {};
+  for (int s = 0; s < slot.spans; ++s) {
     shares[s] = buffers.log_totals[partial_index(problem, slot.index, s, head)];
+  }
   const float peak = *std::max_element(shares, shares + slot.spans);
-  for (int s = 0; s < slot.spans; ++s) total += shares[s] = std::exp2(shares[s] - peak);
+  float total = 0;
+  for (int s = 0; s < slot.spans; ++s) {
+    shares[s] = std::exp2(shares[s] - peak);
+    total += shares[s];
+  }
   float* out = problem.out + (int64_t{slot.first_token} * problem.heads + head) * dim;
   for_vectors(dim, [&](int d, int n) FDVL_INLINE_LAMBDA {
     Vec sum = {};
@@ -186,53 +234,60 @@ void attend(Problem problem, const FdvlContext& context) {
   int tasks = 0;
   for (int s = 0; s < step.slots; ++s) {
     const Slot slot(problem, s);
-    buffers.task_ends[s] = tasks += problem.kv_heads * slot.spans * slot.query_groups;
+    tasks += problem.kv_heads * slot.spans * slot.query_groups;
+    buffers.task_ends[s] = tasks;
   }
   parallel_for(context.threads, tasks, [&](int task, int thread) {
-    const int* ends = buffers.task_ends;
-    const int s = int(std::upper_bound(ends, ends + step.slots, task) - ends);
-    const Slot slot(problem, s);
-    with_type(problem.cache_dtype, [&](auto type) {
-      Task<decltype(type)>(problem, buffers, slot, task - (s ? ends[s - 1] : 0)).run(thread);
-    });
+    const GroupTask own = locate_task(buffers.task_ends, step.slots, task);
+    const Slot slot(problem, own.group);
+    with_type(problem.cache_dtype,
+              [&](auto type) { Task<decltype(type)>(problem, buffers, slot, own.index).run(thread); });
   });
 
+  // A second pass zeroes the padding and merges the spans.
   const int width = problem.heads * problem.value_dim;
   parallel_rows(context.threads, step.tokens, width, [&](int token, int) {
     const int s = place_of(step, token).slot;
-    if (s < 0) return void(std::fill_n(problem.out + int64_t{token} * width, width, 0.f));
+    if (s < 0) {
+      std::fill_n(problem.out + int64_t{token} * width, width, 0.f);
+      return;
+    }
     const Slot slot(problem, s);
-    for (int head = 0; slot.spans > 1 && head < problem.heads; ++head)
-      merge_spans(problem, buffers, slot, head);
+    if (slot.spans <= 1) return;
+    for (int head = 0; head < problem.heads; ++head) merge_spans(problem, buffers, slot, head);
   });
 }
 
 Problem describe(const FdvlPagedAttention& args) {
-  return {static_cast<const float*>(args.query),
-          args.key_cache,
-          args.value_cache,
-          static_cast<float*>(args.out),
-          args.step,
-          args.cache_dtype,
-          args.heads,
-          args.kv_heads,
-          args.head_dim,
-          args.head_dim,
-          args.scale};
+  Problem problem{};
+  problem.query = static_cast<const float*>(args.query);
+  problem.keys = args.key_cache;
+  problem.values = args.value_cache;
+  problem.out = static_cast<float*>(args.out);
+  problem.step = args.step;
+  problem.cache_dtype = args.cache_dtype;
+  problem.heads = args.heads;
+  problem.kv_heads = args.kv_heads;
+  problem.key_dim = args.head_dim;
+  problem.value_dim = args.head_dim;
+  problem.scale = args.scale;
+  return problem;
 }
 
 Problem describe(const FdvlMlaAttention& args) {
-  return {static_cast<const float*>(args.query),
-          args.cache,
-          nullptr,
-          static_cast<float*>(args.out),
-          args.step,
-          args.cache_dtype,
-          args.heads,
-          1,
-          args.rank + args.rope_dim,
-          args.rank,
-          args.scale};
+  Problem problem{};
+  problem.query = static_cast<const float*>(args.query);
+  problem.keys = args.cache;
+  problem.values = nullptr;
+  problem.out = static_cast<float*>(args.out);
+  problem.step = args.step;
+  problem.cache_dtype = args.cache_dtype;
+  problem.heads = args.heads;
+  problem.kv_heads = 1;
+  problem.key_dim = args.rank + args.rope_dim;
+  problem.value_dim = args.rank;
+  problem.scale = args.scale;
+  return problem;
 }
 
 }  // namespace

@@ -1,16 +1,23 @@
-// Many rows times weights in float32, in pieces that are copied to the caches.
+// Computes a float32 GEMM with many rows, in pieces that are copied to the caches.
+//
+// A block multiplies [rows, in] by its panels, into sums of [panels, rows, kPanel]. It goes through `in` in
+// runs of up to kBlockDepth. For each run it packs the rows into the L2 cache, each tile of them as
+// [depth / kLine, rows of the tile, kLine], so that a tile reads one stream. It then widens one panel after
+// another to float32 in the L1 cache, as [depth, kPanel], and multiplies every tile by that panel.
 #include "sources.h"
 
 namespace fdvl {
 namespace {
 
-constexpr int kBlockDepth = 6144 / kPanel;  // a widened panel takes most of the L1 cache
-constexpr int kLine = kCacheLine / sizeof(float);
+constexpr int kWidenedFloats = 6144;  // A widened panel takes most of the L1 cache.
+constexpr int kBlockDepth = kWidenedFloats / kPanel;
+constexpr int kLine = kCacheLine / sizeof(float);  // floats in a cache line
+constexpr int kPrefetchRows = 3;                   // rows by which prefetches lead while packing
 static_assert((kBlockRows + kPanel) * kBlockDepth <= kBlockSpare);
 
-// The rows are [depth / kLine, Rows, kLine], so that they are read as one stream. Meanwhile it prefetches
-// `lines` cache lines from `upcoming` per kLine depths. Sums are `resumed`, and not added up afterwards, so
-// that they take the same terms in the same order as in a streamed block.
+// Multiplies a tile of packed rows by a widened panel. Meanwhile it prefetches `lines` cache lines from
+// `upcoming` for each kLine depths. If `resumed`, it starts from the earlier `sums` and does not add them
+// afterwards, so that they take the same terms in the same order as in a streamed block.
 template <int Rows>
 __attribute__((noinline)) void cached_tile(const float* rows, const float* widened, int depth, float* sums,
                                            bool resumed, const char* upcoming, int lines) {
@@ -23,12 +30,18 @@ __attribute__((noinline)) void cached_tile(const float* rows, const float* widen
     tile.add_outer_product([&](int r) FDVL_INLINE_LAMBDA { return rows[r * kLine + k]; },
                            [&](int v) FDVL_INLINE_LAMBDA { return load(widened + k * kPanel + v * kLanes); });
   };
-  for (; depth >= kLine; depth -= kLine, rows += Rows * kLine, widened += kLine * kPanel) {
-    for (int i = 0; i < lines; ++i, upcoming += kCacheLine) __builtin_prefetch(upcoming, 0, 2);
+  while (depth >= kLine) {
+    for (int i = 0; i < lines; ++i) {
+      __builtin_prefetch(upcoming, 0, 2);
+      upcoming += kCacheLine;
+    }
     FDVL_UNROLL_IF_WIDE for (int k = 0; k < kLine; ++k) {
       if (k < Rows) __builtin_prefetch(rows + (2 * Rows + k) * kLine);
       add(k);
     }
+    depth -= kLine;
+    rows += Rows * kLine;
+    widened += kLine * kPanel;
   }
   for (int k = 0; k < depth; ++k) add(k);
   tile.each([&](int r, int v, Vec sum) FDVL_INLINE_LAMBDA { store(sums + r * kPanel + v * kLanes, sum); });
@@ -40,12 +53,12 @@ class CachedBlock {
   explicit CachedBlock(const Block& block)
       : block_(block),
         tiles_(divide_up(block.rows, kTileRows)),
-        low_(block.rows / tiles_),
-        low_tiles_(tiles_ - block.rows % tiles_),
+        short_height_(block.rows / tiles_),
+        short_tiles_(tiles_ - block.rows % tiles_),
         packed_(block.spare()),
         widened_(packed_ + kBlockRows * kBlockDepth) {}
 
-  // The depths [start, start + depth).
+  // Adds the products of the depths [start, start + depth) to the sums.
   void add(int start, int depth) const {
     pack(start, depth);
     for (int panel = 0; panel < block_.panels(); ++panel) {
@@ -54,60 +67,78 @@ class CachedBlock {
         store(to + 2 * pair * kPanel + v * kLanes, even);
         store(to + (2 * pair + 1) * kPanel + v * kLanes, odd);
       });
-      const bool last = panel + 1 == block_.panels();
-      const void* upcoming = Source::position(block_, last ? 0 : panel + 1, start + last * depth);
+      // After the last panel comes the first one's next run.
+      const bool is_last = panel + 1 == block_.panels();
+      const int next_panel = is_last ? 0 : panel + 1;
+      const int next_start = is_last ? start + depth : start;
+      const void* upcoming = Source::position(block_, next_panel, next_start);
       multiply(block_.panel_sums(panel), start > 0, depth, static_cast<const char*>(upcoming));
     }
   }
 
  private:
-  // Tiles are of even heights, as a low one is slow.
-  int tile_rows(int tile) const { return low_ + (tile >= low_tiles_); }
+  // Tiles differ by at most one row, since a tile of few rows is slow.
+  int tile_rows(int tile) const { return short_height_ + (tile >= short_tiles_); }
 
   void pack(int start, int64_t depth) const {
-    for (int tile = 0, first = 0; tile < tiles_; first += tile_rows(tile++)) {
+    int first = 0;
+    for (int tile = 0; tile < tiles_; ++tile) {
       const int height = tile_rows(tile);
       for (int r = 0; r < height; ++r) {
         const float* from = block_.row(first + r) + start;
-        const float* later = block_.row(std::min(first + r + 3, block_.rows - 1)) + start;
+        const float* later = block_.row(std::min(first + r + kPrefetchRows, block_.rows - 1)) + start;
         float* to = packed_ + first * round_up(depth, kLine) + r * kLine;
-        for (int64_t k = 0; k < depth; k += kLine, to += height * kLine) {
+        for (int64_t k = 0; k < depth; k += kLine) {
           __builtin_prefetch(later + k);
-          k + kLine <= depth ? convert(from + k, to, kLine) : convert(from + k, to, int(depth - k));
+          if (k + kLine <= depth) {
+            convert(from + k, to, kLine);  // The constant count lets this unroll.
+          } else {
+            convert(from + k, to, int(depth - k));
+          }
+          to += height * kLine;
         }
       }
+      first += tile_rows(tile);
     }
   }
 
-  // The tiles share out the prefetching of the panel that is widened next.
+  // Multiplies all tiles by the widened panel. They share out the prefetching of the panel that comes next.
   void multiply(float* sums, bool resumed, int depth, const char* upcoming) const {
     constexpr int kLinesPerStep = kLine * kPanel * Source::kBitsPerWeight / 8 / kCacheLine;
     const int lines = divide_up(kLinesPerStep, tiles_);
-    for (int tile = 0, first = 0; tile < tiles_; first += tile_rows(tile++)) {
+    int first = 0;
+    for (int tile = 0; tile < tiles_; ++tile) {
       with_constant<kTileRows>(tile_rows(tile), [&](auto rows) {
-        cached_tile<rows>(packed_ + first * round_up(depth, kLine), widened_, depth, sums + first * kPanel,
-                          resumed, upcoming + tile * lines * (depth / kLine) * kCacheLine,
-                          tile * lines < kLinesPerStep ? lines : 0);
+        const float* packed = packed_ + first * round_up(depth, kLine);
+        const char* own_upcoming = upcoming + tile * lines * (depth / kLine) * kCacheLine;
+        const int own_lines = tile * lines < kLinesPerStep ? lines : 0;
+        cached_tile<rows>(packed, widened_, depth, sums + first * kPanel, resumed, own_upcoming, own_lines);
       });
+      first += tile_rows(tile);
     }
   }
 
   const Block& block_;
-  const int tiles_, low_, low_tiles_;
-  float *const packed_, *const widened_;
+  const int tiles_;
+  const int short_height_;  // rows in each of the first tiles; the others have one more
+  const int short_tiles_;
+  float* const packed_;
+  float* const widened_;
 };
 
 template <class Source>
 void multiply(const Block& block) {
   const CachedBlock<Source> cached(block);
-  const int in = block.problem.weight.in, step = round_up(divide_up(in, divide_up(in, kBlockDepth)), kLine);
+  const int in = block.problem.weight.in;
+  const int runs = divide_up(in, kBlockDepth);
+  const int step = round_up(divide_up(in, runs), kLine);
   for (int start = 0; start < in; start += step) cached.add(start, std::min(step, in - start));
 }
 
 }  // namespace
 
 void multiply_cached(const Block& block) {
-  if (compact(block.problem.weight)) return multiply<CompactSource>(block);
+  if (is_compact(block.problem.weight)) return multiply<CompactSource>(block);
   with_type(block.problem.weight.dtype, [&](auto type) { multiply<PlainSource<decltype(type)>>(block); });
 }
 

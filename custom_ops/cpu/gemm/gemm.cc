@@ -1,4 +1,9 @@
-// Cuts a product into blocks for the threads, and finishes each block's sums.
+// Cuts a GEMM into blocks for the threads, and applies the epilogue to each block's sums.
+//
+// Each group multiplies x of [rows, in] by a matrix of [in, out], which lies in panels of kPanel columns. The
+// rows and the panels are each cut into nearly equal parts, and a task takes one part of each, at full depth.
+// A kernel leaves the task's sums in the thread's scratch, as [panels, rows, kPanel]. The epilogue writes
+// them to the output of [rows, out].
 #include "gemm.h"
 
 #include "../parallel.h"
@@ -8,20 +13,31 @@
 namespace fdvl {
 namespace {
 
-constexpr int kScratch = kMaxSums + kBlockSpare;
+constexpr int kScratch = kMaxSums + kBlockSpare;  // floats for each thread
+
+// Cores seldom read at one speed, and smaller tasks let them end together. So a streamed product is cut into
+// this many tasks for each thread, as long as each task keeps kMinStreamBytes of weights.
+constexpr int kStreamTasksPerThread = 12;
 constexpr int kMinStreamBytes = 256 << 10;
 
-// Bias, activation, gate and residual, on the way from the sums to the output.
-void write_out(const Block& block) {
-  constexpr int kRun = std::max(kTogether * kLanes, kPanel), kVecs = kRun / kLanes;
+// A product is cut further to give all threads equal shares. That is done only if its parts of rows together
+// meet kMinSharedWeights weights, and only up to kMaxTasksPerThread.
+constexpr int kMinSharedWeights = 16384;
+constexpr int kMaxTasksPerThread = 16;
+
+// Applies the bias, activation, gate and residual, on the way from the sums to the output.
+void apply_epilogue(const Block& block) {
+  constexpr int kRun = std::max(kInterleaved * kLanes, kPanel);  // columns that are written together
+  constexpr int kVecs = kRun / kLanes;
   const Gemm& problem = block.problem;
   const FdvlActivation activation = problem.activation;
   const int first_column = block.first_panel * kPanel;
   const int columns = std::min(block.out_panels * kPanel, problem.weight.out - first_column);
   const int64_t sums_pitch = int64_t{block.rows} * kPanel;
-  const int64_t partner = problem.weight.gated * block.out_panels * sums_pitch;
+  // The sums of the up projection lie this many floats after the gate's. It is 0 without a gate.
+  const int64_t up_offset = problem.weight.gated * block.out_panels * sums_pitch;
   const float* bias = problem.bias ? problem.bias + first_column : nullptr;
-  const float* partner_bias = bias ? bias + problem.weight.out : nullptr;
+  const float* up_bias = bias ? bias + problem.weight.out : nullptr;
   for (int r = 0; r < block.rows; ++r) {
     const int64_t offset = (block.first_row + r) * problem.out_stride + first_column;
     const float* residual = block.group.residual ? block.group.residual + offset : nullptr;
@@ -29,18 +45,18 @@ void write_out(const Block& block) {
     const auto write = [&](int column, auto vecs, int lanes) FDVL_INLINE_LAMBDA {
       constexpr int kCount = vecs;
       const float* sums = block.sums + column / kPanel * sums_pitch + r * kPanel + column % kPanel;
-      const auto sum = [&](int i, int64_t half, const float* own_bias) FDVL_INLINE_LAMBDA {
-        const float* from = sums + half + i / kPanelVecs * sums_pitch + i % kPanelVecs * kLanes;
+      const auto biased_sum = [&](int i, int64_t sums_offset, const float* own_bias) FDVL_INLINE_LAMBDA {
+        const float* from = sums + sums_offset + i / kPanelVecs * sums_pitch + i % kPanelVecs * kLanes;
         if (i % kPanelVecs == 0) __builtin_prefetch(from + 2 * kPanel);
         return load(from) + (own_bias ? load(own_bias + column + i * kLanes, lanes) : Vec{});
       };
       Vec x[kCount];
-      FDVL_EACH(i, kCount) x[i] = sum(i, 0, bias);
+      FDVL_EACH(i, kCount) x[i] = biased_sum(i, 0, bias);
       activate(x, activation);
       FDVL_EACH(i, kCount) {
         const int at = column + i * kLanes;
         if (i % kPanelVecs == 0) __builtin_prefetch(out + problem.out_stride + at, 1);
-        if (partner) x[i] *= sum(i, partner, partner_bias);
+        if (up_offset) x[i] *= biased_sum(i, up_offset, up_bias);
         if (residual) {
           if (i % kPanelVecs == 0) __builtin_prefetch(residual + problem.out_stride + at);
           x[i] += load(residual + at, lanes);
@@ -54,15 +70,16 @@ void write_out(const Block& block) {
   }
 }
 
-// Where part `index` of `parts` nearly equal ones begins.
-int share(int total, int parts, int index) { return int(int64_t{total} * index / parts); }
+// Returns where part `index` begins, when `total` is cut into `parts` nearly equal ones.
+int part_start(int total, int parts, int index) { return int(int64_t{total} * index / parts); }
 
 void multiply(const Block& block) {
   const FdvlMatrix& weight = block.problem.weight;
   if (block.problem.use_int16) return multiply_int16(block);
-  if (quantized(weight.dtype)) return multiply_quantized(block);
+  if (is_quantized(weight.dtype)) return multiply_quantized(block);
   if (block.rows > kStreamRows) return multiply_cached(block);
-  compact(weight) ? multiply_compact(block) : multiply_streamed(block);
+  if (is_compact(weight)) return multiply_compact(block);
+  multiply_streamed(block);
 }
 
 }  // namespace
@@ -71,56 +88,58 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   const FdvlMatrix& weight = problem.weight;
   const int block_rows = problem.use_int16 ? kInt16BlockRows : kBlockRows;
   const int panels = divide_up(weight.out, kPanel);
-  const int64_t bytes = panel_bytes(weight), pitch = panel_pitch(weight);
+  const int64_t bytes = panel_bytes(weight);
+  const int64_t pitch = panel_pitch(weight);
   const auto row_parts = [&](int rows) { return divide_up(rows, block_rows); };
   int all_row_parts = 0;
   for (int g = 0; g < weight.groups; ++g) all_row_parts += row_parts(problem.groups[g].rows);
   if (all_row_parts == 0) return;
-  const bool adapted = problem.low_rank && problem.low_rank->adapters;
-  if (adapted) shrink_rows(problem, buffers, threads);
+  const bool has_adapters = problem.low_rank && problem.low_rank->adapters;
+  if (has_adapters) shrink_rows(problem, buffers, threads);
 
   // Columns are cut as the scratch demands, and further until all threads get equal shares.
-  const bool worth_sharing = int64_t{weight.in} * weight.out * all_row_parts >= 16384;
+  const bool worth_sharing = int64_t{weight.in} * weight.out * all_row_parts >= kMinSharedWeights;
   const auto column_parts = [&](int rows) {
-    const int columns = rows <= kStreamRows ? kBlockSums / kStreamRows : kBlockColumns;
-    int parts = divide_up(panels, columns / kPanel >> weight.gated);
-    if (rows <= kStreamRows) {  // cores seldom read at one speed, and smaller tasks let them end together
+    const bool is_streamed = rows <= kStreamRows;
+    const int max_columns = is_streamed ? kBlockSums / kStreamRows : kBlockColumns;
+    const int max_panels = (max_columns / kPanel) >> weight.gated;
+    int parts = divide_up(panels, max_panels);
+    if (is_streamed) {
       const int64_t affordable = (panels << weight.gated) * bytes / kMinStreamBytes;
-      parts = std::max(parts,
-                       int(std::min<int64_t>({affordable, divide_up(12 * threads, all_row_parts), panels})));
+      const int wanted = divide_up(kStreamTasksPerThread * threads, all_row_parts);
+      parts = std::max(parts, int(std::min<int64_t>({affordable, wanted, panels})));
     }
-    while (worth_sharing && parts < panels && parts * all_row_parts % threads &&
-           parts * all_row_parts < 16 * threads) {
+    while (worth_sharing && parts < panels) {
+      const int tasks = parts * all_row_parts;
+      if (tasks % threads == 0 || tasks >= kMaxTasksPerThread * threads) break;
       ++parts;
     }
     return parts;
   };
   int tasks = 0;
   for (int g = 0; g < weight.groups; ++g) {
-    if (const int rows = problem.groups[g].rows) tasks += row_parts(rows) * column_parts(rows);
+    const int rows = problem.groups[g].rows;
+    if (rows) tasks += row_parts(rows) * column_parts(rows);
     buffers.task_ends[g] = tasks;
   }
 
   parallel_for(threads, tasks, [&](int task, int thread) {
-    const int* ends = buffers.task_ends;
-    const int g = int(std::upper_bound(ends, ends + weight.groups, task) - ends);
+    const auto [g, index] = locate_task(buffers.task_ends, weight.groups, task);
     const GemmGroup& group = problem.groups[g];
-    const int index = task - (g ? ends[g - 1] : 0);
-    const int across = column_parts(group.rows), down = row_parts(group.rows);
-    const int row = share(group.rows, down, index / across);
-    const int panel = share(panels, across, index % across);
-    const Block block{problem,
-                      group,
-                      static_cast<const char*>(weight.data) + g * pitch * (panels << weight.gated),
-                      pitch,
-                      row,
-                      share(group.rows, down, index / across + 1) - row,
-                      panel,
-                      share(panels, across, index % across + 1) - panel,
-                      buffers.scratch + size_t{kScratch} * thread};
+    const int parts_across = column_parts(group.rows);
+    const int parts_down = row_parts(group.rows);
+    const int row_part = index / parts_across;
+    const int column_part = index % parts_across;
+    const int first_row = part_start(group.rows, parts_down, row_part);
+    const int first_panel = part_start(panels, parts_across, column_part);
+    const int rows = part_start(group.rows, parts_down, row_part + 1) - first_row;
+    const int out_panels = part_start(panels, parts_across, column_part + 1) - first_panel;
+    const char* matrix = static_cast<const char*>(weight.data) + g * pitch * (panels << weight.gated);
+    float* sums = buffers.scratch + size_t{kScratch} * thread;
+    const Block block{problem, group, matrix, pitch, first_row, rows, first_panel, out_panels, sums};
     multiply(block);
-    if (adapted) add_updates(block);
-    write_out(block);
+    if (has_adapters) add_updates(block);
+    apply_epilogue(block);
   });
 }
 

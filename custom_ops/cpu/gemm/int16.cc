@@ -1,8 +1,10 @@
-// Rows times weights of any type, in 16-bit integers.
+// Computes the int16 GEMM: float32 rows times weights of any type, both rounded to 16-bit integers.
 //
-// The inputs are cut into slabs. A slab of the block's rows is rounded into the L2 cache, and then one panel
-// of weights after another into the L1 cache. Each row and each column has its own unit in each slab, so a
-// row's result depends on no other row.
+// A block multiplies [rows, in] by its panels, into float32 sums of [panels, rows, kPanel]. `in` is cut into
+// slabs of up to kSlab inputs. A slab of the block's rows is rounded into the L2 cache, and then one panel of
+// weights after another into the L1 cache; `Slab` shows their layouts. A tile adds up a slab in 32-bit
+// integers, and then scales its result and adds it to the sums. Each row and each column has its own unit in
+// each slab, so a row's result depends on no other row.
 #include "../int16.h"
 
 #include <cmath>
@@ -27,7 +29,7 @@ static_assert(are_compatible(kRowBounds, kWeightBounds));
 // Rows are rounded in runs, which stay in the L1 cache between their two readings.
 constexpr int kRowRun = std::min(kLanes, 8);
 
-// A run of inputs, for all the block's rows and one of its panels. It lies in the block's spare room.
+// Holds a run of inputs, for all the block's rows and one of its panels. It lies in the block's spare room.
 struct alignas(kCacheLine) Slab {
   int32_t rows[kInt16BlockRows * kSlab / 2];  // for each tile [lines, its rows, kLinePairs]: one stream
   int32_t weights[kSlab / 2 * kPanel];        // [pairs, kPanel], with zeros beyond the depth
@@ -39,7 +41,9 @@ struct alignas(kCacheLine) Slab {
   float balanced_rows[kRowRun][kSlab];
   float row_units[kInt16BlockRows];
   int32_t row_cross_terms[kInt16BlockRows];
-  int start, depth, lines;
+  int start;  // the first input
+  int depth;  // the number of inputs
+  int lines;  // the cache lines that a rounded row takes
   bool is_balanced;
 };
 static_assert(sizeof(Slab) <= kBlockSpare * sizeof(float));
@@ -64,7 +68,7 @@ void find_weight_exponents(const Block& block, Slab& slab, int32_t* exponents) {
   for (int k = 0; k < inputs; k += kLanes) {
     Vec each[kLanes];
     FDVL_EACH(i, kLanes) each[i] = load(sums + (k + i) * kLanes);
-    store(exponents + k, Ints(Bits(sum_each(each)) >> 23 & 0xff));
+    store(exponents + k, Ints((Bits(sum_each(each)) >> kMantissaBits) & kExponentMask));
   }
 }
 
@@ -73,8 +77,8 @@ void find_weight_exponents(const Block& block, Slab& slab, int32_t* exponents) {
 // their difference, as in SmoothQuant.
 template <class Source>
 void balance(const Block& block, Slab& slab) {
-  constexpr int kUsualSpread = 4;   // Inputs whose weights are within 2^4 of the mean are left as they are.
-  constexpr int kLargestShift = 9;  // This bounds the harm if the sample is unlike the other panels.
+  constexpr int kUsualSpread = 4;  // Inputs whose weights are within 2^4 of the mean are left as they are.
+  constexpr int kMaxShift = 9;     // This bounds the harm if the sample is unlike the other panels.
   int32_t exponents[kSlab];
   find_weight_exponents<Source>(block, slab, exponents);
   int total = 0;
@@ -85,7 +89,7 @@ void balance(const Block& block, Slab& slab) {
   }
   const int mean = count ? (total + count / 2) / count : 0;
   const auto is_unusual = [&](int32_t exponent) {
-    return exponent && std::abs(exponent - mean) > kUsualSpread;
+    return exponent != 0 && std::abs(exponent - mean) > kUsualSpread;
   };
   slab.is_balanced = std::any_of(exponents, exponents + slab.depth, is_unusual);
   if (!slab.is_balanced) return;
@@ -94,13 +98,13 @@ void balance(const Block& block, Slab& slab) {
   std::fill_n(slab.inverse_gains, kSlab, 1.f);
   for (int k = 0; k < slab.depth; ++k) {
     if (!is_unusual(exponents[k])) continue;
-    const int shift = std::clamp((exponents[k] - mean) * 3 / 4, -kLargestShift, kLargestShift);
+    const int shift = std::clamp((exponents[k] - mean) * 3 / 4, -kMaxShift, kMaxShift);
     slab.gains[k] = std::ldexp(1.f, shift);
     slab.inverse_gains[k] = std::ldexp(1.f, -shift);
   }
 }
 
-// Where a row's pairs lie: its first line, and the distance to each next one.
+// Locates a row's pairs in the slab, by its first line and the distance to each next one.
 struct RowPlace {
   RowPlace(const Block& block, Slab& slab, int row) {
     const int tile_start = row - row % kTileRows;
@@ -138,13 +142,15 @@ void round_run(const Block& block, Slab& slab, int first, int count) {
       return place.pair(i / 2);
     });
   }
-  for (int r = 0; kWinograd && r < count; ++r) {
+  if (!kWinograd) return;
+  for (int r = 0; r < count; ++r) {
     const RowPlace place(block, slab, first + r);
     const auto vector = [=](unsigned i) FDVL_INLINE_LAMBDA { return place.pair(i * kLanes); };
     slab.row_cross_terms[first + r] = row_cross_term(slab.lines * kLinePairs / kLanes, vector);
   }
 }
 
+// Rounds a panel's part of the slab. One pass finds each column's unit, and a second one writes the integers.
 template <class Source>
 void round_weights(const Block& block, int panel, Slab& slab) {
   const float* const inverse_gains = slab.is_balanced ? slab.inverse_gains : nullptr;
@@ -159,15 +165,17 @@ void round_weights(const Block& block, int panel, Slab& slab) {
                  });
   };
 
-  Vec even_squares[kPanelVecs] = {}, odd_squares[kPanelVecs] = {}, largest[kPanelVecs] = {};
+  Vec even_squares[kPanelVecs] = {};
+  Vec odd_squares[kPanelVecs] = {};
+  Vec largest[kPanelVecs] = {};
   each([&](int, int v, Vec even, Vec odd) FDVL_INLINE_LAMBDA {
     even_squares[v] = fma(even, even, even_squares[v]);
     odd_squares[v] = fma(odd, odd, odd_squares[v]);
-    largest[v] = at_least(largest[v], at_least(magnitude(even), magnitude(odd)));
+    largest[v] = maximum(largest[v], maximum(magnitude(even), magnitude(odd)));
   });
   Vec factors[kPanelVecs];
   FDVL_EACH(v, kPanelVecs) {
-    const Vec units = units_of(even_squares[v] + odd_squares[v], largest[v], kWeightBounds);
+    const Vec units = choose_units(even_squares[v] + odd_squares[v], largest[v], kWeightBounds);
     store(slab.weight_units + v * kLanes, units);
     factors[v] = 1 / units;
   }
@@ -176,20 +184,26 @@ void round_weights(const Block& block, int panel, Slab& slab) {
   const int pairs = slab.lines * kLinePairs;
   std::fill(to + slab.depth / 2 * kPanel, to + pairs * kPanel, 0);
   each([&](int pair, int v, Vec even, Vec odd) FDVL_INLINE_LAMBDA {
-    store(to + pair * kPanel + v * kLanes, paired(nearest(even, factors[v]), nearest(odd, factors[v])));
+    store(to + pair * kPanel + v * kLanes,
+          pack_pairs(round_scaled(even, factors[v]), round_scaled(odd, factors[v])));
   });
   if (kWinograd) column_cross_terms(to, pairs, slab.weight_cross_terms);
 }
 
-// With each line of its rows, it prefetches `fetches` cache lines from `upcoming`.
+// Adds the slab's products for `Rows` rows from `first` on to `sums`. With each line of its rows, it
+// prefetches `fetches` cache lines from `upcoming`.
 template <int Rows>
 __attribute__((noinline)) void add_tile(const Slab& slab, int first, float* sums, const char* upcoming,
                                         int fetches) {
-  const int32_t *rows = slab.rows + first * slab.lines * kLinePairs, *weights = slab.weights;
+  const int32_t* rows = slab.rows + first * slab.lines * kLinePairs;
+  const int32_t* weights = slab.weights;
   Int16Tile<Rows> tile(slab.row_cross_terms + first, slab.weight_cross_terms);
   FDVL_UNROLL for (int i = 0; i < Rows * kPanel; i += kLinePairs) __builtin_prefetch(sums + i, 1);
-  for (int line = slab.lines; line > 0; --line, rows += Rows * kLinePairs, weights += kLinePairs * kPanel) {
-    for (int i = 0; i < fetches; ++i, upcoming += kCacheLine) __builtin_prefetch(upcoming, 0, 2);
+  for (int line = slab.lines; line > 0; --line) {
+    for (int i = 0; i < fetches; ++i) {
+      __builtin_prefetch(upcoming, 0, 2);
+      upcoming += kCacheLine;
+    }
     FDVL_UNROLL_IF_WIDE for (int k = 0; k < kLinePairs; k += 2) {
       FDVL_EACH(step, 2) {
         if (k + step < Rows) __builtin_prefetch(rows + (2 * Rows + k + step) * kLinePairs);
@@ -197,8 +211,11 @@ __attribute__((noinline)) void add_tile(const Slab& slab, int first, float* sums
       tile.add_two_steps([&](int r, int step) FDVL_INLINE_LAMBDA { return rows[r * kLinePairs + k + step]; },
                          weights + k * kPanel);
     }
+    rows += Rows * kLinePairs;
+    weights += kLinePairs * kPanel;
   }
-  const float *row_units = slab.row_units + first, *weight_units = slab.weight_units;
+  const float* row_units = slab.row_units + first;
+  const float* weight_units = slab.weight_units;
   const bool resumed = slab.start > 0;
   tile.each([&](int r, int v, Vec sum) FDVL_INLINE_LAMBDA {
     float* to = sums + r * kPanel + v * kLanes;
@@ -208,10 +225,13 @@ __attribute__((noinline)) void add_tile(const Slab& slab, int first, float* sums
 
 template <class Source>
 void multiply(const Block& block) {
-  constexpr int kFetches = kLine * kPanel * Source::kBitsPerWeight / 8 / kCacheLine;  // for a line's depths
+  // The tiles share out the prefetching of the next panel, in which kLine inputs take kFetches cache lines.
+  constexpr int kFetches = kLine * kPanel * Source::kBitsPerWeight / 8 / kCacheLine;
   const int in = block.problem.weight.in;
-  const int step = round_up(divide_up(in, divide_up(in, kSlab)), kLine);
-  const int share = divide_up(kFetches, divide_up(block.rows, kTileRows));
+  const int slabs = divide_up(in, kSlab);
+  const int step = round_up(divide_up(in, slabs), kLine);
+  const int tiles = divide_up(block.rows, kTileRows);
+  const int fetches_per_tile = divide_up(kFetches, tiles);
   Slab& slab = *new (block.spare()) Slab;
   for (slab.start = 0; slab.start < in; slab.start += step) {
     slab.depth = std::min(step, in - slab.start);
@@ -222,13 +242,16 @@ void multiply(const Block& block) {
     }
     for (int panel = 0; panel < block.panels(); ++panel) {
       round_weights<Source>(block, panel, slab);
-      const bool last = panel + 1 == block.panels();
-      const void* upcoming = Source::position(block, last ? 0 : panel + 1, slab.start + last * step);
+      // After the last panel comes the first one's next slab.
+      const bool is_last = panel + 1 == block.panels();
+      const int next_panel = is_last ? 0 : panel + 1;
+      const int next_start = is_last ? slab.start + step : slab.start;
+      const void* upcoming = Source::position(block, next_panel, next_start);
       for_runs<kTileRows>(block.rows, [&](int first, auto rows) {
-        const int fetched = first / kTileRows * share;
-        add_tile<rows>(slab, first, block.panel_sums(panel) + first * kPanel,
-                       static_cast<const char*>(upcoming) + fetched * slab.lines * kCacheLine,
-                       fetched < kFetches ? share : 0);
+        const int fetched = first / kTileRows * fetches_per_tile;
+        const int own_fetches = fetched < kFetches ? fetches_per_tile : 0;
+        const char* own_upcoming = static_cast<const char*>(upcoming) + fetched * slab.lines * kCacheLine;
+        add_tile<rows>(slab, first, block.panel_sums(panel) + first * kPanel, own_upcoming, own_fetches);
       });
     }
   }
@@ -238,7 +261,7 @@ void multiply(const Block& block) {
 
 void multiply_int16(const Block& block) {
   const FdvlMatrix& weight = block.problem.weight;
-  if (compact(weight)) return multiply<CompactSource>(block);
+  if (is_compact(weight)) return multiply<CompactSource>(block);
   if (weight.dtype == FDVL_UINT4) return multiply<QuantizedSource<4>>(block);
   if (weight.dtype == FDVL_UINT8) return multiply<QuantizedSource<8>>(block);
   with_type(weight.dtype, [&](auto type) { multiply<PlainSource<decltype(type)>>(block); });

@@ -1,14 +1,20 @@
-// A few rows times compact panels that stream straight from memory.
+// Computes a float32 GEMM with few rows, whose compact panels stream straight from memory.
+//
+// A block multiplies [rows, in], with up to kStreamRows rows, by panels in the format of compact.h, into sums
+// of [panels, rows, kPanel]. Each step of weights is expanded in registers. More than kTileRows rows are cut
+// into two tiles, which take turns: the first expands a run of [kKeptDepth, kPanel] weights and keeps it as
+// float32, and the second reads that copy.
 #include "block.h"
 
 namespace fdvl {
 namespace {
 
-constexpr int kAhead = 4096;    // bytes by which prefetches lead, in all streams together
-constexpr int kStreams = 4;     // for one row
-constexpr int kKeptDepth = 96;  // longer runs leave the memory idle while the second tile works
+constexpr int kPrefetchBytes = 4096;  // bytes by which prefetches lead, in all streams together
+constexpr int kStreams = 4;           // panels that a single row reads side by side
+constexpr int kKeptDepth = 96;        // Longer runs leave the memory idle while the second tile works.
 static_assert(kKeptDepth % FDVL_STEP_DEPTH == 0 && kKeptDepth * kPanel <= kBlockSpare);
 
+// Reads the next step, and prefetches the one that lies `ahead` bytes further on.
 FDVL_INLINE CompactStep stream_step(CompactReader& reader, size_t depth, int ahead) {
   FDVL_UNROLL for (int line = 0; line < kCodedStepBytes; line += kCacheLine) {
     __builtin_prefetch(reader.position() + ahead + line);
@@ -26,7 +32,7 @@ FDVL_INLINE void add_step(Tile<Rows, kPanelVecs>& tile, const float* const* rows
   }
 }
 
-// All `Rows` rows times the `Panels` panels first_panel, first_panel + spacing and so on.
+// Multiplies all `Rows` rows by the `Panels` panels first_panel, first_panel + spacing and so on.
 template <int Rows, int Panels>
 void stream_tile(const Block& block, int first_panel, int spacing) {
   const float* rows[Rows];
@@ -34,9 +40,10 @@ void stream_tile(const Block& block, int first_panel, int spacing) {
   FDVL_EACH(r, Rows) rows[r] = block.row(r);
   FDVL_EACH(p, Panels) readers[p] = block.reader(first_panel + p * spacing);
   Tile<Rows, kPanelVecs> tiles[Panels] = {};
-  for (size_t depth = 0, end = block.problem.weight.in; depth < end; depth += FDVL_STEP_DEPTH) {
+  const size_t end = block.problem.weight.in;
+  for (size_t depth = 0; depth < end; depth += FDVL_STEP_DEPTH) {
     FDVL_EACH(p, Panels) {
-      const CompactStep step = stream_step(readers[p], depth, kAhead / Panels);
+      const CompactStep step = stream_step(readers[p], depth, kPrefetchBytes / Panels);
       add_step(tiles[p], rows, depth, [&](int k, int v) FDVL_INLINE_LAMBDA { return step.weights(k, v); });
     }
   }
@@ -47,7 +54,7 @@ void stream_tile(const Block& block, int first_panel, int spacing) {
   }
 }
 
-// One of two tiles that share the depths [depth, end) of a panel. The `First` expands them into `kept`.
+// Runs one of two tiles that share the depths [depth, end) of a panel. The `First` expands them into `kept`.
 template <int Rows, bool First>
 __attribute__((noinline)) void shared_tile(const float* const* own_rows, CompactReader& shared, size_t depth,
                                            size_t end, float* kept, float* sums) {
@@ -55,11 +62,12 @@ __attribute__((noinline)) void shared_tile(const float* const* own_rows, Compact
   FDVL_EACH(r, Rows) rows[r] = own_rows[r];
   CompactReader reader = shared;
   Tile<Rows, kPanelVecs> tile = {};
-  if (depth)
+  if (depth > 0) {
     tile.each([&](int r, int v, Vec& sum) FDVL_INLINE_LAMBDA { sum = load(sums + r * kPanel + v * kLanes); });
-  for (; depth < end; depth += FDVL_STEP_DEPTH, kept += FDVL_STEP_DEPTH * kPanel) {
+  }
+  while (depth < end) {
     if constexpr (First) {
-      const CompactStep step = stream_step(reader, depth, kAhead);
+      const CompactStep step = stream_step(reader, depth, kPrefetchBytes);
       add_step(tile, rows, depth, [&](int k, int v) FDVL_INLINE_LAMBDA {
         store(kept + k * kPanel + v * kLanes, step.weights(k, v));
         return step.weights(k, v);
@@ -68,6 +76,8 @@ __attribute__((noinline)) void shared_tile(const float* const* own_rows, Compact
       add_step(tile, rows, depth,
                [&](int k, int v) FDVL_INLINE_LAMBDA { return load(kept + k * kPanel + v * kLanes); });
     }
+    depth += FDVL_STEP_DEPTH;
+    kept += FDVL_STEP_DEPTH * kPanel;
   }
   tile.each([&](int r, int v, Vec sum) FDVL_INLINE_LAMBDA { store(sums + r * kPanel + v * kLanes, sum); });
   shared = reader;
@@ -76,7 +86,8 @@ __attribute__((noinline)) void shared_tile(const float* const* own_rows, Compact
 void stream_to_two_tiles(const Block& block) {
   const float* rows[kStreamRows];
   for (int r = 0; r < block.rows; ++r) rows[r] = block.row(r);
-  const int upper = std::max(block.rows - kTileRows, 2);  // few, since expanding needs registers too
+  // The first tile gets as few rows as it can, since expanding needs registers too.
+  const int upper = std::max(block.rows - kTileRows, 2);
   for (int panel = 0; panel < block.panels(); ++panel) {
     CompactReader reader = block.reader(panel);
     float* sums = block.panel_sums(panel);
