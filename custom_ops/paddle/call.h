@@ -1,4 +1,5 @@
-// From Paddle tensors to a kernel call: checks, outputs, workspace and launch.
+// Turns Paddle tensors into a kernel call. It checks them, allocates the outputs and the workspace, launches
+// the kernel, and adds the call to the thread's recording.
 #pragma once
 
 #include <memory>
@@ -31,7 +32,20 @@ inline FdvlDType float_type(const Tensor& tensor) {
   return FDVL_FLOAT32;
 }
 
-// The length of an axis of a tensor that must have `rank` axes.
+inline FdvlDType matrix_type(const Tensor& tensor, int bits) {
+  if (bits == 0) return float_type(tensor);
+  return bits == 4 ? FDVL_UINT4 : FDVL_UINT8;
+}
+
+// Returns the rows in which a matrix with `in` inputs is stored. FdvlDType describes the quantized ones.
+inline int64_t stored_rows(FdvlDType dtype, int32_t in) {
+  const int32_t input_groups = divide_up(in, FDVL_GROUP_SIZE);
+  if (dtype == FDVL_UINT4) return 5 * input_groups;
+  if (dtype == FDVL_UINT8) return 8 * input_groups + 1;
+  return in;
+}
+
+// Returns the length of an axis of a tensor that must have `rank` axes.
 inline int32_t extent(const Tensor& tensor, int rank, int axis, const char* name) {
   PD_CHECK(tensor.dims().size() == rank, name, " must have ", rank, " axes");
   return static_cast<int32_t>(tensor.dims()[axis]);
@@ -43,9 +57,11 @@ struct Kernel {
   size_t (*workspace)(const Args*, int32_t);
 };
 
+// A device that lacks the kernel has null pointers.
 template <class Args>
 struct Kernels {
-  Kernel<Args> cpu, gpu;
+  Kernel<Args> cpu;
+  Kernel<Args> gpu;
 };
 
 #define FDVL_KERNEL_ON(device, name) {fdvl_##device##_##name, fdvl_##device##_##name##_workspace}
@@ -61,9 +77,10 @@ struct Kernels {
 // The Python side looks for these words, and then runs the reference.
 constexpr const char* kUnsupported = "the kernel does not take these types or shapes";
 
-// One buffer serves all of a thread's kernels. A recording keeps an outgrown one alive.
+// Returns a workspace of at least `bytes`. One buffer serves all of a thread's kernels, and a recording keeps
+// an outgrown one alive.
 inline std::shared_ptr<void> cpu_workspace(size_t bytes) {
-  constexpr std::align_val_t kAlignment{64};
+  constexpr std::align_val_t kAlignment{kCacheLine};
   thread_local std::shared_ptr<void> buffer;
   thread_local size_t size = 0;
   if (bytes > size) {
@@ -74,7 +91,8 @@ inline std::shared_ptr<void> cpu_workspace(size_t bytes) {
   return buffer;
 }
 
-// Every pointer that a kernel gets comes from here, so that each is checked and can be kept alive.
+// Prepares and launches one call. Every pointer that a kernel gets comes from here, so that each is checked
+// and can be kept alive.
 class Call {
  public:
   // `first` sets the device and the type of the activations.
@@ -91,6 +109,7 @@ class Call {
     return first_.is_cpu();
   }
 
+  // Checks a tensor's device, type and shape, and returns its data, or null if it is empty.
   void* pointer(const Tensor& tensor, DataType dtype, const Shape& shape, const char* name) {
     PD_CHECK(tensor.place() == first_.place(), name, " is on another device");
     PD_CHECK(tensor.dtype() == dtype, name, " has type ", tensor.dtype(), ", not ", dtype);
@@ -112,21 +131,25 @@ class Call {
     return static_cast<const int32_t*>(pointer(tensor, DataType::INT32, shape, name));
   }
 
-  // `bits` is 0 unless the matrix is quantized. The tensor's shape must be what these imply.
+  // Describes a matrix, whose tensor must have the shape that the other arguments imply. `bits` is 0 unless
+  // the matrix is quantized.
   FdvlMatrix matrix(const Tensor& tensor, int32_t in, int32_t out, bool gated, int layout, int bits,
                     const char* name) {
     PD_CHECK(in > 0 && out > 0 && tensor.dims().size() > 0, name, " is empty");
-    const FdvlDType dtype = bits == 4 ? FDVL_UINT4 : bits ? FDVL_UINT8 : float_type(tensor);
-    const int32_t groups = static_cast<int32_t>(tensor.dims()[0]),
-                  input_groups = divide_up(in, FDVL_GROUP_SIZE);
-    const int64_t rows = bits == 4 ? 5 * input_groups : bits ? 8 * input_groups + 1 : in;
-    const int32_t width = fdvl_cpu_panel_width(), run = dtype == FDVL_BFLOAT16 ? 2 : 1;
-    const int64_t panels = divide_up(out, width) * (1 + gated);
-    Shape shape = {groups, rows, out * (1 + gated)};
+    const FdvlDType dtype = matrix_type(tensor, bits);
+    const int32_t groups = static_cast<int32_t>(tensor.dims()[0]);
+    const int64_t rows = stored_rows(dtype, in);
+    const int32_t halves = gated ? 2 : 1;
+    const int32_t width = fdvl_cpu_panel_width();
+    const int32_t run = dtype == FDVL_BFLOAT16 ? 2 : 1;
+    const int64_t panels = divide_up(out, width) * halves;
+    Shape shape = {groups, rows, out * halves};
     if (layout == FDVL_PANELS) shape = {groups, panels, divide_up(rows, run), width, run};
-    if (layout == FDVL_COMPACT_PANELS) {  // room for the directory and the plain panels
+    if (layout == FDVL_COMPACT_PANELS) {
       PD_CHECK(dtype == FDVL_BFLOAT16 && in % FDVL_STEP_DEPTH == 0, name, " cannot be compact");
-      shape = {groups, int64_t(fdvl_cpu_directory_bytes(panels, in) / 2) + panels * in * width};
+      // The tensor has room for the directory and the plain panels.
+      const int64_t directory = int64_t(fdvl_cpu_directory_bytes(panels, in) / sizeof(uint16_t));
+      shape = {groups, directory + panels * in * width};
     }
     const void* data = pointer(tensor, bits ? DataType::INT32 : tensor.dtype(), shape, name);
     return {data, dtype, static_cast<FdvlLayout>(layout), groups, in, out, gated};
@@ -139,7 +162,7 @@ class Call {
     return pointer(outputs_.back(), dtype, shape, "an output");
   }
 
-  // Returns the outputs, in the order in which they were made.
+  // Runs the kernel, and returns the outputs in the order in which they were made.
   template <class Args>
   std::vector<Tensor> launch(const Args& args, Kernels<Args> kernels) {
 #ifdef FDVL_WITH_CUDA
@@ -157,6 +180,7 @@ class Call {
   }
 
  private:
+  // Adds the call to the thread's recording, if there is one. The recording keeps the largest workspace.
   template <class Args>
   void record(const Args& args, Kernel<Args> kernel, const FdvlContext& context,
               std::shared_ptr<void> workspace, size_t bytes) const {
@@ -165,7 +189,9 @@ class Call {
     recording->calls.push_back(
         [args, kernel, tensors = tensors_](const FdvlContext* given) { return kernel.run(&args, given); });
     if (bytes < recording->workspace_bytes) return;
-    recording->context = context, recording->workspace_bytes = bytes, recording->workspace_owner = workspace;
+    recording->context = context;
+    recording->workspace_bytes = bytes;
+    recording->workspace_owner = workspace;
   }
 
   Tensor allocate(const Shape& shape, DataType dtype) const {
@@ -198,7 +224,8 @@ class Call {
 #endif
 
   const Tensor& first_;
-  std::vector<Tensor> tensors_, outputs_;
+  std::vector<Tensor> tensors_;
+  std::vector<Tensor> outputs_;
 };
 
 }  // namespace fdvl

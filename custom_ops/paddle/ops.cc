@@ -1,5 +1,8 @@
-// The kernels as Paddle custom ops. Shapes are those of fdvl_ops.h, with all but the first axis of
-// the activations flattened. One file, since each costs seconds of Paddle headers on first use.
+// Registers the kernels as Paddle custom ops.
+//
+// Each function fills a struct of fdvl_ops.h from its tensors, and launches the kernel through call.h. Shapes
+// are those of fdvl_ops.h, with all but the first axis of the activations flattened. The ops share one file,
+// since each file costs seconds of compiling Paddle's headers on first use.
 #include "call.h"
 
 namespace fdvl {
@@ -10,17 +13,20 @@ using Tensors = std::vector<Tensor>;
 // `step` holds FdvlStep's five arrays, in its order.
 FdvlStep describe_step(Call& call, const Tensors& step, int32_t tokens) {
   PD_CHECK(step.size() == 5, "a step is five tensors");
-  const int32_t slots = extent(step[4], 2, 0, "block_tables"), blocks = extent(step[4], 2, 1, "block_tables");
-  return {call.ints(step[0], {slots + 1}, "cu_seqlens_q"),
-          call.ints(step[1], {slots}, "seq_lens_this_time"),
-          call.ints(step[2], {slots}, "seq_lens_encoder"),
-          call.ints(step[3], {slots}, "seq_lens_decoder"),
-          call.ints(step[4], {slots, blocks}, "block_tables"),
-          slots,
-          tokens,
-          blocks};
+  const int32_t slots = extent(step[4], 2, 0, "block_tables");
+  FdvlStep described{};
+  described.slots = slots;
+  described.tokens = tokens;
+  described.max_blocks = extent(step[4], 2, 1, "block_tables");
+  described.cu_seqlens_q = call.ints(step[0], {slots + 1}, "cu_seqlens_q");
+  described.seq_lens_this_time = call.ints(step[1], {slots}, "seq_lens_this_time");
+  described.seq_lens_encoder = call.ints(step[2], {slots}, "seq_lens_encoder");
+  described.seq_lens_decoder = call.ints(step[3], {slots}, "seq_lens_decoder");
+  described.block_tables = call.ints(step[4], {slots, described.max_blocks}, "block_tables");
+  return described;
 }
 
+// Returns the data of a KV cache, which must have the type, the blocks and the width of `like`.
 void* cache_pointer(Call& call, const Tensor& cache, const Tensor& like, int32_t kv_heads) {
   const Shape shape = {extent(like, 4, 0, "cache"), kv_heads, FDVL_BLOCK_SIZE, extent(like, 4, 3, "cache")};
   return call.pointer(cache, like.dtype(), shape, "cache");
@@ -44,26 +50,36 @@ FdvlLowRank describe_low_rank(Call& call, const Tensors& given, const FdvlMatrix
                               int second, int third) {
   if (given.empty()) return {};
   PD_CHECK(given.size() == 4, "low-rank updates are four tensors");
-  const int32_t columns = matrix.out << matrix.gated, parts = 1 + (second < columns) + (third < columns);
-  const int32_t count = extent(given[1], 1, 0, "ranks"), rank = extent(given[3], 4, 2, "up");
-  PD_CHECK(0 < second && second <= third && third <= columns && (!matrix.gated || parts == 2) &&
-               (!matrix.gated || second == matrix.out),
-           "the parts do not fit the matrix");
+  const Tensor& adapters = given[0];
+  const Tensor& ranks = given[1];
+  const Tensor& down = given[2];
+  const Tensor& up = given[3];
+
+  const int32_t columns = matrix.out << matrix.gated;
+  int32_t parts = 1;
+  if (second < columns) ++parts;
+  if (third < columns) ++parts;
+  const int32_t count = extent(ranks, 1, 0, "ranks");
+  const int32_t rank = extent(up, 4, 2, "up");
+  const bool in_order = 0 < second && second <= third && third <= columns;
+  const bool fits_gate = !matrix.gated || (parts == 2 && second == matrix.out);
+  PD_CHECK(in_order && fits_gate, "the parts do not fit the matrix");
   PD_CHECK(rank > 0 && rank % FDVL_RANK_STEP == 0, "the rank must be whole strips");
-  const bool one = extent(given[0], 1, 0, "adapters") == 1;
-  const DataType dtype = given[2].dtype();
-  return {
-      call.ints(given[0], {one ? 1 : rows}, "adapters"),
-      call.ints(given[1], {count}, "ranks"),
-      call.pointer(given[2], dtype,
-                   {count, matrix.groups, parts, rank / FDVL_RANK_STEP, matrix.in, FDVL_RANK_STEP}, "down"),
-      call.pointer(given[3], dtype, {count, matrix.groups, rank, round_up(columns, FDVL_RANK_STEP)}, "up"),
-      float_type(given[2]),
-      one,
-      parts,
-      rank,
-      second,
-      third};
+
+  const Shape down_shape = {count, matrix.groups, parts, rank / FDVL_RANK_STEP, matrix.in, FDVL_RANK_STEP};
+  const Shape up_shape = {count, matrix.groups, rank, round_up(columns, FDVL_RANK_STEP)};
+  FdvlLowRank factors{};
+  factors.one_adapter = extent(adapters, 1, 0, "adapters") == 1;
+  factors.adapters = call.ints(adapters, {factors.one_adapter ? 1 : rows}, "adapters");
+  factors.ranks = call.ints(ranks, {count}, "ranks");
+  factors.down = call.pointer(down, down.dtype(), down_shape, "down");
+  factors.up = call.pointer(up, down.dtype(), up_shape, "up");
+  factors.dtype = float_type(down);
+  factors.parts = parts;
+  factors.rank = rank;
+  factors.second_part = second;
+  factors.third_part = third;
+  return factors;
 }
 
 Tensors adapted_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
@@ -79,7 +95,7 @@ Tensors adapted_linear(const Tensor& x, const Tensor& weight, const OptionalTens
   args.activation = static_cast<FdvlActivation>(activation);
   args.float_out = float_out;
   args.x = call.activations(x, {args.rows, groups * in}, "x");
-  args.bias = call.floats(bias, {out * (1 + gated)}, "bias");
+  args.bias = call.floats(bias, {gated ? 2 * out : out}, "bias");
   args.residual = call.activations(residual, {args.rows, groups * out}, "residual");
   args.out = call.output({args.rows, groups * out}, float_out ? DataType::FLOAT32 : x.dtype());
   args.low_rank = describe_low_rank(call, low_rank, args.weight, args.rows, second_part, third_part);
@@ -95,9 +111,11 @@ Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
 
 Tensors columns(const Tensor& head, const Tensor& ids, int in, int out, int layout) {
   Call call(head);
-  const int32_t rows = extent(ids, 1, 0, "ids");
-  const FdvlColumns args{call.ints(ids, {rows}, "ids"), call.matrix(head, in, out, false, layout, 0, "head"),
-                         static_cast<float*>(call.output({rows, in}, DataType::FLOAT32)), rows};
+  FdvlColumns args{};
+  args.rows = extent(ids, 1, 0, "ids");
+  args.ids = call.ints(ids, {args.rows}, "ids");
+  args.matrix = call.matrix(head, in, out, /*gated=*/false, layout, /*bits=*/0, "head");
+  args.out = static_cast<float*>(call.output({args.rows, in}, DataType::FLOAT32));
   return call.launch(args, {FDVL_KERNEL_ON(cpu, columns), {}});
 }
 
@@ -114,11 +132,11 @@ Tensors add_norm(const Tensor& x, const OptionalTensor& residual, const Tensor& 
   args.weight = call.floats(weight, {args.width}, "weight");
   args.bias = call.floats(bias, {args.width}, "bias");
   args.out = call.output(x.shape());
-  args.sum = call.output(residual ? x.shape() : Shape{1});  // an op always has all its outputs
+  args.sum = call.output(residual ? x.shape() : Shape{1});  // An op always has all its outputs.
   return call.launch(args, FDVL_KERNEL(norm));
 }
 
-// The arguments that the towers' three kinds of attention share.
+// Fills the arguments that the towers' three kinds of attention share.
 FdvlVarlenAttention tower_attention(Call& call, const Tensor& qkv, const Tensor& cu_seqlens, int heads,
                                     float scale) {
   PD_CHECK(heads > 0, "heads must be positive");
@@ -169,7 +187,10 @@ Tensors shared_key_attention(const Tensor& query, const Tensor& keys_values, con
   const int32_t keys = extent(keys_values, 2, 0, "keys_values");
   args.tokens = extent(query, 2, 0, "query");
   args.sequences = extent(cu_seqlens_q, 1, 0, "cu_seqlens_q") - 1;
-  args.heads = heads, args.value_dim = value_dim, args.scale = scale, args.causal = causal;
+  args.heads = heads;
+  args.value_dim = value_dim;
+  args.scale = scale;
+  args.causal = causal;
   args.own_dim = extent(keys_values, 2, 1, "keys_values") / heads - value_dim;
   args.shared_dim = extent(query, 2, 1, "query") / heads - args.own_dim;
   args.shared_width = extent(shared_keys, 2, 1, "shared_keys");
@@ -198,7 +219,8 @@ void rotate_qk(Tensor& qkv, const Tensor& cos_sin) {
   call.launch(args, FDVL_KERNEL(rotate_qk));
 }
 
-// The fields that FdvlRopeCache and FdvlPagedAttention share; `x` has `extra` heads per key head.
+// Fills the fields that FdvlRopeCache and FdvlPagedAttention share. Beside its queries, `x` has `extra` heads
+// for each key head.
 template <class Args>
 Args describe_heads(Call& call, const Tensor& x, int extra, const Tensor& keys, const Tensor& values,
                     const Tensors& step) {
@@ -237,7 +259,7 @@ Tensors paged_attention(const Tensor& query, const Tensor& keys, const Tensor& v
   return call.launch(args, FDVL_KERNEL(paged_attention));
 }
 
-// The fields that FdvlMlaRopeCache and FdvlMlaAttention share.
+// Fills the fields that FdvlMlaRopeCache and FdvlMlaAttention share.
 template <class Args>
 Args describe_latent(Call& call, const Tensor& x, int rank, const Tensor& cache, const Tensors& step) {
   Args args{};
@@ -257,9 +279,10 @@ Tensors mla_rope_cache(const Tensor& projected, const OptionalTensor& absorbed, 
                        int heads, float epsilon) {
   PD_CHECK(heads > 0, "heads must be positive");
   Call call(projected);
-  auto args = describe_latent<FdvlMlaRopeCache>(call, projected, extent(norm_weight, 1, 0, "norm_weight"),
-                                                cache, step);
-  const int64_t tokens = args.step.tokens, width = args.rank + args.rope_dim;
+  const int32_t rank = extent(norm_weight, 1, 0, "norm_weight");
+  auto args = describe_latent<FdvlMlaRopeCache>(call, projected, rank, cache, step);
+  const int64_t tokens = args.step.tokens;
+  const int64_t width = args.rank + args.rope_dim;
   args.heads = heads;
   args.nope_dim = std::max(0, extent(projected, 2, 1, "projected") / args.heads - args.rope_dim);
   args.epsilon = epsilon;
@@ -286,22 +309,24 @@ Tensors mla_attention(const Tensor& query, const Tensor& cache, const Tensors& s
 Tensors moe_route(const Tensor& logits, const OptionalTensor& bias, int top_k, int groups, int top_groups,
                   bool sigmoid, bool normalize, float scale) {
   Call call(logits);
-  const int32_t tokens = extent(logits, 2, 0, "logits"), experts = extent(logits, 2, 1, "logits");
+  const int32_t tokens = extent(logits, 2, 0, "logits");
+  const int32_t experts = extent(logits, 2, 1, "logits");
   PD_CHECK(0 < top_k && top_k <= experts, "top_k must be between 1 and the number of experts");
   PD_CHECK(0 < top_groups && top_groups <= groups && experts % groups == 0,
            "the groups do not fit the experts");
-  const FdvlMoeRoute args{call.floats(logits, logits.shape(), "logits"),
-                          call.floats(bias, {experts}, "bias"),
-                          static_cast<int32_t*>(call.output({tokens, top_k}, DataType::INT32)),
-                          static_cast<float*>(call.output({tokens, top_k})),
-                          tokens,
-                          experts,
-                          top_k,
-                          groups,
-                          top_groups,
-                          sigmoid,
-                          normalize,
-                          scale};
+  FdvlMoeRoute args{};
+  args.logits = call.floats(logits, logits.shape(), "logits");
+  args.bias = call.floats(bias, {experts}, "bias");
+  args.ids = static_cast<int32_t*>(call.output({tokens, top_k}, DataType::INT32));
+  args.weights = static_cast<float*>(call.output({tokens, top_k}));
+  args.tokens = tokens;
+  args.experts = experts;
+  args.top_k = top_k;
+  args.groups = groups;
+  args.top_groups = top_groups;
+  args.sigmoid = sigmoid;
+  args.normalize = normalize;
+  args.scale = scale;
   return call.launch(args, FDVL_KERNEL(moe_route));
 }
 
@@ -315,8 +340,8 @@ Tensors adapted_experts(const Tensor& x, const Tensor& ids, const Tensor& weight
   args.tokens = extent(x, 2, 0, "x");
   args.top_k = extent(ids, 2, 1, "ids");
   args.dtype = float_type(x);
-  args.gate_up = call.matrix(gate_up, hidden, inner, true, gate_up_layout, bits, "gate_up");
-  args.down = call.matrix(down, inner, hidden, false, down_layout, bits, "down");
+  args.gate_up = call.matrix(gate_up, hidden, inner, /*gated=*/true, gate_up_layout, bits, "gate_up");
+  args.down = call.matrix(down, inner, hidden, /*gated=*/false, down_layout, bits, "down");
   PD_CHECK(args.gate_up.groups == args.down.groups, "gate_up and down differ in their number of experts");
   args.x = call.activations(x, x.shape(), "x");
   args.ids = call.ints(ids, {args.tokens, args.top_k}, "ids");
@@ -339,20 +364,27 @@ Tensors moe_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, c
 Tensors sample(const Tensor& logits, const Tensor& settings, const Tensor& adjustments, const Tensor& masks,
                int top) {
   Call call(logits);
-  const int32_t rows = extent(logits, 2, 0, "logits"), count = extent(logits, 2, 1, "logits");
-  PD_CHECK(0 <= top && top <= count, "top must be between 0 and the size of the vocabulary");
-  const Shape listed = {extent(adjustments, 2, 0, "adjustments"), sizeof(FdvlAdjustment) / 4};
-  const FdvlSample args{
-      call.floats(logits, logits.shape(), "logits"),
-      reinterpret_cast<const FdvlSampleRow*>(
-          call.ints(settings, {rows, sizeof(FdvlSampleRow) / 4}, "settings")),
-      reinterpret_cast<const FdvlAdjustment*>(call.ints(adjustments, listed, "adjustments")),
-      call.ints(masks, {rows, divide_up(count, 32)}, "masks"),
-      static_cast<int32_t*>(call.output({rows, 1 + top}, DataType::INT32)),
-      static_cast<float*>(call.output({rows, 1 + top})),
-      rows,
-      count,
-      top};
+  const int32_t rows = extent(logits, 2, 0, "logits");
+  const int32_t vocabulary = extent(logits, 2, 1, "logits");
+  PD_CHECK(0 <= top && top <= vocabulary, "top must be between 0 and the size of the vocabulary");
+
+  // The structs come as rows of int32, and the masks as a bit for each token.
+  constexpr int kSettingWords = sizeof(FdvlSampleRow) / sizeof(int32_t);
+  constexpr int kAdjustmentWords = sizeof(FdvlAdjustment) / sizeof(int32_t);
+  constexpr int kTokensPerMaskWord = 32;
+  const Shape adjustments_shape = {extent(adjustments, 2, 0, "adjustments"), kAdjustmentWords};
+  FdvlSample args{};
+  args.logits = call.floats(logits, logits.shape(), "logits");
+  args.settings =
+      reinterpret_cast<const FdvlSampleRow*>(call.ints(settings, {rows, kSettingWords}, "settings"));
+  args.adjustments =
+      reinterpret_cast<const FdvlAdjustment*>(call.ints(adjustments, adjustments_shape, "adjustments"));
+  args.masks = call.ints(masks, {rows, divide_up(vocabulary, kTokensPerMaskWord)}, "masks");
+  args.ids = static_cast<int32_t*>(call.output({rows, 1 + top}, DataType::INT32));
+  args.logprobs = static_cast<float*>(call.output({rows, 1 + top}));
+  args.rows = rows;
+  args.vocabulary = vocabulary;
+  args.top = top;
   return call.launch(args, FDVL_KERNEL(sample));
 }
 

@@ -1,3 +1,4 @@
+// Keeps each thread's settings and active recording, and replays recordings.
 #include "recording.h"
 
 #include <utility>
@@ -7,25 +8,29 @@ using fdvl::Recording;
 namespace {
 
 int32_t default_threads = 1;
-thread_local int32_t own_threads = 0, own_use_int16 = 0;
+thread_local int32_t own_threads = 0;
+thread_local int32_t own_use_int16 = 0;
 thread_local Recording* active = nullptr;
 
+// Runs the calls of the Recording at `data` on `stream`, and stops at the first that fails.
 FdvlStatus run_calls(void* stream, void* data) {
   const Recording& recording = *static_cast<Recording*>(data);
   FdvlContext context = recording.context;
   context.stream = stream;
   for (const auto& call : recording.calls) {
-    if (const FdvlStatus status = call(&context); status != FDVL_OK) return status;
+    const FdvlStatus status = call(&context);
+    if (status != FDVL_OK) return status;
   }
   return FDVL_OK;
 }
 
 #ifdef FDVL_WITH_CUDA
+// Calls body(stream) on the recording's GPU. Returns null on success, and otherwise the cause.
 template <class Body>
 const char* on_device(const Recording* recording, Body body) {
-  const bool done =
-      fdvl_cuda_use_device(recording->device) == FDVL_OK && body(recording->context.stream) == FDVL_OK;
-  return done ? nullptr : fdvl_cuda_last_error();
+  if (fdvl_cuda_use_device(recording->device) != FDVL_OK) return fdvl_cuda_last_error();
+  if (body(recording->context.stream) != FDVL_OK) return fdvl_cuda_last_error();
+  return nullptr;
 }
 #endif
 
@@ -33,13 +38,17 @@ const char* on_device(const Recording* recording, Body body) {
 
 Recording* fdvl::active_recording() { return active; }
 int32_t fdvl::thread_count() { return own_threads > 0 ? own_threads : default_threads; }
-
 bool fdvl::uses_int16() { return own_use_int16; }
 
 int32_t fdvl_set_use_int16(int32_t use_int16) { return std::exchange(own_use_int16, use_int16); }
 void fdvl_set_default_threads(int32_t threads) { default_threads = threads; }
 void fdvl_set_threads(int32_t threads) { own_threads = threads; }
-Recording* fdvl_begin_recording() { return active = new Recording; }
+
+Recording* fdvl_begin_recording() {
+  active = new Recording;
+  return active;
+}
+
 void fdvl_free_recording(Recording* recording) { delete recording; }
 
 const char* fdvl_end_recording() {

@@ -19,22 +19,23 @@ struct Recording {
   std::shared_ptr<void> graph;
 };
 
-Recording* active_recording();  // the calling thread's, or null
-int32_t thread_count();         // for the calling thread's kernels
-bool uses_int16();              // likewise
+// These return the calling thread's settings.
+Recording* active_recording();  // null unless it is recording
+int32_t thread_count();
+bool uses_int16();
 
 }  // namespace fdvl
 
-// Called through ctypes. Those that give text give null, or why they failed.
+// Python calls these through ctypes. Those that return text return null on success, and otherwise the cause.
 extern "C" {
 void fdvl_set_default_threads(int32_t threads);
 void fdvl_set_threads(int32_t threads);
-int32_t fdvl_set_use_int16(int32_t use_int16);  // returns what it was
+int32_t fdvl_set_use_int16(int32_t use_int16);  // Returns the earlier setting.
 fdvl::Recording* fdvl_begin_recording();
 const char* fdvl_end_recording();
-const char* fdvl_replay(fdvl::Recording* recording);  // does not wait for a GPU
+const char* fdvl_replay(fdvl::Recording* recording);  // Does not wait for a GPU.
 void fdvl_free_recording(fdvl::Recording* recording);
-// Between the host and a recording's GPU, in the order of its replays.
+// These copy between the host and a recording's GPU, in the order of its replays.
 const char* fdvl_upload(const fdvl::Recording* recording, void* to, const void* from, size_t bytes);
 const char* fdvl_download(const fdvl::Recording* recording, void* to, const void* from, size_t bytes);
 }
