@@ -1,4 +1,4 @@
-"""The kernels for Arm, under QEMU, against the portable x86 ones, which tests/ops checks."""
+"""Compares the kernels for Arm, under QEMU, with the portable x86 ones, which tests/ops checks."""
 
 import re
 import subprocess
@@ -12,18 +12,25 @@ from fastdeploy_vl.ops import builder
 ROOT = builder.source_folder()
 
 
-def results(compiler, runner, program):
+def build_and_run(compiler, runner, program):
+    """Returns the kernel's name and the values of each line that exercise.cc prints."""
     sources = [Path(__file__).with_name("exercise.cc"), *ROOT.glob("cpu/**/*.cc")]
     options = [*builder._OPTIONS, "-Werror", "-static", f"-I{ROOT}/include"]
     subprocess.run([compiler, *options, *sources, "-o", program], check=True)
     printed = subprocess.run([*runner, program], check=True, capture_output=True, text=True).stdout
-    return [(name, np.array(values, float)) for name, *values in map(str.split, printed.splitlines())]
+    results = []
+    for line in printed.splitlines():
+        name, *values = line.split()
+        results.append((name, np.array(values, float)))
+    return results
 
 
 def test_every_kernel_gives_the_same_numbers(tmp_path):
-    builds = ["aarch64-linux-gnu-g++", "g++"], [["qemu-aarch64"], []], [tmp_path / "arm", tmp_path / "x86"]
     with ThreadPoolExecutor() as pool:
-        arm, x86 = pool.map(results, *builds)
+        arm_job = pool.submit(build_and_run, "aarch64-linux-gnu-g++", ["qemu-aarch64"], tmp_path / "arm")
+        x86_job = pool.submit(build_and_run, "g++", [], tmp_path / "x86")
+    arm = arm_job.result()
+    x86 = x86_job.result()
     declared = re.findall(r"FDVL_DECLARE_KERNEL\(cpu, (\w+)", (ROOT / "include/fdvl_ops.h").read_text())
     assert {name for name, _ in arm} == {prefix + name for name in declared for prefix in ("", "int16-")}
     for (name, found), (_, expected) in zip(arm, x86, strict=True):
