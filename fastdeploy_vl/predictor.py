@@ -97,12 +97,12 @@ class Predictor:
         count = len(conversations)
         all_params = [_checked_params(each) for each in _one_each("params", params, count)]
         adapters = _one_each("adapters in lora", lora, count)
-        passed_keys: set[bytes] = set()
+        checked_image_keys: set[bytes] = set()
 
         def prepare(index: int) -> Prompt:
             try:
                 prompt = self.engine.prepare(conversations[index], mm_processor_kwargs, adapters[index])
-                self.engine.check_images(prompt, passed_keys)
+                self.engine.check_images(prompt, checked_image_keys)
             except InputError as error:
                 raise InputError(f"conversations[{index}]: {error}") from None
             return prompt
@@ -138,7 +138,8 @@ class Predictor:
     ) -> Reply:
         """Continues text already in the model's format, or token ids, with a placeholder per image.
 
-        An image may also be an embedding, or bare features. One array may hold those of all images.
+        An image may also be an `ImageEmbedding`, or just the array of features that the image encoder gives
+        for it. One array may hold the features of all images.
         """
         if images is None:
             images = ()

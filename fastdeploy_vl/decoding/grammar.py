@@ -21,7 +21,8 @@ start: TEXT
 TEXT: SPACE? ((/"([^"\\]|\\.)*"/ | /[^" \t\r\n]/) SPACE?)*
 SPACE: / |\n[ \t]{0,20}/
 """
-# With forcing, fixed text must be spelt as the tokenizer would, which fails if it holds an added token.
+# By default llguidance forces a grammar's fixed text to be split into tokens as the tokenizer would split it.
+# That fails if the text holds one of the tokenizer's added tokens.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 # This matches what an error says about the grammar's text, which the user may never have written.
 _INTERNALS = re.compile(
@@ -36,6 +37,7 @@ def schema_grammar(schema: Mapping[str, Any], field: str) -> str:
         LLMatcher.grammar_from_json_schema(dict(schema))  # It rejects integers that parsing would round
     except ValueError as error:
         raise InputError(f"{field} has a bad schema: {error}") from None
+    # A lenient llguidance would ignore the keywords that it cannot enforce, instead of rejecting them.
     return _JSON + json.dumps({**schema, "x-guidance": {"lenient": False}})
 
 
@@ -43,7 +45,10 @@ class Grammar:
     """Follows one reply through a grammar. Making it compiles `lark`, so do that on the caller's thread."""
 
     def __init__(self, lark: str, processor: Processor[Any], hidden: frozenset[int], subject: str) -> None:
-        """`hidden` tokens would be missing from the text, so they are never chosen. Errors name `subject`."""
+        """`hidden` tokens would be missing from the text, so they are never chosen.
+
+        Error messages begin with `subject`, which is a phrase such as "guided_regex has a pattern".
+        """
         self._hidden = np.fromiter(hidden, int)
         self._subject = subject
         # llguidance 1.3 knows only one end token. It gets the first, and `allowed` treats the others alike.
@@ -86,7 +91,10 @@ class Grammar:
         self._bits = None
 
     def _next_bits(self, verb: str) -> Array:
-        """Returns the bitmask of the tokens that all matchers allow. An error's message uses `verb`."""
+        """Returns the bitmask of the tokens that all matchers allow.
+
+        If a matcher has failed, the error says that the grammar "cannot be `verb`".
+        """
         masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers]
         for matcher in self._matchers:
             if matcher.is_error():

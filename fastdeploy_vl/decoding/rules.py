@@ -28,13 +28,14 @@ class ReplyRules:
     """A request's rules for its replies. The values are plain, so that they can travel as JSON."""
 
     grammar: str | None  # This is in llguidance's dialect of Lark.
-    grammar_subject: str  # This is how an error names the field that gave the grammar.
+    grammar_subject: str  # An error message begins with this, such as "guided_regex has a pattern".
     stop_strings: list[str]
     stop_ids: list[int]  # These include the model's own end tokens, unless the request ignores those.
     keep_stop: bool  # This tells whether the text keeps the string or token that stopped it.
     min_tokens: int
-    banned_ids: list[int]
-    banned_runs: list[list[int]]  # The last token of a run may not follow the others.
+    banned_ids: list[int]  # These may never be chosen. Only the FastDeploy plugin sets them.
+    banned_runs: list[list[int]]  # Each run spells a bad word. Its last token may not follow the others.
+    # The next three are the rule against repeated n-grams, which `repeats.py` describes.
     ngram_size: int  # This is 0 if the reply may repeat itself.
     window_size: int
     repeatable_ids: list[int]
@@ -77,7 +78,10 @@ class ReplyRules:
 
     @property
     def steers(self) -> bool:
-        """Tells whether any step's logits may change, with no warning in the steps before it."""
+        """Tells whether there is a rule that must be consulted before every token.
+
+        The rule against repeats does not count, since it can tell ahead which steps it will leave alone.
+        """
         return bool(self.grammar or self.banned_ids or self.banned_runs or self.logit_bias or self.min_tokens)
 
     @property
@@ -152,7 +156,7 @@ class RuledReply:
 
         without_repeats = np.ones(vocab_size, bool) if mask is None else mask.copy()
         without_repeats[repeating] = False
-        # A repeat that the other rules demand is no runaway, so they prevail.
+        # If the other rules allow only tokens that repeat, the rule against repeats gives way.
         return without_repeats if without_repeats.any() else mask
 
     def _allowed_with_repeats(self, vocab_size: int) -> Array | None:

@@ -125,6 +125,7 @@ class Engine:
         family, network, tensors, plan, options = unloaded
         self._encoder_identity = family.encoder_identity()
         load_weights(network, tensors)
+        # Embeddings and saved pages of version 1 identify the image encoder by this hash instead.
         self.fingerprint_v1 = network.image_encoder.fingerprint_v1()
         gc.collect(1)  # Errors that the hub's client caught leave young cycles, which hold the model.
         release_free_memory()  # Parsing the tokenizer leaves tens of megabytes.
@@ -160,8 +161,9 @@ class Engine:
         """Returns a builder of prompts, which checks their cost from their text and their images' headers."""
         adapter = self._adapter(lora)
         options = self.image_options.overridden(overrides)
+        # An `ImageEmbedding` is accepted only if it names one of these as the encoder that made it.
         accepted_encoders = [self._encoder_with(adapter)]
-        if not adapter.tower_digest:
+        if not adapter.tower_digest:  # The adapter leaves the image encoder unchanged.
             accepted_encoders.append(self.fingerprint_v1)
         features = FeatureRules(self._hidden_size, accepted_encoders.__contains__)
         return PromptBuilder(
@@ -186,7 +188,10 @@ class Engine:
         return builder.from_ids(self.token_ids("prompt", prompt), images)
 
     def check_images(self, prompt: Prompt, passed_keys: set[bytes]) -> None:
-        """Rejects a damaged image, as `submit` would. The keys of good ones are added to `passed_keys`."""
+        """Rejects a damaged image, as `submit` would, but keeps no pixels.
+
+        The keys of good images are added to `passed_keys`. One whose key is there is not decoded again.
+        """
         for image in prompt.images:
             if image.pending and image.key not in self._loop.encoded:
                 image.pending.check(keep=False, passed=image.key in passed_keys)
@@ -247,7 +252,10 @@ class Engine:
     def _encode_group(
         self, images: Sequence[Any], first_index: int, builder: PromptBuilder, job: Job[list[Array]]
     ) -> list[ImageEmbedding]:
-        """Encodes images in one request. An image may have several forms, each with features of its own."""
+        """Encodes images in one request.
+
+        Some models process an image differently in a prompt that has many. Then both forms are encoded.
+        """
         forms_by_image = [
             builder.image_forms(image, f"image {number}")
             for number, image in enumerate(images, first_index + 1)
@@ -299,7 +307,7 @@ class Engine:
                 f"the tokenizer gave id {largest_id}, but the model has {self.vocab_size} embeddings"
             )
         for image in self._new_images(prompt):
-            image.check(lambda: job.failed)
+            image.check(cancelled=lambda: job.failed)
         self._loop.submit(requests)
 
     def _new_images(self, prompt: Prompt) -> list[PendingImage]:

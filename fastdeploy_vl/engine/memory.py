@@ -25,16 +25,17 @@ logger = logging.getLogger(__name__)
 GRAPH_ROWS_PER_SLOT = 4  # All CUDA graphs that are kept have at most this many rows for each slot.
 _MIN_CONTEXT = 8192  # A longer default context shrinks to fit the memory, but not below so many tokens.
 _MAX_CPU_CACHE_BYTES = 2 << 30  # This caps the default, as a CPU's memory is shared with other programs.
+_GPU_VALUE_BYTES = 2  # The estimates for a GPU take activations to be bfloat16 or float16.
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     """The sizes that the engine allocates for."""
 
-    context: int
+    context: int  # A prompt and its reply have at most so many tokens together.
     blocks: int  # The KV cache has so many blocks, which hold at least one context.
     step_slots: int  # A step has at most so many requests.
-    step_tokens: int
+    step_tokens: int  # A step computes at most so many tokens, for all its requests together.
 
 
 class MemoryNeeds:
@@ -65,8 +66,9 @@ class MemoryNeeds:
         return self._images if layers.start == 0 else 0
 
     def working(self, layers: range) -> int:
+        """Returns the working space: the temporary memory of the image encoder and of the largest step."""
         config = self._config
-        # A later stage is handed the hidden states and the residual.
+        # A later pipeline stage is handed the hidden states and the residual.
         handed_over = 2 * config.hidden if layers.start else 0
         token_bytes = (_values_per_token(config) + handed_over) * self._placement.activations.itemsize
         total = self.images(layers) + self.step_tokens * token_bytes
@@ -196,15 +198,17 @@ def _values_per_token(config: DecoderConfig) -> int:
 
 def _gpu_extras(config: DecoderConfig, layers: range, slots: int) -> int:
     """Returns the bytes for CUDA graphs, which keep all layers' activations, and MLA's expanded keys."""
-    row_bytes = 2 * len(layers) * _values_per_token(config)
+    row_bytes = _GPU_VALUE_BYTES * len(layers) * _values_per_token(config)
     if layers.stop == config.layers:
+        # The device with the last layer also holds the logits.
         row_bytes += 8 * config.vocab_size
     total = GRAPH_ROWS_PER_SLOT * slots * row_bytes
 
     shape = config.attention
     if isinstance(shape, LatentHeads):
-        key_bytes = 2 * (shape.heads * (shape.nope_dim + shape.value_dim) + shape.rank + shape.rope_dim)
-        total += MAX_EXPANDED_KEYS * key_bytes
+        expanded_width = shape.heads * (shape.nope_dim + shape.value_dim)
+        cached_width = shape.rank + shape.rope_dim
+        total += MAX_EXPANDED_KEYS * (expanded_width + cached_width) * _GPU_VALUE_BYTES
     return total
 
 

@@ -15,10 +15,12 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE
 # A request gets at most this many rows of logits in a step. Scoring wants one for every token, and each is
 # as wide as the vocabulary.
 MAX_LOGIT_ROWS = 64
-# While others stream, a chunk of an image's prompt may take this share of the time that its encoding took.
-_PAUSE_SHARE = 1 / 25
-_MIN_CHUNK_TOKENS = 96  # A smaller chunk would spend its time waiting for memory.
+# On the CPU, a prefill delays the replies that are being decoded. So one chunk of a prompt with images may
+# then take only this share of the time that encoding those images took.
+_CHUNK_TIME_SHARE = 1 / 25
+_MIN_CHUNK_TOKENS = 96  # A smaller chunk would be bound by memory bandwidth.
 
+# This tells whether a request holds these images' features. If not, the call may queue them for encoding.
 HasFeatures: TypeAlias = Callable[[Request[Any], list[PromptImage]], bool]
 
 
@@ -33,7 +35,10 @@ class Scheduler:
         *,
         on_gpu: bool = False,
     ) -> None:
-        """A GPU's step costs much the same whatever it holds, so there images are read whole and together."""
+        """With `on_gpu`, prompts with images are prefilled together, and their chunks are not shortened.
+
+        That is because a GPU's step costs much the same whatever it holds.
+        """
         self.blocks = blocks
         self._on_gpu = on_gpu
         self._max_num_seqs = max_num_seqs
@@ -75,12 +80,15 @@ class Scheduler:
 
     def _max_chunk_beside_streams(self, request: Request[Any]) -> int:
         """Returns how many tokens of a prompt with images a step may take, while other replies wait."""
-        affordable = request.encoding_seconds * _PAUSE_SHARE / self.seconds_per_token
+        affordable = request.encoding_seconds * _CHUNK_TIME_SHARE / self.seconds_per_token
         return max(int(affordable), _MIN_CHUNK_TOKENS)
 
     def with_drafts(self, chunks: list[Chunk], row_cost: float) -> list[Chunk]:
-        """Adds speculative decoding to a decode step: a chunk for each draft token that is likely to pay."""
-        max_rows = min(STEP_ROWS[-1], self._max_num_seqs, self._token_budget)
+        """Adds speculative decoding to a decode step: a chunk for each draft token that is likely to pay.
+
+        `row_cost` is the time that one more token adds to a step, as a share of a step with a single token.
+        """
+        max_rows = min(max(STEP_ROWS), self._max_num_seqs, self._token_budget)
         if len(chunks) >= max_rows or not all(chunk.decoding for chunk in chunks):
             return chunks
         proposals = []
@@ -139,11 +147,13 @@ class Scheduler:
         for request in list(itertools.islice(self.waiting, free_slots)):
             if self._waits_for_other_images(request, chunks):
                 continue
-            hits = self.blocks.cached_blocks(request)
-            uncached_images = request.prompt.images_in(len(hits) * BLOCK_SIZE, len(request.token_ids))
+            prefix_blocks = self.blocks.cached_blocks(request)
+            uncached_images = request.prompt.images_in(
+                len(prefix_blocks) * BLOCK_SIZE, len(request.token_ids)
+            )
             if not has_features(request, uncached_images):
                 continue
-            if not self.blocks.admit(request, hits):
+            if not self.blocks.admit(request, prefix_blocks):
                 return
             if request.num_cached is None:
                 request.num_cached = request.num_computed
@@ -159,4 +169,4 @@ class Scheduler:
         if self._on_gpu:
             # A request with one of the same images waits, and then finds it in the prefix cache.
             return any(image.key in keys for image in request.prompt.images)
-        return bool(request.prompt.images)  # The CPU reads one request's images at a time.
+        return bool(request.prompt.images)  # The CPU prefills one request's images at a time.

@@ -1,4 +1,11 @@
-"""Builds a prompt from messages, text or token ids. Its cost is checked before a pixel is decoded."""
+"""Builds a prompt from messages, text or token ids. Its cost is checked before a pixel is decoded.
+
+Each image's placeholder token is replaced with its expansion: all the tokens that the image takes up.
+An image comes as a picture, as an `ImageEmbedding`, or as bare features, which are the image encoder's output
+without the expansion. A form is one way in which an image can enter a prompt. There can be several, since
+some models treat an image differently among many, and bare features may fit more than one grid.
+An image's key is the hash under which its features are cached.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -32,7 +39,7 @@ _TRIAL_ASPECT_RATIOS = (1, 9)
 
 @dataclass(frozen=True)
 class Caller:
-    """Says what a caller may bring. The default is a program of the user's own, which may open anything."""
+    """Holds the limits on a caller's images. The default is for the user's own program, and has none."""
 
     access: ImageAccess | None = None
     max_image_pixels: int | None = None  # They count after resizing.
@@ -59,6 +66,7 @@ class _GivenIds:
         """Returns where the next image's tokens lie, or None if they do not fit this expansion."""
         if self.num_placeholders_taken >= self.num_placeholders:
             return None
+        # With more placeholders than images, the caller has already expanded each image.
         are_expanded = self.num_placeholders > self.num_images
         expected = expansion.token_ids if are_expanded else [self._placeholder_id]
         next_placeholder = self._places[self.num_placeholders_taken]
@@ -273,13 +281,13 @@ class PromptBuilder:
         if isinstance(file.content, bytes):
             settings = f"{self.options!r}{plan.pixels}"
             key = self._cache_key({settings: np.frombuffer(file.content, np.uint8)})
-        adapter = self.adapter.number if self.adapter.tower_digest else -1
+        adapter = self.adapter.number if self.adapter.tower_digest else -1  # -1 is the base encoder.
         return PromptImage(0, plan.expansion, key, pending=PendingImage(file, plan), adapter=adapter)
 
     def _with_key(self, image: PromptImage) -> PromptImage:
         """Gives a PIL image its key, from its resized pixels.
 
-        It has no file to wait as, and its owner may change it. So it is resized at once.
+        Such an image has no file to decode later, and its owner may change it. So it is resized at once.
         """
         if image.key:
             return image

@@ -16,7 +16,7 @@ from fastdeploy_vl.core.validation import user_path
 
 FILE_VERSION = 1
 _MAX_TOKENS = 1 << 20  # A file with a longer expansion is rejected.
-_AMONG_MANY = "among_many."  # This prefix names the tensors of the form that an image has among many.
+_AMONG_MANY = "among_many."  # This prefix names the tensors of an image's second form.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,11 @@ class Expansion:
 
 @dataclass(frozen=True, eq=False)
 class ImageEmbedding:
-    """Stands in for an image, with any predictor of the same model. `Predictor.encode_images` makes it."""
+    """Stands in for an image, with any predictor of the same model. `Predictor.encode_images` makes it.
+
+    Some models process an image differently in a prompt that has many images. For those it holds two forms,
+    each with its own features and tokens: one for the image alone, and one for the image among many.
+    """
 
     features: Array = field(repr=False)  # float32 [rows, hidden]
     _expansion: Expansion = field(repr=False)
@@ -57,7 +61,7 @@ class ImageEmbedding:
 
     @classmethod
     def of(cls, forms: Sequence[tuple[Array, Expansion]], encoder: bytes) -> "ImageEmbedding":
-        """Makes one from an image's features and expansion, and then those among many if they differ."""
+        """Makes one from each form's features and expansion. The form for the image alone comes first."""
         features, expansion = forms[0]
         among_many = cls.of(forms[1:], encoder) if len(forms) > 1 else None
         return cls(features, expansion, features.shape, encoder, among_many)
@@ -165,7 +169,7 @@ class Base64Embedding(NamedTuple):
 def are_features(source: object) -> bool:
     """Tells whether an image is given as an embedding or as an array of floats.
 
-    An array of integers is no more than a picture in the wrong type.
+    An array of integers does not count: it is taken for pixels that should have been a PIL image.
     """
     if isinstance(source, ImageEmbedding | Base64Embedding):
         return True

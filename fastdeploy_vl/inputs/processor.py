@@ -1,4 +1,4 @@
-"""Defines what a family says about prompts: its chat format, its image geometry and its options."""
+"""Defines how a model family makes prompts: its chat format, its image geometry and its options."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -75,7 +75,7 @@ class Processor(ABC, Generic[OptionsT]):
 
     placeholder: ClassVar[str]  # This token stands for an image until it is expanded.
     marker: ClassVar[str]  # People type this for an image. It contains the placeholder.
-    many_images: ClassVar[int | None] = None  # If this is set, `plan` differs from so many images on.
+    many_images: ClassVar[int | None] = None  # With at least so many images, `plan` treats each differently.
 
     def __init__(
         self,
@@ -88,9 +88,10 @@ class Processor(ABC, Generic[OptionsT]):
         markers_kept: Sequence[str] = (),
         grid_unit: int = 0,
     ) -> None:
-        """`markers_kept` are special tokens that are part of an answer.
+        """`markers_kept` are special tokens that stay in a reply's text, such as those around a box.
 
-        If an image's grid matters, `grid_unit` is the side of its cells as `image_grid_thw` counts.
+        `grid_unit` converts a grid of `grids` to the height and width in `image_grid_thw`, which are so many
+        times as large. It is 0 for a family that ignores `image_grid_thw`.
         """
         self.tokenizer = tokenizer
         self.options = options
@@ -111,7 +112,10 @@ class Processor(ABC, Generic[OptionsT]):
 
     @abstractmethod
     def render(self, turns: Sequence[Turn], *, open_reply: bool = True) -> list[str]:
-        """Returns the prompt without BOS and with one marker per image, in pieces to tokenize apart."""
+        """Returns the prompt without BOS and with one marker per image, in pieces to tokenize apart.
+
+        With `open_reply`, it ends with the start of the assistant's turn, like `add_generation_prompt`.
+        """
 
     @abstractmethod
     def plan(self, size: tuple[int, int], options: OptionsT, image_count: int) -> ImagePlan:
@@ -122,7 +126,7 @@ class Processor(ABC, Generic[OptionsT]):
         return self.plan(image.size, options, 1).inputs(image)
 
     def grids(self, rows: int) -> list[tuple[int, int]]:
-        """Returns the (columns, rows) of every image that has so many rows of features."""
+        """Returns the (columns, rows) of every grid that gives an image `rows` feature vectors."""
         return [(rows, 1)]
 
     def expansion(self, grid: tuple[int, int]) -> Expansion:
@@ -132,7 +136,7 @@ class Processor(ABC, Generic[OptionsT]):
         return Expansion([self.placeholder_id] * count, np.arange(count), None)
 
     def hidden_ids(self, skip_special_tokens: bool | None) -> frozenset[int]:
-        """Returns the tokens that a reply's text leaves out: by default, all special ones but the markers."""
+        """Returns the tokens that a reply's text leaves out: by default, special ones not in `kept_ids`."""
         if skip_special_tokens is None:
             return self.tokenizer.special_ids - self.kept_ids
         if skip_special_tokens:

@@ -17,7 +17,7 @@ class Adapter(NamedTuple):
 
     number: int = -1
     digest: str = ""
-    tower_digest: str = ""  # This is empty if it leaves the image encoder alone.
+    tower_digest: str = ""  # This hashes its changes to the image encoder, and is empty if it has none.
 
 
 @dataclass(frozen=True)

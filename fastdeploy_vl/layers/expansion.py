@@ -1,5 +1,8 @@
 """Chooses the slots of a step that MLA reads with expanded keys and values, on a GPU.
 
+A slot is one sequence's place in the batch. To expand is to project its cached latents up to each head's keys
+and values. To absorb is to apply that projection to the queries and outputs instead; see `latent.py`.
+
 Absorbing takes 3.4 times the multiplications for each pair of a query and a key. Expanding has a price for
 each key instead, cached ones included, so it pays for chunks of a prefill and not for decoding.
 """
@@ -39,15 +42,19 @@ class Expansion(NamedTuple):
 
     part: StepPart  # the slots that expand
     key_rows: Tensor  # the cache's rows for all of the part's positions, slot by slot
-    cu_seqlens_k: Tensor
-    rest: StepPart | None
+    cu_seqlens_k: Tensor  # where each slot starts within `key_rows`, and then the end of the last
+    rest: StepPart | None  # the slots that absorb, with any rows of padding
     order: Tensor  # where each of the step's rows lies among the part's and then the rest's
 
 
 def plan_expansion(shape: Heads | LatentHeads, step: Step, cos_sin: Tensor) -> Expansion | None:
-    """Returns None if all slots absorb. It may read the step back, so a graph cannot hold it."""
+    """Divides a step into the slots that expand and the rest, or returns None if all absorb.
+
+    It may copy the step's tensors to the host, so it cannot run within a CUDA graph.
+    """
     if isinstance(shape, Heads) or cos_sin.shape[0] < _MIN_TOKENS or not _has_kernel(shape, cos_sin):
         return None
+    # `new` and `cached` count each slot's tokens: those of this step, and those already in the KV cache.
     starts, new, prefilling, cached, tables = (tensor.numpy() for tensor in step)
     key_counts = cached + new
     chosen = (new >= _MIN_TOKENS) & (key_counts <= MAX_EXPANDED_KEYS) & (_saving(shape, cached, new) > 0)

@@ -26,10 +26,10 @@ class LatentHeads:
     """Multi-head latent attention."""
 
     heads: int
-    query_rank: int | None
-    rank: int
-    nope_dim: int
-    rope_dim: int
+    query_rank: int | None  # the width of the queries' low-rank projection, if they have one
+    rank: int  # the width of the latent, from which each head's key and value are projected
+    nope_dim: int  # the part of a head's query and key that has no position embedding
+    rope_dim: int  # the part that RoPE rotates; all heads share this part of the key
     value_dim: int
 
 
@@ -42,7 +42,7 @@ class Experts:
 
 
 class Projections(Protocol):
-    """Plain linear layers, which a runtime may split among its ranks."""
+    """Plain linear layers, which a runtime may split among its tensor-parallel ranks."""
 
     def replicated_linear(self, prefix: str, inputs: int, outputs: int, bias: bool) -> nn.Layer:
         """Makes a layer that every rank computes in full."""

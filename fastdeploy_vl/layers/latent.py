@@ -1,4 +1,14 @@
-"""Multi-head latent attention, over a cache of latents."""
+"""Multi-head latent attention (MLA), over a cache of latents.
+
+The cache has one row for each token: a latent of `rank` values, and `rope_dim` values of key that RoPE has
+rotated and all heads share. `kv_b_proj` projects a latent up to each head's value and the rest of its key,
+which has no position embedding ("nope"). There are two equivalent ways to apply it:
+
+    absorbed: it multiplies the queries and the outputs, so attention reads the cached rows as they are
+    expanded: it multiplies the cached rows, so attention reads ordinary keys and values
+
+`expansion.py` chooses between them for each sequence of a step.
+"""
 
 from dataclasses import dataclass
 
@@ -20,9 +30,10 @@ LATENT_EPSILON = 1e-6  # The authors' two inner norms ignore rms_norm_eps.
 
 @dataclass(frozen=True)
 class _UpProjection:
-    """Cuts `kv_b_proj` into the matrices that a rank's own heads need.
+    """Cuts `kv_b_proj` into the matrices that this process's heads need.
 
-    Where the input is a query or a cached row, rows of zeros meet its rotary part, which then needs no cut.
+    A matrix that multiplies a query or a cached row has rows of zeros for its rotary part, so that the input
+    need not be sliced. A part's `view` cuts the weight, and its `factors` cuts a LoRA adapter's A and B.
     """
 
     name: str
@@ -125,12 +136,12 @@ class LatentAttention(nn.Layer):
         inputs = projected, self.latent(x), cache
         if expansion is None:
             return self.out(self._absorbed(*inputs, StepPart(context.step, context.cos_sin)))
-        mixed = self._expanded(*inputs, expansion)
-        if expansion.rest:
-            mixed = paddle.gather(
-                paddle.concat([mixed, self._absorbed(*inputs, expansion.rest)]), expansion.order
+        attended = self._expanded(*inputs, expansion)
+        if expansion.rest:  # The other sequences are absorbed, and all rows return to the step's order.
+            attended = paddle.gather(
+                paddle.concat([attended, self._absorbed(*inputs, expansion.rest)]), expansion.order
             )
-        return self.out(mixed)
+        return self.out(attended)
 
     def _project_queries(self, x: Tensor) -> Tensor:
         if self.query_down is not None:
@@ -140,8 +151,8 @@ class LatentAttention(nn.Layer):
     def _absorbed(self, projected: Tensor, latent: Tensor, cache: Tensor, part: StepPart) -> Tensor:
         projected = part.of(projected)
         query = self._append(projected, dense.linear(projected, self.key_up.matrix), latent, cache, part)
-        mixed = attention.mla_attention(query, cache, part.step, self.rank, self.scale)
-        return dense.linear(mixed, self.value_up.matrix)
+        attended = attention.mla_attention(query, cache, part.step, self.rank, self.scale)
+        return dense.linear(attended, self.value_up.matrix)
 
     def _expanded(self, projected: Tensor, latent: Tensor, cache: Tensor, expansion: Expansion) -> Tensor:
         part = expansion.part
@@ -149,7 +160,8 @@ class LatentAttention(nn.Layer):
         rows = dense.embed(expansion.key_rows, cache.reshape([-1, cache.shape[-1]]))
         keys_values = dense.linear(rows, self.key_value_up.matrix)
         tensors = query, keys_values, rows, part.step.cu_seqlens_q, expansion.cu_seqlens_k
-        return attention.shared_key_attention(*tensors, self.heads, self.value_dim, self.scale, True)
+        is_causal = True  # `native.Op` passes only positional arguments to a kernel.
+        return attention.shared_key_attention(*tensors, self.heads, self.value_dim, self.scale, is_causal)
 
     def _append(
         self, projected: Tensor, absorbed: Tensor | None, latent: Tensor, cache: Tensor, part: StepPart

@@ -67,7 +67,7 @@ def check_tensors(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
     """Raises unless the checkpoint holds exactly what the model needs."""
     check_shapes(expected_shapes(model), tensors)
     if any(tensor.source_bits for tensor in tensors.values()):
-        return  # Then the bits follow from what another tool did, and not from config.json.
+        return  # Another tool, such as GPTQ, quantized it, so the bits do not follow from config.json.
     stored = {name: tensor.bits for name, tensor in tensors.items() if tensor.bits}
     implied = matrix_bits(model) if stored else {}
     for name, bits in stored.items():
@@ -90,6 +90,7 @@ def check_shapes(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, 
 
 
 def load_weights(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
+    """Fills the model's parameters on several threads. Each `weight_loader` reads the tensors it needs."""
     check_tensors(model, tensors)
     # The largest come first, when mapping them adds nothing to the peak of memory.
     parameters = sorted(_own_parameters(model), key=lambda parameter: -parameter.weight_loader.nbytes)
@@ -117,8 +118,8 @@ def load_weights(model: nn.Layer, tensors: Mapping[str, StoredTensor]) -> None:
 class _Arena(threading.local):
     """Memory for a thread's parameters. Small ones share chunks, as only large arrays get huge pages.
 
-    What compact panels leave unused goes to the next parameter. So their tensors overlap, and none may be
-    written to once it is loaded.
+    A matrix in compact panels, the CPU's lossless 12-bit layout, shrinks as it is loaded. The bytes that it
+    leaves unused go to the next parameter. So their tensors overlap, and none may be written to once loaded.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,7 @@
-"""Attention: over whole images for the towers, and causally over the paged cache for the decoder."""
+"""Attention: over whole images for the vision towers, and causally over the paged KV cache for the decoder.
+
+The code here is the plain-Paddle reference. `native.Op` runs the kernel of the same name instead, if it can.
+"""
 
 from itertools import pairwise
 
@@ -11,7 +14,7 @@ from fastdeploy_vl.core.devices import device_of
 from fastdeploy_vl.ops import native
 from fastdeploy_vl.ops.step import BLOCK_SIZE, Sequence, Step
 
-_HIDDEN_SCORE = -1e30  # It is finite, so that a mask can multiply it by zero.
+_MASKED_SCORE = -1e30  # It is finite, so that a mask can multiply it by zero.
 # The references take this many queries at a time, so that their memory too is linear in the keys.
 _REFERENCE_QUERIES = 256
 
@@ -49,10 +52,10 @@ def prefix_attention(qkv: Tensor, cu_seqlens: Tensor, heads: int, scale: float, 
 
 
 def _prefix_mask(cu_seqlens: Tensor, prefix: int) -> Tensor:
-    """Returns what `prefix_attention` adds to a sequence's scores in a graph."""
+    """Returns what `prefix_attention` adds to a sequence's scores in a static graph."""
     keys = paddle.arange(cu_seqlens[1], dtype="int32")
     last_seen = keys.clip(min=prefix - 1).unsqueeze(1)
-    return (keys > last_seen).astype("float32") * _HIDDEN_SCORE
+    return (keys > last_seen).astype("float32") * _MASKED_SCORE
 
 
 def _varlen_attention_graph(
@@ -158,8 +161,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, *, causal: 
         scaled = rows.reshape([kv_heads, -1, width]).contiguous() * scale
         scores = paddle.matmul(scaled, key).reshape([heads, -1, length])
         if causal:
-            hidden = paddle.full(scores.shape[1:], -float("inf"), "float32", device=scores.place)
-            scores += hidden.triu(length - count + start + 1)
+            masked = paddle.full(scores.shape[1:], -float("inf"), "float32", device=scores.place)
+            first_query_position = length - count + start
+            scores += masked.triu(first_query_position + 1)
         weights = F.softmax(scores).reshape([kv_heads, -1, length])
         mixed = paddle.matmul(weights, value).reshape([heads, -1, value.shape[2]])
         mixed = mixed.transpose([1, 0, 2]).flatten(1)

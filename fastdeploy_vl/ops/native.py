@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
 _loading = threading.Lock()
 
-MIN_COMPUTE_CAPABILITY = 80  # compute capability
+MIN_COMPUTE_CAPABILITY = 80  # This is 10 * major + minor, as in sm_80.
 _UNSUPPORTED = "the kernel does not take"  # kUnsupported of call.h
 
 
@@ -37,7 +37,7 @@ class Library:
         self.trusted: dict[str, set[str]] = {}  # the ops that may run there
         self.verdicts: dict[str, dict[str, bool]] = {}  # whether each op agreed with its reference
         self.device_errors: dict[str, str] = {}  # why CUDA runs no kernel there
-        self.declined: set[tuple[Any, ...]] = set()  # calls that a CUDA kernel does not take
+        self.declined: set[tuple[Any, ...]] = set()  # calls whose type or sizes a CUDA kernel has rejected
         self.path = builder.build(instruction_set, cuda)
         try:
             self.functions = ctypes.CDLL(str(self.path))
@@ -152,7 +152,10 @@ def try_kernel(name: str, *arguments: Any) -> list[paddle.Tensor] | None:
 
 
 class Op(Generic[Arguments]):
-    """Makes a reference into the op of its name, for a kernel that takes the same arguments."""
+    """Decorates a reference, so that a call first tries the kernel of the same name, with the same arguments.
+
+    The decorated function runs if there is no such kernel for the call, and remains available as `reference`.
+    """
 
     def __init__(self, reference: Callable[Arguments, paddle.Tensor]) -> None:
         self.reference = reference

@@ -29,28 +29,31 @@ INT16_TOLERANCE = 2e-3
 QUANTIZED_TOLERANCE = 1e-4  # The CPU kernels round those products' inputs to 16-bit integers.
 # With 16-bit activations, attention weights and the experts' inner values are rounded too.
 _TOLERANCES = {FLOAT32: TOLERANCE, BFLOAT16: 6e-3, FLOAT16: 8e-4}
-_RELATIVE_STEPS = {BFLOAT16: 2**-7, FLOAT16: 2**-10}  # the largest gap between neighbouring values
+# One ULP, the gap between neighbouring values of the type, is at most this share of a value.
+_RELATIVE_ULP = {BFLOAT16: 2**-7, FLOAT16: 2**-10}
 
 Lengths = Sequence[tuple[int, int]]  # per slot: cached tokens, new tokens
-_MIXED: Lengths = ((0, 17), (300, 1), (5, 0), (70, 97), (63, 1))
-_NOAUX = Routing(top_k=6, groups=4, top_groups=2, sigmoid=True, normalize=True, scale=2.0)
+# These slots have prefills, decodes and an idle one.
+_MIXED_LENGTHS: Lengths = ((0, 17), (300, 1), (5, 0), (70, 97), (63, 1))
+# This is DeepSeek's routing method `noaux_tc`: sigmoid scores, and experts from the best groups only.
+_NOAUX_TC_ROUTING = Routing(top_k=6, groups=4, top_groups=2, sigmoid=True, normalize=True, scale=2.0)
 
 
 def deviation(result: Tensor, expected: Tensor) -> float:
     """Returns the largest difference, relative to the largest value. It is infinite if NaN or ids differ.
 
-    A 16-bit value may be off by one step, which a tiny difference before rounding can cause.
+    A 16-bit value may be off by one ULP, which a tiny difference before rounding can cause.
     """
     found = to_array(result)
     wanted = to_array(expected)
     if wanted.dtype.kind == "i":
         return 0.0 if np.array_equal(found, wanted) else math.inf
-    step = _RELATIVE_STEPS.get(wanted.dtype, 0.0)
+    ulp = _RELATIVE_ULP.get(wanted.dtype, 0.0)
     found = found.astype(np.float64)
     wanted = wanted.astype(np.float64)
     if found.shape != wanted.shape or (np.isnan(found) != np.isnan(wanted)).any():
         return math.inf
-    excess = np.nan_to_num(np.abs(found - wanted) - step * np.abs(wanted))
+    excess = np.nan_to_num(np.abs(found - wanted) - ulp * np.abs(wanted))
     max_excess = max(float(excess.max()), 0.0)
     max_value = float(np.nanmax(np.abs(wanted)))
     return max_excess / (max_value or 1.0)
@@ -72,6 +75,7 @@ def _on_host(*arguments: Any) -> list[Any]:
 
 
 def _compared(op: native.Op[...], *arguments: object) -> float:
+    """Runs an op and its reference on these arguments, and returns the deviation."""
     expected = op.reference(*_on_host(*arguments))  # It runs first, as a kernel may overwrite an input.
     return deviation(op(*arguments), expected)
 
@@ -93,6 +97,7 @@ class SelfCheck:
 
     def all_ops(self) -> dict[str, Callable[[], float]]:
         """Returns the checks of the ops that have a kernel on the CPU, by name."""
+        # Every other method is a check. `shared_key_attention` is left out, as only GPUs have its kernel.
         left_out = ("_", "all_", "tolerance", "shared_")
         names = [name for name in vars(SelfCheck) if not name.startswith(left_out)]
         return {name: getattr(self, name) for name in names}
@@ -117,7 +122,10 @@ class SelfCheck:
         float_out: bool = False,
         parts: Sequence[int] = (),
     ) -> float:
-        """`extras` adds a bias and a residual. `parts` are where adapters' updates begin."""
+        """`extras` adds a bias and a residual.
+
+        `parts` adds LoRA adapters. It lists the column at which each of the matrix's fused layers begins.
+        """
         layout = layout or MatrixLayout(301, 97, BFLOAT16, gated=True)
         packed, plain = self._matrices(layout, parts)
         on_device, on_host = self._selections(rows) if parts else (None, None)
@@ -164,7 +172,10 @@ class SelfCheck:
         return deviation(columns(ids, packed), plain.group(0, paddle.float32).T[ids])
 
     def compact_linear(self) -> float:
-        """Returns the worst deviation among row counts that reach a stream, two tiles and a cached block."""
+        """Checks compact panels, the CPU's lossless 12-bit layout of bfloat16 weights.
+
+        The GEMM chooses its code path by the number of rows, so this returns the worst of several numbers.
+        """
         layout = MatrixLayout(524, 97, BFLOAT16, gated=True, compact=True)
         return max(self.linear(rows, layout) for rows in (1, 8, 13, 97))
 
@@ -185,6 +196,7 @@ class SelfCheck:
     def add_norm(
         self, rows: int = 17, width: int = 104, *, centred: bool = True, added: bool = True
     ) -> float:
+        """`centred` selects LayerNorm instead of RMSNorm, and `added` adds a residual."""
         x = self._put((self._noise(rows, width) + 1).astype(self.dtype))
         residual = self._tensor(rows, width) if added else None
         weight = self._floats(width)
@@ -242,7 +254,7 @@ class SelfCheck:
 
     def rope_cache(
         self,
-        lengths: Lengths = _MIXED,
+        lengths: Lengths = _MIXED_LENGTHS,
         heads: int = 6,
         kv_heads: int = 2,
         head_dim: int = 64,
@@ -262,7 +274,7 @@ class SelfCheck:
 
     def paged_attention(
         self,
-        lengths: Lengths = _MIXED,
+        lengths: Lengths = _MIXED_LENGTHS,
         heads: int = 6,
         kv_heads: int = 2,
         head_dim: int = 64,
@@ -276,7 +288,7 @@ class SelfCheck:
 
     def mla_rope_cache(
         self,
-        lengths: Lengths = _MIXED,
+        lengths: Lengths = _MIXED_LENGTHS,
         heads: int = 16,
         rank: int = 512,
         rope_dim: int = 64,
@@ -302,7 +314,7 @@ class SelfCheck:
 
     def mla_attention(
         self,
-        lengths: Lengths = _MIXED,
+        lengths: Lengths = _MIXED_LENGTHS,
         heads: int = 16,
         rank: int = 512,
         rope_dim: int = 64,
@@ -314,7 +326,12 @@ class SelfCheck:
         return _compared(attention.mla_attention, query, cache, step, rank, 2 / math.sqrt(rank))
 
     def moe_route(
-        self, tokens: int = 17, experts: int = 72, routing: Routing = _NOAUX, *, biased: bool = True
+        self,
+        tokens: int = 17,
+        experts: int = 72,
+        routing: Routing = _NOAUX_TC_ROUTING,
+        *,
+        biased: bool = True,
     ) -> float:
         logits = self._floats(tokens, experts)
         bias = self._floats(experts) if biased else None
@@ -411,9 +428,11 @@ class SelfCheck:
         return to_tensor(array, self._device)
 
     def _floats(self, *shape: int) -> Tensor:
+        """Returns random values in float32."""
         return self._put(self._noise(*shape))
 
     def _tensor(self, *shape: int) -> Tensor:
+        """Returns random values in the type of the activations."""
         return self._put(self._noise(*shape).astype(self.dtype))
 
     def _cos_sin(self, tokens: int, width: int) -> Tensor:
@@ -441,7 +460,7 @@ class SelfCheck:
         return Matrix(self._put(storage), panels, on_device), Matrix(to_tensor(values), plain, on_host)
 
     def _factors(self, layout: MatrixLayout, parts: Sequence[int]) -> list[low_rank.Factors]:
-        """Returns the same factors on the device and on the host.
+        """Returns the same LoRA factors on the device and on the host.
 
         There are three adapters: one of rank 3, one without any update, and one of rank 20.
         """
@@ -461,7 +480,7 @@ class SelfCheck:
         ]
 
     def _selections(self, rows: int) -> list[low_rank.Selection]:
-        """Returns the same selection on the device and on the host.
+        """Returns the same choice of an adapter for each row, on the device and on the host.
 
         The first half of the rows share one adapter, and the others have any.
         """

@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from fastdeploy_vl.core.dtypes import Array
 
-BLOCK_SIZE = 64
+BLOCK_SIZE = 64  # A block of the KV cache holds so many tokens.
 
 
 class Sequence(NamedTuple):
@@ -21,13 +21,13 @@ class Sequence(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The int32 arrays of `FdvlStep` in fdvl_ops.h."""
+    """The int32 arrays of `FdvlStep` in fdvl_ops.h. A slot is one sequence's place in the batch."""
 
-    cu_seqlens_q: Tensor
-    seq_lens_this_time: Tensor
-    seq_lens_encoder: Tensor
-    seq_lens_decoder: Tensor
-    block_tables: Tensor
+    cu_seqlens_q: Tensor  # the row at which each slot's new tokens start, and then the end of the last
+    seq_lens_this_time: Tensor  # each slot's new tokens; 0 if it is idle
+    seq_lens_encoder: Tensor  # the same for a prefill, but 0 for a slot that decodes
+    seq_lens_decoder: Tensor  # each slot's tokens in the KV cache before this step
+    block_tables: Tensor  # [slots, blocks]: each slot's blocks of the KV cache, in order
 
     def sequences(self) -> Iterator[Sequence]:
         starts, counts, _, cached, tables = (tensor.numpy() for tensor in self)

@@ -25,7 +25,7 @@ from fastdeploy_vl.ops.selfcheck import SelfCheck
 logger = logging.getLogger(__name__)
 _checking = threading.Lock()
 
-_FDVL_OK = 0  # of FdvlStatus
+_FDVL_OK = 0  # This is the value of the kernels' `FdvlStatus` for success.
 _OUT_OF_MEMORY = "out of memory"  # CUDA's and Paddle's messages both have these words.
 
 Verdicts = dict[str, bool]  # by op: whether it agreed
@@ -36,10 +36,11 @@ def cases(check: SelfCheck) -> dict[str, list[Callable[[], float]]]:
     head_dims = (64, 72, 128)
     latent_heads = (16, 32)
     latent_lengths = ((200, 1), (9, 0), (60, 7))
-    # This head has a split depth, and rows that are not aligned.
+    # This LM head has enough inputs for the GEMM to split them among blocks (split-K), and unaligned rows.
     head = MatrixLayout(520, 67, quantization.WORD, bits=8)
     gated = MatrixLayout(520, 72, check.dtype, gated=True)
     grouped = MatrixLayout(40, 67, check.dtype, groups=3)
+    # Each holds the widths of a key's own part, its shared part, and a value.
     key_parts = (128, 64, 128), (64, 160, 64), (64, 128, 64), (64, 32, 64)
     return {
         "embed": [check.embed],
@@ -91,19 +92,23 @@ def vet(gpu: str, *, again: bool = False) -> Verdicts:
         return kernels.verdicts[gpu]
 
 
-def vet_with(kernels: native.Library, gpu: str, device: str, model: str, *, again: bool = False) -> Verdicts:
-    """Does the work of `vet`. `gpu` is as `native.gpu_of` names it, and `device` is where tensors are made.
+def vet_with(
+    kernels: native.Library, gpu: str, device: str, gpu_name: str, *, again: bool = False
+) -> Verdicts:
+    """Checks the kernels that have no stored verdict yet, and marks those that agree as trusted.
 
+    `gpu` is like "gpu:0", and `gpu_name` is its product name. The inputs are made on `device`.
     There are no verdicts if the GPU cannot run this build at all.
     """
     kernels.trusted[gpu] = set()
     if not _can_run_kernels(kernels, gpu):
         return {}
-    record = _record_path(kernels, model)
+    record = _record_path(kernels, gpu_name)
     verdicts = {} if again else _load(record)
     ops = list(cases(SelfCheck()))
     if unchecked := [op for op in ops if op not in verdicts]:
-        with progress_bar(f"Checking the kernels on the {model} (first use only)", len(unchecked)) as advance:
+        title = f"Checking the kernels on the {gpu_name} (first use only)"
+        with progress_bar(title, len(unchecked)) as advance:
             for op in unchecked:
                 with _blaming_on_failure(op, gpu, record, verdicts):
                     verdicts[op] = all(
@@ -116,7 +121,7 @@ def vet_with(kernels: native.Library, gpu: str, device: str, model: str, *, agai
         logger.warning(
             "On the %s these kernels failed the comparison with their references, which run instead: %s. "
             "`fastdeploy-vl doctor` compares them again",
-            model,
+            gpu_name,
             ", ".join(wrong),
         )
     return verdicts
@@ -174,12 +179,13 @@ def _agrees(kernels: native.Library, gpu: str, device: str, op: str, dtype: DTyp
         agreed = all(case() <= check.tolerance for case in cases(check)[op])
     finally:
         kernels.trusted[gpu] = set()
-    return agreed and not kernels.declined  # A declined call compared the reference with itself.
+    # If the kernel declined a call's sizes, the reference ran instead and was compared with itself.
+    return agreed and not kernels.declined
 
 
-def _record_path(kernels: native.Library, model: str) -> Path:
+def _record_path(kernels: native.Library, gpu_name: str) -> Path:
     """Returns the file of verdicts. They hold for one build, one model of GPU, and the code that checks."""
-    digest = hashlib.sha256(model.encode())
+    digest = hashlib.sha256(gpu_name.encode())
     for source in (__file__, selfcheck.__file__):
         digest.update(Path(source).read_bytes())
     return kernels.path.with_suffix(f".{digest.hexdigest()[:8]}.json")

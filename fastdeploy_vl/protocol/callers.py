@@ -74,7 +74,11 @@ class HostRule:
         own_name: str = "",
         origins: Sequence[str] = (),
     ) -> None:
-        """`own_name` is --host, and `bound` is its address. Each of `allowed` may be a list with commas."""
+        """`own_name` is --host, and `bound` is its address. `allowed` is --allowed-hosts, maybe with commas.
+
+        The rule applies to a server on loopback that has no API key, and to any that is given allowed hosts.
+        The allowed host `*` turns it off.
+        """
         self.origins = origins  # Pages of these origins may call this server.
         self._names: set[str] = set()
         for text in allowed:

@@ -31,7 +31,7 @@ class Visit:
     """Holds what is known of one request, for its log line and its cache scope."""
 
     request_id: str
-    key: bytes = b""  # The API key scopes the caches, so that none tells one key of another.
+    key: bytes = b""  # This is the API key. Requests with different keys share no cached work.
     status: int | None = None  # A route sets this if the log needs another status than the response's.
     notes: dict[str, object] = field(default_factory=dict)  # These are logged, so they hold no content.
 
@@ -102,7 +102,10 @@ class Entrance:
 
 
 def salted_scope(key: bytes, salt: str | None) -> bytes:
-    """Returns a cache scope. vLLM's clients divide a key's cache further with `cache_salt`."""
+    """Returns a cache scope: requests share cached prefixes and images only if their scopes are equal.
+
+    It is made of the API key and of `cache_salt`, with which vLLM's clients divide a key's cache further.
+    """
     if not salt:
         return key
     return key + b"\n" + urllib.parse.quote(salt, errors="replace").encode()
