@@ -36,7 +36,7 @@ _IGNORED_OPTIONS = frozenset(
 # These values of init_lora_weights leave the base weights as they are.
 _SUPPORTED_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
-# This splits the name of a LoRA tensor into its module and its role there.
+# This splits the name of a LoRA tensor into its module and its role there, such as "lora_A.weight".
 _FACTOR = re.compile(
     r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?"
 )
@@ -48,7 +48,8 @@ _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to
 class Change:
     """The tensor becomes `replacement + scale * up @ down`, and DoRA scales its rows to `magnitude`.
 
-    Each part is optional. A bias has `up` without `down`.
+    `down` and `up` are LoRA's factors A and B. Each part is optional: without a `replacement`, the model's
+    own tensor takes its place. A bias has `up` without `down`.
     """
 
     replacement: StoredTensor | None = None
@@ -129,6 +130,7 @@ def open_adapter(adapter: str | os.PathLike[str]) -> dict[str, Change]:
             first = modules[module].setdefault(role, tensor)
         else:
             first = replacements.setdefault(name, tensor)
+        # Two keys may have the same name once PEFT's wrappers are removed. Their values must then agree.
         if first is not tensor and not np.array_equal(first.read(), tensor.read()):
             raise CheckpointError(f"the adapter has both {first.name} and {key}, and they differ")
 

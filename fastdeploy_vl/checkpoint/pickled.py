@@ -1,7 +1,7 @@
 """Reads the tensors of files that `torch.save` wrote, without torch and without running their code.
 
 Such a file is a pickle that describes each tensor as a view of a storage, and the storages' raw bytes,
-as entries of a zip archive.
+as entries of a zip archive. A storage is torch's flat buffer of elements, which tensors may share.
 """
 
 import io
@@ -68,7 +68,7 @@ class PickledTensor(StoredTensor):
 
 def read_pickled(path: Path) -> dict[str, StoredTensor]:
     """Returns the tensors of a state dict. This reads only the pickle, and checks that the file is whole."""
-    if read_bytes(path, 64).startswith(pickle.PROTO):
+    if read_bytes(path, 64).startswith(pickle.PROTO):  # The file is a bare pickle, and no zip archive.
         raise CheckpointError(f"{path} is from torch before 1.6: load it in torch, and save it again")
     try:
         state, extents = _zip_layout(path)
@@ -92,6 +92,8 @@ class _Storage(NamedTuple):
 
 
 class _View(NamedTuple):
+    """A tensor's place in its storage. `start` and `strides` count elements."""
+
     storage: _Storage
     start: int
     shape: tuple[int, ...]

@@ -1,4 +1,8 @@
-"""Describes the tensors in a safetensors file, and maps each into memory when it is read."""
+"""Describes the tensors in a safetensors file, and maps each into memory when it is read.
+
+A quantized matrix stores each weight as a small integer, its code. In our own format, which
+`core.quantization` describes, the codes and their scales are packed into int32 words.
+"""
 
 import json
 import math
@@ -45,7 +49,7 @@ class Layout(BaseModel):
 
     transposed: list[str] = []
     quantized: dict[str, Packing] = {}
-    source_bits: dict[str, Literal[4, 8]] = {}
+    source_bits: dict[str, Literal[4, 8]] = {}  # This keeps each tensor's `StoredTensor.source_bits`.
 
 
 @dataclass(frozen=True)
@@ -54,14 +58,14 @@ class StoredTensor:
 
     name: str
     shape: tuple[int, ...]  # This is the shape that Hugging Face stores, whatever the file's layout.
-    type_name: str
+    type_name: str  # This is safetensors' name of the type, such as "BF16".
     path: Path
     offset: int
     # This is set if we quantized the matrix. `shape` is still [out, in], but `read` gives the packed words.
     bits: int | None = None
     # If this is set, the file holds [in, out], and `read` gives a view that is [out, in].
     transposed: bool = False
-    # This is set if another tool has quantized these values, however they are stored now.
+    # If another tool, such as GPTQ, quantized these values, it kept so many bits. They may be floats by now.
     source_bits: int | None = None
 
     @property
@@ -86,7 +90,7 @@ class StoredTensor:
 
     @property
     def encoding(self) -> str:
-        """Tells apart the ways in which the bytes of `members` can be read."""
+        """A name for how the bytes of `members` are decoded, which goes into a checkpoint's hash."""
         return self.type_name
 
     def read(self) -> Array:

@@ -29,8 +29,8 @@ class Destination:
         self._overwrite = boolean("overwrite", overwrite)
         # The scratch folder lies beside the output, since a rename cannot leave a file system.
         self._scratch = self.folder.parent / f".{self.folder.name}.partial"
-        self._new = self._scratch / "new"
-        self._old = self._scratch / "old"
+        self._new = self._scratch / "new"  # The result is written here, and then renamed to `folder`.
+        self._old = self._scratch / "old"  # An earlier result is moved here just before that.
         with self._explain_os_errors():
             self._check()
 

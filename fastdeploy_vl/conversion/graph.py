@@ -68,9 +68,11 @@ def save_graph(family: Family, prefix: Path) -> dict[str, Any]:
     finally:
         paddle.disable_static()
 
+    # The flags are overwrite, readable and trainable.
     paddle.core.serialize_pir_program(program, f"{prefix}.json", True, False, True)
     names = sorted(weights)  # The file has no names, and is read in this order.
     tensors = [weights[name].get_tensor() for name in names]
+    # The flags are overwrite, save_as_fp16 and save_to_memory.
     paddle.core.save_combine_func(tensors, names, f"{prefix}.pdiparams", True, False, False)
     _check_graph_file(Path(f"{prefix}.json"))
     _check_weights_file(Path(f"{prefix}.pdiparams"), [weights[name] for name in names])
@@ -99,7 +101,10 @@ def _check_weights_file(path: Path, tensors: list[Tensor]) -> None:
 
 
 def _weights_by_path(encoder: nn.Layer) -> dict[str, Tensor]:
-    """Returns the parameters and constant tables. A tower's matrix has one group, so it becomes [in, out]."""
+    """Returns the parameters and constant tables, by their dotted paths within the encoder.
+
+    A `MatrixWeight` is a stack of matrices, called groups. A tower's has only one, so it becomes [in, out].
+    """
     weights = {}
     for path, layer in encoder.named_sublayers("encoder", include_self=True):
         for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
@@ -118,5 +123,5 @@ def _declare_parameters(encoder: nn.Layer, weights: dict[str, Tensor]) -> None:
                 value = paddle.pir.core.create_parameter(
                     tensor.dtype, tensor.shape, name, initializer=initializer
                 )
-                # Picking the group from a list keeps a slice of each matrix out of the graph.
+                # The layer takes group 0 of its matrix. Indexing a list adds no slice operator to the graph.
                 holder[key] = [value] if isinstance(layer, MatrixWeight) else value

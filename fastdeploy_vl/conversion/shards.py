@@ -1,4 +1,7 @@
-"""Plans safetensors files, and then streams their tensors. The library needs a whole file in memory."""
+"""Divides tensors among safetensors files (shards), and gives each file's bytes one tensor at a time.
+
+The safetensors library is not used for this, since it needs a whole file's tensors in memory.
+"""
 
 import json
 import math
@@ -32,8 +35,8 @@ class Entry:
 
     name: str
     source: StoredTensor
-    transposed: bool = False
-    bits: int | None = None
+    transposed: bool = False  # The matrix is written as [in, out], instead of Hugging Face's [out, in].
+    bits: int | None = None  # The matrix is quantized to so many bits, and packed into int32 words.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -148,7 +151,7 @@ def stream(entries: Sequence[Entry], budget: int) -> Generator[tuple[Entry, Arra
     """Yields each entry with its data, in order.
 
     Threads work ahead on sources of at most `budget` bytes in all. The caller must drop an entry's data
-    before it asks for the next.
+    before it asks for the next, since the budget no longer counts it.
     """
     pending: deque[tuple[Entry, Future[Array]]] = deque()
     threads = min(host.usable_cores(), _MAX_THREADS)

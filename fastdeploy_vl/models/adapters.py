@@ -1,4 +1,7 @@
-"""Matches the tensors that a LoRA adapter changes with those of a family's checkpoint."""
+"""Matches the tensors that a LoRA adapter changes with those of a family's checkpoint.
+
+The two may name a tensor differently, so names are compared by their levels: the parts between the dots.
+"""
 
 import hashlib
 import os
@@ -16,7 +19,7 @@ from fastdeploy_vl.models.family import Family
 
 # transformers adds, drops or moves these levels of a name between releases, and when it loads a model.
 _WRAPPERS = frozenset({"model", "language", "language_model", "text_model", "vision_model"})
-_RENAMED = {"mlp_AR": "projector"}
+_RENAMED = {"mlp_AR": "projector"}  # These are two names of PaddleOCR-VL's projector.
 
 
 class TensorNames:
@@ -25,7 +28,7 @@ class TensorNames:
     def __init__(self, family: Family) -> None:
         self.family = family
         self.tensors = dict(family.checkpoint.tensors)
-        # If the two are tied, this names the LM head, which is not stored, and the embedding table.
+        # A tied LM head is not stored, since it is the embedding table. This is then (head, table), by name.
         self.tied: tuple[str, str] | None = None
         table = f"{family.decoder.prefix}.embed_tokens"
         if family.decoder.head == table and f"{table}.weight" in self.tensors:
@@ -36,7 +39,10 @@ class TensorNames:
             self._by_bare_name[self._bare_name(name)].append(name)
 
     def placed(self, changes: Mapping[str, Change]) -> dict[str, Change]:
-        """Returns the changes by their names in `tensors`. Each must fit a tensor that no other changes."""
+        """Returns the changes under the checkpoint's names instead of the adapter's.
+
+        Rejects a change whose shape does not fit its tensor, and two changes to one tensor.
+        """
         placed: dict[str, Change] = {}
         for name, change in changes.items():
             if self._is_left_out(name):
@@ -101,7 +107,7 @@ def low_rank_changes(
 ) -> dict[str, Change]:
     """Returns the low-rank factors of an adapter that is to run unmerged, by the names in `matrices`.
 
-    `model` is only for error messages.
+    `matrices` names the loaded weights that can take such factors. `model` is only for error messages.
     """
     names = TensorNames(family)
     loaded_names = {tensor.name: name for name, tensor in family.tensors().items()}

@@ -1,5 +1,8 @@
 """Defines how a family reads a page: its regions, what is asked of each, and how a reply becomes elements.
 
+A recipe makes a `Question` for each region of a page. The caller gets the model's `Answer`, which the recipe
+turns into elements: the page's paragraphs, tables, formulas and pictures, each with its category and box.
+
 Recipes import no Paddle, since `parse` can work with only a server.
 """
 
@@ -22,7 +25,7 @@ from fastdeploy_vl.models.otsl import otsl_to_html, split_otsl
 
 logger = logging.getLogger(__name__)
 
-MAX_SENT_PIXELS = 16_000_000
+MAX_SENT_PIXELS = 16_000_000  # `within_limit` shrinks a larger image before it is sent to the model.
 _TRANSCRIBE = "Transcribe the text on this page."
 
 
@@ -50,7 +53,7 @@ class Crop(NamedTuple):
     """A part of a page that is to be read."""
 
     box: Box
-    line_height: float = 0  # in the page's pixels
+    line_height: float = 0  # This is in the page's pixels. It is 0 if the lines were not measured.
     category: str = TEXT
     max_tokens: int | None = None
     last: bool = False  # An earlier try has failed, and there will be no other.
@@ -75,9 +78,11 @@ class Question:
     options: Mapping[str, Any] = field(default_factory=dict)  # These are the `mm_processor_kwargs`.
     special_tokens: bool = False  # The reply must keep its special tokens.
     max_tokens: int | None = None
-    prediction: str = ""  # These are the PDF's visible words in the region.
+    # These are the PDF's visible words in the region. Speculative decoding takes its draft tokens from them.
+    prediction: str = ""
     schema: Mapping[str, Any] | None = None  # The reply must follow this JSON schema.
-    about_fields: bool = False  # The limit on a page's tokens does not apply to such a question.
+    # The question extracts fields, such as an invoice's total. The limit on a page's tokens does not apply.
+    about_fields: bool = False
     no_repeat: NoRepeat | None = None
 
 
@@ -118,9 +123,9 @@ class Choices(NamedTuple):
     model: str
     task: str | None
     prompt: str | None
-    options: Mapping[str, Any]
-    layout_model: str | None
-    served: bool
+    options: Mapping[str, Any]  # These are the `mm_processor_kwargs`.
+    layout_model: str | None  # This is a layout detector's folder or hub id.
+    served: bool  # The model runs on a server, and not in this process.
     folder: Path  # This is the checkpoint's folder. With a server, it may not exist.
 
 
@@ -132,14 +137,15 @@ class Recipe:
     """
 
     name: ClassVar[str] = "other"
-    served_as: ClassVar[str] = ""  # This pattern is searched for in the letters of a served model's name.
+    # This pattern picks the recipe by a served model's name, in lower case and with only its letters kept.
+    served_as: ClassVar[str] = ""
     dpi: ClassVar[int] = 200  # The model's authors render pages at this resolution.
     tasks: ClassVar[Sequence[str]] = ()
     boxes_in_pixels: ClassVar[bool] = False  # If they are, a server that resizes an image moves them.
 
     prompt: str
-    options: Mapping[str, Any]
-    category: str = TEXT
+    options: Mapping[str, Any]  # These are the `mm_processor_kwargs`.
+    category: str = TEXT  # A page that is read as one region gets this category.
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -159,7 +165,10 @@ class Recipe:
         return text
 
     def with_image_options(self, resolved: Options | None) -> "Recipe":
-        """Adapts the recipe to the model's image options, with ours applied. A server's are unknown: None."""
+        """Returns the recipe, adapted to the image options that the model will use.
+
+        `resolved` has the model's own options with the user's applied. It is None for a remote server.
+        """
         return self
 
     @property

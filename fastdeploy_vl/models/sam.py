@@ -1,6 +1,7 @@
 """Defines SAM's vision tower, with the two downsampling convolutions that DeepSeek adds to it.
 
-It takes square views of any size. Feature maps are packed as [views * side * side, width], row by row.
+SAM is the Segment Anything Model. The tower takes views, which are square images of any size. Feature maps
+are packed as [views * side * side, width], row by row, where `side` counts the patches along an edge.
 """
 
 from dataclasses import dataclass
@@ -47,10 +48,10 @@ class SamConfig:
     image_size: int  # The position tables are stored for this size, and resized for any other.
     patch_size: int
     width: int
-    inner: int
+    inner: int  # This is the width of an MLP's hidden layer.
     layers: int
     heads: int
-    window: int
+    window: int  # This is an attention window's side, in patches.
     global_layers: frozenset[int]  # The other blocks attend within windows.
     channels: tuple[int, int, int]  # These are the widths after the neck, and after each downsampling.
     epsilon: float = 1e-6
@@ -67,11 +68,15 @@ class SamConfig:
 
     @property
     def grid(self) -> int:
+        """The number of patches along a side of an image of `image_size`."""
         return self.image_size // self.patch_size
 
 
 def _padded_rows(side: int, before: int, after: int) -> Array:
-    """Returns the row of each place of a padded map. The padding points one past the map's last row."""
+    """Returns a padded square of indices, with which `_take_rows` gathers a zero-padded feature map.
+
+    The padding has the index side * side, which is the row that `_with_zero_rows` appends.
+    """
     return np.pad(np.arange(side * side).reshape(side, side), (before, after), constant_values=side * side)
 
 
@@ -128,9 +133,10 @@ class SamAttention(nn.Layer):
         width = config.width
         self.heads = config.heads
         self.is_global = is_global
-        self.window = config.grid if is_global else config.window  # The tables are stored for this side.
+        self.window = config.grid if is_global else config.window
         self.qkv = Linear(placement, width, {f"{prefix}.qkv": 3 * width}, bias=True)
         self.out = Linear(placement, width, {f"{prefix}.proj": width}, bias=True)
+        # The tables of relative positions have a row for each offset between two patches of a window.
         shape = [2 * self.window - 1, width // config.heads]
         self.row_table = table_parameter(placement, f"{prefix}.rel_pos_h", shape, placement.activations)
         self.column_table = table_parameter(placement, f"{prefix}.rel_pos_w", shape, placement.activations)
@@ -150,7 +156,7 @@ class SamAttention(nn.Layer):
     def _attend_in_windows(self, x: Tensor, side: int) -> Tensor:
         padded = _padded_rows(side, 0, -side % self.window)
         to_windows = rearrange(padded, "(y h) (x w) -> (y x h w)", h=self.window, w=self.window)
-        from_windows = np.argsort(to_windows)[: side**2]
+        from_windows = np.argsort(to_windows)[: side**2]  # This undoes the order, and drops the padding.
         # Padding is not masked: it attends, and is attended to, with the biases as its key and value.
         qkv = _take_rows(self.qkv(_with_zero_rows(x, side**2)), side**2 + 1, to_windows)
         mixed = window_attention(qkv, self.row_table, self.column_table, self.heads)
@@ -175,8 +181,10 @@ class SamBlock(nn.Layer):
         self.down = Linear(placement, config.inner, {f"{prefix}.mlp.lin2": width}, bias=True)
 
     def forward(self, x: Tensor, side: int) -> Tensor:
-        x = self.attention(self.attention_norm(x)[0], x, side)
-        return self.down(self.up(self.mlp_norm(x)[0]), x)
+        normed, _ = self.attention_norm(x)
+        x = self.attention(normed, x, side)
+        normed, _ = self.mlp_norm(x)
+        return self.down(self.up(normed), x)
 
 
 class SamNeck(nn.Layer):

@@ -81,7 +81,10 @@ def _agreed_method(model: str, declared: Sequence[Method]) -> Method | None:
 
 
 def _usual_float_type(stored: Mapping[str, StoredTensor]) -> str:
-    """Gives the type of the largest unquantized matrix, which is usually the embedding table."""
+    """Returns the type to decode to: that of the largest unquantized matrix, usually the embedding table.
+
+    A weight that has an `absmax` is in NF4, whatever type it is stored as.
+    """
     matrices = [
         tensor
         for name, tensor in stored.items()
@@ -97,7 +100,7 @@ def _take_weight(
 ) -> StoredTensor | None:
     """Removes a quantized layer's stored tensors from `tensors`, and returns them as one weight.
 
-    Returns None unless `tensor` is the one that marks such a layer.
+    One tensor marks each such layer: its codes, or NF4's state. For any other `tensor`, this returns None.
     """
     if tensor.name.endswith(f".{nf4.STATE_SUFFIX}"):  # NF4 describes itself, so it needs no config.
         prefix = tensor.name.removesuffix(f".{nf4.STATE_SUFFIX}")

@@ -1,6 +1,9 @@
 """GPTQ, AWQ and compressed-tensors' W4A16: weight = (code - zero point) * scale, for groups of inputs.
 
 All three pack eight codes into an int32 word. They differ in the axis and the order of the packing.
+
+A code is a weight's 4-bit integer. A matrix is [out, in], so `rows` is a range of its outputs. Each `take_`
+function removes one layer's tensors from the checkpoint's, checks them, and returns them as one weight.
 """
 
 import math
@@ -54,7 +57,10 @@ class Int4Tensor(PrequantizedTensor):
 
     @property
     def has_4_bit_codes(self) -> bool:
-        """Our format holds the codes if each of its groups lies within one of the writer's."""
+        """Tells whether the codes can be repacked into `core.quantization`'s format without rounding again.
+
+        They can if each of that format's groups lies within one group of the checkpoint.
+        """
         is_aligned = self.groups.size % quantization.GROUP == 0 or self.groups.size == self.shape[1]
         return is_aligned and self.groups.permutation is None
 
@@ -246,6 +252,7 @@ def _groupings_that_fit(method: Method, scales: StoredTensor, count: int, inputs
 
 
 def _take_groups(module: Module, index_suffix: str, groupings: list[Grouping], inputs: int) -> Groups:
+    """Returns a matrix's groups. The tensor `index_suffix`, if there is one, has the group of each input."""
     size = _group_size(groupings[0], inputs)
     symmetric = all(grouping.symmetric for grouping in groupings)
     needs_index = size < inputs and all(grouping.permuted for grouping in groupings)

@@ -1,4 +1,8 @@
-"""Reads what a `quantization_config` declares, and rejects by name every variant that we cannot decode."""
+"""Reads what a `quantization_config` declares, and rejects by name every variant that we cannot decode.
+
+The writer is the tool that quantized the checkpoint. In its 4-bit integer formats, a group of inputs shares
+a scale and a zero point, and weight = (code - zero point) * scale.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +25,7 @@ _METHODS_BY_FILE = {
     "quant_config.json": "awq",
     "quantization_config.json": "auto-round",
 }
+# Such a key declares that the weights were rotated before they were quantized.
 _ROTATION_KEY = re.compile("rotation|hadamard|spinquant|transform_config")
 _UNQUANTIZED_BITS = 16  # A module with at least this many is left in floats.
 _PER_CHANNEL = -1  # This group size stands for one scale per output.
@@ -127,8 +132,8 @@ class _IntegerSettings(BaseModel):
 
     bits: float = Field(validation_alias=AliasChoices("bits", "w_bit"))
     group_size: int = Field(ge=_PER_CHANNEL, validation_alias=AliasChoices("group_size", "q_group_size"))
-    sym: bool = False
-    desc_act: bool = False
+    sym: bool = False  # This becomes `Grouping.symmetric`.
+    desc_act: bool = False  # This is GPTQ's activation order, and becomes `Grouping.permuted`.
     data_type: str = "int"
     act_bits: int = _UNQUANTIZED_BITS
     # Both hold the settings that differ for some modules, by name or pattern.
@@ -156,6 +161,7 @@ def _groupings(name: str, settings: Mapping[str, Any], source: str) -> tuple[Gro
 
 
 def _overridden(name: str, general: _IntegerSettings, source: str) -> Iterator[_IntegerSettings]:
+    """Yields the settings of each pattern of modules that has its own, filled up with the general ones."""
     inherited = general.model_dump(exclude={"dynamic", "extra_config"})
     for pattern, changes in (general.dynamic | general.extra_config).items():
         is_left_in_floats = pattern.startswith("-:")

@@ -1,4 +1,8 @@
-"""The image encoders of DeepSeek-OCR and DeepSeek-OCR-2: SAM, a second tower, and a linear projector."""
+"""The image encoders of DeepSeek-OCR and DeepSeek-OCR-2: SAM, a second tower, and a linear projector.
+
+A view is a square image: the global view shows the whole image, and each tile shows a part of a large one.
+A pass is one run of the towers over a batch of views.
+"""
 
 import itertools
 import math
@@ -27,7 +31,7 @@ from fastdeploy_vl.models.sam import SamConfig, SamTower
 
 # On a GPU, a pass holds this many views of the largest size, or as many smaller ones as take that memory.
 _LARGEST_VIEWS_PER_PASS = 4
-# Memory peaks in a global block of SAM, whose widened heads take this many times a feature map.
+# Memory peaks at this many feature maps in SAM's global attention, whose heads `ops.window_attention` widens.
 _PEAK_FEATURE_MAPS = 24
 
 
@@ -57,6 +61,7 @@ class ViewsEncoder(ImageEncoder):
         raise NotImplementedError
 
     def newline_row(self) -> Tensor:
+        """Returns the embedding that ends each row of a view's tokens."""
         raise NotImplementedError
 
     def forward(self, pixels: Tensor, scaling: Tensor, order: Tensor, tiles: Tensor | None = None) -> Tensor:
@@ -73,6 +78,7 @@ class ViewsEncoder(ImageEncoder):
         return self.arrange(self.projector(features), inputs["order"])
 
     def arrange(self, features: Tensor, order: Tensor) -> Tensor:
+        """Gathers the image's rows from a table of the newline, the separator, and then `features`."""
         table = paddle.concat([paddle.stack([self.newline_row(), self.separator]), features])
         return paddle.gather(table, order)
 

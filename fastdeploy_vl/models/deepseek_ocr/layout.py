@@ -1,4 +1,10 @@
-"""Turns DeepSeek-OCR's grounded reply into elements."""
+"""Turns DeepSeek-OCR's grounded reply, which says where on the page each part lies, into elements.
+
+The reply is a series of references. Each has a label and boxes, and the text that follows is its content:
+
+    <|ref|>title<|/ref|><|det|>[[11, 29, 270, 38]]<|/det|>
+    # Annual report
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -74,8 +80,9 @@ class _Part(NamedTuple):
 def read_layout(answer: Answer, frame: Box, *, is_crop: bool = False) -> Layout:
     """Reads a reply whose labels are categories. `frame` is the part of the page that the model saw."""
     references = references_in(answer.text, frame)
-    # A list's items must share its box. A crop's elements and an unfinished one are each judged by the
-    # ink in their boxes, so there a list stays whole.
+    # A list is split into an element for each item, and they all get the list's box. But a crop's elements,
+    # and the last of an unfinished reply, are later compared with the ink in their boxes. So a list that
+    # starts at or after this position in the reply stays one element.
     whole_lists_from = len(answer.text)
     if is_crop:
         whole_lists_from = 0
@@ -87,8 +94,9 @@ def read_layout(answer: Answer, frame: Box, *, is_crop: bool = False) -> Layout:
         reader.add(reference)
     elements, problems = reader.finish()
 
-    if len(references) == 1 and elements:
-        # As a transcription does, it stands for all that the model saw.
+    has_markers = len(references) > 1  # The first reference only holds the text before any marker.
+    if elements and not has_markers:
+        # The reply is a plain transcription, so its box is all that the model saw.
         return Layout([replace(element, box=frame) for element in elements], [_NO_LAYOUT, *problems])
     if any(element.box is None for element in elements):
         problems.append(_NO_BOX)
@@ -129,12 +137,13 @@ class _Reader:
 
     def __init__(self, answer: Answer, whole_lists_from: int) -> None:
         self._answer = answer
-        self._whole_lists_from = whole_lists_from  # This is a place in the reply.
+        self._whole_lists_from = whole_lists_from  # Lists from this position in the reply on are not split.
         self._elements: list[Element] = []
         self._problems: list[str] = []
         self._waiting: list[Reference] = []  # These are a table's and its caption's, without content so far.
 
     def add(self, reference: Reference) -> None:
+        """Adds the next reference's elements, or keeps it waiting if its content may come later."""
         category = _category_of(reference)
         if category not in _ATTACHED:
             self._give_up_waiting()
@@ -143,6 +152,7 @@ class _Reader:
 
         if category == PICTURE:
             self._elements += [Element(PICTURE, "", box) for box in reference.boxes]
+            # Without the label, any text after the picture is read as plain text.
             self._add_content([reference._replace(label="")])
         elif self._has_content(reference):
             self._add_content([*self._waiting, reference])
@@ -176,6 +186,7 @@ class _Reader:
         ]
         has_table = any(part.is_table for part in parts)
 
+        # Prose takes the category and box of its owner: the caption before a table, and the footnote after.
         owner = by_category.get(CAPTION, last) if has_table else last
         for part in parts:
             if part.is_table:
@@ -185,8 +196,10 @@ class _Reader:
                 self._add_prose(part.span, owner)
 
         # A table's content may yet come after its footnote's reference.
-        is_table_served = has_table or _category_of(last) == TABLE
-        self._waiting = [] if is_table_served else [each for each in group if _category_of(each) == TABLE]
+        if has_table or _category_of(last) == TABLE:
+            self._waiting = []
+        else:
+            self._waiting = [each for each in group if _category_of(each) == TABLE]
 
     def _add_table(self, span: Span, reference: Reference) -> None:
         html = tidying.tidy_table(_text_of(span, self._answer))
@@ -198,6 +211,7 @@ class _Reader:
         self._append(TEXT, text, span, reference)
 
     def _add_prose(self, span: Span, reference: Reference) -> None:
+        """Adds text that lies outside any table. Its form, such as a lone formula, may overrule its label."""
         text = _text_of(span, self._answer)
         category = _category_of(reference)
         latex = tidying.sole_formula(text)

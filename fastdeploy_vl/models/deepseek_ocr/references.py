@@ -1,6 +1,7 @@
 """Cuts a grounded reply at its references, such as `<|ref|>text<|/ref|><|det|>[[11, 29, 270, 38]]<|/det|>`.
 
-What follows a reference is its content. Any marker may be missing, and the reply may end anywhere.
+A grounded reply says where on the page each of its parts lies. A reference has a label and boxes, each
+between two markers. What follows it is its content. Any marker may be missing, and a reply may end anywhere.
 """
 
 import re
@@ -17,6 +18,9 @@ _NO_MARKER = r"(?!<\|/?(?:ref|det)\|>)"
 _BOX_CHARACTER = r"[\[\]0-9,. -]"
 # Real replies have stray words in their references. More characters than this are taken for the page's text.
 _SHORT_JUNK = r"[^<\n]{0,48}"
+# A reference starts at an opening marker, or at a line such as `text<|/ref|>` that has lost its opening one.
+# `label` is all up to <|/ref|>, or an unclosed category, or empty. `boxes` is all up to <|/det|>, or else
+# all up to the last "]", or else a list that was cut off.
 _REFERENCE = re.compile(
     rf"""
     (?= <\|(?:ref|det)\|> | ^[a-z_]+<\|/ref\|> )
@@ -47,7 +51,7 @@ _COORDINATE = r"([0-9]{1,4}(?:\.[0-9]+)?)"
 _BOX = re.compile(rf"\[ ?{'[, ]+'.join([_COORDINATE] * 4)} ?\]")
 _STRAY_MARKER = re.compile(rf"<\|/?(?:ref|det|grounding)\|>|{END_TOKEN}")
 _CATEGORY_NAME = re.compile(r"[a-z_]*")
-_CUT_MARKER = re.compile(r"<(?:\|/?[a-z]*\|?)?\Z")
+_CUT_MARKER = re.compile(r"<(?:\|/?[a-z]*\|?)?\Z")  # The reply ends within a marker, as in "<|/re".
 
 
 class Span(NamedTuple):

@@ -1,4 +1,7 @@
-"""Reads the authors' config.json. It only names its towers, so their sizes come from the tensors' shapes."""
+"""Reads the authors' config.json. It only names its towers, so their sizes come from the tensors' shapes.
+
+Where a tensor is missing, the size of the authors' published model stands in for it.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal, NamedTuple
@@ -45,7 +48,7 @@ class SiglipTowerSettings(TowerSettings):
     model_name: Literal[
         "siglip_large_patch16_384", "siglip_so400m_patch14_384", "siglip_so400m_patch14_224"
     ] = "siglip_large_patch16_384"
-    select_layer: int = -2
+    select_layer: int = -2  # The features come from this block. The first is 1, and the last is -1.
 
     @property
     def _published(self) -> _SiglipSizes:
@@ -149,6 +152,7 @@ class _AlignerParams(BaseModel):
     def aligner(self) -> AlignerConfig:
         kind = self.projector_type
         if kind == "low_high_hybrid_split_mlp_gelu":
+            # The first layer is split into a half for each tower. `layers` then begins with an activation.
             layers = layer_names("aligner", kind, self.depth - 1, first=1)
             halves = "aligner.high_up_proj", "aligner.low_up_proj"
             return AlignerConfig(self.n_embed, tuple(layers), halves)

@@ -21,7 +21,8 @@ from fastdeploy_vl.models.projector import Aligner
 from fastdeploy_vl.models.siglip import SiglipTower
 from fastdeploy_vl.ops import native
 
-_SAM_PEAK_MAPS = 40  # Memory peaks in a global block, whose widened heads take this many feature maps.
+# Memory peaks at this many feature maps in SAM's global attention, whose heads `ops.window_attention` widens.
+_SAM_PEAK_MAPS = 40
 
 
 class DeepseekVlEncoder(ImageEncoder):
@@ -70,7 +71,7 @@ class DeepseekVlEncoder(ImageEncoder):
         return TILES_PER_PASS
 
     def _encode_whole(self, images: Sequence[Inputs]) -> list[Tensor]:
-        """Encodes images, which on a GPU share SigLIP's passes. One image fills a pass of SAM."""
+        """Returns each image's rows. On a GPU, SigLIP takes the images in batches, and SAM one at a time."""
         if not (images and native.gpu_of(images[0]["pixels"])):
             return super()._encode_whole(images)
         encoded = []

@@ -85,7 +85,10 @@ class DeepseekVlProcessor(_SquareProcessor):
         super().__init__(checkpoint, SquareOptions, self._siglip.grid)
 
     def transcript(self, system: str, turns: Iterable[tuple[str, str]]) -> str:
-        """Writes turns of ("User" or "Assistant", text) in the authors' format. An empty one is left open."""
+        """Writes turns of ("User" or "Assistant", text) in the authors' format.
+
+        A turn without text is only its role and a colon, after which the model writes its reply.
+        """
         pieces = [f"{system}\n\n"] if system else []
         for role, text in turns:
             content = text.strip()
@@ -179,7 +182,10 @@ def _unrounded_copy(square: Image.Image, side: int) -> Array:
 
 
 def _combined_scaling(options: SquareOptions, tower: TowerSettings) -> Array:
-    """Returns the factors and offsets that apply the processor's scaling, and then the tower's own."""
+    """Returns each channel's factor and offset as [2, 3], to normalize as the processor and then the tower.
+
+    Both steps are linear, so one multiplication and one addition do them together.
+    """
     if tower.pixel_mean is None or tower.pixel_std is None:
         return options.scaling()
     factor, offset = options.scaling()

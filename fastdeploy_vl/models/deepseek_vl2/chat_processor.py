@@ -1,6 +1,7 @@
 """Offers the interface of the DeepSeek-VL2 authors' `DeepseekVLV2Processor`, on Paddle tensors.
 
 The public names and arguments are the authors', so that code written for their processor carries over.
+They use `sft_format`, after supervised fine-tuning, both for a chat format's name and for a text in it.
 """
 
 import os
@@ -85,7 +86,7 @@ class DeepseekVLV2Processor:
 
     sft_format = "deepseek"
     image_token = DeepseekVl2Processor.placeholder
-    ignore_id = -100
+    ignore_id = -100  # Training computes no loss where the target has this id.
 
     def __init__(self, processor: DeepseekVl2Processor, context: int, overrides: Overrides = None) -> None:
         self._processor = processor
@@ -122,7 +123,10 @@ class DeepseekVLV2Processor:
     def format_messages(
         self, conversations: Conversation, sft_format: str = "deepseek", system_prompt: str = ""
     ) -> str:
-        """Returns the conversation's text. As with the authors, `process_one` gives different tokens."""
+        """Returns the conversation as one text.
+
+        As in the authors' code, `process_one` does not tokenize this text, but each message by itself.
+        """
         if sft_format != "deepseek":
             raise InputError(f"sft_format must be deepseek, not {brief(sft_format)}")
         check_conversation(conversations, _ROLE_TAGS)
@@ -151,7 +155,11 @@ class DeepseekVLV2Processor:
         system_prompt: str = "",
         mm_processor_kwargs: Overrides = None,
     ) -> ProcessorOutput:
-        """Processes a prompt or a conversation. `images` defaults to those that the conversation names."""
+        """Processes a prompt or a conversation. `images` defaults to those that the conversation names.
+
+        `apply_sft_format` wraps a prompt in the chat format. `inference_mode` drops a final end token, so
+        that the model goes on. With a conversation, `system_prompt` changes only the output's `sft_format`.
+        """
         if conversations is not None and prompt is None:
             text = self.format_messages(conversations, self.sft_format, system_prompt)
             pieces = self._split_conversation(conversations)

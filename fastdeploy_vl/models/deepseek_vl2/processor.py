@@ -94,7 +94,10 @@ class DeepseekVl2Processor(Processor[TilingOptions]):
         return pieces
 
     def tile_counts(self, size: tuple[int, int], options: TilingOptions, image_count: int) -> tuple[int, int]:
-        """Returns the columns and rows of tiles in an image's local view."""
+        """Returns the columns and rows of tiles in an image's local view.
+
+        `image_count` is the number of images in the whole prompt.
+        """
         _check_candidates(options.candidate_resolutions, self.tile)
         if image_count > _MAX_TILED_IMAGES:
             return 1, 1

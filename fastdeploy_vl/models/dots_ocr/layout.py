@@ -1,4 +1,9 @@
-"""Reads dots.ocr's layout replies. Each is a JSON array of records, which may be cut off or broken."""
+"""Reads dots.ocr's layout replies. Each is a JSON array of records, which may be cut off or broken.
+
+A record describes one element of the page:
+
+    {"bbox": [58, 44, 426, 91], "category": "Text", "text": "Some words."}
+"""
 
 import contextlib
 import json
@@ -33,7 +38,8 @@ _TEXT_END = re.compile(
 )
 # The group holds a valid escape. Any other match is a stray backslash or quote.
 _ESCAPE_OR_QUOTE = re.compile(r'(\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])|[\\"]')
-# A cut-off text may end in part of an escape, or in a quote. The group holds the escaped backslashes before.
+# A cut-off text may end in part of an escape, in the first half of a surrogate pair, or in a quote.
+# The group holds the escaped backslashes before that, which are kept.
 _CUT_ESCAPE = re.compile(
     r'(?<!\\)((?:\\\\)*)(?:\\ud[89ab]..)?(?:\\(?:u[0-9a-f]{0,3})?|"\s*)?\Z', re.IGNORECASE
 )
@@ -41,7 +47,8 @@ _DECODER = json.JSONDecoder(strict=False)
 
 # No page has these control characters: they are \frac, \beta and the like with one backslash too few.
 _RESTORE_BACKSLASHES = str.maketrans({"\f": "\\f", "\b": "\\b"})
-# Tabs and line breaks are real too, so these count only in math, and as the start of a known command.
+# Likewise JSON reads \times as a tab and "imes". But pages do have tabs and line breaks, so one is restored
+# only in math, and before the rest of a known command. The group `short` has ambiguous ones such as \nu.
 _BROKEN_COMMAND = re.compile(
     r"(?:\t(?:imes|heta|au|anh?|ext[a-z]*|ilde|op?|riangle[a-z]*|[fb]rac|binom|ag|herefore|t)"
     r"|\r(?:ho|ight[a-z]*|angle|ceil|floor|[vV]ert|brace|brack|m)"
@@ -78,7 +85,7 @@ def read_layout(
     elements = [_to_element(record, model_size, page_size, problems) for record in records]
 
     spans = _record_spans(reply)
-    if len(spans) != len(elements):
+    if len(spans) != len(elements):  # They cannot be paired, so each gets the whole reply's confidence.
         spans = [(0, len(reply))] * len(elements)
     escapes_backslashes = bool(_ESCAPED_COMMAND.search(reply))
 

@@ -33,8 +33,8 @@ class DotsBlock(VitBlock):
         self.qkv = Linear(placement, width, {f"{prefix}.attn.qkv": 3 * width}, bias=bias)
         self.out = Linear(placement, width, {f"{prefix}.attn.proj": width}, bias=bias)
         self.mlp_norm = Norm(placement, f"{prefix}.norm2", width, vision.rms_norm_eps)
-        halves = {f"{prefix}.mlp.fc1": inner, f"{prefix}.mlp.fc3": inner}
-        self.up = Linear(placement, width, halves, bias=bias, activation=Activation.SILU, gated=True)
+        gate_and_up = {f"{prefix}.mlp.fc1": inner, f"{prefix}.mlp.fc3": inner}
+        self.up = Linear(placement, width, gate_and_up, bias=bias, activation=Activation.SILU, gated=True)
         self.down = Linear(placement, inner, {f"{prefix}.mlp.fc2": width}, bias=bias)
 
 
@@ -58,6 +58,10 @@ class DotsOcrEncoder(PackingEncoder):
         self.projector = PatchMerger(placement, names, width, self.merged, hidden, _MERGER_EPSILON)
 
     def forward(self, patches: Tensor, scaling: Tensor, cos_sin: Tensor, cu_seqlens: Tensor) -> Tensor:
+        """Turns the patches of one or more images into their tokens' embeddings.
+
+        `cos_sin` has each patch's rotary position embedding, and `cu_seqlens` the bounds between the images.
+        """
         inputs = {"patches": patches, "scaling": scaling, "cos_sin": cos_sin, "cu_seqlens": cu_seqlens}
         return self.projector(self.run_tower(inputs))
 
@@ -88,4 +92,5 @@ class DotsOcr(Family):
         return DotsOcrEncoder(placement, self.vision, self.decoder.hidden)
 
     def canonical_name(self, name: str) -> str:
+        """Spells the tower's `qkv_proj` as `qkv`, and its `out_proj` as `proj`."""
         return _OTHER_SPELLINGS.sub(r"\1\2\3.", name)

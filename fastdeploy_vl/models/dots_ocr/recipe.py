@@ -13,14 +13,19 @@ from fastdeploy_vl.models.dots_ocr.layout import read_layout
 from fastdeploy_vl.models.dots_ocr.prompt import layout_prompt, prompt_in
 from fastdeploy_vl.models.recipe import Answer, Choices, Crop, PageView, Question, Recipe, Region
 
+# These limits on an image's area apply where the model's own are unknown, as with a server.
 _AREA = AreaOptions(min_pixels=3136, max_pixels=11289600)
 _PATCHING = Patching(patch=14, merge=2, head_dim=128)
-_MARKER = "<|img|><|imgpad|><|endofimg|>"
+_MARKER = "<|img|><|imgpad|><|endofimg|>"  # This stands for the image in a prompt.
 
 
 @dataclass(frozen=True)
 class DotsOcrRecipe(Recipe):
-    """Sends an image at a size that nothing should change, since boxes come in the pixels the model sees."""
+    """Asks for a page's layout as JSON.
+
+    The reply's boxes are in pixels of the image that the model saw. So the recipe picks a size that the
+    processor will not change, and scales the boxes from it to the page.
+    """
 
     name = "dots.ocr"
     served_as = "dotsm?ocr"
@@ -66,7 +71,7 @@ class DotsOcrRecipe(Recipe):
         return Question(Region(crop.box, size), image, prompt, options, max_tokens=crop.max_tokens)
 
     def _sent_size(self, size: Size) -> Size:
-        """Returns a size of whole tokens, whose sides are no further apart than `MAX_RATIO`."""
+        """Returns a size of whole tokens, with an aspect ratio of at most `MAX_RATIO`."""
         columns, rows = _PATCHING.token_grid(size, self.area)
         min_tokens = math.ceil(max(columns, rows) / MAX_RATIO)
         token_pixels = _PATCHING.patch * _PATCHING.merge

@@ -1,4 +1,9 @@
-"""Turns the detector's rows into the regions that are read, by the rules of the authors' pipeline."""
+"""Turns the detector's rows into the regions that are read, by the rules of the authors' pipeline.
+
+The layout detector is PP-DocLayoutV2 or V3, and its output has one row for each box that it found.
+`filter_detections` picks the regions, `joined` groups those whose text runs on, and `stacked` lays a group
+out as a stack: one image with each region below the one before.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -35,7 +40,7 @@ _NMS_IOU_OF_OTHER_LABEL = 0.98
 # A region with one of these labels absorbs any other that lies in it with at least this share of its area.
 _ABSORBING = {"chart", "display_formula", "inline_formula", "doc_title", "paragraph_title"}
 _MIN_ABSORBED_SHARE = 0.9
-_MAY_OVERLAP = {"image", "table", "seal", "chart"}
+_MAY_OVERLAP = {"image", "table", "seal", "chart"}  # `_may_overlap` has the rule for these labels.
 _MIN_SIDE = 6  # A region with a shorter side, in pixels, is dropped.
 # An image on a larger share of the page is its background.
 _MAX_IMAGE_SHARE_IN_LANDSCAPE = 0.82
@@ -74,14 +79,14 @@ def filter_detections(
     regions = []
     for detection, polygon in zip(kept, polygons, strict=True):
         box = intersection(detection.box, (0, 0, *size))
-        # A list of references has a region for each entry too.
+        # "reference" is a whole bibliography. It is left out, since each entry has a region too.
         if area(box) and detection.label != "reference":
             regions.append(Detection(detection.label, box, polygon))
     return _without_overlaps(regions)
 
 
 def _confident_detections(rows: Array, labels: Sequence[str]) -> dict[Detection, int]:
-    """Gives the detections that pass their threshold and non-maximum suppression, with their rows."""
+    """Maps each detection that passes its threshold and non-maximum suppression to its index in `rows`."""
     is_v2 = rows.shape[1] == V2_COLUMNS
     row_numbers: dict[Detection, int] = {}
     for number in np.argsort(-rows[:, 1], kind="stable").tolist():
@@ -99,7 +104,7 @@ def _confident_detections(rows: Array, labels: Sequence[str]) -> dict[Detection,
 
 
 def _reading_order(row: Array) -> tuple[float, float]:
-    """V2's last column breaks ties, with the greater value first."""
+    """Returns the key that sorts rows into reading order. V2's last column breaks ties, greatest first."""
     return row[6], -row[-1]
 
 

@@ -2,6 +2,8 @@
 
 On a skewed or warped page, a region's box also holds parts of its neighbours. As in the authors' pipeline,
 a region gets the simplest shape that fits its mask: its box, a tilted rectangle, or else the mask's outline.
+
+A mask is a coarse grid over the whole page, whose cells tell where the region lies.
 """
 
 from collections.abc import Sequence
@@ -18,7 +20,7 @@ _TOLERANCE = 0.004  # An outline may stray from its mask by this share of its pe
 _MAX_NOTCH_WIDTH = 0.3  # A dent within this share of the widest region's width is noise.
 _MIN_IOU_OF_UPRIGHT = 0.95  # A tilted rectangle that is so like the box is no better than it.
 _MIN_FILL_OF_RECTANGLE = 0.8  # An outline that fills this share of a rectangle has that shape.
-_MIN_CROWDING = 0.01  # With this much of the previous region in its box, a region is cut closely.
+_MIN_CROWDING = 0.01  # A neighbour crowds a box if they share this much of the smaller one's area.
 
 # These are ours. Text outside a polygon is never read, so a doubtful mask must not cut any off.
 _MIN_PIECE_CELLS = 4  # A smaller piece of a mask is a speck, and no word.
@@ -68,6 +70,10 @@ def _in_whole_pixels(shape: Array) -> Polygon:
 def _simplest_shape(
     box: Box, outline: Array, previous: Array | None, neighbours: Sequence[Array]
 ) -> Array | None:
+    """Returns the tilted rectangle or the outline along which to cut, or None if the box will do.
+
+    `previous` is the shape chosen for the region before. `neighbours` are the outlines before and after.
+    """
     upright = polygons.corners_of(box)
     tilted = polygons.min_area_rectangle(outline)
     tilted_area = polygons.polygon_area(tilted)
@@ -108,6 +114,7 @@ def _outline_of(mask: Array, box: Box, page_size: Size, max_notch: float) -> Arr
 
 
 def _cells_in(mask: Array, box: Box, page_size: Size) -> Array:
+    """Returns the part of a mask that lies under a box."""
     cells_per_pixel = np.array(mask.shape[::-1]) / page_size
     edges = np.rint(np.reshape(box, (2, 2)) * cells_per_pixel).astype(int)
     left, top, right, bottom = edges.clip(min=0).ravel()
@@ -115,7 +122,10 @@ def _cells_in(mask: Array, box: Box, page_size: Size) -> Array:
 
 
 def _border_of(cells: Array) -> Array | None:
-    """Gives the way around a mask's cells. The authors keep only its largest piece, and we keep all."""
+    """Returns the contour of a mask's set cells as (x, y) corners, or None if it has only specks.
+
+    The authors keep only the largest connected piece. We take the convex hull if there are several.
+    """
     from scipy import ndimage  # It is slow to import, and every model loads this module.
 
     pieces, _ = ndimage.label(cells)

@@ -1,4 +1,8 @@
-"""PaddleOCR-VL reads single regions. A detector finds those of a page."""
+"""Reads a page with PaddleOCR-VL, which takes one region at a time.
+
+A layout detector finds the regions, and each is sent with the prompt for its category. With a task or a
+prompt of the user's, the whole page is one region. The task "spotting" finds each line and its corners.
+"""
 
 import logging
 import os
@@ -82,7 +86,8 @@ class PaddleOcrVlRecipe(Recipe):
     tasks = (*_TASKS, "seal", "spotting")
 
     detector: Detector | None = None
-    # This follows from the model, which a saved page's key names already.
+    # Releases from 1.5 on read seals. The repr, which is part of a saved page's key, leaves this out,
+    # since that key names the model already.
     reads_seals: bool = field(default=False, repr=False)
 
     @classmethod
@@ -136,6 +141,7 @@ class PaddleOcrVlRecipe(Recipe):
         return super().elements(answer, region)
 
     def _question(self, image: Image.Image, group: Sequence[Detection], within: Box) -> Question:
+        """Returns the question about a group of detections in `image`, the page's part `within`."""
         label = group[0].label
         region = _region_of(group, within)
         is_read_seal = label == "seal" and self.reads_seals
@@ -155,7 +161,7 @@ class PaddleOcrVlRecipe(Recipe):
 
 
 def _section_prefix(heading: str) -> str:
-    """Returns the Markdown mark of a section's heading. Each dot in its number adds a level to the second."""
+    """Returns the Markdown mark of a section's heading: "## " for 2, "### " for 2.1, and so on."""
     number = _SUBSECTION_NUMBER.match(heading)
     dots = number[1].count(".") if number else 0
     level = min(2 + dots, _MAX_HEADING_LEVEL)
@@ -188,7 +194,7 @@ def _stack_of(image: Image.Image, group: Sequence[Detection]) -> Image.Image:
 
 
 def _seal_of(answer: Answer, region: Region) -> Element:
-    """Gives a seal as a picture with its text. A seal has few words, so an endless reply is no reading."""
+    """Gives a seal as a picture with its text. A seal has few words, so an unfinished reply is dropped."""
     if answer.is_unfinished:
         return Element(PICTURE, "", region.frame)
     return Element(PICTURE, answer.text.strip(), region.frame, answer.confidence(0, len(answer.text)))

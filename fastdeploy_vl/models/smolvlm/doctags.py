@@ -3,6 +3,8 @@
 An element is a tag, four locations from 0 to 500, and its content:
 
     <text><loc_58><loc_44><loc_426><loc_91>Some words.</text>
+
+The locations are the left, top, right and bottom. A table is in OTSL, which `models/otsl.py` describes.
 """
 
 import re
@@ -33,9 +35,8 @@ from fastdeploy_vl.models.recipe import Answer
 from fastdeploy_vl.models.smolvlm.spacing import tidy_cjk_punctuation, tidy_inline_math, tidy_latex
 
 _MAX_LOCATION = 500  # Locations run from 0 to this, whatever the image's size.
-_MAX_CAPTION_OVERLAP = (
-    5  # A caption that reaches so many of the page's pixels into its parent is still above.
-)
+# A caption that reaches so many of the page's pixels into its table or picture still counts as above it.
+_MAX_CAPTION_OVERLAP = 5
 _MAX_HEADING_LEVEL = 6  # Markdown has no deeper headings.
 
 # The keys are patterns for the names of tags.
@@ -84,8 +85,9 @@ _MARKDOWN_BLOCK_START = re.compile(r"\A(?=[#>]|[-+] )")
 _SPACE_BEFORE_STOP = re.compile(r"(?<=\w) ([.,])(?=\s[^.]|\Z)")
 _MATH = re.compile(r"(\$[^$\n]+\$)")
 _MATH_IN_CELL = re.compile(r"\$(?:(?!<[a-z]+>)[^$\n])+\$")
-_OWN_MARKER = re.compile(r"\d{1,9}[.)] ")
-_OWN_LETTER = re.compile(r"\(?(?:[a-z]|[ivx]+)\) |\(\d{1,3}\) ")
+# A list item may begin with its printed label. Markdown knows "1." and "1)", but not "a)", "(iv)" or "(1)".
+_MARKDOWN_NUMBER = re.compile(r"\d{1,9}[.)] ")
+_OTHER_LABEL = re.compile(r"\(?(?:[a-z]|[ivx]+)\) |\(\d{1,3}\) ")
 _BOX_GLYPH = re.compile(r"(?:(?P<ticked>[☒☑⊠🗹🗷✅])|[☐□▢◻❏❑])\s*")
 
 
@@ -113,7 +115,7 @@ def read_doctags(answer: Answer, frame: Box) -> tuple[list[Element], list[str]]:
         category = _category_of(raw.tag)
         box = _read_box(content, frame)
         content = _LOCATION.sub("", content)
-        if category == PICTURE and "<fcel>" in content:
+        if category == PICTURE and "<fcel>" in content:  # This tag opens a table's cell.
             # A chart with its values makes two elements: the picture, and a table.
             elements.append(Element(PICTURE, "", box))
             category = CHART
@@ -246,7 +248,7 @@ def _to_pixels(location: int, start: int, end: int) -> int:
 
 def _write_content(raw: _RawElement, category: str, content: str) -> str:
     """Writes an element's content as HTML, LaTeX or Markdown, as suits its category."""
-    if category == PICTURE:  # Its content is only its class.
+    if category == PICTURE:  # Its content only names the kind of picture.
         return ""
     if category in (TABLE, CHART):
         content = _MATH_IN_CELL.sub(lambda math: tidy_inline_math(math[0]), content)
@@ -296,9 +298,9 @@ def _heading(text: str, tag: str) -> str:
 
 def _list_item(text: str, marker: str) -> str:
     """Begins an item with its printed number or letter, or else with its list's marker."""
-    if _OWN_MARKER.match(text):
+    if _MARKDOWN_NUMBER.match(text):
         return text
-    if _OWN_LETTER.match(text):
+    if _OTHER_LABEL.match(text):
         return f"- {text}"
     return (marker or "- ") + re.sub(r"\A[-•·▪◦●\u2013] ", "", text)
 
@@ -316,7 +318,7 @@ def _prose(content: str) -> str:
     """Writes plain text with inline math as Markdown."""
     pieces = _MATH.split(content.strip())  # Text and math take turns in it.
     for index in range(0, len(pieces), 2):
-        # The model sets a space where the type changes, even before a full stop.
+        # The model sets a space where the font changes, even before a full stop.
         text = _SPACE_BEFORE_STOP.sub(r"\1", pieces[index])
         text = text.replace("''", '"')
         pieces[index] = as_markdown(tidy_cjk_punctuation(text))

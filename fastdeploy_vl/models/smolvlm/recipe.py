@@ -1,4 +1,7 @@
-"""Asks granite-docling for a whole page in DocTags, and SmolVLM for a transcription."""
+"""Asks granite-docling for a whole page in DocTags, and SmolVLM for a transcription.
+
+The processor stretches an image to whole square tiles. The sizes here are chosen with that in mind.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -38,7 +41,7 @@ _ROUNDING_SLACK = 1e-6  # A length that exceeds whole tiles by only this share o
 _MIN_LINE = 21  # A crop gets enough tiles for this.
 _BEST_LINE = 24  # granite-docling reads best at the scale of a whole page.
 _LETTERING_LINE = 32  # This is for a few words on a picture.
-_MIN_SMALL_PRINT = 19  # A page with lower lines needs all the width that it can get.
+_MIN_SMALL_PRINT = 19  # A page with smaller lines is never squeezed to save tiles.
 _TRANSCRIBED_LINE = 40  # This is for SmolVLM.
 
 
@@ -67,7 +70,7 @@ class DoclingRecipe(Recipe):
     def questions(self, page: PageView, box: Box, small_print: float = 0) -> list[Question]:
         size = size_of(box)
         full_scale = _MAX_TILES * _TILE / max(size)  # At this scale the long side fills all its tiles.
-        if _can_save_a_strip(size, small_print * full_scale) and not self.options:
+        if _can_drop_a_tile(size, small_print * full_scale) and not self.options:
             width, height = scaled(size, full_scale)
             size = width - width % _TILE, height - height % _TILE
         elif max(size) < _SMALL_PAGE:
@@ -122,7 +125,7 @@ class SmolVlmRecipe(Recipe):
         Stretched to a page's tiles, a crop would take three times as long, and get more invented words.
         """
         question = super().crop_question(page, crop)
-        if not crop.line_height:  # This is a first reading.
+        if not crop.line_height:  # This is the page's first reading, for which no lines were measured.
             return question
         long_side = max(size_of(crop.box)) * _TRANSCRIBED_LINE / crop.line_height
         tiles = math.ceil(long_side / _TILE)
@@ -160,11 +163,12 @@ def _scale_on_canvas(crop: Crop, canvas_size: Size) -> float:
     )
 
 
-def _can_save_a_strip(size: Size, small_print: float) -> bool:
+def _can_drop_a_tile(size: Size, small_print: float) -> bool:
     """Tells whether a scan may be squeezed a little, so that its short side needs a tile fewer.
 
     The processor rounds that side up, which stretches a Letter page from 3.09 tiles to 4. The long side
     must keep all its tiles however large the print is: with fewer, the model drops whole paragraphs.
+    `small_print` is the height of the page's small lines, in the pixels that the model sees.
     """
     tiles = _MAX_TILES * min(size) / max(size)
     squeeze = 1 - math.floor(tiles) / tiles

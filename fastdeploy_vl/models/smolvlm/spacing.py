@@ -19,7 +19,7 @@ _CLOSERS = {")", "]", "}", "\\}", ",", ";", "."}
 # Some converters read a number before one of these as a length, wherever it stands.
 _LENGTH_UNIT = re.compile("in|mm|cm|pt|em|ex|pc|bp|dd|cc|sp|mu")
 _THOUSANDS_DIGITS = 3  # A comma before exactly so many digits is inside a number.
-_COMMENT = re.compile(r"(?<!\\)(?:\\\\)*%")
+_COMMENT = re.compile(r"(?<!\\)(?:\\\\)*%")  # An unescaped % starts a comment in LaTeX.
 _COMMAND_OR_OPERATOR = re.compile(r"[\\^_=]")
 
 _CJK = r"[\u3001-\u30ff\u3400-\u9fff\uff01-\uff65]"  # Korean is not included, since it has spaces.
@@ -39,7 +39,7 @@ class _Token:
 
     space: str  # This is the white space before it.
     text: str
-    is_in_script: bool = False
+    is_in_script: bool = False  # It lies within the braces of a subscript or superscript.
 
 
 def tidy_cjk_punctuation(text: str) -> str:
@@ -113,7 +113,10 @@ def _mark_scripts(tokens: list[_Token]) -> None:
 
 
 def _without_needless_braces(tokens: list[_Token]) -> list[_Token]:
-    """Removes the braces around a script of one letter or digit. A mark without a base keeps them."""
+    """Removes the braces around a subscript or superscript of one letter or digit.
+
+    A script that opens the formula, such as the footnote mark `^{1}`, keeps them.
+    """
     kept = []
     needless: set[int] = set()
     for index, token in enumerate(tokens):
@@ -169,6 +172,7 @@ def _is_needed(tokens: list[_Token], index: int) -> bool:
 
 
 def _is_operator(tokens: list[_Token], index: int) -> bool:
+    """Tells whether a token is a plus or minus between two terms, as in `a - b` but not in `(-b)`."""
     previous = _text_at(tokens, index - 1)
     follows_term = bool(previous) and previous not in _OPENERS and not _RELATION.fullmatch(previous)
     return tokens[index].text in _SIGNS and follows_term
