@@ -50,7 +50,7 @@ class _ServerOptions:
     flag_keys: list[str]  # These API keys came from `--api-key`.
     environment_key: str | None  # This API key is never put into a command, or printed.
     model_names: list[str]
-    adapters: dict[str, str]
+    adapters: dict[str, str]  # This has each LoRA adapter's path, by its name.
     allowed_hosts: list[str]
     allowed_origins: Sequence[str]
     image_access: ImageAccess
@@ -60,6 +60,7 @@ class _ServerOptions:
         return len(self.adapters) > 1 or len(self.model_names) > 1
 
 
+# The flags of each group that the user gives arrive as a dict, in the parameter with the group's name.
 @options.flag_group("limits", _LIMITS, min=1)
 @options.flag_group("settings", options.ENGINE)
 @options.flag_group("clients", _CLIENTS)
@@ -89,8 +90,9 @@ def serve(
     if settings.get("pipeline_parallel_size") == 1:  # Both engines have one stage by default.
         del settings["pipeline_parallel_size"]
     embedded_only = [_flag_name(name) for name in settings if name in _EMBEDDED_ONLY]
+    # `context.args` has the words that `serve` does not declare, such as FastDeploy's and vLLM's flags.
     settings, other_flags = without_quantized_flags(model, settings, context.args)
-    implied_limits, fastdeploy_only = split_for_embedded_engine(other_flags)
+    limits_from_other_flags, fastdeploy_only = split_for_embedded_engine(other_flags)
     if enable_control_routes:
         fastdeploy_only.append("--enable-control-routes")
     if server.has_several_models:
@@ -105,7 +107,7 @@ def serve(
             fastdeploy_only.insert(0, "--dry-run")
         if fastdeploy_only:
             raise InputError(f"the embedded engine has no {fastdeploy_only[0]}: see --help")
-        _serve_embedded(model, server, settings, implied_limits | limits, environment)
+        _serve_embedded(model, server, settings, limits_from_other_flags | limits, environment)
         return
 
     _check_fastdeploy_options(server, settings, embedded_only)
@@ -154,12 +156,15 @@ def _read_server_options(
 def _key_from_environment(environment: Mapping[str, str]) -> str | None:
     if API_KEY_VARIABLE in environment:
         return environment[API_KEY_VARIABLE]
-    # Whoever set vLLM's variable must not get an open server.
+    # vLLM's variable counts too, so that a user who has set only that gets no server without a key.
     return environment.get(_VLLM_KEY_VARIABLE) or None
 
 
 def _reject_blank(name: str, values: Sequence[str]) -> None:
-    """Rejects a blank value, as an unset variable gives. It would bind every interface, or admit everyone."""
+    """Rejects a blank value, which an unset shell variable gives.
+
+    A blank host would bind every interface, and a blank key would admit everyone.
+    """
     if any(not value.strip() for value in values):
         raise InputError(f"{_flag_name(name)} is empty")
 
@@ -197,7 +202,7 @@ def _embedded_keys(server: _ServerOptions, environment: Mapping[str, str]) -> li
         return server.flag_keys
     if server.environment_key:
         return [server.environment_key]
-    # Whoever set FastDeploy's variable must not get an open server from `--engine auto`.
+    # `--engine auto` may choose this engine for a user who has set only FastDeploy's variable.
     fastdeploy_keys = environment.get(_FASTDEPLOY_KEY_VARIABLE, "").split(",")
     return [key for key in fastdeploy_keys if key]
 

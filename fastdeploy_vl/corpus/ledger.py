@@ -76,7 +76,7 @@ def _row_of(entry: Entry) -> tuple[object, ...]:
 
 
 def _bytes(path: str) -> bytes:
-    """A path need not be valid Unicode, as SQLite's text must."""
+    """Encodes a path for a BLOB column. SQLite's text must be valid Unicode, and a path need not be."""
     return path.encode(errors="surrogatepass")
 
 

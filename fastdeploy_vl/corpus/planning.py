@@ -41,7 +41,10 @@ class Shard(NamedTuple):
         return cls(int(match[1]), int(match[2]))
 
     def has(self, source: Source) -> bool:
-        """Files that want the same name go to the same shard, which alone settles who gets it."""
+        """Tells whether the file is this shard's.
+
+        Files that want the same name go to the same shard, which alone settles who gets it.
+        """
         wanted_name = _wanted_name(source).encode(errors="surrogatepass")
         return zlib.crc32(wanted_name) % self.total == self.number
 

@@ -62,8 +62,8 @@ class Task(NamedTuple):
     """A file that is to be read."""
 
     source: Source
-    name: str
-    earlier: Entry | None = None
+    name: str  # This is the Markdown's path in the output, without `.md`.
+    earlier: Entry | None = None  # This is the file's latest entry from an earlier run.
 
     def entry(self, status: Status, **details: Any) -> Entry:
         return Entry(

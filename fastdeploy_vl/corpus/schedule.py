@@ -1,7 +1,11 @@
 """Hands out groups of files, records what comes back, and narrows down a file that kills workers.
 
 A group that kills its worker is tried again, since the machine may just have been taken away. After that its
-files are read one by one, and a file that keeps killing workers on its own is set aside.
+files are read one by one, and a file that keeps killing workers on its own is set aside: later runs skip it,
+unless it changes or they have `retry_set_aside`.
+
+A file may kill the driver too. So each group under way has an "attempt", a note in the output that is removed
+when the group ends. A later run counts each attempt that is left as one death.
 """
 
 import contextlib
@@ -25,6 +29,8 @@ _FILE_TRIES = 3
 
 
 class Group(NamedTuple):
+    """The files that a worker gets in one call."""
+
     tasks: Sequence[Task]
     attempt: str  # This names the note in the output that outlasts a driver's death.
 
@@ -35,6 +41,8 @@ class Group(NamedTuple):
 
 
 class Schedule:
+    """The queue of groups. Its caller takes one, tries it up to `tries` times, and reports the outcome."""
+
     def __init__(self, state: State, ledger: Ledger, tasks: Sequence[Task]) -> None:
         self.progress = Progress(len(tasks))
         self._state = state
@@ -94,6 +102,10 @@ class Schedule:
                 self._state.end_attempt(name)
 
     def _count_deaths(self, own_keys: set[str]) -> tuple[Counter[str], Counter[str]]:
+        """Counts the leftover attempts by file key: those with other files, and those of the file alone.
+
+        It also remembers their names, for `close` to remove.
+        """
         in_group: Counter[str] = Counter()
         alone: Counter[str] = Counter()
         for name, keys in self._state.attempts().items():
@@ -103,6 +115,7 @@ class Schedule:
         return in_group, alone
 
     def _with_earlier(self, task: Task) -> Task:
+        """Returns the task with the entry that an earlier run recorded for its file, if there is one."""
         return task._replace(earlier=self._ledger.entry_of(task.source.place.url))
 
     def _set_aside(self, task: Task, reason: str) -> None:

@@ -1,4 +1,7 @@
-"""What the runs over one output have in common. It is all plain files, none of which is ever changed in part.
+"""Keeps the state that all runs over one output share, in plain files that are only ever written whole.
+
+A group is the input files that a worker gets at once, and its record has an `Entry` with the outcome of each.
+A shard is the part of the corpus that one driver reads.
 
 .fastdeploy-vl/.corpus/
     version             the format; it is written before anything else
@@ -28,6 +31,8 @@ _FILES_AT_ONCE = 128  # This many records are fetched side by side.
 
 
 class State:
+    """Reads and writes the state's files in one output."""
+
     def __init__(self, output: Place) -> None:
         self._output = output
         self._marker = output / CORPUS_MARKER
@@ -78,6 +83,7 @@ class State:
             )
 
     def commit(self, entries: Iterable[Entry]) -> None:
+        """Writes the record of a finished group."""
         lines = "".join(f"{dump_entry(entry)}\n" for entry in entries)
         (self._groups / f"{uuid.uuid4().hex}.jsonl").write(lines.encode())
 
@@ -92,6 +98,7 @@ class State:
                 logger.warning("%s is damaged, so its files are read again", (self._groups / name).url)
 
     def begin_attempt(self, source_keys: Sequence[str]) -> str:
+        """Notes that these files, each given by its `Source.key`, are under way. Returns the note's name."""
         name = f"{uuid.uuid4().hex}.json"
         (self._attempts / name).write(json.dumps(source_keys).encode())
         return name
@@ -108,7 +115,7 @@ class State:
         (self._ended / shard).write(uuid.uuid4().bytes)
 
     def ends(self) -> dict[str, bytes]:
-        """Gives a value that changes whenever a shard ends."""
+        """Gives a random value for each shard that has ended. Two calls differ if one ended between them."""
         return dict(_contents(self._ended, _visible(self._ended.names())))
 
     def _differences(self, settings: Mapping[str, object], other_names: Sequence[str]) -> list[str]:

@@ -22,11 +22,12 @@ from fastdeploy_vl.documents.failures import explain
 
 logger = logging.getLogger(__name__)
 
-# A listing tells a change of content by the first of these that it has. Each store has its own word.
+# A file's version is a string that changes with its content. It is made of the size and of the first of these
+# fields that the listing has, since each store has its own name for such a field.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
 # These errors are about one path. Any other means that the storage as a whole is in trouble.
 _PATH_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
-_PARAMETER = re.compile(r"\?[\w-]+=")
+_QUERY_PARAMETER = re.compile(r"\?[\w-]+=")
 _BUCKET_PROTOCOLS = ("s3", "s3a", "gs", "gcs")
 
 
@@ -174,7 +175,10 @@ class Place:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[tuple[Any, str]]:
-        """Gives the path to write. An object appears whole by itself, and a local file by being renamed."""
+        """Gives the file system and the path to write to, such that the file appears whole or not at all.
+
+        Object stores ensure that themselves. A local file is written under a hidden name, and then renamed.
+        """
         with self._using("write") as filesystem:
             if not self.is_local:
                 yield filesystem, self.path
@@ -201,13 +205,13 @@ class Place:
 
 
 def _refuse_secrets(name: str, url: str) -> None:
-    """A URL goes into logs and results, so it must hold no secret. The error does not repeat it."""
+    """Rejects a URL with credentials, since URLs go into logs and results. The error does not repeat it."""
     protocol, _, rest = url.partition("://")
     # A secret key may hold slashes, so the usual rule for where a host ends does not apply.
     before_slash = rest.partition("/")[0]
     has_password = ":" in before_slash and "@" in rest
     # An object's key may have a question mark, but hardly one with parameters after it.
-    is_signed = "?" in rest if protocol.startswith("http") else bool(_PARAMETER.search(rest))
+    is_signed = "?" in rest if protocol.startswith("http") else bool(_QUERY_PARAMETER.search(rest))
     if has_password or is_signed:
         raise InputError(
             f"{name} has credentials in its URL: give them in the environment, or in fsspec's configuration"

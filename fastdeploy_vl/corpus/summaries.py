@@ -18,7 +18,10 @@ FIELDS = "fields.csv"
 
 
 def write_summaries(output: Place, state: State, ledger: Ledger, columns: Sequence[str] | None) -> None:
-    """Writes them until no other shard has ended meanwhile, whose fuller ones they might have replaced."""
+    """Writes index.jsonl, and fields.csv if there are `columns`.
+
+    It starts over if another shard has ended meanwhile, since it may have replaced that one's fuller files.
+    """
     ends = state.ends()
     while True:
         ledger.refresh()

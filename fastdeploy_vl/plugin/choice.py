@@ -1,6 +1,8 @@
 """Chooses between FastDeploy's kernels and ours for each part of the decoder.
 
-It rejects the settings that no kernel supports, and imports no FastDeploy.
+It rejects the settings that no kernel supports, and imports no FastDeploy. "Own" means ours, and "latent"
+means multi-head latent attention (MLA). An op of ours that has no usable kernel runs as its reference, which
+is written in plain Paddle.
 """
 
 import itertools
@@ -39,14 +41,14 @@ class Deployment:
 
     dtype: str = "bfloat16"
     architecture: int | None = None  # This is 90 for sm_90, and None before a worker has seen its GPU.
-    tensor_parallel: int = 1
+    tensor_parallel: int = 1  # This and the next are numbers of ranks, each with one GPU.
     expert_parallel: int = 1
-    sequences: int = 1
+    sequences: int = 1  # This is --max-num-seqs.
     quantized: bool = False
     splits_prompts: bool = True  # Chunked prefill or prefix caching is on.
     shares_cache: bool = False  # The KV cache is quantized, or sent from a prefill to a decode instance.
-    fastdeploy_only: bool = False
-    native: bool = False  # The whole model is FastDeploy's.
+    fastdeploy_only: bool = False  # FASTDEPLOY_VL_KERNELS=fastdeploy rules out our kernels.
+    native: bool = False  # FastDeploy runs the model with its own classes, as it does PaddleOCR-VL.
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Choice:
 class _Change(NamedTuple):
     """A change of one setting, which a refusal may suggest."""
 
-    words: str
+    words: str  # These follow "It works" in the refusal.
     field: str  # This is a field of `Deployment`.
     value: Any
 
@@ -115,7 +117,8 @@ def _alternatives(deployment: Deployment) -> Iterator[tuple[str, Deployment]]:
             values = {change.field: change.value for change in chosen}
             if len(values) < count:  # Two of them change the same setting.
                 continue
-            # The ranks of experts follow those of tensors, so that size changes only without them.
+            # The expert-parallel size is derived from the tensor-parallel size. So another tensor-parallel
+            # size is suggested only where expert parallelism is off.
             keeps_expert_parallel = deployment.expert_parallel > 1 and "expert_parallel" not in values
             if keeps_expert_parallel and "tensor_parallel" in values:
                 continue
@@ -247,6 +250,7 @@ def _experts_obstacle(experts: Experts, deployment: Deployment) -> str | None:
     routing = experts.routing
     limits_groups = routing.top_groups < routing.groups
     is_plain_softmax = not (routing.sigmoid or experts.corrected or limits_groups)
+    # This is DeepSeek-V3's routing, which adds a learned bias to the scores when it picks the experts.
     is_noaux_tc = routing.sigmoid and experts.corrected
     if not (is_plain_softmax or is_noaux_tc):
         return "they route only by a plain softmax, or by noaux_tc with a sigmoid"

@@ -2,9 +2,11 @@
 
 No other file asks which release is installed. It asks the `Release` for the behaviour that it needs.
 
-A name is a module's, or `Class.member`. Parentheses give the parameters of a method that we override, or
-call by position. `installation.check_fastdeploy` looks for each name in the installed source, and a test
-checks that the plugin uses no private name that is missing here.
+The tables list names by module. Each is a top-level name, or `Class.member`. Parentheses give the parameters
+of a method that we override, or call by position. `installation.check_fastdeploy` looks for each name in the
+installed source, and a test checks that the plugin uses no private name that is missing here.
+
+A slot is a running request's row in the worker's batch.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +21,8 @@ class Release:
 
     commit: str  # The tests have run against this one.
     own_names: Names  # These come on top of `SHARED_NAMES`.
-    variables: Mapping[str, int]  # These must keep their default values, since others bypass our checks.
+    # These environment variables must keep the default values given here, since others bypass our checks.
+    variables: Mapping[str, int]
 
     # Whether each server has a System V queue of its own for its tokens. If not, the queue's key takes only
     # the low byte of a port, so two servers on a machine can get each other's tokens. We then use ZeroMQ.

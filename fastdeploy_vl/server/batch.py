@@ -1,4 +1,8 @@
-"""Runs a file in OpenAI's batch format through the server's routes, without HTTP."""
+"""Runs a file in OpenAI's batch format through the server's routes, without HTTP.
+
+A run resumes from its output file. A line's "question" is its URL and body, and an "earlier" answer is one
+that a previous run wrote for the same custom_id and question.
+"""
 
 import asyncio
 import contextlib
@@ -38,7 +42,8 @@ from fastdeploy_vl.server.call import Call, Route
 from fastdeploy_vl.server.replies import Json
 from fastdeploy_vl.server.service import Service
 
-_MAX_OPEN_BYTES = 128 << 20  # The lines that are with the model at once may have so many bytes.
+# A line is open from when it is read until it has its result.
+_MAX_OPEN_BYTES = 128 << 20  # No further line is read while the open ones have more bytes than this.
 _OPEN_LINES_PER_SEQUENCE = 2  # One line runs, and one is ready to take its place.
 
 
@@ -52,7 +57,11 @@ def run_batch(
     served_model_name: Sequence[str],
     report: Callable[[str], None],
 ) -> Counter[str]:
-    """Counts the lines that were `answered`, `reused` or `failed`, and other answers that were `kept`."""
+    """Answers the lines of `source` into `output`, and gives `report` a message for each that fails.
+
+    Returns how many lines were `answered`, `reused` from an earlier run, or `failed`. `kept` counts the
+    earlier answers that no line has used or replaced, and that stay at the end of the output.
+    """
     engine_options = EngineOptions(**options)
     adapters = list(engine_options.lora_modules or ())
     names = ServedNames(served_model_name or [model], adapters, any_name=not served_model_name)
@@ -179,7 +188,10 @@ class _Batch:
         self._record_reply(line, result_id, reply)
 
     async def _result_ids(self, line: _Line, request: _Request) -> tuple[ResultId, ResultId]:
-        """Returns the id for a reply that ends by itself, and the id for one that is cut off."""
+        """Returns the id for a reply that ends by itself, and the id for one that is cut off.
+
+        Only the second covers `max_model_len`, so a run with another one asks again for cut replies alone.
+        """
         engine = self._service.engine
         _, adapter = self._api.names.resolve(request.body.model, request.body.lora_path)
         image_hashes = []

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from fastdeploy_vl.protocol.errors import ApiError
 
+# This is the `unit` of the budget for the memory that requests hold.
 HELD_UNIT = "bytes with its images' files and its reply"
 
 
@@ -12,7 +13,7 @@ class Budget:
     """A limited amount of something, from which each request takes a share."""
 
     def __init__(self, total: int, unit: str, complaint: str = "") -> None:
-        """`unit` words the error for a request that is too large, and `complaint` that for a full budget."""
+        """`unit` follows `total` in the message of a 413, and `complaint` begins the message of a 429."""
         self.total = total
         self.used = 0
         self.unit = unit

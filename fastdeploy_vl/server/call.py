@@ -16,7 +16,7 @@ class Call:
     """One request while a route answers it."""
 
     visit: Visit
-    place: Share  # These are its places in the queue. It has taken the first already.
+    place: Share  # These are its places in the queue, one for each choice. It has taken the first already.
     held: Share  # These are the bytes of memory that it holds.
     send_events: SendEvents | None = None  # This is None where nothing can be streamed.
     replies: Sequence[Reply] = ()  # The route fills these in once it has answered.

@@ -1,4 +1,8 @@
-"""Puts the engine's replies and their pieces into OpenAI's shapes."""
+"""Turns the engine's output into OpenAI's JSON.
+
+A `Reply` is one finished choice, and a `Piece` is one step of a streamed choice. Their logprobs map token ids
+to values, likeliest first.
+"""
 
 import itertools
 import time
@@ -20,7 +24,10 @@ _MIN_LOGPROB = -9999.0  # This is OpenAI's stand-in for minus infinity, which JS
 
 
 class Completion(ABC):
-    """The answer to one request, whole or in chunks. Choices are numbered through all its prompts."""
+    """The answer to one request, whole or in chunks.
+
+    Each prompt has `n` choices in a row, so the choice `index` belongs to the prompt `index // n`.
+    """
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]  # This is the `object` field of a whole answer.
@@ -157,7 +164,10 @@ class TextCompletion(Completion):
     _request: CompletionRequest
 
     def __init__(self, request: CompletionRequest, sent_prompts: Sequence[Any], *others: Any) -> None:
-        """`sent_prompts` are the request's prompts as the client sent them: texts or token ids."""
+        """`sent_prompts` are the request's prompts as the client sent them: texts or token ids.
+
+        `others` are the base class's `model`, `request_id` and `processor`.
+        """
         super().__init__(request, *others)
         self._sent_prompts = sent_prompts
         self._only_echoes = not request.max_tokens
@@ -248,7 +258,10 @@ class TextCompletion(Completion):
         return () if self._echoed_text(index).startswith(bos_text) else bos_ids
 
     def _by_token_text(self, logprobs: Mapping[int, float], own_token: int) -> dict[str, float]:
-        """Keys the top logprobs by text. Parts of characters share a text, which the likeliest keeps."""
+        """Returns the logprobs of the likeliest tokens and of `own_token`, by the tokens' text.
+
+        Tokens that are parts of characters can decode to the same text. The likeliest of them is kept.
+        """
         top_count = self._request.logprobs or 0
         by_text: dict[str, float] = {}
         for rank, (token, logprob) in enumerate(logprobs.items()):

@@ -56,7 +56,8 @@ ADDED = {
 }
 # These have no effect: the models neither reason, draft nor take videos, and we hash the images ourselves.
 IGNORED = {"reasoning_effort", "reasoning_max_tokens", "include_draft_logprobs", "video_fps", "mm_hashes"}
-# `suffix` sets FastDeploy's inner fields. The profile run leaves no room for a whole prompt's logits.
+# A request with one of these fields is rejected. `suffix` would set FastDeploy's inner fields.
+# `prompt_logprobs` needs a whole prompt's logits, for which the worker's memory profiling leaves no room.
 REFUSED = {"tools", "structural_tag", "suffix", "best_of", "prompt_logprobs"}
 
 _MAX_REQUEST_ID_CHARACTERS = 200
@@ -89,6 +90,7 @@ def admit_body(
         if fields.get("disable_chat_template"):
             fields = _without_template(fields)
         requests = [fields]
+        # This is a placeholder. The processor takes the real prompt from the exchange.
         body["messages"] = [{"role": "user", "content": ""}]
     else:
         sent_prompts = fields.pop("prompt_token_ids", fields["prompt"])

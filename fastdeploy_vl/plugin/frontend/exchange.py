@@ -34,7 +34,7 @@ class Admitted:
 class Exchange:
     """The state of one request, which the gate, the processor and the response share."""
 
-    cache_scope: bytes = b""  # This is the request's API key, where there are several.
+    cache_scope: bytes = b""  # This has the request's API key, where there are several, and its `cache_salt`.
     stream: bool = False
     choices: int = 1  # Each prompt gets this many replies.
     listener: Listener | None = None

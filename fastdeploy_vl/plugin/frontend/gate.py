@@ -39,6 +39,10 @@ class Gate:
     """The middleware. It is made before FastDeploy has reached its engine, so it builds `_Routes` late."""
 
     def __init__(self, app: ASGIApp, several_keys: bool, identity: str) -> None:
+        """With `several_keys`, each API key gets a cache scope of its own.
+
+        `identity` is a digest of the model's weights and config, which /v1/models reports.
+        """
         self._app = app
         self._several_keys = several_keys
         self._identity = identity
@@ -69,7 +73,7 @@ class _Routes:
         self._limits = app.state.engine_client.data_processor.limits
         self._forwarder = Forwarder(fastdeploy_routes, app)
         self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "admit")
-        # Those threads may all be waiting for the memory that requests for embeddings hold.
+        # Embeddings have their own pool, since all image threads may be waiting for the memory they hold.
         self._encoding_threads = ThreadPoolExecutor(_IMAGE_THREADS, "embed")
 
         documents = Documents(FastDeployModel(app.state, self._forwarder, several_keys))
@@ -93,7 +97,7 @@ class _Routes:
     async def _generate(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Admits a chat or completion request, and hands it to FastDeploy."""
         route = _route_of(scope)
-        visit = scope[VISIT]
+        visit = scope[VISIT]  # This has the request's id, and takes notes for its line in the log.
         exchange = self._new_exchange(scope)
 
         def admit(data: bytes) -> dict[str, Any]:
@@ -129,7 +133,7 @@ class _Routes:
     async def _embed(self, request: Request, exchange: Exchange) -> dict[str, Any]:
         """Answers /v1/embeddings.
 
-        Only the worker has the tower, so each image goes there with a request for one token.
+        Only the worker has the vision encoder, so each image goes there with a request for one token.
         """
         loop = asyncio.get_running_loop()
         encoding = await self._admit(

@@ -1,4 +1,9 @@
-"""Implements FastDeploy's input processor over a family's own."""
+"""Implements FastDeploy's input processor on top of the model family's `Processor`.
+
+Over HTTP the gate calls `admit` first, and FastDeploy's later call of `process_request_dict` only collects
+the result from the exchange. The offline `fastdeploy.LLM` has no gate, so its requests are admitted in that
+call. `context` is always a length in tokens.
+"""
 
 import copy
 import functools
@@ -98,6 +103,7 @@ class InputProcessor:
         # FastDeploy reads these.
         self.tokenizer = _transformers_tokenizer(self._processor)
         self.pad_token_id = self.tokenizer.pad_token_id
+        # This id lies outside the vocabulary, so our rules decide where a reply ends. See `plugin.tasks`.
         self.eos_token_ids = [closing_token(self.vocab_size)]
         self.eos_token_id_len = len(self.eos_token_ids)
 
@@ -134,14 +140,14 @@ class InputProcessor:
 
         if fields.get("logprobs", False) is not False:
             self._processor.token_bytes(0)  # The first call is slow, so it is not left to the event loop.
-        # Decoding stops as soon as the client has left.
+        # No further image is decoded once the client has left.
         images = tuple(image.decoded() for image in prompt.images if not exchange.abandoned)
         task = sampling | {
             "prompt_token_ids": ids,
             "multimodal_inputs": _multimodal_inputs(images, prompt.cache_scope),
             "eos_token_ids": self.eos_token_ids,
             "max_tokens": max_tokens,
-            "min_tokens": 0,
+            "min_tokens": 0,  # The rules enforce the request's own minimum.
             "logits_processors_args": processors_arguments,
         }
         return Admitted(task, compiled)
@@ -154,7 +160,10 @@ class InputProcessor:
         )
 
     def admit_encoding(self, forms: Sequence[PromptImage], file: str, exchange: Exchange) -> Admitted:
-        """Admits a request for one token, with which the worker writes these images' features to `file`."""
+        """Admits a dummy request for one token, which makes the worker write an image's features to `file`.
+
+        `forms` has the image as it is prepared by itself and, if that differs, as it is among many images.
+        """
         if not self._takes_images:
             raise InputError("this server was started for text only")
         admitted = self.admit({"prompt_token_ids": [0], "max_tokens": 1}, context=2, exchange=exchange)
@@ -168,6 +177,7 @@ class InputProcessor:
         exchange = CURRENT_EXCHANGE.get()
         if exchange:
             admitted = exchange.prompts.pop(0)
+            # A prompt's id ends in its number. A reply's ends in its index among the choices of all prompts.
             name, _, prompt_number = request["request_id"].rpartition("_")
             choices = request.get("n", 1)
             for choice in range(choices):
@@ -226,6 +236,7 @@ class InputProcessor:
         return admitted
 
     def _follow(self, admitted: Admitted) -> FollowedReply:
+        """Returns the object that turns one reply's tokens into text, and sees where its rules end it."""
         reply = RuledReply(admitted.rules, admitted.task["max_tokens"])
         return FollowedReply(reply, self.vocab_size, end_token=min(self._processor.stop_ids))
 

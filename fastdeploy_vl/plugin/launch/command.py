@@ -60,7 +60,8 @@ def plan_launch(
     """Prepares the model's folder, and returns the command that serves it.
 
     `flags` are FastDeploy's. They win over the YAML, and that wins over our defaults. `weights` is a folder
-    that takes the place of the model's own.
+    that takes the place of the model's own. `limits` are named as in `REQUEST_LIMITS`, and reach the server
+    as environment variables.
     """
     if dtype not in _DTYPES:
         raise InputError(f"--dtype must be one of {', '.join(_DTYPES)}, not {brief(dtype)}")
@@ -129,11 +130,15 @@ def _check_deployment(family: Family, dtype: str, flags: Sequence[str], settings
         quantized=quantization in ("wint8", "wint4"),
         native=is_native(family.checkpoint),
     )
+    # Only the refusals matter here. Which of our kernels work is not known until a worker has its GPU.
     choose(served_decoder(family.decoder), deployment, working=())
 
 
 def _served_folder(family: Family, dtype: str) -> Path:
-    """Returns the checkpoint's own folder if FastDeploy can read that, and otherwise a prepared one."""
+    """Returns the checkpoint's own folder if FastDeploy can read that.
+
+    Otherwise it prepares one in the cache, with a config for FastDeploy and links to the checkpoint's files.
+    """
     folder = family.checkpoint.folder.absolute()
     if is_native(family.checkpoint):
         return prepare_folder(family) if is_prequantized(family.checkpoint) else folder

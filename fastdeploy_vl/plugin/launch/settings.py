@@ -6,7 +6,7 @@ from fastdeploy_vl.models.family import Family
 from fastdeploy_vl.models.registry import FAMILIES
 
 # The settings follow from a model's size, so later versions and fine-tunes get those of the original.
-# Each key is a family's folder, with its decoder's hidden size and number of layers.
+# Each key is a family's folder in `models`, with its decoder's hidden size and number of layers.
 CONFIG_NAMES = {
     ("deepseek_vl2", 1280, 12): "deepseek-vl2-tiny",
     ("deepseek_vl2", 2048, 27): "deepseek-vl2-small",

@@ -24,6 +24,7 @@ class SafeAborts:
         self._manager = resource_manager
         self._request_queue = request_queue
         self._schedule = resource_manager.schedule
+        # Any thread puts the ids to abort into `_asked`. The scheduler's thread moves them to `_pending`.
         self._asked: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._pending: set[str] = set()
 
@@ -43,7 +44,10 @@ class SafeAborts:
         return self._schedule()  # type: ignore[no-any-return]
 
     def _abort_pending(self) -> list[Any]:
-        """Aborts the requests that are waiting or running. The others are tried again in the next round."""
+        """Aborts the pending requests that are waiting or running, and returns the tasks for the worker.
+
+        Those that have not reached the resource manager yet are tried again in the next round.
+        """
         manager = self._manager
         tasks = []
         with manager.lock:

@@ -33,7 +33,8 @@ from fastdeploy_vl.plugin.worker.sources import Source
 class FastDeployKit:
     """The `Kit` that builds the decoder from FastDeploy's layers.
 
-    It collects in `sources` what those layers need loaded. Our own layers know that themselves.
+    A kit is a factory of layers, and `layers.kit.Kit` says what each method makes. For each parameter of a
+    FastDeploy layer, `sources` gets the checkpoint's tensor to load into it. Our own layers need no source.
     """
 
     def __init__(self, fd_config: Any, setup: ModelSetup) -> None:
@@ -142,7 +143,10 @@ class FastDeployKit:
         shard: tuple[str, ...] = (),
         adapt: Callable[[Array], Array] = np.asarray,
     ) -> None:
-        """Notes that a linear layer needs the weight at `prefix`, and the bias too if it has one."""
+        """Notes that a linear layer needs the weight at `prefix`, and the bias too if it has one.
+
+        `shard` names the part of a fused layer that they fill, such as "q". `adapt` changes them beforehand.
+        """
         self.sources.append(Source(f"{prefix}.weight", (outputs, inputs), layer, "weight", shard, adapt))
         if layer.with_bias:
             self.sources.append(Source(f"{prefix}.bias", (outputs,), layer, "bias", shard, adapt))

@@ -62,16 +62,20 @@ class Runner(GPUModelRunner):
         return image
 
     def _take_images(self) -> ImageRows | None:
-        """Gives the rows that images fill in the step that is about to run."""
+        """Gives the indices of the image tokens in the step that is about to run, and their features."""
         return self._images.take(self.share_inputs["cu_seqlens_q"])
 
     def profile_run(self) -> None:
-        """Makes the peak of memory include the encoder's fullest pass, and the features that are kept."""
+        """Runs FastDeploy's measurement of peak memory, from which it sizes the KV cache.
+
+        The peak is made to include the image encoder's largest batch, and the image features that are kept.
+        """
         context = self.model_config.max_model_len
         builder = PromptBuilder(self._processor, self._processor.options, context)
         max_pixels = ServerLimits.from_environment().max_image_pixels
         largest = self._for_encoder(builder.largest_image(max_pixels))
-        # Room is needed for a request's own rows, a step's, and those of images that are encoded together.
+        # A row is one image token's features. Room is needed for a request's own rows, a step's, and those
+        # of images that are encoded together.
         rows = context + 3 * self.scheduler_config.max_num_batched_tokens
         row_bytes = self._setup.decoder.hidden * self._setup.placement.activations.itemsize
         room_for_features = paddle.empty([FEATURE_CACHE_BYTES + rows * row_bytes], "uint8")
@@ -140,7 +144,10 @@ class Runner(GPUModelRunner):
                 np.savez(file, *features)
 
     def _restore_history(self, request: Any) -> None:
-        """Gives the penalties the reply so far. After a preemption FastDeploy takes it for the prompt."""
+        """Puts a resumed request's reply so far where the sampler's penalties look for generated tokens.
+
+        After a preemption FastDeploy would count those tokens as part of the prompt.
+        """
         reply = request.output_token_ids
         if not reply:
             return
@@ -157,7 +164,10 @@ class Runner(GPUModelRunner):
         history[slot, start : start + len(reply)] = np.array(reply, np.int64)
 
     def _save_model_output(self, model_output_data: Any, sampler_output: Any, *events: Any) -> None:
-        """Sends a step's tokens to the scheduler. A release that has not waited for them passes an event."""
+        """Sends a step's tokens to the scheduler, and then a second message if closing tokens must follow.
+
+        A release of FastDeploy that has not yet waited for the tokens passes an event to wait for.
+        """
         for event in events:
             event.synchronize()
         # Rows beyond the sampler's can still hold an earlier step's tokens.
@@ -166,7 +176,7 @@ class Runner(GPUModelRunner):
         preempted = self.share_inputs["last_preempted_idx"].numpy().ravel()[:rows] == 1
         messages = self._reports.messages(step_tokens, preempted)
         if self.scheduler_config.splitwise_role == "prefill":
-            # Such an instance ends every request at its first token, so it needs no closing one.
+            # A disaggregated prefill instance ends every request at its first token, without a closing one.
             messages = messages[:1]
         for tokens in messages:
             on_host = to_tensor(tokens.reshape(-1, 1), "cpu")

@@ -28,6 +28,7 @@ class Steering:
         self._share_inputs = share_inputs
         self._replies: dict[int, RuledReply] = {}  # These are the unfinished ones, by slot.
         self._ended: set[int] = set()  # These slots' replies are over, so their next token is not wanted.
+        # These are 1, 2, 4, ..., 128, with which `_keep_allowed` unpacks the masks on the device.
         self._bit_values = paddle.to_tensor((1 << np.arange(_BITS_PER_BYTE)).astype(np.uint8))
 
     def follow(self, request: Any) -> None:

@@ -1,4 +1,7 @@
-// The selected file's pages, each beside its text.
+// Shows the selected file's pages, each as a picture beside its text.
+//
+// An `item` is a file with its state, as library.js defines it. A `page` is the server's JSON for one page.
+// Its `elements` are blocks such as paragraphs and tables, and each may have a box on the picture.
 
 import { element, placedOnPage, ui } from "./dom.js";
 import { changed, library, onChange } from "./library.js";
@@ -6,6 +9,7 @@ import { link, selectText } from "./marks.js";
 import { chosenNumbers, shownPages } from "./ranges.js";
 import { explainCause, READERS, sentence } from "./wording.js";
 
+// These categories are running headers and footers. Each has the label that the user sees.
 const MARGINS = { "Page-header": "Header", "Page-footer": "Footer" };
 
 // The server has sanitized the elements' HTML. The page's policy lets no other string become markup.
@@ -15,7 +19,7 @@ const serverHtml = globalThis.trustedTypes?.createPolicy("server", asMarkup) ?? 
 const shown = new Map(); // This has {page, node} for each page on screen, by its number.
 let shownItem = null;
 
-/** Gives the number of the page that a question is about. */
+/** Gives the number of the "chosen" page, which is the one that a question in the chat is about. */
 export function chosenPage(item) {
   const numbers = chosenNumbers(item);
   return numbers.includes(item.chosen) ? item.chosen : (numbers[0] ?? 1);
@@ -73,6 +77,7 @@ function upToDateNode(page) {
   return node;
 }
 
+/** Swaps a page's node, and carries over the focus, the selection and the layers of boxes. */
 function replacePage(oldNode, node) {
   const oldTexts = [...oldNode.querySelectorAll(".element")];
   const texts = node.querySelectorAll(".element");
@@ -181,7 +186,7 @@ function followScrolling() {
 }
 
 function connectScrolling() {
-  // The way to the question with Tab leads through all later pages, and must not change the choice.
+  // Tabbing to the chat's input scrolls through all later pages. That must not change the chosen page.
   let isTabbing = false;
   document.addEventListener("keydown", (event) => {
     if (event.key === "Tab") isTabbing = true;

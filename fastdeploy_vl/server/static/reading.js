@@ -1,4 +1,7 @@
 // Has the server read the waiting files one after another, and then find their fields.
+//
+// An `item` is a file with its state, as library.js defines it. Its "fields" are the values that the model
+// extracts from it for the user's JSON Schema.
 
 import { stream } from "./api.js";
 import { counted, report } from "./dom.js";
@@ -72,6 +75,7 @@ function request(item, fields, signal) {
   return stream("v1/documents", { file: item.file, password: item.password, ...fields }, signal);
 }
 
+/** Reads the wanted pages that the file lacks. `item.count` is 0 until the server has counted its pages. */
 async function readMissingPages(item, signal) {
   const pages = item.count ? formatRanges(missingNumbers(item)) : item.range;
   if (item.count && !pages) return;
@@ -83,7 +87,7 @@ async function readMissingPages(item, signal) {
   }
 }
 
-/** The server gets the pages back, so it reads none of them again. */
+/** Extracts the file's fields. The request includes the pages that were read, so none is read again. */
 async function findFields(item, signal) {
   setState(item, "extracting");
   const key = fieldsKey(item);
@@ -120,6 +124,10 @@ async function read(item, signal) {
   else setState(item, "read");
 }
 
+/**
+ * Says what could mend a failure: "password" for the PDF's password, "server" for a server that works again,
+ * or "none" for a file that cannot be opened. It gives "" for any other refusal of the request.
+ */
 function remedyFor(item, error) {
   if (isAboutPassword(error)) return "password";
   if (error.status !== 400 && error.status !== 413) return "server";

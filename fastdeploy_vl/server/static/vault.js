@@ -49,7 +49,12 @@ async function copyDatabase(name, target) {
   source.close();
 }
 
-/** A copy of a tab starts with the first one's sessionStorage. It must not share that one's database. */
+/**
+ * Gives this tab's database, and the `bytes` of the AES key for its values.
+ *
+ * A duplicated tab starts with the original's sessionStorage, but must not share its database, so it makes a
+ * copy. `isOpen` tells a duplicate from a reload: it is false only once the page that wrote it has been left.
+ */
 async function openOwnDatabase() {
   const inherited = JSON.parse(sessionStorage.getItem("vault"));
   const isOwn = inherited && !inherited.isOpen && (await holdLock(inherited.name));
@@ -67,7 +72,7 @@ async function openOwnDatabase() {
   return { database, bytes };
 }
 
-/** What closed tabs have left can no longer be read, and only takes room. */
+/** Deletes the old databases of closed tabs. Their keys are gone, so they only take room. */
 async function deleteStaleDatabases() {
   const { held } = await navigator.locks.query();
   for (const { name } of await indexedDB.databases()) {
