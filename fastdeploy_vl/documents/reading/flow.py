@@ -1,4 +1,9 @@
-"""Tells from the print which line goes on in which, and so where paragraphs begin and end."""
+"""Finds the paragraphs among a PDF's lines, by their spacing, indents and punctuation.
+
+Three tests compare a line with the one below it. `follows` looks only at position and font size. `goes_on`
+also looks for signs of a paragraph's end. `breaks_off` looks for an unfinished sentence, whatever the
+spacing.
+"""
 
 import bisect
 import itertools
@@ -31,18 +36,19 @@ _MIN_INDENT = 0.8  # A first line is indented by at least this many ems.
 _MAX_FORM_LINES = 8  # More lines than this between a label and its value, as drawn, are a whole column.
 _MAX_MARKER_GAP = 5  # A list's marker stands at most this many ems before its text.
 
+# This matches the number of a list's item, such as "1.", "(a)", "iv)" or "[12]".
 ENUMERATOR = re.compile(r"\(?(?:\d{1,3}|[a-zA-Z]|[ivxIVX]{2,5})[.)]|\[\d{1,3}\]")
 _SENTENCE_END = re.compile(r"[.!?:。！？：؟।][\"'”’»)\]]*$")  # noqa: RUF001
 _UNSPACED_START = re.compile(f"[{UNSPACED}]")
 
 
 class Flow:
-    """The spacing of one page's lines."""
+    """Knows each line's neighbours on one page, and the page's usual line spacing."""
 
     def __init__(self, lines: Sequence[Line]) -> None:
         self._above = _lines_above(lines)
         self._below = {upper: lower for lower, upper in reversed(self._above.items())}
-        self._before = _lines_before(lines)
+        self._left_of = _left_neighbours(lines)
         self._by_order = {line.order: line for line in lines}
         pitches_by_size = defaultdict(list)
         for lower, upper in self._above.items():
@@ -67,7 +73,7 @@ class Flow:
         return _joined_across_columns(self.column_paragraphs(lines))
 
     def column_paragraphs(self, lines: Sequence[Line]) -> list[list[Line]]:
-        """Groups them likewise, but ends each paragraph at its column's foot."""
+        """Groups lines into paragraphs, and ends each paragraph at its column's foot."""
         return self._chains(lines, self.goes_on)
 
     def runs(self, lines: Sequence[Line]) -> list[list[Line]]:
@@ -86,8 +92,9 @@ class Flow:
         return is_prose and is_unfinished and goes_on and self.is_full(upper, lower)
 
     def _chains(self, lines: Sequence[Line], are_linked: Callable[[Line, Line], bool]) -> list[list[Line]]:
+        """Groups lines so that each joins the line above it if `are_linked(upper, lower)` is true."""
         chains = []
-        ending_in: dict[Line, list[Line]] = {}
+        ending_in: dict[Line, list[Line]] = {}  # This gives each chain by its last line so far.
         for line in sorted(lines, key=lambda line: line.baseline):
             upper = self._above.get(line)
             if upper and upper in ending_in and are_linked(upper, line):
@@ -110,7 +117,7 @@ class Flow:
         return shared_width(upper.box, lower.box) > 0 and _pitch(upper, lower) > self._max_pitch(upper) + 1
 
     def goes_on(self, upper: Line, lower: Line) -> bool:
-        """Tells whether nothing shows that a paragraph ends between two lines."""
+        """Tells whether `lower` continues the paragraph of `upper`."""
         if not self.follows(upper, lower) or has_bullet(lower):
             return False
         if self.label_or_choice_before(lower) or (upper.text.endswith(":") and lower.text.endswith(":")):
@@ -120,9 +127,9 @@ class Flow:
             # A heading ends here, unless bold type merely runs over the end of a line.
             return is_full and upper.words[-1].bold == lower.words[0].bold
         if ENUMERATOR.fullmatch(lower.words[0].text):
-            return is_full and not ends_sentence(upper) and not _is_outdented(upper, lower)
+            return is_full and not ends_sentence(upper) and not _is_indented(upper, lower)
         if ends_sentence(upper):
-            return is_full and not _is_outdented(lower, upper)
+            return is_full and not _is_indented(lower, upper)
         return True
 
     def line_that_wraps_into(self, line: Line) -> Line | None:
@@ -139,7 +146,7 @@ class Flow:
 
     def label_or_choice_before(self, line: Line) -> Line | None:
         """Gives the line that a value or a checkbox stands right after, as in a form."""
-        before = self._before.get(line)
+        before = self._left_of.get(line)
         if before is None or line.text.endswith(":"):
             return None
         upper = self._above.get(line)
@@ -167,6 +174,7 @@ class Flow:
         return room < needed + upper.size
 
     def _max_pitch(self, line: Line) -> float:
+        """Gives the largest pitch, in ems, at which a paragraph can continue below this line."""
         return self._usual_pitches.get(round(line.size), self._page_pitch) + _PITCH_TOLERANCE
 
 
@@ -174,7 +182,7 @@ def has_bullet(line: Line) -> bool:
     """Tells whether a line begins with a bullet or a checkbox."""
     first = line.words[0].text
     if len(line.words) > 1 and line.words[1].attached and first in "*-":
-        return False
+        return False  # No space follows the sign, so it is a part of the text.
     return len(first) == 1 and first in BULLETS + EMPTY_BOXES + TICKED_BOXES
 
 
@@ -184,6 +192,7 @@ def is_lone_marker(line: Line) -> bool:
 
 
 def stands_before(marker: Line, line: Line) -> bool:
+    """Tells whether a list's marker is in a line's row, shortly before the line's start."""
     gap = marker.box[0] - line.box[2] if line.is_right_to_left else line.box[0] - marker.box[2]
     return 0 <= gap <= _MAX_MARKER_GAP * line.size and are_level(marker, line)
 
@@ -211,12 +220,13 @@ def _joined_across_columns(paragraphs: Sequence[list[Line]]) -> list[list[Line]]
 
 
 def _reads_on(last: Line, first: Line) -> bool:
+    """Tells whether `last` leaves a sentence of prose unfinished, and `first` begins in lower case."""
     is_prose = last.width >= _MIN_PROSE_WIDTH * last.size and _have_one_size(last, first)
     return is_prose and not ends_sentence(last) and first.text[0].islower()
 
 
-def _is_outdented(line: Line, other: Line) -> bool:
-    """Tells whether `other` begins clearly further out than `line`."""
+def _is_indented(line: Line, other: Line) -> bool:
+    """Tells whether `line` is clearly indented relative to `other`."""
     indent = other.box[2] - line.box[2] if line.is_right_to_left else line.box[0] - other.box[0]
     return indent > _MIN_INDENT * line.size
 
@@ -233,7 +243,7 @@ def _pitch(upper: Line, lower: Line) -> float:
     return (lower.baseline - upper.baseline) / max(upper.size, lower.size)
 
 
-def _lines_before(lines: Sequence[Line]) -> dict[Line, Line]:
+def _left_neighbours(lines: Sequence[Line]) -> dict[Line, Line]:
     """Finds the neighbour on the left of each line that has one."""
     rows = text_rows(line for line in lines if not line.is_turned)
     return {right: left for row in rows for left, right in itertools.pairwise(row)}

@@ -23,8 +23,12 @@ _MIN_REPEAT_SIMILARITY = 92  # It shares this percentage of its letters,
 _MIN_FUZZY_LETTERS = 20  # or all of them if it has fewer than this.
 _COMPARED_LETTERS = 300  # Only its start is compared, which bounds the time.
 
+# A token is one letter of an unspaced script, a run of digits, or a run of other letters.
 _TOKEN = re.compile(rf"(?=[^\W_])[{UNSPACED}]|\d+|[^\W\d_{UNSPACED}]+")
+# A long word is two letters of an unspaced script, or at least four others.
 _LONG_WORD = re.compile(rf"(?:(?=\w)[{UNSPACED}]){{2}}|[^\W\d_{UNSPACED}]{{4,}}")
+
+# These match the markup of Markdown.
 _ESCAPE = r"\\(?P<escaped>[!-'*-/:-@\\^-`{-~\[\]])"
 _CODE_SPAN = r"(?P<ticks>`{1,3})(?P<code>[^`\n].{0,2000}?)(?<!`)(?P=ticks)(?!`)"
 _MATH = (
@@ -39,10 +43,14 @@ _MARKUP = re.compile("|".join([_MATH, _ESCAPE, _CODE_SPAN, _LINK_MARKUP, _EMPHAS
 _MATH_ALONE = re.compile(_MATH)
 _BLOCK_MARKER = re.compile(r"^\s*(?:#{1,6} |[-*+] (?:\[[ xX]\] )?|> )", re.MULTILINE)
 _FENCE_LINE = re.compile(r"\A`{3,}.*\n|\n`{3,}\Z")
+
+# These match the markup of LaTeX and MathML.
 _LAYOUT_COMMAND = re.compile(r"\\begin\{(?:array|tabular)\}\s*\{[^{}]*\}|\\(?:begin|end|label)\{[^{}]*\}|&")
 _COMMAND = re.compile(r"\\[a-zA-Z]+")
 _NAMED_OPERATOR = re.compile(r"\\(arg|max|min|log|ln|exp|lim|sup|inf|det|sin|cos|tan|Pr)(?![a-zA-Z])")
 _MATHML_TAG = re.compile(r"</?m[a-z]+(?: [^<>]*)?/?>")
+
+# This maps the variants of dashes, quotes, asterisks and dots, and the dotless i, to one form each.
 _SAME_SIGNS = str.maketrans(
     "\u2010\u2011\u2012\u2013\u2014\u2212\u2018\u2019\u2032`\u00b4\u201c\u201d\u201e\u2217\u22c5\u2219\u0131",
     "------'''''\"\"\"*\u00b7\u00b7i",
@@ -53,7 +61,7 @@ class Stretch(NamedTuple):
     """A part of a text: plain characters, or one piece of inline math."""
 
     characters: str
-    latex: str = ""
+    latex: str = ""  # This is the source of the math, and is empty for plain characters.
 
 
 def folded(text: str) -> str:
@@ -120,7 +128,7 @@ def stretches_of(markdown: str) -> list[Stretch]:
 
 
 def cell_stretches(text: str) -> list[Stretch]:
-    """Cuts a cell's text likewise. It has math and inline tags, but is no Markdown."""
+    """Cuts a cell's text into math and plain characters. It may have inline tags, but is no Markdown."""
     stretches = []
     position = 0
     for math in _MATH_ALONE.finditer(text):

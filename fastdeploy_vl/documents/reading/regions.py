@@ -1,4 +1,8 @@
-"""Has the model read some blocks of a page from crops, and merges each reading with its printed lines."""
+"""Has the model read some blocks of a page from crops, and merges each reading with its printed lines.
+
+A region is a block that the layout analysis could not write from the PDF alone, and its `doubt` says why. A
+glance is a cheap request for only the first tokens of a reading, which tell whether a region is a picture.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -39,7 +43,11 @@ _MIN_PICTURE_SHARE = 0.3  # A picture on this share of a region shows that the r
 
 
 def read_regions(regions: Sequence[Block], draft: Draft) -> list[list[Element]]:
-    """Gives each region's elements. It raises `NotPlain` if a reading does not settle its region's doubt."""
+    """Gives each region's elements.
+
+    It raises `NotPlain`, so that the model reads the whole page, if a region with printed lines gets no
+    usable reading.
+    """
     crops = {region: _crop_of(region, draft) for region in regions}
     pictures = _mere_pictures(crops, draft)
     others = {region: crop for region, crop in crops.items() if region not in pictures}
@@ -68,7 +76,7 @@ def _read(crops: Mapping[Block, Crop], draft: Draft) -> dict[Block, RegionReadin
 
 
 def _mere_pictures(crops: Mapping[Block, Crop], draft: Draft) -> set[Block]:
-    """Asks for only the start of a reading of each figure with many labels, to learn if it is a picture."""
+    """Gives the figures with many labels that a glance shows to be pictures or charts."""
     glances = {
         region: crop._replace(max_tokens=_GLANCE_TOKENS, line_height=_GLANCE_REDUCTION * crop.line_height)
         for region, crop in crops.items()
@@ -104,7 +112,7 @@ def _text_boxes(region: Block, draft: Draft) -> Array:
 
 
 def _within(crop: Crop, reading: RegionReading, draft: Draft) -> RegionReading:
-    """Keeps a reading's elements to their crop, whose edges are not the page's margins."""
+    """Clips a reading's elements to their crop. Headers and footers become text, as a crop has no margins."""
     read = reading.elements
     if not draft.recipe.has_layout:
         read = [block for element in read for block in blocks_of(element)]
@@ -118,22 +126,23 @@ def _within(crop: Crop, reading: RegionReading, draft: Draft) -> RegionReading:
 
 
 def _elements_of(region: Block, reading: RegionReading, draft: Draft) -> list[Element]:
+    """Turns the reading of a region into its final elements, or raises `NotPlain` if it is unusable."""
     categories = {element.category for element in reading.elements}
     if region.category == PICTURE and categories and categories <= {PICTURE, CHART}:
         return _as_picture(region, draft)
     if not region.lines:
         return _lettering_of(region, reading, draft)
 
-    is_settled = bool(categories) and not reading.unfinished
+    is_usable = bool(categories) and not reading.unfinished
     if region.category in (FORMULA, TABLE):
-        is_settled = is_settled and not categories.isdisjoint((FORMULA, TABLE))
-    elements = merged(reading.elements, region.lines, draft) if is_settled else []
+        is_usable = is_usable and not categories.isdisjoint((FORMULA, TABLE))
+    elements = merged(reading.elements, region.lines, draft) if is_usable else []
 
     # A formula in one row of sound characters is surer in the print than in a reading that differs from it.
-    is_misread = not is_settled or any(finding_in(element, draft) for element in elements)
+    is_misread = not is_usable or any(finding_in(element, draft) for element in elements)
     if is_misread and region.category == FORMULA and is_flat(region.lines, draft):
-        return merged([], region.lines, draft)
-    if not is_settled:
+        return merged([], region.lines, draft)  # Without elements, this writes from the print alone.
+    if not is_usable:
         raise NotPlain(region.doubt)
     return elements
 
@@ -145,7 +154,11 @@ def _as_picture(region: Block, draft: Draft) -> list[Element]:
 
 
 def _lettering_of(region: Block, reading: RegionReading, draft: Draft) -> list[Element]:
-    """Gives the text that suits a picture's ink, or else the picture."""
+    """Gives the elements of a region without printed lines.
+
+    These are the texts that its ink makes believable. The picture stays if there are none, or if the model
+    saw a picture or a chart.
+    """
     lettering = uncovered.Block(draft.ink.lines_in(region.box), region.box, in_picture=False)
     texts = [each for each in believable_elements(reading, lettering, draft, []) if each.text]
     texts = [each for each in texts if each.category != CHART]  # A chart's values would be estimates.

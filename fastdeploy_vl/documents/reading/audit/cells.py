@@ -30,17 +30,20 @@ def misplaced_cell(table: Element, lines: Sequence[Line]) -> str | None:
     for cell, rows, columns in with_slots(rows_of(table)):
         cells[letters_of(shown_text(cell_stretches(cell.text)))].append((cell, rows, columns))
 
-    located = [
-        _Located(cell.text, rows, columns, printed[letters][0])
-        for letters, [(cell, rows, columns), *others] in cells.items()
-        if letters and not others and len(printed[letters]) == 1
-    ]
+    # A cell can be located only if exactly one cell and one printed line have its letters.
+    located = []
+    for letters, occurrences in cells.items():
+        if letters and len(occurrences) == 1 and len(printed[letters]) == 1:
+            [(cell, rows, columns)] = occurrences
+            located.append(_Located(cell.text, rows, columns, printed[letters][0]))
     return _out_of_line(located, axis=0) or _out_of_line(located, axis=1)
 
 
 def _out_of_line(cells: Sequence[_Located], axis: int) -> str | None:
     """Finds a cell that is printed among those of another column (axis 0) or row (axis 1)."""
-    by_slot = defaultdict(list)
+    by_slot = defaultdict(
+        list
+    )  # A slot is the index of a column or row. Cells that span several are left out.
     for cell in cells:
         slots = cell.rows if axis else cell.columns
         if len(slots) == 1:

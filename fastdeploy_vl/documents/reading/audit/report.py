@@ -1,4 +1,8 @@
-"""Runs the audit's checks, and words what they find."""
+"""Runs the audit's checks, and turns what they find into messages.
+
+A finding is a sentence about what is wrong with one element, or an empty string if nothing is. A `Doubt` is a
+flag on the page's result. Each finding is reported in one.
+"""
 
 import re
 from collections import Counter
@@ -89,7 +93,10 @@ def finding_in(element: Element, draft: Draft) -> str:
 
 
 def _finding_in_formula(formula: Element, lines: Sequence[Line], draft: Draft) -> str:
-    """Compares only what LaTeX writes in one way: digits, Latin letters, and plus and minus."""
+    """Says how a formula differs from its printed characters, or gives an empty string.
+
+    It compares only what LaTeX writes in one way: digits, Latin letters, and plus and minus.
+    """
     assert formula.box
     words = words_in(lines)
     read = Counter(_PLAIN_IN_LATEX.findall(folded(shown_text(element_stretches(formula)))))
@@ -128,6 +135,8 @@ def _sample(words: Sequence[str]) -> str:
 def _reply_doubts(draft: Draft, findings: Sequence[str]) -> Iterator[Doubt]:
     """Yields what was wrong with the first replies, unless the page has been made whole since."""
     for reading in draft.first:
+        # A reply is mended if its cut-off element was read again or the PDF's words gave the text,
+        # provided that no element still has its doubt and no ink is left unread.
         is_cut = reading.unfinished is not None
         still_shows = reading.unfinished is not None and reading.unfinished.message in findings
         was_replaced = is_cut and any(each.doubt for each in reading.elements[-1:])
@@ -148,6 +157,7 @@ def _element_doubts(findings: Sequence[str], earlier: Sequence[Doubt]) -> list[D
 
 
 def _unread_doubts(draft: Draft) -> Iterator[Doubt]:
+    """Yields the doubts about text that no reading gave, and about second readings that were not made."""
     if draft.unread:
         boxes = ", ".join(str(list(box)) for box in draft.unread[:_MAX_NAMED_BOXES])
         yield Doubt(Cause.UNREAD, f"text at {boxes} could not be read")

@@ -1,4 +1,8 @@
-"""Checks that the result has each printed word once, signs included, and no word that is not printed."""
+"""Checks that the result has each printed word once, signs included, and no word that is not printed.
+
+Each word of the PDF is crossed off the text of an element. A word that cannot be crossed off is lacking, and
+text that is left at the end was added. Only sound words, whose characters can be trusted, are looked for.
+"""
 
 import itertools
 import re
@@ -23,25 +27,27 @@ from fastdeploy_vl.documents.sources.printed import Word
 _BOX_SLACK = 4  # A box may miss its words by this many pixels.
 _MAX_LETTERS_PER_GLYPH = 3  # A ligature has this many.
 _MARKERS = set(BULLETS + EMPTY_BOXES + TICKED_BOXES)
+# Unlike other punctuation, these signs change what a number means.
 _SIGNS_OF_VALUE = re.compile(r"[-+±%$€£¥<>≤≥=]")
 
 
 class Difference(NamedTuple):
-    """How one element differs from the print. Without an element, these words are in none."""
+    """How one element's text differs from the PDF's words."""
 
-    element: int | None
+    element: int | None  # This is its index, or None for lacking words that lie in no element's box.
     lacking: list[str]
     added: list[str]
 
 
 def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: Ink) -> list[Difference]:
-    """Compares the page as a whole, and then tells each difference to the element at its place."""
+    """Gives the lacking and added words of each element that has any."""
     figures = [each.box for each in elements if each.category in (PICTURE, CHART, FORMULA) and each.box]
     texts = {
         index: _Text(each)
         for index, each in enumerate(elements)
         if each.category not in (PICTURE, CHART, FORMULA)
     }
+    # The result may leave these out: bullets, checkboxes, leader dots, and words in figures and formulas.
     optional = {line.words[0] for line in lines if line.words[0].text in _MARKERS}
     optional |= {
         word
@@ -55,8 +61,8 @@ def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: In
         key=lambda word: (word in optional, -len(word.text), word.hyphenated),
     )
     boxes = {index: elements[index].box for index in texts}
-    reaches = {index: box and expand(box, _BOX_SLACK) for index, box in boxes.items()}
-    holders = {word: _holders_of(word, elements, reaches) for word in missing}
+    padded_boxes = {index: box and expand(box, _BOX_SLACK) for index, box in boxes.items()}
+    holders = {word: _holders_of(word, elements, padded_boxes) for word in missing}
     missing = [word for word in missing if not any(texts[index].take_whole(word) for index in holders[word])]
     # A broken word is closed up first, or one of its halves might be taken out of another word.
     for first, second in _broken_words(lines):
@@ -92,13 +98,17 @@ def word_differences(elements: Sequence[Element], lines: Sequence[Line], ink: In
 
 
 class _Text:
-    """The text of an element, from which the printed words are taken out one by one."""
+    """The text of an element, from which the printed words are taken out one by one.
+
+    Each `take_` method removes a word if it finds it, and tells whether it did.
+    """
 
     def __init__(self, element: Element) -> None:
         stretches = element_stretches(element)
         plain = " ".join(stretch.characters for stretch in stretches if not stretch.latex)
         self._words = Counter(folded(plain).split())
         self._math = Counter(folded("".join(stretch.characters for stretch in stretches if stretch.latex)))
+        # From the first `take_part` on, this string of the remaining words is used in place of `_words`.
         self._remainder: str | None = None
 
     def take_whole(self, word: Word) -> bool:
@@ -157,9 +167,9 @@ def _broken_words(lines: Sequence[Line]) -> list[tuple[Word, Word]]:
     return [(first, second) for first, second in ends if first.hyphenated]
 
 
-def _holders_of(word: Word, elements: Sequence[Element], reaches: Mapping[int, Box | None]) -> list[int]:
+def _holders_of(word: Word, elements: Sequence[Element], padded_boxes: Mapping[int, Box | None]) -> list[int]:
     """Lists the elements that may have a word. One that is printed within a table must be in that table."""
-    holders = [index for index, reach in reaches.items() if reach is None or lies_in(word.box, reach)]
+    holders = [index for index, reach in padded_boxes.items() if reach is None or lies_in(word.box, reach)]
     tables = [index for index in holders if elements[index].category == TABLE and elements[index].typeset]
     return tables[:1] or holders
 

@@ -1,6 +1,10 @@
 """Finds a page's lines of text, and its larger shapes, from its pixels alone.
 
 Ink is wherever the colour changes sharply, so light text on a dark ground counts too, and shading does not.
+
+A mark is a connected patch of ink of a letter's height, and a line is a row of marks. A shape is a patch that
+is too large for a letter, such as a drawing. A line's extent is its width divided by its height, which
+measures the amount of text at any font size.
 """
 
 import math
@@ -38,9 +42,9 @@ _KNOWN_INK_MARGIN = 3  # The edges of known ink reach this many pixels beyond it
 _MIN_PATCH_PIXELS = 20  # Fewer pixels of edges are a speck.
 
 # A contrast is a change over two pixels, of at most 255.
-_BOLD_CONTRAST = 130
-_SHARP_CONTRAST = 48
-_FAINT_CONTRAST = 20
+_STRONG_CONTRAST = 130  # A long line with this contrast is surely text.
+_SHARP_CONTRAST = 48  # Above this, a pixel is an edge of ordinary print.
+_FAINT_CONTRAST = 20  # Above this, a pixel is ink at all.
 # The greys of a bare box, and those of a blank page, span less than these ranges.
 _BARE_GREY_RANGE = 14
 _BLANK_GREY_RANGE = 60
@@ -48,7 +52,7 @@ _BLANK_GREY_RANGE = 60
 # An aspect is a line's width divided by its height.
 _PROSE_ASPECT = 10
 _MIN_PROSE_LINES = 3
-_MIN_BOLD_ASPECT = 4  # A shorter line is not plainly text, however bold it is.
+_MIN_SURE_TEXT_ASPECT = 4  # A shorter line is not plainly text, however strong its contrast is.
 
 # These serve to find a page's orientation.
 _MIN_TEXT_LENGTH = 300  # A page whose long lines add up to fewer pixels is taken as upright.
@@ -65,7 +69,10 @@ class Ink:
     """The ink on one page. Boxes are rows of an array, and the public ones are in the page's pixels."""
 
     def __init__(self, image: Image.Image, known: Sequence[Box] = (), min_stray_height: float = 0) -> None:
-        """Ink in the `known` boxes, such as a PDF's words and rules, is left out."""
+        """Finds the ink outside the `known` boxes, which are those of a PDF's words and rules.
+
+        Marks that are lower than `min_stray_height`, in the page's pixels, do not count as `strays`.
+        """
         self._min_stray_height = min_stray_height
         self._factor = _scale_factor(image.size)
         working = image
@@ -168,14 +175,14 @@ class Ink:
         if is_prose:
             return np.ones(len(lines), bool)
         scaled_lines = np.rint(lines * self._factor).astype(int).clip(min=0)
-        return np.array([self._is_long_and_bold(line) for line in scaled_lines.tolist()], bool)
+        return np.array([self._is_long_and_high_contrast(line) for line in scaled_lines.tolist()], bool)
 
-    def _is_long_and_bold(self, scaled_line: Sequence[int]) -> bool:
+    def _is_long_and_high_contrast(self, scaled_line: Sequence[int]) -> bool:
         left, top, right, bottom = scaled_line
         height = bottom - top
-        if height <= 0 or right - left < _MIN_BOLD_ASPECT * height:
+        if height <= 0 or right - left < _MIN_SURE_TEXT_ASPECT * height:
             return False
-        return bool(np.percentile(self._contrast[top:bottom, left:right], 95) >= _BOLD_CONTRAST)
+        return bool(np.percentile(self._contrast[top:bottom, left:right], 95) >= _STRONG_CONTRAST)
 
     @cached_property
     def is_blank(self) -> bool:
@@ -237,7 +244,7 @@ def _scale_factor(size: tuple[int, int]) -> float:
 
 
 def extent(lines: Array) -> float:
-    """Gives the lines' total length, in their own heights. Any script has a letter or more in each."""
+    """Gives the sum of each line's width divided by its height, as a measure of the amount of text."""
     heights = np.maximum(geometry.heights_of(lines), 1)
     return float((geometry.widths_of(lines) / heights).sum())
 
@@ -304,7 +311,7 @@ def _ascent_score(lines: Array, edges: Array) -> float:
 
 
 def _flush_left_score(lines: Array) -> float:
-    """Scores from -1 to 1 how much more often a line begins where one above it does, than it ends so."""
+    """Scores from -1 to 1 whether the lines are aligned more on the left (1) or on the right (-1)."""
     lines = long_lines(lines)[:_MAX_COMPARED_LINES]
     heights = geometry.heights_of(lines)[:, None]
     drops = lines[:, None, 1] - lines[:, 1]  # [line, other line]

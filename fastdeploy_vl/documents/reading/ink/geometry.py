@@ -1,4 +1,8 @@
-"""Geometry for second readings: which lines are covered, which belong together, and where they go."""
+"""Geometry for second readings: which lines are covered, which belong together, and where they go.
+
+A second reading is a further request to the model about a crop. Lines and marks are arrays of boxes, with one
+(left, top, right, bottom) row for each.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -106,6 +110,9 @@ def blocks(lines: Array, obstacles: Sequence[Box], max_area: float) -> list[Arra
     """Cuts lines apart at their widest gaps, until each group is compact, small and clear of obstacles.
 
     This is a recursive XY cut.
+
+    The `obstacles` are boxes that a group should not overlap, such as those of elements that were already
+    read. `max_area` is in square pixels.
     """
     if not len(lines):
         return []
@@ -198,14 +205,17 @@ def inserted(elements: Sequence[Element], new: Sequence[Element]) -> list[Elemen
 
 
 def best_place(elements: Sequence[Element], new: Box, preferred: int | None = None) -> int:
-    """Gives an index at which the fewest elements are on the wrong side of a new box."""
+    """Gives the index in the reading order at which the fewest elements are on the wrong side of a new box.
+
+    The `preferred` index wins if it misplaces no more whole elements than the best one.
+    """
     boxes = [each.box if each.category not in MARGINS else None for each in elements]
     belongs_after = [_precedes(new, box) if box else 0 for box in boxes]
     belongs_before = [_precedes(box, new) if box else 0 for box in boxes]
     # These count, for each index, the misplaced elements before it and those from it on.
-    too_early = np.cumsum([0, *belongs_after])
-    too_late = np.cumsum([0, *reversed(belongs_before)])[::-1]
-    misplaced = np.round(too_early + too_late, 6)
+    misplaced_before = np.cumsum([0, *belongs_after])
+    misplaced_after = np.cumsum([0, *reversed(belongs_before)])[::-1]
+    misplaced = np.round(misplaced_before + misplaced_after, 6)
 
     place = len(boxes) - int(np.argmin(misplaced[::-1]))  # The last of the best places wins.
     if preferred is not None and int(misplaced[preferred]) <= int(misplaced[place]):
@@ -233,9 +243,10 @@ def _precedes(one: Box, other: Box) -> float:
 
 
 def fitted_to_ink(elements: Sequence[Element], lines: Array, frame: Box) -> tuple[list[Element], float]:
-    """Scales the elements' boxes from the frame's corner, if they fit their lines only then.
+    """Rescales the elements' boxes if they then fit the lines of text much better.
 
-    It gives the elements and the factor, which is 1 if they stay as they are.
+    The `frame` is the box of the image that the model read, and its top left corner stays fixed. This gives
+    the elements and the factor, which is 1 if they stay as they are.
     """
     origin = np.array([frame[0], frame[1], frame[0], frame[1]])
     scale = _best_scale(elements, lines, frame, origin)

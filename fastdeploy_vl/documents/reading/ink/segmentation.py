@@ -1,7 +1,9 @@
 """Segments a scaled page: from pixels to edges, from edges to marks, and from marks to lines of text.
 
-A mark is a connected component of edges that is about as high as a letter. Boxes are rows of an array, and
-all sizes are in pixels of the scaled page.
+An edge is a pixel of high contrast. A mark is a connected component of edges that is about as high as a
+letter, and a shape is a much larger one. A gutter is the empty strip between two columns of text.
+
+Boxes are (left, top, right, bottom) rows of an array, and all sizes are in pixels of the scaled page.
 """
 
 import math
@@ -112,11 +114,12 @@ def _join_marks(marks: Array, shape: tuple[int, ...]) -> Array:
     labels, count = ndimage.label(smeared & ~_gutters(marks, shape))
 
     middle_rows = (marks[:, 1] + marks[:, 3]) // 2
-    owners = labels[middle_rows, marks[:, 0]] - 1
+    run_of_mark = labels[middle_rows, marks[:, 0]] - 1
+    # Each run's box reaches from the least top left corner of its marks to the greatest bottom right one.
     starts = np.full((count, 2), np.iinfo(int).max)
     ends = np.zeros((count, 2), int)
-    np.minimum.at(starts, owners, marks[:, :2])
-    np.maximum.at(ends, owners, marks[:, 2:])
+    np.minimum.at(starts, run_of_mark, marks[:, :2])
+    np.maximum.at(ends, run_of_mark, marks[:, 2:])
     has_marks = ends[:, 0] > 0
     boxes: Array = np.hstack([starts, ends])[has_marks]
     return boxes

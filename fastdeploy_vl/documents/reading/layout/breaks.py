@@ -1,4 +1,8 @@
-"""Cuts a run of evenly spaced lines into paragraphs, by their indents and by the room at their ends."""
+"""Cuts a run of evenly spaced lines into paragraphs, by their indents and by the room at their ends.
+
+A run is a group of lines from `Flow.runs`: they stand under each other in one font size. A line wraps if it
+ends for lack of room. If it ends with room to spare, its author ended it.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -11,7 +15,7 @@ from fastdeploy_vl.documents.reading.merging.spelling import MAX_ADDRESS_WIDTH
 from fastdeploy_vl.documents.sources.printed import Shift
 
 # These lengths are in ems.
-_MIN_SPARE_ROOM = 2.5  # A line with this much room, even after the next line's first word, was ended.
+_MIN_SPARE_ROOM = 2.5  # With more room than this after the next line's first word, a line did not wrap.
 _MIN_INDENT = 0.7
 _MAX_CENTRING_ERROR = 0.6
 _MAX_HEADING_PITCH = 1.7  # The lines of one heading are at most this far apart.
@@ -67,6 +71,7 @@ class Breaks:
         return box_of([*run, *nearby])
 
     def _begins_paragraph(self, line: Line, above: Sequence[Line], column: Box, is_justified: bool) -> bool:
+        """Tells whether a line begins a new paragraph. `above` has the lines of the paragraph so far."""
         upper = above[-1]
         if line in self._bulleted:
             return True
@@ -76,22 +81,22 @@ class Breaks:
             return False
         if line.middle < upper.box[3]:
             return False  # It stands beside the large initial of the line above.
-        is_ended = _spare_room(upper, line, column) > _MIN_SPARE_ROOM
-        is_marked = has_bullet(line) or bool(ENUMERATOR.fullmatch(line.words[0].text))
+        ends_early = _spare_room(upper, line, column) > _MIN_SPARE_ROOM
+        has_list_marker = has_bullet(line) or bool(ENUMERATOR.fullmatch(line.words[0].text))
         indent = _indent(line, upper)
 
         if line.words[0].shift is Shift.RAISED and (
-            ends_sentence(upper) or is_ended or indent < -_MIN_INDENT
+            ends_sentence(upper) or ends_early or indent < -_MIN_INDENT
         ):
             return True  # This is the next footnote.
-        if line.text[0].islower() and not (is_marked or ends_sentence(upper) or is_ended):
+        if line.text[0].islower() and not (has_list_marker or ends_sentence(upper) or ends_early):
             return False
         if upper.is_bold and line.baseline - upper.baseline > _MAX_HEADING_PITCH * line.size:
             return True
         if _are_centred(upper, line) and not is_justified:
             return not self._is_title_wrapped(upper, line)
 
-        if len(above) == 1 and indent > _MIN_INDENT and not (is_ended or is_marked):
+        if len(above) == 1 and indent > _MIN_INDENT and not (ends_early or has_list_marker):
             # The first line hangs out, as in a list or a bibliography, unless it was a whole paragraph.
             return upper.is_bold != line.is_bold or (ends_sentence(upper) and self._is_indented_alone(line))
         is_hanging = len(above) > 1 and _indent(upper, above[0]) > _MIN_INDENT
@@ -101,7 +106,7 @@ class Breaks:
             return True
         if line.text[0].islower() or _are_lines_of_address(upper, line):
             return False
-        return is_ended and not self._wraps_beside_figure(upper, line)
+        return ends_early and not self._wraps_beside_figure(upper, line)
 
     def _is_dash_in_sentence(self, line: Line, above: Sequence[Line]) -> bool:
         """Tells whether a dash begins a line only because a sentence wraps there, and is no list's bullet."""
@@ -164,7 +169,7 @@ def _are_centred(upper: Line, lower: Line) -> bool:
 
 
 def _are_lines_of_address(upper: Line, lower: Line) -> bool:
-    """Tells whether two lines will be written with a line break between them."""
+    """Tells whether two lines are short like those of a postal address, and so keep their line break."""
     is_short = max(upper.width, lower.width) < MAX_ADDRESS_WIDTH * lower.size
     is_spaced = not _UNSPACED.search(upper.text + lower.text)
     return is_short and is_spaced and upper.text[-1].isalnum() and not upper.is_bold

@@ -1,4 +1,8 @@
-"""Finds the figures: embedded images, and drawn ink that no word, rule or background explains."""
+"""Finds the figures: embedded images, and drawn ink that no word, rule or background explains.
+
+A shade is a filled rectangle, and a mark is a graphic as small as a bullet. A figure's labels are lines of
+the PDF's text, whereas its lettering is text that only the pixels show.
+"""
 
 from collections.abc import Sequence
 
@@ -55,6 +59,7 @@ class Graphics:
         explained += [word.box for word in printed.words]
         patches = sheet.ink.patches(explained, _MAX_STROKE_GAP * self._em)
         patches = [box for box in patches if not self._is_watermark(box)]
+        # `_drawn` has all graphics. `_shapes` leaves out backgrounds and frames, and adds bar charts.
         self._drawn = [*patches, *printed.pictures]
         self._shapes = [box for box in self._drawn if not self._is_backdrop(box)]
         self._shapes += self._bar_charts()
@@ -73,7 +78,7 @@ class Graphics:
         return sum(area(intersection(shape, box)) for shape in drawn) > _MAX_DRAWN_SHARE * area(box)
 
     def figure_blocks(self, free: Sequence[Line], tables: Sequence[Block]) -> list[Block]:
-        """Gives each figure with its labels, which it takes from the `free` lines."""
+        """Gives each figure with its labels, which it takes from the `free` lines that no block has yet."""
         blocks: list[Block] = []
         free = list(free)
         for box in self._figure_boxes(tables):
@@ -115,6 +120,7 @@ class Graphics:
         return lone
 
     def _figure_boxes(self, tables: Sequence[Block]) -> list[Box]:
+        """Groups the shapes and bars outside the tables into figures, and gives the box of each."""
         parts = [box for box in self._shapes if not self._is_mark(box) or self._has_lettering(box)]
         parts = [box for box in [*parts, *self._bars] if not any(lies_in(box, each.box) for each in tables)]
         boxes = []
@@ -153,6 +159,7 @@ class Graphics:
         return around([box, *(rule for rule in rules if 2 * area(intersection(rule, reach)) > area(rule))])
 
     def _labels_of(self, box: Box, free: Sequence[Line]) -> list[Line]:
+        """Gives the lines inside a figure, and the labels that lie close to it or to its other labels."""
         labels = [line for line in free if lies_in(line.box, box)]
         if self._is_logo(box) and not labels:
             return []  # What stands beside a logo is a header, a footer or the page's number.
@@ -177,6 +184,7 @@ class Graphics:
         return line.is_number or line.size <= _MAX_LABEL_SIZE * self._em
 
     def _doubt_about(self, box: Box, labels: Sequence[Line], free: Sequence[Line]) -> str:
+        """Says why the model must read a figure, or gives an empty string if it need not."""
         if self._has_lettering(box) and (labels or not self._is_logo(box)):
             return "a picture has lettering"
         if not labels:
@@ -190,7 +198,10 @@ class Graphics:
         return "text stands in a picture"
 
     def _is_backdrop(self, box: Box) -> bool:
-        """Tells whether something only lies behind or around printed text."""
+        """Tells whether something only lies behind or around printed text.
+
+        It raises `NotPlain` if that thing fills most of the page and has lettering, as a scan does.
+        """
         lines = self._lines_in(box)
         is_whole_page = area(box) > _MAX_FIGURE_SHARE * area(self._sheet.page.box)
         if is_whole_page and self._has_lettering(box):

@@ -1,6 +1,8 @@
-"""Puts a page's blocks in reading order, by cutting it into bands and those into columns.
+"""Puts a page's blocks in reading order by a recursive XY cut: into bands, and those into columns.
 
-Where blocks stand side by side, the order in which the PDF draws them is a second witness.
+A strip is the blocks between two horizontal gaps that run all the way across. A band is one strip, or several
+that continue the same columns. Where blocks stand side by side, the order in which the PDF draws them helps
+to decide.
 """
 
 import itertools
@@ -28,23 +30,24 @@ _MISORDERED = "the order of its parts is not plain"
 
 
 def in_page_order(blocks: Sequence[Block], sheet: Sheet) -> list[Block]:
-    """Raises `NotPlain` if the blocks could be read in several ways."""
+    """Sorts the blocks into reading order. It raises `NotPlain` if they could be read in several ways."""
     if any(line.is_turned for block in blocks if block.category == TEXT for line in block.lines):
         raise NotPlain("some text runs sideways")
-    backwards = 2 * letter_count(line for line in sheet.lines if line.is_right_to_left) > letter_count(
-        sheet.lines
-    )
+    right_to_left_letters = letter_count(line for line in sheet.lines if line.is_right_to_left)
+    is_right_to_left = 2 * right_to_left_letters > letter_count(sheet.lines)
     pictures = [block for block in blocks if block.is_bare_picture]
-    ordered = _Ordering(sheet.body_size, backwards).ordered(
-        [block for block in blocks if block not in pictures]
-    )
+    others = [block for block in blocks if block not in pictures]
+    ordered = _Ordering(sheet.body_size, is_right_to_left).ordered(others)
     for picture in sorted(pictures, key=lambda block: (block.box[1], block.box[0])):
         ordered.insert(_place_of(picture, ordered), picture)
     return ordered
 
 
 def _place_of(picture: Block, ordered: Sequence[Block]) -> int:
-    """A logo above or below all the text belongs to no column, and must not interrupt one."""
+    """Gives the index at which a picture goes among the ordered blocks.
+
+    A logo above or below all the text belongs to no column, and must not interrupt one.
+    """
     _, top, _, bottom = picture.box
     texts = [block for block in ordered if block.lines]
     if all(bottom <= block.box[1] for block in texts):
@@ -113,6 +116,7 @@ class _Ordering:
         return columns[::-1] if self._is_right_to_left else columns
 
     def _side_by_side(self, columns: list[list[Block]]) -> list[Block]:
+        """Orders the blocks of neighbouring columns, or raises `NotPlain` if their order is uncertain."""
         texts = [_text_lines(column) for column in columns]
         texts = [lines for lines in texts if lines]
         if len(texts) < 2:
@@ -144,6 +148,7 @@ def _text_lines(blocks: Sequence[Block]) -> list[Line]:
 
 
 def _is_prose(lines: Sequence[Line]) -> bool:
+    """Tells whether at least half of the lines are as wide as a column of running text."""
     long_lines = [line for line in lines if line.width >= _MIN_COLUMN_WIDTH * line.size]
     return 2 * len(long_lines) >= len(lines)
 

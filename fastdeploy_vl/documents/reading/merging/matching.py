@@ -2,6 +2,9 @@
 
 The longest common runs of words are taken first, and each word is taken once. This is known as greedy string
 tiling. Models place boxes badly, so a box only decides between runs and vouches for short ones.
+
+A token is a word or number from `tokens_of`. In the names here, "read" means the model's tokens and "printed"
+means the PDF's.
 """
 
 import heapq
@@ -34,13 +37,13 @@ class _Printed(NamedTuple):
 class _Run(NamedTuple):
     """Tokens that are the same on both sides. Runs sort with the best one first."""
 
-    minus_score: float
+    minus_score: float  # The score is negated because a heap gives its smallest item first.
     is_outside_box: bool
     letters: int
-    element: int
+    element: int  # This is the index of the element that has the tokens.
     read_start: int
     printed_start: int
-    length: int
+    length: int  # This counts tokens.
 
 
 @dataclass
@@ -53,7 +56,11 @@ class Matches:
 
 
 def match(elements: Sequence[Element], lines: Sequence[Line]) -> Matches:
-    """Matches twice. The first time shows which boxes are right, and the second prefers those."""
+    """Finds which element has read each word of the PDF.
+
+    It matches twice. The first time shows which elements' boxes are right, and the second prefers runs within
+    those boxes.
+    """
     first = _Tiling(elements, lines, confirmed=set()).run()
     return _Tiling(elements, lines, _confirmed_boxes(elements, first)).run()
 
@@ -71,6 +78,8 @@ def _is_in_box(word: Word, element: Element) -> bool:
 
 
 class _Tiling:
+    """One round of greedy string tiling. `confirmed` has the indices of the elements whose box is right."""
+
     def __init__(self, elements: Sequence[Element], lines: Sequence[Line], confirmed: set[int]) -> None:
         self._confirmed = confirmed
         self._elements = elements
@@ -152,6 +161,11 @@ class _Tiling:
                 yield self._new_run(run.element, run.read_start + first, run.printed_start + first, length)
 
     def _is_convincing(self, run: _Run) -> bool:
+        """Tells whether a run is unlikely to match by chance.
+
+        A long run always is. A short one needs support: its element already has words on that line, or it
+        lies in the element's box, has a unique word, or is bounded by the line's ends.
+        """
         if run.letters >= _MIN_DISTINCTIVE_LETTERS:
             return True
 
@@ -188,7 +202,11 @@ class _Tiling:
 
 
 def _tokens_to_find(element: Element) -> list[str]:
-    """Gives no tokens for a formula, which is not printed in the order in which it is written."""
+    """Gives the tokens of an element's text.
+
+    Pictures and charts have none. Nor has a formula, which is not printed in the order in which it is
+    written.
+    """
     if element.category in (FORMULA, PICTURE, CHART):
         return []
     return tokens_of(shown_text(element_stretches(element)))

@@ -1,4 +1,9 @@
-"""Gives each printed line to the element that it belongs to, also where the model dropped or misread it."""
+"""Gives each printed line to the element that it belongs to, also where the model dropped or misread it.
+
+`matching.py` first finds the model's words among the PDF's. An element that has read a word is that word's
+reader, and the element that gets a line is its owner. Both are given by their index. The steps in
+`Placement.__init__` then correct the owners, and hand out the leftovers, which are the lines without one.
+"""
 
 import itertools
 import re
@@ -62,7 +67,7 @@ _MIN_TABLE_COLUMNS = 3
 
 
 class Placement:
-    """The lines of each element. Ruled tables that the model did not see are added to the elements."""
+    """Works out the lines of each element. It adds the ruled tables that the model missed to `elements`."""
 
     def __init__(self, elements: Sequence[Element], lines: Sequence[Line], page: Page, ink: Ink) -> None:
         self.elements = list(elements)
@@ -108,6 +113,7 @@ class Placement:
         return self._trusted_boxes[index]
 
     def _trusted_box(self, index: int) -> Box | None:
+        """Gives an element's box if it holds at least half of the letters matched to it, or else None."""
         box = self.elements[index].box
         if box is None:
             return None
@@ -122,7 +128,7 @@ class Placement:
         self._owners.update(dict.fromkeys(lines, owner))
 
     def _release_strays(self) -> None:
-        """Takes from an element the paragraphs that lie wholly outside its right box. They are others'."""
+        """Makes leftovers of an element's paragraphs that lie far from the lines in its trusted box."""
         for index, box in enumerate(self._trusted_boxes):
             if box is None or self.elements[index].category in _NOT_PROSE:
                 continue
@@ -137,6 +143,7 @@ class Placement:
                         del self._owners[line]
 
     def _fill_tables(self) -> None:
+        """Drops each table's stray lines, and gives it the rows and columns that the model left out."""
         tables = self._indices_of(TABLE)
         for index in tables:
             for line in stray_lines(self.lines_of(index)):
@@ -217,6 +224,7 @@ class Placement:
         return is_in_picture and not self._ink.is_bare(frame)
 
     def _fill_formulas(self) -> None:
+        """Gives each formula the leftovers in its box that look like a part of it."""
         for index in self._indices_of(FORMULA):
             box = self.box_of(index)
             if box is None:
@@ -231,7 +239,11 @@ class Placement:
             self._give(parts, index)
 
     def _fill_boxes(self) -> None:
-        """Gives the lines in its box to an element that was garbled, and mere scraps to any element."""
+        """Gives elements of prose the leftovers that lie within them.
+
+        An element is garbled if more of its letters are unmatched than its lines have. It gets all leftovers
+        in its box, unless they are too long. Any other gets only scraps, which are lines of a few letters.
+        """
         prose = [index for index, element in enumerate(self.elements) if element.category not in _NOT_PROSE]
         for index in sorted(prose, key=lambda index: area(self.box_of(index) or self._page.box)):
             box = self.box_of(index)
@@ -304,7 +316,10 @@ class Placement:
 def _split_between_readers(
     line: Line, matches: Matches, elements: Sequence[Element]
 ) -> list[tuple[Line, int | None]]:
-    """Gives a line with its element. It is split only where an element begins within it."""
+    """Gives the parts of a line, each with its element's index, or with None if too little was matched.
+
+    A line is split only where an element begins within it.
+    """
     found = Counter[int]()
     for word in line.words:
         if word in matches.readers:
@@ -328,6 +343,7 @@ def _split_between_readers(
 
 
 def _overlap(lines: Sequence[Line], others: Sequence[Line]) -> bool:
+    """Tells whether some line lies where the boxes of two groups of lines overlap."""
     if not (lines and others):
         return False
     shared = intersection(box_of(lines), box_of(others))

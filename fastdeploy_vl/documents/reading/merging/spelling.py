@@ -1,6 +1,10 @@
-"""Spells an element from its printed words, and keeps from the model only what they cannot tell.
+"""Builds an element's text from the PDF's words, and keeps from the model only what they cannot tell.
 
-That is its math, its reading of words whose characters are not sound, and its reading of ink without words.
+That is its math, its reading of words whose characters are not sound (cannot be trusted), and its reading of
+ink that the PDF has no words for.
+
+Both texts are cut into units and aligned, as in a diff. A unit is a word, one character of a script without
+spaces, or a piece of math. A gap is what lies between two aligned pairs.
 """
 
 import re
@@ -19,6 +23,7 @@ from fastdeploy_vl.documents.reading.merging.spans import Span
 from fastdeploy_vl.documents.sources.printed import Word
 
 # This tells whether there is ink without words for so many letters, after one word and before another.
+# None in place of a word leaves that side unbounded.
 InkBetween = Callable[[Word | None, Word | None, int], bool]
 
 _MIN_SIMILARITY = 0.6  # Two words that share this much of their letters are the same word, misread.
@@ -31,12 +36,12 @@ _WEB_ADDRESS = re.compile(r"\W*(?:https?://|www\.)\S*[._=?&]|\W*https?:")
 _JOINING_DASH = re.compile(r"\S[-\u2010\u2013\u2014/]$")
 
 
-class _Read(NamedTuple):
+class _ReadUnit(NamedTuple):
     """A word or a piece of math of the model's."""
 
     characters: str
-    latex: str
-    space: str
+    latex: str  # This is empty unless it is math.
+    space: str  # This stands before it: nothing, a space or a line break.
 
 
 def spelled(lines: Sequence[Line], read: Sequence[Stretch], ink_between: InkBetween) -> list[Span]:
@@ -46,7 +51,7 @@ def spelled(lines: Sequence[Line], read: Sequence[Stretch], ink_between: InkBetw
     # Where the PDF has only some typed words on a scan, the punctuation around them is ink too.
     is_mostly_ink = len(units) > 2 * len(printed) and ink_between(None, None, 1)
     spans: list[Span] = []
-    read_at = printed_at = 0
+    read_at = printed_at = 0  # These index the first unit on each side after the last pair.
     for read_index, printed_index in _pairs(units, printed):
         before = printed[printed_at - 1].word if printed_at else None
         after = printed[printed_index].word if printed_index < len(printed) else None
@@ -74,6 +79,7 @@ def _printed_spans(lines: Sequence[Line]) -> list[Span]:
 
 
 def _space_at_line_break(last: Span, line: Line) -> str:
+    """Gives what joins a line to the span before it: nothing, a space or a line break."""
     assert last.line
     is_further_down = line.middle - last.line.middle > line.size / 2
     is_beside = abs(line.middle - last.line.middle) <= line.size / 2
@@ -84,7 +90,7 @@ def _space_at_line_break(last: Span, line: Line) -> str:
     # A web address breaks after a sign. A full stop before a capital ends the sentence instead.
     if _WEB_ADDRESS.fullmatch(last.text) and not (last.text.endswith(".") and line.text[0].isupper()):
         return ""
-    # The lines of an address stay apart.
+    # The lines of a postal address stay apart.
     is_short = max(last.line.width, line.width) < MAX_ADDRESS_WIDTH * line.size
     if is_short and not line.text[0].islower() and last.text[-1].isalnum() and is_further_down:
         return "\n"
@@ -92,28 +98,28 @@ def _space_at_line_break(last: Span, line: Line) -> str:
     return "" if is_hyphenated or (is_further_down and _JOINING_DASH.search(last.text)) else " "
 
 
-def _units_of(read: Sequence[Stretch]) -> list[_Read]:
+def _units_of(read: Sequence[Stretch]) -> list[_ReadUnit]:
     units = []
     space = " "
     for stretch in read:
         if stretch.latex:
-            units.append(_Read(stretch.characters, stretch.latex, space))
+            units.append(_ReadUnit(stretch.characters, stretch.latex, space))
             space = ""
             continue
         for blank, text in _UNIT.findall(stretch.characters):
-            units.append(_Read(text, "", "\n" if "\n" in blank else blank[:1]))
+            units.append(_ReadUnit(text, "", "\n" if "\n" in blank else blank[:1]))
         space = " " if stretch.characters[-1:].isspace() else ""
     return units
 
 
-def _key(text: str) -> str:
+def _comparison_key(text: str) -> str:
     return letters_of(text) or folded(text)
 
 
-def _pairs(units: Sequence[_Read], printed: Sequence[Span]) -> Iterator[tuple[int, int]]:
+def _pairs(units: Sequence[_ReadUnit], printed: Sequence[Span]) -> Iterator[tuple[int, int]]:
     """Yields the indices of the words that correspond, and lastly those of the two ends."""
-    read_keys = [None if unit.latex else _key(unit.characters) for unit in units]
-    printed_keys = [_key(span.text) for span in printed]
+    read_keys = [None if unit.latex else _comparison_key(unit.characters) for unit in units]
+    printed_keys = [_comparison_key(span.text) for span in printed]
 
     def are_alike(read_index: int, printed_index: int) -> bool:
         key = read_keys[read_index]
@@ -140,7 +146,8 @@ def _pairs(units: Sequence[_Read], printed: Sequence[Span]) -> Iterator[tuple[in
     yield len(units), len(printed)
 
 
-def _paired_span(unit: _Read, span: Span, is_mostly_ink: bool) -> Span:
+def _paired_span(unit: _ReadUnit, span: Span, is_mostly_ink: bool) -> Span:
+    """Gives the span for an aligned pair: the printed one, mended from the model's unit where it must be."""
     word = span.word
     assert word
     if unit.space == "\n" and span.space and span.line and word is span.line.words[0]:
@@ -158,9 +165,9 @@ def _paired_span(unit: _Read, span: Span, is_mostly_ink: bool) -> Span:
 
 
 def _gap_spans(
-    units: Sequence[_Read], printed: Sequence[Span], has_ink_for: Callable[[int], bool]
+    units: Sequence[_ReadUnit], printed: Sequence[Span], has_ink_for: Callable[[int], bool]
 ) -> list[Span]:
-    """Chooses between the two sides where they differ."""
+    """Gives the spans for a gap. The PDF's win, unless the model's add math, unreadable words or ink."""
     if not units:
         return list(printed)
     if any(unit.latex for unit in units) and printed:
@@ -170,19 +177,19 @@ def _gap_spans(
         if verdict is not Verdict.WRONG:
             is_doubted = verdict is Verdict.DOUBTFUL
             return [replace(span, is_doubted=is_doubted) for span in _read_spans(units, printed)]
-    if _reads_every_glyph(units, printed) and _spells_the_rest(units, printed):
+    if _reads_every_glyph(units, printed) and _has_all_sound_words(units, printed):
         return _read_spans(units, printed)
 
     read_letters = letters_of("".join(unit.characters for unit in units))
     printed_letters = letters_of("".join(span.text for span in printed))
     surplus = latin_width(read_letters) - latin_width(printed_letters)
     has_more = surplus > 0 or not printed
-    if has_more and _spells_the_rest(units, printed) and has_ink_for(max(surplus, 1)):
+    if has_more and _has_all_sound_words(units, printed) and has_ink_for(max(surplus, 1)):
         return _read_spans(units, printed)
     return list(printed)
 
 
-def _reads_every_glyph(units: Sequence[_Read], printed: Sequence[Span]) -> bool:
+def _reads_every_glyph(units: Sequence[_ReadUnit], printed: Sequence[Span]) -> bool:
     """Tells whether there are words that are not sound, and the model has read enough to stand for them."""
     glyphs = sum(len(span.text.removesuffix("-")) for span in printed)
     return (
@@ -190,13 +197,14 @@ def _reads_every_glyph(units: Sequence[_Read], printed: Sequence[Span]) -> bool:
     )
 
 
-def _spells_the_rest(units: Sequence[_Read], printed: Sequence[Span]) -> bool:
+def _has_all_sound_words(units: Sequence[_ReadUnit], printed: Sequence[Span]) -> bool:
     """Tells whether the model's text has the sound words among these, so that taking it loses none."""
     read = letters_of("".join(unit.characters for unit in units))
     return all(letters_of(span.text) in read for span in printed if not span.is_unreadable)
 
 
-def _read_spans(units: Sequence[_Read], printed: Sequence[Span]) -> list[Span]:
+def _read_spans(units: Sequence[_ReadUnit], printed: Sequence[Span]) -> list[Span]:
+    """Turns the model's units into spans that take the place of the printed ones."""
     line = printed[0].line if printed else None
     spans = [
         Span(unit.latex or unit.characters, unit.space, line=line, is_math=bool(unit.latex)) for unit in units

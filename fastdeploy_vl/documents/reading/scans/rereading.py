@@ -1,4 +1,8 @@
-"""Reads uncovered ink from crops, and puts what proves sound in its place."""
+"""Has the model read crops of the ink that no element covers, and adds the believable results to the page.
+
+Tables in doubt are read first, each as a whole. The uncovered ink is then read in two rounds, the second with
+smaller crops. An element in doubt comes back if these readings have not replaced it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -45,11 +49,11 @@ def read_uncovered_ink(draft: Draft) -> Draft:
 
 
 class _Rereading:
-    """Elements in doubt are set aside, so that their ink is read again too."""
+    """The second readings of one page. It sets aside the elements in doubt, so their ink is uncovered too."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self._first = draft.elements
+        self._original_elements = draft.elements
         self._doubted = [
             each for each in draft.elements if each.doubt and each.box and len(draft.ink.lines_in(each.box))
         ]
@@ -59,7 +63,7 @@ class _Rereading:
         draft.read_ink = [box for box in draft.read_ink if box not in doubted_boxes]
 
     def run(self) -> list[Block]:
-        """Returns what stays unread."""
+        """Makes the second readings, updates the draft, and gives the blocks that stay unread."""
         draft = self._draft
         for table in [each for each in self._doubted if each.category == TABLE]:
             self._read_table(table)
@@ -85,14 +89,19 @@ class _Rereading:
             [draft.recipe.crop_question(draft.page, Crop(box, line_height, TABLE))]
         ):
             tables = [each for each in reading.elements if each.category == TABLE]
-            is_sound = len(tables) == 1 and not reading.unfinished
-            draft.checks.append(Check("second reading", box, table.doubt, tables[0].text if is_sound else ""))
-            if is_sound:
+            is_usable = len(tables) == 1 and not reading.unfinished
+            draft.checks.append(
+                Check("second reading", box, table.doubt, tables[0].text if is_usable else "")
+            )
+            if is_usable:
                 self._doubted.remove(table)
                 draft.insert([replace(tables[0], box=table.box)])
 
     def _read_blocks(self, max_area: float, *, is_last: bool) -> list[Block]:
-        """Reads the uncovered blocks, or the largest ones if the budget does not allow for all."""
+        """Reads the uncovered blocks, or the largest ones if the budget does not allow for all.
+
+        It gives all the blocks that were uncovered before. `is_last` says that no further round follows.
+        """
         draft = self._draft
         blocks = [block for block in uncovered(draft, max_area) if not self._is_page_number(block)]
         chosen = []
@@ -126,7 +135,7 @@ class _Rereading:
         known = "".join(
             element_letters(each)
             for each in draft.elements
-            if each in self._first and each.box and area(intersection(each.box, surroundings))
+            if each in self._original_elements and each.box and area(intersection(each.box, surroundings))
         )
         new = []
         for element in believable_elements(reading, block, draft, self._read_again_so_far()):
@@ -139,6 +148,7 @@ class _Rereading:
                 )
                 new.append(replace(element, category=category))
 
+        # Text within one of the new pictures is left out.
         pictures = [each.box for each in new if each.box and each.category == PICTURE]
         return [
             each
@@ -147,10 +157,14 @@ class _Rereading:
         ]
 
     def _read_again_so_far(self) -> list[Element]:
-        return [each for each in self._draft.elements if each not in self._first]
+        return [each for each in self._draft.elements if each not in self._original_elements]
 
     def _restore(self, doubted: Element, unread: Sequence[Block]) -> None:
-        """Brings an element back in place of what repeats it, unless its ink or text was read again."""
+        """Puts an element in doubt back, and removes the second readings that only repeat parts of it.
+
+        It is dropped instead if none of its ink is left unread, or if the second readings have its start and
+        its end.
+        """
         draft = self._draft
         letters = element_letters(doubted)
         again = "".join(map(element_letters, self._read_again_so_far()))
@@ -165,7 +179,7 @@ class _Rereading:
         kept = [
             each
             for each in draft.elements
-            if each in self._first or not repeats(element_letters(each), letters)
+            if each in self._original_elements or not repeats(element_letters(each), letters)
         ]
         is_whole_page = doubted.box == draft.page.box
         draft.elements = [doubted, *kept] if is_whole_page else geometry.inserted(kept, [doubted])

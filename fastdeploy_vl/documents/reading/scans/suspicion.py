@@ -1,4 +1,8 @@
-"""Compares the model's own text with the ink under it. Text from a PDF's words needs none of this."""
+"""Compares the model's own text with the ink under it. Text from a PDF's words needs none of this.
+
+An element is thin if it has far fewer letters than its ink has room for, which suggests that the model
+skipped some of the text.
+"""
 
 import statistics
 from collections.abc import Sequence
@@ -23,17 +27,17 @@ _MIN_LINE_ASPECT = 3  # Shorter lines say little about their letters.
 # Text is judged as too thin only with this many lines. A whole page's transcription has pictures in it too.
 _MIN_LINES_OF_ELEMENT = 4
 _MIN_LINES_OF_PAGE = 8
-_LETTER_ALLOWANCE = 20
+_LETTER_ALLOWANCE = 20  # An element may fall short of its least density by this many letters.
 _BOX_SLACK = 4  # A box may miss its ink by this many pixels.
 _MAX_PICTURE_SHARE = 0.5  # A larger shape is the page's frame or its ground.
 
 
 def quality_of(draft: Draft) -> float:
-    """Scores a first reading from 0 to 1: the share of lines in sound elements, times their confidence."""
+    """Scores a first reading from 0 to 1: the share of ink in undoubted elements, times their confidence."""
     lines = draft.ink.lines
-    sound = [element for element in draft.elements if element.text and not _doubt_about(element, draft)]
-    covered = lines[geometry.covered(lines, [element.box or draft.page.box for element in sound])]
-    confidences = [element.confidence for element in sound if element.confidence is not None]
+    undoubted = [element for element in draft.elements if element.text and not _doubt_about(element, draft)]
+    covered = lines[geometry.covered(lines, [element.box or draft.page.box for element in undoubted])]
+    confidences = [element.confidence for element in undoubted if element.confidence is not None]
     return extent(covered) / max(extent(lines), 1) * statistics.fmean(confidences or [1])
 
 
@@ -49,6 +53,7 @@ def fit_boxes(draft: Draft) -> Draft:
 
 
 def drop_text_on_bare_paper(draft: Draft) -> Draft:
+    """Drops the elements of a scan that have text, but no ink in their box."""
     if not draft.recipe.has_layout or draft.lines:
         return draft
     kept = []
@@ -80,7 +85,7 @@ def add_missed_pictures(draft: Draft) -> Draft:
 
 
 def min_density(element: Element, neighbours: Sequence[Element], ink: Ink) -> float:
-    """Gives the least density that an element can have if it is whole."""
+    """Gives the least density that an element can have if the model skipped none of its text."""
     if element.category != TEXT:
         return MIN_DENSITY
     densities = []

@@ -12,7 +12,7 @@ from fastdeploy_vl.documents.reading.ink import geometry
 from fastdeploy_vl.documents.reading.ink.crops import with_margin
 from fastdeploy_vl.documents.reading.ink.finding import Ink, extent, long_lines
 
-MIN_EXTENT = 3  # Less ink than this, about six letters, is a speck or an ornament.
+MIN_EXTENT = 3  # Ink shorter than this many line heights, about six letters, is a speck or an ornament.
 PROSE_ASPECT = 15  # A line that is this many times as long as it is high is running text.
 _MAX_WORD_REACH = 3  # A short word of a line has its middle within this many line heights of the rest.
 
@@ -86,7 +86,12 @@ def may_hide_text(element: Element, ink: Ink, page_box: Box) -> bool:
 
 
 def margin_of(draft: Draft, block: Block, *, suspected: bool = False) -> str | None:
-    """Tells a header or a footer by its small type at the page's edge, apart from all other text."""
+    """Gives `HEADER` or `FOOTER` if a block is one, and otherwise None.
+
+    Such a block has small type, and stands at the page's edge apart from all other text. One in the left or
+    right margin counts as a header. `suspected` says that the model took it for a header or footer, and lets
+    it lie further from the edge.
+    """
     body = _body_of(draft.elements)
     if not (body and draft.recipe.has_layout):
         return None
@@ -97,9 +102,9 @@ def margin_of(draft: Draft, block: Block, *, suspected: bool = False) -> str | N
 
     line_height = geometry.line_height(draft.ink.lines)
     # On a PDF the body is no ink, so its letters cannot be compared.
-    is_small = bool(draft.lines) or draft.ink.letter_height(
-        block.box
-    ) <= _MAX_MARGIN_TYPE * draft.ink.letter_height(body)
+    is_small = bool(draft.lines) or (
+        draft.ink.letter_height(block.box) <= _MAX_MARGIN_TYPE * draft.ink.letter_height(body)
+    )
     is_short = bottom - top <= _MAX_MARGIN_LINES * geometry.line_height(block.lines)
     nearby = draft.ink.lines_in((left, round(top - line_height), right, round(bottom + line_height)))
     if not (is_small and is_short and extent(nearby) <= _MAX_NEARBY_INK * extent(block.lines)):

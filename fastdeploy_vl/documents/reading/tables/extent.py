@@ -50,7 +50,11 @@ def _is_one_row(lines: Sequence[Line]) -> bool:
 
 
 def table_lines(found: Sequence[Line], free: Sequence[Line], box: Box | None) -> list[Line]:
-    """Gives the table's lines: those that were `found`, and the `free` ones among and next to them."""
+    """Gives the table's lines: those that were `found`, and the `free` ones among and next to them.
+
+    The `found` lines are already known to be the table's, and the `free` ones belong to no element. The `box`
+    is the table's, if it can be trusted.
+    """
     boxes = [line.box for line in found]
     if box:
         boxes.append(box)
@@ -95,12 +99,14 @@ def enclosed_lines(lines: Sequence[Line], others: Sequence[Line], rules: Rules) 
     wide = [
         rule for rule in rules.level if shared_width(rule, box_of(lines)) > _MIN_RULE_SHARE * (right - left)
     ]
+    # A wide rule above is the table's top rule if it ends where one within the table does,
+    # and only headers stand under it.
     own = [rule for rule in wide if top - size < rule[1] < bottom + size]
     above = [rule for rule in wide if top - _MAX_HEAD_HEIGHT * size < rule[1] < top - size]
     for rule in sorted(above, key=lambda rule: rule[1]):
         head = [line for line in others if lies_in(line.box, (rule[0], rule[1], rule[2], top))]
-        is_like_own = any(abs(rule[0] - other[0]) + abs(rule[2] - other[2]) < size for other in own)
-        if is_like_own and all(_is_header_row(row, left, right) for row in text_rows(head)):
+        aligns_with_own_rule = any(abs(rule[0] - other[0]) + abs(rule[2] - other[2]) < size for other in own)
+        if aligns_with_own_rule and all(_is_header_row(row, left, right) for row in text_rows(head)):
             return among + head
     head_box = (left, round(top - _MAX_ROW_PITCH * size), right, top)
     if any(area(intersection(expand(rule, 1), head_box)) for rule in rules.level):
@@ -145,7 +151,7 @@ def _in_same_width(lines: Sequence[Line], free: Sequence[Line]) -> list[Line]:
 def _further_rows(rows: Sequence[Sequence[Line]], edge: float, type_size: float) -> list[Line]:
     """Takes rows from the table's edge outwards, as far as the last one with several cells."""
     taken: list[Line] = []
-    lone: list[Line] = []
+    lone: list[Line] = []  # These lines are taken only if a row of several cells follows them.
     for row in rows:
         if abs(row[0].middle - edge) > _MAX_ROW_GAP * row[0].size or len(lone) > _MAX_LONE_ROWS:
             break
@@ -156,6 +162,7 @@ def _further_rows(rows: Sequence[Sequence[Line]], edge: float, type_size: float)
             break
         edge = row[0].middle
         lone += row
+        # A mark of at most one letter, with text beside it, is a note on the table.
         is_note = len(row) == 2 and len(row[0].letters) <= 1 and not row[1].is_number
         if len(row) > 1 and not is_note and min(line.width / line.size for line in row) < MAX_CELL_WIDTH:
             taken += lone

@@ -1,4 +1,7 @@
-"""Widens cells over the empty slots that they span. A short text does not show its span by itself."""
+"""Finds row spans and column spans, by widening cells over the empty slots beside them.
+
+A short text does not show its span by itself, so the rules, its position and the model's reading do.
+"""
 
 import bisect
 import itertools
@@ -42,6 +45,7 @@ def widen_cells(
     rules: Rules,
     hints: Hints,
 ) -> None:
+    """Extends the `rows` and `columns` of each cell, in place, over the empty slots that it spans."""
     widening = _Widening(cells, column_cuts, row_cuts, rules)
     for cell in cells:
         widening.by_missing_rules(cell)
@@ -59,6 +63,8 @@ def widen_cells(
 
 
 class _Widening:
+    """The ways to widen a cell. It keeps track of the slots that are taken."""
+
     def __init__(
         self,
         cells: Sequence[PlacedCell],
@@ -121,9 +127,8 @@ class _Widening:
             for other in (row - 1, row + 1):
                 if len(cell.rows) == len(cell.lines) == 1 and other in usual:
                     halfway = (usual[row] + usual[other]) / 2
-                    if abs(cell.lines[0].middle - halfway) < _HALFWAY_TOLERANCE * abs(
-                        usual[row] - usual[other]
-                    ):
+                    row_distance = abs(usual[row] - usual[other])
+                    if abs(cell.lines[0].middle - halfway) < _HALFWAY_TOLERANCE * row_distance:
                         self._take(cell, _longer(cell.rows, other - row), cell.columns)
 
     def to_width(self, cell: PlacedCell, width: int) -> None:
@@ -163,17 +168,19 @@ def _ruled(cuts: Sequence[float], places: Sequence[float]) -> dict[int, float]:
 
 
 def _lacks_rule(index: int, ruled: Mapping[int, float], here: Sequence[float]) -> bool:
+    """Tells whether the cut at this index is ruled somewhere, but lies on none of the rules `here`."""
     return index in ruled and not _is_near(ruled[index], here)
 
 
 def _is_near(cut: float, places: Sequence[float]) -> bool:
-    """`places` are in ascending order."""
+    """Tells whether a cut lies on one of the rules whose coordinates are `places`, in ascending order."""
     return bisect.bisect_left(places, cut - _RULE_TOLERANCE) < bisect.bisect_right(
         places, cut + _RULE_TOLERANCE
     )
 
 
 def _cut_beside(slots: range, direction: int) -> int:
+    """Gives the index of the cut just after some slots (direction 1) or just before them (-1)."""
     return slots.stop - 1 if direction > 0 else slots.start - 1
 
 

@@ -1,4 +1,7 @@
-"""Decides which phrases, one above the other, are the lines of one cell."""
+"""Decides which phrases, one above the other, are the lines of one cell.
+
+A band is the space between two neighbouring horizontal rules, given as the y of each.
+"""
 
 import bisect
 import itertools
@@ -10,7 +13,7 @@ from fastdeploy_vl.documents.reading.tables.hints import Hints
 from fastdeploy_vl.documents.reading.tables.rules import Rules
 
 _MAX_PITCH = 1.75  # Without rules, a cell's lines are at most this many ems apart.
-_MAX_GROWTH = 1.1  # A line in type that is larger by more than this factor begins a cell.
+_MAX_SIZE_RATIO = 1.1  # A line in type that is larger by more than this factor begins a cell.
 _MIN_RULED_ROWS = 3  # A table with fewer rules between its texts has them only around its header or its sums.
 
 
@@ -23,7 +26,7 @@ class Stacking:
         self._hints = hints
         self._row_of = {phrase: row for row in text_rows(columns) for phrase in row}
         self._by_order = {phrase.order: phrase for phrase in columns}
-        self._heights = {phrase: rules.level_along(phrase.box[0], phrase.box[2]) for phrase in columns}
+        self._rule_ys = {phrase: rules.level_along(phrase.box[0], phrase.box[2]) for phrase in columns}
         self._neighbours = self._find_neighbours()
         self._is_ruled_row = self._find_ruled_rows()
 
@@ -64,14 +67,14 @@ class Stacking:
         return sorted(neighbours, key=lambda pair: pair[0].middle)
 
     def _has_rule_between(self, upper: Line, lower: Line) -> bool:
-        heights = [*self._heights[upper], *self._heights[lower]]
-        return any(upper.middle < y < lower.middle for y in heights)
+        rule_ys = [*self._rule_ys[upper], *self._rule_ys[lower]]
+        return any(upper.middle < y < lower.middle for y in rule_ys)
 
     def _band_of(self, phrase: Line) -> tuple[int, int]:
-        """Gives the heights of the rules above and below a phrase, or -1 where there is none."""
-        heights = [-1.0, *self._heights[phrase], -1.0]
-        index = bisect.bisect(self._heights[phrase], phrase.middle)
-        return round(heights[index]), round(heights[index + 1])
+        """Gives the y of the rules above and below a phrase, or -1 where there is none."""
+        rule_ys = [-1.0, *self._rule_ys[phrase], -1.0]
+        index = bisect.bisect(self._rule_ys[phrase], phrase.middle)
+        return round(rule_ys[index]), round(rule_ys[index + 1])
 
     def _find_ruled_rows(self) -> dict[tuple[int, int], bool]:
         """Tells for each band between two rules whether it is one row, and no group of rows."""
@@ -98,11 +101,12 @@ class Stacking:
         return any(count > 1 and 2 * count > column_count for count in new_values.values())
 
     def _goes_on(self, cell: Sequence[Line], lower: Line) -> bool:
+        """Tells whether a phrase is the next line of the cell above it."""
         upper = cell[-1]
         is_close = lower.middle - upper.middle <= _MAX_PITCH * max(upper.size, lower.size)
-        is_boxed = bool(self._rules.upright_at(upper.middle))
+        has_upright_rules = bool(self._rules.upright_at(upper.middle))
         if are_level(upper, lower) or (
-            self._is_ruled_row.get(self._band_of(upper)) and (is_close or is_boxed)
+            self._is_ruled_row.get(self._band_of(upper)) and (is_close or has_upright_rules)
         ):
             return True
         if not is_close or (upper.is_number and lower.is_number):
@@ -134,12 +138,13 @@ class Stacking:
         return goes_right and comes_from_left
 
     def _has_values_beside(self, phrase: Line) -> bool:
+        """Tells whether another phrase in the same row is a number."""
         return any(other.is_number and other is not phrase for other in self._row_of[phrase])
 
 
 def _reads_on(upper: Line, lower: Line) -> bool:
     """Tells whether the texts themselves suggest that the second goes on from the first."""
     is_open = upper.words[-1].hyphenated or upper.text.endswith((",", "/", "&"))
-    if lower.size > _MAX_GROWTH * upper.size:
+    if lower.size > _MAX_SIZE_RATIO * upper.size:
         return False
     return is_open or (not upper.text.endswith(":") and (lower.text[0].islower() or lower.text[0] == "("))
