@@ -1,4 +1,8 @@
-"""A run of `parse`: it hands the scheduler what the output folder lacks, and the store what comes back."""
+"""Carries out `parse`: it reads the pages that the output folder lacks, and saves what comes back.
+
+Once a document has all its pages, its fields are extracted and it is published, which means that its
+Markdown, JSON and other files are written from the saved pages.
+"""
 
 import contextlib
 import errno
@@ -48,8 +52,10 @@ class ParsedDocument:
     fields: dict[str, Any] | None = None
     chunks: Path | None = None
     tables: list[Path] = field(default_factory=list)
-    read_by: dict[int, str] = field(default_factory=dict)  # This says who read each of the `pages`.
-    field_flags: dict[str, str] = field(default_factory=dict)  # These two go by a value's path.
+    # For each of the `pages`, this is "pdf", "model", "pdf+model", or "none" if it is blank.
+    read_by: dict[int, str] = field(default_factory=dict)
+    # These say why a value may be wrong, and where it was found. The keys are the values' paths in `fields`.
+    field_flags: dict[str, str] = field(default_factory=dict)
     field_evidence: dict[str, Any] = field(default_factory=dict)
 
 
@@ -69,8 +75,8 @@ class _Progress:
 
     report: ParsedDocument
     stored: StoredDocument
-    asked: frozenset[int]
-    pending: set[int]
+    asked: frozenset[int]  # These are the numbers of the pages that the user chose in this run.
+    pending: set[int]  # These have no outcome yet. They include the pages that earlier runs saved.
     failures: dict[int, str] = field(default_factory=dict)
     disk_error: str | None = None  # Once the disk is full, no further page is sent to the model.
 
@@ -108,12 +114,13 @@ class Parser:
         """Brings an output folder, which no other run is writing, up to date with the files."""
         reports = ParsedDocuments([ParsedDocument(file) for file in found.files], found.skipped)
         if self.schema and not self.fields_model:
-            self.model.asker()  # Every document needs it, so its errors come before anything is written.
+            # Every document's fields need the model. Opening it now raises before anything is written.
+            self.model.asker()
         folder = OutputFolder(outputs, self.plan, self.model.asker, self.schema, found.files)
         try:
             _Run(folder, self).read(reports)
         finally:
-            _finish(folder, reports)  # An interrupted run has its rows too.
+            _finish(folder, reports)  # Even an interrupted run writes fields.csv.
         return reports
 
 
@@ -191,7 +198,7 @@ class _Run:
                 self._folder.fields.note_failure(report.source, explain(error))
 
     def _begin(self, report: ParsedDocument, page_count: int) -> _Progress:
-        """Finds the document's place. Pages from earlier runs stay part of it, even if not asked for."""
+        """Opens the stored document. Pages from earlier runs stay part of it, even if not asked for."""
         asked = frozenset(chosen_pages(self._plan.ranges, page_count))
         if any(each.first > page_count for each in self._plan.ranges):
             report.warnings.append(f"it ends at page {page_count}, before some that were asked for")
@@ -220,7 +227,7 @@ class _Run:
         return _SkippedPage(result.number)
 
     def _look_up(self, document: _Progress, page: Page, read: Callable[[], PageResult]) -> PageResult:
-        """Runs in the background. A page that looks like one of an earlier run needs no request."""
+        """Gives the cached result of an equal page, or else calls `read`. It runs in the background."""
 
         def ask_model() -> PageResult:
             if document.disk_error:
@@ -246,7 +253,7 @@ class _Run:
         return number
 
     def _save(self, document: _Progress, page: FinishedPage) -> str | None:
-        """Gives the error, if the page cannot be saved."""
+        """Saves a page. It gives the error's message if that fails, and otherwise None."""
         if page.rendered is None:
             return None
         try:
@@ -264,7 +271,7 @@ class _Run:
             self._publish(document, None)
 
     def _ensure_fields(self, document: _Progress) -> _FieldsEnded:
-        """Runs in the background, once the document has all its pages."""
+        """Extracts and stores a finished document's fields where needed. It runs in the background."""
         extract_fields = functools.partial(self._extract_fields, document)
         identity = self._fields_model.identity if self._fields_model else None
         try:
@@ -281,6 +288,7 @@ class _Run:
             return extract(self._schema, models, results, pages.render)
 
     def _publish(self, document: _Progress, fields_error: str | None) -> None:
+        """Writes a document's output files, and fills in its report."""
         report = document.report
         for number, failure in sorted(document.failures.items()):
             report.errors.append(f"page {number}: {failure}")

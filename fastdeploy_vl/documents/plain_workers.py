@@ -1,4 +1,7 @@
-"""Reads plain pages on all cores. That work is Python's, so threads would only take turns."""
+"""Reads plain pages, which are PDF pages whose stored text and layout suffice without the model.
+
+The work is pure Python, which holds the GIL, so it takes child processes to use all cores.
+"""
 
 import itertools
 import queue
@@ -65,6 +68,7 @@ class _Child:
             self._process.close()  # The run ended while it was starting.
 
         task = _Task(None if origin is self._origin else origin, number)
+        # After a failure the process may be a new one that knows no file, so the next task names it again.
         self._origin = None
         page = self._process(task)
         if not (page and page.result.failed):
@@ -78,7 +82,7 @@ class _Child:
 
 
 class PlainWorkers:
-    """Any thread may ask for a page, and waits for a worker that is free."""
+    """A pool of readers of plain pages. Any thread may ask for a page, and waits for a free worker."""
 
     def __init__(self, count: int) -> None:
         self.count = min(count, MAX_WORKERS)

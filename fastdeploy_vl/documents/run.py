@@ -1,7 +1,8 @@
 """The scheduler of pages, for `parse`, `read_pages` and `/v1/documents`.
 
 The caller's thread renders each page for the model and takes each outcome. A thread for each page waits for
-the model. Quick jobs have places of their own, so plain pages pass those that wait.
+the model. A quick job tries to read a page from its PDF's text alone. Quick jobs have a limit of their own,
+so they overtake the pages that wait for the model.
 """
 
 import itertools
@@ -69,7 +70,7 @@ class _Ticket(Generic[Owner, Outcome]):
 
     owner: Owner
     job: Job[Outcome] | QuickJob[Outcome]
-    future: Future[Outcome | None] | None = None  # It has none while it waits for the model.
+    future: Future[Outcome | None] | None = None  # It is None while the job is queued for the model.
 
     @property
     def has_outcome(self) -> bool:
@@ -99,7 +100,8 @@ class Scheduler(Generic[Owner, Outcome]):
         self._in_order = in_order
         self._started: list[_Ticket[Owner, Outcome]] = []
         self._waiting: deque[_Ticket[Owner, Outcome]] = deque()
-        self._turns: deque[_Ticket[Owner, Outcome]] = deque()  # This is the order, if there is one.
+        # With `in_order`, this has all the started and waiting tickets, in the order of their jobs.
+        self._output_order: deque[_Ticket[Owner, Outcome]] = deque()
 
     def run(
         self, jobs: Iterable[tuple[Owner, Job[Outcome] | QuickJob[Outcome]]]
@@ -122,9 +124,9 @@ class Scheduler(Generic[Owner, Outcome]):
     ) -> None:
         ticket = _Ticket(owner, job)
         if self._in_order:
-            self._turns.append(ticket)
+            self._output_order.append(ticket)
         if self._max_quick_jobs and isinstance(job, Job) and not job.is_instant:
-            enqueue(ticket)  # A quick job's room is not the model's.
+            enqueue(ticket)  # `_has_room` did not check `max_jobs`, so the job queues for the model.
         else:
             self._begin(ticket)
 
@@ -140,7 +142,8 @@ class Scheduler(Generic[Owner, Outcome]):
     def _outcomes_until(self, is_enough: Callable[[], bool]) -> Iterator[tuple[Owner, Outcome]]:
         """Yields the outcomes that are there, and waits for more until the condition holds."""
         while True:
-            # A job that ends after this is seen by `wait`, and one that ended before by the steps below.
+            # The running jobs are listed first, so that none ends unnoticed: `wait` sees a job that ends
+            # after this line, and the checks below see one that ended before it.
             running = [each.future for each in self._started if each.future and not each.future.done()]
             ticket = self._finished_ticket()
             if ticket:
@@ -153,14 +156,14 @@ class Scheduler(Generic[Owner, Outcome]):
                 wait(running, return_when=FIRST_COMPLETED)
 
     def _finished_ticket(self) -> _Ticket[Owner, Outcome] | None:
-        candidates = itertools.islice(self._turns, 1) if self._in_order else self._started
+        candidates = itertools.islice(self._output_order, 1) if self._in_order else self._started
         return next((ticket for ticket in candidates if ticket.has_outcome), None)
 
     def _take(self, ticket: _Ticket[Owner, Outcome]) -> tuple[Owner, Outcome]:
         assert ticket.future
         self._started.remove(ticket)
         if self._in_order:
-            self._turns.popleft()
+            self._output_order.popleft()
         return ticket.owner, cast(Outcome, ticket.future.result())
 
     def _start_waiting_job(self) -> bool:
@@ -180,11 +183,12 @@ class Scheduler(Generic[Owner, Outcome]):
         return True
 
     def _has_room(self) -> bool:
+        """Tells whether another job may be drawn from the caller's iterable."""
         jobs = [ticket.job for ticket in self._started]
         if not self._max_quick_jobs:
             held_pixels = sum(job.pixels for job in jobs if isinstance(job, Job))
             return len(jobs) < self._max_jobs and held_pixels < self._max_pixels
         if self._in_order:
-            return len(self._turns) < self._max_jobs + self._max_quick_jobs
+            return len(self._output_order) < self._max_jobs + self._max_quick_jobs
         quick_count = sum(isinstance(job, QuickJob) for job in jobs)
         return quick_count < self._max_quick_jobs and len(self._waiting) < _MAX_WAITING

@@ -3,6 +3,8 @@
 Each `find_*` function returns the position at which to cut the text so that the loop's beginning stays, or
 None if the text does not end in its kind of loop. `limit_scale` multiplies a rule's limits.
 `ends_in_table` tells whether a given number of characters at the end of the text are a table.
+
+A loop's unit is the piece of text that repeats.
 """
 
 import re
@@ -216,9 +218,10 @@ def _start_of_counting(numbers: list[_Numbered], numbers_in_unit: int) -> int:
 
 
 def find_mutating_loop(text: str, ends_in_table: _EndsInTable) -> int | None:
-    """Finds a loop within one block of a grounded reply, and cuts near its start.
+    """Finds a loop within one block of a DeepSeek-OCR reply, and cuts near its start.
 
-    DeepSeek-OCR's rule against repeats does not end a loop, but makes it change a token now and then.
+    Such a block begins with <|ref|>. The model's ban on repeated n-grams does not end a loop, but makes it
+    change a token now and then. So the loop is recognised by how well it compresses.
     """
     window_start = len(text) - _MUTATION_WINDOW
     if not 0 <= text.rfind("<|ref|>") < window_start or ends_in_table(_MUTATION_WINDOW):

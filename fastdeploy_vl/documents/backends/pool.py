@@ -1,4 +1,8 @@
-"""The backend that shares questions among several servers of one model, which stand in for each other."""
+"""The backend that shares questions among several servers of one model, which stand in for each other.
+
+A question goes to the least busy server. If that fails, the next is tried. If it stalls, the question is also
+sent to another (a hedged request). A server that failed or stalled rests: it comes last for a while.
+"""
 
 import contextlib
 import itertools
@@ -61,7 +65,7 @@ class _Request:
     """One server's try at one question."""
 
     member: _Member
-    heard_at: float = field(default_factory=time.monotonic)
+    heard_at: float = field(default_factory=time.monotonic)  # It began, or last sent a token, at this time.
     abandoned: bool = False
 
     def stream(self, question: Question) -> Chunks:
@@ -75,6 +79,8 @@ class _Request:
 
 
 class Pool:
+    """Implements `interface.Backend` over several servers."""
+
     crops_at_once = Server.crops_at_once
 
     def __init__(self, urls: Sequence[str], connect: Callable[[str], Server]) -> None:
@@ -88,7 +94,10 @@ class Pool:
         self._lock = threading.Lock()
 
     def attempt(self, work: Callable[[Stream], Result]) -> Result:
-        """Tries the servers in turn, and after a pause all of them again."""
+        """Runs `work` with one server's `stream` after another until it succeeds, and gives its result.
+
+        If all the servers fail, they are tried again after a pause.
+        """
         for pause in remote.RETRY_SECONDS:
             try:
                 return self._try_each_server(work)
@@ -211,8 +220,9 @@ def _check_same_model(servers: Sequence[Server]) -> None:
         if found:
             raise InputError(f"{one.url} and {other.url} have different models: they list {found}")
 
-    all_tell_alike = any(
+    # Weights can be compared only if all the servers name them in the same field of their listings.
+    are_comparable = any(
         all(server.listing.stated(field) for server in servers) for field in ("identity", "root")
     )
-    if len(servers) > 1 and not all_tell_alike:
+    if len(servers) > 1 and not are_comparable:
         logger.warning("the servers do not all say which weights they have, so they are taken to be the same")

@@ -2,6 +2,10 @@
 
 Real tables repeat themselves far more than prose does, so they are measured in cells. Rows are counted as
 they come, so the count does not depend on how long their texts are.
+
+Three kinds of loop are watched, each as a streak of rows that bring nothing new. Equal rows repeat earlier
+lines exactly. Counted rows repeat a wording while their numbers go on in the same steps. Shuffled rows have
+no word or number that is new to the reply.
 """
 
 import re
@@ -19,7 +23,7 @@ _MAX_EXEMPT_CELLS = 20_000
 
 # A loop whose rows differ often grows out of a real table, so this many of its rows stay.
 _KEPT_VARYING_ROWS = 10
-# Text is a table if this share of its characters is in rows. The rest may be rules, captions or markup.
+# Text is a table if this share of its characters is in rows. The rest may be separators, captions or markup.
 _MIN_ROW_SHARE = 0.25
 
 _NUMBER = re.compile(r"\d{1,9}")
@@ -126,7 +130,7 @@ class TableWatcher:
     def _record_steps(self, line: str) -> bool:
         """Remembers a line's wording with the steps that its numbers take, and returns whether that is new.
 
-        The steps are from the last line with as many numbers, so that a rule between rows does not matter.
+        The steps are from the last line with as many numbers, so a separator between rows does not matter.
         """
         numbers = [int(digits) for digits in _NUMBER.findall(line)]
         last_numbers = self._last_numbers_by_count.get(len(numbers), numbers)

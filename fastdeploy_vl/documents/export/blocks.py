@@ -1,4 +1,8 @@
-"""Turns pages into a run of blocks, whose paragraphs, tables and lists go on across columns and pages."""
+"""Turns pages into a run of blocks, whose paragraphs, tables and lists go on across columns and pages.
+
+An aside is a block that may stand between the halves of another, such as a footer or a footnote. All other
+blocks are the body. A notice is an HTML comment that gives a page's number, or says that it failed.
+"""
 
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -66,7 +70,11 @@ def document_markdown(pages: Sequence[PageResult], *, margins: bool) -> str:
 
 
 def page_markdown(page: PageResult, *, margins: bool, spelling: Spelling | None = None) -> str:
-    """Returns the Markdown of one page that has its structure, without its last line break."""
+    """Returns one page's Markdown, without its last line break.
+
+    The page is taken as it is: unlike `document_blocks`, this does not work out running heads or heading
+    levels.
+    """
     if page.failed:
         return ""
     blocks = blocks_of([page], margins=margins, spelling=spelling)

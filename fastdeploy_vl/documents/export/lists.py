@@ -1,4 +1,8 @@
-"""Nests list items by their markers and by how far their boxes are indented."""
+"""Nests list items by their markers and by how far their boxes are indented.
+
+A marker is an item's bullet, number or letter. A depth is a level of nesting, where 0 is the outermost. An
+aside is a block such as a footer or a footnote, which may interrupt a list.
+"""
 
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -79,6 +83,7 @@ class _List:
         return start is not None and list_start is not None and start - list_start > _min_indent(block)
 
     def _depth(self, item: _Item) -> int:
+        """Returns an item's depth. `len(self._open)` means that it begins a sublist of the last item."""
         if item.start is None or any(other.start is None for other in self._open):
             return self._depth_by_markers(item)
         if _in_same_column(self._open[-1].block, item.block):
@@ -113,6 +118,7 @@ class _List:
         return aligned[-1] if aligned else self._nearest(range(len(self._open)), item.start)
 
     def _depth_in_new_column(self, item: _Item) -> int:
+        """Returns the depth of the first item after a column or page break, where positions shift."""
         candidates = self._continued_depths(item)
         if not candidates:
             if self._begins_sublist(item):
@@ -159,19 +165,23 @@ class _List:
         return is_introduced and not self._like_depths(item)
 
     def _restarts_a_level(self, item: _Item) -> bool:
+        """Tells whether an item is the first in a way of counting that an open level already uses."""
         kinds = [kind for kind, value in item.marker.values.items() if value == 1]
         return any(kind in other.marker.values for other in self._open for kind in kinds)
 
     def _continued_depths(self, item: _Item) -> list[int]:
+        """Returns the open depths from which an item counts on, as "c)" does from "b)"."""
         return [depth for depth, other in enumerate(self._open) if item.marker.follows(other.marker)]
 
     def _like_depths(self, item: _Item) -> list[int]:
+        """Returns the open depths whose markers are of the item's kind, such as bullets or letters."""
         return [depth for depth, other in enumerate(self._open) if item.marker.is_like(other.marker)]
 
     def _nearest(self, depths: Iterable[int], start: int | None) -> int:
         return min(depths, key=lambda depth: abs(_difference(start, self._open[depth].start)))
 
     def _is_tight(self, item: _Item, depth: int) -> bool:
+        """Tells whether an item may follow the previous one without a blank line in the Markdown."""
         if any("\n\n" in part for part in self._open[-1].block.parts + item.block.parts):
             return False
         if depth == len(self._open):
@@ -179,6 +189,7 @@ class _List:
         return depth > 0 or item.marker.symbol == self._open[0].marker.symbol
 
     def _start(self, box: Box | None) -> int | None:
+        """Returns the edge of a box at which its text begins, negated for right-to-left text."""
         if box is None:
             return None
         left, _, right, _ = box

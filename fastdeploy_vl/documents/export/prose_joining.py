@@ -95,6 +95,7 @@ def _without_gap(first: str, second: str) -> tuple[str, str]:
 
 
 def _are_both_prose(last_line: str, second: str, in_list: bool) -> bool:
+    """Tells whether neither side of a break is a heading, a table, code or the like."""
     if not last_line or not second:
         return False
     if _MARKED_LINE.match(second) or _WEB_OR_MAIL_ADDRESS.match(second):
@@ -114,6 +115,8 @@ def _hyphen_belongs_to_word(first: str, second: str, spelling: Spelling) -> bool
     has_hyphen = spelling.has_hyphen(start, end)
     if has_hyphen is not None:
         return has_hyphen
+
+    # The document's spelling does not settle it, so only these two texts are left to go by.
     if not second[0].islower():
         return True
     word_start = first.split()[-1]
@@ -131,6 +134,7 @@ def _unspaced_sentence_goes_on(last_line: str) -> bool:
 
 
 def _sentence_goes_on(first: str, last_line: str, second: str) -> bool:
+    """Tells whether `second` continues the sentence that `first` leaves open in its `last_line`."""
     last_character = last_line[-1]
     is_unfinished = last_character.isalnum() or last_character in _MID_SENTENCE_PUNCTUATION
     if not is_unfinished or _LABELLED_NUMBER.fullmatch(last_line):

@@ -1,4 +1,8 @@
-"""Gathers the candidates that the document itself offers for a field."""
+"""Gathers the candidates that the document itself offers for a field.
+
+Labels give most of them. A candidate with `evidence=()` is only a guess. `is_below=True` makes a candidate
+weaker than others of its rank, and so is also set on some that stand under no label.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +28,7 @@ _PLAIN_KINDS = (Kind.CURRENCY, Kind.IBAN, Kind.TAX_ID, Kind.EMAIL)
 
 
 class Gathering:
-    """Knows where else than at its label each concept's value may stand."""
+    """Finds a field's candidates at its labels, and wherever else its concept's value may stand."""
 
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
@@ -80,7 +84,7 @@ class Gathering:
         return refers_back or len({each.key for each in numbers if each.rank is Rank.SURE}) > 1
 
     def _bare_numbers(self, kind: Kind) -> list[Candidate]:
-        """Right under a heading such as "Seller", a bare "No." is that party's number."""
+        """Gives the values labelled just "No.", except a party's own under a heading such as "Seller"."""
         headings = [each for each in self.survey.labels if each.rank_for(PARTIES) is not None]
         under_headings = {self.survey.text.below(heading.span) for heading in headings}
         return [
@@ -90,6 +94,7 @@ class Gathering:
         ]
 
     def _unlabelled_dates(self, meaning: Meaning) -> Iterator[Candidate]:
+        """Yields the dates that have no date label, but whose sentence or place suggests the concept."""
         survey = self.survey
         if meaning.concept == _INVOICE_DATE:
             yield from self._dates_after_number()
@@ -133,9 +138,10 @@ class Gathering:
         return is_dated or span.phrase in self.survey.in_tables
 
     def _unlabelled(self, meaning: Meaning, labelled: Sequence[Candidate]) -> list[Candidate]:
+        """Gives the values of the field's kind, such as IBANs, that are not among the `labelled` ones."""
         spans = {candidate.mention.span for candidate in labelled}
         mentions = [each for each in self.survey.mentions(meaning.kind) if each.span not in spans]
-        # A sure code tells which money a shared symbol stands for.
+        # Mentions without a doubt go first: "CAD" tells which currency a "$" stands for.
         mentions = [each for each in mentions if not each.doubt] or mentions
         candidates = []
         for mention in mentions:
@@ -164,12 +170,16 @@ class Gathering:
         return kept
 
     def _is_vendors_by_default(self, meaning: Meaning, roles: Mapping[object, str]) -> bool:
-        """A vendor must print its tax id and its account, so these are its own if not the customer's."""
+        """Tells whether a value of unknown owner is the vendor's. `roles` has the known values' parties.
+
+        A vendor must print its tax id and its account, so these are its own if not the customer's.
+        """
         is_customer_known = any(each.evidence for each in self.parties.candidates(CUSTOMER))
         is_printed_by_vendor = meaning.kind in (Kind.TAX_ID, Kind.IBAN) and is_customer_known
         return VENDOR not in roles.values() and (is_printed_by_vendor or CUSTOMER in roles.values())
 
     def _role_of(self, meaning: Meaning, candidate: Candidate) -> str | None:
+        """Gives the party whose value a candidate is, by its label or its place, or None if unknown."""
         span = candidate.mention.span
         if any(meaning.own_concept in label.ranks for label in self.survey.owners_of(span)):
             return meaning.party

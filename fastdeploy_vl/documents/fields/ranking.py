@@ -1,4 +1,8 @@
-"""Chooses a field's value among the document's candidates and the model's answers, and flags it."""
+"""Chooses a field's value among the document's candidates and the model's answers, and flags it.
+
+A candidate is confirmed if it has evidence, such as a label or a sum. The strongest confirmed one usually
+wins. Without any, the value is a flagged guess. A flag is a sentence that says why a value may be wrong.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,7 +36,10 @@ class Ranking:
         self._candidates = [each for each in gathering.candidates(meaning) if self._fits(each.mention)]
 
     def verdict(self, answers: Sequence[Answer]) -> Verdict:
-        """Gives None as the value if there is none, and leaves it to the caller to judge that."""
+        """Chooses the field's value, and flags it if it is in doubt.
+
+        The value is None if nothing was found. The caller judges whether the document really lacks it.
+        """
         answered = {answer.key for answer in answers}
         confirmed = [
             each
@@ -66,7 +73,10 @@ class Ranking:
         return Verdict(allowed[0], flag=NOT_IN_TEXT) if allowed else Verdict(None)
 
     def _as_described(self, verdict: Verdict, answers: Sequence[Answer]) -> Verdict:
-        """Only the model understands a description, so no label overrules an answer that is printed."""
+        """Revises the verdict on a field whose description qualifies its name ("not the invoice date").
+
+        Only the model understands a description, so no label overrules an answer that is printed.
+        """
         assert verdict.candidate
         if any(answer.key == verdict.candidate.key for answer in answers):
             return verdict
@@ -79,6 +89,7 @@ class Ranking:
         )
 
     def _among_confirmed(self, confirmed: Sequence[Candidate], answers: Sequence[Answer]) -> Verdict:
+        """Takes the strongest candidate, unless it is unproved and the model found a rival in the text."""
         strength = max(candidate.strength for candidate in confirmed)
         best = [candidate for candidate in confirmed if candidate.strength == strength]
         if self._meaning.kind is Kind.NUMBER:
@@ -95,6 +106,7 @@ class Ranking:
             for mention in self._free_mentions(answers):
                 if self._extends(mention, chosen):
                     return self._verdict_on(replace(chosen, mention=mention))
+                # A sure label beats an answer that stands at a label of unknown meaning.
                 is_outranked = chosen.rank is Rank.SURE and self._survey.has_unknown_label(mention.span)
                 if not (is_outranked or self._is_part_of(mention, chosen)):
                     # A label overrules the model only if its value is not printed, or is another label's.
@@ -103,10 +115,12 @@ class Ranking:
         return self._verdict_on(chosen, self._doubt_about(chosen, answers))
 
     def _doubt_about(self, chosen: Candidate, answers: Sequence[Answer]) -> str:
+        """Gives the flag for a candidate that has no rival, or an empty string if it needs none."""
         agreeing = [answer for answer in answers if answer.key == chosen.key]
         span = chosen.mention.span
         if span.phrase.is_models_prose:
             return "it stands in a sentence that the model wrote about a scan"
+        # A chat model's transcript is trusted only if there are at least two answers, and all agree with it.
         if span.phrase.source is Source.TRANSCRIPT and not (agreeing and len(agreeing) == len(answers) > 1):
             return "the model read it from a scan, and did not give it twice more"
         is_free_text = self._meaning.kind is Kind.TEXT and self._meaning.concept is None
@@ -148,6 +162,7 @@ class Ranking:
         return free
 
     def _is_anothers(self, mention: Mention) -> bool:
+        """Tells whether a mention belongs to another label, a table, an address or the other party."""
         meaning = self._meaning
         if meaning.kind is Kind.CURRENCY:
             return False
@@ -178,6 +193,7 @@ class Ranking:
         return self._meaning.kind is Kind.TEXT and goes_on and mention.span.overlaps(chosen.mention.span)
 
     def _fits(self, mention: Mention) -> bool:
+        """Tells whether a mention has the field's type, and passes the schema's rules for it."""
         field = self._meaning.field
         value = value_for(field, mention)
         return value is not None and self._schema.allows(field.rules, value)

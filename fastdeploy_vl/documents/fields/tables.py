@@ -1,4 +1,8 @@
-"""Finds the tables of items, and cuts the rows under each header into items, across pages."""
+"""Finds the tables of line items, and cuts the rows under each header into items, across pages.
+
+A row is one printed line, so an item may take several. A column's `fits` has the concepts that its label may
+mean. An em is the font size, and a pitch is the distance between the middles of two rows.
+"""
 
 import itertools
 from collections import defaultdict
@@ -14,6 +18,7 @@ from fastdeploy_vl.documents.reading.lines import shared_width
 
 Cells: TypeAlias = dict[Column, list[Span]]  # These are the lines of each cell of a row or an item.
 
+# These concepts label the totals that end a table, and the sums that are carried from page to page.
 _SUMS = ("subtotal", "tax", "total", "amount_due", "closing_balance")
 _CARRIED = ("carried_sum", "opening_balance")
 _VALUE_COLUMNS = ("amount", "unit_price", "quantity", "debit", "credit", "balance")
@@ -21,8 +26,15 @@ _VALUE_COLUMNS = ("amount", "unit_price", "quantity", "debit", "credit", "balanc
 # These lengths are in ems.
 _MAX_ITEM_GAP = 4  # After a wider gap, only another whole item continues the table.
 _MAX_LINE_PITCH = 2.1  # A line that is further from an item's others is no part of it.
-_PITCH_TOLERANCE = 0.25
+_PITCH_TOLERANCE = 0.25  # Pitches that differ by no more than this count as equal.
 _MIN_CELL_GAP = 0.45  # Words that are closer are in one cell.
+
+# A row is a whole item if it fills this many key columns. In a table with fewer, the lower number will do.
+_WHOLE_ITEM_COLUMNS = 3
+_MIN_WHOLE_ITEM_COLUMNS = 2
+# Beside its digits, a value may have this much text for a unit or a currency.
+_MAX_VALUE_WORDS = 2
+_MAX_VALUE_LETTERS = 10
 
 
 @dataclass
@@ -38,7 +50,11 @@ class Table:
 def tables_of(
     text: Text, meanings: Meanings, own: Collection[str], first_label_of: Callable[[Phrase], Label | None]
 ) -> list[Table]:
-    """`own` are the concepts of the fields of the schema's lists."""
+    """Finds a document's tables that have items.
+
+    `meanings` gives the concepts of each column label, and `own` are the concepts of the fields of the
+    schema's lists. `first_label_of` gives the label with which a phrase begins, if any.
+    """
     tables: list[Table] = []
     for rows in text.pages.values():
         headers = _headers_of(rows, meanings, own)
@@ -107,11 +123,14 @@ class _Body:
         self._value_columns = [each for each in columns if not each.fits.keys().isdisjoint(_VALUE_COLUMNS)]
         text_columns = [each for each in columns if "description" in each.fits]
         self._text_column = max(text_columns, key=lambda column: len(column.text), default=None)
+        # The key columns tell an item from a further line of text. They are the numeric columns, or, if
+        # there are none, the columns that the schema asks for.
         self._key_columns = self._value_columns or [
             each for each in columns if not each.fits.keys().isdisjoint(own)
         ]
 
     def read(self, rows: Sequence[Row], *, has_header: bool) -> None:
+        """Adds the rows' items to the table. Without a header, rows before a whole item are skipped."""
         self._table.is_closed = False
         if not has_header:
             rows = list(itertools.dropwhile(lambda row: not self._is_whole_item(row), rows))
@@ -139,15 +158,15 @@ class _Body:
 
     def _completes(self, upper: Row, lower: Row) -> bool:
         """Tells whether a row has just the amount that the quantity and the price above it lack."""
-        filled_above = self._filled_keys(upper)
+        filled_above = self._filled_key_columns(upper)
         lacks_amount = len(filled_above) > 1 and all(map(_is_quantity_or_price, filled_above))
         if not lacks_amount:
             return False
-        filled_below = self._filled_keys(lower)
+        filled_below = self._filled_key_columns(lower)
         return not any(map(_is_quantity_or_price, filled_below))
 
     def _with_date(self, cells: Cells) -> Cells:
-        """A statement prints a date only in the first row of that day."""
+        """Gives an undated item the date of the one above, as a bank statement prints each day once."""
         columns = self._table.columns
         if not (self._table.items and any("balance" in column.fits for column in columns)):
             return cells
@@ -214,7 +233,7 @@ class _Body:
 
     def _is_item(self, row: Row) -> bool:
         """Tells whether a row has an item's values, and is not just another line of its text."""
-        filled = self._filled_keys(row)
+        filled = self._filled_key_columns(row)
         if not self._value_columns:
             return len(filled) > 1
         label = self._first_label_of(row[0])
@@ -224,9 +243,12 @@ class _Body:
         return len(filled) > 1 or has_amount or len(filled) == len(self._value_columns)
 
     def _is_whole_item(self, row: Row) -> bool:
-        return len(self._filled_keys(row)) >= max(min(len(self._key_columns), 3), 2)
+        """Tells whether a row fills so many key columns that it is an item, whatever its words say."""
+        needed = max(min(len(self._key_columns), _WHOLE_ITEM_COLUMNS), _MIN_WHOLE_ITEM_COLUMNS)
+        return len(self._filled_key_columns(row)) >= needed
 
-    def _filled_keys(self, row: Row) -> list[Column]:
+    def _filled_key_columns(self, row: Row) -> list[Column]:
+        """Gives the key columns that a row fills. A numeric column counts only if it has a number."""
         cells = self._cells_of(row)
         filled = [column for column in self._key_columns if column in cells]
         if not self._value_columns:
@@ -278,7 +300,11 @@ def _is_quantity_or_price(column: Column) -> bool:
 def _is_value(span: Span) -> bool:
     """Tells whether a cell is a number, perhaps with a unit or a currency."""
     words = [word for word in span.text.split() if not any(map(str.isdigit, word))]
-    return any(map(str.isdigit, span.text)) and len(words) <= 2 and sum(map(str.isalpha, span.text)) <= 10
+    return (
+        any(map(str.isdigit, span.text))
+        and len(words) <= _MAX_VALUE_WORDS
+        and sum(map(str.isalpha, span.text)) <= _MAX_VALUE_LETTERS
+    )
 
 
 def _grouped(rows: Sequence[Row], anchors: Sequence[int]) -> list[Sequence[Row]]:
@@ -303,7 +329,11 @@ def _grouped(rows: Sequence[Row], anchors: Sequence[int]) -> list[Sequence[Row]]
 
 
 def _cut(places: range, pitches: Mapping[int, float], are_values_last: bool) -> int:
-    """Gives the row with which the next item begins: one after a break, or else after the widest gap."""
+    """Gives the row with which the next item begins: one after a break, or else after the widest gap.
+
+    `places` are the indices of the rows that might begin it. Among equals, the first is taken if the items'
+    values stand in their last rows, and otherwise the last.
+    """
     wide = [place for place in places if pitches[place] > _MAX_LINE_PITCH]
     if not wide:
         widest = max(pitches[place] for place in places)

@@ -1,4 +1,4 @@
-"""Opens a stranger's file in a child process, so that a crash or a hang costs only that process."""
+"""Opens an untrusted file in a child process, so that a crash or a hang costs only that process."""
 
 import contextlib
 import functools
@@ -83,6 +83,7 @@ class _Renderer:
         return replace(page, image=_within_pixel_limit(page.image)), False
 
     def part(self, number: int, box: Box, size: Size) -> Image.Image:
+        """Renders a box of a page anew at another size, as `Page.render_part` does."""
         if number not in self._part_renderers:  # An earlier child gave the page.
             self.page(number)
         render_part = self._part_renderers[number]

@@ -38,6 +38,7 @@ class Pdf:
         self._file = PdfFile(source, password)
         self._stream = stream
         self._dpi = dpi
+        # A dynamic XFA form has its values as XML, and only a placeholder page.
         is_dynamic_form = self._file.form_data is not None
         self.count = 1 if is_dynamic_form else self._file.page_count
 
@@ -72,6 +73,7 @@ class Pdf:
         return float(min(wanted, max_by_area, max_by_side) * _JUST_BELOW_ONE)
 
     def _render_part(self, number: int, page_size: Size, box: Box, size: Size) -> Image.Image:
+        """Renders `box` of a page anew at `size`. The box is in pixels of a rendering of `page_size`."""
         page_width, page_height = page_size
         left, top, right, bottom = box
         zoom = size[0] / (right - left)
@@ -99,7 +101,10 @@ class Pdf:
 
     @functools.cached_property
     def _user_units(self) -> dict[int, float]:
-        """Gives each page's /UserUnit, which PDFium ignores, as far as pypdf can read them."""
+        """Gives each page's /UserUnit, which PDFium ignores, as far as pypdf can read them.
+
+        It is the length of one unit of the page's coordinates, in points.
+        """
         try:
             pages = list(self._open_in_pypdf().pages)
         except Exception:

@@ -1,6 +1,10 @@
 """Finds the values that an XFA form shows, by binding its template's fields to its data.
 
 The data also holds what the form hides, so a value counts only if a visible field is bound to it.
+
+XFA (XML Forms Architecture) keeps a PDF form as XML packets. The template has the fields, grouped in
+subforms. The data has their values, and the form packet has the saved state. A field's or subform's
+`presence` attribute says whether it is visible.
 """
 
 import re
@@ -19,8 +23,8 @@ _RICH_TEXT_NAMESPACE = "{http://www.w3.org/1999/xhtml}"
 _FIELDS = ("field", "exclGroup")
 _GROUPS = ("subform", "subformSet", "area", "pageSet", "pageArea")
 _STEP = re.compile(r"([^\[\]]+)(?:\[(\*|\d{1,9})\])?")  # A step of a reference is a name, and maybe an index.
-# Binding stops after this many steps, since repeated subforms could multiply without end.
-_MAX_STEPS = 1_000_000
+# Binding stops after visiting this many nodes, since repeated subforms could multiply without end.
+_MAX_VISITS = 1_000_000
 
 
 def shown_values(root: Node) -> list[tuple[str, str]]:
@@ -46,10 +50,10 @@ class _Binder:
 
     def __init__(self, data: Node, saved_presences: dict[_Path, str]) -> None:
         self.shown: set[Node] = set()
-        self.secret: set[Node] = set()
+        self.secret: set[Node] = set()  # These are bound to a password field.
         self._data = data
         self._saved_presences = saved_presences
-        self._steps_left = _MAX_STEPS
+        self._visits_left = _MAX_VISITS
         self._by_name: dict[Node, dict[str, list[Node]]] = {}
         self._unbound: dict[tuple[Node, str], deque[Node]] = {}
         self._first_by_name = {_name_of(node): node for node in reversed(list(data.iter()))}
@@ -61,10 +65,13 @@ class _Binder:
         return presence == "visible"
 
     def bind_children(self, group: Node, scopes: list[Node], path: _Path, visible: bool) -> None:
-        """`scopes` are the data groups that the subforms around it are bound to, the innermost last."""
+        """Binds the fields within a group of the template, at any depth.
+
+        `scopes` are the data groups that the subforms around it are bound to, the innermost last.
+        """
         for part in _children(group, *_FIELDS, *_GROUPS):
-            self._steps_left -= 1
-            if self._steps_left < 0:
+            self._visits_left -= 1
+            if self._visits_left < 0:
                 return
             own_path = _path_of(part, path)
             part_visible = visible and self.is_visible(part, own_path)
@@ -85,6 +92,11 @@ class _Binder:
             self.shown.update(nodes)
 
     def _data_for(self, part: Node, scopes: list[Node]) -> list[Node]:
+        """Gives the data nodes of a field or subform, by the `match` rule of its <bind> element.
+
+        "dataRef" follows a reference, and "none" binds nothing. "once" takes the next unbound node of the
+        same name, or all of them if the part repeats. "global" falls back on that name anywhere in the data.
+        """
         bind = next(_children(part, "bind"), Node("bind"))
         match = bind.get("match", "once")
         name = part.get("name", "")
@@ -114,7 +126,7 @@ class _Binder:
             name, index = parsed.groups("0")
             wanted = slice(None) if index == "*" else slice(int(index), int(index) + 1)
             nodes = [child for node in nodes for child in self._named(node, name)[wanted]]
-            self._steps_left -= len(nodes)
+            self._visits_left -= len(nodes)
         return nodes
 
     def _named(self, scope: Node, name: str) -> list[Node]:

@@ -32,8 +32,8 @@ class Claim:
     """A file's place in the output folder: the name that it uses, and its other names."""
 
     slot: Slot
-    staying: Sequence[Slot]
-    superseded: Sequence[Slot]
+    staying: Sequence[Slot]  # These keep their files.
+    superseded: Sequence[Slot]  # These are removed once `slot` is published.
 
     @property
     def all_slots(self) -> list[Slot]:
@@ -41,16 +41,19 @@ class Claim:
 
 
 class Catalog:
+    """Hands out the names of one output folder to the files of one run."""
+
     def __init__(self, root: Path, files: Sequence[Path], rows: Rows) -> None:
         """`files` are all of this run's. None of them loses its results to another with the same content."""
         self._index = Index(root)
         self._rows = rows
         self._in_this_run = {os.path.realpath(file) for file in files if os.path.isfile(file)}
-        self._slots: dict[Path, Slot] = {}
+        self._slots: dict[Path, Slot] = {}  # The key, called a place, is `folder / name`.
         self._claimed: set[Slot] = set()
         self._surveyed: set[Path] = set()
+        # These names were never published, and their source is gone. The key is `folder / its file name`.
         self._abandoned: dict[Path, list[Slot]] = {}
-        self._twins: dict[str, Twins] = {}
+        self._twins: dict[str, Twins] = {}  # For each SHA-256, this has the earlier files with that content.
         self._unused_names: dict[Path, Iterator[str]] = {}
 
     def claim(self, file: Path, sha256: str, folder: Path, stem: str) -> Claim:
@@ -122,6 +125,7 @@ class Catalog:
                 self._abandoned.setdefault(folder / os.path.basename(slot.source), []).append(slot)
 
     def _slots_at(self, source: str) -> list[Slot]:
+        """Lists the unclaimed names that belong to the file at this real path."""
         slots = [self._slot(place) for place in dict.fromkeys(self._index.by_source(source))]
         return [slot for slot in slots if slot not in self._claimed and slot.locate_source() == source]
 

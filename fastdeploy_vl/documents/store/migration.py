@@ -257,7 +257,10 @@ def _import_published_pages(slot: Slot, published: Mapping[str, Any]) -> list[Pi
 
 
 def _digests_of_pictures(slot: Slot, pictures: list[Picture]) -> dict[str, list[str]]:
-    """Records the pictures as ours, unless they look edited. No digests were kept of them."""
+    """Gives the digests that mark old pictures as written by us. The old formats kept none.
+
+    A picture that looks edited gets an empty list, so that it is never replaced or deleted.
+    """
     boxes = {picture.name: picture.box for picture in pictures}
     digests = {}
     for path in slot.pictures.glob("page-*"):
@@ -290,6 +293,7 @@ class OlderPages:
         self._keys = keys
 
     def adopt(self, slot: Slot, sha256: str) -> None:
+        """Converts each page in `older/` whose key matches this run, and saves it in today's format."""
         pages = _older_pages(slot)
         if not pages:
             return
@@ -311,6 +315,7 @@ class OlderPages:
             path.unlink()
 
     def _key_v1(self, sha256: str) -> str | None:
+        """Rebuilds the key that format 1 would have had for this run, or gives None if it had none."""
         recipe = self._open_model().recipe
         if isinstance(recipe, DoclingRecipe):
             return None  # Format 1 had it transcribe, which is another reading.
@@ -323,6 +328,7 @@ class OlderPages:
 
     @functools.cached_property
     def _identity_v1(self) -> object:
+        """Gives the value by which format 1 identified the model within a key."""
         backend = self._open_model().backend
         if isinstance(backend, Pool):
             return backend.servers[0].address_identity
@@ -332,7 +338,8 @@ class OlderPages:
         if backend.lora:
             return None  # Format 1 had no adapters.
 
-        # The scores of a few tokens told one decoder from another.
+        # The scores of a few tokens told one decoder from another. Old keys hold them, so the prompt and
+        # the token ids must not change.
         engine = backend.engine
         engine.load()
         prompt = engine.prepare([{"role": "user", "content": "Hi"}])
@@ -351,7 +358,10 @@ class OlderPages:
 
 
 def discard_older_pages(slot: Slot, sha256: str) -> None:
-    """Deletes old saved pages, except where this version still has the page that was published with them."""
+    """Deletes old saved pages, except those that a later run may still adopt.
+
+    Those are the pages that this version of the file has only from its published JSON, without a key.
+    """
     if not _older_folder(slot).exists():
         return
     saved = SavedPages(slot.state, sha256)

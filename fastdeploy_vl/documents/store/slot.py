@@ -16,6 +16,8 @@ FILES_RECORD = "files.json"
 
 
 class Slot:
+    """The paths that go with a name, and its `owner.json`, which says whose results they hold."""
+
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.name = name
@@ -23,7 +25,7 @@ class Slot:
         self.json = folder / f"{name}.json"
         self.pictures = folder / f"{name}{PICTURES_SUFFIX}"
         self.state = folder / STATE / name
-        self.staging = self.state / "staged"
+        self.staging = self.state / "staged"  # Files wait here until they are published.
         self._load()
 
     def _load(self) -> None:
@@ -33,10 +35,11 @@ class Slot:
         self.relative_source: str | None = record.get("relative_source")
         # The name was made from this stem, perhaps with a number added.
         self.stem: str = record.get("stem", self.name)
-        # This is the content that was last published. It is None until then.
+        # This is the digest of the source as it was last published. It is None until then.
         self.sha256: str | None = record.get("sha256")
         # The source is a copy of the files at these real paths, whose results it has taken over.
         self.originals: list[str] = record.get("originals", [])
+        # These kinds of optional files, such as chunks, are kept up to date by every run.
         self.extras = {extra for extra in Extra if extra.value in record.get("extras", ())}
 
     @property
@@ -50,7 +53,10 @@ class Slot:
         return nearby if nearby and os.path.exists(nearby) else self.source
 
     def is_source_gone(self) -> bool:
-        """Tells whether the source has left its place. An original beside another copy does not count."""
+        """Tells whether the source no longer exists, going by its path relative to the folder if known.
+
+        So if this folder was copied without its source, the source is gone even though the original exists.
+        """
         path = self._nearby_source() or self.source
         return not (path and os.path.exists(path))
 
@@ -107,7 +113,7 @@ class Slot:
         return edited
 
     def release(self) -> None:
-        """Takes a cleared name from its source."""
+        """Frees the name after `clear`, so that it belongs to no source."""
         (self.state / OWNER_RECORD).unlink()
         (self.state / FILES_RECORD).unlink()
         self._load()

@@ -1,7 +1,11 @@
-"""Gives headings their levels, from the PDF's outline, their numbering and their type.
+"""Gives headings their levels, from the PDF's outline, their numbering and their font.
 
 A heading closes each open section that cannot contain it, and lies one level below the first that can.
 So no level is skipped.
+
+Each `_by_*` function tells by one kind of evidence whether the heading `inner` begins a subsection of
+`outer`. None means that this evidence does not decide. A numbering's scheme is its style, such as roman
+numerals, its rank is that style's customary level, and its depth counts its numbers: "2.1" has two.
 """
 
 import heapq
@@ -28,9 +32,9 @@ class _Heading:
     """A heading, with the clues to its level."""
 
     text: str  # This is without markup.
-    model_level: int
+    model_level: int  # This is the level as the page was read: its count of "#", or else its category's.
     numbering: Numbering | None
-    typeset: Typeset | None
+    typeset: Typeset | None  # This has its font and its depth in the PDF's outline, if a PDF tells them.
     is_title: bool = False
     # An unnumbered heading before "2.1.3" has 3 here, since it must lie within "2" and "2.1".
     next_depth: int = 0
@@ -123,7 +127,7 @@ class Outline:
             _by_pdf_outline(outer, inner),
             self._by_schemes(outer, inner),
             _by_next_number(outer, inner),
-            _by_type(outer, inner),
+            _by_font(outer, inner),
         )
         for verdict in verdicts:
             if verdict is not None:
@@ -179,7 +183,7 @@ def _by_next_number(outer: _Heading, inner: _Heading) -> bool | None:
     return True if is_still_open or inner.typeset is None else None
 
 
-def _by_type(outer: _Heading, inner: _Heading) -> bool | None:
+def _by_font(outer: _Heading, inner: _Heading) -> bool | None:
     if outer.typeset is None or inner.typeset is None:
         return None
     if _is_larger(outer, inner):

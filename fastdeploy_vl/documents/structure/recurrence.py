@@ -30,12 +30,15 @@ class Recurrence:
 
     def __init__(self) -> None:
         self.page_count = 0
-        self._margin_pages: Counter[int] = Counter()  # These count the model's headers and footers only.
+        # These count pages by a line's digest: alone, with its font size, or with its band (its height on
+        # the page). `_margin_pages` counts only the lines that the model called a header or footer.
+        self._margin_pages: Counter[int] = Counter()
         self._pages_by_size: Counter[tuple[int, int]] = Counter()
         self._pages_by_band: Counter[tuple[int, int]] = Counter()
         self._pages: Counter[int] = Counter()
         self._headings: set[int] = set()
         self._form_pages: set[int] = set()
+        # For each recent page, this has its number and the digests of its body's labels with their bands.
         self._recent_bodies: deque[tuple[int, set[int]]] = deque(maxlen=_COMPARED_PAGES)
 
     def add(self, page: PageResult) -> None:
@@ -100,6 +103,7 @@ class Recurrence:
         self._pages_by_band.update(bands)
 
     def _compare_body(self, page: PageResult, body: list[Element]) -> None:
+        """Marks this page and a recent one as forms if their bodies have like labels at like heights."""
         labels = [(_form_label(element), element) for element in body]
         placed = [hash((label, _band(page, element))) for label, element in labels if label]
         for number, earlier in self._recent_bodies:

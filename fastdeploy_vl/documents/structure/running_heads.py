@@ -2,6 +2,10 @@
 
 Only those keep or get the category of a header or footer, which the Markdown leaves out. In doubt a line
 is text, since losing text is worse than keeping a header.
+
+A running head is a line that a book or report repeats in its margins, such as a chapter's title. A stamp is a
+publisher's line, such as a copyright notice. An element's `typeset` has its font size, which only a PDF
+tells. On a batch of like forms the content recurs too, so recurrence proves nothing there.
 """
 
 import re
@@ -117,6 +121,7 @@ class _Judge:
         """Turns a header that is no running head into a heading or text, and a footer into text."""
         line = plain_line(element.text)
         numbering = read_numbering(line)
+        # The ranks up to this one are numbered with a word, such as "Part", "Chapter" or "Article".
         names_a_division = numbering is not None and numbering.rank <= Rank.CJK_ARTICLE
         may_be_title = len(line) <= _MAX_TITLE_CHARACTERS and not margin_text.is_sentence(line)
         if element.category == HEADER and may_be_title and (names_a_division or self._is_large(element)):
@@ -124,6 +129,7 @@ class _Judge:
         return replace(element, category=TEXT)
 
     def _is_plainly_running_head(self, element: Element, line: str) -> bool:
+        """Tells whether a line's wording, size or place shows it to be a running head without recurring."""
         if len(line) > _MAX_STAMP_CHARACTERS:
             return False
         if self._recurrence.repeats_a_heading(line):

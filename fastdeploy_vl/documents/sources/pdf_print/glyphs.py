@@ -24,7 +24,8 @@ from fastdeploy_vl.documents.sources.pdf_print.runs import Run, embolden_doubled
 _MAX_OVERHANG = 0.19
 # PDFium gives a glyph without any outline a height of a thousandth of an em. This is a little more.
 _MAX_BLANK_HEIGHT = 0.005
-# A letter or digit is a font's superior form if its ink is this many ems above the baseline.
+# A font's superior and inferior forms are its ready-made superscripts and subscripts.
+# A letter or digit is a superior form if its ink is this many ems above the baseline.
 _MIN_SUPERIOR_RISE = 0.24
 # A digit is an inferior form if its ink ends below this many ems, and sinks by this many.
 _MAX_INFERIOR_TOP = 0.36
@@ -53,13 +54,13 @@ class Glyph:
     ink_end: float
     ink_top: float
     ink_bottom: float
-    size: float
+    size: float  # This is the font size, in pixels.
     order: int = 0  # Glyphs are numbered as they are drawn.
     space_before: bool = False  # The PDF has a space character on its left.
-    sound: bool = True
+    sound: bool = True  # Its characters can be believed to be what its shape shows.
     in_logical_order: bool = False  # The PDF vouches for the order of its characters.
     doubled: bool = False  # It is drawn twice, which imitates bold type.
-    struck: bool = False
+    struck: bool = False  # It is struck through.
     link: str = ""
 
     @property
@@ -164,6 +165,7 @@ class _GlyphReader:
 
         box = box_around([self._to_pixels.on_point(left, top), self._to_pixels.on_point(right, bottom)])
         if run.degrees == 0 and not run.font.is_embedded and start < end < ink_end:
+            # A substitute font's glyph is squeezed when it is drawn, so its box is cut back to match.
             overhang = _MAX_OVERHANG * run.size if run.italic else 0
             box = (box[0], box[1], max(min(box[2], math.ceil(end + overhang)), box[0] + 1), box[3])
         return Glyph(text, run, box, start, end, baseline, ink_start, ink_end, ink_top, ink_bottom, run.size)
@@ -224,14 +226,17 @@ def _bounds(
 
 
 def _resize_type3_fonts(glyphs_by_run: dict[Run, list[Glyph]]) -> None:
-    """Takes a Type 3 font's size from its glyphs if its em is not one unit. PDFium keeps its matrix back."""
+    """Estimates a Type 3 font's size from its glyphs, if its stated size is implausible.
+
+    Such a font has units of its own, and PDFium does not expose the matrix that scales them.
+    """
     glyphs_by_font: dict[Font, list[Glyph]] = defaultdict(list)
     for run, glyphs in glyphs_by_run.items():
         if run.font.is_type3:
             glyphs_by_font[run.font] += glyphs
 
     for glyphs in glyphs_by_font.values():
-        heights = sorted(_telling_length(glyph) / glyph.size for glyph in glyphs)
+        heights = sorted(_height_or_dash_width(glyph) / glyph.size for glyph in glyphs)
         tall_height = statistics.median(heights[len(heights) // 2 :])
         lowest, highest = _PLAUSIBLE_HEIGHTS
         if tall_height > 0 and not lowest <= tall_height <= highest:
@@ -239,7 +244,7 @@ def _resize_type3_fonts(glyphs_by_run: dict[Run, list[Glyph]]) -> None:
                 glyph.size *= tall_height / _TALL_LETTER_HEIGHT
 
 
-def _telling_length(glyph: Glyph) -> float:
+def _height_or_dash_width(glyph: Glyph) -> float:
     """Gives a glyph's height, or its width if it is flat. A font's subset may hold nothing but dashes."""
     height = glyph.ink_bottom - glyph.ink_top
     width = glyph.ink_end - glyph.ink_start

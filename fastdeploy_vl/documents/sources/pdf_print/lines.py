@@ -1,4 +1,9 @@
-"""Gathers glyphs into the printed lines of a page. A line ends at a wide gap, a rule or a column's gutter."""
+"""Gathers glyphs into the printed lines of a page. A line ends at a wide gap, a rule or a column's gutter.
+
+Glyphs that touch form pieces. Pieces are joined into lines, first in drawing order and then by position, and
+the lines are cut into segments. `start` and `end` are measured along a line, whatever its angle. A gutter is
+the space between two columns, and a drop cap is a large initial that spans several lines.
+"""
 
 import bisect
 import statistics
@@ -88,6 +93,8 @@ class _Line:
             return False
         if offset <= _MAX_LEVEL_OFFSET * small.size:
             return True
+
+        # The baselines differ, so one must be a superscript or a subscript of the other.
         if small.size < _MIN_MARK_SIZE * large.size:
             return False
         is_smaller = small.size <= _MAX_MARK_SIZE * large.size
@@ -99,6 +106,7 @@ class _Line:
         return gap < _MAX_SHIFTED_GAP * large.size and (may_overlap or gap > -_MAX_KERN * large.size)
 
     def add(self, other: "_Line") -> None:
+        """Merges another line in. The larger font, or at like sizes the longer text, sets the baseline."""
         is_larger = self.size <= _MAX_MARK_SIZE * other.size
         is_as_large = other.size > _MAX_MARK_SIZE * self.size
         if is_larger or (is_as_large and other.glyph_count > self.glyph_count):
@@ -201,6 +209,7 @@ def _joined_by_place(parts: list[_Line]) -> list[_Line]:
     """Joins the parts of a line that were drawn at different times, in one sweep from left to right."""
     lines = []
     bands: dict[tuple[float, int], list[_Line]] = defaultdict(list)
+    # Where many long parts begin at one position, a column begins.
     column_starts = Counter(round(part.start) for part in parts if part.is_long)
     for part in sorted(parts, key=lambda part: part.start):
         middle = round(part.baseline / _BAND_HEIGHT)
@@ -242,6 +251,7 @@ class _ColumnEdges:
     """The places where text begins or ends beside a gap that is wide enough for a gutter."""
 
     def __init__(self, lines: list[_Line]) -> None:
+        # For a side ("start" or "end"), an angle and a pixel, this has the sorted baselines with that edge.
         self._baselines: dict[tuple[str, float, int], list[float]] = defaultdict(list)
         for line in sorted(lines, key=lambda line: line.baseline):
             self._add("start", line, line.start)

@@ -2,7 +2,8 @@
 
 The page is rendered again without its text. A glyph counts only if that changes the pixels all over its box,
 which rules out invisible, clipped and covered text, and text in nearly its background's colour. Where glyphs
-overlap, one could pass by the ink of another, so their runs are then taken out in turns.
+overlap, one could pass by the ink of another, so their runs are then hidden in turns: each turn
+renders the page without a group of runs that do not overlap each other.
 """
 
 from collections import defaultdict
@@ -50,9 +51,9 @@ class Renderings:
     """The pictures that are compared."""
 
     shown: Image.Image  # This is the page as a reader gets it.
-    whole: (
-        Image.Image
-    )  # This is the loaded page with all its text. It is `shown`, unless that page is a copy.
+    # This is the loaded page with all its text. It is `shown`, unless the loaded page is a copy whose
+    # annotations were flattened into its content.
+    whole: Image.Image
     bare: Image.Image  # This is the loaded page without any text.
     render: Callable[[], Image.Image]  # It renders the loaded page as it is now.
 
@@ -62,7 +63,7 @@ class Sight:
     """Records what a reader sees of a page's glyphs."""
 
     glyphs: list[Glyph]
-    overlapping: list[Pair]
+    overlapping: list[Pair]  # These pairs are both readable, though they share a place.
     inked: set[Glyph]  # These left a mark, even if they cannot be read.
 
 
@@ -164,6 +165,7 @@ def _without_ink_of_their_own(
     has_doubles = any(run.painted and run not in runs_with_glyphs for run in runs)
     whole = renderings.render() if has_doubles else renderings.whole
 
+    # Runs whose turn never comes cannot be tested, and count as hidden.
     hidden = {glyph for glyph in glyphs if turns.get(glyph.run, 0) >= _MAX_TURNS}
     for turn in range(min(max(turns.values()) + 1, _MAX_TURNS)):
         taken_out = {run for run in turns if turns[run] == turn}
@@ -181,7 +183,10 @@ def _show(runs: Iterable[Run], shown: bool) -> None:
 
 
 def _turns(pairs: list[Pair]) -> dict[Run, int]:
-    """Numbers the runs that overlap others, so that no two with the same number overlap."""
+    """Gives each run that overlaps another its turn to be hidden, from 0, by greedy graph colouring.
+
+    No two runs of the same turn overlap.
+    """
     rivals: dict[Run, set[Run]] = defaultdict(set)
     for earlier, later in pairs:
         if earlier.run is not later.run:
