@@ -22,7 +22,10 @@ from tools.shapes import SHAPES, Shape
 
 _SHARD_BYTES = 1 << 30
 _MAX_THREADS = 16  # Each holds a shard, twice.
-_NOISE_VALUES = 4_000_037  # This is a prime, so that the rows of a tensor that repeats them still differ.
+# All weights are cut from one array of this many normal values, and a larger tensor repeats them.
+# The length is a prime, so that such a tensor's rows still differ.
+_NOISE_VALUES = 4_000_037
+_VECTOR_STD = 0.02  # of biases and of norms' gains
 _BYTES_PER_WEIGHT = BFLOAT16.itemsize
 
 Shapes = dict[str, tuple[int, ...]]
@@ -92,18 +95,21 @@ def _values(name: str, size: tuple[int, ...], noise: Array, random: np.random.Ge
     """Returns a tensor of noise, scaled so that activations keep their size from layer to layer."""
     count = math.prod(size)
     start = random.integers(len(noise))
-    # The values wrap around the end of the noise, at most as far as `start`.
+    # The values begin at `start` and wrap around the end of the noise. No value is taken twice here:
+    # if the tensor needs more, `np.resize` repeats them below.
     overhang = max(start + count - len(noise), 0)
     drawn = np.concatenate([noise[start : start + count], noise[: min(start, overhang)]])
     if len(size) == 1:
         mean = 1 if name.endswith(".weight") else 0  # A norm's gain is near 1.
-        drawn = 0.02 * drawn + mean
+        drawn = _VECTOR_STD * drawn + mean
     elif "embed_tokens" not in name:
-        drawn /= math.sqrt(count / size[0])
+        fan_in = count / size[0]
+        drawn /= math.sqrt(fan_in)
     return np.resize(drawn.astype(BFLOAT16), size)
 
 
 def _byte_tokenizer(special_tokens: list[str]) -> Tokenizer:
+    """Returns a tokenizer with one token for each byte, followed by the special tokens."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {character: index for index, character in enumerate(alphabet)}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))

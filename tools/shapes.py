@@ -8,14 +8,20 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Shape:
+    """Describes a model without its weights: its config.json, special tokens and other files."""
+
     config: dict[str, Any]
     special_tokens: list[str]  # BOS, EOS, then any others
     files: dict[str, Any] = field(default_factory=dict)  # further JSON files
-    # These tensors tell the sizes that config.json leaves out, where they are not the published ones.
+    # Some sizes are not in config.json, and a model reads them from its tensors' shapes. A model that departs
+    # from the published sizes lists those shapes here, by tensor name.
     telling_tensors: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def with_layers(self, max_layers: int) -> "Shape":
-        """Cuts the decoder and the tower. DeepSeek's towers stay whole, since vLLM cannot cut them."""
+        """Returns a copy whose decoder and vision tower have at most `max_layers` layers each.
+
+        DeepSeek's towers stay whole, since vLLM cannot cut them.
+        """
         config = copy.deepcopy(self.config)
         nested = [config.get(name, {}) for name in ("language_config", "text_config", "vision_config")]
         for part in (config, *nested):
@@ -28,6 +34,7 @@ _DEEPSEEK_TOKENS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜
 
 
 def _deepseek_vl2(hidden: int, heads: int, **language: Any) -> Shape:
+    # An image may be cut into any grid of at most 9 tiles, each 384 pixels square.
     grids = [(columns, rows) for columns in range(1, 10) for rows in range(1, 9 // columns + 1)]
     grids.sort(key=math.prod)
     common = {
@@ -52,15 +59,19 @@ def _deepseek_vl2(hidden: int, heads: int, **language: Any) -> Shape:
     return Shape(config, _DEEPSEEK_TOKENS)
 
 
-def _deepseek_ocr(architecture: str, towers: dict[str, Any], projected: int) -> Shape:
-    """The decoder is DeepSeek-VL2-tiny's with a longer context, and its sizes are stated twice."""
+def _deepseek_ocr(architecture: str, towers: dict[str, Any], projector_input_dim: int) -> Shape:
+    """Returns a DeepSeek-OCR shape, whose vision encoder is SAM and the given `towers`.
+
+    The decoder is DeepSeek-VL2-tiny's with a longer context. Its sizes are stated both at the top of the
+    config and in `language_config`.
+    """
     language = _DEEPSEEK_VL2_TINY.config["language_config"] | {"max_position_embeddings": 8192}
     sam = {"width": 768, "layers": 12, "heads": 12, "global_attn_indexes": [2, 5, 8, 11]}
     config = {
         "model_type": "deepseek_vl_v2",
         "architectures": [architecture],
         "vision_config": {"image_size": 1024, "width": {"sam_vit_b": sam, **towers}},
-        "projector_config": {"projector_type": "linear", "input_dim": projected, "n_embed": 1280},
+        "projector_config": {"projector_type": "linear", "input_dim": projector_input_dim, "n_embed": 1280},
         "language_config": language,
         **language,
     }
@@ -91,7 +102,7 @@ def chat_template(marker: str) -> str:
     return "{% for m in messages %}" + turn + "{% endfor %}"
 
 
-def _template(marker: str) -> dict[str, Any]:
+def _template_file(marker: str) -> dict[str, Any]:
     return {"chat_template.json": {"chat_template": chat_template(marker)}}
 
 
@@ -155,7 +166,7 @@ SHAPES = {
             },
         },
         ["<|im_start|>", "<end_of_utterance>", *_SMOLVLM_TOKENS],
-        _template("<image>")
+        _template_file("<image>")
         | {
             "preprocessor_config.json": {
                 "size": {"longest_edge": 2048},
@@ -178,7 +189,7 @@ SHAPES = {
             "vision_config": {"num_hidden_layers": 42},
         },
         ["<|endoftext|>", "<|endofassistant|>", *_DOTS_MARKER],
-        _template("".join(_DOTS_MARKER)),
+        _template_file("".join(_DOTS_MARKER)),
     ),
     "paddleocr-vl": Shape(
         {  # This config is complete, since FastDeploy reads it itself.
@@ -214,7 +225,7 @@ SHAPES = {
             },
         },
         ["<s>", "</s>", *_PADDLEOCR_MARKER],
-        _template("".join(_PADDLEOCR_MARKER)),
+        _template_file("".join(_PADDLEOCR_MARKER)),
     ),
     "deepseek-ocr": _deepseek_ocr(
         "DeepseekOCRForCausalLM", {"clip-l-14-224": {"width": 1024, "layers": 24, "heads": 16}}, 2048

@@ -30,6 +30,7 @@ class _Measure(NamedTuple):
     """One way to score a folder."""
 
     suffix: str  # The names of the files that hold its truth end in this.
+    # Given the folders of pages and of output, this yields lines, of which the last has the totals.
     report: Callable[[Path, Path], Iterator[str]]
     help: str
 
@@ -95,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _score(names: Sequence[str], pages: Path, output: Path) -> Iterator[str]:
-    """Yields the lines about single documents first, so that all the totals end the report."""
+    """Yields the report of the named measures: the lines about single documents, and then all the totals."""
     applicable = [name for name in names if _MEASURES[name].applies_to(pages)]
     if not applicable:
         wanted = " or ".join(f"NAME{_MEASURES[name].suffix}" for name in names)
@@ -114,7 +115,10 @@ def _score(names: Sequence[str], pages: Path, output: Path) -> Iterator[str]:
 
 
 def _totals(pages: Path, output: Path) -> list[str]:
-    """Gives the totals of every measure that applies. Words need our JSON, which no other tool writes."""
+    """Gives the totals of every measure that applies, for one reader of the `compare` command.
+
+    "words" applies to any folder with PDFs. But it needs pdftotext, and our JSON, which no other tool writes.
+    """
     names = [name for name, measure in _MEASURES.items() if measure.applies_to(pages)]
     if not (any(output.glob("*.json")) and poppler.is_installed()):
         names.remove("words")

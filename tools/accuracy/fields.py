@@ -1,6 +1,7 @@
 """Compares the fields that `parse --schema` extracted with the true values in NAME.fields.json.
 
 Only the keys of a truth file are judged. The items of its lists are counted apart from its other values.
+A value is flagged if the document's `field_flags`, in which `parse` lists doubtful fields, names it.
 """
 
 import json
@@ -91,7 +92,7 @@ def judge_lists(truth: Mapping[str, Any], document: Mapping[str, Any]) -> dict[s
     scores = {}
     for key, true_items in lists.items():
         items = extracted[key] if isinstance(extracted.get(key), list) else []
-        pairs = pair_items(items, true_items)
+        pairs = pair_items(items, true_items)  # from a true item's index to an extracted one's
         scores[key] = ListScore(
             right=len(pairs),
             missed=[item for index, item in enumerate(true_items) if index not in pairs],
@@ -107,6 +108,7 @@ def write_json(value: object, path: Path) -> None:
 
 
 def _is_flagged(document: Mapping[str, Any], key: str) -> bool:
+    """Tells whether a field, or anything nested in it, has a flag."""
     return any(path == key or path.startswith(f"{key}.") for path in document["field_flags"])
 
 

@@ -20,7 +20,7 @@ SUFFIX = ".pdf"
 
 PageJson = Mapping[str, Any]
 
-# pdftotext makes mistakes too, so a page may differ in this many tokens, or in this share of them.
+# pdftotext makes mistakes too, so a page may differ in this many tokens, or in this share if it is more.
 _TOLERATED_TOKENS = 2
 _TOLERATED_SHARE = 1 / 200
 _SHOWN_TOKENS = 6  # A line of the report names at most this many missing tokens, and as many extra ones.
@@ -51,9 +51,9 @@ class Verdict(Enum):
 class Difference:
     """The tokens in which a reading differs from the text layer."""
 
-    missing: list[str]
-    extra: list[str]
-    printed_count: int
+    missing: list[str]  # in the text layer, but not in the reading
+    extra: list[str]  # in the reading, but not in the text layer
+    printed_count: int  # of the text layer's tokens, outside pictures and formulas
 
     @property
     def is_tolerated(self) -> bool:
@@ -114,7 +114,11 @@ def _compare(layer: poppler.TextLayer, page: PageJson) -> Difference:
     read = Counter(_tokens(_prose_of(page)))
     missing = required - read
     extra = read - required - optional
-    return Difference(_beyond_spacing(missing, extra), _beyond_spacing(extra, missing), required.total())
+    return Difference(
+        missing=_without_split_words(missing, extra),
+        extra=_without_split_words(extra, missing),
+        printed_count=required.total(),
+    )
 
 
 def _is_in_picture_or_formula(x: float, y: float, page: PageJson) -> bool:
@@ -137,8 +141,11 @@ def _tokens(text: str) -> list[str]:
     return _TOKEN.findall(unaccented.lower())
 
 
-def _beyond_spacing(own: Counter[str], other: Counter[str]) -> list[str]:
-    """Lists one side's tokens, except where the sides differ only by a space or a hyphen within a word."""
+def _without_split_words(own: Counter[str], other: Counter[str]) -> list[str]:
+    """Lists the tokens of `own`, except for words that one side has whole and the other in two parts.
+
+    So "data" and "base" on one side, against "database" on the other, are no difference.
+    """
     halves = set[str]()
     for whole in other:
         halves.update(_halves_among(whole, own))
@@ -146,7 +153,7 @@ def _beyond_spacing(own: Counter[str], other: Counter[str]) -> list[str]:
 
 
 def _halves_among(whole: str, tokens: Counter[str]) -> list[str]:
-    """Lists the tokens that make up a word when they are joined in pairs."""
+    """Lists both parts of each way to cut `whole` in two such that both parts are in `tokens`."""
     halves = []
     for cut in range(1, len(whole)):
         if whole[:cut] in tokens and whole[cut:] in tokens:

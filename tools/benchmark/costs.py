@@ -25,12 +25,15 @@ from fastdeploy_vl.ops import attention, dense
 from fastdeploy_vl.ops.matrix import MatrixLayout
 from fastdeploy_vl.ops.step import BLOCK_SIZE
 
-# Compact panels take 12 of 16 bits. That holds within a hundredth on trained weights, as a few keep all 16.
+# The compact layout stores a bfloat16 matrix without loss in about 12 bits for each weight, instead of 16.
+# On trained weights this share holds within a hundredth, as a few of them keep all 16.
 _COMPACT_SHARE = 3 / 4
 
 
 @dataclass(frozen=True)
 class DecoderCost:
+    """The bytes that a decoder reads and the FLOP that it computes. The head is the LM head."""
+
     weight_bytes: float  # what one token reads, including the head
     cache_bytes: float  # per token of context
     token_flop: float  # without the head
@@ -45,7 +48,7 @@ class DecoderCost:
         placement = choose_placement("cpu", dtype, family.tensors())
         network = EmbeddedModel(family, placement, family.checkpoint.quantization or quantization)
 
-        # Each matrix has the share of it that one token uses, which is below 1 for routed experts.
+        # This holds each matrix's layout, and the share of it that a token uses: below 1 for routed experts.
         layers = network.decoder.sublayers()
         shares = {id(layer): (layer.layout, 1.0) for layer in layers if isinstance(layer, MatrixWeight)}
         if config.mixture:
@@ -57,9 +60,11 @@ class DecoderCost:
 
         head = network.head.weight.layout
         shape = config.attention
-        key_and_value_dim = (
-            2 * shape.head_dim if isinstance(shape, Heads) else 2 * shape.rank + shape.rope_dim
-        )
+        if isinstance(shape, Heads):
+            key_and_value_dim = 2 * shape.head_dim
+        else:
+            # In multi-head latent attention, a key is the latent and a rotary part. A value is the latent.
+            key_and_value_dim = 2 * shape.rank + shape.rope_dim
         cached_values = sum(map(math.prod, cache_block_shapes(shape))) // BLOCK_SIZE
         return cls(
             weight_bytes=sum(share * _bytes(layout) for layout, share in shares.values()) + _bytes(head),
@@ -70,6 +75,7 @@ class DecoderCost:
         )
 
     def bytes_per_token(self, context: float) -> float:
+        """Returns the bytes that are read to decode one token after `context` earlier ones."""
         return self.weight_bytes + context * self.cache_bytes
 
     def prefill_flop(self, tokens: int) -> float:
@@ -87,7 +93,9 @@ def tower_flop(model: str, messages: Messages, options: dict[str, Any]) -> int:
     def attend(qkv: Any, cu_seqlens: Any, *_others: object, **_named: object) -> None:
         lengths = np.diff(cu_seqlens.numpy()).astype(np.int64)
         pairs = int(np.square(lengths).sum())
-        counts.append(4 * pairs * math.prod(qkv.shape[1:]) // 3)
+        width = math.prod(qkv.shape[1:]) // 3  # heads * head_dim
+        # Each pair of tokens takes two multiply-adds per channel: one for the score, and one for the value.
+        counts.append(4 * pairs * width)
 
     with _watching(dense.linear, linear), _watching(attention.varlen_attention, attend):
         family = open_family(model)
@@ -122,5 +130,6 @@ def _bytes(layout: MatrixLayout) -> float:
 
 
 def _row_flop(layout: MatrixLayout) -> int:
+    """Returns the FLOP of multiplying one token's row by all groups of a matrix, such as all its experts."""
     columns = 2 * layout.out_features if layout.gated else layout.out_features
     return 2 * layout.groups * layout.in_features * columns

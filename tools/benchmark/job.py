@@ -23,18 +23,18 @@ class Job:
     model: str
     dtype: str
     threads: int
-    tokens: int
+    tokens: int  # in each reply
     repeats: int
-    requests: int
+    requests: int  # at once, when the throughput of a batch is measured
     prompt_tokens: int  # 0 for the image workload
     image: str
     vocab_size: int
     context: int  # enough for the longest request
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
-    scaling: dict[str, list[int]] = field(default_factory=dict)
+    scaling: dict[str, list[int]] = field(default_factory=dict)  # the values to measure on each axis
     quantization: str | None = None
-    gguf: str | None = None
-    eager: bool = False
+    gguf: str | None = None  # the folder of llama.cpp's model files
+    eager: bool = False  # vLLM runs without torch.compile.
     random_weights: bool = False  # The model is one of `tools.shapes`.
 
     @property
@@ -70,6 +70,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Served:
+    """The token counts and times of one finished request."""
+
     prompt_tokens: int
     tokens: int
     first: float  # `time.perf_counter` at the first token

@@ -32,9 +32,11 @@ _PEER_DTYPES = {
     "vllm": ("bfloat16", "float32"),
     "llama.cpp": ("f16",),
 }
+# These are the values that `--scaling` measures on each axis, unless it is given others.
 _AXES = {"context": [400, 1500, 4000], "requests": [1, 8, 32], "tiles": [1, 4, 10]}
 _INVOICE = Path(__file__).parents[2] / "tests/golden/images/page.png"
 _PAGE_MODEL = "ibm-granite/granite-docling-258M"
+# These apply if no model is named. A generated page of dense text is then read.
 _PAGE_DEFAULTS: dict[str, Any] = {
     "model": _PAGE_MODEL,
     "tokens": 768,
@@ -42,7 +44,7 @@ _PAGE_DEFAULTS: dict[str, Any] = {
     "mm_processor_kwargs": {},
 }
 _NAMED_MODEL_DEFAULTS = {"image": _INVOICE, "tokens": 64, "requests": 8}
-_SPARE_TOKENS = 16  # They are for a peer whose template is a little longer.
+_SPARE_TOKENS = 16  # The context has this much room for a peer whose chat template is a little longer.
 _CONTEXT_MULTIPLE = 256  # tokens
 
 
@@ -166,7 +168,7 @@ def _our_job(args: argparse.Namespace, scratch: Path) -> Job:
 
 
 def _needed_context(job: Job, processor: Processor[Any]) -> int:
-    """Returns a context that holds the job's longest request, and exits if the model's is too short."""
+    """Returns a context length for the job's longest request, and exits if the model's is too short."""
     max_prompt_tokens = max([job.prompt_tokens, *job.scaling.get("context", [])])
     if job.has_images:
         (request,) = Workload(job).requests(job.point("tiles", job.max_images))

@@ -18,51 +18,59 @@ class EngineFailedError(Exception):
     pass
 
 
-class Contestant(Protocol):
+class Worker(Protocol):
+    """The process that holds one engine, such as a `launch.Process`."""
+
     def call(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of `worker.Session`."""
+        """Calls a method of `Session` in worker.py. It raises `EngineFailedError` if the engine fails."""
 
 
-def measure(contestants: Sequence[Contestant], job: Job) -> list[Result]:
-    """Returns each engine's figures. One that fails has only an `error`, and the others go on."""
-    results: list[Result] = [{"samples": {}, "scaling": []} for _ in contestants]
+def measure(workers: Sequence[Worker], job: Job) -> list[Result]:
+    """Returns each engine's figures by name. One that fails has only an `error`, and the others go on.
+
+    A repeated figure, such as `ttft_s` (the seconds to the first token), is the median of its values in
+    `samples`. `scaling` has a row of figures for each value on each axis of `job.scaling`.
+    """
+    results: list[Result] = [{"samples": {}, "scaling": []} for _ in workers]
 
     def take_turns(act: Callable[..., None], *arguments: Any) -> None:
         """Calls `act` with each engine that has not failed, its result, and the arguments."""
-        for index, contestant in enumerate(contestants):
+        for index, worker in enumerate(workers):
             if "error" in results[index]:
                 continue
             try:
-                act(contestant, results[index], *arguments)
+                act(worker, results[index], *arguments)
             except EngineFailedError as error:
                 results[index] = {"error": str(error)}
 
-    def sample(contestant: Contestant, point: Point, tokens: int = job.tokens) -> Any:
-        time.sleep(_SETTLE_S if len(contestants) > 1 else 0)
-        return contestant.call("sample", asdict(point), tokens)
+    def sample(worker: Worker, point: Point, tokens: int = job.tokens) -> Any:
+        time.sleep(_SETTLE_S if len(workers) > 1 else 0)
+        return worker.call("sample", asdict(point), tokens)
 
-    def add_reply(contestant: Contestant, result: Result, method: str) -> None:
-        result.update(contestant.call(method))
+    def add_reply(worker: Worker, result: Result, method: str) -> None:
+        """Adds what a method returns: the version and load time for "ready", or peak memory for "peak"."""
+        result.update(worker.call(method))
 
-    def add_cold_start(contestant: Contestant, result: Result) -> None:
-        result["cold_ttft_s"] = sample(contestant, job.point(), _WARM_UP_TOKENS)["ttft_s"]
+    def add_cold_start(worker: Worker, result: Result) -> None:
+        result["cold_ttft_s"] = sample(worker, job.point(), _WARM_UP_TOKENS)["ttft_s"]
 
-    def warm_up_batching(contestant: Contestant, _result: Result) -> None:
-        sample(contestant, job.point("requests", 2), _WARM_UP_TOKENS)
+    def warm_up_batching(worker: Worker, _result: Result) -> None:
+        sample(worker, job.point("requests", 2), _WARM_UP_TOKENS)
 
-    def add_sample(contestant: Contestant, result: Result, point: Point, names: Sequence[str]) -> None:
+    def add_sample(worker: Worker, result: Result, point: Point, names: Sequence[str]) -> None:
         """Adds a sample of the named figures, and updates their medians."""
-        figures = sample(contestant, point)
+        figures = sample(worker, point)
         for name in names:
             result["samples"].setdefault(name, []).append(figures[name])
             result[name] = statistics.median(result["samples"][name])
 
-    def add_scaling_row(contestant: Contestant, result: Result, axis: str, value: int) -> None:
-        figures = sample(contestant, job.point(axis, value))
+    def add_scaling_row(worker: Worker, result: Result, axis: str, value: int) -> None:
+        figures = sample(worker, job.point(axis, value))
         result["scaling"].append({"axis": axis, "value": value} | figures)
 
-    def add_achieved_rates(contestant: Contestant, result: Result) -> None:
-        result.update(contestant.call("achieved", result))
+    def add_achieved_rates(worker: Worker, result: Result) -> None:
+        """Adds the GB/s and GFLOPS that the timings imply. Only our engine reports them."""
+        result.update(worker.call("achieved", result))
 
     take_turns(add_reply, "ready")
     take_turns(add_cold_start)

@@ -14,7 +14,7 @@ from fastdeploy_vl.core.runtime import import_paddle
 from tools.compare.launch import reference_answers
 from tools.compare.verdict import judge
 
-_COMPARED_PER_STEP = 5
+_COMPARED_PER_STEP = 5  # The logprobs of this many of our likeliest tokens are compared at each step.
 
 
 def _arguments() -> argparse.Namespace:
@@ -50,6 +50,7 @@ def _our_replies(args: argparse.Namespace, folder: Path) -> list[Reply]:
 
 
 def compare(args: argparse.Namespace) -> bool:
+    """Prints a verdict for each image, and returns whether all of them passed."""
     import_paddle()
     from fastdeploy_vl.models.registry import open_family
 

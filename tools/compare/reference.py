@@ -1,4 +1,11 @@
-"""Computes the authors' logprobs. Their interpreter runs it: reference.py JOB.json ANSWERS.json."""
+"""Computes the logprobs that the implementation by a model's authors gives to the tokens of our replies.
+
+An interpreter that has their code runs it: reference.py JOB.json ANSWERS.json.
+
+The job has the model's `folder` and `model_type`, a `prompt`, `processor_kwargs`, an optional `dtype`, and
+`cases`. A case has the path of an `image`, the `token_ids` of our reply, and `best_ids`, which lists for each
+step the tokens whose logprobs are wanted. The answers are a list, with the result of `follow` for each case.
+"""
 
 import importlib
 import json
@@ -11,7 +18,8 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 
-# Such a function gives the prompt's ids, the model that generates, and the arguments for its `generate`.
+# Each loader below returns such a function. Given an image, it returns the prompt's ids, the model that
+# generates, and the arguments for its `generate`.
 Prepare = Callable[[Image.Image], tuple[Any, Any, dict[str, Any]]]
 
 
@@ -94,7 +102,11 @@ def _load(model_class: Any, folder: str, dtype: Any = torch.float32, **options: 
 
 
 def follow(prepare: Prepare, case: dict[str, Any]) -> dict[str, Any]:
-    """Decodes along our tokens. Each step gives the logprobs of our best ids and of the reference's best."""
+    """Scores one case by teacher forcing: at each step, the model is made to choose our token.
+
+    Returns the reference's `prompt_token_ids` and its `logprobs`. Each step of those is a list of
+    [token, logprob] pairs, for the step's `best_ids` and for the reference's own likeliest token.
+    """
     with Image.open(case["image"]) as file:
         upright = ImageOps.exif_transpose(file) or file
         ids, model, inputs = prepare(upright.convert("RGB"))

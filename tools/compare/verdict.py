@@ -11,7 +11,7 @@ from fastdeploy_vl import Reply
 @dataclass(frozen=True)
 class Verdict:
     passed: bool
-    lines: list[str]
+    lines: list[str]  # the report to print
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,11 @@ class _Divergence:
 
 
 def judge(reply: Reply, prompt_ids: list[int], logprobs: list[dict[int, float]], tolerance: float) -> Verdict:
-    """Compares the prompts, tokens and logprobs.
+    """Compares our reply with the reference's `prompt_ids`, and with its `logprobs` by token at each step.
 
-    Another choice of token passes only as a near tie, which errors within the tolerance can turn.
+    It passes if the prompts are equal, the reference scored every step, and all logprobs agree within the
+    tolerance. The reference may prefer another token only in a near tie. That is a margin of at most twice
+    the tolerance, since each of the two logprobs may be off by the tolerance.
     """
     lines = ["step    ours    logprob  reference    logprob  difference"]
     differences = []

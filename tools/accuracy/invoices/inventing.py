@@ -22,21 +22,21 @@ _FIRST_DATE = date(2023, 1, 1)
 _DATE_SPAN_DAYS = 3 * 365
 _MAX_DAYS_SINCE_DELIVERY = 12
 _DAYS_TO_PAY = (10, 14, 15, 30, 30, 45, 60)
-_PREPAID_SHARES = (Decimal("0.2"), Decimal("0.3"), Decimal("0.5"))
+_PREPAID_FRACTIONS = (Decimal("0.2"), Decimal("0.3"), Decimal("0.5"))  # of an invoice that has a prepayment
 _SHORT_LIST_LENGTHS = range(1, 7)
 _LONG_LIST_LENGTHS = range(16, 25)
-_PRICE_PERCENTAGES = range(70, 141)
+_PRICE_PERCENTAGES = range(70, 141)  # An item costs one of these percentages of its usual price.
 
 
 class _Product(NamedTuple):
     """Something that is sold in every country."""
 
     unit: str
-    euros: int
+    euros: int  # the usual price of one unit
     has_reduced_tax: bool = False
 
 
-# Each country's `goods` describes these.
+# Each country's `goods` has a description in its language under each of these keys.
 _PRODUCTS = {
     "paper": _Product("box", 24),
     "toner": _Product("piece", 85),
@@ -59,6 +59,7 @@ _QUANTITIES = {
 
 
 def invent_invoice(country: Country, random: Random) -> Invoice:
+    """Draws an invoice from a country's patterns. In those, # stands for a digit and ? for a capital."""
     issued = _FIRST_DATE + timedelta(random.randrange(_DATE_SPAN_DAYS))
     days_to_pay = random.choice(_DAYS_TO_PAY)
     number = fill(random.choice(country.invoice_numbers), random).format(year=issued.year)
@@ -82,7 +83,7 @@ def invent_invoice(country: Country, random: Random) -> Invoice:
         account=invent_account(country, random) if random.random() < _ACCOUNT_SHARE else None,
         registration=fill(random.choice(country.registrations), random),
         items=_items(country, random),
-        prepaid_share=random.choice(_PREPAID_SHARES) if random.random() < _PREPAYMENT_SHARE else Decimal(),
+        prepaid_share=random.choice(_PREPAID_FRACTIONS) if random.random() < _PREPAYMENT_SHARE else Decimal(),
     )
 
 

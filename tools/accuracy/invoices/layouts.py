@@ -1,4 +1,4 @@
-"""Sets an invoice as HTML, in one of the layouts in `templates`."""
+"""Typesets an invoice as HTML, in one of the layouts in `templates`."""
 
 from collections.abc import Sequence
 from decimal import Decimal
@@ -17,11 +17,11 @@ LAYOUTS = ("letterhead", "side_by_side", "letter", "banner", "form", "window")
 _FIRST_PAGE_ITEMS = 13
 
 # Each of these is the share of invoices that have the feature.
-_EXTRA_COLUMN_SHARE = 0.4
+_EXTRA_COLUMN_SHARE = 0.4  # This is drawn for each optional column of the items.
 _CURRENCY_IN_ITEMS_SHARE = 0.35
 _QUANTITY_FIRST_SHARE = 0.2
-_DISTRACTOR_SHARE = 0.7
-_COLON_SHARE = 0.6
+_DISTRACTOR_SHARE = 0.7  # A distractor is a number or a date that is printed, but is not a field to extract.
+_COLON_SHARE = 0.6  # The labels end in a colon.
 
 _LATIN_FONTS = ("sans-serif", "sans-serif", "serif")
 _COLOURS = ("#1f3a5f", "#222222", "#7a1f2b", "#1e5945")

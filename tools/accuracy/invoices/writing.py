@@ -1,4 +1,4 @@
-"""Writes invented invoices as PDFs and as scans, each with its true fields."""
+"""Writes invented invoices as PDFs and as simulated scans, each with its true fields."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,10 +37,10 @@ def write_invoices(folder: Path, count: int = DEFAULT_COUNT, seed: int = 0) -> I
 
     for index in range(count):
         random = Random(f"{seed}/{index}")
-        lap, turn = divmod(index, len(CODES))
-        invoice = invent_invoice(load_country(CODES[turn]), random)
+        round_number, country_index = divmod(index, len(CODES))
+        invoice = invent_invoice(load_country(CODES[country_index]), random)
         # A country moves on to the next layout each time that its turn comes.
-        layout = LAYOUTS[(seed + lap + turn) % len(LAYOUTS)]
+        layout = LAYOUTS[(seed + round_number + country_index) % len(LAYOUTS)]
 
         pdf = pdfs / f"invoice-{index + 1:02}-{invoice.country.code}.pdf"
         printing.write_pdf(to_html(invoice, layout, random), pdf)
@@ -59,6 +59,7 @@ def write_invoices(folder: Path, count: int = DEFAULT_COUNT, seed: int = 0) -> I
 
 
 def true_fields(invoice: Invoice) -> dict[str, object]:
+    """Returns the values that a correct extraction with `SCHEMA` gives for an invoice."""
     return {
         "invoice_number": invoice.number,
         "invoice_date": invoice.issued.isoformat(),

@@ -13,10 +13,11 @@ from pypdf.errors import PyPdfError
 
 Value = str | date | Decimal
 
-# A field maps to the values that the XML offers for it. It has none if the XML lacks it.
+# A field maps to the values that the XML offers for it, such as a net and a gross unit price. Any of them may
+# be the one that is printed. The list is empty if the XML lacks the field.
 Candidates = dict[str, list[Value]]
 
-_ROOTS = ("CrossIndustryInvoice", "CrossIndustryDocument")
+_ROOTS = ("CrossIndustryInvoice", "CrossIndustryDocument")  # the root elements of versions 2 and 1
 
 # Version 1's names are translated to version 2's, so that one set of paths serves both.
 _VERSION_2_NAMES = {
@@ -40,7 +41,10 @@ class EmbeddedInvoice:
 
 
 def read_invoice(pdf: Path) -> EmbeddedInvoice | None:
-    """Returns None if the PDF cannot be read, or no attachment is an invoice in well-formed XML."""
+    """Reads the first invoice attached to a PDF.
+
+    Returns None if the PDF cannot be read, or no attachment is an invoice in well-formed XML.
+    """
     try:
         attachments = pypdf.PdfReader(pdf).attachments
         contents = [attachments[name][0] for name in attachments if name.lower().endswith(".xml")]
@@ -89,6 +93,7 @@ def _values(root: Element) -> Candidates:
         "tax": taxes,
         "total": _find(root, f"{_SETTLEMENT}/*/GrandTotalAmount", Decimal),
         "iban": _find(root, f"{_SETTLEMENT}/*/PayeePartyCreditorFinancialAccount/IBANID"),
+        # The scheme VA marks a VAT number.
         "vendor_vat_id": _find(root, f"{seller}/SpecifiedTaxRegistration/ID[@schemeID='VA']"),
     }
 

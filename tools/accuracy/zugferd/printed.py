@@ -38,6 +38,7 @@ class PrintedText:
     def _has_words(self, words: str) -> bool:
         """Looks for a text with any spacing, but not as the middle of a longer word or number."""
         pattern = r"\s*".join(map(re.escape, normalise(words)))
+        # A digit at either end must not touch another digit. Any other character must not touch a letter.
         start = r"(?<!\d)" if words[0].isdigit() else r"(?<![^\W\d])"
         end = r"(?!\d)" if words[-1].isdigit() else r"(?![^\W\d])"
         return re.search(start + pattern + end, self._text) is not None
@@ -54,7 +55,7 @@ class PrintedText:
         digits += f"[.,]{decimals}0*" if decimals else "(?:[.,]0+)?"
         # Digits on either side would make it part of another number, or of a date.
         alone = rf"(?<!\d)(?<!\d[.,]){digits}(?![.,]?\d)"
-        minus = "[-\u2212\u2013]"
+        minus = "[-\u2212\u2013]"  # a hyphen, a minus sign or an en dash
         if number < 0:
             return re.search(f"{minus} ?{alone}|{alone}{minus}", self._text) is not None
         return re.search(f"(?<!{minus}){alone}", self._text) is not None

@@ -14,6 +14,7 @@ from tools.accuracy.zugferd.embedded import read_invoice
 from tools.accuracy.zugferd.printed import PrintedText
 from tools.accuracy.zugferd.truth import true_fields
 
+# The corpus's paths tell which software or organisation produced an invoice.
 # The first of these patterns that is found in a file's path gives the prefix of its new name.
 _PRODUCERS = {
     "symtrax/": "symtrax",
@@ -56,7 +57,11 @@ def write_pages(corpus: Path, pages: Path) -> Iterator[Path]:
 
 
 def _distinct_samples(corpus: Path) -> list[_Sample]:
-    """Returns one sample for each printed text: the first PDF with the most true fields."""
+    """Returns one sample for each printed text.
+
+    Of several PDFs that print the same, it keeps the first with the most true fields. A PDF without any
+    true field is left out.
+    """
     by_text: dict[str, _Sample] = {}
     for source in sorted(corpus.rglob("*.[pP][dD][fF]")):
         invoice = read_invoice(source)

@@ -18,6 +18,7 @@ TURNS = 9
 
 
 def write_adapter(model: str, folder: Path) -> None:
+    """Writes a random LoRA adapter for every projection in the decoder's layers."""
     import_paddle()
     from fastdeploy_vl.models.registry import open_family
 

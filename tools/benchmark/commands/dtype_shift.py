@@ -42,6 +42,7 @@ def _our_logprobs(args: argparse.Namespace, predictor: Predictor, replies: list[
 def _reference_logprobs(
     args: argparse.Namespace, checkpoint: Checkpoint, replies: list[Reply], dtype: str
 ) -> list[float]:
+    """Returns the logprob that transformers gives each token of the replies, as one flat list."""
     cases = [
         {"image": image, "token_ids": reply.token_ids, "best_ids": [[token] for token in reply.token_ids]}
         for image, reply in zip(args.images, replies, strict=True)

@@ -18,16 +18,21 @@ from tools.shapes import SHAPES
 
 
 class Work(NamedTuple):
-    shape: str
+    """The model and the requests with which one family is timed."""
+
+    shape: str  # a key of `SHAPES`
     changes: dict[str, Any]  # These replace values in the shape's config.
-    images: list[tuple[int, int]]  # Each size is a request. With none, there is one of 1,500 tokens.
-    tower_only: bool = False
+    images: list[tuple[int, int]]  # Each size in pixels is one request. With none, 1,500 tokens are sent.
+    tower_only: bool = False  # Only the vision encoder is timed.
 
 
 _CROP_SIZES = [(560 + 28 * column, 140 + 28 * row) for row in range(4) for column in range(5)]
 WORK = {
     "dots.ocr": Work(
-        "dots-ocr", {"num_hidden_layers": 1, "vision_config": {"num_hidden_layers": 2}}, [(1652, 2352)], True
+        "dots-ocr",
+        {"num_hidden_layers": 1, "vision_config": {"num_hidden_layers": 2}},
+        [(1652, 2352)],
+        tower_only=True,
     ),
     "paddleocr-vl": Work("paddleocr-vl", {}, _CROP_SIZES),
     "vl2-tiny": Work("deepseek-vl2-tiny", {}, [(1152, 1152)]),
@@ -56,6 +61,7 @@ with Predictor(sys.argv[1], device="cpu") as predictor:
 
 
 def seconds(checkout: Path, folder: str, work: Work) -> float:
+    """Times the work in a new process, with a checkout's code and the checkpoint in `folder`."""
     command = [sys.executable, "-c", _TIMED, folder, json.dumps([work.images, work.tower_only])]
     environment = os.environ | {"PYTHONPATH": str(checkout)}
     return float(subprocess.check_output(command, cwd=checkout, env=environment))

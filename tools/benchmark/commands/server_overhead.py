@@ -28,6 +28,7 @@ def conversation(seed: int) -> Messages:
 
 
 def run_all(complete: Callable[[Messages], str], conversations: list[Messages]) -> tuple[float, list[str]]:
+    """Sends all conversations at once, and returns the seconds that they took and their replies."""
     start = time.perf_counter()
     with ThreadPoolExecutor(len(conversations)) as pool:
         texts = list(pool.map(complete, conversations))

@@ -13,11 +13,12 @@ from typing import Any
 
 from tools.benchmark.job import LOOPBACK, Job, Request, Served
 
-_PATIENCE_S = 1800
+_TIMEOUT_S = 1800  # for the server to load, and for each request
 
 
 class Adapter:
     def __init__(self, job: Job) -> None:
+        # The system picks a free port, which is released again for the server.
         with socket.create_server((LOOPBACK, 0)) as free:
             port = free.getsockname()[1]
         self._address = f"http://{LOOPBACK}:{port}"
@@ -37,11 +38,11 @@ class Adapter:
             raise
         self.pid = self._server.pid
         self.version = properties.get("build_info", "")
-        self._marker = properties.get("media_marker", "<__media__>")
+        self._image_placeholder = properties.get("media_marker", "<__media__>")
 
     def _properties(self) -> Any:
-        """Waits until the server is ready. It answers with 503 while it loads."""
-        deadline = time.monotonic() + _PATIENCE_S
+        """Waits until the server is ready, and returns its properties. It answers with 503 while it loads."""
+        deadline = time.monotonic() + _TIMEOUT_S
         while self._server.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError), self._open("/props") as response:
                 return json.load(response)
@@ -51,12 +52,15 @@ class Adapter:
     def _open(self, route: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self._address + route, data, {"Content-Type": "application/json"})
-        return self._opener.open(request, timeout=_PATIENCE_S)
+        return self._opener.open(request, timeout=_TIMEOUT_S)
 
     def _prompt(self, request: Request) -> object:
         if not request.images:
             return request.token_ids
-        message = {"role": "user", "content": self._marker * len(request.images) + request.question}
+        message = {
+            "role": "user",
+            "content": self._image_placeholder * len(request.images) + request.question,
+        }
         with self._open("/apply-template", {"messages": [message]}) as response:
             text = json.load(response)["prompt"]
         return {

@@ -17,7 +17,8 @@ from tools.benchmark.workload import conversation, pictures
 _MIN_CACHE_BYTES = 512 << 20
 _CACHE_BYTES_PER_TOKEN = 64 << 10  # DeepSeek-VL2-tiny takes 60 KiB in bfloat16, the most of the OCR shapes.
 _MIN_STEP_TOKENS = 4096
-_FOLDERS = Path(vllm.envs.VLLM_CACHE_ROOT, "fastdeploy_vl_shapes")
+# The config files of shapes, which are models with random weights, are kept here between runs.
+_SHAPES_FOLDER = Path(vllm.envs.VLLM_CACHE_ROOT, "fastdeploy_vl_shapes")
 
 
 class Adapter:
@@ -105,7 +106,7 @@ def _whole_model(job: Job) -> dict[str, Any]:
     source = {"model": job.model}
     if job.random_weights:
         _register_dots_ocr()
-        folder = vllm_shapes.write_folder(Path(job.model), _FOLDERS)
+        folder = vllm_shapes.write_folder(Path(job.model), _SHAPES_FOLDER)
         source = {"model": str(folder), "load_format": "dummy"}
     return {
         **source,
@@ -117,9 +118,9 @@ def _whole_model(job: Job) -> dict[str, Any]:
 
 
 def _decoder_alone(model: Path, scratch: Path) -> dict[str, Any] | None:
-    """Describes DeepSeek-VL2's decoder on vLLM's own random weights, and returns None for other models.
+    """Returns the arguments that load only DeepSeek-VL2's decoder, or None for another type of model.
 
-    It also serves for a shape's folder.
+    vLLM makes random weights for it, whether `model` is a real checkpoint or a shape's.
     """
     whole = json.loads((model / "config.json").read_text())
     if whole.get("model_type") != "deepseek_vl_v2":

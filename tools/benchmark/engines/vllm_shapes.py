@@ -1,6 +1,7 @@
-"""Describes a shape to vLLM, which then makes random weights of its own.
+"""Writes the config files from which vLLM builds one of `tools.shapes`, with random weights of its own.
 
-The sizes come from our checkpoint. The rest is what vLLM needs stated and we take as a default.
+The sizes come from our random checkpoint. It omits settings for which we have defaults, so those that vLLM
+requires are added here.
 """
 
 import hashlib
@@ -12,7 +13,7 @@ from tokenizers import Tokenizer
 
 from tools.shapes import chat_template
 
-Files = dict[str, dict[str, Any]]
+Files = dict[str, dict[str, Any]]  # the content of each JSON file, by its name
 
 _DEEPSEEK_DEFAULTS = {  # The authors' config class supplies these, and vLLM's does not.
     "architectures": ["DeepseekV2ForCausalLM"],
@@ -23,11 +24,13 @@ _DEEPSEEK_DEFAULTS = {  # The authors' config class supplies these, and vLLM's d
     "topk_group": 1,
     "scoring_func": "softmax",
 }
+# These sizes belong to multi-head latent attention (MLA), and are 0 in a model without it.
 _LATENT_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _PATCHES = {"patch_size": 14, "temporal_patch_size": 1, "merge_size": 2}
 
 
 def deepseek_decoder(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns vLLM's config for the decoder within a DeepSeek-VL2 or DeepSeek-OCR config."""
     decoder: dict[str, Any] = _DEEPSEEK_DEFAULTS | config["language_config"] | {"auto_map": {}}
     if not decoder["use_mla"]:
         decoder |= dict.fromkeys(_LATENT_SIZES, 0)
@@ -75,14 +78,14 @@ def _deepseek(config: dict[str, Any], tokenizer: Tokenizer) -> Files:
 
 def _dots_ocr(config: dict[str, Any], tokenizer: Tokenizer) -> Files:
     tokenizer.add_special_tokens(["<|video_pad|>"])
-    stated = {
+    added_config = {
         "architectures": ["DotsOCRForCausalLM"],
         "image_token_id": tokenizer.token_to_id("<|imgpad|>"),
         "video_token_id": tokenizer.token_to_id("<|video_pad|>"),
     }
     area = {"min_pixels": 3136, "max_pixels": 11_289_600}
     return {
-        "config.json": config | stated,
+        "config.json": config | added_config,
         "preprocessor_config.json": _PATCHES | area | {"image_processor_type": "Qwen2VLImageProcessor"},
         "tokenizer_config.json": {"chat_template": chat_template("<|img|><|imgpad|><|endofimg|>")},
     }
@@ -90,14 +93,14 @@ def _dots_ocr(config: dict[str, Any], tokenizer: Tokenizer) -> Files:
 
 def _paddleocr_vl(config: dict[str, Any], tokenizer: Tokenizer) -> Files:
     start, placeholder, end = "<|IMAGE_START|>", "<|IMAGE_PLACEHOLDER|>", "<|IMAGE_END|>"
-    stated = {
+    added_config = {
         "vision_start_token_id": tokenizer.token_to_id(start),
         "vision_end_token_id": tokenizer.token_to_id(end),
     }
     area = {"min_pixels": 147_384, "max_pixels": 2_822_400}
     classes = {"image_processor_type": "PaddleOCRVLImageProcessor", "processor_class": "PaddleOCRVLProcessor"}
     return {
-        "config.json": config | stated,
+        "config.json": config | added_config,
         "preprocessor_config.json": _PATCHES | area | classes,
         "tokenizer_config.json": {
             "chat_template": chat_template(start + placeholder + end),
