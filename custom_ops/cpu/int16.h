@@ -20,7 +20,8 @@
 
 namespace fdvl {
 
-// FDVL_PORTABLE_WIDE has it too, so that any machine can test it.
+// Says whether tiles use Winograd's inner product. FDVL_PORTABLE_WIDE turns it on too, so that any machine
+// can test it.
 #if defined(FDVL_WINOGRAD) || defined(FDVL_PORTABLE_WIDE)
 constexpr bool kWinograd = true;
 #else
@@ -38,7 +39,7 @@ typedef int32_t LooseInts __attribute__((vector_size(4 * kLanes), aligned(4), ma
 FDVL_INLINE Ints load(const int32_t* from) { return *reinterpret_cast<const LooseInts*>(from); }
 FDVL_INLINE void store(int32_t* to, Ints x) { *reinterpret_cast<LooseInts*>(to) = x; }
 
-// Limits one side of a product, once it is scaled.
+// Limits the vectors on one side of a dot product, after they are scaled to integers.
 struct Bounds {
   float length;   // Euclidean
   float largest;  // of its entries
@@ -58,7 +59,7 @@ FDVL_INLINE Vec choose_units(Vec squares, Vec largest, Bounds bounds) {
   return maximum(square_root(squares + kMinSquares) * (1 / bounds.length), largest * (1 / bounds.largest));
 }
 
-// Finds the unit and its inverse for each of up to kLanes rows; `row(i)` has `count` values.
+// Finds the unit and the factor of each of up to kLanes rows. `row(i)` points to the `count` values of row i.
 template <class Row>
 FDVL_INLINE void find_units(Row row, int rows, int count, Bounds bounds, float* units, float* factors) {
   Vec squares[kLanes] = {};
@@ -126,7 +127,8 @@ FDVL_INLINE void column_cross_terms(const int32_t* columns, int pairs, int32_t* 
   FDVL_EACH(v, kPanelVecs) store(terms + v * kLanes, Ints(Bits(sums[v]) + Bits(others[v])));
 }
 
-// Works like Tile, with a pair of integers in each lane. Its sums may wrap around before their last step.
+// Holds the sums of `Rows` rows times a panel of kPanel columns in registers, as Tile does, but multiplies
+// pairs of integers. A sum may wrap around on the way, and is still right after its last step.
 template <int Rows, bool Winograd = kWinograd>
 class Int16Tile {
  public:
@@ -173,6 +175,7 @@ class Int16Tile {
     }
   }
 
+  // Takes both steps at once, by Winograd's inner product. Adding `Ints{}` broadcasts a pair to all lanes.
   template <class Left>
   FDVL_INLINE void add_together(Left left, const int32_t* right) {
     Ints w0[kPanelVecs];

@@ -21,7 +21,7 @@ namespace {
 
 constexpr float kTaken = -std::numeric_limits<float>::infinity();
 
-// A logit counts as this many values when tokens are divided into tasks.
+// When `parallel_rows` divides the tokens into tasks, a logit counts as the work of this many values.
 constexpr int kValuesPerLogit = 16;
 
 // Returns the index of the largest value, and marks that value as taken. The index is in range even among
@@ -32,7 +32,8 @@ int take_best(float* values, int count) {
   return best;
 }
 
-// Zeroes the experts outside the best groups, as the authors do: they can still beat a negative score.
+// Zeroes `choice`, the biased scores, for the experts outside the best groups. As in the models' original
+// code, such an expert can still beat one with a negative score.
 void keep_best_groups(const FdvlMoeRoute& args, float* choice, float* group_scores) {
   const int size = args.experts / args.groups;
   for (int g = 0; g < args.groups; ++g) {
@@ -51,6 +52,7 @@ int route_scratch(const FdvlMoeRoute& args) {
   return round_up(2 * args.experts + args.groups, kCacheLine / sizeof(float));
 }
 
+// Writes one token's expert ids and weights. `scores` is the start of the thread's scratch.
 void route_token(const FdvlMoeRoute& args, int64_t token, float* scores) {
   const int experts = args.experts;
   const float* logits = args.logits + token * experts;
@@ -80,7 +82,7 @@ void route_token(const FdvlMoeRoute& args, int64_t token, float* scores) {
   for (int k = 0; k < args.top_k; ++k) weights[k] = scores[ids[k]] / divisor * args.scale;
 }
 
-// The "sorted" arrays hold the picks expert by expert.
+// Divides the workspace of `moe_experts` into arrays. The "sorted" ones hold the picks expert by expert.
 struct ExpertBuffers {
   ExpertBuffers(Workspace& workspace, const FdvlMoeExperts& args, int threads)
       : picks(size_t(args.tokens) * args.top_k),

@@ -2,6 +2,9 @@
 //
 // This is the only file that knows instruction sets. Every kernel is written over `Vec`, which holds kLanes
 // floats. Loads and stores convert between it and float32, bfloat16 or float16 in memory.
+//
+// A tile (tile.h) is the part of a matrix product whose sums stay in registers. Several functions here keep
+// the compiler from spilling those sums to memory.
 #pragma once
 
 #include <cstdint>
@@ -22,6 +25,7 @@
 // FDVL_EACH is an unrolled loop of `i` from 0 to `count`. Arrays that it indexes can stay in registers.
 #define FDVL_EACH(i, count) FDVL_UNROLL for (int i = 0; i < (count); ++i)
 
+// FDVL_UNROLL_IF_WIDE unrolls a loop only with AVX2 or AVX-512.
 #if defined(__AVX2__)
 #define FDVL_UNROLL_IF_WIDE FDVL_UNROLL
 #else
@@ -30,7 +34,8 @@
 
 namespace fdvl {
 
-// FDVL_PORTABLE_WIDE gives the portable form AVX-512's geometry, to test that on any machine.
+// kLanes is the number of floats in a vector, and kRegisters the number of vector registers.
+// FDVL_PORTABLE_WIDE gives the portable form AVX-512's two numbers, to test them on any machine.
 #if defined(__AVX512F__) || defined(FDVL_PORTABLE_WIDE)
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
@@ -333,6 +338,8 @@ FDVL_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
   const Vec high = add(add(rows[4], rows[5]), add(rows[6], rows[7]));
   return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
 #else
+  // This adds up a binary tree. `rows` is a circular queue, from which each step takes two vectors, and to
+  // which it appends their pairwise sums.
   FDVL_UNROLL for (int i = 0; i < kLanes - 1; ++i) {
     rows[i] = add_pairs(rows[2 * i % kLanes], rows[(2 * i + 1) % kLanes],
                         std::make_integer_sequence<int, kLanes>{});

@@ -4,6 +4,9 @@
 // A "pick" is one row of the product. In an MoE layer it is one of a token's top_k experts, numbered
 // token * top_k + k. In a dense layer it is row * groups + group. Results are stored by pick, so they do not
 // depend on where a pick falls in its tile.
+//
+// A "chunk" is kChunk consecutive values of a row, and a "strip" is kStripRows rows. `gated` is 0 or 1, so a
+// shift by it doubles or halves a count for a matrix that holds both a gate and an up projection.
 #pragma once
 
 #include "tiles.cuh"
@@ -45,8 +48,9 @@ struct Gemm {
   float* partial = nullptr;
   FdvlLowRank low_rank = {};
   int picks_per_token = 1;
-  float* shrunk = nullptr;  // [picks, parts, rank]
+  float* shrunk = nullptr;  // [picks, parts, rank]: the rows times LoRA's `down`
 
+  // Returns the index of the pick's LoRA adapter, or -1 if it has none.
   FDVL_DEVICE int adapter_of(int pick) const {
     return low_rank.adapters[low_rank.one_adapter ? 0 : pick / picks_per_token];
   }

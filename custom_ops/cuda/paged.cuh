@@ -56,6 +56,8 @@ struct Paged {
     return (decoder * heads + head) * max_spans + span;
   }
 
+  // Returns the number of keys in each span: the fewest whole `span_unit`s with which `max_spans` spans cover
+  // all the keys.
   FDVL_DEVICE int span_length(int keys_seen) const {
     const int units = divide_up(keys_seen, span_unit);
     return span_unit * max(1, divide_up(units, max_spans));
@@ -66,7 +68,8 @@ struct Paged {
     return decoders() > kMlaMaxSmallBatch ? kMlaDecodeBlocks : kMlaSmallBatchDecodeBlocks;
   }
 
-  // Chooses the spans from what the host knows, and takes their arrays.
+  // Chooses `max_spans` without reading the lengths, which are on the device, and takes `lse` and `partials`
+  // from the workspace.
   void plan(Workspace& workspace) {
     const int wanted_blocks = kMultiprocessors * blocks_per_multiprocessor();
     const int blocks_per_span = std::max(decoders() * kv_heads, 1);
@@ -180,7 +183,8 @@ inline dim3 decode_grid(const Paged& problem, int rows_per_tile) {
 constexpr int kMergeWarps = 8;
 constexpr int kMergeThreads = kMergeWarps * kWarpSize;
 constexpr int kMergeColumns = 4 * kWarpSize;
-// Up to so many tokens have many spans, and too few pieces to fill the GPU with one warp for each.
+// Up to this many tokens, all warps of a block share one piece. Such a batch has many spans, and too
+// few pieces to fill the GPU with one warp for each.
 constexpr int kMaxTeamMergeTokens = 16;
 
 // Joins the spans' results. `Team` warps share a piece's spans.

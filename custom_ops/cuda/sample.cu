@@ -7,6 +7,9 @@
 // Shapes: logits [rows, vocabulary], masks [rows, vocabulary / 32], ids and logprobs [rows, 1 + top].
 // Layout: The grid is (rows). A block has 32 warps, so that one warp can reduce all warps' results.
 //         Shared memory holds one result per warp.
+//
+// A token's weight is exp((logit - largest logit) / temperature), its probability before normalising. `top`
+// is the number of best tokens whose logprobs are reported.
 #include "common.cuh"
 
 namespace fdvl::cuda {
@@ -44,6 +47,7 @@ struct Best {
   FDVL_DEVICE bool finite() const { return fabsf(value) < INFINITY; }
 };
 
+// Calls body(token) for this thread's tokens, which lie kThreads apart.
 template <class Body>
 FDVL_DEVICE void for_own_tokens(int count, Body body) {
   FDVL_UNROLL_8 for (int token = thread_index(); token < count; token += kThreads) body(token);
@@ -80,8 +84,9 @@ FDVL_DEVICE Best own_best(const float* values, int count) {
   return best;
 }
 
-// Returns the highest threshold from `low` to 1 that keeps at least `enough` of the measure. It keeps the
-// weights that reach it. Positive floats are ordered like their bits, so the search runs over those.
+// Returns the highest threshold from `low` to 1 that keeps at least `enough` of the measure. A token is kept
+// if its weight is at least the threshold. Positive floats are ordered like their bits, so the search runs
+// over those.
 FDVL_DEVICE float find_threshold(const float* weights, int count, float low, Measure measure, float enough) {
   int bits = bits_of(low);
   int too_high = bits_of(1.f) + 1;

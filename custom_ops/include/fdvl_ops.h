@@ -5,6 +5,10 @@
 // dense row-major arrays; all other fields are known on the host. Indices in device arrays (token
 // ids, blocks, experts, lengths) are trusted. Sums are always accumulated in float32.
 //
+// A step is one forward pass over a batch, and a slot is one sequence's place in that batch. A tower is a
+// vision encoder. MLA is multi-head latent attention, where `rank` is the width of the cached latent. SAM is
+// the image encoder of Segment Anything.
+//
 // Python reads the enums, structs and kernels of this file with regular expressions, so keep their form
 // plain: see fastdeploy_vl/ops/limits.py and tools/gpu_check/header.py.
 #ifndef FDVL_OPS_H_
@@ -341,7 +345,7 @@ typedef struct {
   float* logprobs;       // like `ids`; entries that a row does not ask for are not written
   int32_t rows;
   int32_t vocabulary;
-  int32_t top;
+  int32_t top;  // the room for best tokens in each row of `ids` and `logprobs`
 } FdvlSample;
 
 #define FDVL_DECLARE_KERNEL(device, name, Args)                                    \
@@ -365,15 +369,17 @@ FDVL_DECLARE_KERNEL(cpu, moe_route, FdvlMoeRoute)
 FDVL_DECLARE_KERNEL(cpu, moe_experts, FdvlMoeExperts)
 FDVL_DECLARE_KERNEL(cpu, sample, FdvlSample)
 
-// The calling thread's later kernels look at `*signal` between their tasks, of some milliseconds each.
-// After FDVL_ABANDON their outputs mean nothing.
+// `fdvl_cpu_obey` lets another thread pause or abandon the calling thread's later kernels. They read
+// `*signal`, an FdvlSignal, between their tasks, which take some milliseconds each. They wait while it is
+// FDVL_PAUSE. With FDVL_ABANDON they skip their tasks, so their outputs mean nothing.
 typedef enum { FDVL_PROCEED, FDVL_PAUSE, FDVL_ABANDON } FdvlSignal;
 void fdvl_cpu_obey(const int32_t* signal);
 
 // Returns the number of columns in a panel, which depends on the instruction set.
 int32_t fdvl_cpu_panel_width(void);
 
-// Returns the bytes that each group of `panels` compact panels needs for the directory.
+// Returns the bytes that each group of `panels` compact panels needs for the directory, which says where each
+// panel starts and how it is coded. See cpu/gemm/compact.h.
 size_t fdvl_cpu_directory_bytes(int32_t panels, int32_t in);
 
 // Turns bfloat16 FDVL_PANELS into FDVL_COMPACT_PANELS in place, and returns how many bytes are still in use.
@@ -424,7 +430,8 @@ FdvlStatus fdvl_cuda_capture(FdvlStatus (*calls)(void* stream, void* data), void
 FdvlStatus fdvl_cuda_replay(void* graph, void* stream);
 void fdvl_cuda_free_graph(void* graph);
 
-// Copies in the stream's order. On return the host's side is done with, so a download waits for the stream.
+// These copy in the stream's order. On return an upload has read the host's memory, and a download has
+// written it, for which it waits for the stream.
 FdvlStatus fdvl_cuda_upload(void* to, const void* from, size_t bytes, void* stream);
 FdvlStatus fdvl_cuda_download(void* to, const void* from, size_t bytes, void* stream);
 

@@ -1,5 +1,7 @@
 // Turns Paddle tensors into a kernel call. It checks them, allocates the outputs and the workspace, launches
 // the kernel, and adds the call to the thread's recording.
+//
+// A recording (recording.h) is a list of kernel calls that can be replayed without Python.
 #pragma once
 
 #include <memory>
@@ -40,6 +42,7 @@ inline FdvlDType matrix_type(const Tensor& tensor, int bits) {
 // Returns the rows in which a matrix with `in` inputs is stored. FdvlDType describes the quantized ones.
 inline int64_t stored_rows(FdvlDType dtype, int32_t in) {
   const int32_t input_groups = divide_up(in, FDVL_GROUP_SIZE);
+  // A group takes 4 or 8 rows of codes. Scales take a row for each group at 4 bits, and one in all at 8.
   if (dtype == FDVL_UINT4) return 5 * input_groups;
   if (dtype == FDVL_UINT8) return 8 * input_groups + 1;
   return in;
@@ -74,7 +77,7 @@ struct Kernels {
 #endif
 #define FDVL_KERNEL(name) {FDVL_KERNEL_ON(cpu, name), FDVL_GPU_KERNEL(name)}
 
-// The Python side looks for these words, and then runs the reference.
+// The Python side looks for these words in an error, and then runs the op's reference implementation.
 constexpr const char* kUnsupported = "the kernel does not take these types or shapes";
 
 // Returns a workspace of at least `bytes`. One buffer serves all of a thread's kernels, and a recording keeps
@@ -119,6 +122,7 @@ class Call {
     return tensor.numel() ? const_cast<void*>(tensor.data()) : nullptr;
   }
 
+  // Works like `pointer` for a tensor of the first one's type. A missing tensor gives null.
   const void* activations(const OptionalTensor& tensor, const Shape& shape, const char* name) {
     return tensor ? pointer(*tensor, first_.dtype(), shape, name) : nullptr;
   }

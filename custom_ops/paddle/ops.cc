@@ -45,7 +45,8 @@ Tensors embed(const Tensor& table, const Tensor& ids) {
   return call.launch(args, FDVL_KERNEL(embed));
 }
 
-// `given` holds FdvlLowRank's four arrays in its order, or nothing.
+// Describes a matrix's LoRA adapters. `given` holds FdvlLowRank's four arrays in its order, or nothing.
+// `second` and `third` are the columns at which the matrix's second and third fused layers begin.
 FdvlLowRank describe_low_rank(Call& call, const Tensors& given, const FdvlMatrix& matrix, int32_t rows,
                               int second, int third) {
   if (given.empty()) return {};
@@ -82,6 +83,8 @@ FdvlLowRank describe_low_rank(Call& call, const Tensors& given, const FdvlMatrix
   return factors;
 }
 
+// Runs a linear layer with LoRA adapters. `layout` is an FdvlLayout and `activation` an FdvlActivation.
+// `bits` is 4 or 8 for quantized weights, and otherwise 0.
 Tensors adapted_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                        const OptionalTensor& residual, const Tensors& low_rank, int in, int out, bool gated,
                        int layout, int bits, int activation, bool float_out, int second_part,
@@ -220,7 +223,7 @@ void rotate_qk(Tensor& qkv, const Tensor& cos_sin) {
 }
 
 // Fills the fields that FdvlRopeCache and FdvlPagedAttention share. Beside its queries, `x` has `extra` heads
-// for each key head.
+// for each key head: 2 if it holds keys and values too, and otherwise 0.
 template <class Args>
 Args describe_heads(Call& call, const Tensor& x, int extra, const Tensor& keys, const Tensor& values,
                     const Tensors& step) {
@@ -330,6 +333,7 @@ Tensors moe_route(const Tensor& logits, const OptionalTensor& bias, int top_k, i
   return call.launch(args, FDVL_KERNEL(moe_route));
 }
 
+// Runs the experts with LoRA adapters. `inner` is an expert's intermediate size.
 Tensors adapted_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& gate_up,
                         const Tensor& down, const OptionalTensor& shared, const Tensors& gate_up_low_rank,
                         const Tensors& down_low_rank, int inner, int gate_up_layout, int down_layout,

@@ -1,4 +1,7 @@
 // Keeps each thread's settings and active recording, and replays recordings.
+//
+// A recording is a list of kernel calls with their arguments. On a GPU it becomes a CUDA graph when it ends.
+// A function that returns text returns null on success, and otherwise the cause.
 #include "recording.h"
 
 #include <utility>
@@ -8,7 +11,7 @@ using fdvl::Recording;
 namespace {
 
 int32_t default_threads = 1;
-thread_local int32_t own_threads = 0;
+thread_local int32_t own_threads = 0;  // With 0, the thread uses `default_threads`.
 thread_local int32_t own_use_int16 = 0;
 thread_local Recording* active = nullptr;
 

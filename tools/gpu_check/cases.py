@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from tools.gpu_check.inputs import Batch, Routing, Rule
 
-# heads, head_dim
+# Vision towers: heads, head_dim
 TOWERS = {"DeepSeek-VL": (16, 64), "VL2, PaddleOCR-VL": (16, 72), "dots.ocr": (12, 128)}
-# heads, kv_heads, head_dim
+# Decoders with ordinary attention: heads, kv_heads, head_dim
 DECODERS = {
     "VL2-tiny": (10, 10, 128),
     "DeepSeek-VL 1.3B": (16, 16, 128),
@@ -16,10 +16,11 @@ DECODERS = {
     "dots.ocr": (12, 2, 128),
     "PaddleOCR-VL": (16, 2, 128),
 }
+# Decoders with multi-head latent attention (MLA): heads
 LATENT_HEADS = {"VL2-small": 16, "VL2": 32}
-# experts, hidden, inner
+# Mixtures of experts: experts, hidden size, an expert's intermediate size
 MIXTURES = {"VL2-tiny": (64, 1280, 896), "VL2-small": (64, 2048, 1408), "VL2": (72, 2560, 1536)}
-# in, out, gated
+# Linear layers: inputs, outputs, gated
 LAYERS = {
     "SmolVLM qkv": (576, 960, False),
     "VL2-tiny gate_up": (1280, 6848, True),
@@ -29,9 +30,9 @@ LAYERS = {
     "VL2-small down": (10944, 2048, False),
     "VL2-small head": (2048, 102400, False),
 }
-BITS = 8, 4
+BITS = 8, 4  # Quantized weights have these widths.
 VOCABULARY = 129280  # VL2-tiny has so many tokens.
-# heads, own_dim, shared_dim, value_dim, causal
+# Attention in which all heads share a part of each key: heads, own_dim, shared_dim, value_dim, causal
 SHARED_KEYS = {
     "VL2-small": (16, 128, 64, 128, True),
     "SAM global": (12, 64, 128, 64, False),
@@ -87,6 +88,7 @@ def published() -> Iterator[Case]:
     yield from _published_layers()
     for (name, rule), rows in product(RULES.items(), (1, 64)):
         yield Case("sample", f"{name}, {rows} rows", (rows, VOCABULARY, rule))
+    # Each pair is a sequence's cached tokens and its new tokens.
     lengths = {
         "VL2-small": [(0, 2048), (70, 0), (1500, 1031)],
         "SAM global": [(0, 4096)],
@@ -126,6 +128,7 @@ def _published_towers() -> Iterator[Case]:
 
 
 def _published_decoders() -> Iterator[Case]:
+    # Each pair is a slot's cached tokens and its new tokens.
     mixed = [(0, 729), (4000, 1), (5, 0), (1500, 1031), (63, 1), (0, 1), (64, 64), (0, 0), (127, 2)]
     ragged = [(1 + 131 * slot, 1 if slot % 5 else 0) for slot in range(32)]  # Every fifth slot is idle.
     batches = {

@@ -101,6 +101,7 @@ class Inputs:
         )
 
     def norm(self, rows: int, width: int, centred: bool, added: bool) -> Fields:
+        """`centred` gives LayerNorm rather than RMSNorm, and `added` adds a residual."""
         return Fields(
             x=self._noise(rows, width) + 1,
             residual=self._noise(rows, width) if added else None,
@@ -135,7 +136,10 @@ class Inputs:
     def shared_key_attention(
         self, lengths: Sequence[tuple[int, int]], heads: int, own: int, shared: int, value: int, causal: bool
     ) -> Fields:
-        """`lengths` are like a batch's. Only MLA is causal, and its shared keys follow the latent."""
+        """`lengths` has each sequence's cached and new tokens. `own`, `shared` and `value` are head sizes.
+
+        Only MLA is causal. Its shared keys follow the latent, which is NaN here since it must not be read.
+        """
         new = [count for _, count in lengths]
         keys = [cached + count for cached, count in lengths]
         unused = RANK if causal else 0
@@ -358,6 +362,8 @@ class Inputs:
             rows = 8 * input_groups + 1
         words = self._random_words(groups, runs, rows, columns)
         spread, shift = 1 + 0.2 * self._floats(2, groups, runs, columns)
+        # Uniform values over a range of sqrt(12 / inputs) have a variance of 1 / inputs. The offset puts that
+        # range roughly around zero.
         scale = spread * math.sqrt(12 / inputs) / max_code
         offset = scale * max_code * (0.1 * (shift - 1) - 0.5)
         pairs = torch.stack([scale, offset], -1).bfloat16()
@@ -405,6 +411,7 @@ class Inputs:
 
 
 def _skipped_blocks(batch: Batch, token_width: int) -> int:
+    """Returns how many unused blocks begin the cache: for a `far` batch, enough to hold 2**31 values."""
     return math.ceil(2**31 / (BLOCK_SIZE * token_width)) if batch.far else 0
 
 

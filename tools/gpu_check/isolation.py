@@ -20,7 +20,7 @@ _EXIT_SECONDS = 10  # A child that has closed its pipe gets so long to exit.
 class Part(NamedTuple):
     """A group of cases, and how they are run."""
 
-    checks: Callable[[Run], Checks]
+    checks: Callable[[Run], Checks]  # This returns the function that runs each case, by the case's name.
     case_seconds: float  # After so long, a case counts as hung.
     process_each: bool = False  # Each case gets a new process.
 
@@ -82,7 +82,10 @@ def _child(part: Part, run: Run, names: Sequence[str]) -> Iterator[_Child]:
 
 
 def _work(checks: Callable[[Run], Checks], run: Run, names: Sequence[str], pipe: Connection) -> None:
-    """Sends each outcome, and whether it can go on: a fault on the device spoils all that would follow."""
+    """Runs the cases in the child, and sends each outcome with whether the child can go on.
+
+    It stops at an exception, since a fault on the device spoils all that would follow.
+    """
     os.setpgrp()
     by_name = checks(run)
     for name in names:

@@ -3,6 +3,9 @@
 // Both products multiply a tile of rows by a strip of [depth, kPanel]. Keys of [keys, key_dim] times the
 // queries give scores of [keys, kPanel]. Values, read as [value_dim, keys], times the softmax weights give
 // outputs of [value_dim, kPanel].
+//
+// A strip of queries is kPanel of them side by side. A query's peak is its largest score so far, its total is
+// the softmax denominator relative to that peak, and its horizon is the first position that it does not see.
 #include "flash.h"
 
 #include "../vector_math.h"
@@ -118,6 +121,7 @@ float QueryStrips::finish(int index, float* out) const {
   return peaks_[index] + std::log2(totals_[index]);
 }
 
+// Takes in the `count` keys that `attend` has copied to `keys_`. The first is at `position` in its sequence.
 void FlashAttention::attend_copied(const float* values, int count, int position, Prefetcher prefetcher) {
   for (int strip = 0; strip < strips_; ++strip) {
     const auto [nearest, farthest] = reaches_[strip];

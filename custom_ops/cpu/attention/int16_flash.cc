@@ -3,6 +3,10 @@
 // For each strip and block, `score_tile` multiplies keys by queries into float32 scores of [keys, kPanel].
 // `weigh` turns those into integer weights below 2^kWeightBits. `value_tile` multiplies the values by the
 // weights, and adds that to the float32 outputs of [value_dim, kPanel].
+//
+// A value's unit (its quantization scale) is a power of two. Its exponent is added to the key's score, which
+// multiplies the softmax weight by the unit. So `weigh` multiplies each weight by the value's factor, the
+// unit's inverse, when it adds up the softmax denominator.
 #include "int16_flash.h"
 
 #include "../vector_math.h"
@@ -71,8 +75,8 @@ __attribute__((noinline)) void value_tile(const int32_t* values, int64_t pitch, 
   times_strip<Rows, Winograd>(value_pair, weights, pairs, terms).each(add_to_output);
 }
 
-// Replaces each x <= 126 by 2^x, to within 1e-4. An x below kMinExponent counts as that, which gives as good
-// as nothing.
+// Replaces each x <= 126 by 2^x, to within 1e-4. An x below kMinExponent is raised to that, so its result is
+// nearly zero.
 template <int N>
 FDVL_INLINE void rough_exp2(Vec (&x)[N]) {
   constexpr float kSeries[] = {0.0551717f, 0.2426111f, 0.6932610f, 0.9999281f};  // minimax on [-1/2, 1/2]
@@ -133,6 +137,7 @@ void Int16FlashAttention::set_query(int index, const float* query, float scale, 
   float unit;
   float factor;
   find_units([=](int) { return query; }, 1, key_dim_, kHeadBounds, &unit, &factor);
+  // The query is rounded as if it were key 0 of the scratch block, and then copied into its lane.
   own_.round_key(0, query, factor);
   query_units_[index] = unit * (scale * kLog2E);
   int32_t* lane = queries_ + index / kPanel * kPanel * key_pairs_ + index % kPanel;

@@ -6,6 +6,8 @@
 // A prefilling slot is shared out by queries. A decoding slot has too few, so it is shared out by spans of
 // keys, as in flash-decoding. Each span leaves a partial result and its softmax denominator, and a second
 // pass merges them. Spans depend only on the slot's own length, so results do not depend on the batch.
+//
+// A slot is one sequence of the batch. MLA is multi-head latent attention.
 #include "../parallel.h"
 #include "few_queries.h"
 #include "int16_flash.h"
@@ -82,7 +84,7 @@ struct Buffers {
   size_t flash_bytes;
   char* flash;        // [threads, flash_bytes]
   int* task_ends;     // [slots]
-  float* log_totals;  // [slots, spans, heads]
+  float* log_totals;  // [slots, spans, heads]: log2 of each span's softmax denominator
   float* partials;    // [slots, spans, heads, value_dim]
 };
 
@@ -121,6 +123,7 @@ class Task {
 
  private:
   int token(int query) const { return (first_query_ + query) / problem_.heads_per_key(); }
+  // Returns the position of the first key that the query does not see.
   int horizon(int query) const { return slot_.cached + token(query) + 1; }
 
   int head(int query) const {
@@ -145,7 +148,8 @@ class Task {
     return static_cast<const T*>(cache) + row_index * problem_.key_dim;
   }
 
-  // The first key and value stand for all, since every query sees them.
+  // Returns whether an entry is so large that int16 would lose the others. Only the task's first query and
+  // the slot's first key and value are looked at. Those two stand for all, since every query sees them.
   bool has_outliers() const {
     const int dim = problem_.key_dim;
     return has_outlier(problem_.query + row(0) * dim, dim) || has_outlier(block(problem_.keys, 0), dim) ||
@@ -170,6 +174,7 @@ class Task {
     }
   }
 
+  // Runs a decoding slot's queries with the kernel of few_queries.h.
   void run_few() const {
     const int dim = problem_.key_dim;
     const int tiles = divide_up(queries_, kMaxTileQueries);

@@ -4,6 +4,10 @@
 // rows and the panels are each cut into nearly equal parts, and a task takes one part of each, at full depth.
 // A kernel leaves the task's sums in the thread's scratch, as [panels, rows, kPanel]. The epilogue writes
 // them to the output of [rows, out].
+//
+// A group is one matrix, such as an expert's, with the rows that it multiplies. A product is "streamed" if it
+// has at most kStreamRows rows, so that its weights stream from memory. `gated` is 0 or 1, so a shift by it
+// doubles or halves a count for a matrix that holds both a gate and an up projection.
 #include "gemm.h"
 
 #include "../parallel.h"
@@ -20,8 +24,8 @@ constexpr int kScratch = kMaxSums + kBlockSpare;  // floats for each thread
 constexpr int kStreamTasksPerThread = 12;
 constexpr int kMinStreamBytes = 256 << 10;
 
-// A product is cut further to give all threads equal shares. That is done only if its parts of rows together
-// meet kMinSharedWeights weights, and only up to kMaxTasksPerThread.
+// A product is cut further to give all threads equal shares, up to kMaxTasksPerThread. That is done only if
+// the size of one matrix, times the number of parts that the rows are cut into, reaches kMinSharedWeights.
 constexpr int kMinSharedWeights = 16384;
 constexpr int kMaxTasksPerThread = 16;
 
@@ -97,8 +101,9 @@ void gemm(const Gemm& problem, const GemmBuffers& buffers, int threads) {
   const bool has_adapters = problem.low_rank && problem.low_rank->adapters;
   if (has_adapters) shrink_rows(problem, buffers, threads);
 
-  // Columns are cut as the scratch demands, and further until all threads get equal shares.
   const bool worth_sharing = int64_t{weight.in} * weight.out * all_row_parts >= kMinSharedWeights;
+  // Returns into how many parts a group's columns are cut: as many as the scratch demands, and then more
+  // until all threads get equal shares.
   const auto column_parts = [&](int rows) {
     const bool is_streamed = rows <= kStreamRows;
     const int max_columns = is_streamed ? kBlockSums / kStreamRows : kBlockColumns;

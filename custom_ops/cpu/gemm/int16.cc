@@ -5,6 +5,9 @@
 // weights after another into the L1 cache; `Slab` shows their layouts. A tile adds up a slab in 32-bit
 // integers, and then scales its result and adds it to the sums. Each row and each column has its own unit in
 // each slab, so a row's result depends on no other row.
+//
+// A block is one task of the GEMM (block.h), and a panel is kPanel columns of the matrix. ../int16.h explains
+// pairs, units and cross terms. A `Source` (sources.h) reads one format of weights as float32.
 #include "../int16.h"
 
 #include <cmath>
@@ -21,7 +24,8 @@ constexpr int kLinePairs = kCacheLine / sizeof(int32_t);
 constexpr int kLine = 2 * kLinePairs;  // inputs in a cache line of integers
 static_assert(kLine % FDVL_GROUP_SIZE == 0 && kSlab % kLine == 0);
 
-// Rows have more outliers than weights, so they get the larger entries.
+// Each gives a Euclidean length and a largest entry. Rows have more outliers than weights, so they get the
+// larger entries.
 constexpr Bounds kRowBounds{40000, 20000};
 constexpr Bounds kWeightBounds{53000, 12700};
 static_assert(are_compatible(kRowBounds, kWeightBounds));
@@ -72,9 +76,11 @@ void find_weight_exponents(const Block& block, Slab& slab, int32_t* exponents) {
   }
 }
 
+// Chooses the slab's gains, and sets `is_balanced` if any input needs one.
+//
 // An input that is always huge, with tiny weights to match, would take all the bits of its row's integers.
-// The reverse would take those of a column. So such an input and its weights trade three quarters of
-// their difference, as in SmoothQuant.
+// The reverse would take those of a column. So, as in SmoothQuant, such an input is multiplied by a power of
+// two and its weights are divided by it. That moves their exponent three quarters of the way to the mean.
 template <class Source>
 void balance(const Block& block, Slab& slab) {
   constexpr int kUsualSpread = 4;  // Inputs whose weights are within 2^4 of the mean are left as they are.
@@ -120,7 +126,7 @@ struct RowPlace {
   unsigned pitch;
 };
 
-// Rounds the `count` rows from `first` on.
+// Rounds the `count` rows from `first` on into the slab, with their units and cross terms.
 void round_run(const Block& block, Slab& slab, int first, int count) {
   const int depth = slab.depth;
   const float* sources[kRowRun];

@@ -7,6 +7,9 @@
 // A block multiplies [rows, in] by its panels, into sums of [panels, rows, kPanel]. A panel is rows of kPanel
 // 32-bit words, as FdvlDType describes. The rounded inputs lie in the block's spare room as [rows, groups],
 // for as many groups at a time as fit.
+//
+// A code is a weight's unsigned 4-bit or 8-bit integer. A block is one task of the GEMM (block.h), and a
+// panel covers kPanel columns of the matrix.
 #include "../int16.h"
 #include "block.h"
 
@@ -37,13 +40,15 @@ struct Format {
   static constexpr int kScaleRows = CodeBits == 4 ? 1 : 0;        // rows of scales and offsets in a group
   static constexpr int kStride = (kWords + kScaleRows) * kPanel;  // words from group to group
 
+  // Returns the codes `pair` and `pair + kPairs` of each word, in the low and the high half of its lane.
   static FDVL_INLINE Ints codes(Bits words, int pair) {
     constexpr uint16_t kCodeMask = (1 << CodeBits) - 1;
     const Shorts shifted = Shorts(words) >> (pair * CodeBits);
     return Ints(pair == kPairs - 1 ? shifted : shifted & kCodeMask);
   }
 
-  // Returns the inputs that meet the low halves of successive pairs, or the high halves.
+  // Picks from `a` followed by `b` the inputs that multiply the low halves of successive pairs of codes, or
+  // with `High` the high halves.
   template <int High, int... I>
   static FDVL_INLINE Bits partners(Vec a, Vec b, std::integer_sequence<int, I...>) {
     return Bits(shuffle<(I / kPairs * 2 * kPairs + I % kPairs + High * kPairs)...>(a, b));
@@ -95,6 +100,7 @@ __attribute__((noinline)) void add_tile(const Block& block, const Span& span, in
   for (int p = 0; p < Panels; ++p) {
     const uint32_t* panel = block.panel<uint32_t>(first_panel + p * spacing);
     words[p] = panel + span.first * F::kStride;
+    // With 8 bits, the panel's last row holds each column's only scale and offset.
     channel_scales[p] = panel + block.panel_pitch / 4 - kPanel;
     sums[p] = block.panel_sums(first_panel + p * spacing) + first_row * kPanel;
   }

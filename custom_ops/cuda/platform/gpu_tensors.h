@@ -11,6 +11,7 @@ inline int32_t device_of(const paddle::Tensor& tensor) { return tensor.place().G
 // Returns the stream of the thread's current device, whichever the tensor is on.
 inline void* stream_of(const paddle::Tensor& tensor) { return tensor.stream(); }
 
+// Returns an uninitialised tensor on the GPU that holds `near`.
 // Paddle's allocator follows stream order, so a workspace may be dropped right after its launch.
 inline paddle::Tensor gpu_empty(const std::vector<int64_t>& shape, paddle::DataType dtype,
                                 const paddle::Tensor& near) {

@@ -25,6 +25,7 @@ struct Float16 {
 };
 
 // A register holds two 16-bit values, the first in the low half. Packing rounds to nearest even.
+// The unnamed first argument of `pack`, `unpack` and `mma` only selects the 16-bit type.
 FDVL_DEVICE uint32_t pack(BFloat16, float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return reinterpret_cast<const uint32_t&>(pair);
@@ -41,7 +42,8 @@ FDVL_DEVICE float2 unpack(BFloat16, uint32_t pair) {
 
 FDVL_DEVICE float2 unpack(Float16, uint32_t pair) { return __half22float2(reinterpret_cast<__half2&>(pair)); }
 
-// Byte i of the result is the one of high:low that nibble i of `selector` names, from 0 to 7.
+// Builds a float from the bytes of `low`, numbered 0 to 3, and of `high`, numbered 4 to 7. Nibble i of
+// `selector` is the number of the result's byte i.
 FDVL_DEVICE float float_of_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return __uint_as_float(__byte_perm(low, high, selector));
 }
@@ -105,8 +107,10 @@ FDVL_DEFINE_MMA(BFloat16, "bf16")
 FDVL_DEFINE_MMA(Float16, "f16")
 #undef FDVL_DEFINE_MMA
 
-// These four are per thread again. A copy of 16 aligned bytes from global to shared memory writes
-// zeros instead, and reads nothing, if not `valid`. It may land at any time until it is waited for.
+// The next four functions need not be called by a whole warp together.
+//
+// Starts to copy 16 aligned bytes from global to shared memory. If not `valid`, it reads nothing and writes
+// zeros. The bytes may land at any time until they are waited for.
 FDVL_DEVICE void copy_async(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(valid ? 16 : 0)
@@ -120,6 +124,7 @@ FDVL_DEVICE void copy_word_async(void* to, const void* from, bool valid) {
                : "memory");
 }
 
+// Makes one group of the copies that this thread has started since its last commit.
 FDVL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most the latest `Pending` committed groups of this thread are unfinished.
@@ -132,6 +137,7 @@ inline thread_local cudaError_t last_error = cudaSuccess;
 
 inline const char* last_error_text() { return cudaGetErrorString(last_error); }
 
+// Turns a CUDA result into a status, and keeps it for `last_error_text`.
 inline FdvlStatus status_of(cudaError_t error) {
   last_error = error;
   return error == cudaSuccess ? FDVL_OK : FDVL_LAUNCH_FAILED;
@@ -173,7 +179,7 @@ inline FdvlStatus replay(void* graph, void* stream) {
 
 inline void free_graph(void* graph) { cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(graph)); }
 
-// Pageable memory has been read by the time that this returns.
+// Queues a copy on the stream. A source in pageable host memory has been read by the time that this returns.
 inline FdvlStatus copy_memory(void* to, const void* from, size_t bytes, void* stream) {
   return status_of(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)));
 }

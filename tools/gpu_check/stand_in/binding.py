@@ -39,12 +39,13 @@ class View(ctypes.Structure):
 
 
 class Argument(ctypes.Structure):
-    """A list of tensors, or a number. It mirrors `Argument` in paddle_api.h."""
+    """A list of tensors or, if `count` is -1, a number. It mirrors `Argument` in paddle_api.h."""
 
     _fields_ = ("views", ctypes.POINTER(View)), ("count", ctypes.c_int32), ("number", ctypes.c_double)
 
 
 def _allocate(pointer: Any) -> None:
+    """Allocates a tensor for the binding, as the `View` at `pointer` describes, and points the view at it."""
     view = pointer.contents
     place = Place("cpu" if view.device < 0 else f"gpu:{view.device}")
     try:
@@ -57,6 +58,7 @@ def _allocate(pointer: Any) -> None:
 
 
 def _give(tensor: Tensor) -> None:
+    """Receives one output of the running op from the binding."""
     _calls.outputs.append(tensor)
 
 

@@ -31,6 +31,7 @@ bitwise_and = partial(run_elementwise, torch.bitwise_and)
 bitwise_left_shift = partial(run_elementwise, torch.bitwise_left_shift)
 bitwise_right_shift = partial(run_elementwise, torch.bitwise_right_shift)
 Device = Place | str | None
+# `to_tensor` makes a single number of these types with `full`, and so uploads nothing.
 _TYPES_FILLED_IN_PLACE = np.float32, np.float64, np.int32, np.int64
 _TF32_MASK = -(1 << 13)  # This keeps the 10 bits of a float32's mantissa that TF32 has.
 _EMULATED_GPU_BYTES = 16 << 30
@@ -62,6 +63,7 @@ def to_tensor(array: Array, place: Device = None) -> Tensor:
 
 
 def _made(function: Callable[..., torch.Tensor], dtype: str, device: Device, *arguments: Any) -> Any:
+    """Returns a new tensor from a torch factory, such as `torch.full`."""
     place = Place.of(device)
     return run(partial(function, dtype=type_of(dtype), device=place.device), *arguments, place=place)
 

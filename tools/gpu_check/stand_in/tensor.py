@@ -49,6 +49,8 @@ machine = Machine()
 
 
 class Place(NamedTuple):
+    """A device, by Paddle's name for it: `cpu`, `gpu:0` and so on."""
+
     name: str
 
     @classmethod
@@ -81,7 +83,11 @@ def from_array(array: Array) -> torch.Tensor:
 
 
 def run(function: Callable[..., Any], *arguments: Any, place: Place | None = None) -> Any:
-    """Runs one operator. Paddle runs it on the current GPU, whichever its tensors are on."""
+    """Calls a torch function on the arguments' data, and wraps its results as tensors.
+
+    Paddle runs an operator on the current GPU, whichever its tensors are on. So this raises unless they are
+    all on that GPU, or all on the CPU. `place` serves an operator that takes no tensors.
+    """
     places = {place} if place else set()
 
     def unwrapped(value: Any) -> Any:
@@ -131,9 +137,12 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[["Tensor", Any]
 
 
 class Tensor:
+    """Stands in for `paddle.Tensor`, with its values in a torch tensor."""
+
     def __init__(self, data: torch.Tensor, place: Place) -> None:
         self.data = data
         self.place = place
+        # The tensor counts as computed once the host has waited for its GPU again.
         self._waits_before = machine.waits[place.name]
 
     dtype = property(lambda self: self.data.dtype)
