@@ -23,7 +23,7 @@ WHERE excluded.revision > revision
 
 
 class Standing(NamedTuple):
-    """As much of an entry as planning needs."""
+    """Holds as much of an entry as planning needs."""
 
     version: str
     status: Status

@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 60  # The user is told this often that no worker has started
 
 
 class _Needs(NamedTuple):
-    """What Ray reserves for one worker."""
+    """Says what Ray reserves for one worker."""
 
     cpus: int
     gpus: int

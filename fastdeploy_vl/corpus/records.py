@@ -1,4 +1,4 @@
-"""What the driver and its workers tell each other, and what the output remembers of each file."""
+"""Defines what the driver and its workers tell each other, and what the output remembers of each file."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ class Status(str, Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """What became of a file. A group's record has one on each line."""
+    """Records what became of a file. A group's record has one on each line."""
 
     url: str
     source: str

@@ -27,7 +27,7 @@ class AreaOptions(ScalingOptions):
 
     @classmethod
     def from_aliases(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Also reads the two areas from `size`, where transformers keeps them and calls them edges."""
+        """This also reads the two areas from `size`, where transformers keeps them and calls them edges."""
         values = {name: value for name, value in given.items() if value is not None}
         if not isinstance(values.get("size"), Mapping):
             return values

@@ -53,7 +53,7 @@ class Deployment:
 
 @dataclass(frozen=True)
 class Choice:
-    """Which parts of the decoder run on our kernels."""
+    """Says which parts of the decoder run on our kernels."""
 
     own_attention: bool
     own_experts: bool

@@ -17,7 +17,7 @@ Names = Mapping[str, Sequence[str]]  # The keys are modules within the package `
 
 @dataclass(frozen=True)
 class Release:
-    """What sets one supported release of FastDeploy apart from the others."""
+    """Records what sets one supported release of FastDeploy apart from the others."""
 
     commit: str  # The tests have run against this one.
     own_names: Names  # These come on top of `SHARED_NAMES`.

@@ -87,7 +87,7 @@ def run_batch(
 
 @dataclass
 class _Line:
-    """What is known of a line of the input. A line that fails early has only the first of these."""
+    """Holds what is known of an input line. A line that fails early has only the first of these."""
 
     number: int
     custom_id: str | None = None
@@ -97,7 +97,7 @@ class _Line:
 
 @dataclass(frozen=True)
 class _Request:
-    """What a well-formed line asks for."""
+    """Holds what a well-formed line asks for."""
 
     route: Route
     body: Any  # This is an instance of the route's class of requests.

@@ -17,7 +17,7 @@ class StorageError(FastDeployVLError):
 
 
 class Span(NamedTuple):
-    """Where a line lies in the file, in bytes."""
+    """Says where a line lies in the file, in bytes."""
 
     start: int
     size: int

@@ -30,7 +30,7 @@ _PIXELS_AT_ONCE = 12_000_000  # Four A4 pages at 200 dpi are read together, but 
 
 @dataclass(frozen=True)
 class UploadOptions:
-    """What a request asks for, once it is checked."""
+    """Holds what a request asks for, once it is checked."""
 
     ranges: Sequence[PageRange]
     password: str | None

@@ -19,7 +19,7 @@ _SOME_PAGES_FAILED = 1  # With this status, `parse` has still written its result
 
 
 class Setup(NamedTuple):
-    """What the readers are run with."""
+    """Holds what the readers are run with."""
 
     model: str
     flags: Sequence[str]  # These go to `parse`.

@@ -18,7 +18,7 @@ SUFFIX = ".fields.json"
 
 
 class Verdict(Enum):
-    """What a value counts as."""
+    """Says what a value counts as."""
 
     RIGHT = "right"
     RIGHT_BUT_FLAGGED = "right but flagged"

@@ -38,7 +38,7 @@ _LATEX_COMMAND = re.compile(r"\\[a-zA-Z]+")
 
 
 class Verdict(Enum):
-    """What a page counts as."""
+    """Says what a page counts as."""
 
     RIGHT = "right"
     FLAGGED = "flagged"  # The page failed or has a problem, whatever its words are.

@@ -17,7 +17,7 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 
 @dataclass(frozen=True)
 class PluginStep:
-    """What the decoder's layers are told about the step."""
+    """Holds what the decoder's layers are told about the step."""
 
     forward_meta: Any
     own: StepContext | None  # This is set if our attention runs.

@@ -38,7 +38,7 @@ _UNSUPPORTED_MODES = (
 
 @dataclass(frozen=True)
 class ModelSetup:
-    """What a worker needs to build its model."""
+    """Holds what a worker needs to build its model."""
 
     family: Family
     decoder: DecoderConfig  # This is the served one, which may have more key heads than the checkpoint.

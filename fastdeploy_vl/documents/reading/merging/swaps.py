@@ -56,7 +56,7 @@ def wrong_characters(placement: Placement) -> Iterator[Swap]:
 
 
 class _Tally:
-    """Each font's characters that the model read alike, and each lone one that it read otherwise."""
+    """Counts each font's characters that the model read alike, and each lone one read otherwise."""
 
     def __init__(self) -> None:
         self.confirmed: set[tuple[str, str]] = set()
