@@ -160,7 +160,7 @@ def test_a_prompt_s_step_is_followed_by_as_long_a_turn(predictor, tower, monkeyp
 
 def test_a_cancelled_request_s_other_images_are_not_decoded(predictor, monkeypatch):
     monkeypatch.setattr(pending, "READY_PIXELS", 0)
-    monkeypatch.setattr(pending.PendingImage, "check", lambda *_: None)
+    monkeypatch.setattr(pending.PendingImage, "check", lambda *_, **__: None)
     decoded, decode = [], images.ImageFile.decode
     with Gate() as gate:
         monkeypatch.setattr(images.ImageFile, "decode", gate.before(lambda f: decoded.append(f) or decode(f)))
