@@ -67,8 +67,7 @@ def make_plan(
         if not shard.has(source):
             continue
         standing = standings.get(source.place.url)
-        is_current = standing and standing.version == source.version and not names.is_disputed(standing)
-        if not (standing and is_current) or _is_tried_again(standing.status, retry_set_aside):
+        if standing is None or names.is_disputed(standing) or _is_due(source, standing, retry_set_aside):
             plan.tasks.append(Task(source, name))
             continue
         plan.settled[standing.status] += 1
@@ -77,8 +76,13 @@ def make_plan(
     return plan
 
 
-def _is_tried_again(status: Status, retry_set_aside: bool) -> bool:
-    return status is Status.FAILED or (status is Status.SET_ASIDE and retry_set_aside)
+def _is_due(source: Source, standing: Standing, retry_set_aside: bool) -> bool:
+    """Tells whether a file that an earlier run has met must be read again."""
+    if standing.version != source.version:
+        return True
+    if standing.status is Status.SET_ASIDE:
+        return retry_set_aside
+    return standing.status is Status.FAILED
 
 
 class _Names:
@@ -110,9 +114,15 @@ class _Names:
                 names[url] = self._take(_wanted_name(source), url)
         return [names[source.place.url] for source in sources]
 
+    def _is_free(self, name: str) -> bool:
+        """Tells whether no file has the name, and no folder lies where its results would go."""
+        if name in self._owners:
+            return False
+        return not any(name + suffix in self._folders for suffix in _RESULT_SUFFIXES)
+
     def _take(self, wanted: str, url: str) -> str:
         name = wanted
-        while name in self._owners or any(name + suffix in self._folders for suffix in _RESULT_SUFFIXES):
+        while not self._is_free(name):
             # The search goes on where it last ended, so many files of one name cost no more.
             name = next(self._untried.setdefault(wanted, numbered_names(wanted)))
         self._owners[name] = url
@@ -123,5 +133,5 @@ def _wanted_name(source: Source) -> str:
     *folders, file_name = source.relative_path.split("/")
     harmless = [_HARMLESS_FOLDERS.get(folder, folder) for folder in folders]
     if harmless and harmless[0] in (INDEX, FIELDS):
-        harmless[0] += "_"
+        harmless[0] += "_"  # The folder would otherwise take the place of that file.
     return posixpath.join(*harmless, stem_of(Path(file_name)))

@@ -6,7 +6,6 @@ import logging
 import os
 import posixpath
 import re
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
+from fastdeploy_vl.core.files import replacing
 from fastdeploy_vl.core.validation import is_url, user_path
 from fastdeploy_vl.documents.failures import explain
 
@@ -28,6 +28,7 @@ _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_
 # These errors are about one path. Any other means that the storage as a whole is in trouble.
 _PATH_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
 _QUERY_PARAMETER = re.compile(r"\?[\w-]+=")
+_BLOCK_BYTES = 64 << 10  # An opened file is fetched in such blocks, since only its header is wanted.
 _BUCKET_PROTOCOLS = ("s3", "s3a", "gs", "gcs")
 
 
@@ -154,7 +155,10 @@ class Place:
     @contextlib.contextmanager
     def opened(self) -> Iterator[BinaryIO]:
         """Opens the file without downloading more of it than is read."""
-        with self._using("read") as filesystem, filesystem.open(self.path, "rb", block_size=1 << 16) as file:
+        with (
+            self._using("read") as filesystem,
+            filesystem.open(self.path, "rb", block_size=_BLOCK_BYTES) as file,
+        ):
             yield file
 
     def download(self, target: Path) -> None:
@@ -183,14 +187,8 @@ class Place:
             if not self.is_local:
                 yield filesystem, self.path
                 return
-            target = Path(self.path)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            partial = target.with_name(f".{secrets.token_hex(8)}.partial")
-            try:
+            with replacing(Path(self.path)) as partial:
                 yield filesystem, str(partial)
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def _using(self, action: str) -> Iterator[Any]:

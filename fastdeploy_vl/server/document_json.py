@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from fastdeploy_vl.documents.export.blocks import document_blocks, document_markdown, page_markdown
+from fastdeploy_vl.documents.export.blocks import document_blocks, markdown_of, page_markdown
 from fastdeploy_vl.documents.export.page_json import page_json
 from fastdeploy_vl.documents.export.spreadsheets import as_csv, grid_of
 from fastdeploy_vl.documents.fields.record import Record
@@ -47,12 +47,13 @@ def preview_url(image: Image.Image) -> str:
 
 def text_reply(pages: Sequence[PageResult], *, margins: bool, tables: bool) -> Json:
     """Gives the Markdown of all pages, and with `tables` each table as CSV. Both go on across pages."""
-    reply: Json = {"markdown": document_markdown(pages, margins=margins)}
+    blocks = document_blocks(pages, margins=margins)
+    reply: Json = {"markdown": "".join(markdown_of(blocks))}
     if not tables:
         return reply
 
     reply["tables"] = []
-    for block in document_blocks(pages, margins=margins):
+    for block in blocks:
         numbers = sorted({number for number, _ in block.places})
         for rows in block.tables():
             reply["tables"].append({"pages": numbers, "csv": as_csv(grid_of(rows)).decode()})

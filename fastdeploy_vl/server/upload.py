@@ -9,7 +9,6 @@ from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.documents import threads
 from fastdeploy_vl.documents.backends.asking import Asker
 from fastdeploy_vl.documents.fields.extraction import Models, extract
-from fastdeploy_vl.documents.fields.record import WHOLE_RECORD
 from fastdeploy_vl.documents.fields.schema import Schema
 from fastdeploy_vl.documents.reading.pipeline import read_page
 from fastdeploy_vl.documents.records import FinishedPage, PageResult
@@ -147,8 +146,7 @@ class Upload:
             record = extract(schema, Models(lambda: self._asker), results, pages.render)
         except FastDeployVLError as error:
             return {"fields_error": str(error)}
-        if read_count < pages.count:
-            record.flags[WHOLE_RECORD] = f"only {read_count} of {pages.count} pages were read"
+        record.flag_if_partial(read_count, pages.count)
         return fields_reply(schema, record, self._options.file_name)
 
 

@@ -59,14 +59,10 @@ def markdown_of(blocks: Iterable[Block]) -> Iterator[str]:
         yield "\n"
 
 
-def document_blocks(pages: Sequence[PageResult], *, margins: bool) -> Iterator[Block]:
-    """Yields the blocks of pages as they were read, with the structure that they show together."""
+def document_blocks(pages: Sequence[PageResult], *, margins: bool) -> list[Block]:
+    """Returns the blocks of pages as they were read, with the structure that they show together."""
     survey = Survey(pages)
-    return blocks_of(survey.structured(pages), margins=margins, spelling=survey.spelling)
-
-
-def document_markdown(pages: Sequence[PageResult], *, margins: bool) -> str:
-    return "".join(markdown_of(document_blocks(pages, margins=margins)))
+    return list(blocks_of(survey.structured(pages), margins=margins, spelling=survey.spelling))
 
 
 def page_markdown(page: PageResult, *, margins: bool, spelling: Spelling | None = None) -> str:

@@ -107,9 +107,8 @@ def _extract_with_caveat(
         raise FastDeployVLError(unread_message)
 
     record = extract()
-    page_count = document.source.page_count
     if unread:
         record.flags[WHOLE_RECORD] = unread_message
-    elif read_count < page_count:
-        record.flags[WHOLE_RECORD] = f"only {read_count} of {page_count} pages were read"
+    else:
+        record.flag_if_partial(read_count, document.source.page_count)
     return record

@@ -46,9 +46,14 @@ function setState(item, state, fault = "") {
   changed();
 }
 
+/** Ends the request that is under way, if it is about this file. */
+function abortRequest(item) {
+  if (running?.item === item) running.controller.abort();
+}
+
 /** Queues a file, to read the chosen pages that it lacks. One that is under way starts anew. */
 export function queue(item) {
-  if (running?.item === item) running.controller.abort();
+  abortRequest(item);
   item.remedy = "";
   setState(item, "waiting");
   readNext();
@@ -62,12 +67,12 @@ export function resume(item) {
 
 /** Stops a file that is being removed, so that it goes on if it comes back. */
 export function suspendReading(item) {
-  if (running?.item === item) running.controller.abort();
+  abortRequest(item);
   if (isBusy(item)) item.state = "waiting";
 }
 
 export function stopReading(item) {
-  if (running?.item === item) running.controller.abort();
+  abortRequest(item);
   if (isBusy(item)) setState(item, "stopped");
 }
 

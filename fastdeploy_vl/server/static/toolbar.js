@@ -75,8 +75,11 @@ function showProgress(item) {
   if (lacksPages) setText(ui.resume, readCount ? "Read the rest" : "Read");
   else setText(ui.resume, "Go on");
   // Cancel and its opposite hand the focus to each other, and never to Remove.
-  if (hadFocus)
-    [ui.cancel, ui.resume, ui.copy].find((node) => node.offsetParent)?.focus({ preventScroll: true });
+  if (hadFocus) {
+    const isShown = (node) => node.offsetParent !== null;
+    const next = [ui.cancel, ui.resume, ui.copy].find(isShown);
+    next?.focus({ preventScroll: true });
+  }
 }
 
 function showPasswordForm(item, isNewItem) {
