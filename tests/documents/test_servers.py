@@ -113,7 +113,10 @@ def test_a_sound_server_takes_over_from_one_that_hangs(servers, tmp_path, monkey
     with hanging(hung, after):
         pages = read_pages("model", source, server=[hung.url, sound.url], dpi=72, batch_size=2, check=False)
         assert [page.markdown for page in pages] == [f"Width {width}." for width in WIDTHS]
-    assert (hung.widths(), f"{hung.url}/v1 has been silent" in caplog.text) == ([100], True)
+    # The first two pages are asked for side by side, so either may reach the hung server. No other page does.
+    assert hung.widths() in ([100], [101])
+    assert sorted(sound.widths()) == WIDTHS
+    assert f"{hung.url}/v1 has been silent" in caplog.text
 
 
 def test_a_slow_server_keeps_its_page_if_no_other_does_better(servers, run, monkeypatch):
