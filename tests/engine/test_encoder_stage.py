@@ -122,7 +122,8 @@ def test_a_tower_whose_kernels_cannot_pause_stops_at_its_next_norm_during_a_step
 @pytest.mark.parametrize("then", [0, 2], ids=["proceed", "abandon"])
 def test_a_kernel_can_be_paused_and_abandoned_in_its_middle(threads, then):
     signal, begun = ctypes.c_int32(0), threading.Event()
-    qkv = to_tensor(np.ones((40_000 if then else 6000, 3 * 128), np.float32))
+    # The kernel must still be running when the signal comes, even if this thread wakes late.
+    qkv = to_tensor(np.ones((40_000 if then else 16_000, 3 * 128), np.float32))
     starts = to_tensor(np.array([0, qkv.shape[0]], np.int32))
 
     def attend():

@@ -3,7 +3,6 @@
 import functools
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -112,6 +111,8 @@ def test_a_damaged_library_is_built_again(damage):
 
 
 def test_the_next_build_removes_what_a_killed_one_left(tmp_path, compiler):
+    # With one source, no second compiler outlives the killed build.
+    (tmp_path / "sources/paddle/b.cc").unlink()
     compiler.write_text(WORKING + 'touch "$TMPDIR/own.s"; kill -KILL $PPID')
     folders = f"builder.source_folder = lambda: Path({str(tmp_path / 'sources')!r})"
     code = (
@@ -120,6 +121,5 @@ def test_the_next_build_removes_what_a_killed_one_left(tmp_path, compiler):
     assert subprocess.run([sys.executable, "-c", code]).returncode == -9
     assert list(tmp_path.glob("cache/ops/*/own.s"))
     compiler.write_text(WORKING)
-    time.sleep(0.2)  # for the other source's compiler
     builder.build("portable")
     assert {path.suffix for path in (tmp_path / "cache" / "ops").iterdir()} <= {".lock", ".so", ".sha256"}

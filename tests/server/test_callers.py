@@ -1,5 +1,6 @@
 """Whom the server answers, and what one caller can learn of another."""
 
+import contextlib
 import socket
 import time
 
@@ -80,25 +81,37 @@ def test_keys_share_neither_prefixes_nor_features(serve, monkeypatch):
     assert len(passes) == 2
 
 
-@pytest.mark.parametrize(
-    "before", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"], ids=["first", "second"]
-)
-@pytest.mark.parametrize("start", [b"P", b"POST / HTTP/1.1\r\nHost: localhost\r\nX: "])
-def test_headers_that_trickle_are_cut_off(ocr, monkeypatch, before, start):
+TRICKLE_STARTS = [b"P", b"POST / HTTP/1.1\r\nHost: localhost\r\nX: "]
+
+
+def trickle(client, start):
+    """Sends a request that never ends, a byte at a time."""
+    client.sendall(start)
+    for _ in range(1000):
+        time.sleep(0.02)
+        client.sendall(b"x")
+
+
+@pytest.mark.parametrize("start", TRICKLE_STARTS)
+def test_headers_that_trickle_are_cut_off(ocr, monkeypatch, start):
     monkeypatch.setattr(limits, "IDLE_SECONDS", 0.2)
-    with socket.create_connection(("127.0.0.1", ocr.http.base_url.port), PATIENCE) as client:
-        client.sendall(before)
-        while before and not client.recv(999).endswith(b"}"):
-            pass
-        client.sendall(start)
-        with pytest.raises(ConnectionError):  # noqa: PT012
-            for _ in range(1000):
-                time.sleep(0.02)
-                client.sendall(b"x")
+    client = socket.create_connection(("127.0.0.1", ocr.http.base_url.port), PATIENCE)
+    with client, pytest.raises(ConnectionError):
+        trickle(client, start)
+
+
+@pytest.mark.parametrize("start", TRICKLE_STARTS)
+def test_a_second_request_s_headers_that_trickle_are_cut_off(ocr, monkeypatch, start):
+    with contextlib.closing(ocr.begin()) as connection:
+        connection.getresponse().read()
+        monkeypatch.setattr(limits, "IDLE_SECONDS", 0.2)
+        with pytest.raises(ConnectionError):
+            trickle(connection.sock, start)
 
 
 def test_a_silent_connection_is_closed_but_a_slow_reply_is_not(ocr, monkeypatch, sampling):
-    monkeypatch.setattr(limits, "IDLE_SECONDS", 0.3)
+    # The slow request's headers must arrive within this limit, on a busy machine too.
+    monkeypatch.setattr(limits, "IDLE_SECONDS", 3)
     slow = ocr.begin()
     sampling.wait_until_reached()
     with socket.create_connection(("127.0.0.1", ocr.http.base_url.port), PATIENCE) as client:

@@ -39,8 +39,10 @@ def test_body_size(tight, form):
 
 @pytest.mark.parametrize(("length", "status"), [(MOST + 1, 413), (MOST, 408)])
 def test_a_body_that_never_comes(tight, monkeypatch, length, status):
+    # A whole request opens the connection first, so that only the missing body meets the short limit.
+    connection = tight.begin()
+    connection.getresponse().read()
     monkeypatch.setattr(limits, "IDLE_SECONDS", 0.05)
-    (connection := tight.begin()).getresponse().read()
     connection.request("POST", CHAT_PATH, headers={"content-length": length})
     with contextlib.closing(connection), connection.getresponse() as response:
         assert (response.status, response.will_close) == (status, status == 408)
