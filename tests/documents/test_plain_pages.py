@@ -126,6 +126,31 @@ def test_columns_are_read_one_after_the_other_however_they_are_drawn(tmp_path, o
     assert one_line(plain(tmp_path, "".join(drawn))) == " ".join(LEFT + RIGHT)
 
 
+def columns_with_a_heading(left, right, right_font="R"):
+    """Draws two columns, of which the second begins with a heading."""
+    heading = text("Nesting season", 220, 100, "B", size=12)
+    first_column = text("\n".join(left), 30, 100, size=9)
+    return first_column + heading + text("\n".join(right), 220, 120, right_font, size=9)
+
+
+def test_a_heading_may_open_the_second_column(tmp_path):
+    left = [*LEFT[:3], "Their numbers have doubled in ten years."]
+    right = ["The council closes the bank to walkers", *RIGHT[1:]]
+    markdown = plain(tmp_path, columns_with_a_heading(left, right))
+    assert markdown.split("\n\n") == [" ".join(left), "## Nesting season", " ".join(right)]
+
+
+def test_a_heading_that_would_cut_a_sentence_in_two_goes_to_the_model(tmp_path):
+    assert goes_whole(tmp_path, columns_with_a_heading(LEFT, RIGHT))
+
+
+def test_code_under_a_heading_is_no_rest_of_a_sentence(tmp_path):
+    code = ["nests = count(bank, year=2020)", "print(nests, file=report)"]
+    page, requests = read(tmp_path, columns_with_a_heading(LEFT, code, "C"))
+    assert [element.category for element in page.elements] == ["Text", "Section-header", "Code"]
+    assert requests == []
+
+
 def test_labels_and_values_that_are_drawn_apart_go_to_the_model(tmp_path):
     names = [f"Berth {letter}" for letter in "ABCDEFGHIJKL"]
     amounts = [f"{row}.50" for row in range(len(names))]

@@ -171,8 +171,15 @@ def _is_drawn_in_turn(groups: Sequence[Sequence[Block]]) -> bool:
 def _has_heading_in_sentence(columns: Sequence[Sequence[Block]]) -> bool:
     """Tells whether a column has a heading above the rest of a sentence, where none belongs."""
     for column in columns[1:]:
-        texts = sorted((block for block in column if _text_lines([block])), key=lambda block: block.box[1])
-        if len(texts) > 1 and texts[0].category == SECTION_HEADER and texts[1].lines[0].text[0].islower():
+        texts = [block for block in column if _text_lines([block])]
+        if not texts:
+            continue
+        first = min(texts, key=lambda block: block.box[1])
+        headings = [block for block in column if block.category == SECTION_HEADER]
+        is_under_heading = any(heading.box[1] < first.box[1] for heading in headings)
+        # A formula or code may well begin with a small letter.
+        begins_in_sentence = first.category == TEXT and first.lines[0].text[0].islower()
+        if is_under_heading and begins_in_sentence:
             return True
     return False
 
