@@ -29,6 +29,16 @@ class Shape:
                 part["num_hidden_layers"] = min(part["num_hidden_layers"], max_layers)
         return replace(self, config=config)
 
+    def with_config(self, changes: dict[str, Any]) -> "Shape":
+        """Returns a copy with these values in its config. A dict is merged into the one that is there."""
+        config = copy.deepcopy(self.config)
+        for key, value in changes.items():
+            if isinstance(value, dict):
+                config[key] = config.get(key, {}) | value
+            else:
+                config[key] = value
+        return replace(self, config=config)
+
 
 _DEEPSEEK_TOKENS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
 

@@ -15,7 +15,7 @@ namespace {
 
 constexpr float kMaskedLogit = -INFINITY;
 constexpr int kTokensPerMaskWord = 32;
-constexpr int kNoToken = -1;             // stands for a row whose logits are not finite
+constexpr int kFailed = -1;              // stands for a row whose logits are not finite
 constexpr float kMinWeight = 0x1p-100f;  // exp2 gives 0 below this
 
 // Holds one thread's copy of a row. The floats are padded to whole vectors.
@@ -141,7 +141,7 @@ int choose(const FdvlSample& args, int64_t index, float* values) {
     }
   }
   const float peak = max_or_nan(values, count);
-  if (!std::isfinite(peak)) return kNoToken;
+  if (!std::isfinite(peak)) return kFailed;
   if (row.temperature == 0) return int(std::find(values, values + count, peak) - values);
   return draw(row, values, count, peak);
 }
@@ -162,7 +162,7 @@ void sample_row(const FdvlSample& args, int64_t index, const Scratch& scratch) {
   const float log_total = wants_logprobs ? float(std::log(sum_terms(scratch.values, count, exponential))) : 0;
 
   if (!std::isfinite(peak)) {
-    ids[0] = kNoToken;
+    ids[0] = kFailed;
   } else if (row.forced >= 0) {
     ids[0] = row.forced;
   } else {

@@ -25,8 +25,8 @@ constexpr int kWarpSize = 32;
 constexpr int kCacheBlock = FDVL_BLOCK_SIZE;      // tokens
 constexpr int kChunk = FDVL_CUDA_WIDTH_MULTIPLE;  // values
 constexpr int kChunkBytes = 16;
-constexpr int kMaxGridYZ = 65535;  // CUDA allows so many blocks along y, and along z.
-// An H100 has so many. The number is fixed, so that results do not depend on the GPU.
+constexpr int kMaxGridYZ = 65535;  // CUDA allows this many blocks along y, and along z.
+// An H100 has this many. The number is fixed, so that results do not depend on the GPU.
 constexpr int kMultiprocessors = 132;
 constexpr float kLog2E = 1.44269504089f;
 

@@ -39,7 +39,7 @@ struct Tiling {
   }
 };
 
-// A tile has so many keys. The widest heads take half a cache block, or their scores would not fit the
+// A tile has this many keys. The widest heads take half a cache block, or their scores would not fit the
 // registers.
 template <int Dim>
 constexpr int kFlashKeys = Dim > 80 ? kCacheBlock / 2 : kCacheBlock;
@@ -60,7 +60,7 @@ FDVL_DEVICE void flash_attention(const Work& work, float scale) {
   const SharedTile<T, Dim> keys = queries.from(kFlashRows);
   const SharedTile<T, ValueDim> values{keys.at(kKeys, 0)};
   const int first_row = warp_index() * kFlashWarpRows;
-  const int min_visible = work.visible_keys(0);  // Every row sees so many keys.
+  const int min_visible = work.visible_keys(0);  // Every row sees this many keys.
   const int end = work.visible_keys(work.rows - 1);
   const auto fetch = [&](auto tile, auto source, int first, int columns) {
     tile.template fill<kKeys, kFlashThreads>(end - first, columns, source);

@@ -68,9 +68,9 @@ class PlainWeights {
   }
 
   const T* source_;
-  int pitch_;    // A row of the matrix has so many values.
-  int rows_;     // So many rows are copied.
-  int columns_;  // The matrix has so many columns from source_ on.
+  int pitch_;    // A row of the matrix has this many values.
+  int rows_;     // This many rows are copied.
+  int columns_;  // The matrix has this many columns from source_ on.
   bool aligned_;
 };
 
@@ -198,9 +198,9 @@ class PackedWeights {
   }
 
   const uint32_t* source_;
-  int pitch_;    // A row of the matrix has so many words.
-  int rows_;     // So many rows are copied.
-  int columns_;  // The matrix has so many columns from source_ on.
+  int pitch_;    // A row of the matrix has this many words.
+  int rows_;     // This many rows are copied.
+  int columns_;  // The matrix has this many columns from source_ on.
   bool aligned_;
   uint32_t scales_[kTiles];  // With 8 bits, each holds a scale and an offset.
 };

@@ -28,7 +28,7 @@ using PackedFew = GemmShape<1, 2, 1, 32, 128, 4, 2>;
 using PackedSome = GemmShape<1, 4, 4, 32, 32, 5>;
 using PackedMany = GemmShape<1, 4, 8, 32, 32, 5>;
 
-constexpr int kMinSplitDepth = 256;  // A split gets at least so many inputs.
+constexpr int kMinSplitDepth = 256;  // A split gets at least this many inputs.
 constexpr int kFinishThreads = 128;
 
 // Calls `body` with the shape of the GEMM's tiles, and whether its weights are packed.

@@ -17,7 +17,7 @@ constexpr int kRank = FDVL_CUDA_LATENT_RANK;
 constexpr int kRope = FDVL_CUDA_LATENT_ROPE_DIM;
 constexpr int kWidth = kRank + kRope;
 constexpr int kStages = 2;
-constexpr int kKeys = 32;   // Two stages of so many keys fit the 99 KiB that every supported GPU has.
+constexpr int kKeys = 32;   // Two stages of this many keys fit the 99 KiB that every supported GPU has.
 constexpr int kShares = 4;  // warps per strip
 constexpr int kKeyShare = kWidth / kShares;   // columns per warp
 constexpr int kValueShare = kRank / kShares;  // columns per warp
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads<Strips>) attend(Paged problem) {
     return first_row + r < work.rows ? work.query(first_row + r) + share * kKeyShare : nullptr;
   });
   OnlineSoftmax<1, kValueShare> softmax;
-  const int min_visible = work.visible_keys(0);  // Every row sees so many keys.
+  const int min_visible = work.visible_keys(0);  // Every row sees this many keys.
   for (int first = work.first_key; first < work.end_key; first += kKeys) {
     fetch(first + kKeys);
     wait_for_copies<1>();

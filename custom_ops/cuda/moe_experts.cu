@@ -19,9 +19,9 @@ constexpr int kMaxExperts = FDVL_CUDA_MAX_EXPERTS;
 constexpr int kSortThreads = 512;
 constexpr int kSortBytes = 2 * kMaxExperts * int{sizeof(int)};
 constexpr int kCombineThreads = 128;
-// For up to so many tokens, sorting would cost more than it saves.
+// For up to this many tokens, sorting would cost more than it saves.
 constexpr int kMaxUnsortedTokens = 2;
-// The two smaller tiles serve up to so many picks per expert, on average.
+// The two smaller tiles serve up to this many picks per expert, on average.
 constexpr int kMaxPicksForFewRows = 16;
 constexpr int kMaxPicksForSomeRows = 96;
 

@@ -20,8 +20,8 @@ namespace fdvl::cuda {
 
 constexpr int kMaxSpans = 4 * kWarpSize;  // This is about one for each multiprocessor.
 
-// The decode grid aims at so many blocks per multiprocessor. Several rounds of blocks make the last one cost
-// little. MLA gets fewer, since a span's results there are as large as 30 keys.
+// The decode grid aims at this many blocks per multiprocessor. Several rounds of blocks make the last one
+// cost little. MLA gets fewer, since a span's results there are as large as 30 keys.
 constexpr int kDecodeBlocks = 16;
 constexpr int kMlaDecodeBlocks = 4;
 constexpr int kMlaSmallBatchDecodeBlocks = 2;
@@ -39,7 +39,7 @@ struct Paged {
   int key_dim;
   int value_dim;
   float scale;    // This includes log2(e).
-  int span_unit;  // The decode kernel takes so many keys at a time.
+  int span_unit;  // The decode kernel takes this many keys at a time.
   int max_spans = 0;
   float* lse = nullptr;       // [decoders, heads, max_spans]
   float* partials = nullptr;  // [decoders, heads, max_spans, value_dim]
@@ -99,7 +99,7 @@ struct PagedWork {
   int kv_head;
   int first_row;
   int rows;    // An idle block has zero or fewer.
-  int cached;  // The cache held so many tokens before this step.
+  int cached;  // The cache held this many tokens before this step.
   int first_key;
   int end_key;
   int dim;

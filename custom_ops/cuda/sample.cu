@@ -16,7 +16,7 @@ namespace fdvl::cuda {
 namespace {
 
 constexpr int kThreads = kWarpSize * kWarpSize;
-constexpr int kCandidates = 8;  // One pass over the vocabulary tries so many thresholds.
+constexpr int kCandidates = 8;  // One pass over the vocabulary tries this many thresholds.
 constexpr int kNoToken = INT32_MAX;
 constexpr int kFailed = -1;              // A row gets this token if its logits are not finite.
 constexpr int kMaskBits = 32;            // tokens per word

@@ -33,7 +33,7 @@ struct HeadWork {
   int first_token;  // The tile starts here, among all tokens.
   int first_key;    // Its sequence starts here, among all keys.
   int rows;
-  int first_visible;  // The first row sees so many keys.
+  int first_visible;  // The first row sees this many keys.
   int dim;
   int value_dim;
 

@@ -12,7 +12,7 @@ namespace fdvl::cuda {
 constexpr int kStripRows = 16;
 constexpr int kMmaDepth = 16;
 constexpr int kMmaColumns = 8;
-constexpr int kLanesPerRow = 4;  // So many adjacent lanes share a row of a fragment.
+constexpr int kLanesPerRow = 4;  // This many adjacent lanes share a row of a fragment.
 
 FDVL_DEVICE int fragment_row() { return lane_index() / kLanesPerRow; }
 FDVL_DEVICE int fragment_column() { return lane_index() % kLanesPerRow * 2; }

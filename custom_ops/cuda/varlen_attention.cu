@@ -16,12 +16,12 @@ struct ImageWork {
   T* result;     // This points at the head's output in the tile's first token.
   int first_row;
   int rows;
-  int length;  // The sequence has so many tokens.
+  int length;  // The sequence has this many tokens.
   int dim;
   int value_dim;
   int width;   // heads * head_dim
-  int stride;  // A token has so many values in qkv.
-  int prefix;  // Every token sees so many keys. Without a mask, this is the length.
+  int stride;  // A token has this many values in qkv.
+  int prefix;  // Every token sees this many keys. Without a mask, this is the length.
 
   FDVL_DEVICE const T* query(int r) const { return qkv + int64_t{first_row + r} * stride; }
   FDVL_DEVICE Rows<T> keys(int first) const { return {qkv + int64_t{first} * stride + width, stride}; }

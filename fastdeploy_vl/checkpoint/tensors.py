@@ -65,7 +65,7 @@ class StoredTensor:
     bits: int | None = None
     # If this is set, the file holds [in, out], and `read` gives a view that is [out, in].
     transposed: bool = False
-    # If another tool, such as GPTQ, quantized these values, it kept so many bits. They may be floats by now.
+    # If another tool, such as GPTQ, quantized these values, it kept this many bits. They may now be floats.
     source_bits: int | None = None
 
     @property

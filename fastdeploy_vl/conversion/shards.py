@@ -36,7 +36,7 @@ class Entry:
     name: str
     source: StoredTensor
     transposed: bool = False  # The matrix is written as [in, out], instead of Hugging Face's [out, in].
-    bits: int | None = None  # The matrix is quantized to so many bits, and packed into int32 words.
+    bits: int | None = None  # The matrix is quantized to this many bits, and packed into int32 words.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -24,9 +24,8 @@ class Contents:
     config: Mapping[str, Any]
     entries: Sequence[Entry]
     files: Mapping[str, bytes]
-    metadata: Callable[
-        [Sequence[Entry]], Mapping[str, str]
-    ]  # This gives a shard's metadata from its entries.
+    # This gives a shard's metadata from its entries.
+    metadata: Callable[[Sequence[Entry]], Mapping[str, str]]
 
 
 def write_folder(contents: Contents, destination: Destination) -> None:
@@ -63,12 +62,16 @@ def _write_small_files(
 ) -> None:
     """Writes `files`, the checksums and config.json. Nothing loads without the config, so it comes last."""
     digests = dict(shard_digests)
-    for name, content in {**files, "config.json": config}.items():
-        digests[name] = hashlib.sha256(content).hexdigest()
-    in_order = {**files, checksums.CHECKSUMS: checksums.encode(digests), "config.json": config}
-    for name, content in in_order.items():
+
+    def write_file(name: str, content: bytes) -> None:
         with _hashed_file(folder / name, digests) as write:
             write(content)
+
+    for name, content in files.items():
+        write_file(name, content)
+    digests["config.json"] = hashlib.sha256(config).hexdigest()
+    write_file(checksums.CHECKSUMS, checksums.encode(digests))
+    write_file("config.json", config)
 
 
 @contextlib.contextmanager

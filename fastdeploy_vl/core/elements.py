@@ -27,6 +27,7 @@ TITLE = "Title"
 SECTION_HEADER = "Section-header"
 MARGINS = (HEADER, FOOTER)
 HEADINGS = (TITLE, SECTION_HEADER)
+MAX_HEADING_LEVEL = 6  # Markdown has no deeper headings.
 
 # Between two dollar signs, only a command or an index shows that they are not those of prices.
 _INLINE_MATH = re.compile(r"(\\\((?:(?!\\\().)+?\\\)|\$[^$\\^_]*[\\^_][^$]*\$)")

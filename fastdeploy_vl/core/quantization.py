@@ -18,10 +18,10 @@ from fastdeploy_vl.core.errors import InputError
 from fastdeploy_vl.core.validation import brief
 
 GROUP = 32  # inputs
-CODES_PER_WORD = 8  # A word holds so many 4-bit codes.
+CODES_PER_WORD = 8  # A word holds this many 4-bit codes.
 WORD: DType = np.dtype(np.int32)
-_CHUNK_WEIGHTS = 1 << 17  # So many weights are converted at once, so that the temporaries stay in cache.
-_MIN_CHUNK_CHANNELS = 16  # A chunk has at least so many output channels, however long they are.
+_CHUNK_WEIGHTS = 1 << 17  # This many weights are converted at once, so that the temporaries stay in cache.
+_MIN_CHUNK_CHANNELS = 16  # A chunk has at least this many output channels, however long they are.
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Reply:
     # These two are set given `SamplingParams.logprobs`, and are taken before penalties and temperature.
     logprobs: list[dict[int, float]] | None  # Each step has its best ids, best first.
     token_logprobs: list[float] | None  # These belong to the chosen tokens.
-    num_cached_tokens: int  # The prefix cache supplied so many of the prompt's tokens.
+    num_cached_tokens: int  # The prefix cache supplied this many of the prompt's tokens.
     timings: Timings
     # This is set given `SamplingParams.prompt_logprobs`. Each prompt token has the best ids at its place,
     # and then its own. The first token has None.

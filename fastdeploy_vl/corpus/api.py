@@ -26,7 +26,7 @@ from fastdeploy_vl.documents.writing_options import WritingOptions, plan_writing
 
 logger = logging.getLogger(__name__)
 
-_GROUP_SIZE = 16  # So many files fill a model's batches, and a worker's death costs little.
+_GROUP_SIZE = 16  # This many files fill a model's batches, and a worker's death costs little.
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class CorpusSummary:
     """How one shard's files stand after a run. The index has each file."""
 
     files: Mapping[str, int]  # This counts them by their status.
-    unchanged: int  # So many of them needed no reading in this run.
-    pages: int  # So many were read in this run.
+    unchanged: int  # This many of them needed no reading in this run.
+    pages: int  # This many were read in this run.
     index: str
     fields_csv: str | None
 

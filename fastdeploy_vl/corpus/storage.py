@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 # A file's version is a string that changes with its content. It is made of the size and of the first of these
 # fields that the listing has, since each store has its own name for such a field.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
-# These errors are about one path. Any other means that the storage as a whole is in trouble.
+# These errors are about one path. Any other may mean that the storage as a whole is in trouble.
 _PATH_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
 _QUERY_PARAMETER = re.compile(r"\?[\w-]+=")
 _BLOCK_BYTES = 64 << 10  # An opened file is fetched in such blocks, since only its header is wanted.
@@ -33,7 +33,7 @@ _BUCKET_PROTOCOLS = ("s3", "s3a", "gs", "gcs")
 
 
 class StorageError(FastDeployVLError):
-    """The storage cannot be used, which ends the run."""
+    """The storage failed. This ends the run, unless a download fails while the storage still answers."""
 
 
 class PathError(StorageError):

@@ -15,9 +15,9 @@ class TextStream:
         self._keep_stop = keep_stop
         self.stops = stops  # These may be changed. New ones apply to the text that is not yet returned.
         self._window: list[int] = []  # This has some decoded tokens as context, and then the undecided ones.
-        self._context_tokens = 0  # So many tokens of the window are context.
-        self._taken_characters = 0  # So many characters of the window's text are in `text` already.
-        self._sent_characters = 0  # So many characters of `text` have been returned.
+        self._context_tokens = 0  # This many tokens of the window are context.
+        self._taken_characters = 0  # This many characters of the window's text are in `text` already.
+        self._sent_characters = 0  # This many characters of `text` have been returned.
         self.text = ""
         self.stopped = False
 

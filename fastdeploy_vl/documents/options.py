@@ -75,9 +75,8 @@ class ReadingPlan:
 
     model: ModelChoice
     family: type[Recipe]
-    choose_recipe: Callable[
-        [], Recipe
-    ]  # It may download files or start a detector, and remembers its result.
+    # This may download files or start a detector, and remembers its result.
+    choose_recipe: Callable[[], Recipe]
     auto: bool  # The model gets only what a page's PDF cannot tell.
     cores: int
     ranges: Sequence[PageRange]

@@ -20,7 +20,7 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE, Step
 # A padded step reports at least this many top logprobs, if it reports any. It is OpenAI's limit.
 _USUAL_TOP = 20
 _MIN_ADJUSTMENTS = 4096  # A step that adjusts any logit has room for at least this many adjustments.
-_MAX_PLAIN_PADDING = 32  # Beyond so many slots, there is a padded size between each two powers of two.
+_MAX_PLAIN_PADDING = 32  # Beyond this many slots, there is a padded size between each two powers of two.
 _NO_ADAPTER = -1
 
 
@@ -31,7 +31,7 @@ class StepShape(NamedTuple):
     tokens: int
     draws: int
     top: int  # This is the largest number of top logprobs that a draw reports.
-    adjustments: int  # There is room for so many, in all draws together.
+    adjustments: int  # There is room for this many, in all draws together.
     adapted: bool = False  # This tells whether any token has an adapter.
 
 

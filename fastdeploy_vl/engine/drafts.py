@@ -13,7 +13,7 @@ from functools import cached_property
 # A step with draft tokens has one of these numbers of rows. They are few, since each needs a recording.
 STEP_ROWS = 3, 5, 8
 
-_MAX_MATCH = 6  # A match of more tokens than this says no more about the next one.
+MAX_MATCH = 6  # A match of more tokens than this says no more about the next one.
 _MAX_CANDIDATES = 12  # A search compares the reply with this many places in the source.
 _INITIAL_ACCEPTANCE_RATES = 0.0, 0.0, 0.4, 0.5, 0.6, 0.7, 0.8  # The index is the length of the match.
 _LATEST_WEIGHT = 0.05  # This is the weight of the latest outcome in an acceptance rate.
@@ -40,7 +40,7 @@ class NgramProposer:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._position = 0  # The source has the next draft token here.
-        self._match_length = 0  # So many tokens before that position equal the reply's last ones.
+        self._match_length = 0  # This many tokens before that position equal the reply's last ones.
         self._acceptance_rates = list(_INITIAL_ACCEPTANCE_RATES)
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -52,7 +52,7 @@ class NgramProposer:
             self._acceptance_rates[self._match_length] = rate + _LATEST_WEIGHT * (int(is_accepted) - rate)
             if is_accepted:
                 self._position += 1
-                self._match_length = min(self._match_length + 1, _MAX_MATCH)
+                self._match_length = min(self._match_length + 1, MAX_MATCH)
                 return
         self._search(tokens)
 
@@ -63,7 +63,7 @@ class NgramProposer:
         drafts = []
         probability = 1.0
         for offset, token in enumerate(self._source.ids[self._position : self._position + max_tokens]):
-            match_length = min(self._match_length + offset, _MAX_MATCH)
+            match_length = min(self._match_length + offset, MAX_MATCH)
             probability *= self._acceptance_rates[match_length]
             drafts.append((token, probability))
         return drafts
@@ -83,7 +83,7 @@ class NgramProposer:
 
     def _match_length_at(self, tokens: Sequence[int], position: int) -> int:
         """Counts the last `tokens` that the source has before `position`. Two are known to match."""
-        max_length = min(_MAX_MATCH, position, len(tokens))
+        max_length = min(MAX_MATCH, position, len(tokens))
         for length in range(2, max_length):
             if self._source.ids[position - length - 1] != tokens[-length - 1]:
                 return length

@@ -23,7 +23,7 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE
 logger = logging.getLogger(__name__)
 
 GRAPH_ROWS_PER_SLOT = 4  # All CUDA graphs that are kept have at most this many rows for each slot.
-_MIN_CONTEXT = 8192  # A longer default context shrinks to fit the memory, but not below so many tokens.
+_MIN_CONTEXT = 8192  # A longer default context shrinks to fit the memory, but not below this many tokens.
 _MAX_CPU_CACHE_BYTES = 2 << 30  # This caps the default, as a CPU's memory is shared with other programs.
 _GPU_VALUE_BYTES = 2  # The estimates for a GPU take activations to be bfloat16 or float16.
 
@@ -32,10 +32,10 @@ _GPU_VALUE_BYTES = 2  # The estimates for a GPU take activations to be bfloat16 
 class MemoryPlan:
     """The sizes that the engine allocates for."""
 
-    context: int  # A prompt and its reply have at most so many tokens together.
-    blocks: int  # The KV cache has so many blocks, which hold at least one context.
-    step_slots: int  # A step has at most so many requests.
-    step_tokens: int  # A step computes at most so many tokens, for all its requests together.
+    context: int  # A prompt and its reply have at most this many tokens together.
+    blocks: int  # The KV cache has this many blocks, which hold at least one context.
+    step_slots: int  # A step has at most this many requests.
+    step_tokens: int  # A step computes at most this many tokens, for all its requests together.
 
 
 class MemoryNeeds:

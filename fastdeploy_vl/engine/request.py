@@ -76,13 +76,13 @@ class Request(Generic[Output]):
         self.job = job
         self.token_ids = list(prompt.token_ids)  # These are all tokens that the model is to read.
         self.next_logits = len(prompt.token_ids) - 1  # `accept` wants the sample of this position next.
-        self.prefill_length = len(prompt.token_ids)  # So many tokens are known from the start.
+        self.prefill_length = len(prompt.token_ids)  # This many tokens are known from the start.
         self.answered = False
         self.exact = False  # An exact request's prefill does without the int16 GEMM.
         self.queued_at = 0.0
 
-        self.num_computed = 0  # So many tokens have their keys and values in `blocks`.
-        self.num_cached: int | None = None  # The prefix cache supplied so many of them at the start.
+        self.num_computed = 0  # This many tokens have their keys and values in `blocks`.
+        self.num_cached: int | None = None  # The prefix cache supplied this many of them at the start.
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
         # This holds each image's features by its key, until the image's last row has been read.

@@ -14,7 +14,7 @@ from fastdeploy_vl.core.dtypes import FLOAT32, Array
 from fastdeploy_vl.core.params import SamplingParams
 from fastdeploy_vl.core.reply import FinishReason, Piece, Reply, Timings
 from fastdeploy_vl.decoding.rules import CompiledRules, ReplyRules, RuledReply
-from fastdeploy_vl.engine.drafts import NgramProposer, Source
+from fastdeploy_vl.engine.drafts import MAX_MATCH, NgramProposer, Source
 from fastdeploy_vl.engine.request import Draw, Job, Request, Sample
 from fastdeploy_vl.inputs.processor import Processor
 from fastdeploy_vl.inputs.prompt import Prompt
@@ -23,7 +23,6 @@ from fastdeploy_vl.ops.sampling import ADJUSTMENT, RowSettings
 # Draft tokens are looked up in this much of a prediction's start and of a prompt's end.
 _MAX_PREDICTION_CHARACTERS = 100_000
 _MAX_LOOKUP_TOKENS = 16_384
-_MATCH_WINDOW = 8  # The proposer is shown this many of the latest tokens, which cover its longest match.
 
 
 class ReplyPlan:
@@ -83,7 +82,7 @@ class Generation(Request[Piece]):
 
         source = plan.source(prompt) if choice == 0 else None
         self._proposer = NgramProposer(source) if source else None
-        self._proposer_length = len(self.token_ids)  # The proposer has followed so many tokens.
+        self._proposer_length = len(self.token_ids)  # The proposer has followed this many tokens.
 
         max_length = min(plan.context, len(prompt.token_ids) + (params.max_tokens or plan.context))
         max_tokens = max_length - len(prompt.token_ids)
@@ -124,7 +123,7 @@ class Generation(Request[Piece]):
         length = len(self.token_ids)
         followed = max(self._proposer_length, length - 2 * max_tokens)
         for end in range(followed + 1, length + 1):
-            start = max(end - _MATCH_WINDOW, 0)
+            start = max(end - MAX_MATCH, 0)
             self._proposer.advance(self.token_ids[start:end])
         self._proposer_length = length
         return self._proposer.propose(min(max_tokens, self._lookahead()))

@@ -93,7 +93,7 @@ class PromptBuilder:
 
     processor: Processor[Any]
     options: Options
-    context: int  # A prompt and its reply may have so many tokens together.
+    context: int  # A prompt and its reply may have this many tokens together.
     caller: Caller = Caller()
     features: FeatureRules = field(default_factory=FeatureRules)
     adapter: Adapter = field(default_factory=Adapter)
@@ -166,7 +166,7 @@ class PromptBuilder:
         return [self._with_key(form) for form in forms]
 
     def largest_image(self, pixels: int) -> PromptImage:
-        """Returns about the largest image that a request can bring, with any options, in so many pixels."""
+        """Returns about the largest image that a request can bring, with any options, in this many pixels."""
         options = self.options.for_largest_image(pixels)
 
         def tokens_if_it_fits(size: tuple[int, int]) -> int:

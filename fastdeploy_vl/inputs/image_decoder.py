@@ -15,7 +15,7 @@ from fastdeploy_vl.inputs.images import MAX_IMAGE_PIXELS, ImageFile
 
 # The pixels that may be decoded at once. The margin lets ordinary images pass beside the largest.
 DECODING_PIXELS = MAX_IMAGE_PIXELS + (32 << 20)
-# The heap is trimmed after so many decoded pixels. They leave about 130 MB free in it, and take far
+# The heap is trimmed after this many decoded pixels. They leave about 130 MB free in it, and take far
 # longer to decode than a trim takes.
 _PIXELS_BETWEEN_TRIMS = 16 << 20
 
@@ -67,7 +67,7 @@ class ImageDecoder:
 
     @contextlib.contextmanager
     def _reserved(self, pixels: int) -> Iterator[None]:
-        """Waits until the budget has room for so many pixels, and holds them during the block."""
+        """Waits until the budget has room for this many pixels, and holds them during the block."""
         with self._changed:
             self._changed.wait_for(lambda: self._pixels_in_use + pixels <= DECODING_PIXELS)
             self._pixels_in_use += pixels

@@ -24,12 +24,12 @@ MAX_IMAGE_SIDE = 1_000_000  # Resizing takes tens of bytes per pixel of a side, 
 # Pillow knows more formats, but some start other programs, and ICO decodes while it opens.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "HEIF")
 
-_STRIP_PIXELS = 1 << 20  # Conversions take so many pixels at a time, so their copies are a few MB each.
+_STRIP_PIXELS = 1 << 20  # Conversions take this many pixels at a time, so their copies are a few MB each.
 
 _JPEG_END = b"\xff\xd9"  # JPEG 2000 ends with this marker too.
 _JPEG_START_OF_SCAN = b"\xff\xda"
-_JPEG_COEFFICIENTS = 64  # Each component has so many in a block of 8 x 8 pixels.
-_JPEG_FILLER_BYTES = 64  # So many bytes are put in front of a missing end marker.
+_JPEG_COEFFICIENTS = 64  # Each component has this many in a block of 8 x 8 pixels.
+_JPEG_FILLER_BYTES = 64  # This many bytes are put in front of a missing end marker.
 
 _PNG_HEADER_BYTES = 33  # These are the signature and the IHDR chunk.
 _PNG_CHUNK_OVERHEAD = 12  # A chunk's length, type and checksum take 4 bytes each.

@@ -59,8 +59,8 @@ class AreaOptions(ScalingOptions):
 class Patching:
     """A tower's geometry. Patches are ordered so that those that merge into one token are adjacent."""
 
-    patch: int  # A patch has so many pixels a side.
-    merge: int  # A token has so many patches a side.
+    patch: int  # A patch has this many pixels a side.
+    merge: int  # A token has this many patches a side.
     head_dim: int
     rope_base: float = 10000.0
     enlarge_short_side: bool = False  # This first enlarges an image whose short side is less than a token's.

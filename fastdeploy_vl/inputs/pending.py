@@ -10,8 +10,8 @@ from fastdeploy_vl.inputs.image_decoder import ImageDecoder, never
 from fastdeploy_vl.inputs.images import ImageFile
 from fastdeploy_vl.inputs.processor import ImagePlan
 
-READY_PIXELS = 32 << 20  # So many resized pixels may wait for the encoder; that is about 100 MB.
-_MIN_PIXELS = 1 << 18  # An image counts for at least so many, which also bounds the number of images.
+READY_PIXELS = 32 << 20  # This many resized pixels may wait for the encoder; that is about 100 MB.
+_MIN_PIXELS = 1 << 18  # An image counts for at least this many, which also bounds the number of images.
 
 
 class PendingImage:

@@ -75,7 +75,8 @@ class Processor(ABC, Generic[OptionsT]):
 
     placeholder: ClassVar[str]  # This token stands for an image until it is expanded.
     marker: ClassVar[str]  # People type this for an image. It contains the placeholder.
-    many_images: ClassVar[int | None] = None  # With at least so many images, `plan` treats each differently.
+    # With at least this many images, `plan` treats each differently.
+    many_images: ClassVar[int | None] = None
 
     def __init__(
         self,
@@ -153,7 +154,7 @@ class Processor(ABC, Generic[OptionsT]):
 
 
 def rectangles(cells: int) -> list[tuple[int, int]]:
-    """Returns the (columns, rows) of every grid that has so many cells."""
+    """Returns the (columns, rows) of every grid that has this many cells."""
     return [(columns, cells // columns) for columns in range(1, cells + 1) if cells % columns == 0]
 
 

@@ -87,7 +87,7 @@ class Prompt:
         They count the tokens, except that an image may bring its own; counting resumes above its largest.
         """
         positions = np.arange(start, end)[None].repeat(3, axis=0)
-        lag = 0  # The images so far have so many more tokens than positions.
+        lag = 0  # The images so far have this many more tokens than positions.
         for image in self.images:
             image_positions = image.expansion.positions
             if image_positions is None:

@@ -92,7 +92,7 @@ class Tokenizer:
         return ids
 
     def certainly_exceeds(self, text: str, tokens: int) -> bool:
-        """Tells whether a long text has well over so many tokens. It stops early, and takes little memory."""
+        """Tells whether a long text has well over this many tokens. It stops early, in little memory."""
         is_short = len(text) <= max(_WINDOW_CHARACTERS, tokens // 4)
         if is_short:
             return False

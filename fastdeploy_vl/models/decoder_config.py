@@ -21,7 +21,7 @@ class Rope:
     width: int
     base: float
     stretch: float = 1.0  # Linear RoPE scaling divides the frequencies by this.
-    sections: tuple[int, ...] = ()  # In 3D RoPE, so many frequencies follow time, rows and columns.
+    sections: tuple[int, ...] = ()  # In 3D RoPE, this many frequencies follow time, rows and columns.
 
     @cached_property
     def _frequencies(self) -> Array:

@@ -15,7 +15,7 @@ from fastdeploy_vl.models.encoder import ImageEncoder, Inputs
 from fastdeploy_vl.models.vit import gpu_values_per_patch
 from fastdeploy_vl.ops.dense import Activation
 
-_PAGE_PATCHES = 20_000  # An A4 page at 200 dpi has about so many. Smaller images share a pass up to this.
+_PAGE_PATCHES = 20_000  # An A4 page at 200 dpi has about this many. Smaller images share a pass up to this.
 
 
 class PatchMerger(nn.Layer):
@@ -47,7 +47,7 @@ class PackingEncoder(ImageEncoder):
         super().__init__()
         self.device = placement.device
         self.activations = placement.activations.name
-        self.merged = merged  # So many patches become one token.
+        self.merged = merged  # This many patches become one token.
         self.working_bytes = _PAGE_PATCHES * (8 * width + inner) * placement.activations.itemsize
         self._gpu_bytes_per_patch = gpu_values_per_patch(width, inner) * placement.activations.itemsize
 

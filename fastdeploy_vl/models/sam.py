@@ -23,7 +23,7 @@ from fastdeploy_vl.ops.constants import first_axis, indices
 from fastdeploy_vl.ops.dense import Activation, linear
 from fastdeploy_vl.ops.window_attention import window_attention
 
-MAX_GRID = 128  # A grid or a window has at most so many patches along a side.
+MAX_GRID = 128  # A grid or a window has at most this many patches along a side.
 DOWNSAMPLING = 4  # Two convolutions of stride 2 divide a map's side by this.
 _NECK_EPSILON = 1e-6
 
@@ -181,10 +181,12 @@ class SamBlock(nn.Layer):
         self.down = Linear(placement, config.inner, {f"{prefix}.mlp.lin2": width}, bias=True)
 
     def forward(self, x: Tensor, side: int) -> Tensor:
-        normed, _ = self.attention_norm(x)
-        x = self.attention(normed, x, side)
-        normed, _ = self.mlp_norm(x)
-        return self.down(self.up(normed), x)
+        # One name serves for each step, so that the step before it is freed.
+        branch = self.attention_norm(x)[0]
+        x = self.attention(branch, x, side)
+        branch = self.mlp_norm(x)[0]
+        branch = self.up(branch)
+        return self.down(branch, x)
 
 
 class SamNeck(nn.Layer):

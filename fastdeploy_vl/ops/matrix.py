@@ -15,7 +15,6 @@ from fastdeploy_vl.ops.strides import contiguous
 
 STEP_DEPTH = 4  # FDVL_STEP_DEPTH
 _IN_OUT, _PANELS, _COMPACT_PANELS = range(3)  # FdvlLayout
-_WORDS_PER_INT4_RUN = 5  # Four words of codes are followed by one with their scale and offset.
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,8 @@ class Matrix:
         bits = self.layout.bits
         if not bits:
             return stored.astype(dtype)
-        words_per_run = _WORDS_PER_INT4_RUN if bits == 4 else stored.shape[0]
+        # In each run, the words of codes are followed by one with their scale and offset.
+        words_per_run = quantization.word_rows(quantization.GROUP, bits) if bits == 4 else stored.shape[0]
         runs = stored.reshape([-1, words_per_run, self.tensor.shape[2]])
         words = contiguous(runs[:, :-1])
         pairs = contiguous(runs[:, -1:])

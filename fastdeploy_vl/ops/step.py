@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from fastdeploy_vl.core.dtypes import Array
 
-BLOCK_SIZE = 64  # A block of the KV cache holds so many tokens.
+BLOCK_SIZE = 64  # A block of the KV cache holds this many tokens.
 
 
 class Sequence(NamedTuple):

@@ -12,7 +12,7 @@ from fastdeploy_vl.core.validation import brief, depth_exceeds
 from fastdeploy_vl.protocol.errors import ApiError
 from fastdeploy_vl.protocol.limits import MAX_JSON_COMMAS, MAX_JSON_DEPTH
 
-_MAX_PARAM_LENGTH = 200  # An error repeats at most so many characters of a field's name.
+_MAX_PARAM_LENGTH = 200  # An error repeats at most this many characters of a field's name.
 
 # These fields cannot change an answer.
 _IGNORED_FIELDS = {

@@ -11,7 +11,7 @@ MAX_JSON_COMMAS = 1_000_000  # This bounds the number of values, and so how long
 MAX_CHOICES = 32
 MAX_PROMPTS = 1024  # In one completion request, each prompt counts once for each choice.
 MAX_TOP_LOGPROBS = 20
-# The tokenizer's routes take so many tokens, or the context if that is longer. Clients count prompts that
+# The tokenizer's routes take this many tokens, or the context if that is longer. Clients count prompts that
 # may not fit.
 MAX_TOKENIZED = 1 << 18
 IDLE_SECONDS = 60  # A client may take so long over its headers, stop sending, or stop reading its reply.

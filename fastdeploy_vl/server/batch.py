@@ -230,7 +230,7 @@ class _Batch:
         return fill_failed_pages(reply, earlier_reply, headers_footers=request.body.headers_footers)
 
     def _record_reply(self, line: _Line, result_id: ResultId, reply: Json) -> None:
-        """Writes a reply. A document with failed pages is a failed line that keeps its other pages."""
+        """Writes a reply. A document whose pages or fields failed is a failed line that keeps the rest."""
         failure = None
         if partial_failure := failure_of(reply):
             code, message = partial_failure

@@ -15,7 +15,7 @@ from fastdeploy_vl.server.call import Route
 
 _IMAGE_KEYS = ("url", "image_url", "image", "images", "path")
 _NOT_LOCAL = re.compile(r"\s*(data|https?):", re.IGNORECASE)
-_ENCODING_MARK_BYTES = 4  # So many bytes at a file's start tell UTF-8, UTF-16 and UTF-32 apart.
+_ENCODING_MARK_BYTES = 4  # This many bytes at a file's start tell UTF-8, UTF-16 and UTF-32 apart.
 
 
 def open_input(path: Path) -> io.BufferedReader:

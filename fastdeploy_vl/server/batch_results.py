@@ -17,7 +17,7 @@ from fastdeploy_vl.server.replies import Json
 
 _ID_START = "batch_req_"
 _LINE_START = f'{{"id":"{_ID_START}'.encode()
-_DIGEST_DIGITS = 16  # Each part of an id has so many hexadecimal digits.
+_DIGEST_DIGITS = 16  # Each part of an id has this many hexadecimal digits.
 
 # `earlier` has the answers of earlier runs that this run has neither used nor replaced so far.
 _TABLES = (

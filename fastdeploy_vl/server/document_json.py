@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL import Image
 
+from fastdeploy_vl.documents.export.block import Block
 from fastdeploy_vl.documents.export.blocks import document_blocks, markdown_of, page_markdown
 from fastdeploy_vl.documents.export.page_json import page_json
 from fastdeploy_vl.documents.export.spreadsheets import as_csv, grid_of
@@ -47,7 +48,11 @@ def preview_url(image: Image.Image) -> str:
 
 def text_reply(pages: Sequence[PageResult], *, margins: bool, tables: bool) -> Json:
     """Gives the Markdown of all pages, and with `tables` each table as CSV. Both go on across pages."""
-    blocks = document_blocks(pages, margins=margins)
+    return blocks_reply(document_blocks(pages, margins=margins), tables=tables)
+
+
+def blocks_reply(blocks: Sequence[Block], *, tables: bool) -> Json:
+    """Gives the same as `text_reply`, from blocks that are already made."""
     reply: Json = {"markdown": "".join(markdown_of(blocks))}
     if not tables:
         return reply

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fastdeploy_vl.core.errors import FastDeployVLError, InputError
 from fastdeploy_vl.documents import threads
 from fastdeploy_vl.documents.backends.asking import Asker
+from fastdeploy_vl.documents.export.blocks import blocks_of
 from fastdeploy_vl.documents.fields.extraction import Models, extract
 from fastdeploy_vl.documents.fields.schema import Schema
 from fastdeploy_vl.documents.reading.pipeline import read_page
@@ -18,7 +19,7 @@ from fastdeploy_vl.documents.sources.page import Pages
 from fastdeploy_vl.documents.sources.selection import PageRange, chosen_pages
 from fastdeploy_vl.documents.structure.document import PageStream, Survey
 from fastdeploy_vl.documents.structure.spelling import Spelling
-from fastdeploy_vl.server.document_json import fields_reply, page_reply, preview_url, text_reply
+from fastdeploy_vl.server.document_json import blocks_reply, fields_reply, page_reply, preview_url, text_reply
 from fastdeploy_vl.server.replies import Json
 from fastdeploy_vl.server.saved_pages import FileIdentity, SavedPages, save_page
 
@@ -92,7 +93,8 @@ class Upload:
                 event["image"] = preview_url(image)
             yield event
 
-        end = self._end_event(results)
+        text = text_reply(results, margins=options.margins, tables=options.tables)
+        end = {"object": "document.end", **text}
         if options.schema:
             end |= self._fields(options.schema, results, pages)
         yield end
@@ -108,9 +110,13 @@ class Upload:
         yield _start_event(file, [result.number for result in results])
 
         survey = Survey(results)
+        structured_pages = []
         for result, structured in zip(results, survey.structured(results), strict=True):
+            structured_pages.append(structured)
             yield self._page_event(result, structured, survey.spelling, file)
-        yield self._end_event(results)
+
+        blocks = list(blocks_of(structured_pages, margins=self._options.margins, spelling=survey.spelling))
+        yield {"object": "document.end", **blocks_reply(blocks, tables=self._options.tables)}
 
     def _open(self, data: bytes) -> Pages:
         self._file = IsolatedFile(data, self._asker.recipe.dpi, self._options.password)
@@ -132,10 +138,6 @@ class Upload:
         if self._options.save_pages:
             event["saved"] = save_page(result, file)
         return event
-
-    def _end_event(self, results: Sequence[PageResult]) -> Json:
-        text = text_reply(results, margins=self._options.margins, tables=self._options.tables)
-        return {"object": "document.end", **text}
 
     def _fields(self, schema: Schema, results: Sequence[PageResult], pages: Pages) -> Json:
         """Extracts the fields. A failure becomes part of the reply, so the pages are not lost with it."""

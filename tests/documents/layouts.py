@@ -4,11 +4,10 @@ from markdown_it import MarkdownIt
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 
 from fastdeploy_vl.core.elements import Element, Typeset
-from fastdeploy_vl.documents.export.blocks import blocks_of
+from fastdeploy_vl.documents.export.blocks import blocks_of, document_blocks, markdown_of
 from fastdeploy_vl.documents.export.chunks import chunks_of
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.structure.document import Survey
-from tests.documents.exporting import document_markdown
 
 SIZE = (1000, 1400)
 RENDERER = MarkdownIt("commonmark").enable(["table", "strikethrough"]).use(dollarmath_plugin)
@@ -25,7 +24,8 @@ def numbered(*contents):
 
 
 def markdown(*contents):
-    return document_markdown(numbered(*contents), margins=False).strip()
+    blocks = document_blocks(numbered(*contents), margins=False)
+    return "".join(markdown_of(blocks)).strip()
 
 
 def rendered(*contents):

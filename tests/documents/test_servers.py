@@ -115,7 +115,7 @@ def test_a_sound_server_takes_over_from_one_that_hangs(servers, tmp_path, monkey
         assert [page.markdown for page in pages] == [f"Width {width}." for width in WIDTHS]
     # The first two pages are asked for side by side, so either may reach the hung server. No other page does.
     assert hung.widths() in ([100], [101])
-    assert sorted(sound.widths()) == WIDTHS
+    assert sound.widths() == WIDTHS
     assert f"{hung.url}/v1 has been silent" in caplog.text
 
 

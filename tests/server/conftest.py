@@ -27,6 +27,13 @@ def ocr():
         yield server
 
 
+@pytest.fixture(scope="module")
+def server():
+    """The small DeepSeek-VL2, for the tests of /v1/documents."""
+    with serving("deepseek-vl2-mha") as served:
+        yield served
+
+
 @pytest.fixture
 def sampling(monkeypatch):
     """Stops every engine before it samples a token."""

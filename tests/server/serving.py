@@ -160,10 +160,13 @@ class Gate(contextlib.AbstractContextManager):
     def __init__(self):
         self._reached, self._opened = threading.Event(), threading.Event()
 
+    def hold(self):
+        self._reached.set()
+        self._opened.wait(2 * PATIENCE)
+
     def before(self, function):
         def held(*arguments, **options):
-            self._reached.set()
-            self._opened.wait(2 * PATIENCE)
+            self.hold()
             return function(*arguments, **options)
 
         return held

@@ -19,15 +19,9 @@ from fastdeploy_vl.server.rendering import html_of
 from tests.documents.replaying import write_pdf
 from tests.documents.scripted import script_replies
 from tests.documents.sighted import raw_pdf
-from tests.server.serving import png, refusal, serving, wait_until
+from tests.server.serving import png, refusal, wait_until
 
 ROUTE = "/v1/documents"
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serving("deepseek-vl2-mha") as served:
-        yield served
 
 
 def upload(data, **fields):

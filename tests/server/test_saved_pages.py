@@ -13,19 +13,13 @@ from fastdeploy_vl.server import upload as uploads
 from fastdeploy_vl.server.saved_pages import FileIdentity, save_page
 from tests.documents.replaying import write_pdf
 from tests.documents.scripted import script_replies
-from tests.server.serving import png, refusal, serving
+from tests.server.serving import png, refusal
 
 ROUTE = "/v1/documents"
 SCHEMA = {
     "type": "object",
     "properties": {"total": {"type": "number"}, "customer_number": {"type": "integer"}},
 }
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serving("deepseek-vl2-mha") as served:
-        yield served
 
 
 @pytest.fixture
@@ -141,9 +135,12 @@ def test_no_change_to_a_saved_page_fails_the_server(server):
 
 
 def places_in(value):
-    members = (
-        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    )
+    if isinstance(value, dict):
+        members = value.items()
+    elif isinstance(value, list):
+        members = enumerate(value)
+    else:
+        return
     for key, member in members:
         yield value, key
         yield from places_in(member)

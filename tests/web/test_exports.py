@@ -33,10 +33,13 @@ def test_a_cancelled_second_reading_exports_the_pages_on_screen(page, tmp_path, 
     hand_over(page, report=write_pdf(tmp_path / "a.pdf", [100] * 3).read_bytes())
     expect_read(page, "2 pages could not be read · 1 of 3 pages read")
     with Gate() as gate:
-        hold = gate.before(lambda: None)
-        read_as(
-            monkeypatch, lambda number: (number == 3 and hold()) or [Element("Text", texts[number], None)]
-        )
+
+        def second_reading(number):
+            if number == 3:
+                gate.hold()
+            return [Element("Text", texts[number], None)]
+
+        read_as(monkeypatch, second_reading)
         press(page, "Read the rest")
         expect_read(page, "Reading · 2 of 3 pages read")
         press(page, "Cancel")
@@ -47,8 +50,13 @@ def test_a_cancelled_second_reading_exports_the_pages_on_screen(page, tmp_path, 
 
 def test_unread_pages_are_not_called_failed_even_without_the_server(page, pdf, monkeypatch):
     with Gate() as gate:
-        hold = gate.before(lambda: None)
-        read_as(monkeypatch, lambda number: (number > 1 and hold()) or [Element("Text", "First.", None)])
+
+        def reading(number):
+            if number > 1:
+                gate.hold()
+            return [Element("Text", "First.", None)]
+
+        read_as(monkeypatch, reading)
         hand_over(page, report=pdf)
         expect_read(page, "Reading · 1 of 3 pages read")
         page.route("**/documents", lambda route: route.abort())

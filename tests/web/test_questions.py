@@ -53,8 +53,9 @@ def test_a_double_click_asks_once_and_a_selection_stays(page, server, monkeypatc
     page.on("request", lambda request: "chat/completions" in request.url and sent.append(request))
     hand_over(page)
     with Gate() as gate:
-        hold = gate.before(lambda: None)
-        script_replies(monkeypatch, "one two three four", before_token=lambda index: index == 3 and hold())
+        script_replies(
+            monkeypatch, "one two three four", before_token=lambda index: index == 3 and gate.hold()
+        )
         page.get_by_label("Question").fill("Count")
         page.locator("#send").dblclick(delay=60)
         expect(page.locator("[aria-busy] .text")).to_contain_text("on")
@@ -70,8 +71,10 @@ def test_stopping_cancels_an_answer(page, server, monkeypatch):
     hand_over(page)
     expect_read(page)
     with Gate() as gate:
-        hold, left = gate.before(lambda: None), server.metric('requests_total{status="499"}')
-        script_replies(monkeypatch, "one two three four", before_token=lambda index: index == 2 and hold())
+        left = server.metric('requests_total{status="499"}')
+        script_replies(
+            monkeypatch, "one two three four", before_token=lambda index: index == 2 and gate.hold()
+        )
         ask(page, "Count")
         expect(page.locator("[aria-busy] .text")).to_contain_text("o")
         press(page, "Stop")

@@ -119,9 +119,9 @@ def test_long_names_differ_and_the_selected_one_is_in_sight(page):
     hand_over(page, **{names[0]: b""})
     buttons = page.locator("#files button")
     expect(buttons).to_have_count(11)
-    assert [f"{number:02}" in label for number, label in enumerate(buttons.all_inner_texts()[:10])] == [
-        True
-    ] * 10
+    labels = buttons.all_inner_texts()
+    for number in range(10):
+        assert f"{number:02}" in labels[number]
     expect(buttons.last).to_contain_text("(2)")
     expect(buttons.last).to_be_in_viewport(ratio=0.99)
     expect(page.locator("#name")).to_have_text(names[0])

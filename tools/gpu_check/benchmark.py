@@ -53,8 +53,8 @@ _TRAFFIC: dict[str, Callable[[Fields], int]] = {
 }
 _CONTEXT = 4096  # tokens
 _DECODE_BATCHES = 1, 8, 64  # sequences
-_MAX_FEW_ROWS = 16  # A product of up to so many rows is bound by memory, and is also compared with a copy.
-_MAX_DECODE_TOKENS = 64  # Quantized experts have a target only up to so many tokens.
+_MAX_FEW_ROWS = 16  # A product of up to this many rows is bound by memory, and is also compared with a copy.
+_MAX_DECODE_TOKENS = 64  # Quantized experts have a target only up to this many tokens.
 
 
 class Race(NamedTuple):
@@ -168,11 +168,8 @@ class _Races:
             case = Case("paged_attention", f"{name}, prefill 2 x {_CONTEXT}", (self._prefill, *decoder))
             yield Race(case, peers.prefill, "prefill attention")
 
-        sequences = {
-            "VL2-small": (2, 4096),
-            "SAM global": (1, 4096),
-            "SAM windows": (25, 196),
-        }  # count, tokens
+        # Each pair is the number of sequences and their length in tokens.
+        sequences = {"VL2-small": (2, 4096), "SAM global": (1, 4096), "SAM windows": (25, 196)}
         for name, shape in SHARED_KEYS.items():
             count, length = sequences[name]
             slots = [(0, self._length(length))] * self._length(count)

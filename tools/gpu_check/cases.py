@@ -31,7 +31,7 @@ LAYERS = {
     "VL2-small head": (2048, 102400, False),
 }
 BITS = 8, 4  # Quantized weights have these widths.
-VOCABULARY = 129280  # VL2-tiny has so many tokens.
+VOCABULARY = 129280  # VL2-tiny has this many tokens.
 # Attention in which all heads share a part of each key: heads, own_dim, shared_dim, value_dim, causal
 SHARED_KEYS = {
     "VL2-small": (16, 128, 64, 128, True),

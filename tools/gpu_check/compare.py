@@ -19,7 +19,7 @@ from tools.gpu_check.run import Checks, Outcome, Run
 # As in fastdeploy_vl/ops/selfcheck.py, one step of the type is free, and the tolerance bounds the rest.
 _STEPS = {torch.bfloat16: 2**-7, torch.float16: 2**-10}
 _TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 2e-5, torch.int32: 1e-9}
-_ROWS = 512  # So many are compared at a time, since a cache in float64 takes gigabytes.
+_ROWS = 512  # This many are compared at a time, since a cache in float64 takes gigabytes.
 
 
 def checks(run: Run) -> Checks:

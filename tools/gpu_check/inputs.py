@@ -17,8 +17,8 @@ RANK = 512
 NOPE_DIM = 128
 ROPE_DIM = 64
 _EPSILON = 1e-2  # This is large enough that leaving it out shows.
-_MAX_ADJUSTMENTS = 1500  # So many tokens of a steered row get a penalty and a bias.
-_SAMPLE_ROW_WORDS = 11  # An FdvlSampleRow has so many 32-bit fields.
+_MAX_ADJUSTMENTS = 1500  # This many tokens of a steered row get a penalty and a bias.
+_SAMPLE_ROW_WORDS = 11  # An FdvlSampleRow has this many 32-bit fields.
 _NEAR_TIE = 1e-5  # Float32 may order two routing scores either way if they are closer than this.
 
 
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     """The slots of one step."""
 
     lengths: Sequence[tuple[int, int]]  # Each slot has its cached tokens and its new tokens.
-    padding: int = 0  # So many rows follow the last slot's.
+    padding: int = 0  # This many rows follow the last slot's.
     far: bool = False  # The blocks lie beyond the cache's first 2**31 values.
 
 
@@ -47,7 +47,7 @@ class Rule(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     top_k: int = 0
-    top: int = -1  # So many of the best tokens are reported. With -1 there are no logprobs.
+    top: int = -1  # This many of the best tokens are reported. With -1 there are no logprobs.
     steered: bool = False  # A mask, penalties and biases apply.
 
 

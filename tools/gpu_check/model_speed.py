@@ -20,7 +20,7 @@ from fastdeploy_vl.ops.step import BLOCK_SIZE
 from tools.gpu_check.timer import timer_for
 from tools.gpu_check.torch_decoder import TorchDecoder
 
-_SETTLING_TOKENS = 3  # After so many tokens of each request, the batch's graph has been captured.
+_SETTLING_TOKENS = 3  # After this many tokens of each request, the batch's graph has been captured.
 _PLAIN_BITS = 16
 _MIN_QKV_BITS = 8  # The attention's input projection is never quantized further.
 

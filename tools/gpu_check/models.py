@@ -139,10 +139,4 @@ def _checkpoint(run: Run, name: str) -> Path:
 
 
 def _small(name: str) -> Shape:
-    config = dict(SHAPES[name].config)
-    for key, value in SMALL[name].items():
-        if isinstance(value, dict):
-            config[key] = config.get(key, {}) | value
-        else:
-            config[key] = value
-    return replace(SHAPES[name], config=config, telling_tensors=_TELLING_TENSORS)
+    return replace(SHAPES[name].with_config(SMALL[name]), telling_tensors=_TELLING_TENSORS)

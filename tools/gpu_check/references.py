@@ -16,7 +16,7 @@ from tools.gpu_check.header import BLOCK_SIZE, CONSTANTS
 
 Outputs = dict[str, Tensor]
 INT4_GROUP_ROWS = 5  # A 4-bit group has four rows of codes, and one of scales and offsets.
-_QUERIES = 512  # So many attend at a time, which bounds the scores' memory.
+_QUERIES = 512  # This many attend at a time, which bounds the scores' memory.
 _BITS = {CONSTANTS["FDVL_UINT8"]: 8, CONSTANTS["FDVL_UINT4"]: 4}
 _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     CONSTANTS["FDVL_IDENTITY"]: lambda x: x,

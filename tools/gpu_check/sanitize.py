@@ -31,7 +31,7 @@ _OPTIONS = [
 ]
 _CLEAN = re.compile(r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards")
 _MAX_THREADS = 4
-_MAX_OUTPUT = 20_000  # So many characters of a failed run's output are kept.
+_MAX_OUTPUT = 20_000  # This many characters of a failed run's output are kept.
 
 
 class _FencedKernels(Kernels):

@@ -9,8 +9,8 @@ from itertools import pairwise
 import torch
 
 Work = Callable[[], object]
-_CALLS = 8  # A sample has so many calls.
-_SAMPLES = 11  # The median of so many samples counts.
+_CALLS = 8  # A sample has this many calls.
+_SAMPLES = 11  # The median of this many samples counts.
 
 
 def _capture(work: Work) -> torch.cuda.CUDAGraph:

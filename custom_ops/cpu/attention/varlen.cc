@@ -13,7 +13,7 @@ using namespace fdvl;
 namespace {
 
 constexpr size_t kRoundedBytes = 4 << 20;  // Heads are rounded together up to this size.
-constexpr int kMinTasksPerThread = 8;      // as far as there are strips of queries for them
+constexpr int kMinTasksPerThread = 8;      // This holds if there are enough strips of queries.
 constexpr int kPrefetchRows = 4;           // rows by which the prefetches of queries and outputs lead
 
 // Many queries in a task amortise reading the keys, but they and their outputs must stay in the L2 cache.

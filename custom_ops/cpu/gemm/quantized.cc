@@ -17,8 +17,8 @@ namespace fdvl {
 namespace {
 
 constexpr int kGroup = FDVL_GROUP_SIZE;
-constexpr int kQuantizedTileRows =
-    kTileRows * 2 / 3;                // A tile has fewer rows, since unpacking needs registers too.
+// A tile has fewer rows, since unpacking needs registers too.
+constexpr int kQuantizedTileRows = kTileRows * 2 / 3;
 constexpr int kPrefetchBytes = 1024;  // bytes by which prefetches lead, in all streams together
 constexpr int kMaxStreams = 4;        // panels that a single row reads side by side
 constexpr float kMaxInteger = 32767;  // A group's largest input is rounded to this.

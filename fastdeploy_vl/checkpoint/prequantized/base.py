@@ -13,7 +13,7 @@ from fastdeploy_vl.core.dtypes import FLOAT32, Array, DType
 from fastdeploy_vl.core.errors import CheckpointError
 
 _BLOCK_WEIGHTS = 1 << 19  # Decoding this many at once bounds the temporaries to a few megabytes.
-_BLOCK_ALIGNMENT = 8  # A block's outputs are a multiple of this, since AWQ packs so many into a word.
+_BLOCK_ALIGNMENT = 8  # A block's outputs are a multiple of this, since AWQ packs this many into a word.
 
 
 @dataclass(frozen=True, kw_only=True)

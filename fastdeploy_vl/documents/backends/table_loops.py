@@ -34,7 +34,7 @@ _WORD = re.compile(r"\w+")
 class _Streak:
     """The latest rows, as far back as no line has brought anything new."""
 
-    kept_rows: int  # So many of them stay if the streak turns out to be a loop.
+    kept_rows: int  # This many of them stay if the streak turns out to be a loop.
     num_rows: int = 0
     num_cells: int = 0
     num_characters: int = 0

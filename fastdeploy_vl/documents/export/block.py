@@ -29,7 +29,7 @@ class Block:
     page_size: Size = (0, 0)  # This is the size of its first page, if that is known.
     column: Box | None = None  # This box is around the column of text in which the block begins.
     is_aside: bool = False  # It may stand between the halves of a paragraph, a table or a list.
-    indent: int = 0  # Inside a list, so many spaces go before each of its lines.
+    indent: int = 0  # Inside a list, this many spaces go before each of its lines.
     is_list_item: bool = False
     is_tight: bool = False  # It needs no blank line after the list item before it.
 

@@ -16,7 +16,7 @@ from fastdeploy_vl.documents.export.list_markers import Marker, read_marker
 # and so is a right-aligned number with one more digit.
 _MIN_INDENT_SHARE = 0.012
 _MAX_DEPTH = 9  # Word processors have no more levels.
-_MAX_INTERRUPTIONS = 20  # So many blocks may stand between two items of one list, which bounds the memory.
+_MAX_INTERRUPTIONS = 20  # This many blocks may stand between two items of one list, which bounds the memory.
 
 
 @dataclass

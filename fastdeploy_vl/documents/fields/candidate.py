@@ -27,7 +27,9 @@ class Candidate:
     evidence: tuple[Evidence, ...] = ()
     rank: Rank = Rank.LOOSE
     label: str = ""  # This is the label as it is printed.
-    is_below: bool = False  # The value stands under its label, which is less plain than beside it.
+    # This makes it weaker than others of its rank. It is set if the value stands under its label, which is
+    # less plain than beside it, and also for a bare "No." and for some unlabelled dates.
+    is_below: bool = False
 
     @property
     def key(self) -> object:

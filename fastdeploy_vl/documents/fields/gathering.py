@@ -1,7 +1,6 @@
 """Gathers the candidates that the document itself offers for a field.
 
-Labels give most of them. A candidate with `evidence=()` is only a guess. `is_below=True` makes a candidate
-weaker than others of its rank, and so is also set on some that stand under no label.
+Labels give most of them. A candidate with `evidence=()` is only a guess.
 """
 
 import functools

@@ -122,6 +122,12 @@ def letter_count(lines: Iterable[Line]) -> int:
     return sum(len(line.letters) for line in lines)
 
 
+def is_mostly_right_to_left(lines: Sequence[Line]) -> bool:
+    """Tells whether more than half of the letters are in lines that run from right to left."""
+    right_to_left_letters = letter_count(line for line in lines if line.is_right_to_left)
+    return 2 * right_to_left_letters > letter_count(lines)
+
+
 def lies_in(inner: Box, outer: Box) -> bool:
     """Tells whether the middle of one box lies in another."""
     x = (inner[0] + inner[2]) / 2
@@ -151,8 +157,7 @@ def text_rows(lines: Iterable[Line]) -> list[list[Line]]:
 
 def in_row_order(lines: Sequence[Line]) -> list[Line]:
     """Sorts lines as one column is read."""
-    backwards = 2 * letter_count(line for line in lines if line.is_right_to_left) > letter_count(lines)
     rows = text_rows(lines)
-    if backwards:
+    if is_mostly_right_to_left(lines):
         return [line for row in rows for line in reversed(row)]
     return [line for row in rows for line in row]

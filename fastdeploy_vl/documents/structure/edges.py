@@ -6,7 +6,7 @@ from fastdeploy_vl.documents.records import PageResult
 # A running head lies within this share of the page's height from its edge, which is a margin of 36 mm on A4.
 _MARGIN_SHARE = 0.12
 _MAX_LINE_HEIGHT_SHARE = 0.035  # This share of the page's height holds two lines of small type.
-_MAX_LINE_CHARACTERS = 150  # So many fit across a page in small type.
+_MAX_LINE_CHARACTERS = 150  # This many fit across a page in small type.
 # The body is at least this many of the line's heights away. A paragraph's own lines are closer.
 _MIN_GAP_HEIGHTS = 0.6
 

@@ -12,14 +12,13 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fastdeploy_vl.core.elements import HEADINGS, TITLE, Element, Typeset
+from fastdeploy_vl.core.elements import HEADINGS, MAX_HEADING_LEVEL, TITLE, Element, Typeset
 from fastdeploy_vl.documents.records import PageResult
 from fastdeploy_vl.documents.structure.markup import HEADING_MARKER, plain_line
 from fastdeploy_vl.documents.structure.numbering import DECIMAL, LETTER, Numbering, read_numbering
 
 _TITLE_LEVEL = 1
 _SECTION_LEVEL = 2  # The outermost sections have this level, whether or not the document has a title.
-_MAX_LEVEL = 6  # Markdown has no more.
 # Type is larger if it has this many times the size. The closest common sizes, 13 and 14 points, differ more.
 _MIN_SIZE_RATIO = 1.05
 _MAX_ABBREVIATION_LETTERS = 4  # So few capitals, as in "FAQ", are no style of heading.
@@ -108,14 +107,14 @@ class Outline:
             self._open.pop()
 
         if self._open:
-            heading.level = min(self._open[-1].level + 1, _MAX_LEVEL)
+            heading.level = min(self._open[-1].level + 1, MAX_HEADING_LEVEL)
         elif heading.is_title:
             heading.level = _TITLE_LEVEL
         elif heading.numbering or heading.typeset:
             heading.level = min(heading.model_level, _SECTION_LEVEL)
         else:
             heading.level = heading.model_level
-        if heading.level < _MAX_LEVEL:
+        if heading.level < MAX_HEADING_LEVEL:
             self._open.append(heading)
 
     def _contains(self, outer: _Heading, inner: _Heading) -> bool:

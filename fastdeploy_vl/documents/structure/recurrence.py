@@ -13,7 +13,7 @@ from fastdeploy_vl.documents.structure.numbering import read_numbering
 
 # Places are compared in bands of this share of the page's height, which is about one line.
 _BAND_SHARE = 0.015
-# Only so many characters of a line are compared, which bounds the work for a huge one.
+# Only this many characters of a line are compared, which bounds the work for a huge one.
 _MAX_COMPARED_CHARACTERS = 300
 # A page is compared with this many before it, so that forms of two pages are recognised too.
 _COMPARED_PAGES = 2

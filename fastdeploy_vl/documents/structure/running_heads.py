@@ -41,7 +41,7 @@ _MAX_STAMP_CHARACTERS = 250  # A longer text is a note, even if it cites a journ
 _MAX_TITLE_CHARACTERS = 100  # A title fits on one line.
 _MAX_LOGO_WORDS = 8  # A logo has a name, and perhaps a motto.
 _MAX_LOGO_HEIGHT_SHARE = 0.12  # A picture with a larger share of the page's height is no logo.
-_MIN_TITLE_SIZE_RATIO = 1.25  # Running heads are never so many times the size of the body's type.
+_MIN_TITLE_SIZE_RATIO = 1.25  # Running heads are never this many times the size of the body's type.
 _MAX_SMALL_SIZE_RATIO = 0.95  # Type of this many times the body's size is visibly smaller.
 # A few words in type of at most this many times the body's size are a label, such as a slide's event.
 _MAX_TINY_SIZE_RATIO = 0.5

@@ -52,5 +52,5 @@ def canvas_for(page: PageView, crop: Crop) -> Canvas:
 
 
 def _fitting_scale(size: Size, grid: tuple[int, int]) -> float:
-    """Gives the largest scale at which a crop fits on so many columns and rows of tiles."""
+    """Gives the largest scale at which a crop fits on this many columns and rows of tiles."""
     return min((tiles * _TILE - 2 * _MARGIN) / side for side, tiles in zip(size, grid, strict=True))

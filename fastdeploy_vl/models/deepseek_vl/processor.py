@@ -30,7 +30,7 @@ _EOS = "<｜end▁of▁sentence｜>"
 class SquareOptions(ScalingOptions):
     image_mean: Means = CLIP_MEAN  # This is also the colour of the padding.
     image_std: Deviations = CLIP_STD
-    min_size: int = Field(default=14, gt=0, le=4096)  # A thinner image is stretched to so many pixels.
+    min_size: int = Field(default=14, gt=0, le=4096)  # A thinner image is stretched to this many pixels.
 
 
 class HighResOptions(SquareOptions):

@@ -20,6 +20,7 @@ from fastdeploy_vl.core.elements import (
     FOOTER,
     FORMULA,
     HEADER,
+    MAX_HEADING_LEVEL,
     PICTURE,
     TABLE,
     TEXT,
@@ -63,7 +64,6 @@ _CATEGORIES = {  # The keys are the detector's labels. Any other label stands fo
 }
 _PREFIXES = {"doc_title": "# ", "paragraph_title": "## "}
 _SUBSECTION_NUMBER = re.compile(r"\s*\d+((?:\.\d+)+)")  # This finds a number such as 2.1 or 2.1.3.
-_MAX_HEADING_LEVEL = 6  # Markdown has no deeper one.
 
 # The authors weigh a formula's channels as if they were blue, green and red.
 _GREY_WEIGHTS = [0.114, 0.587, 0.299]
@@ -164,7 +164,7 @@ def _section_prefix(heading: str) -> str:
     """Returns the Markdown mark of a section's heading: "## " for 2, "### " for 2.1, and so on."""
     number = _SUBSECTION_NUMBER.match(heading)
     dots = number[1].count(".") if number else 0
-    level = min(2 + dots, _MAX_HEADING_LEVEL)
+    level = min(2 + dots, MAX_HEADING_LEVEL)
     return "#" * level + " "
 
 

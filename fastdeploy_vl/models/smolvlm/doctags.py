@@ -20,6 +20,7 @@ from fastdeploy_vl.core.elements import (
     HEADER,
     HEADINGS,
     LIST_ITEM,
+    MAX_HEADING_LEVEL,
     PICTURE,
     SECTION_HEADER,
     TABLE,
@@ -35,9 +36,8 @@ from fastdeploy_vl.models.recipe import Answer
 from fastdeploy_vl.models.smolvlm.spacing import tidy_cjk_punctuation, tidy_inline_math, tidy_latex
 
 _MAX_LOCATION = 500  # Locations run from 0 to this, whatever the image's size.
-# A caption that reaches so many of the page's pixels into its table or picture still counts as above it.
+# A caption that reaches this many of the page's pixels into its table or picture still counts as above it.
 _MAX_CAPTION_OVERLAP = 5
-_MAX_HEADING_LEVEL = 6  # Markdown has no deeper headings.
 
 # The keys are patterns for the names of tags.
 _CATEGORIES = {
@@ -292,7 +292,7 @@ def _heading(text: str, tag: str) -> str:
         level = int(tag[-1]) + 1
     else:
         level = 2
-    marks = "#" * min(level, _MAX_HEADING_LEVEL)
+    marks = "#" * min(level, MAX_HEADING_LEVEL)
     return f"{marks} {' '.join(text.split())}"
 
 

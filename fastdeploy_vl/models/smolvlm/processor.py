@@ -23,7 +23,7 @@ _FENCE = "<fake_token_around_image>"
 _TURN_END = "<end_of_utterance>"  # Not all checkpoints of SmolVLM and Idefics3 call it their eos_token.
 # These special tokens are part of an answer.
 _DOCTAG = re.compile(r"<(?!image|fake_token|row_|end_of)/?[a-z_0-9]+>?")
-_MAX_EDGE = 4096  # A resized image's longest side has at most so many pixels.
+_MAX_EDGE = 4096  # A resized image's longest side has at most this many pixels.
 _MAX_TILES = 1024
 
 
@@ -91,7 +91,7 @@ class SmolVlmProcessor(Processor[SplittingOptions]):
         return ImagePlan(self.expansion((columns, rows)), inputs, pixels=tile_count * tile**2)
 
     def grids(self, rows: int) -> list[tuple[int, int]]:
-        """Returns the grids of tiles that give so many rows of features."""
+        """Returns the grids of tiles that give this many rows of features."""
         views, remainder = divmod(rows, self._tokens_per_tile)
         # A global view follows the tiles, unless there is only one. So no image has two views.
         if remainder or views == 2 or views > _MAX_TILES + 1:

@@ -30,11 +30,11 @@ _TABLE_PROMPT = "Convert this table to OTSL."
 _PLACE_PROMPT = "OCR the text in a specific location: "
 
 _TILE = 512  # This is a tile's side in pixels.
-_MAX_TILES = 4  # An image has at most so many along a side.
+_MAX_TILES_PER_SIDE = 4
 # A PDF page with fewer pixels along its long side is rendered at the size the processor would stretch it to.
 _SMALL_PAGE = 1200
 _MAX_SQUEEZE = 0.08  # A scan's short side may lose this share of its length.
-_CROP_MARGIN = 24  # A crop has at least so many pixels of paper on each side.
+_CROP_MARGIN = 24  # A crop has at least this many pixels of paper on each side.
 _ROUNDING_SLACK = 1e-6  # A length that exceeds whole tiles by only this share of one gets no further tile.
 
 # These are heights of a line, in the pixels that the model sees.
@@ -69,7 +69,8 @@ class DoclingRecipe(Recipe):
 
     def questions(self, page: PageView, box: Box, small_print: float = 0) -> list[Question]:
         size = size_of(box)
-        full_scale = _MAX_TILES * _TILE / max(size)  # At this scale the long side fills all its tiles.
+        # At this scale the long side fills all its tiles.
+        full_scale = _MAX_TILES_PER_SIDE * _TILE / max(size)
         if _can_drop_a_tile(size, small_print * full_scale) and not self.options:
             width, height = scaled(size, full_scale)
             size = width - width % _TILE, height - height % _TILE
@@ -129,7 +130,7 @@ class SmolVlmRecipe(Recipe):
             return question
         long_side = max(size_of(crop.box)) * _TRANSCRIBED_LINE / crop.line_height
         tiles = math.ceil(long_side / _TILE)
-        defaults = {"size": {"longest_edge": tiles * _TILE}} if tiles < _MAX_TILES else {}
+        defaults = {"size": {"longest_edge": tiles * _TILE}} if tiles < _MAX_TILES_PER_SIDE else {}
         return replace(question, options={**defaults, **self.options})
 
 
@@ -137,7 +138,7 @@ def _canvas_size(crop: Crop) -> Size:
     """Returns the size of the fewest tiles that hold a crop and its margins, and keep its lines legible."""
     size = size_of(crop.box)
     legible_scale = _MIN_LINE / crop.line_height
-    max_scale = (_MAX_TILES * _TILE - 2 * _CROP_MARGIN) / max(size)
+    max_scale = (_MAX_TILES_PER_SIDE * _TILE - 2 * _CROP_MARGIN) / max(size)
     scale = min(legible_scale, max_scale)
 
     def tiles_along(side: int) -> int:
@@ -170,6 +171,6 @@ def _can_drop_a_tile(size: Size, small_print: float) -> bool:
     must keep all its tiles however large the print is: with fewer, the model drops whole paragraphs.
     `small_print` is the height of the page's small lines, in the pixels that the model sees.
     """
-    tiles = _MAX_TILES * min(size) / max(size)
+    tiles = _MAX_TILES_PER_SIDE * min(size) / max(size)
     squeeze = 1 - math.floor(tiles) / tiles
     return 0 < squeeze <= _MAX_SQUEEZE and small_print >= _MIN_SMALL_PRINT

@@ -18,7 +18,7 @@ _OPENERS = {"(", "[", "{", "\\{", ",", ";", "^", "_"}
 _CLOSERS = {")", "]", "}", "\\}", ",", ";", "."}
 # Some converters read a number before one of these as a length, wherever it stands.
 _LENGTH_UNIT = re.compile("in|mm|cm|pt|em|ex|pc|bp|dd|cc|sp|mu")
-_THOUSANDS_DIGITS = 3  # A comma before exactly so many digits is inside a number.
+_THOUSANDS_DIGITS = 3  # A comma before exactly this many digits is inside a number.
 _COMMENT = re.compile(r"(?<!\\)(?:\\\\)*%")  # An unescaped % starts a comment in LaTeX.
 _COMMAND_OR_OPERATOR = re.compile(r"[\\^_=]")
 

@@ -131,7 +131,7 @@ class _Routes:
         return await Response(content, media_type="application/json")(scope, receive, send)
 
     async def _embed(self, request: Request, exchange: Exchange) -> dict[str, Any]:
-        """Answers /v1/embeddings.
+        """Answers /v1/image_embeddings.
 
         Only the worker has the vision encoder, so each image goes there with a request for one token.
         """

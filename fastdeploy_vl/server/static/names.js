@@ -2,7 +2,7 @@
 
 const MAX_LETTERS = 28;
 const HEAD_LETTERS = 8; // A shortened name keeps its start,
-const LEAD_LETTERS = 8; // and so many letters before the place where it first differs from another.
+const LEAD_LETTERS = 8; // and this many letters before the place where it first differs from another.
 
 function sharedLength(letters, other) {
   let length = 0;

@@ -2,7 +2,7 @@
 
 import { MAX_BODY_BYTES } from "./limits.js";
 
-const ROOM_FOR_OPTIONS = 2000; // A request has so many bytes beside its file.
+const ROOM_FOR_OPTIONS = 2000; // A request has this many bytes beside its file.
 export const MAX_FILE_BYTES = Math.floor((MAX_BODY_BYTES - ROOM_FOR_OPTIONS) * 0.75); // Base64 adds a third.
 
 const megabytes = (bytes) => `${Number((bytes / 1e6).toPrecision(3))} MB`;

@@ -1,14 +1,12 @@
 """Times the main families' first token, on random weights, beside another checkout's."""
 
 import argparse
-import copy
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,14 +75,8 @@ def run(args: argparse.Namespace) -> None:
     checkouts = Path(__file__).parents[3], args.other.resolve()
     for name in args.only:
         work = WORK[name]
-        config = copy.deepcopy(SHAPES[work.shape].config)
-        for key, value in work.changes.items():
-            if isinstance(value, dict):
-                config[key] = config.get(key, {}) | value
-            else:
-                config[key] = value
         with tempfile.TemporaryDirectory() as folder:
-            write_checkpoint(replace(SHAPES[work.shape], config=config), Path(folder))
+            write_checkpoint(SHAPES[work.shape].with_config(work.changes), Path(folder))
             turns = [[seconds(each, folder, work) for each in checkouts] for _ in range(args.repeats)]
         ours, other = map(statistics.median, zip(*turns, strict=True))
         print(f"{name}: {ours:.1f} s, against {other:.1f} s: {other / ours:.2f} times as fast", flush=True)

@@ -26,7 +26,7 @@ class Machine:
     emulated: bool = False
     current: str = "gpu:0"  # As in Paddle, all threads share the current device.
     uploads_with_the_gil: int = 0  # Each would stop all Python threads until the GPU is idle.
-    queued_ops: int = 0  # So many custom ops were started since the host last waited for the GPU.
+    queued_ops: int = 0  # This many custom ops were started since the host last waited for the GPU.
     max_queued_ops: int = 0
     thread: _CudaThread = field(default_factory=_CudaThread)
     waits: Counter[str] = field(default_factory=Counter)  # This counts the host's waits for each GPU.
@@ -263,7 +263,7 @@ class Tensor:
         return run(torch.unbind, self, axis)
 
     def split(self, sizes: int | Sequence[int], axis: int = 0) -> Any:
-        """Splits into so many equal parts, or into these sizes, of which one may be -1."""
+        """Splits into this many equal parts, or into these sizes, of which one may be -1."""
         length = self.shape[axis]
         if isinstance(sizes, int):
             sizes = [length // sizes] * sizes

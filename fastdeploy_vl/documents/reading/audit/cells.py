@@ -41,9 +41,8 @@ def misplaced_cell(table: Element, lines: Sequence[Line]) -> str | None:
 
 def _out_of_line(cells: Sequence[_Located], axis: int) -> str | None:
     """Finds a cell that is printed among those of another column (axis 0) or row (axis 1)."""
-    by_slot = defaultdict(
-        list
-    )  # A slot is the index of a column or row. Cells that span several are left out.
+    # A slot is the index of a column or row. Cells that span several are left out.
+    by_slot = defaultdict(list)
     for cell in cells:
         slots = cell.rows if axis else cell.columns
         if len(slots) == 1:

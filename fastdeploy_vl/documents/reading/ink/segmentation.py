@@ -28,8 +28,8 @@ _MIN_GUTTER_HEIGHT = 12  # This is in letter heights.
 _MIN_INK_BESIDE_GUTTER = 0.3  # On each side of a gutter, some column has ink in more than this share of rows.
 
 _MIN_LINE_ASPECT = 1.2  # A line is at least this many times as wide as it is high.
-_MIN_STROKES = 2  # So many strokes cross the middle of even the shortest line.
-_MIN_STROKES_PER_EXTENT = 0.6  # So many cross it in each length that equals its height.
+_MIN_STROKES = 2  # This many strokes cross the middle of even the shortest line.
+_MIN_STROKES_PER_EXTENT = 0.6  # This many cross it in each length that equals its height.
 _MIN_LINE_DENSITY = 0.1  # A line's edges fill more than this share of its box.
 
 

@@ -13,7 +13,7 @@ from fastdeploy_vl.documents.reading.draft import Sheet
 from fastdeploy_vl.documents.reading.flow import ends_sentence
 from fastdeploy_vl.documents.reading.ink.geometry import best_place
 from fastdeploy_vl.documents.reading.layout.block import Block, NotPlain
-from fastdeploy_vl.documents.reading.lines import Line, letter_count
+from fastdeploy_vl.documents.reading.lines import Line, is_mostly_right_to_left
 
 _ACROSS, _DOWN = 0, 1  # These index a box's left and top edges.
 
@@ -33,8 +33,7 @@ def in_page_order(blocks: Sequence[Block], sheet: Sheet) -> list[Block]:
     """Sorts the blocks into reading order. It raises `NotPlain` if they could be read in several ways."""
     if any(line.is_turned for block in blocks if block.category == TEXT for line in block.lines):
         raise NotPlain("some text runs sideways")
-    right_to_left_letters = letter_count(line for line in sheet.lines if line.is_right_to_left)
-    is_right_to_left = 2 * right_to_left_letters > letter_count(sheet.lines)
+    is_right_to_left = is_mostly_right_to_left(sheet.lines)
     pictures = [block for block in blocks if block.is_bare_picture]
     others = [block for block in blocks if block not in pictures]
     ordered = _Ordering(sheet.body_size, is_right_to_left).ordered(others)

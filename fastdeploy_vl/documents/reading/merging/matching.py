@@ -163,8 +163,10 @@ class _Tiling:
     def _is_convincing(self, run: _Run) -> bool:
         """Tells whether a run is unlikely to match by chance.
 
-        A long run always is. A short one needs support: its element already has words on that line, or it
-        lies in the element's box, has a unique word, or is bounded by the line's ends.
+        A long run always is, and so is one whose element already has words on that line. On another
+        element's line, it must be a whole element at the line's start or end. On a free line, it must not lie
+        outside its element's box, or have a unique word and enough letters, or start the line: as a whole
+        element, or as a whole line of an element without a box.
         """
         if run.letters >= _MIN_DISTINCTIVE_LETTERS:
             return True

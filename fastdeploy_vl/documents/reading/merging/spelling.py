@@ -22,7 +22,7 @@ from fastdeploy_vl.documents.reading.merging.math_check import Verdict, judge_ma
 from fastdeploy_vl.documents.reading.merging.spans import Span
 from fastdeploy_vl.documents.sources.printed import Word
 
-# This tells whether there is ink without words for so many letters, after one word and before another.
+# This tells whether there is ink without words for this many letters, after one word and before another.
 # None in place of a word leaves that side unbounded.
 InkBetween = Callable[[Word | None, Word | None, int], bool]
 

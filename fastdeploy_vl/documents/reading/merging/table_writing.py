@@ -8,7 +8,7 @@ from fastdeploy_vl.core.elements import Box, Element
 from fastdeploy_vl.core.tables import Cell, Rows, as_html
 from fastdeploy_vl.core.validation import brief
 from fastdeploy_vl.documents.reading.letters import UNKNOWN_CHARACTER, cell_stretches, rows_of
-from fastdeploy_vl.documents.reading.lines import Line, box_of, letter_count, words_in
+from fastdeploy_vl.documents.reading.lines import Line, box_of, is_mostly_right_to_left, words_in
 from fastdeploy_vl.documents.reading.merging.inline import cell_text_of
 from fastdeploy_vl.documents.reading.merging.spans import Span
 from fastdeploy_vl.documents.reading.merging.spelling import spelled
@@ -34,7 +34,7 @@ def written_table(
     marked = _marked_slots(grid, marks, hints.rows)
     rows = _rows_of(grid, spans, hints, marked)
     _mark_header(rows)
-    if 2 * letter_count(line for line in lines if line.is_right_to_left) > letter_count(lines):
+    if is_mostly_right_to_left(lines):
         rows = [row[::-1] for row in rows]
 
     all_spans = [span for own in spans.values() for span in own]

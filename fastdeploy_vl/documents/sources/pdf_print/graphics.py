@@ -23,7 +23,7 @@ _SIDE_PIXELS = 2
 _MIN_RULE_CONTRAST = 10
 # A shade differs from white paper by this many levels. The palest stripes of tables have about 5.
 _MIN_SHADE_CONTRAST = 4
-# A shade shows if this share of its pixels has its colour, to within so many levels.
+# A shade shows if this share of its pixels has its colour, to within this many levels.
 _MIN_SHOWN_SHARE = 0.1
 _MAX_COLOUR_ERROR = 12
 # A shade or a picture is sampled at about this many places along each side.

@@ -9,7 +9,7 @@ Item = TypeVar("Item")
 
 # The page's longer side is cut into this many squares, so that a square is about as high as a line of text.
 _SQUARES_PER_SIDE = 64
-# Only the last so many things in a square are found, so that a heap of them takes linear time.
+# Only this many things in a square are found, the last ones, so that a heap of them takes linear time.
 _MAX_PER_SQUARE = 48
 
 
